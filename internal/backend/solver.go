@@ -1,0 +1,119 @@
+package backend
+
+import (
+	"errors"
+	"strings"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// ErrOtherOp is a solver's refusal of a kind of operation that it never
+// computes. Explanations leave it out.
+var ErrOtherOp = errors.New("not this solver's operation")
+
+// Solver is one way to compute some operations. Accepting a problem promises a right answer.
+type Solver struct {
+	// Name is stored in tuning databases and saved plans, so it never changes.
+	Name string
+	// Revision rises when stored timings or configurations stop applying.
+	Revision int
+	// Propose is pure and cheap. Given a valid operation with something to
+	// write, it returns choices, or a refusal that gives its reason with the
+	// numbers. It does not change op, and may keep it.
+	Propose func(op ir.Op) ([]Choice, error)
+}
+
+// SolverOf returns a solver for one kind of operation.
+func SolverOf[O ir.Op](name string, revision int, propose func(O) ([]Choice, error)) Solver {
+	return Solver{Name: name, Revision: revision, Propose: func(op ir.Op) ([]Choice, error) {
+		if typed, ok := op.(O); ok {
+			return propose(typed)
+		}
+		return nil, ErrOtherOp
+	}}
+}
+
+// Numerics is a set of liberties that a choice takes. With none, it multiplies
+// exactly in the storage type, sums in the compute type, and gives the same
+// bits on every run and for any number of threads.
+type Numerics uint8
+
+// The liberties.
+const (
+	TF32             Numerics = 1 << iota // f32 factors are cut to 10 fraction bits
+	Winograd                              // sums of transformed tiles; see docs/numerics.md
+	Nondeterministic                      // the order of summation may vary
+
+	AnyNumerics = TF32 | Winograd | Nondeterministic
+)
+
+func (n Numerics) String() string {
+	var names []string
+	for i, name := range [...]string{"tf32", "winograd", "nondeterministic"} {
+		if n&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	if names == nil {
+		return "exact"
+	}
+	return strings.Join(names, "+")
+}
+
+// Choice is one configuration of a solver for one problem. It has either Build or Expand.
+type Choice struct {
+	// Config tells the choice from the solver's others. It has no spaces, and
+	// may be empty when there is only one.
+	Config   string
+	Numerics Numerics
+	// Seconds estimates the time of one launch; the planner takes the least.
+	Seconds float64
+	// Workspace is the number of bytes that a launch needs at Frame.Workspace.
+	// They hold rubbish when it starts.
+	Workspace int
+	// Prepared is the number of bytes at Frame.Prepared that Kernel.Prepare
+	// fills from constant operands, and that last as long as the plan.
+	Prepared int
+	// Build compiles the kernel. The planner builds several at once.
+	Build func() (Kernel, error)
+	// Expand adds to g simpler operations, and temporaries for them, that
+	// together compute the problem. The planner solves each in turn, and adds
+	// their times, workspaces and numerics to the choice's own. The
+	// expansion must stay right when an inplace input is an output's memory.
+	Expand func(g *ir.Graph)
+}
+
+// Kernel is a compiled choice. Several streams may launch it at once.
+type Kernel struct {
+	// Launch queues the work. It never allocates, compiles or waits.
+	Launch func(*Frame) error
+	// Prepare, if not nil, runs once before the first Launch. It reads only
+	// constant operands, and has no workspace.
+	Prepare func(*Frame) error
+}
+
+// Frame holds the run-time arguments of a launch. A kernel that changes one,
+// to launch another within it, restores it.
+type Frame struct {
+	Stream              Stream
+	Buffers             []unsafe.Pointer
+	Scalars             []float64
+	Workspace, Prepared unsafe.Pointer
+}
+
+// Pointer returns the address of t's first element, or nil if t is absent or empty.
+func (f *Frame) Pointer(t *ir.Tensor) unsafe.Pointer {
+	if t.Type == 0 {
+		return nil
+	}
+	for _, size := range t.Dims[:t.Rank] {
+		if size == 0 {
+			return nil
+		}
+	}
+	return unsafe.Add(f.Buffers[t.Buffer], t.Offset*t.Type.Size())
+}
+
+// Scalar returns the value of s.
+func (f *Frame) Scalar(s ir.Scalar) float64 { return s.Resolve(f.Scalars) }

@@ -1,0 +1,184 @@
+// Package expr holds scalar programs: the arithmetic of maps, of the maps that
+// feed reductions, and of convolution and matmul epilogues.
+//
+// A program has one floating-point type, chosen by the operation that runs it.
+// Truth is 1, falsehood 0, and any non-zero value counts as true.
+package expr
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+)
+
+// Op is what one node computes.
+type Op uint8
+
+// The operations, in order of arity.
+const (
+	Input  Op = iota // element of input tensor Node.Slot
+	Scalar           // run-time scalar Node.Slot
+	Index            // the element's coordinate along axis Node.Slot
+	Const            // Node.Value
+
+	Neg
+	Abs
+	Sqrt
+	Exp
+	Expm1
+	Log
+	Log1p
+	Tanh
+	Sigmoid // 1/(1+exp(-a))
+	Erf
+	Sin
+	Cos
+	Tan
+	Floor
+	Ceil
+
+	Add
+	Sub
+	Mul
+	Div
+	Min // NaN if either is
+	Max // NaN if either is
+	Pow
+	Mod // remainder with the sign of a, as C's fmod
+	Atan2
+	Less
+	LessEqual
+	Equal
+	NotEqual
+
+	Select // b if a is non-zero, else c
+
+	opCount
+)
+
+// Arity is the number of arguments that the operation takes.
+func (o Op) Arity() int {
+	switch {
+	case o <= Const:
+		return 0
+	case o <= Ceil:
+		return 1
+	case o <= NotEqual:
+		return 2
+	}
+	return 3
+}
+
+// Node is one step of a program. Args index earlier nodes.
+type Node struct {
+	Op    Op
+	Args  [3]int
+	Slot  int
+	Value float64
+}
+
+// Program is a list of nodes in evaluation order, with no dead ones. Results
+// index the nodes that are stored. Programs are immutable once built.
+type Program struct {
+	Nodes   []Node
+	Results []int
+}
+
+// MaxNodes bounds a program, and so the time and registers that compiling it takes.
+const MaxNodes = 512
+
+// Empty reports whether p is the zero Program.
+func (p Program) Empty() bool { return len(p.Results) == 0 }
+
+// IsCopy reports whether p stores input 0 unchanged and nothing else.
+func (p Program) IsCopy() bool {
+	return len(p.Results) == 1 && p.Nodes[p.Results[0]] == Node{Op: Input}
+}
+
+// Uses reports whether any node is an op.
+func (p Program) Uses(op Op) bool {
+	return slices.ContainsFunc(p.Nodes, func(n Node) bool { return n.Op == op })
+}
+
+// Validate checks p against the numbers of inputs, scalars, axes and results
+// that its operation has.
+func (p Program) Validate(inputs, scalars, rank, results int) error {
+	if len(p.Results) != results {
+		return fmt.Errorf("program has %d results for %d outputs", len(p.Results), results)
+	}
+	if len(p.Nodes) > MaxNodes {
+		return fmt.Errorf("program has %d steps; the limit is %d", len(p.Nodes), MaxNodes)
+	}
+	slots := [...]int{Input: inputs, Scalar: scalars, Index: rank}
+	for _, n := range p.Nodes {
+		if n.Op < Const && (n.Slot < 0 || n.Slot >= slots[n.Op]) {
+			return fmt.Errorf("program reads %s%d, but there are only %d", opNames[n.Op], n.Slot, slots[n.Op])
+		}
+	}
+	if results == 0 {
+		return errors.New("program has no result")
+	}
+	return nil
+}
+
+// Apply computes an operation of arity 1 or more in float64. It defines what
+// every back end approximates.
+func (o Op) Apply(a, b, c float64) float64 {
+	switch o.Arity() {
+	case 1:
+		return unary[o](a)
+	case 2:
+		return binary[o](a, b)
+	}
+	if a != 0 {
+		return b
+	}
+	return c
+}
+
+var unary = [opCount]func(float64) float64{
+	Neg: func(a float64) float64 { return -a }, Abs: math.Abs, Sqrt: math.Sqrt,
+	Exp: math.Exp, Expm1: math.Expm1, Log: math.Log, Log1p: math.Log1p, Tanh: math.Tanh,
+	Sigmoid: func(a float64) float64 { return 1 / (1 + math.Exp(-a)) },
+	Erf:     math.Erf, Sin: math.Sin, Cos: math.Cos, Tan: math.Tan, Floor: math.Floor, Ceil: math.Ceil,
+}
+
+var binary = [opCount]func(a, b float64) float64{
+	Add: func(a, b float64) float64 { return a + b },
+	Sub: func(a, b float64) float64 { return a - b },
+	Mul: func(a, b float64) float64 { return a * b },
+	Div: func(a, b float64) float64 { return a / b },
+	Min: func(a, b float64) float64 { return nanOr(a, b, min(a, b)) },
+	Max: func(a, b float64) float64 { return nanOr(a, b, max(a, b)) },
+	Pow: math.Pow, Mod: math.Mod, Atan2: math.Atan2,
+	Less:      func(a, b float64) float64 { return truth(a < b) },
+	LessEqual: func(a, b float64) float64 { return truth(a <= b) },
+	Equal:     func(a, b float64) float64 { return truth(a == b) },
+	NotEqual:  func(a, b float64) float64 { return truth(a != b) },
+}
+
+func nanOr(a, b, result float64) float64 {
+	if math.IsNaN(a) || math.IsNaN(b) {
+		return math.NaN()
+	}
+	return result
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// MoveAxes returns p with each Index node's axis renumbered.
+func (p Program) MoveAxes(to func(axis int) int) Program {
+	p.Nodes = slices.Clone(p.Nodes)
+	for i, n := range p.Nodes {
+		if n.Op == Index {
+			p.Nodes[i].Slot = to(n.Slot)
+		}
+	}
+	return p
+}

@@ -1,0 +1,130 @@
+package ir
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/expr"
+)
+
+// Limits on a formula's operands, which a GPU kernel takes as arguments.
+const (
+	MaxFormulaInputs  = 12
+	MaxFormulaScalars = 16
+	MaxMapOutputs     = 4
+)
+
+// Formula is a scalar program with the tensors and scalars that it reads. All
+// of In have the shape that the program runs over; broadcasting is a stride of 0.
+type Formula struct {
+	Program expr.Program
+	In      []Tensor `ir:"in,inplace"`
+	Scalars []Scalar
+}
+
+// checkOver validates a formula that runs over shape, after `implicit` inputs
+// that are not tensors.
+func (f *Formula) checkOver(shape Desc, implicit, results int) error {
+	if len(f.In) > MaxFormulaInputs || len(f.Scalars) > MaxFormulaScalars {
+		return fmt.Errorf("formula has %d inputs and %d scalars; the limits are %d and %d",
+			len(f.In), len(f.Scalars), MaxFormulaInputs, MaxFormulaScalars)
+	}
+	for i, in := range f.In {
+		if !in.SameShape(shape) {
+			return fmt.Errorf("in[%d] has shape %v, not %v", i, in.Shape(), shape.Shape())
+		}
+	}
+	return f.Program.Validate(implicit+len(f.In), len(f.Scalars), shape.Rank, results)
+}
+
+// broadcastInputs lets the text form give inputs unbroadcast; check reports those that do not fit.
+func (f *Formula) broadcastInputs(shape Desc) {
+	for i, in := range f.In {
+		if view, err := in.Broadcast(shape.Shape()...); err == nil {
+			f.In[i] = view
+		}
+	}
+}
+
+// Map is Out[k][i] = result k of Program(In[0][i], In[1][i], …) at every index
+// i, computed in ComputeType and stored as DType.Store does. A copy between
+// tensors of one type keeps every bit.
+type Map struct {
+	Formula
+	Out []Tensor `ir:"out"`
+}
+
+// Copy returns the map that converts and rearranges src into dst.
+func Copy(dst, src Tensor) *Map {
+	return &Map{Formula: Formula{Program: expr.Copy(), In: []Tensor{src}}, Out: []Tensor{dst}}
+}
+
+// Fill returns the map that sets every element of dst.
+func Fill(dst Tensor, value Scalar) *Map {
+	var b expr.Builder
+	return &Map{Formula: Formula{Program: b.Program(b.Scalar(0)), Scalars: []Scalar{value}}, Out: []Tensor{dst}}
+}
+
+// Name implements Op.
+func (*Map) Name() string { return "map" }
+
+func (m *Map) check() error {
+	if len(m.Out) == 0 || len(m.Out) > MaxMapOutputs {
+		return fmt.Errorf("%d outputs; a map has 1 to %d", len(m.Out), MaxMapOutputs)
+	}
+	for i, out := range m.Out {
+		if !out.SameShape(m.Out[0].Desc) {
+			return fmt.Errorf("out[%d] has shape %v, not %v", i, out.Shape(), m.Out[0].Shape())
+		}
+	}
+	return m.checkOver(m.Out[0].Desc, 0, len(m.Out))
+}
+
+func (m *Map) complete() error {
+	if len(m.Out) == 0 && len(m.In) > 0 {
+		m.Out = []Tensor{{Desc: m.In[0].PackedLike(m.In[0].Desc)}}
+	}
+	if len(m.Out) == 0 {
+		return errors.New("out is missing")
+	}
+	m.broadcastInputs(m.Out[0].Desc)
+	return nil
+}
+
+// Anchor is a sum of products that a map can be fused behind. With an empty
+// epilogue the sum is stored as it is. Otherwise the epilogue's input 0 is the
+// sum, unrounded, its input i+1 is In[i], and it runs in ComputeType. Blending
+// with the old result is an epilogue that lists Result among its inputs; with
+// beta = 0 callers leave it out, so that it is never read.
+type Anchor interface {
+	Op
+	// Result is the operand that is written, whatever its tag says.
+	Result() *Tensor
+	Epilogue() *Formula
+	// Accumulator is the type of the sums: F32, F64 or I32.
+	Accumulator() DType
+}
+
+func checkEpilogue(a Anchor) error {
+	f := a.Epilogue()
+	if f.Program.Empty() && len(f.In) == 0 && len(f.Scalars) == 0 {
+		return nil
+	}
+	return f.checkOver(a.Result().Desc, 1, 1)
+}
+
+// accumulatorOf gives the type in which products of t are summed.
+func accumulatorOf(t DType) DType {
+	if t == I8 {
+		return I32
+	}
+	return t.Compute()
+}
+
+// ProductType is the natural type of a convolution or matmul of t's.
+func ProductType(t DType) DType {
+	if t == I8 || t.IsFP8() {
+		return accumulatorOf(t)
+	}
+	return t
+}

@@ -1,0 +1,3 @@
+package ir
+
+func normOps() []Op { return nil }

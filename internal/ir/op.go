@@ -1,0 +1,230 @@
+// Package ir says what to compute: tensors, operations and graphs of them,
+// with their validation and a one-line text form.
+//
+// An operation is a pointer to a struct. Its Tensor and []Tensor fields are its
+// operands and carry an `ir` tag of comma-separated words:
+//
+//	in, out, inout   whether the operation reads it, writes it, or both
+//	optional         it may be absent
+//	inplace          this input may be the very elements of an output
+//
+// The other exported fields are attributes. Operands, Validate, Format and
+// Parse all work from the fields, so that an operation is declared only once.
+package ir
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Op is one semantic operation. Its doc comment gives its formula.
+type Op interface {
+	// Name is the first word of the text form.
+	Name() string
+	// check relates the operands and attributes, once each operand is valid by itself.
+	check() error
+}
+
+// Operand is one present tensor of an operation.
+type Operand struct {
+	*Tensor
+	Name            string
+	Read, Written   bool
+	MayAliasOutputs bool
+}
+
+// field is one operand or attribute of an operation's struct.
+type field struct {
+	name                             string
+	index                            []int
+	read, written, optional, inPlace bool
+}
+
+var fieldsByType sync.Map // reflect.Type to []field
+
+func fieldsOf(op Op) (reflect.Value, []field) {
+	v := reflect.ValueOf(op).Elem()
+	if cached, ok := fieldsByType.Load(v.Type()); ok {
+		fields, _ := cached.([]field)
+		return v, fields
+	}
+	var fields []field
+	for _, f := range reflect.VisibleFields(v.Type()) {
+		if f.Anonymous || !f.IsExported() {
+			continue
+		}
+		words := strings.Split(f.Tag.Get("ir"), ",")
+		fields = append(fields, field{
+			name: strings.ToLower(f.Name), index: f.Index,
+			read:     words[0] == "in" || words[0] == "inout",
+			written:  words[0] == "out" || words[0] == "inout",
+			optional: slices.Contains(words, "optional"),
+			inPlace:  slices.Contains(words, "inplace"),
+		})
+	}
+	fieldsByType.Store(v.Type(), fields)
+	return v, fields
+}
+
+// eachTensor visits op's operands in field order, the absent ones too.
+func eachTensor(op Op, visit func(o Operand, optional bool)) {
+	v, fields := fieldsOf(op)
+	var result *Tensor
+	if anchor, ok := op.(Anchor); ok {
+		result = anchor.Result()
+	}
+	for _, f := range fields {
+		if !f.read && !f.written {
+			continue
+		}
+		switch t := v.FieldByIndex(f.index).Addr().Interface().(type) {
+		case *Tensor:
+			visit(Operand{t, f.name, f.read && t != result, f.written || t == result, f.inPlace}, f.optional)
+		case *[]Tensor:
+			for i := range *t {
+				visit(Operand{&(*t)[i], fmt.Sprintf("%s[%d]", f.name, i), f.read, f.written, f.inPlace}, f.optional)
+			}
+		}
+	}
+}
+
+// Operands lists op's present tensors in field order. They point into op.
+func Operands(op Op) []Operand {
+	var operands []Operand
+	eachTensor(op, func(o Operand, _ bool) {
+		if o.Present() {
+			operands = append(operands, o)
+		}
+	})
+	return operands
+}
+
+// Scalars lists op's scalars in field order. They point into op.
+func Scalars(op Op) []*Scalar {
+	var scalars []*Scalar
+	v, fields := fieldsOf(op)
+	for _, f := range fields {
+		switch s := v.FieldByIndex(f.index).Addr().Interface().(type) {
+		case *Scalar:
+			scalars = append(scalars, s)
+		case *[]Scalar:
+			for i := range *s {
+				scalars = append(scalars, &(*s)[i])
+			}
+		}
+	}
+	return scalars
+}
+
+// Clone returns a copy of op whose operands and attributes can be changed freely.
+func Clone[O Op](op O) O {
+	v, fields := fieldsOf(op)
+	clone := reflect.New(v.Type())
+	clone.Elem().Set(v)
+	for _, f := range fields {
+		if s := clone.Elem().FieldByIndex(f.index); s.Kind() == reflect.Slice && !s.IsNil() {
+			s.Set(reflect.AppendSlice(reflect.MakeSlice(s.Type(), 0, s.Len()), s))
+		}
+	}
+	result, _ := clone.Interface().(O)
+	return result
+}
+
+// Number gives each of op's operands a buffer of its own, in field order, and returns op.
+func Number[O Op](op O) O {
+	for i, o := range Operands(op) {
+		o.Buffer = Buffer(i)
+	}
+	return op
+}
+
+// Validate reports the first thing wrong with op, naming the operand and the numbers.
+func Validate(op Op) error {
+	var err error
+	eachTensor(op, func(o Operand, optional bool) {
+		if err == nil && (o.Present() || !optional) {
+			err = o.validate()
+		}
+	})
+	if err == nil {
+		err = op.check()
+	}
+	if err == nil {
+		err = checkAliasing(Operands(op))
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", op.Name(), err)
+	}
+	return nil
+}
+
+func (o Operand) validate() error {
+	if !o.Present() {
+		return fmt.Errorf("%s is missing", o.Name)
+	}
+	if err := o.Validate(); err != nil {
+		return fmt.Errorf("%s: %w", o.Name, err)
+	}
+	if o.Offset < 0 || o.Offset > MaxElements || o.Buffer < 0 {
+		return fmt.Errorf("%s: offset %d in buffer %d is out of range", o.Name, o.Offset, o.Buffer)
+	}
+	if o.Written && o.SelfOverlaps() {
+		return fmt.Errorf("%s: elements of an output overlap (shape %v, strides %v)", o.Name, o.Shape(), o.Strides[:o.Rank])
+	}
+	if o.Written && o.Constant {
+		return fmt.Errorf("%s is constant and cannot be written", o.Name)
+	}
+	return nil
+}
+
+func checkAliasing(operands []Operand) error {
+	for i, out := range operands {
+		for j, other := range operands {
+			if !out.Written || i == j || out.Buffer != other.Buffer || other.MayAliasOutputs && other.SameView(*out.Tensor) {
+				continue
+			}
+			if Overlap(out.Desc, other.Desc, other.Offset*other.Type.Size()-out.Offset*out.Type.Size()) {
+				return fmt.Errorf("output %s overlaps %s", out.Name, other.Name)
+			}
+		}
+	}
+	return nil
+}
+
+// WritesNothing reports whether all of op's outputs are empty, so that it need not run.
+func WritesNothing(op Op) bool {
+	return !slices.ContainsFunc(Operands(op), func(o Operand) bool { return o.Written && o.Count() > 0 })
+}
+
+// ComputeType is F64 if any of op's operands needs it, and otherwise F32.
+func ComputeType(op Op) DType {
+	if slices.ContainsFunc(Operands(op), func(o Operand) bool { return o.Type.Compute() == F64 }) {
+		return F64
+	}
+	return F32
+}
+
+// Traffic is the least number of bytes that op must move to and from memory.
+func Traffic(op Op) int {
+	total := 0
+	for _, o := range Operands(op) {
+		bytes := min(o.Count(), o.Span()) * o.Type.Size()
+		total += bytes
+		if o.Read && o.Written {
+			total += bytes
+		}
+	}
+	return total
+}
+
+// FLOPs counts op's multiplications and additions by its definition. It is 0
+// for operations that memory bandwidth bounds.
+func FLOPs(op Op) float64 {
+	if counted, ok := op.(interface{ flops() float64 }); ok {
+		return counted.flops()
+	}
+	return 0
+}

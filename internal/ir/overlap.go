@@ -1,0 +1,58 @@
+package ir
+
+import "slices"
+
+// SelfOverlaps reports whether two indices of d may be one element, which no
+// output can have. It answers true for any layout that cannot be ordered so
+// that each stride clears the axes inside it.
+func (d Desc) SelfOverlaps() bool {
+	if d.Count() == 0 {
+		return false
+	}
+	inner := 0
+	for _, axis := range slices.Backward(d.Order()) {
+		if d.Dims[axis] > 1 && d.Strides[axis] <= inner {
+			return true
+		}
+		inner += (d.Dims[axis] - 1) * d.Strides[axis]
+	}
+	return false
+}
+
+// Overlap reports whether a and b may share a byte when b's first element lies
+// distance bytes after a's. Interleaved slices of one tensor, such as two
+// ranges of its channels, are told apart; other layouts whose spans meet are
+// taken to overlap.
+func Overlap(a, b Desc, distance int) bool {
+	if distance < 0 {
+		a, b, distance = b, a, -distance
+	}
+	if distance >= a.Bytes() || b.Count() == 0 {
+		return false
+	}
+	// Modulo a stride, the axes that step by its multiples vanish. The tensors
+	// are disjoint if what is left of them occupies separate parts of that period.
+	for _, d := range [...]*Desc{&a, &b} {
+		for axis, size := range d.Shape() {
+			period := d.Strides[axis] * d.Type.Size()
+			if size > 1 && period > 0 {
+				start := distance % period
+				if a.bytesModulo(period) <= start && start+b.bytesModulo(period) <= period {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}
+
+// bytesModulo is the span in bytes of the axes whose steps are not multiples of period.
+func (d Desc) bytesModulo(period int) int {
+	span := d.Type.Size()
+	for axis, size := range d.Shape() {
+		if step := d.Strides[axis] * d.Type.Size(); step%period != 0 {
+			span += (size - 1) * step
+		}
+	}
+	return span
+}

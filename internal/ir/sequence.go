@@ -1,0 +1,3 @@
+package ir
+
+func sequenceOps() []Op { return nil }

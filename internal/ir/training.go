@@ -1,0 +1,3 @@
+package ir
+
+func trainingOps() []Op { return nil }

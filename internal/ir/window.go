@@ -1,0 +1,3 @@
+package ir
+
+func windowOps() []Op { return nil }
