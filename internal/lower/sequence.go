@@ -1,0 +1,5 @@
+package lower
+
+import "github.com/tenslet/tenslet/internal/backend"
+
+func sequenceSolvers() []backend.Solver { return nil }
