@@ -1,0 +1,3 @@
+package optest
+
+func attentionFamily() Family { return Family{Name: "attention"} }

@@ -1,0 +1,3 @@
+package optest
+
+func normFamily() Family { return Family{Name: "norm"} }

@@ -1,0 +1,125 @@
+// Package optest holds the one table of cases that every back end and every
+// solver must pass, and the means to check a plan against the oracle.
+package optest
+
+import (
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+// Size says where a case is affordable.
+type Size uint8
+
+// The sizes.
+const (
+	Small Size = iota // anywhere, the PTX interpreter included
+	Large             // on real processors
+	Huge              // gigabytes; only on request
+)
+
+// Case is one problem, and optionally its data and answer.
+type Case struct {
+	// Name is for cases whose point the problem does not show.
+	Name string
+	// Problem is a line for ir.Parse.
+	Problem string
+	Size    Size
+	// Data fixes inputs by operand name, in row-major order; a short list repeats.
+	// The other inputs are random.
+	Data map[string][]float64
+	// Want gives outputs likewise, worked out without the oracle, to within
+	// Within. Both the oracle and the device are held to it.
+	Want   map[string][]float64
+	Within float64
+}
+
+func (c Case) String() string {
+	if c.Name != "" {
+		return c.Name
+	}
+	return c.Problem
+}
+
+// Rand is a source of choices: math/rand's, or a property test's, which can shrink them.
+type Rand interface {
+	// IntN returns a number from 0 to n-1; 0 should stand for the simplest choice.
+	IntN(n int) int
+}
+
+// OneOf returns one of the values.
+func OneOf[T any](r Rand, values ...T) T { return values[r.IntN(len(values))] }
+
+// Family is the tests of a group of operations.
+type Family struct {
+	Name  string
+	Cases []Case
+	// Gradients are checked against finite differences.
+	Gradients []Gradient
+	// Random returns a valid Small problem, as a line for ir.Parse.
+	Random func(r Rand) string
+	// Fill, if not nil, is called with every operation once its inputs hold
+	// random numbers, to make valid those that must be more than that: lengths,
+	// labels, and what a forward pass saves. It leaves alone the operands in fixed.
+	Fill func(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error
+}
+
+// Families returns the whole table.
+func Families() []Family {
+	return []Family{
+		convFamily(), matmulFamily(), pointwiseFamily(), normFamily(), windowFamily(),
+		sequenceFamily(), attentionFamily(), trainingFamily(),
+	}
+}
+
+// Verdict is the outcome of one choice of one solver on a case.
+type Verdict struct {
+	Pick plan.Pick
+	Err  error
+}
+
+// Verify checks every choice that the device has for a case, on small integers
+// and on real numbers. keep, if not nil, selects the choices. The error is for
+// a case that cannot be tried at all.
+func Verify(q *plan.Queue, c Case, seed uint64, keep func(plan.Pick) bool) ([]Verdict, error) {
+	op, err := ir.Parse(c.Problem)
+	if err != nil {
+		return nil, err
+	}
+	best, err := plan.Sketch(q.Device, ir.GraphOf(op), plan.Options{Allow: backend.AnyNumerics})
+	if err != nil {
+		return nil, err
+	}
+	var verdicts []Verdict
+	var plans []*plan.Plan
+	for _, outline := range best.Alternatives() {
+		if keep == nil || keep(outline.Pick) {
+			p, err := outline.Build()
+			plans, verdicts = append(plans, p), append(verdicts, Verdict{outline.Pick, err})
+		}
+	}
+	for _, data := range []Data{Integers, Reals} {
+		if len(plans) == 0 || data == Integers && c.Size == Huge {
+			continue
+		}
+		trial, err := NewTrial(q, op, c, data, seed)
+		if err != nil {
+			return nil, err
+		}
+		for i, p := range plans {
+			if verdicts[i].Err == nil {
+				if err := trial.Check(p); err != nil {
+					verdicts[i].Err = fmt.Errorf("on %v: %w", data, err)
+				}
+			}
+		}
+		if err := trial.Close(); err != nil {
+			return nil, err
+		}
+	}
+	return verdicts, nil
+}

@@ -1,0 +1,3 @@
+package optest
+
+func pointwiseFamily() Family { return Family{Name: "pointwise"} }

@@ -1,0 +1,3 @@
+package optest
+
+func sequenceFamily() Family { return Family{Name: "sequence"} }

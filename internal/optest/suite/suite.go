@@ -1,0 +1,114 @@
+// Package suite runs the case table as Go tests. Each back end's tests call it.
+package suite
+
+import (
+	"os"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Suite is the case table on one device.
+type Suite struct {
+	Device backend.Device
+	// MaxSize is the largest size of case that runs. With TENSLET_TEST_HUGE=1
+	// in the environment, Large extends to Huge.
+	MaxSize optest.Size
+	// Families selects families by name; nil is all of them.
+	Families []string
+	// Keep, if not nil, selects the choices to check.
+	Keep func(plan.Pick) bool
+	// Parallel runs the cases side by side, each on its own stream.
+	Parallel bool
+}
+
+func (s Suite) eachFamily(t *testing.T, test func(*testing.T, optest.Family)) {
+	for _, family := range optest.Families() {
+		if s.Families == nil || slices.Contains(s.Families, family.Name) {
+			t.Run(family.Name, func(t *testing.T) { test(t, family) })
+		}
+	}
+}
+
+func (s Suite) queue(t *testing.T) *plan.Queue {
+	if s.Parallel {
+		t.Parallel()
+	}
+	q, err := plan.NewQueue(s.Device)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := q.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return q
+}
+
+// reporter is what testing.T and rapid.T share.
+type reporter interface {
+	Errorf(format string, args ...any)
+}
+
+func (s Suite) verify(t reporter, q *plan.Queue, c optest.Case) {
+	verdicts, err := optest.Verify(q, c, 1, s.Keep)
+	if err != nil {
+		t.Errorf("%s: %v", c.Problem, err)
+	}
+	for _, v := range verdicts {
+		if v.Err != nil {
+			t.Errorf("%v: %s: %v", v.Pick, c.Problem, v.Err)
+		}
+	}
+}
+
+// Cases checks every choice of every solver on each case.
+func (s Suite) Cases(t *testing.T) {
+	if s.MaxSize == optest.Large && os.Getenv("TENSLET_TEST_HUGE") == "1" {
+		s.MaxSize = optest.Huge
+	}
+	s.eachFamily(t, func(t *testing.T, family optest.Family) {
+		for _, c := range family.Cases {
+			if c.Size <= s.MaxSize {
+				t.Run(c.String(), func(t *testing.T) { s.verify(t, s.queue(t), c) })
+			}
+		}
+	})
+}
+
+// Gradients checks the backward operations against finite differences.
+func (s Suite) Gradients(t *testing.T) {
+	s.eachFamily(t, func(t *testing.T, family optest.Family) {
+		for _, g := range family.Gradients {
+			t.Run(g.Name, func(t *testing.T) {
+				if err := g.Check(s.queue(t), 1); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+	})
+}
+
+// Random checks random problems as a property test: -rapid.checks sets how
+// many, and a failure is shrunk and gives its -rapid.seed.
+func (s Suite) Random(t *testing.T) {
+	s.eachFamily(t, func(t *testing.T, family optest.Family) {
+		if family.Random == nil {
+			t.Skip("the family has no generator")
+		}
+		q := s.queue(t)
+		rapid.Check(t, func(t *rapid.T) {
+			s.verify(t, q, optest.Case{Problem: family.Random(shrinking{t})})
+		})
+	})
+}
+
+type shrinking struct{ t *rapid.T }
+
+func (s shrinking) IntN(n int) int { return rapid.IntRange(0, n-1).Draw(s.t, "choice") }

@@ -1,0 +1,3 @@
+package optest
+
+func trainingFamily() Family { return Family{Name: "training"} }

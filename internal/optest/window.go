@@ -1,0 +1,3 @@
+package optest
+
+func windowFamily() Family { return Family{Name: "window"} }

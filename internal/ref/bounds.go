@@ -1,0 +1,136 @@
+package ref
+
+import (
+	"math"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Roundoff is the relative error of one rounding in a compute type: 2^-24 or 2^-53.
+// The oracle's own float64 roundings are as large as a F64 kernel's, so those count twice.
+func Roundoff(compute ir.DType) float64 {
+	if compute == ir.F64 {
+		return 0x1p-52
+	}
+	return 0x1p-24
+}
+
+// Sum adds up terms and bounds the error of doing so in any order.
+type Sum struct {
+	total, magnitude, inherited float64
+	terms                       int
+	fractional                  bool
+}
+
+// Add adds an exactly known term.
+func (s *Sum) Add(term float64) {
+	s.total += term
+	s.magnitude += math.Abs(term)
+	s.terms++
+	s.fractional = s.fractional || term != math.Trunc(term)
+}
+
+// AddValue adds a term that carries an error of its own.
+func (s *Sum) AddValue(term Value) {
+	s.Add(term.Want)
+	s.inherited += term.Slack
+}
+
+// Magnitude is the sum of the terms' absolute values.
+func (s *Sum) Magnitude() float64 { return s.magnitude }
+
+// Value bounds the sum's error in a compute type. Integers that stay within the
+// significand add exactly. Otherwise n roundings of either sign drift by about
+// √n of them; tensor cores truncate instead, once in 16 terms, which pulls the
+// total towards zero by up to n/8 more.
+func (s *Sum) Value(compute ir.DType) Value {
+	u, n := Roundoff(compute), float64(s.terms)
+	if !s.fractional && s.magnitude*u < 1 || math.IsInf(s.total, 0) {
+		return Value{s.total, s.inherited}
+	}
+	return Value{s.total, s.inherited + u*(s.magnitude*(4+2*math.Sqrt(n))+math.Abs(s.total)*n/8)}
+}
+
+// Compute applies op to values with errors, in a compute type. The result's
+// slack is the most that the arguments' errors can move it, plus op's own error.
+func Compute(compute ir.DType, op expr.Op, args ...Value) Value {
+	var a [3]Value
+	copy(a[:], args)
+	if op == expr.Select && (a[0].Slack == 0 || math.Abs(a[0].Want) > a[0].Slack) {
+		if a[0].Want != 0 {
+			return a[1]
+		}
+		return a[2]
+	}
+	want := op.Apply(a[0].Want, a[1].Want, a[2].Want)
+	if math.IsNaN(want) || math.IsInf(want, 0) && a[0].Slack+a[1].Slack == 0 {
+		return Value{Want: want}
+	}
+	slack := inheritedError(op, a, want)
+	if roundings := ownRoundings(op); roundings > 1 || roundings == 1 && (slack > 0 || compute.Round(want) != want) {
+		slack += roundings*Roundoff(compute)*(math.Abs(want)+slack) + smallestNormal(compute)
+	}
+	if op == expr.Sin || op == expr.Cos || op == expr.Tan {
+		// Reducing the argument costs an absolute error, which tan's slope magnifies.
+		slack += 2 * Roundoff(compute) * (1 + want*want)
+	}
+	if op == expr.Pow && want != 0 {
+		// exp(b·log a) turns the product's rounding into a relative error.
+		slack += 2 * Roundoff(compute) * math.Abs(want*math.Log(math.Abs(want)))
+	}
+	return Value{want, slack}
+}
+
+// inheritedError tries each argument at both ends of its range, and at 0 if that lies between.
+func inheritedError(op expr.Op, a [3]Value, want float64) float64 {
+	if a[0].Slack+a[1].Slack+a[2].Slack == 0 {
+		return 0
+	}
+	if (op == expr.Equal || op == expr.NotEqual) && math.Abs(a[0].Want-a[1].Want) <= a[0].Slack+a[1].Slack {
+		return 1
+	}
+	probes := func(v Value) [3]float64 {
+		return [3]float64{v.Want - v.Slack, v.Want + v.Slack, min(max(0, v.Want-v.Slack), v.Want+v.Slack)}
+	}
+	worst := 0.0
+	for _, x := range probes(a[0]) {
+		for _, y := range probes(a[1]) {
+			for _, z := range [2]float64{a[2].Want - a[2].Slack, a[2].Want + a[2].Slack} {
+				if moved := math.Abs(op.Apply(x, y, z) - want); moved > worst {
+					worst = moved
+				}
+			}
+		}
+	}
+	return worst
+}
+
+// ownRoundings is the relative error that a back end may make in op, in units of Roundoff.
+func ownRoundings(op expr.Op) float64 {
+	switch op {
+	case expr.Neg, expr.Abs, expr.Floor, expr.Ceil, expr.Min, expr.Max, expr.Mod,
+		expr.Less, expr.LessEqual, expr.Equal, expr.NotEqual, expr.Select:
+		return 0
+	case expr.Add, expr.Sub, expr.Mul, expr.Div, expr.Sqrt:
+		return 1
+	default:
+		return 8
+	}
+}
+
+// smallestNormal lets results that underflow be flushed to zero.
+func smallestNormal(compute ir.DType) float64 {
+	if compute == ir.F64 {
+		return 0x1p-1022
+	}
+	return 0x1p-126
+}
+
+// Rounded is x as a kernel holds it after converting it to a compute type.
+func Rounded(compute ir.DType, x Value) Value {
+	if (x.Slack > 0 || compute.Round(x.Want) != x.Want) && !math.IsInf(x.Want, 0) && !math.IsNaN(x.Want) {
+		x.Slack += Roundoff(compute) * math.Abs(x.Want)
+	}
+	return x
+}

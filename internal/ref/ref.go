@@ -1,0 +1,178 @@
+// Package ref is the oracle: each operation in float64, straight from its
+// definition, with a bound on how far a right implementation may stray. It
+// shares no indexing with the back ends, and serves only to check them.
+package ref
+
+import (
+	"fmt"
+	"iter"
+	"math"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Value is an exact result, and the absolute error allowed in it before it is
+// rounded to its storage type.
+type Value struct{ Want, Slack float64 }
+
+// Accepts reports whether got is what storing as t some number within the slack gives.
+func (v Value) Accepts(got float64, t ir.DType) bool {
+	if want := t.Round(v.Want); got == want || math.IsNaN(want) {
+		return got == want || math.IsNaN(got)
+	}
+	if t == ir.Bool {
+		return math.Abs(v.Want) <= v.Slack && v.Slack > 0
+	}
+	return t.Round(v.Want-v.Slack) <= got && got <= t.Round(v.Want+v.Slack)
+}
+
+// Output is what an operation must write in one operand.
+type Output struct {
+	Tensor *ir.Tensor
+	// At is safe for concurrent use, while the inputs stay as they were.
+	At func(index []int) Value
+	// Cost is about how many terms one call of At adds up.
+	Cost int
+}
+
+// Env is an operation's arguments in host memory, and the liberties that the kernel under test takes.
+type Env struct {
+	*backend.Frame
+	Numerics backend.Numerics
+}
+
+// evaluator is the oracle of one family. It returns nil for other operations.
+type evaluator func(ir.Op, Env) []Output
+
+// Evaluate returns what a valid operation must write. It changes no memory.
+func Evaluate(op ir.Op, env Env) ([]Output, error) {
+	for _, evaluate := range []evaluator{evaluateCore, evaluateNorm, evaluateWindow, evaluateSequence, evaluateAttention, evaluateTraining} {
+		if outputs := evaluate(op, env); outputs != nil {
+			return outputs, nil
+		}
+	}
+	return nil, fmt.Errorf("the oracle does not know %s", op.Name())
+}
+
+func evaluateCore(op ir.Op, env Env) []Output {
+	switch op := op.(type) {
+	case *ir.Conv:
+		return withEpilogue(op, env, convSums(op, env))
+	case *ir.Matmul:
+		return withEpilogue(op, env, matmulSums(op, env))
+	case *ir.Map:
+		return mapOutputs(op, env)
+	case *ir.Reduce:
+		return reduceOutputs(op, env)
+	}
+	return nil
+}
+
+// Apply evaluates op and stores its outputs.
+func Apply(op ir.Op, env Env) error {
+	outputs, err := Evaluate(op, env)
+	if err != nil {
+		return err
+	}
+	// An output may be an input too, so nothing is stored until all is known.
+	results := make([][]float64, len(outputs))
+	for i, out := range outputs {
+		for index := range Indices(out.Tensor.Shape()) {
+			results[i] = append(results[i], out.At(index).Want)
+		}
+	}
+	for i, out := range outputs {
+		env.View(out.Tensor).SetAll(results[i])
+	}
+	return nil
+}
+
+// Indices yields every index of a shape in row-major order, reusing one slice.
+func Indices(shape []int) iter.Seq[[]int] {
+	return func(yield func([]int) bool) {
+		index := make([]int, len(shape))
+		for more := !slices.Contains(shape, 0); more && yield(index); {
+			more = false
+			for axis := len(shape) - 1; axis >= 0 && !more; axis-- {
+				index[axis]++
+				if more = index[axis] < shape[axis]; !more {
+					index[axis] = 0
+				}
+			}
+		}
+	}
+}
+
+// View reads and writes a tensor in host memory by index.
+type View struct {
+	*ir.Tensor
+	first unsafe.Pointer
+}
+
+// View returns t's elements.
+func (e Env) View(t *ir.Tensor) View { return View{t, e.Pointer(t)} }
+
+// Address returns where the element at index is.
+func (v View) Address(index ...int) unsafe.Pointer {
+	offset := 0
+	for axis, i := range index {
+		offset += i * v.Strides[axis]
+	}
+	return unsafe.Add(v.first, offset*v.Type.Size())
+}
+
+// Get returns the element at index.
+func (v View) Get(index ...int) float64 { return v.Type.Load(v.Address(index...)) }
+
+// Set stores x at index.
+func (v View) Set(x float64, index ...int) { v.Type.Store(v.Address(index...), x) }
+
+// All returns the elements in row-major order.
+func (v View) All() []float64 {
+	values := make([]float64, 0, v.Count())
+	for index := range Indices(v.Shape()) {
+		values = append(values, v.Get(index...))
+	}
+	return values
+}
+
+// SetAll stores values in row-major order, repeating them if they are too few.
+func (v View) SetAll(values []float64) {
+	i := 0
+	for index := range Indices(v.Shape()) {
+		v.Set(values[i%len(values)], index...)
+		i++
+	}
+}
+
+// Table holds a whole output, for the operations that cannot be evaluated one element at a time.
+type Table struct {
+	tensor *ir.Tensor
+	values []Value
+}
+
+// NewTable returns a table of exact zeros, shaped as t.
+func NewTable(t *ir.Tensor) Table { return Table{t, make([]Value, t.Count())} }
+
+// At returns the entry at index.
+func (t Table) At(index ...int) *Value {
+	position := 0
+	for axis, i := range index {
+		position = position*t.tensor.Dims[axis] + i
+	}
+	return &t.values[position]
+}
+
+// Outputs returns the tables of present operands as outputs.
+func Outputs(tables ...Table) []Output {
+	outputs := []Output{}
+	for _, t := range tables {
+		if t.tensor.Present() {
+			outputs = append(outputs, Output{Tensor: t.tensor, At: func(index []int) Value { return *t.At(index...) }, Cost: 1})
+		}
+	}
+	return outputs
+}
