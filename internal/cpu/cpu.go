@@ -1,0 +1,44 @@
+// Package cpu is the back end for the host's processor.
+package cpu
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/attention"
+	"github.com/tenslet/tenslet/internal/cpu/dense"
+	"github.com/tenslet/tenslet/internal/cpu/depthwise"
+	"github.com/tenslet/tenslet/internal/cpu/norm"
+	"github.com/tenslet/tenslet/internal/cpu/pointwise"
+	"github.com/tenslet/tenslet/internal/cpu/sequence"
+	"github.com/tenslet/tenslet/internal/cpu/training"
+	"github.com/tenslet/tenslet/internal/cpu/window"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+)
+
+// Device is the processor, with a pool of threads.
+type Device struct {
+	backend.Host
+	info    backend.Info
+	solvers []backend.Solver
+}
+
+// New returns the CPU with so many threads; 0 means TENSLET_THREADS, or else GOMAXPROCS.
+func New(threads int) *Device {
+	pool := workers.NewPool(threads)
+	name := fmt.Sprintf("%s CPU, %d threads", runtime.GOARCH, pool.Threads())
+	return &Device{
+		info: backend.Info{Kind: "cpu", Name: name, Fingerprint: name, HostMemory: true},
+		solvers: slices.Concat(
+			dense.Solvers(pool), depthwise.Solvers(pool), pointwise.Solvers(pool), norm.Solvers(pool), window.Solvers(pool),
+			sequence.Solvers(pool), attention.Solvers(pool), training.Solvers(pool)),
+	}
+}
+
+// Info implements backend.Device.
+func (d *Device) Info() backend.Info { return d.info }
+
+// Solvers implements backend.Device.
+func (d *Device) Solvers() []backend.Solver { return d.solvers }

@@ -1,0 +1,10 @@
+// Package window holds solvers for the CPU.
+package window
+
+import (
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+)
+
+// Solvers lists the solvers of this package.
+func Solvers(*workers.Pool) []backend.Solver { return nil }

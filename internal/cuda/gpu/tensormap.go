@@ -1,0 +1,69 @@
+package gpu
+
+import "fmt"
+
+// TensorMap is the opaque description of a tensor that TMA instructions take.
+// Maps come first in a kernel's parameters, to lie at multiples of 64 bytes.
+type TensorMap [16]uint64
+
+// MaxTensorRank is the most axes that a TensorMap has.
+const MaxTensorRank = 5
+
+// TensorLayout is a tensor in global memory and the box that TMA moves at once.
+// Axes are innermost first, and the innermost is contiguous.
+type TensorLayout struct {
+	ElementBytes int // 1, 2, 4 or 8
+	Dims         []int
+	// StrideBytes has an entry for each axis; the first is ignored.
+	StrideBytes []int
+	// Box is the extent of a box along each axis, before Steps thin it. For
+	// im2col it is {channels, pixels}.
+	Box []int
+	// Steps, if not nil, takes every so many elements along each axis.
+	Steps []int
+	// Swizzle is a ptx.Tile's RowBytes, or 0 for none.
+	Swizzle int
+	// Lower and Upper, if not nil, make an im2col map over axes [c, spatial…, n].
+	// Along each spatial axis its pixels run from Lower to Dims−1+Upper by Steps,
+	// and then carry into the next axis.
+	Lower, Upper []int
+}
+
+// Check reports the first of TMA's limits that the layout breaks.
+func (l *TensorLayout) Check() error {
+	if len(l.Dims) < 1 || len(l.Dims) > MaxTensorRank {
+		return fmt.Errorf("TMA takes 1 to %d axes, not %d", MaxTensorRank, len(l.Dims))
+	}
+	for axis, size := range l.Dims {
+		if size < 1 || size >= 1<<31 {
+			return fmt.Errorf("TMA cannot take a dimension of %d", size)
+		}
+		if stride := l.StrideBytes[axis]; axis > 0 && (stride%16 != 0 || stride <= 0 || stride >= 1<<40) {
+			return fmt.Errorf("a stride of %d bytes is not a positive multiple of 16", stride)
+		}
+		if l.Steps != nil && l.Steps[axis] > 8 {
+			return fmt.Errorf("a step of %d is more than TMA's 8", l.Steps[axis])
+		}
+	}
+	for axis, size := range l.Box {
+		if size < 1 || size > 256 && (l.Lower == nil || axis == 0 || size > 1024) {
+			return fmt.Errorf("TMA cannot take a box of %v", l.Box)
+		}
+	}
+	if row := l.Box[0] * l.ElementBytes; row%16 != 0 || l.Swizzle != 0 && row > l.Swizzle {
+		return fmt.Errorf("a box row of %d bytes does not suit a swizzle of %d", row, l.Swizzle)
+	}
+	for axis := range l.Lower {
+		limit := l.Im2colReach() / 2
+		if min(l.Lower[axis], l.Upper[axis]) < -limit || max(l.Lower[axis], l.Upper[axis]) >= limit {
+			return fmt.Errorf("im2col corners %d and %d are outside ±%d", l.Lower[axis], l.Upper[axis], limit)
+		}
+		if l.Dims[1+axis]+l.Upper[axis] <= l.Lower[axis] {
+			return fmt.Errorf("im2col corners %d and %d leave no pixels of %d", l.Lower[axis], l.Upper[axis], l.Dims[1+axis])
+		}
+	}
+	return nil
+}
+
+// Im2colReach is the bound on an im2col filter offset: the spatial axes share 16 bits.
+func (l *TensorLayout) Im2colReach() int { return 1 << (16 / max(len(l.Lower), 1)) }

@@ -1,0 +1,10 @@
+// Package window holds solvers for NVIDIA GPUs.
+package window
+
+import (
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+)
+
+// Solvers lists the solvers of this package.
+func Solvers(gpu.Target) []backend.Solver { return nil }

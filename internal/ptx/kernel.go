@@ -1,0 +1,94 @@
+// Package ptx builds NVIDIA kernels from Go. A generator runs once, in
+// execution order, calling a Builder; the result is a list of instructions
+// that prints as PTX for the driver, or runs in the interpreter.
+//
+// Go's loops unroll at generation time; Builder.For and Builder.If are the
+// kernel's own. Mistakes such as mixed types do not panic: Finish reports the first.
+package ptx
+
+// Arch is a compute capability times ten, such as 80 for sm_80.
+type Arch int
+
+// The architectures that gate instructions.
+const (
+	Maxwell Arch = 52
+	Ampere  Arch = 80
+	Hopper  Arch = 90 // generated as sm_90a, which runs on nothing else
+)
+
+// Class is a kind of register. Registers are untyped bits; instructions have the types.
+type Class uint8
+
+// The register classes.
+const (
+	Predicate Class = iota
+	Bits16
+	Bits32
+	Bits64
+	classCount
+)
+
+// ArgKind says which fields of an Arg are meaningful.
+type ArgKind uint8
+
+// The kinds of argument.
+const (
+	NoArg     ArgKind = iota
+	Register          // Class and N
+	Immediate         // Bits, of the given Type
+	Symbol            // Name: a special register such as "%tid.x", ParamSymbol, SharedSymbol, or the sink "_"
+	Label             // N
+	Memory            // [List[0] + N]
+	Vector            // {List…}
+	TensorAt          // [List[0], {List[1:]…}]: a tensor map and coordinates
+)
+
+// The names of a kernel's one parameter and of its shared memory.
+const (
+	ParamSymbol  = "params"
+	SharedSymbol = "shared"
+)
+
+// SharedAlignment is the alignment of SharedSymbol, enough for any swizzled tile.
+const SharedAlignment = 1024
+
+// Arg is one operand of an instruction.
+type Arg struct {
+	Kind  ArgKind
+	Class Class
+	Type  Type
+	N     int
+	Bits  uint64
+	Name  string
+	List  []Arg
+}
+
+// Instr is one PTX instruction, with its arguments in PTX's order. An empty
+// Opcode places the label Args[0].
+type Instr struct {
+	Opcode string // with all its modifiers, such as "mad.lo.s32"
+	Args   []Arg
+	// Guard, unless NoArg, is a predicate that must be true, or false if Unless.
+	Guard  Arg
+	Unless bool
+}
+
+// Kernel is a finished entry point.
+type Kernel struct {
+	Name string
+	Arch Arch
+	// Threads is the size of a block, which is one-dimensional.
+	Threads int
+	// MinBlocks is how many blocks must fit a multiprocessor; it caps registers. 0 leaves it open.
+	MinBlocks int
+	// Cluster is the number of blocks in a cluster, along x; 0 is none.
+	Cluster int
+	// Overlaps says that the kernel calls WaitForPriorGrids before it touches
+	// global memory, so that it may start before the previous one ends.
+	Overlaps bool
+
+	ParamBytes  int
+	SharedBytes int // requested as dynamic shared memory at each launch
+	Registers   [classCount]int
+	Instrs      []Instr
+}

@@ -1,0 +1,121 @@
+package ptx
+
+import "strconv"
+
+// Address is a register plus a constant number of bytes, in one state space.
+type Address struct {
+	space  string
+	base   Value
+	offset int
+	hint   string // modifiers for loads
+}
+
+// Global is the address in device memory that a U64 holds.
+func Global(address Value) Address {
+	return Address{space: "global", base: address.b.Const(U64, address)}
+}
+
+// Shared is the address in the block's shared memory that an S32 holds.
+func Shared(address Value) Address {
+	return Address{space: "shared", base: address.b.Const(S32, address)}
+}
+
+// Plus moves a by a constant, which costs no instruction.
+func (a Address) Plus(bytes int) Address {
+	a.offset += bytes
+	return a
+}
+
+// ReadOnly promises that nothing writes the global memory while the kernel
+// runs, which lets the compiler move its loads ahead of stores.
+func (a Address) ReadOnly() Address {
+	a.hint = ".nc"
+	return a
+}
+
+// Coherent makes loads of global memory skip the multiprocessor's own cache,
+// to see what other blocks of the same launch wrote.
+func (a Address) Coherent() Address {
+	a.hint = ".cg"
+	return a
+}
+
+// inRegister is the type that t has once loaded.
+func (t Type) inRegister() Type {
+	if t >= U8 {
+		return S32
+	}
+	return t
+}
+
+func vectorOf(values []Value) (suffix string, operand Operand) {
+	if len(values) == 1 {
+		return ".", values[0].InRegister()
+	}
+	return ".v" + strconv.Itoa(len(values)) + ".", values
+}
+
+// Load reads one value.
+func (a Address) Load(t Type) Value { return a.LoadVector(t, 1)[0] }
+
+// LoadVector reads 1, 2 or 4 adjacent values, at most 16 bytes, aligned to their total size.
+func (a Address) LoadVector(t Type, n int) []Value {
+	values := make([]Value, n)
+	for i := range values {
+		values[i] = a.base.b.register(t.inRegister())
+	}
+	a.loadInto(t, values)
+	return values
+}
+
+// LoadOr is LoadVector where the condition holds. Elsewhere it touches no memory and gives fallback.
+func (a Address) LoadOr(t Type, n int, condition Value, fallback Operand) []Value {
+	if condition.is(1) {
+		return a.LoadVector(t, n)
+	}
+	values := a.base.b.Vars(n, t.inRegister(), fallback)
+	a.base.b.When(condition, func() { a.loadInto(t, values) })
+	for i := range values {
+		values[i].variable = false
+	}
+	return values
+}
+
+func (a Address) loadInto(t Type, values []Value) {
+	suffix, operand := vectorOf(values)
+	a.base.b.Emit("ld."+a.space+a.hint+suffix+t.String(), operand, a)
+}
+
+// Store writes 1, 2 or 4 adjacent values of one type, aligned to their total size.
+func (a Address) Store(values ...Value) { a.StoreAs(values[0].typ, values...) }
+
+// StoreAs is Store of the low bits of each value, for the narrow types.
+func (a Address) StoreAs(t Type, values ...Value) {
+	suffix, operand := vectorOf(values)
+	a.base.b.Emit("st."+a.space+suffix+t.String(), a, operand)
+}
+
+// Atomic applies "add", "min" or "max" to memory and returns what was there.
+// Floats have only "add".
+func (a Address) Atomic(op string, x Value) Value {
+	return x.b.Op("atom."+a.space+"."+op+"."+x.typ.String(), x.typ, a, x)
+}
+
+// FenceDevice orders the thread's earlier accesses before its later ones, as every block sees them.
+func (b *Builder) FenceDevice() { b.Emit("membar.gl") }
+
+// CopyAsync starts copying 4, 8 or 16 aligned bytes from global to shared
+// memory (Ampere). Where valid is false it reads nothing and writes zeros.
+func (b *Builder) CopyAsync(dst, src Address, bytes int, valid Value) {
+	level := "ca"
+	if bytes == 16 {
+		level = "cg"
+	}
+	b.Emit("cp.async."+level+".shared.global", dst, src, bytes, valid.Select(b.Int(bytes), 0))
+}
+
+// CommitCopies closes a group of the thread's CopyAsyncs.
+func (b *Builder) CommitCopies() { b.Emit("cp.async.commit_group") }
+
+// WaitCopies waits until at most pending of the thread's groups are unfinished.
+func (b *Builder) WaitCopies(pending int) { b.Emit("cp.async.wait_group", pending) }

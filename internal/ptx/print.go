@@ -1,0 +1,124 @@
+package ptx
+
+import (
+	"fmt"
+	"strconv"
+)
+
+var (
+	registerPrefixes = [classCount]string{"%p", "%h", "%r", "%d"}
+	registerTypes    = [classCount]string{"pred", "b16", "b32", "b64"}
+)
+
+// target gives the oldest PTX version and target that have the architecture's
+// instructions, so that old drivers accept them and newer GPUs can run them.
+func (a Arch) target() (version, name string) {
+	switch {
+	case a == Hopper:
+		return "8.0", "sm_90a"
+	case a >= Ampere:
+		return "7.1", "sm_80"
+	}
+	return "6.3", "sm_52"
+}
+
+// Text returns the kernel as a PTX module.
+func (k *Kernel) Text() []byte {
+	version, target := k.Arch.target()
+	out := fmt.Appendf(nil, ".version %s\n.target %s\n.address_size 64\n\n", version, target)
+	if k.SharedBytes > 0 {
+		out = fmt.Appendf(out, ".extern .shared .align %d .b8 %s[];\n\n", SharedAlignment, SharedSymbol)
+	}
+	out = fmt.Appendf(out, ".visible .entry %s(.param .align 64 .b8 %s[%d])\n.maxntid %d, 1, 1\n", k.Name, ParamSymbol, k.ParamBytes, k.Threads)
+	if k.MinBlocks > 0 {
+		out = fmt.Appendf(out, ".minnctapersm %d\n", k.MinBlocks)
+	}
+	if k.Cluster > 0 {
+		out = fmt.Appendf(out, ".reqnctapercluster %d, 1, 1\n", k.Cluster)
+	}
+	out = append(out, "{\n"...)
+	for class, count := range k.Registers {
+		if count > 0 {
+			out = fmt.Appendf(out, "\t.reg .%s %s<%d>;\n", registerTypes[class], registerPrefixes[class], count)
+		}
+	}
+	for i := range k.Instrs {
+		out = append(k.Instrs[i].appendTo(append(out, '\t')), '\n')
+	}
+	return append(out, "}\n"...)
+}
+
+func (in *Instr) String() string { return string(in.appendTo(nil)) }
+
+func (in *Instr) appendTo(out []byte) []byte {
+	if in.Opcode == "" {
+		return append(in.Args[0].appendTo(out), ':')
+	}
+	if in.Guard.Kind != NoArg {
+		out = append(out, '@')
+		if in.Unless {
+			out = append(out, '!')
+		}
+		out = append(in.Guard.appendTo(out), ' ')
+	}
+	out = append(append(out, in.Opcode...), ' ')
+	if in.Opcode == "elect.sync" { // its results are joined by a bar
+		return append(appendArgs(append(out, "_|"...), in.Args), ';')
+	}
+	return append(appendArgs(out, in.Args), ';')
+}
+
+func appendArgs(out []byte, args []Arg) []byte {
+	for i := range args {
+		if i > 0 {
+			out = append(out, ", "...)
+		}
+		out = args[i].appendTo(out)
+	}
+	return out
+}
+
+func (a *Arg) appendTo(out []byte) []byte {
+	switch a.Kind {
+	case Register:
+		return strconv.AppendInt(append(out, registerPrefixes[a.Class]...), int64(a.N), 10)
+	case Immediate:
+		return a.appendImmediate(out)
+	case Label:
+		return strconv.AppendInt(append(out, 'L'), int64(a.N), 10)
+	case Memory:
+		out = a.List[0].appendTo(append(out, '['))
+		if a.N != 0 {
+			out = strconv.AppendInt(append(out, '+'), int64(a.N), 10)
+		}
+		return append(out, ']')
+	case Vector:
+		return append(appendArgs(append(out, '{'), a.List), '}')
+	case TensorAt:
+		out = append(a.List[0].appendTo(append(out, '[')), ", {"...)
+		return append(appendArgs(out, a.List[1:]), "}]"...)
+	default:
+		return append(out, a.Name...)
+	}
+}
+
+func (a *Arg) appendImmediate(out []byte) []byte {
+	switch {
+	case a.Type == F32:
+		return fmt.Appendf(out, "0f%08X", a.Bits)
+	case a.Type == F64:
+		return fmt.Appendf(out, "0d%016X", a.Bits)
+	case a.Type.signed():
+		return strconv.AppendInt(out, a.signedValue(), 10)
+	case a.Bits < 1<<16:
+		return strconv.AppendUint(out, a.Bits, 10)
+	}
+	return fmt.Appendf(out, "0x%X", a.Bits)
+}
+
+func (a *Arg) signedValue() int64 {
+	if a.Type == S32 {
+		return int64(int32(a.Bits))
+	}
+	return int64(a.Bits)
+}
