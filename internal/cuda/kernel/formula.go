@@ -1,0 +1,113 @@
+package kernel
+
+import (
+	"math"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// Evaluate returns p's results in compute. leaf supplies the Input, Scalar and
+// Index nodes, as numbers of any type.
+func Evaluate(p expr.Program, compute ptx.Type, b *ptx.Builder, leaf func(expr.Node) ptx.Value) []ptx.Value {
+	values := make([]ptx.Value, len(p.Nodes))
+	for i, n := range p.Nodes {
+		switch {
+		case n.Op == expr.Const:
+			values[i] = b.Const(compute, n.Value)
+		case n.Op.Arity() == 0:
+			values[i] = leaf(n).To(compute)
+		default:
+			args := make([]ptx.Value, n.Op.Arity())
+			for k := range args {
+				args[k] = values[n.Args[k]]
+			}
+			values[i] = Apply(n.Op, args...)
+		}
+	}
+	results := make([]ptx.Value, len(p.Results))
+	for k, node := range p.Results {
+		results[k] = values[node]
+	}
+	return results
+}
+
+var unary = map[expr.Op]func(ptx.Value) ptx.Value{
+	expr.Neg: neg, expr.Abs: abs,
+	expr.Sqrt:  func(x ptx.Value) ptx.Value { return x.Unary("sqrt.rn") },
+	expr.Floor: func(x ptx.Value) ptx.Value { return toWhole(x, "rmi") },
+	expr.Ceil:  func(x ptx.Value) ptx.Value { return toWhole(x, "rpi") },
+	expr.Exp:   exp, expr.Expm1: expm1, expr.Log: log, expr.Log1p: log1p,
+	expr.Tanh: tanh, expr.Sigmoid: sigmoid, expr.Erf: erf,
+	expr.Sin: sin, expr.Cos: cos, expr.Tan: tan,
+}
+
+// Apply computes an operation on F32 or F64 values, within the oracle's bounds.
+// Mod, Sin, Cos and Tan branch, so they cannot be used inside Builder.When.
+func Apply(op expr.Op, args ...ptx.Value) ptx.Value {
+	x := args[0].InRegister()
+	if f, ok := unary[op]; ok {
+		return f(x)
+	}
+	y := args[1]
+	switch op {
+	case expr.Add:
+		return x.Add(y)
+	case expr.Sub:
+		return x.Sub(y)
+	case expr.Mul:
+		return x.Mul(y)
+	case expr.Div:
+		return x.Div(y)
+	case expr.Min:
+		return extreme("min", x, y)
+	case expr.Max:
+		return extreme("max", x, y)
+	case expr.Pow:
+		return pow(x, y.InRegister())
+	case expr.Mod:
+		return mod(x, y.InRegister())
+	case expr.Atan2:
+		return atan2(x, y.InRegister())
+	case expr.Less:
+		return x.Lt(y).To(x.Type())
+	case expr.LessEqual:
+		return x.Le(y).To(x.Type())
+	case expr.Equal:
+		return x.Eq(y).To(x.Type())
+	case expr.NotEqual:
+		return x.Ne(y).To(x.Type())
+	default:
+		return x.Ne(0).Select(y, args[2])
+	}
+}
+
+// IsNaN is the predicate that x is not a number.
+func IsNaN(x ptx.Value) ptx.Value { return x.Ne(x) }
+
+// extreme is "min" or "max", and NaN if either argument is.
+func extreme(name string, x, y ptx.Value) ptx.Value {
+	b := x.Builder()
+	if x.Type() == ptx.F32 && b.Arch >= ptx.Ampere {
+		return b.Op(name+".NaN.f32", ptx.F32, x, y)
+	}
+	numbers := x.Eq(x).And(y.InRegister().Eq(y))
+	return numbers.Select(b.Op(name+"."+x.Type().String(), x.Type(), x, y), math.NaN())
+}
+
+// mod is C's fmod. The remainder of a rounded quotient is exact, so each round
+// takes a significand's worth of bits off with no error.
+func mod(x, y ptx.Value) ptx.Value {
+	b, divisor := x.Builder(), abs(y)
+	defined := abs(x).Lt(math.Inf(1)).And(divisor.Gt(0))
+	rest := b.Var(x.Type(), defined.Select(abs(x), math.NaN()))
+	b.While(func() ptx.Value { return abs(rest).Ge(divisor) }, func() {
+		multiple := divisor
+		for range 2 { // keeps the quotient finite
+			larger := multiple.Mul(byType(x, 0x1p100, 0x1p1000))
+			multiple = larger.Lt(abs(rest)).Select(larger, multiple)
+		}
+		rest.Set(neg(toWhole(rest.Div(multiple), "rzi")).MulAdd(multiple, rest))
+	})
+	return withSign(abs(rest.Lt(0).Select(rest.Add(divisor), rest)), x)
+}
