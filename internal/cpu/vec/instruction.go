@@ -1,0 +1,113 @@
+package vec
+
+import (
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// opcode is what an instruction does to the accumulator a, given its operand b.
+type opcode uint8
+
+const (
+	opLoad opcode = iota // b
+	opAdd
+	opSub
+	opSubFrom // b - a
+	opMul
+	opDiv
+	opDivInto // b / a
+	opMin
+	opMax
+	opAnd // on the bits, as are the next three
+	opOr
+	opXor
+	opAndNot // ^a & b
+	opLess   // comparisons give a mask: all ones or all zeros
+	opLessEqual
+	opGreater
+	opGreaterEqual
+	opEqual
+	opNotEqual
+
+	opSqrt
+	opFloor
+	opCeil
+	opExp
+	opExponent   // the exponent field of a positive a, as a number
+	opPolynomial // in a, with count coefficients at offset, the highest first
+	opCall       // function(a, b), one element at a time
+
+	opIndex    // a coordinate
+	opRead     // converts an input
+	opPrefetch // count bytes ahead of an input
+	opSpill    // copies a to a slot
+	opWrite    // converts a to an output
+	opFold     // folds a into the lanes at offset, and those into the output when the row ends
+	opEnd      // goes on to the next tile
+)
+
+var opcodeNames = [...]string{
+	"load", "add", "sub", "subFrom", "mul", "div", "divInto", "min", "max", "and", "or", "xor", "andNot",
+	"less", "lessEqual", "greater", "greaterEqual", "equal", "notEqual",
+	"sqrt", "floor", "ceil", "exp", "exponent", "polynomial", "call",
+	"index", "read", "prefetch", "spill", "write", "fold", "end",
+}
+
+// reversed returns the opcode that gives the same with a and b exchanged.
+func (o opcode) reversed() (opcode, bool) {
+	for _, pair := range [...][2]opcode{{opSub, opSubFrom}, {opDiv, opDivInto}, {opLess, opGreater}, {opLessEqual, opGreaterEqual}} {
+		if o == pair[0] || o == pair[1] {
+			return pair[0] + pair[1] - o, true
+		}
+	}
+	return o, o != opAndNot && o != opCall
+}
+
+// mode is where an instruction's operand is.
+type mode uint8
+
+const (
+	inNowhere  mode = iota
+	inSlot          // a tile in the room
+	inConstant      // one element in the room
+	inRow           // consecutive elements of an operand
+	inElement       // one element of an operand for each row
+)
+
+var modeNames = [...]string{"", "Slot", "Constant", "Row", "Element"}
+
+// instruction is one step of a kernel. The assembly knows its size and its first four fields.
+type instruction struct {
+	handler uintptr
+	operand int64 // 16 times an index into the run's operands
+	offset  int32 // into the room
+	count   int32
+
+	op       opcode
+	mode     mode
+	function expr.Op
+	storage  ir.DType
+	by       ir.Reducer
+	stream   bool
+	// An index is scalar number count, plus these multiples of the row and the column.
+	perRow, perColumn uint8
+	step              int64
+}
+
+// handlerName names the assembly that runs in, if there is any.
+func (in *instruction) handlerName() string {
+	name := opcodeNames[in.op]
+	switch {
+	case in.op == opFold:
+		return name + "_" + in.by.String()
+	case in.op != opRead && in.op != opWrite && in.op != opPrefetch:
+		return name + modeNames[in.mode]
+	case in.step == 0:
+		name += "Element"
+	case in.step > 1:
+		name += "Strided"
+	case in.stream:
+		name += "Streaming"
+	}
+	return name + "_" + in.storage.String()
+}

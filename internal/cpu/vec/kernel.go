@@ -1,0 +1,192 @@
+// Package vec runs scalar programs over rows of elements on the vector units.
+//
+// A Kernel is a program compiled for a small machine whose accumulator is a
+// tile of 256 bytes, held in vector registers. Each instruction is a piece of
+// assembly that jumps to the next, so a whole chain is one pass over memory.
+// An instruction with no assembly, such as a strided load, runs in Go, and on
+// the portable instruction set all do.
+//
+// A Grid runs a kernel over tensors of any strides, and an Epilogue over the
+// sums of a convolution or matmul. Load, Store, Apply, Sum, Max and Transpose
+// serve kernels that work on slices. Only constructors allocate, and
+// everything is safe for concurrent use.
+package vec
+
+import (
+	"math"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Float is a compute type.
+type Float interface{ float32 | float64 }
+
+// TypeOf returns the ir name of T.
+func TypeOf[T Float]() ir.DType {
+	if unsafe.Sizeof(T(0)) == 4 {
+		return ir.F32
+	}
+	return ir.F64
+}
+
+// Access says how a kernel reads or writes one operand along a row.
+type Access struct {
+	Type ir.DType
+	// Step is the distance between columns in elements. 0 repeats one element; 0 and 1 are fast.
+	Step int
+	// Fold makes an output combine each result with what it holds, as By says.
+	// With a Step of 0 that reduces the row, and Type must be the compute type.
+	Fold bool
+	By   ir.Reducer
+	// Stream writes an output past the caches, where its address allows.
+	Stream bool
+	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on.
+	Ahead int
+}
+
+// Dense is the access to consecutive elements.
+func Dense(t ir.DType) Access { return Access{Type: t, Step: 1} }
+
+// PerRow is the access to one element for each row.
+func PerRow(t ir.DType) Access { return Access{Type: t} }
+
+// Folding returns a as an output that accumulates.
+func (a Access) Folding(by ir.Reducer) Access {
+	a.Fold, a.By = true, by
+	return a
+}
+
+// Identity is what a fold's output must hold before the first value.
+func Identity(by ir.Reducer) float64 {
+	return [...]float64{ir.Sum: 0, ir.Product: 1, ir.Min: math.Inf(1), ir.Max: math.Inf(-1)}[by]
+}
+
+// Rows is where an operand's rows are: the first at At, and each Stride elements after the last.
+type Rows struct {
+	At     unsafe.Pointer
+	Stride int
+}
+
+// RowsOf returns the rows that start at s[0].
+func RowsOf[T any](s []T, stride int) Rows {
+	return Rows{unsafe.Pointer(unsafe.SliceData(s)), stride}
+}
+
+// Kernel is a compiled program.
+type Kernel struct {
+	compute ir.DType
+	set     isa.Set
+	code    []instruction
+	// A run's room holds two fixed tiles, the image, and the slots for values in waiting.
+	// The image is the constants and the folds' lanes, with gaps for the scalars.
+	image     []byte
+	scalars   []placedScalar
+	roomBytes int
+	spare     sync.Pool // rooms too large for the stack
+}
+
+type placedScalar struct{ slot, offset int }
+
+// The start of the room. The generator in _gen has the same numbers.
+const (
+	tileBytes   = 256
+	homeOffset  = 0         // the accumulator, while Go runs an instruction
+	spareOffset = tileBytes // a partial tile on its way to or from memory
+	imageOffset = 2 * tileBytes
+	roomAlign   = 64
+)
+
+// Compile returns the kernel that stores result k of p in out[k], computing in
+// F32 or F64. An output may be the very elements of an input. p has no Index
+// nodes; a Grid serves those.
+func Compile(p expr.Program, compute ir.DType, in, out []Access) *Kernel {
+	return compile(p, compute, in, out, -1, -1)
+}
+
+func compile(p expr.Program, compute ir.DType, in, out []Access, rowAxis, columnAxis int) *Kernel {
+	k := &Kernel{compute: compute, set: nativeSet()}
+	g := &graph{compute: compute, native: k.set != isa.Portable, known: map[node]value{}}
+	schedule(k, g, g.lower(p, in, out, rowAxis, columnAxis), in, out)
+	return k
+}
+
+// Run computes rows × columns elements. The operands are the inputs, then the outputs.
+func (k *Kernel) Run(rows, columns int, scalars []float64, operands ...Rows) {
+	switch {
+	case rows <= 0 || columns <= 0:
+	case k.roomBytes <= smallRoom:
+		var room [smallRoom]byte
+		k.runIn(room[:], rows, columns, scalars, operands)
+	default:
+		k.runLarge(rows, columns, scalars, operands)
+	}
+}
+
+// Go clears a room on every run, so most kernels get a small one.
+const (
+	smallRoom  = 5 * tileBytes
+	mediumRoom = 16 * tileBytes
+)
+
+func (k *Kernel) runLarge(rows, columns int, scalars []float64, operands []Rows) {
+	if k.roomBytes <= mediumRoom {
+		var room [mediumRoom]byte
+		k.runIn(room[:], rows, columns, scalars, operands)
+		return
+	}
+	room, ok := k.spare.Get().(*[]byte)
+	if !ok {
+		room = new(make([]byte, k.roomBytes))
+	}
+	k.runIn(*room, rows, columns, scalars, operands)
+	k.spare.Put(room)
+}
+
+// state is a run in progress. The assembly knows its layout.
+type state struct {
+	code          *instruction
+	operands      *Rows
+	room          unsafe.Pointer
+	rows, columns int
+	// The next instruction, as an offset in bytes, and the tile that it works on.
+	pc, row, column int
+}
+
+func (k *Kernel) runIn(room []byte, rows, columns int, scalars []float64, operands []Rows) {
+	room = room[-uintptr(unsafe.Pointer(&room[0]))%roomAlign:]
+	copy(room[imageOffset:], k.image)
+	for _, s := range k.scalars {
+		if at := unsafe.Pointer(&room[s.offset]); k.compute == ir.F32 {
+			*(*float32)(at) = float32(scalars[s.slot])
+		} else {
+			*(*float64)(at) = scalars[s.slot]
+		}
+	}
+	s := state{code: &k.code[0], operands: &operands[0], room: unsafe.Pointer(&room[0]), rows: rows, columns: columns}
+	if k.compute == ir.F32 {
+		execute[float32](k, &s, scalars, operands)
+	} else {
+		execute[float64](k, &s, scalars, operands)
+	}
+}
+
+func execute[T Float](k *Kernel, s *state, scalars []float64, operands []Rows) {
+	if k.set != isa.Portable {
+		const size = int(unsafe.Sizeof(instruction{}))
+		for ; resume(k.set, s); s.pc += size {
+			step[T](&k.code[s.pc/size], s, scalars, operands)
+		}
+		return
+	}
+	for s.row = 0; s.row < s.rows; s.row++ {
+		for s.column = 0; s.column < s.columns; s.column += tileBytes / int(unsafe.Sizeof(T(0))) {
+			for i := range k.code[:len(k.code)-1] {
+				step[T](&k.code[i], s, scalars, operands)
+			}
+		}
+	}
+}

@@ -1,0 +1,208 @@
+package vec
+
+import (
+	"encoding/binary"
+	"slices"
+)
+
+// scheduler orders a graph for a machine with one accumulator.
+type scheduler struct {
+	k     *Kernel
+	g     *graph
+	uses  []int         // still to come, by node
+	slots map[value]int // of the values in waiting
+	busy  []bool        // by slot
+	held  value         // in the accumulator
+	// constants maps leaves to their places in the room.
+	constants map[value]int32
+}
+
+func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
+	s := scheduler{k: k, g: g, slots: map[value]int{}, constants: map[value]int32{}}
+	for i, a := range in {
+		if a.Ahead != 0 && a.Step == 1 && g.native {
+			prefetch := transfer(opPrefetch, i, a)
+			prefetch.count = int32(a.Ahead)
+			k.code = append(k.code, prefetch)
+		}
+	}
+	// An output may be an input too, so all results are in hand before the first is written.
+	last := len(results) - 1
+	for i, r := range results[:last] {
+		if g.nodes[r.id].mode != inNowhere {
+			results[i] = r.unary(opLoad)
+		}
+	}
+	s.uses = make([]int, len(g.nodes))
+	for _, r := range results {
+		s.countUses(r)
+	}
+	for _, r := range results[:last] {
+		s.makeAddressable(r)
+	}
+	for i, r := range slices.Backward(results) {
+		s.evaluate(r)
+		s.release(r)
+		s.write(len(in)+i, out[i])
+	}
+	k.code = append(k.code, instruction{op: opEnd})
+	s.link()
+}
+
+func (s *scheduler) countUses(v value) {
+	if v.g == nil {
+		return
+	}
+	if s.uses[v.id]++; s.uses[v.id] == 1 {
+		s.countUses(s.g.nodes[v.id].a)
+		s.countUses(s.g.nodes[v.id].b)
+	}
+}
+
+func (s *scheduler) addressable(v value) bool {
+	_, waiting := s.slots[v]
+	return waiting || s.g.nodes[v.id].mode != inNowhere
+}
+
+func (s *scheduler) makeAddressable(v value) {
+	if !s.addressable(v) {
+		s.evaluate(v)
+		s.spill(v)
+	}
+}
+
+// spill keeps the accumulator's value in a slot, unless it has one.
+func (s *scheduler) spill(v value) {
+	if s.addressable(v) {
+		return
+	}
+	slot := slices.Index(s.busy, false)
+	if slot < 0 {
+		slot, s.busy = len(s.busy), append(s.busy, false)
+	}
+	s.busy[slot], s.slots[v] = true, slot
+	s.emitOn(instruction{op: opSpill}, v)
+}
+
+func (s *scheduler) release(v value) {
+	if v.g == nil {
+		return
+	}
+	s.uses[v.id]--
+	if slot, waiting := s.slots[v]; waiting && s.uses[v.id] == 0 {
+		s.busy[slot] = false
+		delete(s.slots, v)
+	}
+}
+
+// evaluate leaves v in the accumulator.
+func (s *scheduler) evaluate(v value) {
+	if s.held == v {
+		return
+	}
+	if s.addressable(v) {
+		s.emitOn(instruction{op: opLoad}, v)
+		s.held = v
+		return
+	}
+	n := s.g.nodes[v.id]
+	if n.b.g != nil {
+		s.binary(n)
+	} else {
+		s.unary(n)
+	}
+	s.release(n.a)
+	s.release(n.b)
+	if s.held = v; s.uses[v.id] > 1 {
+		s.spill(v)
+	}
+}
+
+func (s *scheduler) unary(n node) {
+	if n.a.g != nil {
+		s.evaluate(n.a)
+	}
+	if n.op == opPolynomial {
+		coefficients := s.g.polynomials[n.offset]
+		n.offset, n.count = int32(imageOffset+len(s.k.image)), int32(len(coefficients))
+		for _, c := range slices.Backward(coefficients) {
+			s.place(s.g.bitsOf(c))
+		}
+	}
+	if n.op != opLoad {
+		s.k.code = append(s.k.code, n.instruction)
+	}
+}
+
+func (s *scheduler) binary(n node) {
+	reversed, canReverse := n.op.reversed()
+	if canReverse && s.addressable(n.a) && (s.held == n.b || !s.addressable(n.b)) {
+		n.op, n.a, n.b = reversed, n.b, n.a
+	}
+	s.makeAddressable(n.b)
+	s.evaluate(n.a)
+	s.emitOn(n.instruction, n.b)
+}
+
+func (s *scheduler) write(operand int, a Access) {
+	in := transfer(opWrite, operand, a)
+	in.stream = a.Stream && !a.Fold
+	if a.Fold && a.Step == 0 {
+		s.alignImage()
+		in.op, in.offset = opFold, int32(imageOffset+len(s.k.image))
+		for range roomAlign / s.g.compute.Size() {
+			s.place(s.g.bitsOf(Identity(a.By)))
+		}
+	}
+	s.k.code = append(s.k.code, in)
+	s.held = value{} // converting and folding work in place
+}
+
+// emitOn adds an instruction whose operand is the addressable v.
+func (s *scheduler) emitOn(in instruction, v value) {
+	n := &s.g.nodes[v.id]
+	in.mode, in.operand = n.mode, n.operand
+	if slot, waiting := s.slots[v]; waiting {
+		in.mode, in.offset = inSlot, int32(slot*tileBytes)
+	} else if n.mode == inConstant {
+		if _, placed := s.constants[v]; !placed {
+			if s.constants[v] = s.place(n.bits); n.scalar > 0 {
+				s.k.scalars = append(s.k.scalars, placedScalar{n.scalar - 1, int(s.constants[v])})
+			}
+		}
+		in.offset = s.constants[v]
+	}
+	s.k.code = append(s.k.code, in)
+}
+
+// place adds one element to the image, and returns its offset in the room.
+func (s *scheduler) place(bits uint64) int32 {
+	offset := imageOffset + len(s.k.image)
+	if s.g.compute.Size() == 4 {
+		s.k.image = binary.NativeEndian.AppendUint32(s.k.image, uint32(bits))
+	} else {
+		s.k.image = binary.NativeEndian.AppendUint64(s.k.image, bits)
+	}
+	return int32(offset)
+}
+
+func (s *scheduler) alignImage() {
+	s.k.image = append(s.k.image, make([]byte, -len(s.k.image)&(roomAlign-1))...)
+}
+
+// link puts the slots after the image, and gives each instruction its assembly.
+func (s *scheduler) link() {
+	k := s.k
+	s.alignImage()
+	firstSlot := imageOffset + len(k.image)
+	k.roomBytes = roomAlign + firstSlot + len(s.busy)*tileBytes
+	for i := range k.code {
+		in := &k.code[i]
+		if in.mode == inSlot {
+			in.offset += int32(firstSlot)
+		}
+		if s.g.native {
+			in.handler = handler(k.set, k.compute, in.handlerName())
+		}
+	}
+}
