@@ -13,7 +13,9 @@ const MaxTensorRank = 5
 // Axes are innermost first, and the innermost is contiguous.
 type TensorLayout struct {
 	ElementBytes int // 1, 2, 4 or 8
-	Dims         []int
+	// RoundToTF32 makes loads round 4-byte floats to TF32, which tensor cores would otherwise truncate.
+	RoundToTF32 bool
+	Dims        []int
 	// StrideBytes has an entry for each axis; the first is ignored.
 	StrideBytes []int
 	// Box is the extent of a box along each axis, before Steps thin it. For

@@ -1,0 +1,130 @@
+package driver
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/dynlib"
+)
+
+var (
+	cuDeviceGetCount     = declare("cuDeviceGetCount")
+	cuDeviceGet          = declare("cuDeviceGet")
+	cuDeviceGetName      = declare("cuDeviceGetName")
+	cuDeviceGetAttribute = declare("cuDeviceGetAttribute")
+	cuDeviceTotalMem     = declare("cuDeviceTotalMem_v2")
+	cuPrimaryCtxRetain   = declare("cuDevicePrimaryCtxRetain")
+	cuPrimaryCtxRelease  = declare("cuDevicePrimaryCtxRelease_v2")
+	cuCtxGetCurrent      = declare("cuCtxGetCurrent")
+	cuCtxGetDevice       = declare("cuCtxGetDevice")
+	cuCtxPushCurrent     = declare("cuCtxPushCurrent_v2")
+	cuCtxPopCurrent      = declare("cuCtxPopCurrent_v2")
+	cuCtxSynchronize     = declare("cuCtxSynchronize")
+	cuMemAlloc           = declare("cuMemAlloc_v2")
+	cuMemFree            = declare("cuMemFree_v2")
+	cuExchangeCapture    = declare("cuThreadExchangeStreamCaptureMode")
+)
+
+// Card is a CUdevice.
+type Card int32
+
+// Attribute is a CUdevice_attribute.
+type Attribute uintptr
+
+// The attributes that the back end reads.
+const (
+	ClockKHz        Attribute = 13
+	Processors      Attribute = 16
+	MemoryClockKHz  Attribute = 36
+	MemoryBusBits   Attribute = 37
+	L2Bytes         Attribute = 38
+	CapabilityMajor Attribute = 75
+	CapabilityMinor Attribute = 76
+	MaxSharedBytes  Attribute = 97
+)
+
+// Cards is the number of GPUs.
+func Cards() (int, error) {
+	count, err := fetch[int32](cuDeviceGetCount)
+	return int(count), err
+}
+
+// CardAt returns the GPU of an ordinal.
+func CardAt(ordinal int) (Card, error) { return fetch[Card](cuDeviceGet, uintptr(ordinal)) }
+
+// Name is the card's model.
+func (c Card) Name() (string, error) {
+	name := new([256]byte)
+	err := cuDeviceGetName.call(uintptr(unsafe.Pointer(name)), uintptr(len(name)-1), uintptr(c))
+	return dynlib.String(unsafe.Pointer(name)), err
+}
+
+// Get reads an attribute.
+func (c Card) Get(a Attribute) (int, error) {
+	value, err := fetch[int32](cuDeviceGetAttribute, uintptr(a), uintptr(c))
+	return int(value), err
+}
+
+// MemoryBytes is the size of the card's memory.
+func (c Card) MemoryBytes() (int, error) { return fetch[int](cuDeviceTotalMem, uintptr(c)) }
+
+// Context is a CUcontext.
+type Context uintptr
+
+// Retain returns the card's primary context, which the CUDA runtime uses too.
+func (c Card) Retain() (Context, error) { return fetch[Context](cuPrimaryCtxRetain, uintptr(c)) }
+
+// Release undoes Retain.
+func (c Card) Release() error { return cuPrimaryCtxRelease.call(uintptr(c)) }
+
+// Current returns the thread's context, or 0.
+func Current() (Context, error) { return fetch[Context](cuCtxGetCurrent) }
+
+// CurrentCard returns the card of the thread's context.
+func CurrentCard() (Card, error) { return fetch[Card](cuCtxGetDevice) }
+
+// Binding makes a context current on a thread for a while. Keeping one for reuse saves an allocation.
+type Binding struct {
+	found  Context
+	pushed bool
+}
+
+// Enter makes c current, unless it is.
+func (b *Binding) Enter(c Context) error {
+	err := cuCtxGetCurrent.call(uintptr(unsafe.Pointer(&b.found)))
+	b.pushed = false
+	if err == nil && b.found != c {
+		err = cuCtxPushCurrent.call(uintptr(c))
+		b.pushed = err == nil
+	}
+	return err
+}
+
+// Leave restores the context that Enter found.
+func (b *Binding) Leave() {
+	if b.pushed {
+		_ = cuCtxPopCurrent.call(uintptr(unsafe.Pointer(&b.found))) // it can only fail with nothing pushed
+	}
+}
+
+// Synchronize waits for all the context's work.
+func Synchronize() error { return cuCtxSynchronize.call() }
+
+// Alloc returns device memory.
+func Alloc(bytes int) (unsafe.Pointer, error) {
+	address, err := fetch[uintptr](cuMemAlloc, uintptr(bytes))
+	return dynlib.Pointer(address), err
+}
+
+// Free releases device memory, after the work that uses it.
+func Free(p unsafe.Pointer) error { return cuMemFree.call(uintptr(p)) }
+
+// OutsideCapture runs work that queues nothing, such as an allocation, so that
+// it neither fails nor spoils a graph that some stream is capturing.
+func OutsideCapture(work func() error) error {
+	const relaxed = 2
+	mode := new(int32(relaxed))
+	if cuExchangeCapture.call(uintptr(unsafe.Pointer(mode))) == nil {
+		defer func() { _ = cuExchangeCapture.call(uintptr(unsafe.Pointer(mode))) }()
+	}
+	return work()
+}

@@ -1,0 +1,128 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cuda/driver"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/diskcache"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// kernel is one configuration, loaded at most once into a context.
+type kernel struct {
+	once     sync.Once
+	err      error
+	module   driver.Module
+	function driver.Function
+
+	threads, sharedBytes uint32
+	overlaps             bool
+}
+
+var compiled, compileNanoseconds atomic.Int64
+
+// Compiled reports how many kernels this process has had to compile, and the time that took.
+func Compiled() (kernels int, spent time.Duration) {
+	return int(compiled.Load()), time.Duration(compileNanoseconds.Load())
+}
+
+// Load implements gpu.Target.
+func (d *Device) Load(key string, generate func() (*ptx.Kernel, error)) (gpu.Function, error) {
+	d.loading.Lock()
+	k := d.kernels[key]
+	if k == nil {
+		k = &kernel{err: errors.New("generating the kernel failed earlier")}
+		d.kernels[key] = k
+	}
+	d.loading.Unlock()
+	k.once.Do(func() { k.err = d.load(k, generate) })
+	if k.err == nil {
+		return k, nil
+	}
+	// A failure such as a lack of memory may pass, so the next caller tries afresh.
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	if d.kernels[key] == k {
+		delete(d.kernels, key)
+	}
+	return nil, k.err
+}
+
+func (d *Device) load(k *kernel, generate func() (*ptx.Kernel, error)) error {
+	source, err := generate()
+	if err != nil {
+		return err
+	}
+	if source.SharedBytes > d.limits.SharedBytes {
+		return fmt.Errorf("%s needs %d bytes of shared memory, and the card has %d", source.Name, source.SharedBytes, d.limits.SharedBytes)
+	}
+	k.threads, k.sharedBytes, k.overlaps = uint32(source.Threads), uint32(source.SharedBytes), source.Overlaps
+	return d.within(func() error {
+		if k.module, err = d.loadModule(source.Text()); err == nil {
+			k.function, err = k.module.Function(source.Name, source.SharedBytes)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", source.Name, err)
+		}
+		return nil
+	})
+}
+
+// loadModule keys machine code on the PTX itself, so that no change to a generator can meet stale code.
+func (d *Device) loadModule(text []byte) (driver.Module, error) {
+	key := append([]byte(d.codeKey), text...)
+	if code, ok := diskcache.Code.Get(key); ok {
+		if module, err := driver.LoadModule(code); err == nil {
+			return module, nil
+		}
+	}
+	defer func(start time.Time) {
+		compiled.Add(1)
+		compileNanoseconds.Add(int64(time.Since(start)))
+	}(time.Now())
+	if os.Getenv("TENSLET_TRIAL_NOLINK") != "" {
+		return driver.LoadModule(text)
+	}
+	code, err := driver.Compile(text)
+	if err != nil {
+		// Some drivers, such as ZLUDA, load PTX but have no linker.
+		if module, loadErr := driver.LoadModule(text); loadErr == nil {
+			return module, nil
+		}
+		return 0, err
+	}
+	_ = diskcache.Code.Put(key, code) // a cache that cannot be written costs only time
+	return driver.LoadModule(code)
+}
+
+// Launch implements gpu.Function.
+func (k *kernel) Launch(stream gpu.Stream, grid gpu.Grid) error {
+	s, ok := stream.(*Stream)
+	if !ok {
+		return errors.New("the stream is not a GPU's")
+	}
+	l := &s.launch
+	l.Grid, l.Block = [3]uint32{uint32(grid[0]), uint32(grid[1]), uint32(grid[2])}, [3]uint32{k.threads, 1, 1}
+	l.SharedBytes, l.Overlap = k.sharedBytes, k.overlaps
+	return k.function.Launch(l)
+}
+
+// EncodeTensorMap implements gpu.Target.
+func (d *Device) EncodeTensorMap(m *gpu.TensorMap, layout *gpu.TensorLayout) error {
+	if err := layout.Check(); err != nil {
+		return err
+	}
+	return d.within(func() error { return driver.EncodeTensorMap(m, layout, unsafe.Add(nil, 1<<32)) })
+}
+
+// SetTensorAddress implements gpu.Target.
+func (d *Device) SetTensorAddress(m *gpu.TensorMap, address unsafe.Pointer) error {
+	return driver.ReplaceAddress(m, address)
+}

@@ -1,0 +1,128 @@
+package cuda
+
+import (
+	"errors"
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// best times queue three times after a warm-up, and returns the least in seconds.
+func (s *Stream) best(queue func() error) (float64, error) {
+	least := math.Inf(1)
+	for run := range 4 {
+		elapsed, err := s.Time(queue)
+		if err != nil {
+			return 0, err
+		}
+		if run > 0 {
+			least = min(least, elapsed.Seconds())
+		}
+	}
+	return least, nil
+}
+
+// MeasureBandwidth times the driver's copy of a buffer much larger than the L2
+// cache, and returns bytes read and written a second.
+func (s *Stream) MeasureBandwidth() (rate float64, err error) {
+	bytes := max(10*s.device.limits.L2Bytes, 64<<20)
+	memory, err := s.device.Alloc(2 * bytes)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, s.device.Free(memory)) }()
+	seconds, err := s.best(func() error { return s.Handle().Copy(memory, unsafe.Add(memory, bytes), bytes) })
+	return 2 * float64(bytes) / seconds, err
+}
+
+// MeasurePeak times a loop of nothing but the fastest instruction that the tier
+// has for products of t, and returns FLOPs a second. tf32 allows it for F32.
+func (s *Stream) MeasurePeak(t ir.DType, tf32 bool) (float64, error) {
+	limits := s.device.Limits()
+	k := peakLoop{Double: t == ir.F64}
+	if limits.Arch >= ptx.Ampere {
+		k.Factor = map[ir.DType]ptx.Factor{ir.F16: ptx.F16, ir.BF16: ptx.BF16, ir.I8: ptx.Int8}[t]
+		if t == ir.F32 && tf32 {
+			k.Factor = ptx.TF32
+		}
+		if t.IsFP8() && limits.Arch == ptx.Hopper {
+			k.Factor = ptx.E4M3
+		}
+	}
+	const rounds = 4096
+	loop, err := (&gpu.Program[peakParams]{
+		Kernel: k, Grid: gpu.Grid{limits.Processors}, Params: peakParams{Rounds: rounds},
+		Bind: func(*peakParams, *backend.Frame) error { return nil },
+	}).Build(s.device)
+	if err != nil {
+		return 0, err
+	}
+	seconds, err := s.best(func() error { return loop.Launch(&backend.Frame{Stream: s}) })
+	return float64(limits.Processors*peakThreads*rounds*peakSums*2*k.depth()) / seconds, err
+}
+
+const peakThreads, peakSums = 2 * ptx.WarpGroup, 64
+
+// peakLoop updates peakSums independent sums in each thread, Rounds times.
+type peakLoop struct {
+	Factor ptx.Factor // "" for FMAs
+	Double bool
+}
+
+type peakParams struct {
+	Out    gpu.Pointer // null; the store only keeps the loop from being dropped
+	Rounds int32
+	Zero   uint32
+}
+
+func (peakLoop) Name() string { return "peak" }
+
+// depth is the number of products that a round adds to each sum.
+func (k peakLoop) depth() int {
+	if k.Factor == "" {
+		return 4
+	}
+	return 4 * ptx.StepBytes / k.Factor.Size()
+}
+
+func (k peakLoop) Generate(b *ptx.Builder, p *peakParams) {
+	b.Threads = peakThreads
+	sumType := k.Factor.Sum()
+	if k.Double {
+		sumType = ptx.F64
+	}
+	zero := b.Param(&p.Zero)
+	sums := make([]ptx.Value, peakSums)
+	for i := range sums {
+		sums[i] = b.Var(sumType, zero.Add(i).To(sumType))
+	}
+	factor, words := zero.Add(b.Thread().As(ptx.U32)).To(sumType), []ptx.Value{zero, zero, zero, zero}
+	tile := ptx.Tile{Address: b.AllocShared(128*128, ptx.SharedAlignment), RowBytes: 128}.Descriptor()
+	b.For(b.Int(0), b.Param(&p.Rounds), 1, func(ptx.Value) {
+		if k.Factor != "" && b.Arch == ptx.Hopper {
+			b.FenceWGMMA()
+			for step := range 4 {
+				b.Issue(ptx.WGMMA{TypeA: k.Factor, TypeB: k.Factor, Sums: sums, A: tile.Step(step), B: tile.Step(step), Accumulate: b.True()})
+			}
+			b.CommitWGMMA()
+			b.WaitWGMMA(0)
+			return
+		}
+		for i := range 4 * peakSums {
+			if at := i % peakSums; k.Factor == "" {
+				sums[at].Set(sums[at].MulAdd(factor, factor))
+			} else if at%4 == 0 {
+				b.MMA(k.Factor, sums[at:at+4], words, words[:2])
+			}
+		}
+	})
+	b.If(b.Param(&p.Out).Ne(0), func() {
+		for i, sum := range sums {
+			ptx.Global(b.Param(&p.Out)).Plus(8 * i).Store(sum)
+		}
+	})
+}
