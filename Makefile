@@ -1,0 +1,45 @@
+# `make dist` builds the CLI, the C libraries and their headers. It needs Go and a C compiler.
+DIST ?= dist
+GO ?= go
+GO_LDFLAGS ?= -s -w
+CFLAGS ?= -O2 -Wall -Wextra -Werror
+
+# Each front's generator leaves c/SONAME.c and c/SONAME.map, and perhaps c/include/.
+STUBS := $(wildcard internal/compat/*/c/*.so*.c)
+STUB_PARTS := cmd/libtenslet/stub.h cmd/libtenslet/call.h
+HEADER_DIRS := $(wildcard internal/compat/*/c/include)
+SONAMES := $(basename $(notdir $(STUBS)))
+HIP_SONAMES := $(filter libamdhip64%,$(SONAMES))
+vpath %.c $(sort $(dir $(STUBS)))
+
+.PHONY: dist libraries core headers clean
+dist: libraries
+	CGO_ENABLED=0 $(GO) build -trimpath -ldflags='$(GO_LDFLAGS)' -o $(DIST)/bin/tenslet ./cmd/tenslet
+
+libraries: core headers $(addprefix $(DIST)/lib/,$(filter-out $(HIP_SONAMES),$(SONAMES)) $(addprefix hip/,$(HIP_SONAMES)))
+
+core:
+	CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='$(GO_LDFLAGS)' -buildmode=c-shared -o $(DIST)/lib/libtenslet.so ./cmd/libtenslet
+	rm -f $(DIST)/lib/libtenslet.h
+
+headers:
+	mkdir -p $(DIST)/include
+	for directory in $(HEADER_DIRS); do cp -R $$directory/. $(DIST)/include; done
+
+# The link without a version, which -l needs, goes to the newest soname.
+define link_stub
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(1) -shared -fPIC -fvisibility=hidden -Icmd/libtenslet -o $@ $< -s -ldl -pthread \
+		-Wl,-soname,$(@F),--version-script,$(<:.c=.map),-z,nodelete $(LDFLAGS)
+	ln -sf $(lastword $(sort $(filter $(basename $(@F)).%,$(SONAMES)))) $(basename $@)
+endef
+
+# The HIP shim lies apart, so that only programs that ask for it get it.
+$(DIST)/lib/hip/%: %.c $(STUB_PARTS)
+	$(call link_stub,-DTENSLET_CORE_DIRECTORY='"../"')
+
+$(DIST)/lib/%: %.c $(STUB_PARTS)
+	$(call link_stub)
+
+clean:
+	rm -rf $(DIST)

@@ -1,0 +1,146 @@
+// Package cabi is the Go side of the boundary that every C library shares.
+//
+// A library is a generated C stub that packs each call's arguments into a
+// block and hands it to the one entry of libtenslet. Dispatch finds the
+// generated binding, which checks the arguments and calls the hand-written Go
+// function. docs/c-boundary.md describes the whole arrangement.
+package cabi
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi/report"
+)
+
+// The kinds of error that the boundary itself knows.
+var (
+	ErrBadParam    = errors.New("bad parameter")
+	ErrUnsupported = errors.New("not supported")
+	ErrInternal    = errors.New("internal error")
+	// ErrForeign asks the stub to pass the call on to the next library that defines it.
+	ErrForeign = errors.New("the descriptor belongs to another library")
+)
+
+// Badf returns an error that wraps ErrBadParam.
+func Badf(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrBadParam, fmt.Errorf(format, args...))
+}
+
+// Unsupportedf returns an error that wraps ErrUnsupported.
+func Unsupportedf(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrUnsupported, fmt.Errorf(format, args...))
+}
+
+// MaxArgs is the most parameters that a C function may have.
+const MaxArgs = 64
+
+// errorBytes is TENSLET_ERROR_BYTES of cmd/libtenslet/call.h.
+const errorBytes = 1024
+
+// Call is one call in progress. It lies on the C caller's stack, as struct
+// tenslet_call of cmd/libtenslet/call.h.
+type Call struct {
+	library, function int32
+	// Variant tells which of a library's sonames was called: 8 or 9 for cuDNN.
+	Variant   int32
+	forward   int32
+	errorText *[errorBytes]byte
+	args      *[MaxArgs]uint64
+	result    uint64
+}
+
+// LastError returns the text of the calling thread's last error in this library.
+func (c *Call) LastError() string {
+	text, _, _ := bytes.Cut(c.errorText[:], []byte{0})
+	return string(text)
+}
+
+// ClearError forgets the calling thread's last error.
+func (c *Call) ClearError() { c.errorText[0] = 0 }
+
+// Return sets the result of a function that returns a number other than a status.
+func (c *Call) Return(value uint64) { c.result = value }
+
+// cStrings keeps every returned string, which C callers may hold for ever.
+var cStrings sync.Map
+
+// ReturnString sets the result of a function that returns one of a bounded set of strings.
+func (c *Call) ReturnString(text string) {
+	stored, ok := cStrings.Load(text)
+	if !ok {
+		stored, _ = cStrings.LoadOrStore(text, &append([]byte(text), 0)[0])
+	}
+	first, _ := stored.(*byte)
+	c.result = uint64(uintptr(unsafe.Pointer(first)))
+}
+
+// Function is the binding of one C function.
+type Function struct {
+	Name string
+	Call func(*Call) error
+	// NoStatus marks a function whose result is not a status.
+	NoStatus bool
+}
+
+// Library is the generated table of one vendor's functions.
+type Library struct {
+	// Key is the library's name and a digest of its table, so that a stub never
+	// calls a core that numbers the functions differently.
+	Key       string
+	Functions []Function
+	// Status gives the vendor's status for an error. Success is always 0.
+	Status func(*Call, error) int32
+}
+
+var libraries []*Library
+
+// Register makes a library callable. It is for generated init functions.
+func Register(l *Library) { libraries = append(libraries, l) }
+
+// Open returns the number of the library with this key, or -1.
+func Open(key string) int {
+	return slices.IndexFunc(libraries, func(l *Library) bool { return l.Key == key })
+}
+
+// Dispatch serves a call. No panic or memory fault on this goroutine leaves it.
+func Dispatch(c *Call) {
+	l := libraries[c.library]
+	f := &l.Functions[c.function]
+	err := f.guarded(c)
+	switch {
+	case err == nil:
+		report.Called(f.Name)
+	case errors.Is(err, ErrForeign):
+		c.forward, c.result = 1, uint64(l.Status(c, Badf("%w", err)))
+	default:
+		text := f.Name + ": " + err.Error()
+		c.errorText[copy(c.errorText[:errorBytes-1], text)] = 0
+		LogError(text)
+		if errors.Is(err, ErrUnsupported) {
+			report.Refused(f.Name, err)
+		}
+		if !f.NoStatus {
+			c.result = uint64(l.Status(c, err))
+		}
+	}
+}
+
+func (f *Function) guarded(c *Call) (err error) {
+	debug.SetPanicOnFault(true)
+	defer func() {
+		switch fault := recover().(type) {
+		case nil:
+		case interface{ Addr() uintptr }:
+			err = Badf("an argument leads to address %#x, which cannot be accessed", fault.Addr())
+		default:
+			err = fmt.Errorf("%w: %v\n%s", ErrInternal, fault, debug.Stack())
+		}
+	}()
+	return f.Call(c)
+}

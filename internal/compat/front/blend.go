@@ -1,0 +1,71 @@
+package front
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Scalar reads an alpha or beta for tensors of type t: a double for F64, and otherwise a float.
+func Scalar(p unsafe.Pointer, t ir.DType, name string) (float64, error) {
+	switch {
+	case p == nil:
+		return 0, cabi.Badf("%s is null", name)
+	case t == ir.F64:
+		return *(*float64)(p), nil
+	}
+	return float64(*(*float32)(p)), nil
+}
+
+// Blend is the form that out = alpha·result + beta·out takes. It belongs in a
+// plan's key; the values do not.
+type Blend uint8
+
+// The forms.
+const (
+	Overwrite  Blend = iota // alpha = 1, beta = 0
+	Scale                   // beta = 0, so that out is not read
+	Accumulate              // any
+)
+
+// BlendOf returns the cheapest form for these values.
+func BlendOf(alpha, beta float64) Blend {
+	switch {
+	case beta != 0:
+		return Accumulate
+	case alpha != 1:
+		return Scale
+	}
+	return Overwrite
+}
+
+// Write has compute add the operations that write their result to dst, and
+// blends that into out. Before that it takes the graph's next two scalars,
+// alpha and beta, whether it needs them or not.
+func (b Blend) Write(g *ir.Graph, out ir.Tensor, compute func(dst ir.Tensor)) {
+	alpha, beta := g.Scalar(), g.Scalar()
+	dst, finish := b.Stage(g, out, alpha, beta)
+	compute(dst)
+	finish()
+}
+
+// Stage is Write for an operation with several outputs: it returns where to
+// write the result, and what to call once that operation has been added. An
+// absent out stays absent.
+func (b Blend) Stage(g *ir.Graph, out ir.Tensor, alpha, beta ir.Scalar) (dst ir.Tensor, finish func()) {
+	if b == Overwrite || !out.Present() {
+		return out, func() {}
+	}
+	dst = g.Temp(out.PackedIn(out.Order()))
+	var e expr.Builder
+	f := ir.Formula{In: []ir.Tensor{dst}, Scalars: []ir.Scalar{alpha}}
+	value := e.Input(0).Mul(e.Scalar(0))
+	if b == Accumulate {
+		f.In, f.Scalars = append(f.In, out), append(f.Scalars, beta)
+		value = value.Add(e.Input(1).Mul(e.Scalar(1)))
+	}
+	f.Program = e.Program(value)
+	return dst, func() { g.Add(&ir.Map{Formula: f, Out: []ir.Tensor{out}}) }
+}

@@ -1,0 +1,69 @@
+package front
+
+import (
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi/report"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Sketch is plan.Sketch, with a refusal noted for the report.
+func Sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Outline, error) {
+	outline, err := plan.Sketch(device, g, options)
+	if report.Enabled() && errors.Is(err, plan.ErrUnsupported) {
+		ops := make([]string, len(g.Ops))
+		for i, op := range g.Ops {
+			ops[i] = ir.Format(op)
+		}
+		report.Refused(strings.Join(ops, "; "), err)
+	}
+	return outline, err
+}
+
+// Build is Outline.Build, with its time noted for the report.
+func Build(outline *plan.Outline) (*plan.Plan, error) {
+	start := time.Now()
+	p, err := outline.Build()
+	report.Compiled(time.Since(start))
+	return p, markExecution(err)
+}
+
+// Compile plans, with exact arithmetic, the graph that describe fills in.
+func Compile(device backend.Device, describe func(*ir.Graph) error) (*plan.Plan, error) {
+	g := &ir.Graph{}
+	if err := describe(g); err != nil {
+		return nil, err
+	}
+	outline, err := Sketch(device, g, plan.Options{})
+	if err != nil {
+		return nil, err
+	}
+	return Build(outline)
+}
+
+type deviceKey[K comparable] struct {
+	device backend.Device
+	key    K
+}
+
+// Cache holds a value for each device and key. Clients make their descriptors
+// anew for each call, so a key is made of their contents. The zero value is
+// ready, and it is safe for concurrent use.
+type Cache[K comparable, V any] struct{ cache plan.Cache[deviceKey[K], V] }
+
+// Get returns the value for the session's device and key, calling create if there is none.
+func (c *Cache[K, V]) Get(s *Session, key K, create func() (V, error)) (V, error) {
+	return c.cache.Get(deviceKey[K]{s.Device, key}, create)
+}
+
+// Plans is a Cache of what Compile makes.
+type Plans[K comparable] struct{ cache Cache[K, *plan.Plan] }
+
+// Get returns the plan for key. describe must depend on nothing but the key.
+func (p *Plans[K]) Get(s *Session, key K, describe func(*ir.Graph) error) (*plan.Plan, error) {
+	return p.cache.Get(s, key, func() (*plan.Plan, error) { return Compile(s.Device, describe) })
+}

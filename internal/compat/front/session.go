@@ -1,0 +1,129 @@
+package front
+
+import (
+	"errors"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/cabi/report"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Session is what lies behind a vendor's handle: a device and the caller's
+// current stream. It is safe for concurrent use.
+type Session struct {
+	Device backend.Device
+
+	mu     sync.Mutex
+	stream uintptr
+	queue  *plan.Queue
+	// queues has one for each stream, so that streams never share a workspace.
+	queues map[uintptr]*plan.Queue
+	args   plan.Args
+}
+
+// maxQueues bounds the workspaces kept for a caller that keeps making streams.
+const maxQueues = 256
+
+// NewSession returns a session on the null stream of the device that
+// TENSLET_DEVICE and the calling thread's context choose.
+func NewSession() (*Session, error) {
+	device, err := currentDevice()
+	if err != nil {
+		return nil, err
+	}
+	return sessionOf(device, 0)
+}
+
+func sessionOf(device backend.Device, stream uintptr) (*Session, error) {
+	s := &Session{Device: device, queues: map[uintptr]*plan.Queue{}}
+	return s, s.SetStream(stream)
+}
+
+var sharedSessions plan.Cache[deviceKey[uintptr], *Session]
+
+// SessionOn returns the session that all callers share for a stream of the
+// current device. They must neither close it nor set its stream.
+func SessionOn(stream uintptr) (*Session, error) {
+	device, err := currentDevice()
+	if err != nil {
+		return nil, err
+	}
+	return sharedSessions.Get(deviceKey[uintptr]{device, stream}, func() (*Session, error) { return sessionOf(device, stream) })
+}
+
+// SetStream sends later work to a stream of the caller's. The CPU only remembers it.
+func (s *Session) SetStream(stream uintptr) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.queue != nil && (stream == s.stream || s.Device.Info().HostMemory) {
+		s.stream = stream
+		return nil
+	}
+	queue := s.queues[stream]
+	if queue == nil {
+		adopted, err := adoptStream(s.Device, stream)
+		if err != nil {
+			return err
+		}
+		if len(s.queues) == maxQueues {
+			_ = s.closeQueues() // a failure only leaks
+		}
+		queue = &plan.Queue{Device: s.Device, Stream: adopted}
+		s.queues[stream] = queue
+	}
+	s.stream, s.queue = stream, queue
+	return nil
+}
+
+// Stream returns what SetStream was last given.
+func (s *Session) Stream() uintptr {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.stream
+}
+
+// Run queues a plan. It allocates nothing, and args may lie on the caller's stack.
+func (s *Session) Run(p *plan.Plan, args *plan.Args) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.args.Buffers, s.args.Scalars = append(s.args.Buffers[:0], args.Buffers...), append(s.args.Scalars[:0], args.Scalars...)
+	s.args.Workspace, s.args.WorkspaceBytes = foreign(args.Workspace), args.WorkspaceBytes
+	err := s.queue.Run(p, &s.args)
+	if err == nil && report.Enabled() && p.Principal != nil {
+		report.Served(p.Principal.Name())
+	}
+	return markExecution(err)
+}
+
+// Do gives use the queue, for copies and timing. It must not call the session's methods.
+func (s *Session) Do(use func(*plan.Queue) error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return markExecution(use(s.queue))
+}
+
+// Close frees the session's workspaces. The caller's streams stay open.
+func (s *Session) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return markExecution(s.closeQueues())
+}
+
+func (s *Session) closeQueues() (err error) {
+	for _, queue := range s.queues {
+		err = errors.Join(err, queue.Close())
+	}
+	clear(s.queues)
+	return err
+}
+
+// foreign copies an address of the caller's or the device's memory in a way
+// that escape analysis does not follow. Otherwise storing it would move the
+// slices beside it in a plan.Args to the heap.
+func foreign(p unsafe.Pointer) unsafe.Pointer {
+	address := uintptr(p)
+	return cabi.Address(&address)
+}
