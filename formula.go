@@ -1,0 +1,192 @@
+package tenslet
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// formula gathers the operands of a map while its program is built.
+type formula struct {
+	expr.Builder
+	in      []ir.Tensor
+	scalars []ir.Scalar
+}
+
+func (f *formula) tensor(t ir.Tensor) expr.Value {
+	i := slices.IndexFunc(f.in, t.SameView)
+	if i < 0 {
+		i, f.in = len(f.in), append(f.in, t)
+	}
+	return f.Input(i)
+}
+
+func (f *formula) scalar(s ir.Scalar) expr.Value {
+	f.scalars = append(f.scalars, s)
+	return f.Scalar(len(f.scalars) - 1)
+}
+
+func (f *formula) scalarList(scalars []ir.Scalar) []expr.Value {
+	values := make([]expr.Value, len(scalars))
+	for i, s := range scalars {
+		values[i] = f.scalar(s)
+	}
+	return values
+}
+
+func (f *formula) store(out ir.Tensor, result expr.Value) *ir.Map {
+	return &ir.Map{Formula: ir.Formula{Program: f.Program(result), In: f.in, Scalars: f.scalars}, Out: []ir.Tensor{out}}
+}
+
+// typing says how a pointwise result's type follows from its operands' common type.
+type typing uint8
+
+const (
+	fractional typing = iota // integers give F32
+	closed                   // integers give integers
+	predicate                // Bool
+	choice                   // as closed, but the first operand has no say
+)
+
+// pointwise returns build of the operands, broadcast against each other.
+func pointwise(name string, typing typing, build func(x []expr.Value) expr.Value, operands ...Value) Value {
+	i := slices.IndexFunc(operands, func(v Value) bool { return v.g != nil })
+	if i < 0 {
+		return Value{}
+	}
+	g := operands[i].g
+	if !g.own(operands...) {
+		return Value{g: g}
+	}
+	if i := slices.IndexFunc(operands, func(v Value) bool { return v.g == nil }); i >= 0 {
+		return g.failf("%s: operand %d is missing", name, i)
+	}
+	if !slices.ContainsFunc(operands, func(v Value) bool { return v.number == nil }) {
+		return Value{g: g, number: onHost(build, operands)}
+	}
+	operands = slices.Clone(operands)
+	out, ok := g.lineUp(name, operands)
+	if !ok {
+		return Value{g: g}
+	}
+	var f formula
+	x := make([]expr.Value, len(operands))
+	for i, v := range operands {
+		if v.number != nil {
+			x[i] = f.scalar(g.scalar(v))
+		} else {
+			x[i] = f.tensor(v.tensor)
+		}
+	}
+	result := g.temp(out.As(typing.result(operands)))
+	g.add(f.store(result, build(x)))
+	return g.value(result)
+}
+
+// lineUp broadcasts the tensors among operands to one shape, and returns the layout for their result.
+func (g *Graph) lineUp(name string, operands []Value) (ir.Desc, bool) {
+	rank := 0
+	for _, v := range operands {
+		rank = max(rank, v.tensor.Rank)
+	}
+	var shape []int
+	for i, v := range operands {
+		var err error
+		if v.along != nil {
+			var axis int
+			if axis, err = axisOf(*v.along, rank); err == nil {
+				operands[i].tensor = placed(v.tensor, axis, rank)
+			}
+		}
+		if err == nil {
+			shape, err = ir.BroadcastShape(shape, operands[i].tensor.Shape())
+		}
+		if err != nil {
+			g.failf("%s: %w", name, err)
+			return ir.Desc{}, false
+		}
+	}
+	out := ir.Packed(ir.F32, shape...)
+	for i, v := range slices.Backward(operands) {
+		if v.number != nil {
+			continue
+		}
+		if v.tensor.SameShape(out) {
+			out = denseLike(out, v.tensor.Desc)
+		}
+		operands[i].tensor, _ = v.tensor.Broadcast(shape...) // shape was made to fit
+	}
+	return out, true
+}
+
+// placed views a vector as a tensor of the given rank that extends along one axis.
+func placed(vector ir.Tensor, axis, rank int) ir.Tensor {
+	d := ir.Packed(vector.Type, slices.Repeat([]int{1}, rank)...)
+	d.Dims[axis], d.Strides[axis] = vector.Dims[0], vector.Strides[0]
+	return vector.With(d)
+}
+
+func (t typing) result(operands []Value) ir.DType {
+	if t == predicate {
+		return ir.Bool
+	}
+	if t == choice {
+		operands = operands[1:]
+	}
+	var common ir.DType
+	for _, v := range operands {
+		if v.number != nil {
+			t = fractional
+		} else {
+			common = promoted(common, v.tensor.Type)
+		}
+	}
+	if common == 0 || common.IsFP8() || !common.IsFloat() && (t == fractional || common == ir.Bool) {
+		return ir.F32
+	}
+	return common
+}
+
+// promoted is the type of arithmetic on a and b; a may be absent.
+func promoted(a, b ir.DType) ir.DType {
+	switch {
+	case a == 0 || a == b || a == ir.Bool || b.IsFloat() && !a.IsFloat():
+		return b
+	case b == ir.Bool || a.IsFloat() && !b.IsFloat():
+		return a
+	case !a.IsFloat():
+		return ir.I64
+	case a == ir.F64 || b == ir.F64:
+		return ir.F64
+	}
+	return ir.F32
+}
+
+// onHost returns a function that computes build of numbers, in float64 and without allocating.
+func onHost(build func(x []expr.Value) expr.Value, operands []Value) func() float64 {
+	var b expr.Builder
+	x := make([]expr.Value, len(operands))
+	for i := range x {
+		x[i] = b.Scalar(i)
+	}
+	program := b.Program(build(x))
+	nodes := make([]func() float64, len(program.Nodes))
+	for i, n := range program.Nodes {
+		switch n.Op {
+		case expr.Scalar:
+			nodes[i] = operands[n.Slot].number
+		case expr.Const:
+			nodes[i] = func() float64 { return n.Value }
+		default:
+			nodes[i] = func() float64 {
+				var args [3]float64
+				for j := range n.Op.Arity() {
+					args[j] = nodes[n.Args[j]]()
+				}
+				return n.Op.Apply(args[0], args[1], args[2])
+			}
+		}
+	}
+	return nodes[program.Results[0]]
+}

@@ -1,0 +1,193 @@
+package tenslet
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Graph describes operations, which take effect in the order of their calls.
+// Its methods return no errors: the graph keeps the first, ignores what
+// follows, and Compile reports it. A Graph is for one goroutine at a time.
+type Graph struct {
+	// Options apply when the graph is compiled.
+	Options Options
+
+	program ir.Graph
+	err     error
+	ports   []port
+	bound   []binding
+	params  []ir.Tensor
+	scalars []func() float64
+}
+
+// port is an Input or Output, whose memory arrives with each run.
+type port struct {
+	name   string
+	buffer ir.Buffer
+	desc   ir.Desc
+}
+
+// binding ties a buffer to memory for the life of a plan. The buffer starts at the tensor's first element.
+type binding struct {
+	buffer ir.Buffer
+	tensor Tensor
+}
+
+// NewGraph returns an empty graph.
+func NewGraph() *Graph { return &Graph{} }
+
+// Err returns the first thing that went wrong in building g.
+func (g *Graph) Err() error { return g.err }
+
+// Input declares a tensor that each Run supplies. [Graph.Store] may update it.
+func (g *Graph) Input(d Desc) Value {
+	return g.port(fmt.Sprintf("argument %d (an input)", len(g.ports)), d)
+}
+
+// Output declares that each Run supplies a tensor, laid out as v.Desc(), to receive v.
+func (g *Graph) Output(v Value) {
+	if g.require("output", "v", v) {
+		d := v.tensor.Desc
+		if d.SelfOverlaps() || d.Span() != d.Count() {
+			g.failf("output: v is %v, which has gaps or repeats; use As to give it a layout", v.Desc())
+			return
+		}
+		g.Store(g.port(fmt.Sprintf("argument %d (an output)", len(g.ports)), Desc{desc: d}), v)
+	}
+}
+
+func (g *Graph) port(name string, d Desc) Value {
+	if err := d.Err(); err != nil {
+		return g.failf("%s: %w", name, err)
+	}
+	t := g.program.External(d.desc)
+	g.ports = append(g.ports, port{name, t.Buffer, d.desc})
+	return g.value(t)
+}
+
+// Var binds a tensor whose contents may change between runs, or through [Graph.Store].
+func (g *Graph) Var(t Tensor) Value {
+	if err := t.Err(); err != nil {
+		return g.failf("binding a tensor: %w", err)
+	}
+	// Views of one memory share a buffer, so that the planner sees how they alias.
+	i := slices.IndexFunc(g.bound, func(b binding) bool { return b.tensor.memory == t.memory })
+	if i < 0 {
+		i, g.bound = len(g.bound), append(g.bound, binding{g.program.External(t.view.Desc).Buffer, t})
+	}
+	view := t.view
+	view.Buffer = g.bound[i].buffer
+	return g.value(view)
+}
+
+// Param binds a tensor whose contents never change after the plan's first run,
+// so that kernels may rearrange them once. Weights in training are a [Graph.Var].
+func (g *Graph) Param(t Tensor) Value {
+	v := g.Var(t)
+	v.tensor.Constant = true
+	g.params = append(g.params, v.tensor)
+	return v
+}
+
+// Const is a number, for use in pointwise operations. Its value causes no compilation.
+func (g *Graph) Const(x float64) Value { return Value{g: g, number: func() float64 { return x }} }
+
+// Scalar is a number that each Run reads from p, such as a learning rate.
+func (g *Graph) Scalar(p *float64) Value {
+	if p == nil {
+		return g.failf("scalar: p is nil")
+	}
+	return Value{g: g, number: func() float64 { return *p }}
+}
+
+// Store writes src into dst, broadcasting and converting it. dst is an Input,
+// a Var or a view of one, and later operations on it see the new contents.
+// Usually no copy is made: the operation that computes src writes dst itself.
+func (g *Graph) Store(dst, src Value) {
+	if !g.require("store", "dst", dst) || !g.own(src) {
+		return
+	}
+	switch {
+	case g.program.Temporary[dst.tensor.Buffer] || dst.tensor.Constant:
+		g.failf("store: dst %v is not an Input, a Var or a view of one", dst.Desc())
+	case src.number != nil:
+		g.add(ir.Fill(dst.tensor, g.scalar(src)))
+	case g.require("store", "src", src):
+		from, err := src.tensor.Broadcast(dst.Shape()...)
+		if err != nil {
+			g.failf("store: src does not fit dst: %w", err)
+			return
+		}
+		g.add(ir.Copy(dst.tensor, from))
+	}
+}
+
+// The methods below are what each family's file builds on.
+
+// failf records an error unless there is one already, and returns an unusable Value.
+func (g *Graph) failf(format string, args ...any) Value {
+	if g != nil && g.err == nil {
+		g.err = fmt.Errorf(format, args...)
+	}
+	return Value{g: g}
+}
+
+// own reports whether g is sound and each value is its own or the zero Value.
+func (g *Graph) own(values ...Value) bool {
+	for _, v := range values {
+		if v.g != nil && v.g != g {
+			g.failf("a value (%v) belongs to another graph", v)
+		}
+	}
+	return g != nil && g.err == nil
+}
+
+// optional reports whether g is sound and each value is a tensor of g's or the zero Value.
+func (g *Graph) optional(op string, values ...Value) bool {
+	if g.own(values...) && slices.ContainsFunc(values, func(v Value) bool { return v.number != nil }) {
+		g.failf("%s: a number was given where a tensor is needed", op)
+	}
+	return g.own()
+}
+
+// require reports whether g is sound and v is a tensor of g's.
+func (g *Graph) require(op, name string, v Value) bool {
+	if g.optional(op, v) && !v.tensor.Present() {
+		g.failf("%s: %s is missing", op, name)
+	}
+	return g.own()
+}
+
+// temp returns a tensor for an operation's result.
+func (g *Graph) temp(d ir.Desc) ir.Tensor { return g.program.Temp(d) }
+
+// add validates and appends an operation, and reports whether g is still sound.
+func (g *Graph) add(op ir.Op) bool {
+	if g.err == nil {
+		g.err = ir.Validate(op)
+		g.program.Add(op)
+	}
+	return g.err == nil
+}
+
+// value wraps a tensor. An absent one gives the zero Value.
+func (g *Graph) value(t ir.Tensor) Value {
+	switch {
+	case g.err != nil:
+		return Value{g: g}
+	case !t.Present():
+		return Value{}
+	}
+	return Value{g: g, tensor: t}
+}
+
+// scalar returns the run-time scalar for a Const or Scalar.
+func (g *Graph) scalar(v Value) ir.Scalar {
+	if g.own(v) && v.number == nil {
+		g.failf("%v was given where a Const or Scalar is needed", v)
+	}
+	g.scalars = append(g.scalars, v.number)
+	return g.program.Scalar()
+}

@@ -1,0 +1,182 @@
+package tenslet
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Options say which kernels may be chosen. The zero value is a good default.
+type Options struct {
+	// TF32 lets a GPU round the F32 factors of convolutions, matmuls and
+	// attention to 10 fraction bits, which is several times faster.
+	TF32 bool
+	// Exact rules out Winograd convolution, which is faster but has a somewhat
+	// larger rounding error, and overrides TF32.
+	Exact bool
+	// Deterministic rules out kernels whose order of summation varies, so that
+	// every run of a plan gives the same bits.
+	Deterministic bool
+	// MaxWorkspace bounds a plan's scratch memory, in bytes. 0 means no bound,
+	// and a negative number no workspace.
+	MaxWorkspace int
+}
+
+func (o Options) planner() plan.Options {
+	allow := backend.AnyNumerics
+	if !o.TF32 || o.Exact {
+		allow &^= backend.TF32
+	}
+	if o.Exact {
+		allow &^= backend.Winograd
+	}
+	if o.Deterministic {
+		allow &^= backend.Nondeterministic
+	}
+	return plan.Options{Allow: allow, LimitWorkspace: o.MaxWorkspace != 0, MaxWorkspace: max(o.MaxWorkspace, 0)}
+}
+
+// Plan is a compiled graph. Any number of its device's streams may run it at once.
+type Plan struct {
+	compiled *plan.Plan
+	buffers  int
+	ports    []port
+	bound    []binding
+	scalars  []func() float64
+}
+
+// Explain says which kernel was chosen for each fused operation, what else
+// could have been, and why the others declined. The text is for people.
+func (p *Plan) Explain() string { return p.compiled.Explain() }
+
+// Workspace returns the bytes of scratch memory that a stream keeps to run p.
+func (p *Plan) Workspace() int { return p.compiled.Workspace }
+
+// Compile fuses g's operations, chooses a kernel for each and builds them.
+// Later changes to g do not affect the plan.
+func (d *Device) Compile(g *Graph) (*Plan, error) {
+	if err := d.check(); err != nil {
+		return nil, err
+	}
+	p, program, err := g.finish()
+	if err != nil {
+		return nil, err
+	}
+	if p.compiled, err = d.compile(program, g.Options); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func (d *Device) compile(program *ir.Graph, options Options) (*plan.Plan, error) {
+	elideStores(program)
+	return plan.Compile(d.backend, program, options.planner())
+}
+
+// finish returns a copy of g's program, and a plan that lacks only its kernels.
+func (g *Graph) finish() (*Plan, *ir.Graph, error) {
+	if g == nil {
+		return nil, nil, errors.New("the graph is nil")
+	}
+	if g.err != nil {
+		return nil, nil, g.err
+	}
+	program := &ir.Graph{Temporary: slices.Clone(g.program.Temporary), Scalars: g.program.Scalars}
+	operands := map[ir.Buffer][]ir.Operand{}
+	writes := false
+	for _, op := range g.program.Ops {
+		op = ir.Clone(op)
+		program.Add(op)
+		for _, o := range ir.Operands(op) {
+			if o.Written && slices.ContainsFunc(g.params, func(p ir.Tensor) bool { return overlap(&p, o.Tensor) }) {
+				return nil, nil, fmt.Errorf("%s writes to a Param; bind that tensor with Var", op.Name())
+			}
+			operands[o.Buffer] = append(operands[o.Buffer], o)
+			writes = writes || o.Written && !program.Temporary[o.Buffer]
+		}
+	}
+	if !writes {
+		return nil, nil, errors.New("the graph has no Output and stores nothing")
+	}
+	p := &Plan{buffers: len(program.Temporary), ports: slices.Clone(g.ports), scalars: slices.Clone(g.scalars)}
+	for _, b := range g.bound {
+		p.bound = append(p.bound, b.rebased(operands[b.buffer]))
+	}
+	return p, program, nil
+}
+
+// rebased starts the buffer at the first element that its operands use, so
+// that the same work on another slice of a tensor is the same program.
+func (b binding) rebased(operands []ir.Operand) binding {
+	operands = slices.DeleteFunc(operands, func(o ir.Operand) bool { return o.Count() == 0 })
+	if len(operands) > 0 {
+		b.tensor.view = *slices.MinFunc(operands, func(o, p ir.Operand) int { return o.Offset - p.Offset }).Tensor
+	}
+	for _, o := range operands {
+		o.Offset -= b.tensor.view.Offset
+	}
+	return b
+}
+
+// graphKey identifies the plan of a graph given to Do.
+type graphKey struct {
+	program string
+	options Options
+}
+
+// Do builds a graph and runs it once, with the stream's options. The graph
+// binds its tensors with Var (Param means the same here) and writes them with
+// Store. Its plan is kept for later graphs with the same operations and
+// layouts, whatever their tensors and numbers.
+//
+// Describing a graph costs tens of microseconds; [Device.Compile] pays that only once.
+func (s *Stream) Do(build func(g *Graph)) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	if build == nil {
+		return errors.New("do: build is nil")
+	}
+	g := &Graph{Options: s.options}
+	build(g)
+	p, program, err := g.finish()
+	if err != nil {
+		return err
+	}
+	if len(p.ports) > 0 {
+		return errors.New("do: the graph has an Input or Output; use Var and Store")
+	}
+	d := s.queue.device
+	key := graphKey{p.generalise(program), g.Options}
+	if p.compiled, err = d.graphs.Get(key, func() (*plan.Plan, error) { return d.compile(program, g.Options) }); err != nil {
+		return err
+	}
+	return s.Run(p)
+}
+
+// generalise removes from program what differs between calls of Do, and returns its text.
+func (p *Plan) generalise(program *ir.Graph) string {
+	var text []byte
+	number := func(n int) { text = strconv.AppendInt(append(text, ' '), int64(n), 10) }
+	for _, op := range program.Ops {
+		for _, s := range ir.Scalars(op) {
+			if value := s.Value; s.Slot == 0 {
+				*s, p.scalars = program.Scalar(), append(p.scalars, func() float64 { return value })
+			}
+			number(s.Slot)
+		}
+		for _, o := range ir.Operands(op) {
+			o.Constant = false
+			number(int(o.Buffer))
+			number(o.Offset)
+		}
+		text = append(append(text, ir.Format(op)...), '\n')
+	}
+	number(program.Scalars)
+	return string(fmt.Append(text, program.Temporary))
+}

@@ -1,0 +1,150 @@
+package tenslet
+
+import (
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func apply(op expr.Op, typing typing, operands ...Value) Value {
+	return pointwise(op.String(), typing, func(x []expr.Value) expr.Value { return x[0].Apply(op, x[1:]...) }, operands...)
+}
+
+// Along marks the vector v to line up with one axis of the other operands of
+// the pointwise operation that it is passed to: y.Add(bias.Along(1)).
+func (v Value) Along(axis int) Value {
+	if !v.g.require("along", "the value", v) {
+		return Value{g: v.g}
+	}
+	if v.tensor.Rank != 1 || axis < -ir.MaxRank || axis >= ir.MaxRank {
+		return v.g.failf("along: needs a vector and one of 8 axes, not shape %v and axis %d", v.Shape(), axis)
+	}
+	v.along = &axis
+	return v
+}
+
+// Add is v + w. As in all pointwise operations, shapes broadcast by NumPy's
+// rule and the wider type wins. Numbers do not widen a float, but make F32 of
+// an integer. A chain of these fuses into one kernel, or into the convolution
+// or matmul before it, and may skip the roundings in between.
+func (v Value) Add(w Value) Value { return apply(expr.Add, closed, v, w) }
+
+// Sub is v − w.
+func (v Value) Sub(w Value) Value { return apply(expr.Sub, closed, v, w) }
+
+// Mul is v · w.
+func (v Value) Mul(w Value) Value { return apply(expr.Mul, closed, v, w) }
+
+// Div is v / w.
+func (v Value) Div(w Value) Value { return apply(expr.Div, fractional, v, w) }
+
+// Min is the lesser of v and w, or NaN if either is.
+func (v Value) Min(w Value) Value { return apply(expr.Min, closed, v, w) }
+
+// Max is the greater of v and w, or NaN if either is.
+func (v Value) Max(w Value) Value { return apply(expr.Max, closed, v, w) }
+
+// Pow is v to the power w.
+func (v Value) Pow(w Value) Value { return apply(expr.Pow, fractional, v, w) }
+
+// Mod is the remainder of v / w, with the sign of v.
+func (v Value) Mod(w Value) Value { return apply(expr.Mod, closed, v, w) }
+
+// Atan2 is the angle of the point (w, v).
+func (v Value) Atan2(w Value) Value { return apply(expr.Atan2, fractional, v, w) }
+
+// Less is whether v < w.
+func (v Value) Less(w Value) Value { return apply(expr.Less, predicate, v, w) }
+
+// LessEqual is whether v ≤ w.
+func (v Value) LessEqual(w Value) Value { return apply(expr.LessEqual, predicate, v, w) }
+
+// Equal is whether v = w.
+func (v Value) Equal(w Value) Value { return apply(expr.Equal, predicate, v, w) }
+
+// NotEqual is whether v ≠ w.
+func (v Value) NotEqual(w Value) Value { return apply(expr.NotEqual, predicate, v, w) }
+
+// Greater is whether v > w.
+func (v Value) Greater(w Value) Value { return w.Less(v) }
+
+// GreaterEqual is whether v ≥ w.
+func (v Value) GreaterEqual(w Value) Value { return w.LessEqual(v) }
+
+// And is whether both v and w differ from 0.
+func (v Value) And(w Value) Value {
+	return pointwise("and", predicate, func(x []expr.Value) expr.Value { return x[0].Select(truth(x[1]), x[0].Const(0)) }, v, w)
+}
+
+// Or is whether v or w differs from 0.
+func (v Value) Or(w Value) Value {
+	return pointwise("or", predicate, func(x []expr.Value) expr.Value { return x[0].Select(x[0].Const(1), truth(x[1])) }, v, w)
+}
+
+// Not is whether v is 0.
+func (v Value) Not() Value {
+	return pointwise("not", predicate, func(x []expr.Value) expr.Value { return x[0].Apply(expr.Equal, x[0].Const(0)) }, v)
+}
+
+func truth(x expr.Value) expr.Value { return x.Apply(expr.NotEqual, x.Const(0)) }
+
+// Select is yes where v differs from 0, and no elsewhere.
+func (v Value) Select(yes, no Value) Value { return apply(expr.Select, choice, v, yes, no) }
+
+// Scale is v · factor.
+func (v Value) Scale(factor float64) Value { return v.Mul(v.g.Const(factor)) }
+
+// Neg is −v.
+func (v Value) Neg() Value { return apply(expr.Neg, closed, v) }
+
+// Abs is |v|.
+func (v Value) Abs() Value { return apply(expr.Abs, closed, v) }
+
+// Sqrt is √v.
+func (v Value) Sqrt() Value { return apply(expr.Sqrt, fractional, v) }
+
+// Exp is eᵛ.
+func (v Value) Exp() Value { return apply(expr.Exp, fractional, v) }
+
+// Log is ln v.
+func (v Value) Log() Value { return apply(expr.Log, fractional, v) }
+
+// Erf is the error function of v.
+func (v Value) Erf() Value { return apply(expr.Erf, fractional, v) }
+
+// Sin is sin v.
+func (v Value) Sin() Value { return apply(expr.Sin, fractional, v) }
+
+// Cos is cos v.
+func (v Value) Cos() Value { return apply(expr.Cos, fractional, v) }
+
+// Tan is tan v.
+func (v Value) Tan() Value { return apply(expr.Tan, fractional, v) }
+
+// Floor is v rounded down.
+func (v Value) Floor() Value { return apply(expr.Floor, closed, v) }
+
+// Ceil is v rounded up.
+func (v Value) Ceil() Value { return apply(expr.Ceil, closed, v) }
+
+// Reciprocal is 1 / v.
+func (v Value) Reciprocal() Value {
+	return pointwise("reciprocal", fractional, func(x []expr.Value) expr.Value { return x[0].Const(1).Div(x[0]) }, v)
+}
+
+// Rsqrt is 1 / √v.
+func (v Value) Rsqrt() Value { return v.Sqrt().Reciprocal() }
+
+// Index returns a tensor, laid out as d, in which each element is its own coordinate along an axis.
+func (g *Graph) Index(d Desc, axis int) Value {
+	err := d.Err()
+	if err == nil {
+		axis, err = axisOf(axis, d.desc.Rank)
+	}
+	if err != nil {
+		return g.failf("index: %w", err)
+	}
+	var f formula
+	out := g.temp(denseLike(d.desc, d.desc))
+	g.add(f.store(out, f.Index(axis)))
+	return g.value(out)
+}

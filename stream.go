@@ -1,0 +1,161 @@
+package tenslet
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Stream runs work on a device in the order of its calls. It is safe for
+// concurrent use, but calls take turns: goroutines that should overlap need a
+// stream each. Before another stream uses a tensor that this one writes, Wait.
+type Stream struct {
+	queue   *queue
+	options Options
+}
+
+// queue is what the Streams made by With share.
+type queue struct {
+	device *Device
+	sync.Mutex
+	plan.Queue
+	args   plan.Args
+	closed bool
+}
+
+var errNoStream = errors.New("the stream is nil or closed")
+
+func (d *Device) streamOn(stream backend.Stream) *Stream {
+	return &Stream{queue: &queue{device: d, Queue: plan.Queue{Device: d.backend, Stream: stream}}}
+}
+
+// With returns the same stream with other options for Conv, Matmul and Do.
+func (s *Stream) With(options Options) *Stream {
+	if s == nil {
+		return nil
+	}
+	return &Stream{s.queue, options}
+}
+
+func (s *Stream) check() error {
+	if s == nil || s.queue == nil {
+		return errNoStream
+	}
+	return s.queue.device.check()
+}
+
+// Run queues a plan. It takes a tensor for each Input and Output of the plan's
+// graph, in the order of their declaration, of the same type, shape and layout.
+// After a plan's first run it allocates nothing.
+func (s *Stream) Run(p *Plan, tensors ...Tensor) error {
+	return s.run(p, tensors, nil)
+}
+
+// run gives the first of the plan's scalars the values in scalars.
+func (s *Stream) run(p *Plan, tensors []Tensor, scalars []float64) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	switch {
+	case p == nil || p.compiled == nil:
+		return errors.New("run: the plan is nil")
+	case len(tensors) != len(p.ports):
+		return fmt.Errorf("run: %d tensors for a plan with %d inputs and outputs", len(tensors), len(p.ports))
+	}
+	q := s.queue
+	q.Lock()
+	defer q.Unlock()
+	if q.closed {
+		return errNoStream
+	}
+	q.args.Buffers = slices.Grow(q.args.Buffers[:0], p.buffers)[:p.buffers]
+	defer clear(q.args.Buffers)
+	if err := q.bind(p, tensors); err != nil {
+		return err
+	}
+	q.args.Scalars = append(q.args.Scalars[:0], scalars...)
+	for _, scalar := range p.scalars[len(scalars):] {
+		q.args.Scalars = append(q.args.Scalars, scalar())
+	}
+	err := q.Run(p.compiled, &q.args)
+	runtime.KeepAlive(tensors)
+	runtime.KeepAlive(p)
+	return err
+}
+
+func (q *queue) bind(p *Plan, tensors []Tensor) error {
+	for i := range p.ports {
+		port, t := &p.ports[i], &tensors[i]
+		if err := q.use(t); err != nil {
+			return fmt.Errorf("%s: %w", port.name, err)
+		}
+		if t.view.Type != port.desc.Type || t.view.Desc != port.desc && !t.view.SameLayout(port.desc) {
+			return fmt.Errorf("%s is %v, but the plan was compiled for %v", port.name, t.Desc(), Desc{desc: port.desc})
+		}
+		q.args.Buffers[port.buffer] = t.address()
+	}
+	for i := range p.bound {
+		b := &p.bound[i]
+		if err := q.use(&b.tensor); err != nil {
+			return fmt.Errorf("the graph's tensor %v: %w", b.tensor.Desc(), err)
+		}
+		q.args.Buffers[b.buffer] = b.tensor.address()
+	}
+	return nil
+}
+
+// use checks that q can reach t, and notes that Read and Write must follow q's work.
+func (q *queue) use(t *Tensor) error {
+	if err := t.Err(); err != nil {
+		return err
+	}
+	switch owner := t.memory.device; {
+	case owner.info.HostMemory && q.device.info.HostMemory:
+	case owner != q.device:
+		return fmt.Errorf("it is on %v, but the stream is on %v", owner, q.device)
+	default:
+		t.memory.user.Store(q)
+	}
+	return nil
+}
+
+// Wait returns when the stream's work is done, with the first error that the device met.
+func (s *Stream) Wait() error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	return s.queue.with(backend.Stream.Wait)
+}
+
+func (q *queue) with(f func(backend.Stream) error) error {
+	q.Lock()
+	defer q.Unlock()
+	if q.closed {
+		return errNoStream
+	}
+	return f(q.Stream)
+}
+
+// Close waits for the stream's work and releases its workspace. The default
+// stream closes only with its device.
+func (s *Stream) Close() error {
+	if s.check() == nil && s.queue != s.queue.device.stream.queue {
+		return s.queue.close()
+	}
+	return nil
+}
+
+func (q *queue) close() error {
+	q.Lock()
+	defer q.Unlock()
+	if q.closed {
+		return nil
+	}
+	q.closed = true
+	return errors.Join(q.Stream.Wait(), q.Close())
+}
