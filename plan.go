@@ -8,7 +8,9 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/logging"
 	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/tunedb"
 )
 
 // Options say which kernels may be chosen. The zero value is a good default.
@@ -19,8 +21,9 @@ type Options struct {
 	// Exact rules out Winograd convolution, which is faster but has a somewhat
 	// larger rounding error, and overrides TF32.
 	Exact bool
-	// Deterministic rules out kernels whose order of summation varies, so that
-	// every run of a plan gives the same bits.
+	// Deterministic rules out kernels whose order of summation varies, and
+	// ignores the timings stored by `tenslet tune`, so that every run on a
+	// device gives the same bits.
 	Deterministic bool
 	// MaxWorkspace bounds a plan's scratch memory, in bytes. 0 means no bound,
 	// and a negative number no workspace.
@@ -75,7 +78,15 @@ func (d *Device) Compile(g *Graph) (*Plan, error) {
 
 func (d *Device) compile(program *ir.Graph, options Options) (*plan.Plan, error) {
 	elideStores(program)
-	return plan.Compile(d.backend, program, options.planner())
+	planner := options.planner()
+	if !options.Deterministic {
+		planner = tunedb.Advised(d.backend, planner)
+	}
+	p, err := plan.Compile(d.backend, program, planner)
+	if err == nil && logging.Enabled(logging.Debug) {
+		logging.Debugf("%s", p.Explain())
+	}
+	return p, err
 }
 
 // finish returns a copy of g's program, and a plan that lacks only its kernels.

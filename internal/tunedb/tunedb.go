@@ -1,0 +1,158 @@
+// Package tunedb times the ways to compute a problem, and keeps the rankings
+// on disk for every later plan and process. Trouble with the disk costs only time.
+package tunedb
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/diskcache"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/logging"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Store holds one Entry, as JSON, in each file.
+var Store = &diskcache.Store{Name: "tune-v1", MaxBytes: 16 << 20}
+
+// Key is all that a ranking depends on, but for the solvers' revisions.
+type Key struct {
+	Device   string `json:"device"`   // its fingerprint
+	Numerics string `json:"numerics"` // the liberties that were allowed
+	Problem  string `json:"problem"`
+	// Among lists the candidates if they were not all that the device has, as under a workspace limit.
+	Among string `json:"among,omitempty"`
+}
+
+func (k Key) bytes() []byte {
+	return fmt.Appendf(nil, "%s\n%s\n%s\n%s", k.Device, k.Numerics, k.Problem, k.Among)
+}
+
+// Timing is one candidate's result.
+type Timing struct {
+	Solver   string  `json:"solver"`
+	Revision int     `json:"revision"`
+	Config   string  `json:"config,omitempty"`
+	Seconds  float64 `json:"seconds"`
+}
+
+// Pick names the candidate.
+func (t Timing) Pick() plan.Pick { return plan.Pick{Solver: t.Solver, Config: t.Config} }
+
+// Entry is a problem's ranking, fastest first.
+type Entry struct {
+	Key
+	Timings []Timing `json:"timings"`
+}
+
+func decode(data []byte) (Entry, bool) {
+	var e Entry
+	unusable := func(t Timing) bool { return !(t.Seconds >= 0 && t.Seconds < math.MaxInt32) }
+	return e, json.Unmarshal(data, &e) == nil && len(e.Timings) > 0 && !slices.ContainsFunc(e.Timings, unusable)
+}
+
+// Entries lists the readable entries of all devices, oldest first.
+func Entries() []Entry {
+	var entries []Entry
+	files, _ := Store.Files()
+	for _, file := range files {
+		data, err := os.ReadFile(filepath.Join(Store.Path(), file.Name()))
+		if e, ok := decode(data[min(len(data), diskcache.HeaderBytes):]); err == nil && ok {
+			if _, intact := Store.Get(e.bytes()); intact {
+				entries = append(entries, e)
+			}
+		}
+	}
+	return entries
+}
+
+// found keeps this process's own searches, for when the disk cannot.
+var found plan.Cache[[2]string, Entry]
+
+func inMemory(key Key) [2]string { return [2]string{Store.Path(), string(key.bytes())} }
+
+// DB is the rankings of one device under one set of liberties. It is safe for concurrent use.
+type DB struct {
+	device backend.Device
+	allow  backend.Numerics
+}
+
+// For returns the rankings for plans whose Options.Allow is allow.
+func For(device backend.Device, allow backend.Numerics) DB { return DB{device, allow} }
+
+// Advised returns options with the device's stored rankings as their advice.
+func Advised(device backend.Device, options plan.Options) plan.Options {
+	options.Advise = For(device, options.Allow).Advise
+	return options
+}
+
+func (db DB) key(op ir.Op) Key {
+	return Key{Device: db.device.Info().Fingerprint, Numerics: db.allow.String(), Problem: ir.Format(op)}
+}
+
+func (db DB) revision(solver string) int {
+	for _, s := range db.device.Solvers() {
+		if s.Name == solver {
+			return s.Revision
+		}
+	}
+	return 0
+}
+
+// load returns key's ranking, or nil if there is none or one of its solvers has changed since.
+func (db DB) load(key Key) []Timing {
+	e, ok := found.Lookup(inMemory(key))
+	if !ok {
+		data, intact := Store.Get(key.bytes())
+		if e, ok = decode(data); !intact || !ok {
+			return nil
+		}
+	}
+	if slices.ContainsFunc(e.Timings, func(t Timing) bool { return t.Revision != db.revision(t.Solver) }) {
+		return nil
+	}
+	return e.Timings
+}
+
+func (db DB) save(e Entry) {
+	found.Set(inMemory(e.Key), e)
+	data, err := json.Marshal(e)
+	if err == nil {
+		err = Store.Put(e.bytes(), data)
+	}
+	if err != nil {
+		logging.Infof("a search's result was not stored: %v", err)
+	}
+}
+
+// Advise is for plan.Options.Advise.
+func (db DB) Advise(op ir.Op) []plan.Pick {
+	var picks []plan.Pick
+	for _, t := range db.load(db.key(op)) {
+		picks = append(picks, t.Pick())
+	}
+	return picks
+}
+
+// Forget drops what was found for the outline's principal operation.
+func (db DB) Forget(o *plan.Outline) error {
+	if o.Principal == nil {
+		return nil
+	}
+	var err error
+	for _, key := range []Key{db.key(o.Principal), db.keyAmong(o)} {
+		found.Set(inMemory(key), Entry{})
+		if failure := Store.Delete(key.bytes()); failure != nil && !os.IsNotExist(failure) {
+			err = failure
+		}
+	}
+	return err
+}
+
+func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
