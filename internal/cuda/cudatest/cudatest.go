@@ -1,0 +1,116 @@
+// Package cudatest tests NVIDIA kernels: in the PTX interpreter and with ptxas
+// anywhere, and on the card where there is one. It imports every solver, so
+// their packages use it from external test packages.
+package cudatest
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// Device is a card or a Simulator.
+type Device interface {
+	backend.Device
+	gpu.Target
+}
+
+// Tiers lists every tier.
+var Tiers = []ptx.Arch{ptx.Hopper, ptx.Ampere, ptx.Maxwell}
+
+// Interpret runs test on a Simulator of each tier, as subtests sim/sm90/run and
+// so on, and then assembles the kernels that it loaded.
+func Interpret(t *testing.T, tiers []ptx.Arch, test func(*testing.T, Device)) {
+	t.Run("sim", func(t *testing.T) {
+		for _, tier := range tiers {
+			t.Run(fmt.Sprint("sm", tier), func(t *testing.T) {
+				s := Simulate(tier)
+				t.Run("run", func(t *testing.T) { test(t, s) })
+				s.assembleLoaded(t)
+			})
+		}
+	})
+}
+
+// OnCard runs test on the first GPU, forced to each of the tiers that it has,
+// as subtests card/sm90/run and so on. It skips if there is no GPU.
+func OnCard(t *testing.T, tiers []ptx.Arch, test func(*testing.T, Device)) {
+	t.Run("card", func(t *testing.T) {
+		best := Card(t, 0).Limits().Arch
+		for _, tier := range tiers {
+			if tier <= best {
+				t.Run(fmt.Sprint("sm", tier), func(t *testing.T) {
+					card := Card(t, tier)
+					t.Run("run", func(t *testing.T) { test(t, card) })
+				})
+			}
+		}
+	})
+}
+
+// Everywhere is Interpret and OnCard.
+func Everywhere(t *testing.T, tiers []ptx.Arch, test func(*testing.T, Device)) {
+	Interpret(t, tiers, test)
+	OnCard(t, tiers, test)
+}
+
+// Card opens the first GPU for the length of a test, or skips the test. Tier 0 is the card's own.
+func Card(t testing.TB, tier ptx.Arch) *cuda.Device {
+	card, err := cuda.Open(0, tier)
+	if errors.Is(err, cuda.ErrUnavailable) {
+		t.Skip(err)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := card.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return card
+}
+
+// Solvers is the part of the case table that one package answers for.
+type Solvers struct {
+	// Of is the package's Solvers function. Only its solvers' choices are checked.
+	Of func(gpu.Target) []backend.Solver
+	// Families selects families by name; nil is all of them.
+	Families []string
+	// Interpreted lists the tiers to run in the interpreter; nil is Hopper alone.
+	Interpreted []ptx.Arch
+	// Keep, if not nil, narrows the choices further.
+	Keep func(plan.Pick) bool
+}
+
+// Suite returns the case table on a device, for these solvers.
+func (s Solvers) Suite(d Device) suite.Suite {
+	solvers := s.Of(d)
+	run := suite.Suite{Device: d, Families: s.Families, Keep: func(p plan.Pick) bool {
+		return slices.ContainsFunc(solvers, func(own backend.Solver) bool { return own.Name == p.Solver }) && (s.Keep == nil || s.Keep(p))
+	}}
+	if _, simulated := d.(*Simulator); !simulated {
+		run.MaxSize, run.Parallel = optest.Large, true
+	}
+	return run
+}
+
+// Test checks the Small cases in the interpreter and their kernels with ptxas,
+// and on a card the Small and Large cases on every tier.
+func (s Solvers) Test(t *testing.T) {
+	if s.Interpreted == nil {
+		s.Interpreted = []ptx.Arch{ptx.Hopper}
+	}
+	test := func(t *testing.T, d Device) { s.Suite(d).Cases(t) }
+	Interpret(t, s.Interpreted, test)
+	OnCard(t, Tiers, test)
+}

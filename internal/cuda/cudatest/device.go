@@ -1,0 +1,184 @@
+package cudatest
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/ptx"
+	"github.com/tenslet/tenslet/internal/ptx/sim"
+)
+
+// processors is small so that persistent kernels loop on small problems.
+const processors = 4
+
+// Simulator is an NVIDIA device whose kernels run in the interpreter, before their launches return.
+type Simulator struct {
+	limits  gpu.Limits
+	solvers []backend.Solver
+	memory  sim.Memory
+
+	mu      sync.Mutex
+	kernels map[string]*kernel
+}
+
+// Simulate returns a device of the given tier.
+func Simulate(tier ptx.Arch) *Simulator {
+	// The rates are an H100's for each processor, so that cost models choose as they would there.
+	s := &Simulator{kernels: map[string]*kernel{}, limits: gpu.Limits{
+		Arch: tier, Processors: processors, L2Bytes: processors * 384 << 10,
+		SharedBytes: map[ptx.Arch]int{ptx.Maxwell: 48 << 10, ptx.Ampere: 99 << 10, ptx.Hopper: 227 << 10}[tier],
+		Bandwidth:   processors * 22e9, FMARate: processors * 450e9, TensorRate: processors * 6e12,
+	}}
+	s.solvers = cuda.Solvers(s)
+	return s
+}
+
+// Info implements backend.Device.
+func (s *Simulator) Info() backend.Info {
+	name := fmt.Sprintf("PTX interpreter, sm_%d", s.limits.Arch)
+	return backend.Info{Kind: "cuda", Name: name, Fingerprint: name}
+}
+
+// Solvers implements backend.Device.
+func (s *Simulator) Solvers() []backend.Solver { return s.solvers }
+
+// Alloc returns memory that is full of NaNs.
+func (s *Simulator) Alloc(bytes int) (unsafe.Pointer, error) {
+	p, err := backend.Host{}.Alloc(bytes)
+	if p != nil {
+		memory := unsafe.Slice((*byte)(p), bytes)
+		for i := range memory {
+			memory[i] = 0xff
+		}
+		s.memory.Add(memory)
+	}
+	return p, err
+}
+
+// Free implements backend.Device.
+func (s *Simulator) Free(p unsafe.Pointer) error {
+	if p == nil {
+		return nil
+	}
+	return s.memory.Remove(p)
+}
+
+// NewStream implements backend.Device.
+func (s *Simulator) NewStream() (backend.Stream, error) {
+	staging, err := backend.Host{}.Alloc(ptx.MaxParamBytes)
+	return &stream{memory: &s.memory, staging: staging}, err
+}
+
+// Close implements backend.Device.
+func (s *Simulator) Close() error { return nil }
+
+// Limits implements gpu.Target.
+func (s *Simulator) Limits() *gpu.Limits { return &s.limits }
+
+// EncodeTensorMap implements gpu.Target.
+func (s *Simulator) EncodeTensorMap(m *gpu.TensorMap, layout *gpu.TensorLayout) error {
+	if s.limits.Arch != ptx.Hopper {
+		return fmt.Errorf("sm_%d has no TMA", s.limits.Arch)
+	}
+	return sim.EncodeTensorMap(m, layout)
+}
+
+// SetTensorAddress implements gpu.Target.
+func (s *Simulator) SetTensorAddress(m *gpu.TensorMap, address unsafe.Pointer) error {
+	return sim.SetTensorAddress(m, address)
+}
+
+type kernel struct {
+	once    sync.Once
+	source  *ptx.Kernel
+	program *sim.Program
+	err     error
+	// resident is how many blocks a card with the simulator's limits is sure to hold.
+	resident int
+}
+
+// Load implements gpu.Target.
+func (s *Simulator) Load(key string, generate func() (*ptx.Kernel, error)) (gpu.Function, error) {
+	s.mu.Lock()
+	k := s.kernels[key]
+	if k == nil {
+		k = &kernel{}
+		s.kernels[key] = k
+	}
+	s.mu.Unlock()
+	k.once.Do(func() {
+		switch k.source, k.err = generate(); {
+		case k.err != nil:
+		case k.source.SharedBytes > s.limits.SharedBytes:
+			k.err = fmt.Errorf("%s needs %d bytes of shared memory, and a block may have %d", key, k.source.SharedBytes, s.limits.SharedBytes)
+		default:
+			k.resident = processors * max(k.source.MinBlocks, 1)
+			k.program, k.err = sim.Decode(k.source)
+		}
+	})
+	return k, k.err
+}
+
+// Kernels returns what has been loaded, by key. No Load may be under way.
+func (s *Simulator) Kernels() map[string]*ptx.Kernel {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sources := map[string]*ptx.Kernel{}
+	for key, k := range s.kernels {
+		if k.err == nil {
+			sources[key] = k.source
+		}
+	}
+	return sources
+}
+
+func (k *kernel) Launch(on gpu.Stream, grid gpu.Grid) error {
+	s, ok := on.(*stream)
+	if !ok || s.depth == 0 {
+		return errors.New("the stream is not the interpreter's, or has not begun")
+	}
+	params := unsafe.Slice((*byte)(s.staging), k.source.ParamBytes)
+	return k.program.Run(sim.Launch{Grid: grid, Params: params, Memory: s.memory, Resident: k.resident})
+}
+
+type stream struct {
+	memory  *sim.Memory
+	staging unsafe.Pointer
+	depth   int
+}
+
+func (s *stream) Staging() unsafe.Pointer { return s.staging }
+func (s *stream) Wait() error             { return nil }
+func (s *stream) Close() error            { return nil }
+func (s *stream) End()                    { s.depth-- }
+
+func (s *stream) Begin() error {
+	s.depth++
+	return nil
+}
+
+func (s *stream) Upload(dst unsafe.Pointer, src []byte) error {
+	memory, err := s.memory.Bytes(dst, len(src))
+	copy(memory, src)
+	return err
+}
+
+func (s *stream) Download(dst []byte, src unsafe.Pointer) error {
+	memory, err := s.memory.Bytes(src, len(dst))
+	copy(dst, memory)
+	return err
+}
+
+func (s *stream) Time(queue func() error) (time.Duration, error) {
+	s.depth++
+	defer s.End()
+	start := time.Now()
+	err := queue()
+	return time.Since(start), err
+}

@@ -1,0 +1,183 @@
+package sim
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// moveMatrices decodes the instructions on 8×8 matrices of 16-bit elements.
+func (d *decoder) moveMatrices() {
+	d.require(choose(d.name == "stmatrix", ptx.Hopper, ptx.Ampere))
+	d.ignore("sync", "aligned", "m8n8", "x1", "x2", "x4", "b16", "shared", "shared::cta")
+	d.out.converge = true
+	transpose, isStore := d.has("trans"), d.name == "stmatrix"
+	if d.name == "movmatrix" {
+		to, from := d.arg(0), d.arg(1)
+		d.out.run = func(w *warp, mask uint32) {
+			requireWholeWarp(mask)
+			w.regs[to] = transposed(&w.regs[from])
+		}
+		return
+	}
+	values, rows := d.vector(int(bit(isStore))), d.pointer(int(bit(!isStore)), sharedSpace)
+	d.out.run = func(w *warp, mask uint32) {
+		requireWholeWarp(mask)
+		var memory [warpSize][]byte
+		for i := range 8 * len(values) {
+			memory[i] = rows.access(w, i, 16, isStore)
+		}
+		for matrix, s := range values {
+			moveMatrix(&w.regs[s], memory[8*matrix:], transpose, isStore)
+		}
+	}
+}
+
+func moveMatrix(r *lanes, rows [][]byte, transpose, isStore bool) {
+	if isStore {
+		values := *r
+		if transpose {
+			values = transposed(r)
+		}
+		for i, x := range values {
+			store(rows[i/4][i%4*4:], 4, x)
+		}
+		return
+	}
+	for i := range r {
+		r[i] = load(rows[i/4][i%4*4:], 4)
+	}
+	if transpose {
+		*r = transposed(r)
+	}
+}
+
+func transposed(r *lanes) (t lanes) {
+	for i := range t {
+		from, shift := i%4*8+i/8, i/4%2*16
+		t[i] = r[from]>>shift&0xffff | r[from+4]>>shift&0xffff<<16
+	}
+	return t
+}
+
+// factor is a type that tensor cores multiply.
+type factor struct {
+	size   int
+	decode func(uint64) float64
+}
+
+func (d *decoder) takeFactor() factor {
+	t := d.takeType()
+	if t.format == nil {
+		return factor{1, func(x uint64) float64 { return float64(int64(t.extend(x))) }}
+	}
+	return factor{t.bits / 8, t.format.decode}
+}
+
+// line is a row of A or a column of B, over one instruction's depth.
+type line struct {
+	values [ptx.StepBytes]float64
+	// magnitude is 0 for a line of zeros, and not finite if an element is not.
+	magnitude float64
+}
+
+func (l *line) set(k int, x float64) {
+	l.values[k] = x
+	l.magnitude += math.Abs(x)
+}
+
+// unpack adds a register's fragment to eight lines, at a byte offset along k.
+func (f factor) unpack(lines []line, r *lanes, offset int) {
+	for i, x := range r {
+		for at := 0; at < 4; at += f.size {
+			lines[i/4].set((offset+i%4*4+at)/f.size, f.decode(x>>(8*at)))
+		}
+	}
+}
+
+func (f factor) unpackA(a *[16]line, w *warp, registers []slot) {
+	for j, s := range registers {
+		f.unpack(a[j%2*8:], &w.regs[s], j/2*16)
+	}
+}
+
+// product is the shape and arithmetic of a tensor-core instruction.
+type product struct {
+	a, b      factor
+	depth     int
+	isInteger bool
+	sign      float64
+}
+
+// takeProduct reads the shape and the types of the sums and factors.
+func (d *decoder) takeProduct(rows int) (p product, columns int) {
+	d.ignore("sync", "aligned")
+	var m int
+	shape := d.takeIf(func(mod string) bool { return strings.HasPrefix(mod, "m") && strings.Contains(mod, "k") })
+	if _, err := fmt.Sscanf(shape, "m%dn%dk%d", &m, &columns, &p.depth); err != nil || m != rows || columns%8 != 0 || columns > 256 {
+		failf("unknown shape %q", shape)
+	}
+	sum := d.takeType()
+	if sum.bits != 32 || len(d.Args[0].List) != columns/2 {
+		failf("only 32-bit sums are modelled, %d of them", columns/2)
+	}
+	p.a, p.b, p.isInteger, p.sign = d.takeFactor(), d.takeFactor(), sum.format == nil, 1
+	return p, columns
+}
+
+// accumulate adds a·b to a warp's sums, where b has a line for each column.
+func (p *product) accumulate(w *warp, sums []slot, a *[16]line, b []line) {
+	for j, s := range sums {
+		r, rows, columns := &w.regs[s], a[j/2%2*8:], b[j/4*8+j%2:]
+		for i := range r {
+			row, column := &rows[i/4], &columns[i%4*2]
+			if row.magnitude*column.magnitude == 0 {
+				continue
+			}
+			var even, odd float64
+			for k := 0; k < p.depth && k < len(row.values)-3; k += 4 {
+				even += row.values[k]*column.values[k] + row.values[k+2]*column.values[k+2]
+				odd += row.values[k+1]*column.values[k+1] + row.values[k+3]*column.values[k+3]
+			}
+			if p.isInteger {
+				r[i] += uint64(int64(even + odd))
+			} else {
+				r[i] = truncate32(float64(f32(r[i])) + p.sign*(even+odd))
+			}
+		}
+	}
+}
+
+// truncate32 rounds towards zero, as tensor cores do.
+func truncate32(x float64) uint64 {
+	return bits32(float32(math.Float64frombits(math.Float64bits(x) &^ (1<<29 - 1))))
+}
+
+func (d *decoder) mma() {
+	d.require(ptx.Ampere)
+	d.ignore("row", "col")
+	p, _ := d.takeProduct(16)
+	d.takeType()
+	sums, tileA, tileB, addends := d.vector(0), d.vector(1), d.vector(2), d.vector(3)
+	if len(tileB)*16 != p.depth*p.b.size || len(tileA) != 2*len(tileB) {
+		failf("%d and %d registers do not suit the shape", len(tileA), len(tileB))
+	}
+	d.out.converge = true
+	d.out.run = func(w *warp, mask uint32) {
+		requireWholeWarp(mask)
+		var a [16]line
+		var b [8]line
+		p.a.unpackA(&a, w, tileA)
+		for j, s := range tileB {
+			p.b.unpack(b[:], &w.regs[s], j*16)
+		}
+		for j, s := range sums {
+			if s != addends[j] {
+				w.regs[s] = w.regs[addends[j]]
+			}
+		}
+		p.accumulate(w, sums, &a, b[:])
+	}
+}

@@ -1,0 +1,88 @@
+package sim_test
+
+import (
+	"math"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/cuda/cudatest"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// issue starts a product of a tile with itself.
+func issue(b *ptx.Builder, tile ptx.Value, fence bool) []ptx.Value {
+	sums, d := b.Vars(4, ptx.F32, 0), ptx.Tile{Address: tile, RowBytes: 32}.Descriptor()
+	if fence {
+		b.FenceWGMMA()
+	}
+	b.Issue(ptx.WGMMA{TypeA: ptx.F16, TypeB: ptx.F16, Sums: sums, A: d, B: d, Accumulate: b.True()})
+	b.CommitWGMMA()
+	return sums
+}
+
+type mistake func(b *ptx.Builder, out ptx.Address, shared ptx.Value)
+
+func (m mistake) run(t *testing.T, out []float32) error {
+	k := program{threads: 128, generate: func(b *ptx.Builder, p *params) {
+		m(b, ptx.Global(b.Param(&p.Out)), b.AllocShared(2048, ptx.SharedAlignment))
+	}}
+	return k.run(t, cudatest.Simulate(ptx.Hopper), []byte{0}, bytesOf(out))
+}
+
+func TestMistakesAreNamed(t *testing.T) {
+	for want, m := range map[string]mistake{
+		"unknown opcode":                          func(b *ptx.Builder, _ ptx.Address, _ ptx.Value) { b.Thread().Unary("frobnicate") },
+		"unknown modifiers [twice]":               func(b *ptx.Builder, _ ptx.Address, _ ptx.Value) { b.Thread().Unary("neg.twice") },
+		"offset 16 of an allocation":              func(_ *ptx.Builder, out ptx.Address, _ ptx.Value) { out.Plus(16).Load(ptx.F32) },
+		"not a multiple of 8":                     func(_ *ptx.Builder, out ptx.Address, _ ptx.Value) { out.Plus(4).LoadVector(ptx.F32, 2) },
+		"offset 2048 of 2048":                     func(_ *ptx.Builder, _ ptx.Address, s ptx.Value) { ptx.Shared(s).Plus(2048).Load(ptx.F32) },
+		"4 of 5 warps have arrived":               func(b *ptx.Builder, _ ptx.Address, _ ptx.Value) { b.SyncGroup(1, 160) },
+		"1 of 1 arrivals and 0 bytes are missing": func(b *ptx.Builder, _ ptx.Address, _ ptx.Value) { newBarrier(b, 1).Wait(0) },
+		"is not initialised":                      func(_ *ptx.Builder, _ ptx.Address, s ptx.Value) { ptx.Barrier{Address: s}.Arrive() },
+		"waits for its other lanes":               func(b *ptx.Builder, _ ptx.Address, _ ptx.Value) { b.IfElse(b.Lane().Lt(5), b.Sync, b.Sync) },
+		"no wgmma.fence":                          func(b *ptx.Builder, _ ptx.Address, s ptx.Value) { issue(b, s, false) },
+		"has not been waited for":                 func(b *ptx.Builder, out ptx.Address, s ptx.Value) { out.Store(issue(b, s, true)...) },
+		"no fence.proxy.async": func(b *ptx.Builder, _ ptx.Address, s ptx.Value) {
+			ptx.Shared(s).Store(b.Thread())
+			issue(b, s, true)
+			b.WaitWGMMA(0)
+		},
+		"before griddepcontrol.wait": func(b *ptx.Builder, out ptx.Address, _ ptx.Value) {
+			out.Load(ptx.F32)
+			b.WaitForPriorGrids()
+		},
+		"polling memory that nothing changes": func(b *ptx.Builder, out ptx.Address, _ ptx.Value) {
+			b.DoWhile(func() ptx.Value { return b.Op("ld.volatile.global.s32", ptx.S32, out).Eq(0) })
+		},
+	} {
+		if err := m.run(t, make([]float32, 4)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestEarlyReadsGiveNaN(t *testing.T) {
+	for name, m := range map[string]mistake{
+		"unset register": func(b *ptx.Builder, out ptx.Address, _ ptx.Value) {
+			var x ptx.Value
+			b.When(b.Thread().Lt(0), func() { x = out.Load(ptx.F32) })
+			out.Store(x)
+		},
+		"no barrier": func(b *ptx.Builder, out ptx.Address, s ptx.Value) {
+			b.When(b.Thread().Eq(32), func() { ptx.Shared(s).Store(b.Thread()) })
+			b.When(b.Thread().Eq(0), func() { out.Store(ptx.Shared(s).Load(ptx.F32)) })
+		},
+		"no wait for a copy": func(b *ptx.Builder, out ptx.Address, s ptx.Value) {
+			ptx.Shared(s).Store(b.Thread())
+			b.CopyAsync(ptx.Shared(s), out, 16, b.True())
+			b.CommitCopies()
+			b.WaitCopies(1)
+			out.Store(ptx.Shared(s).Load(ptx.F32))
+		},
+	} {
+		out := make([]float32, 4)
+		if err := m.run(t, out); err != nil || !math.IsNaN(float64(out[0])) {
+			t.Errorf("%s: read %v, with error %v", name, out[0], err)
+		}
+	}
+}

@@ -1,0 +1,152 @@
+package sim
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+)
+
+// tensorMap is what the interpreter keeps in a gpu.TensorMap.
+type tensorMap struct {
+	address            uint64
+	strides            [gpu.MaxTensorRank]int64
+	dims               [gpu.MaxTensorRank]int32
+	box                [gpu.MaxTensorRank]int16
+	lower, upper       [gpu.MaxTensorRank]int16
+	steps              [gpu.MaxTensorRank]uint8
+	rank, swizzle      uint8
+	isIm2col, isFilled bool
+	roundsToTF32       bool
+}
+
+const tensorMapBytes = int(unsafe.Sizeof(gpu.TensorMap{}))
+
+var _ [tensorMapBytes - int(unsafe.Sizeof(tensorMap{}))]byte // it fits
+
+// EncodeTensorMap is gpu.Target's method for kernels that run here.
+func EncodeTensorMap(m *gpu.TensorMap, l *gpu.TensorLayout) error {
+	if err := l.Check(); err != nil {
+		return err
+	}
+	t := tensorMap{rank: uint8(len(l.Dims)), swizzle: uint8(l.Swizzle), isIm2col: l.Lower != nil, isFilled: true, roundsToTF32: l.RoundToTF32}
+	switch row := l.Box[0] * l.ElementBytes; {
+	case l.Swizzle != 0 && row != l.Swizzle:
+		return fmt.Errorf("a box row of %d bytes in a swizzle of %d is not modelled", row, l.Swizzle)
+	case t.isIm2col && (len(l.Dims) < 3 || len(l.Lower) != len(l.Dims)-2), len(l.Box) != choose(t.isIm2col, 2, len(l.Dims)):
+		return fmt.Errorf("a box of %v and corners %v for %d axes", l.Box, l.Lower, len(l.Dims))
+	}
+	for axis, size := range l.Dims {
+		t.dims[axis], t.strides[axis], t.steps[axis] = int32(size), int64(l.StrideBytes[axis]), 1
+		if l.Steps != nil {
+			t.steps[axis] = uint8(l.Steps[axis])
+		}
+		if t.steps[axis] == 0 || t.steps[0] != 1 {
+			return fmt.Errorf("steps of %v: each is at least 1, and TMA has none along the innermost axis", l.Steps)
+		}
+	}
+	t.strides[0] = int64(l.ElementBytes)
+	for axis, size := range l.Box {
+		t.box[axis] = int16(size)
+	}
+	for axis := range l.Lower {
+		t.lower[1+axis], t.upper[1+axis] = int16(l.Lower[axis]), int16(l.Upper[axis])
+	}
+	*m = gpu.TensorMap{}
+	*(*tensorMap)(unsafe.Pointer(m)) = t
+	return nil
+}
+
+// SetTensorAddress is gpu.Target's method for kernels that run here.
+func SetTensorAddress(m *gpu.TensorMap, address unsafe.Pointer) error {
+	t := (*tensorMap)(unsafe.Pointer(m))
+	switch {
+	case uintptr(unsafe.Pointer(m))%64 != 0 || !t.isFilled:
+		return errors.New("the tensor map is not encoded, or not at a multiple of 64 bytes")
+	case address == nil || uintptr(address)%16 != 0:
+		return fmt.Errorf("TMA cannot take a tensor at %p", address)
+	}
+	t.address = uint64(uintptr(address))
+	return nil
+}
+
+type coordinates [gpu.MaxTensorRank]int
+
+// box decodes the tensor operand of a TMA instruction; taps are its im2col offsets.
+func (d *decoder) box(arg int, taps []slot, isStore bool) func(w *warp, lane int) region {
+	operands := d.vector(arg)
+	return func(w *warp, i int) region {
+		address := w.regs[operands[0]][i]
+		checkAligned("the tensor map's address", address, 64)
+		t := *(*tensorMap)(unsafe.Pointer(&w.m.param(address, tensorMapBytes)[0]))
+		if !t.isFilled || t.address == 0 || int(t.rank) != len(operands)-1 || t.isIm2col != (taps != nil) {
+			failf("the tensor map does not suit the instruction: %+v", t)
+		}
+		var start, tap coordinates
+		for axis, s := range operands[1:] {
+			if start[axis] = w.int(s, i); isStore && start[axis] < 0 {
+				failf("a store starts at coordinate %d", start[axis])
+			}
+		}
+		if start[0]*int(t.strides[0])%16 != 0 {
+			failf("the innermost coordinate, %d, is not at a multiple of 16 bytes", start[0])
+		}
+		for axis, s := range taps {
+			tap[1+axis] = int(uint16(w.regs[s][i]))
+			if at := start[1+axis]; at < int(t.lower[1+axis]) || at > t.lastPixel(1+axis) || tap[1+axis] >= 1<<(16/len(taps)) {
+				failf("im2col starts at %d with offset %d on an axis from %d to %d", at, tap[1+axis], t.lower[1+axis], t.lastPixel(1+axis))
+			}
+		}
+		return t.region(&w.m.global, start, tap)
+	}
+}
+
+func (t *tensorMap) lastPixel(axis int) int { return int(t.dims[axis]) - 1 + int(t.upper[axis]) }
+
+func (t *tensorMap) region(global *addressSpace, start, tap coordinates) region {
+	rows, element := int(t.box[1]), int(t.strides[0])
+	if !t.isIm2col {
+		rows = 1
+		for axis := 1; axis < int(t.rank); axis++ {
+			rows *= (int(t.box[axis])-1)/int(t.steps[axis]) + 1
+		}
+	}
+	rowBytes := int(t.box[0]) * element
+	first, end := max(start[0], 0), min(start[0]+int(t.box[0]), int(t.dims[0]))
+	return region{size: rows * rowBytes, swizzle: int(t.swizzle), alignment: 128, roundsToTF32: t.roundsToTF32, visit: func(piece func(int, []byte)) {
+		at := start
+		for row := 0; row < rows && first < end; row++ {
+			if address, inside := t.rowAddress(&at, &tap); inside {
+				piece(row*rowBytes+(first-start[0])*element, global.at(address+uint64(first*element), (end-first)*element))
+			}
+			t.advance(&at, &start)
+		}
+	}}
+}
+
+func (t *tensorMap) rowAddress(at, tap *coordinates) (address uint64, inside bool) {
+	address = t.address
+	for axis := 1; axis < int(t.rank); axis++ {
+		index := at[axis] + tap[axis]
+		if index < 0 || index >= int(t.dims[axis]) {
+			return 0, false
+		}
+		address += uint64(int64(index) * t.strides[axis])
+	}
+	return address, true
+}
+
+// advance moves to the next row of a box, or the next pixel of an im2col column.
+func (t *tensorMap) advance(at, start *coordinates) {
+	for axis := 1; axis < int(t.rank); axis++ {
+		first, last := start[axis], start[axis]+int(t.box[axis])-1
+		if t.isIm2col {
+			first, last = int(t.lower[axis]), t.lastPixel(axis)
+		}
+		if at[axis] += int(t.steps[axis]); at[axis] <= last || axis == int(t.rank)-1 {
+			return
+		}
+		at[axis] = first
+	}
+}
