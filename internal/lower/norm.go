@@ -1,5 +1,206 @@
 package lower
 
-import "github.com/tenslet/tenslet/internal/backend"
+import (
+	"slices"
 
-func normSolvers() []backend.Solver { return nil }
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func normSolvers() []backend.Solver {
+	return slices.Concat([]backend.Solver{
+		expansion("lower.softmax", softmax),
+		expansion("lower.softmax-backward", softmaxBackward),
+		expansion("lower.norm", norm),
+		expansion("lower.norm-backward", normBackward),
+		backend.SolverOf("lower.norm-statistics", 1, recomputeStatistics),
+	}, windowSolvers())
+}
+
+// expansion is the solver that takes every operation of a kind apart in one way.
+func expansion[O ir.Op](name string, expand func(*ir.Graph, O)) backend.Solver {
+	return backend.SolverOf(name, 1, func(op O) ([]backend.Choice, error) {
+		return []backend.Choice{{Expand: func(g *ir.Graph) { expand(g, op) }}}, nil
+	})
+}
+
+// rows reduces and maps a tensor whose rows run along some axes.
+type rows struct {
+	*ir.Graph
+	shape ir.Desc // in the compute type
+	axes  ir.Axes
+}
+
+// formula is a value at each element.
+type formula func(*ir.Mapper) expr.Value
+
+func (r rows) perRow() ir.Tensor { return r.Temp(r.axes.Reduced(r.shape)) }
+
+func (r rows) reduce(by ir.Reducer, out ir.Tensor, f formula) ir.Tensor {
+	m := ir.NewMapper(r.shape)
+	r.Add(m.Reduce(by, out, f(m)))
+	return out
+}
+
+func (r rows) sum(f formula) ir.Tensor { return r.reduce(ir.Sum, r.perRow(), f) }
+
+// mean reads a row's sum as its mean.
+func (r rows) mean(m *ir.Mapper, sum ir.Tensor) expr.Value {
+	return m.Read(sum).Mul(m.Scalar(ir.Fixed(1 / float64(r.axes.Count(r.shape)))))
+}
+
+// store adds the map that sets out to f.
+func store(g *ir.Graph, out ir.Tensor, f formula) ir.Tensor {
+	m := ir.NewMapper(out.Desc)
+	m.Write(out, f(m))
+	g.Add(m.Map())
+	return out
+}
+
+func softmax(g *ir.Graph, s *ir.Softmax) {
+	r := rows{g, s.X.As(ir.ComputeType(s)), s.Axes}
+	peak := r.reduce(ir.Max, r.perRow(), func(m *ir.Mapper) expr.Value { return m.Read(s.X) })
+	shifted := func(m *ir.Mapper) expr.Value { return m.Read(s.X).Sub(m.Read(peak)) }
+	sum := r.sum(func(m *ir.Mapper) expr.Value { return shifted(m).Apply(expr.Exp) })
+	store(g, s.Y, func(m *ir.Mapper) expr.Value {
+		if s.Log {
+			return shifted(m).Sub(m.Read(sum).Apply(expr.Log))
+		}
+		return shifted(m).Apply(expr.Exp).Div(m.Read(sum))
+	})
+}
+
+func softmaxBackward(g *ir.Graph, s *ir.SoftmaxBackward) {
+	sum := rows{g, s.Y.As(ir.ComputeType(s)), s.Axes}.sum(func(m *ir.Mapper) expr.Value {
+		if s.Log {
+			return m.Read(s.DY)
+		}
+		return m.Read(s.DY).Mul(m.Read(s.Y))
+	})
+	store(g, s.DX, func(m *ir.Mapper) expr.Value {
+		if s.Log {
+			return m.Read(s.DY).Sub(m.Read(s.Y).Apply(expr.Exp).Mul(m.Read(sum)))
+		}
+		return m.Read(s.Y).Mul(m.Read(s.DY).Sub(m.Read(sum)))
+	})
+}
+
+// centred is x + addend − mean, without those that are absent.
+func centred(m *ir.Mapper, x, addend, mean ir.Tensor) expr.Value {
+	v := m.Read(x)
+	if addend.Present() {
+		v = v.Add(m.Read(addend))
+	}
+	if mean.Present() {
+		v = v.Sub(m.Read(mean))
+	}
+	return v
+}
+
+// first is the first element of each row of t.
+func (r rows) first(t ir.Tensor) ir.Tensor {
+	for axis := range t.Rank {
+		if r.axes.Has(axis) {
+			t = t.Slice(axis, 0, 1)
+		}
+	}
+	return t
+}
+
+// statistics returns each row's mean, sum of squared deviations and inverse
+// deviation. It sums about the row's first element, so a constant row has an exact mean.
+func (r rows) statistics(x, addend ir.Tensor, rms bool, epsilon ir.Scalar) (mean, squares, invStd ir.Tensor) {
+	if !rms {
+		pivot := func(m *ir.Mapper) expr.Value { return centred(m, r.first(x), r.first(addend), ir.Tensor{}) }
+		sum := r.sum(func(m *ir.Mapper) expr.Value { return centred(m, x, addend, ir.Tensor{}).Sub(pivot(m)) })
+		mean = store(r.Graph, r.perRow(), func(m *ir.Mapper) expr.Value { return pivot(m).Add(r.mean(m, sum)) })
+	}
+	squares = r.sum(func(m *ir.Mapper) expr.Value {
+		d := centred(m, x, addend, mean)
+		return d.Mul(d)
+	})
+	invStd = store(r.Graph, r.perRow(), func(m *ir.Mapper) expr.Value {
+		return m.Const(1).Div(r.mean(m, squares).Add(m.Scalar(epsilon)).Apply(expr.Sqrt))
+	})
+	return mean, squares, invStd
+}
+
+func norm(g *ir.Graph, n *ir.Norm) {
+	if !n.Program.Empty() {
+		split, _ := splitEpilogue(n)
+		split[0].Expand(g)
+		return
+	}
+	r := rows{g, n.X.As(ir.ComputeType(n)), n.Axes}
+	mean, squares, invStd := r.statistics(n.X, n.Addend, n.RMS, n.Epsilon)
+	store(g, n.Y, func(m *ir.Mapper) expr.Value {
+		return m.Affine(centred(m, n.X, n.Addend, mean).Mul(m.Read(invStd)), n.Scale, n.Bias)
+	})
+	m := ir.NewMapper(invStd.Desc)
+	m.Write(n.InvStd, m.Read(invStd))
+	if !n.RMS {
+		m.Write(n.Mean, m.Read(mean))
+	}
+	if n.NextMean.Present() {
+		f, samples := m.Scalar(n.Momentum), ir.Fixed(float64(max(n.Axes.Count(r.shape)-1, 1)))
+		blend := func(old ir.Tensor, batch expr.Value) expr.Value {
+			return m.Const(1).Sub(f).Mul(m.Read(old)).Add(f.Mul(batch))
+		}
+		m.Write(n.NextMean, blend(n.RunningMean, m.Read(mean)))
+		m.Write(n.NextVariance, blend(n.RunningVariance, m.Read(squares).Div(m.Scalar(samples))))
+	}
+	if saved := m.Map(); len(saved.Out) > 0 {
+		g.Add(saved)
+	}
+}
+
+// recomputeStatistics lets a device's own backward kernel run when nothing was saved.
+func recomputeStatistics(n *ir.NormBackward) ([]backend.Choice, error) {
+	if n.InvStd.Present() {
+		return nil, backend.ErrOtherOp
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		shape := n.X.As(ir.ComputeType(n))
+		saved := ir.Clone(n)
+		saved.InvStd = g.Temp(n.Axes.Reduced(shape))
+		if !n.RMS {
+			saved.Mean = g.Temp(saved.InvStd.Desc)
+		}
+		g.Add(&ir.Norm{
+			X: n.X, Addend: n.Addend, Y: g.Temp(n.X.PackedIn(n.X.Order())), Mean: saved.Mean, InvStd: saved.InvStd,
+			Axes: n.Axes, RMS: n.RMS, Epsilon: n.Epsilon,
+		}, saved)
+	}}}, nil
+}
+
+func normBackward(g *ir.Graph, n *ir.NormBackward) {
+	r := rows{g, n.X.As(ir.ComputeType(n)), n.Axes}
+	mean, invStd := n.Mean, n.InvStd
+	if !invStd.Present() {
+		mean, _, invStd = r.statistics(n.X, n.Addend, n.RMS, n.Epsilon)
+	}
+	standard := func(m *ir.Mapper) expr.Value { return centred(m, n.X, n.Addend, mean).Mul(m.Read(invStd)) }
+	scaled := func(m *ir.Mapper) expr.Value { return m.Affine(m.Read(n.DY), n.Scale, ir.Tensor{}) }
+	if n.DScale.Present() {
+		r.reduce(ir.Sum, n.DScale, func(m *ir.Mapper) expr.Value { return m.Read(n.DY).Mul(standard(m)) })
+	}
+	if n.DBias.Present() {
+		r.reduce(ir.Sum, n.DBias, func(m *ir.Mapper) expr.Value { return m.Read(n.DY) })
+	}
+	if !n.DX.Present() {
+		return
+	}
+	weighted := r.sum(func(m *ir.Mapper) expr.Value { return scaled(m).Mul(standard(m)) })
+	var plain ir.Tensor
+	if !n.RMS {
+		plain = r.sum(scaled)
+	}
+	store(g, n.DX, func(m *ir.Mapper) expr.Value {
+		v := scaled(m)
+		if !n.RMS {
+			v = v.Sub(r.mean(m, plain))
+		}
+		return v.Sub(standard(m).Mul(r.mean(m, weighted))).Mul(m.Read(invStd))
+	})
+}

@@ -1,0 +1,38 @@
+package lower_test
+
+import (
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+// primitives is the oracle for only the operations that have no decomposition.
+type primitives struct{ backend.Device }
+
+func (d primitives) Solvers() []backend.Solver {
+	oracle := d.Device.Solvers()[0]
+	return []backend.Solver{{Name: oracle.Name, Propose: func(op ir.Op) ([]backend.Choice, error) {
+		switch op := op.(type) {
+		case *ir.Map, *ir.Reduce, *ir.Matmul, *ir.Pool, *ir.Dropout, *ir.Random, *ir.GridSample, *ir.GridSampleBackward:
+			return oracle.Propose(op)
+		case *ir.PoolBackward:
+			if !op.X.Present() {
+				return oracle.Propose(op)
+			}
+		case *ir.CTC:
+			if op.Input == ir.LogProbabilities {
+				return oracle.Propose(op)
+			}
+		}
+		return nil, backend.ErrOtherOp
+	}}}
+}
+
+var decomposed = suite.Suite{Device: primitives{ref.Device()}, Families: []string{"norm", "window", "sequence", "training"}}
+
+func TestFamilyCases(t *testing.T)     { decomposed.Cases(t) }
+func TestFamilyGradients(t *testing.T) { decomposed.Gradients(t) }
+func TestFamilyRandom(t *testing.T)    { decomposed.Random(t) }
