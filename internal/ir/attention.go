@@ -1,3 +1,325 @@
 package ir
 
-func attentionOps() []Op { return nil }
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+)
+
+func attentionOps() []Op { return []Op{&Attention{}, &AttentionBackward{}} }
+
+// Causality says which keys lie in a query's past.
+type Causality uint8
+
+// The alignments of a causal mask. With n queries and m keys in the sample,
+// query i's own key is i for TopLeft and i + m − n for BottomRight.
+const (
+	NotCausal Causality = iota
+	TopLeft
+	BottomRight
+)
+
+var causalityNames = Names[Causality]{"none", "topleft", "bottomright"}
+
+func (c Causality) String() string { return causalityNames.Of(c) }
+
+// UnmarshalText reads what String writes.
+func (c *Causality) UnmarshalText(text []byte) error { return causalityNames.Set(c, text) }
+
+// AttentionInputs is what attention and its gradient share. For each sample and head,
+//
+//	S[i,j] = Scale · Q[i]·K[j] + Bias[i,j], or −∞ where query i does not see key j
+//	P[i]   = softmax(S[i]), or zeros if all of S[i] is −∞
+//	W      = Dropout of P, as on one tensor [batch, heads, queries, keys]
+//
+// Q, K and V share a real type, or are 8-bit floats. Head h of Q goes with head
+// h / (heads / key heads) of K and V. Kernels may round P, W and the gradient of
+// S to that type (BF16 for 8-bit floats) before they multiply by them.
+//
+// Each operand whose name starts with Descale, Scale or Amax is a single F32.
+// An input stands for its elements times its Descale. An output is stored times
+// its Scale, and its Amax is its greatest magnitude before that.
+type AttentionInputs struct {
+	Q Tensor `ir:"in"` // [batch, heads, queries, depth]
+	K Tensor `ir:"in"` // [batch, key heads, keys, depth]
+	V Tensor `ir:"in"` // [batch, key heads, keys, value depth]
+	// Bias is real, and each dimension is that of S or 1. −∞ hides a key.
+	Bias Tensor `ir:"in,optional"`
+	// The lengths are I32 [batch]. Rows past them see nothing and are not seen,
+	// whatever they hold; their outputs are 0. A length outside its tensor is an
+	// error in host memory, and is clamped on a GPU.
+	QueryLengths Tensor `ir:"in,optional"`
+	KeyLengths   Tensor `ir:"in,optional"`
+	// Scale is 1/√depth if the text form leaves it out.
+	Scale Scalar
+	// Causal hides the keys after a query's own. Window, unless 0, leaves only
+	// so many keys, ending with that one.
+	Causal Causality
+	Window int
+	// The probability of dropping is Dropout plus DeviceDropout, a single F32.
+	Dropout       Scalar
+	DeviceDropout Tensor `ir:"in,optional"`
+	Draws
+	DescaleQ Tensor `ir:"in,optional"`
+	DescaleK Tensor `ir:"in,optional"`
+	DescaleV Tensor `ir:"in,optional"`
+}
+
+// AttentionSizes are the dimensions of an attention problem.
+type AttentionSizes struct {
+	Batch, Heads, KeyHeads, Queries, Keys, Depth, ValueDepth int
+}
+
+// Group is the number of query heads that share a key head.
+func (s AttentionSizes) Group() int { return s.Heads / max(s.KeyHeads, 1) }
+
+// Sizes returns the problem's dimensions.
+func (a *AttentionInputs) Sizes() AttentionSizes {
+	q, k := a.Q.Dims, a.K.Dims
+	return AttentionSizes{q[0], q[1], k[1], q[2], k[2], q[3], a.V.Dims[3]}
+}
+
+// Drops reports whether dropout may remove anything.
+func (a *AttentionInputs) Drops() bool { return a.Dropout != Scalar{} || a.DeviceDropout.Present() }
+
+// ScoresDesc describes S, in the compute type.
+func (a *AttentionInputs) ScoresDesc() Desc {
+	s := a.Sizes()
+	return Packed(a.Q.Type.Compute(), s.Batch, s.Heads, s.Queries, s.Keys)
+}
+
+// StatisticsDesc describes a number for each row of S.
+func (a *AttentionInputs) StatisticsDesc() Desc {
+	s := a.Sizes()
+	return Packed(a.Q.Type.Compute(), s.Batch, s.Heads, s.Queries)
+}
+
+// OutputDesc describes O, with Q's type and order of axes.
+func (a *AttentionInputs) OutputDesc() Desc {
+	s := a.Sizes()
+	return Packed(a.Q.Type, s.Batch, s.Heads, s.Queries, s.ValueDepth).PackedLike(a.Q.Desc)
+}
+
+func (a *AttentionInputs) checkFactors() error {
+	if a.Q.Rank != 4 || a.K.Rank != 4 || a.V.Rank != 4 {
+		return fmt.Errorf("q %v, k %v and v %v must each be [batch, heads, length, depth]", a.Q.Shape(), a.K.Shape(), a.V.Shape())
+	}
+	s := a.Sizes()
+	if s.Group()*s.KeyHeads != s.Heads {
+		return fmt.Errorf("q has %d heads, which is not a multiple of k's %d", s.Heads, s.KeyHeads)
+	}
+	if err := a.ScoresDesc().Validate(); err != nil {
+		return fmt.Errorf("the scores: %w", err)
+	}
+	return cmp.Or(
+		a.expectFactor("q", a.Q, a.Q.Shape()...),
+		a.expectFactor("k", a.K, s.Batch, s.KeyHeads, s.Keys, s.Depth),
+		a.expectFactor("v", a.V, s.Batch, s.KeyHeads, s.Keys, s.ValueDepth))
+}
+
+func (a *AttentionInputs) expectFactor(name string, t Tensor, shape ...int) error {
+	if q := a.Q.Type; !t.Type.IsFloat() || t.Type != q && (!t.Type.IsFP8() || !q.IsFP8()) {
+		return fmt.Errorf("%s is %v and q is %v; they must share one of f32, f64, f16 and bf16, or both be 8-bit floats", name, t.Type, q)
+	}
+	return expectShape(name, t, shape...)
+}
+
+// expectFloat checks that t has a float type of the problem's precision, and a shape.
+func (a *AttentionInputs) expectFloat(name string, t Tensor, shape ...int) error {
+	if t.Present() && (!t.Type.IsFloat() || t.Type.Compute() != a.Q.Type.Compute()) {
+		return fmt.Errorf("%s is %v and q is %v; both must be floats, and f64 only together", name, t.Type, a.Q.Type)
+	}
+	return expectShape(name, t, shape...)
+}
+
+func (a *AttentionInputs) checkInputs(op Op, statistics ...Tensor) error {
+	if err := a.checkFactors(); err != nil {
+		return err
+	}
+	switch {
+	case !causalityNames.Has(a.Causal):
+		return fmt.Errorf("causal is %v", a.Causal)
+	case a.Window < 0 || a.Window > 0 && a.Causal == NotCausal:
+		return fmt.Errorf("window is %d; it must be 0, or positive with a causal mask", a.Window)
+	}
+	lengths, rows := Packed(I32, a.Q.Dims[0]), a.StatisticsDesc()
+	return cmp.Or(
+		expectOver("bias", a.Bias, a.ScoresDesc()), a.expectFloat("bias", a.Bias, a.Bias.Shape()...),
+		expectDesc("querylengths", a.QueryLengths, lengths), expectDesc("keylengths", a.KeyLengths, lengths),
+		expectDesc("logsumexp", statistics[0], rows), expectDesc("max", statistics[1], rows), expectDesc("inversesum", statistics[2], rows),
+		checkProbability("dropout", a.Dropout), a.checkDraws(), checkSingleFloats(op))
+}
+
+func checkSingleFloats(op Op) error {
+	for _, o := range Operands(op) {
+		for _, prefix := range []string{"descale", "scale", "amax", "devicedropout"} {
+			if strings.HasPrefix(o.Name, prefix) && (o.Type != F32 || o.Count() != 1) {
+				return fmt.Errorf("%s is %v; it must be a single f32", o.Name, o.Desc)
+			}
+		}
+	}
+	return nil
+}
+
+// completeInputs lets the text form leave out K, V and the scale.
+func (a *AttentionInputs) completeInputs() error {
+	if !a.Q.Present() {
+		return errors.New("q is missing")
+	}
+	defaultLike(a.Q, &a.K)
+	defaultLike(a.K, &a.V)
+	if a.Scale == (Scalar{}) {
+		a.Scale.Value = 1 / math.Sqrt(float64(max(a.Q.Dims[3], 1)))
+	}
+	return a.checkFactors()
+}
+
+// Pairs is the number of scores that the causal mask and the window leave, at full lengths.
+func (a *AttentionInputs) Pairs() float64 {
+	s := a.Sizes()
+	queries, keys := float64(s.Queries), float64(s.Keys)
+	// upTo counts the pairs with j ≤ i + shift.
+	upTo := func(shift float64) float64 {
+		triangle := func(side float64) float64 { return max(side, 0) * (side + 1) / 2 }
+		return triangle(queries+shift) - triangle(shift) - triangle(queries+shift-keys) + triangle(shift-keys)
+	}
+	pairs, shift := queries*keys, 0.0
+	if a.Causal == BottomRight {
+		shift = keys - queries
+	}
+	if a.Causal != NotCausal {
+		pairs = upTo(shift)
+	}
+	if a.Window > 0 {
+		pairs -= upTo(shift - min(float64(a.Window), queries+keys))
+	}
+	return pairs * float64(s.Batch) * float64(s.Heads)
+}
+
+// Attention is O = W·V, in memory linear in the lengths.
+type Attention struct {
+	AttentionInputs
+	O Tensor `ir:"out"` // [batch, heads, queries, value depth]; any float type
+	// The statistics of each row of S, as in StatisticsDesc: ln Σ exp S, the
+	// greatest S, and 1/Σ exp(S − Max). A row that sees nothing has −∞, −∞ and 0.
+	LogSumExp  Tensor `ir:"out,optional"`
+	Max        Tensor `ir:"out,optional"`
+	InverseSum Tensor `ir:"out,optional"`
+	ScaleO     Tensor `ir:"in,optional"`
+	AmaxO      Tensor `ir:"out,optional"`
+	AmaxP      Tensor `ir:"out,optional"`
+}
+
+// Name implements Op.
+func (*Attention) Name() string { return "attention" }
+
+func (a *Attention) check() error {
+	if err := a.checkInputs(a, a.LogSumExp, a.Max, a.InverseSum); err != nil {
+		return err
+	}
+	return a.expectFloat("o", a.O, a.OutputDesc().Shape()...)
+}
+
+func (a *Attention) complete() error {
+	err := a.completeInputs()
+	if err == nil {
+		defaultTo(&a.O, a.OutputDesc(), a.Q.Desc)
+	}
+	return err
+}
+
+func (a *Attention) flops() float64 { return 2 * a.Pairs() * float64(a.Q.Dims[3]+a.V.Dims[3]) }
+
+// AttentionBackward gives Attention's gradients from its output and statistics:
+//
+//	P  = exp(S − LogSumExp), or exp(S − Max)·InverseSum; 0 in a row that sees nothing
+//	dS = W∘(DO·Vᵀ) − P∘rowsum(DO∘O)
+//	DQ = Scale·dS·K    DK = Scale·dSᵀ·Q    DV = Wᵀ·DO    DBias = dS
+//
+// DK and DV sum over the heads of a group, and DBias over the axes where its dimension is 1.
+type AttentionBackward struct {
+	AttentionInputs
+	O  Tensor `ir:"in"`
+	DO Tensor `ir:"in"` // has the type of a factor
+	// Either LogSumExp is present, or the other two are.
+	LogSumExp  Tensor `ir:"in,optional"`
+	Max        Tensor `ir:"in,optional"`
+	InverseSum Tensor `ir:"in,optional"`
+	DQ         Tensor `ir:"out"`
+	DK         Tensor `ir:"out"`
+	DV         Tensor `ir:"out"`
+	DBias      Tensor `ir:"out,optional"`
+	DescaleO   Tensor `ir:"in,optional"`
+	DescaleDO  Tensor `ir:"in,optional"`
+	ScaleDQ    Tensor `ir:"in,optional"`
+	ScaleDK    Tensor `ir:"in,optional"`
+	ScaleDV    Tensor `ir:"in,optional"`
+	AmaxDQ     Tensor `ir:"out,optional"`
+	AmaxDK     Tensor `ir:"out,optional"`
+	AmaxDV     Tensor `ir:"out,optional"`
+	// AmaxDS is that of Scale·dS.
+	AmaxDS Tensor `ir:"out,optional"`
+}
+
+// Name implements Op.
+func (*AttentionBackward) Name() string { return "attention-backward" }
+
+func (a *AttentionBackward) check() error {
+	if err := a.checkInputs(a, a.LogSumExp, a.Max, a.InverseSum); err != nil {
+		return err
+	}
+	if a.LogSumExp.Present() == a.Max.Present() {
+		return errors.New("it takes either logsumexp, or max and inversesum")
+	}
+	output := a.OutputDesc().Shape()
+	return cmp.Or(
+		expectTogether("max", a.Max, "inversesum", a.InverseSum),
+		a.expectFloat("o", a.O, output...), a.expectFactor("do", a.DO, output...),
+		a.expectFloat("dq", a.DQ, a.Q.Shape()...), a.expectFloat("dk", a.DK, a.K.Shape()...), a.expectFloat("dv", a.DV, a.V.Shape()...),
+		expectOver("dbias", a.DBias, a.ScoresDesc()), a.expectFloat("dbias", a.DBias, a.DBias.Shape()...))
+}
+
+func (a *AttentionBackward) complete() error {
+	if err := a.completeInputs(); err != nil {
+		return err
+	}
+	defaultTo(&a.O, a.OutputDesc(), a.Q.Desc)
+	defaultTo(&a.DO, a.OutputDesc(), a.Q.Desc)
+	if !a.Max.Present() {
+		defaultTo(&a.LogSumExp, a.StatisticsDesc(), a.StatisticsDesc())
+	}
+	defaultLike(a.Q, &a.DQ)
+	defaultLike(a.K, &a.DK)
+	defaultLike(a.V, &a.DV)
+	return nil
+}
+
+func (a *AttentionBackward) flops() float64 {
+	return 2 * a.Pairs() * float64(3*a.Q.Dims[3]+2*a.V.Dims[3])
+}
+
+// errTrimmings is the refusal of what only the lowering computes, around a bare operation.
+var errTrimmings = errors.New("scaled outputs, their amax, a summed dbias and split statistics are separate passes")
+
+func anyPresent(tensors ...Tensor) bool {
+	return slices.ContainsFunc(tensors, func(t Tensor) bool { return t.Present() })
+}
+
+// CheckBare is nil if a is in the form that solvers take; the rest is lowered to that.
+func (a *Attention) CheckBare() error {
+	if anyPresent(a.ScaleO, a.AmaxO, a.AmaxP) {
+		return errTrimmings
+	}
+	return nil
+}
+
+// CheckBare is nil if a is in the form that solvers take; the rest is lowered to that.
+func (a *AttentionBackward) CheckBare() error {
+	if anyPresent(a.Max, a.ScaleDQ, a.ScaleDK, a.ScaleDV, a.AmaxDQ, a.AmaxDK, a.AmaxDV) || a.DBias.Present() && !a.DBias.SameShape(a.ScoresDesc()) {
+		return errTrimmings
+	}
+	return nil
+}

@@ -1,5 +1,260 @@
 package ref
 
-import "github.com/tenslet/tenslet/internal/ir"
+import (
+	"math"
+	"sync"
 
-func evaluateAttention(ir.Op, Env) []Output { return nil }
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/philox"
+)
+
+func evaluateAttention(op ir.Op, env Env) []Output {
+	switch op := op.(type) {
+	case *ir.Attention:
+		return newAttention(&op.AttentionInputs, env).forward(op)
+	case *ir.AttentionBackward:
+		return newAttention(&op.AttentionInputs, env).backward(op)
+	}
+	return nil
+}
+
+// line is a row or a column of one head's scores.
+type line struct{ sample, head, index int }
+
+// remembered computes each line once, however many goroutines ask.
+func remembered[T any](compute func(line) T) func(line) T {
+	var known sync.Map
+	return func(l line) T {
+		entry, ok := known.Load(l)
+		if !ok {
+			entry, _ = known.LoadOrStore(l, sync.OnceValue(func() T { return compute(l) }))
+		}
+		get, _ := entry.(func() T)
+		return get()
+	}
+}
+
+type attention struct {
+	*ir.AttentionInputs
+	ir.AttentionSizes
+	env         Env
+	q, k, v     func(line) []float64
+	compute     ir.DType
+	scale, drop float64
+	stream      philox.Stream
+	// u is the compute type's roundoff. Probabilities and their gradients may be
+	// rounded further, by a relative and an absolute error.
+	u, factorRoundoff, factorFloor float64
+}
+
+func newAttention(in *ir.AttentionInputs, env Env) *attention {
+	a := &attention{AttentionInputs: in, AttentionSizes: in.Sizes(), env: env, compute: in.Q.Type.Compute(), stream: env.Stream(&in.Draws)}
+	a.q, a.k, a.v = a.rows(&in.Q, &in.DescaleQ), a.rows(&in.K, &in.DescaleK), a.rows(&in.V, &in.DescaleV)
+	a.scale, a.drop = env.Scalar(in.Scale), env.Scalar(in.Dropout)+a.single(&in.DeviceDropout, 0)
+	a.u, a.factorFloor = Roundoff(a.compute), smallestNormal(a.compute)
+	switch {
+	case in.Q.Type == ir.F16:
+		a.factorRoundoff, a.factorFloor = 0x1p-11, 0x1p-25
+	case in.Q.Type.Size() <= 2:
+		a.factorRoundoff = 0x1p-8
+	}
+	return a
+}
+
+func (a *attention) single(t *ir.Tensor, absent float64) float64 {
+	if !t.Present() {
+		return absent
+	}
+	return a.env.View(t).Get()
+}
+
+// rows reads an input's rows, descaled.
+func (a *attention) rows(t, descale *ir.Tensor) func(line) []float64 {
+	view, factor := a.env.View(t), a.single(descale, 1)
+	return remembered(func(l line) []float64 {
+		row := make([]float64, t.Dims[3])
+		for d := range row {
+			row[d] = view.Get(l.sample, l.head, l.index, d) * factor
+		}
+		return row
+	})
+}
+
+func (a *attention) length(lengths *ir.Tensor, sample, full int) int {
+	if !lengths.Present() {
+		return full
+	}
+	return min(max(int(a.env.View(lengths).Get(sample)), 0), full)
+}
+
+func (a *attention) sees(query line, key int) bool {
+	queries, keys := a.length(&a.QueryLengths, query.sample, a.Queries), a.length(&a.KeyLengths, query.sample, a.Keys)
+	own := query.index
+	if a.Causal == ir.BottomRight {
+		own += keys - queries
+	}
+	return query.index < queries && key < keys && (a.Causal == ir.NotCausal || key <= own) && (a.Window == 0 || own-key < a.Window)
+}
+
+func (a *attention) keyOf(query line, key int) line {
+	return line{query.sample, query.head / a.Group(), key}
+}
+
+func (a *attention) inner(x, y []float64) Value {
+	var sum Sum
+	for d := range x {
+		sum.Add(x[d] * y[d])
+	}
+	return sum.Value(a.compute)
+}
+
+// score is S at one query and key.
+func (a *attention) score(query line, key int) Value {
+	if !a.sees(query, key) {
+		return Value{Want: math.Inf(-1)}
+	}
+	s := a.inner(a.q(query), a.k(a.keyOf(query, key)))
+	s = Value{s.Want * a.scale, (s.Slack + 6*a.u*math.Abs(s.Want)) * math.Abs(a.scale)}
+	if a.Bias.Present() {
+		at := [4]int{query.sample, query.head, query.index, key}
+		for axis := range at {
+			at[axis] %= a.Bias.Dims[axis]
+		}
+		s.Want += a.env.View(&a.Bias).Get(at[:]...)
+	}
+	return s
+}
+
+// exponential is exp(s − top). Kernels may scale each of the two by log₂e first.
+func (a *attention) exponential(s, top Value) Value {
+	if math.IsInf(s.Want, -1) {
+		return Value{}
+	}
+	e := math.Exp(s.Want - top.Want)
+	shift := s.Slack + top.Slack + a.u*(16+3*math.Abs(s.Want)+3*math.Abs(top.Want))
+	return Value{e, min(math.Exp(s.Want-top.Want+shift)-e, 1e30) + smallestNormal(a.compute)}
+}
+
+// kept is what dropout multiplies a probability by.
+func (a *attention) kept(query line, key int) float64 {
+	if a.drop == 0 {
+		return 1
+	}
+	position := ((query.sample*a.Heads+query.head)*a.Queries+query.index)*a.Keys + key
+	if philox.Uniform(a.stream.Word(uint64(position))) < a.drop {
+		return 0
+	}
+	return 1 / (1 - a.drop)
+}
+
+func (a *attention) times(x Value, factor float64) Value {
+	return Value{x.Want * factor, (x.Slack + 4*a.u*math.Abs(x.Want)) * math.Abs(factor)}
+}
+
+// asFactor allows for rounding x to the inputs' type.
+func (a *attention) asFactor(x Value) Value {
+	return Value{x.Want, x.Slack + a.factorRoundoff*(math.Abs(x.Want)+x.Slack) + a.factorFloor}
+}
+
+// weighted is a term of a sum over keys or queries.
+type weighted struct {
+	weight Value
+	row    []float64
+}
+
+func (a *attention) combine(terms []weighted, d int) Value {
+	var sum Sum
+	for _, t := range terms {
+		sum.AddValue(a.times(t.weight, t.row[d]))
+	}
+	return sum.Value(a.compute)
+}
+
+// softmaxRow is one query's statistics, and its terms W[j]·V[j].
+type softmaxRow struct {
+	top, sum Value
+	terms    []weighted
+}
+
+func (a *attention) softmax(query line) softmaxRow {
+	row, scores := softmaxRow{top: Value{Want: math.Inf(-1)}}, make([]Value, a.Keys)
+	for key := range scores {
+		s := a.score(query, key)
+		scores[key], row.top = s, Value{max(row.top.Want, s.Want), max(row.top.Slack, s.Slack)}
+	}
+	var sum Sum
+	for _, s := range scores {
+		sum.AddValue(a.exponential(s, Value{Want: row.top.Want}))
+	}
+	row.sum = sum.Value(a.compute)
+	for key, s := range scores {
+		if a.sees(query, key) && row.sum.Want != 0 {
+			e := a.asFactor(a.exponential(s, Value{Want: row.top.Want}))
+			e.Slack += (e.Want + e.Slack) * row.sum.Slack / row.sum.Want
+			row.terms = append(row.terms, weighted{a.times(e, a.kept(query, key)/row.sum.Want), a.v(a.keyOf(query, key))})
+		}
+	}
+	return row
+}
+
+func (a *attention) statistics(r softmaxRow) (logSumExp, top, inverseSum Value) {
+	if r.sum.Want == 0 {
+		return Value{Want: math.Inf(-1)}, Value{Want: math.Inf(-1)}, Value{}
+	}
+	relative, log := r.sum.Slack/r.sum.Want+8*a.u, math.Log(r.sum.Want)
+	return Value{r.top.Want + log, relative + 8*a.u*(math.Abs(r.top.Want)+log)}, Value{r.top.Want, r.top.Slack + 4*a.u*math.Abs(r.top.Want)},
+		Value{1 / r.sum.Want, (relative + math.Expm1(r.top.Slack)) / r.sum.Want}
+}
+
+// cost is the work for one element, where each line sums so many terms. Small
+// problems are checked whole, and so share each line among its elements.
+func (a *attention) cost(terms int) int {
+	if a.Pairs()*float64(a.Depth+a.ValueDepth) < 1<<24 {
+		return 1
+	}
+	return terms * (a.Depth + a.ValueDepth)
+}
+
+func lineAt(index []int) line { return line{index[0], index[1], index[2]} }
+
+func (a *attention) forward(op *ir.Attention) []Output {
+	rows := remembered(a.softmax)
+	statistic := func(t *ir.Tensor, which int) Output {
+		return Output{t, func(index []int) Value {
+			var all [3]Value
+			all[0], all[1], all[2] = a.statistics(rows(lineAt(index)))
+			return all[which]
+		}, a.cost(a.Keys)}
+	}
+	o := Output{&op.O, func(index []int) Value { return a.combine(rows(lineAt(index)).terms, index[3]) }, a.cost(a.Keys)}
+	inverseSum := statistic(&op.InverseSum, 2)
+	return presentOutputs(
+		a.scaled(o, &op.ScaleO), statistic(&op.LogSumExp, 0), statistic(&op.Max, 1), inverseSum,
+		amaxOutput(&op.AmaxO, op.O.Shape(), o.At), amaxOutput(&op.AmaxP, a.StatisticsDesc().Shape(), inverseSum.At))
+}
+
+func presentOutputs(all ...Output) []Output {
+	outputs := []Output{}
+	for _, out := range all {
+		if out.Tensor.Present() {
+			outputs = append(outputs, out)
+		}
+	}
+	return outputs
+}
+
+func (a *attention) scaled(out Output, scale *ir.Tensor) Output {
+	exact, factor := out.At, a.single(scale, 1)
+	out.At = func(index []int) Value { return a.times(exact(index), factor) }
+	return out
+}
+
+func amaxOutput(t *ir.Tensor, shape []int, at func([]int) Value) Output {
+	return Output{t, func([]int) (top Value) {
+		for index := range Indices(shape) {
+			x := at(index)
+			top = Value{max(top.Want, math.Abs(x.Want)), max(top.Slack, x.Slack)}
+		}
+		return top
+	}, 1}
+}
