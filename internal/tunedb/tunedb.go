@@ -156,3 +156,12 @@ func (db DB) Forget(o *plan.Outline) error {
 }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
+
+// CheckWritable reports why rankings cannot be stored, if they cannot.
+func CheckWritable() error {
+	key := fmt.Append(nil, "probe ", os.Getpid())
+	if err := Store.Put(key, nil); err != nil {
+		return err
+	}
+	return Store.Delete(key)
+}

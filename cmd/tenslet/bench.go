@@ -1,0 +1,127 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tenslet/tenslet/internal/bench"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func init() { commands = append(commands, newBenchCommand) }
+
+type benchFlags struct {
+	problemFlags
+	budget       time.Duration
+	tune         bool
+	solver, html string
+}
+
+func newBenchCommand(a *app) *cobra.Command {
+	var f benchFlags
+	c := &cobra.Command{
+		Use:   "bench PROBLEM...",
+		Short: "Check and time problems, or all of ResNet-50's convolutions",
+		Long: `Bench checks each problem's result against a float64 oracle, on random data, and
+prints its median time, its rate, the kernel, and its share of the limit: the
+time that the device's measured arithmetic peak or copy bandwidth allows. A
+share can pass 100% with Winograd, which needs fewer products, or in cache.
+
+` + problemHelp,
+		RunE: func(_ *cobra.Command, args []string) error { return f.run(a, args) },
+	}
+	f.addTo(c)
+	f.addNumericsTo(c)
+	c.Flags().DurationVar(&f.budget, "time", 60*time.Millisecond, "time spent timing each problem")
+	c.Flags().BoolVar(&f.tune, "tune", false, "first search for the fastest kernels, as tune does")
+	c.Flags().StringVar(&f.solver, "solver", "", "use this solver, or solver/configuration, as explain names it")
+	c.Flags().StringVar(&f.html, "html", "", "also write a page with a roofline plot to this file")
+	a.addJSONFlag(c)
+	return c
+}
+
+func (f *benchFlags) run(a *app, args []string) error {
+	runner, problems, err := f.open(a, args)
+	if err != nil {
+		return err
+	}
+	runner.Budget, runner.Tune, runner.Solver = f.budget, f.tune, f.solver
+	report := bench.Report{Version: bench.ReportVersion, Device: runner.Queue.Device.Info().Name}
+	a.printf("%s\n", report.Device)
+	if first := problems[0]; first.Name != "" {
+		a.printf("ResNet-50 v1.5: %s\n", setting(first.Op.(*ir.Conv)))
+	}
+	a.printf("\n%10s %9s %7s %6s  %-34s %s\n", "time", "GFLOP/s", "GB/s", "limit", "solver", "problem")
+	bar := a.newProgress(len(problems))
+	for _, p := range problems {
+		bar.next(label(p))
+		result, err := runner.Run(p)
+		bar.clear()
+		if err != nil {
+			a.logf("FAIL %s: %v\n", result.Problem, err)
+			report.Failures = append(report.Failures, bench.Failure{Problem: result.Problem, Error: err.Error()})
+			continue
+		}
+		report.Add(result)
+		a.printResult(result, describe(p))
+	}
+	if len(report.Results) > 1 {
+		a.printResult(report.Total, "total")
+	}
+	if len(report.Results) > 0 {
+		a.printf("\n%d of %d checked against the oracle. Measured limits: %s.\n", len(report.Results), len(problems), report.Limits())
+	}
+	return f.finish(a, &report)
+}
+
+func (f *benchFlags) finish(a *app, report *bench.Report) error {
+	if err := a.printJSON(report); err != nil {
+		return err
+	}
+	if f.html != "" {
+		var page bytes.Buffer
+		if err := report.WriteHTML(&page); err != nil {
+			return err
+		}
+		if err := os.WriteFile(f.html, page.Bytes(), 0o666); err != nil {
+			return err
+		}
+	}
+	if failed := len(report.Failures); failed > 0 {
+		return fmt.Errorf("%d of %d problems failed", failed, failed+len(report.Results))
+	}
+	return nil
+}
+
+func (a *app) printResult(r bench.Result, name string) {
+	flops := "-"
+	if r.FLOPs > 0 {
+		flops = fmt.Sprintf("%.1f", r.GFLOPS())
+	}
+	a.printf("%10s %9s %7.1f %6s  %-34s %s\n", bench.FormatSeconds(r.Seconds), flops, float64(r.Bytes)/r.Seconds/1e9, r.Share(), r.Solver, name)
+}
+
+func setting(c *ir.Conv) string {
+	words := []string{fmt.Sprint("batch ", c.X.Dims[0]), c.X.Type.String(), "NHWC"}
+	if c.X.IsPacked() {
+		words[2] = "NCHW"
+	}
+	if c.W.Constant {
+		words = append(words, "constant weights")
+	}
+	return strings.Join(words, ", ")
+}
+
+// describe adds a layer's sizes to its name.
+func describe(p bench.Problem) string {
+	c, ok := p.Op.(*ir.Conv)
+	if !ok || p.Name == "" {
+		return label(p)
+	}
+	return fmt.Sprintf("%-19s %d→%d, %d², %d×%d/%d", p.Name, c.X.Dims[1], c.Y.Dims[1], c.X.Dims[2], c.W.Dims[2], c.W.Dims[3], c.Stride[0])
+}

@@ -1,0 +1,149 @@
+// Package bench checks a problem's result on a device, then times it and sets
+// the time against the device's measured limits.
+package bench
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/tunedb"
+)
+
+// Runner runs problems on one queue, for one goroutine.
+type Runner struct {
+	Queue *plan.Queue
+	Allow backend.Numerics
+	// Budget is the time spent timing each problem.
+	Budget time.Duration
+	// Tune searches for the fastest kernel of a problem that has no stored ranking.
+	Tune bool
+	// Solver, if set, is the solver or solver/configuration to use.
+	Solver string
+
+	peaks     map[arithmetic]float64
+	bandwidth float64
+	seed      uint64
+}
+
+// Result is the measurement of one problem.
+type Result struct {
+	Name      string  `json:"name,omitempty"`
+	Problem   string  `json:"problem"`
+	Solver    string  `json:"solver"`
+	Numerics  string  `json:"numerics"`
+	Workspace int     `json:"workspace_bytes"`
+	Seconds   float64 `json:"seconds"` // the median
+	Best      float64 `json:"best_seconds"`
+	// FLOPs and Bytes are the problem's by definition, whatever the kernel does.
+	FLOPs float64 `json:"flops"`
+	Bytes int     `json:"bytes"`
+	// PeakFLOPS and Bandwidth are the measured limits, a second, and Floor the
+	// time that the tighter of them allows. They are 0 where unknown.
+	PeakFLOPS float64 `json:"peak_flops_per_second"`
+	Bandwidth float64 `json:"copy_bytes_per_second"`
+	Floor     float64 `json:"floor_seconds"`
+}
+
+// Sketch chooses a kernel for op, as the stored rankings and r.Solver say.
+func (r *Runner) Sketch(op ir.Op) (*plan.Outline, error) {
+	device := r.Queue.Device
+	outline, err := plan.Sketch(device, ir.GraphOf(op), tunedb.Advised(device, plan.Options{Allow: r.Allow}))
+	if err != nil || r.Solver == "" {
+		return outline, err
+	}
+	var picks []plan.Pick
+	for _, other := range outline.Alternatives() {
+		if picks = append(picks, other.Pick); other.Pick.Solver == r.Solver || other.Pick.String() == r.Solver {
+			return other, nil
+		}
+	}
+	return nil, fmt.Errorf("%q is not among this problem's solvers, %v", r.Solver, picks)
+}
+
+// withTrial calls use with op's outline and random data for it.
+func (r *Runner) withTrial(op ir.Op, use func(*plan.Outline, *optest.Trial) error) error {
+	outline, err := r.Sketch(op)
+	if err != nil {
+		return err
+	}
+	r.seed++
+	trial, err := optest.NewTrial(r.Queue, op, optest.Case{}, optest.Reals, r.seed)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(outline, trial), trial.Close())
+}
+
+// Search times the kernels for op and stores their ranking. Unless again is
+// set, it returns a stored ranking if there is one.
+func (r *Runner) Search(op ir.Op, again bool) (results []tunedb.Result, err error) {
+	db := tunedb.For(r.Queue.Device, r.Allow)
+	if outline, err := r.Sketch(op); err == nil && !again {
+		if results = db.Recall(outline); results != nil {
+			return results, nil
+		}
+	}
+	err = r.withTrial(op, func(outline *plan.Outline, trial *optest.Trial) error {
+		results, err = db.Search(r.Queue, outline, trial.Args())
+		return err
+	})
+	return results, err
+}
+
+// Run checks p's result against the oracle, on random data, and then times it.
+func (r *Runner) Run(p Problem) (Result, error) {
+	result := Result{Name: p.Name, Problem: ir.Format(p.Op), FLOPs: ir.FLOPs(p.Op), Bytes: ir.Traffic(p.Op)}
+	if r.Tune {
+		if _, err := r.Search(p.Op, false); err != nil {
+			return result, err
+		}
+	}
+	err := r.withTrial(p.Op, func(outline *plan.Outline, trial *optest.Trial) error {
+		result.Solver, result.Numerics, result.Workspace = outline.Pick.String(), outline.Numerics.String(), outline.Workspace
+		compiled, err := outline.Build()
+		if err != nil {
+			return err
+		}
+		if err := trial.Check(compiled); err != nil {
+			return fmt.Errorf("%v failed its check: %w", outline.Pick, err)
+		}
+		samples, err := tunedb.Measure(r.Queue, compiled, trial.Args(), r.Budget)
+		if err != nil {
+			return err
+		}
+		result.Seconds, result.Best = samples[len(samples)/2].Seconds(), samples[0].Seconds()
+		return r.addLimits(&result, p.Op)
+	})
+	return result, err
+}
+
+func (r *Runner) addLimits(result *Result, op ir.Op) (err error) {
+	if result.Bandwidth, err = r.Bandwidth(); err != nil || result.Bandwidth == 0 {
+		return err
+	}
+	result.Floor = float64(result.Bytes) / result.Bandwidth
+	if result.FLOPs == 0 {
+		return nil
+	}
+	if result.PeakFLOPS, err = r.Peak(factorType(op), r.Allow&backend.TF32 != 0); result.PeakFLOPS == 0 {
+		result.Floor = 0
+		return err
+	}
+	result.Floor = max(result.Floor, result.FLOPs/result.PeakFLOPS)
+	return nil
+}
+
+// factorType is the type of the first tensor that op reads.
+func factorType(op ir.Op) ir.DType {
+	for _, o := range ir.Operands(op) {
+		if o.Read {
+			return o.Type
+		}
+	}
+	return ir.F32
+}

@@ -1,0 +1,83 @@
+package bench
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// ReportVersion rises when a field of Report's JSON changes its meaning.
+const ReportVersion = 1
+
+// Report is the results of one run.
+type Report struct {
+	Version  int       `json:"version"`
+	Device   string    `json:"device"`
+	Results  []Result  `json:"results"`
+	Total    Result    `json:"total"`
+	Failures []Failure `json:"failures,omitempty"`
+}
+
+// Failure is a problem that gave an error or a wrong result.
+type Failure struct {
+	Problem string `json:"problem"`
+	Error   string `json:"error"`
+}
+
+// Add appends a result, and counts it in the total.
+func (r *Report) Add(result Result) {
+	r.Results = append(r.Results, result)
+	t := &r.Total
+	t.Seconds, t.Best, t.Floor = t.Seconds+result.Seconds, t.Best+result.Best, t.Floor+result.Floor
+	t.FLOPs, t.Bytes, t.Workspace = t.FLOPs+result.FLOPs, t.Bytes+result.Bytes, max(t.Workspace, result.Workspace)
+	t.PeakFLOPS, t.Bandwidth = max(t.PeakFLOPS, result.PeakFLOPS), max(t.Bandwidth, result.Bandwidth)
+}
+
+// peaks lists the distinct arithmetic peaks of the results, one for each type in use.
+func (r *Report) peaks() (peaks []float64) {
+	for _, result := range r.Results {
+		if result.PeakFLOPS > 0 && !slices.Contains(peaks, result.PeakFLOPS) {
+			peaks = append(peaks, result.PeakFLOPS)
+		}
+	}
+	return peaks
+}
+
+// Limits spells the measured limits.
+func (r *Report) Limits() string {
+	var limits []string
+	for _, peak := range r.peaks() {
+		limits = append(limits, fmt.Sprintf("%.0f GFLOP/s", peak/1e9))
+	}
+	if r.Total.Bandwidth > 0 {
+		limits = append(limits, fmt.Sprintf("%.1f GB/s", r.Total.Bandwidth/1e9))
+	}
+	if limits == nil {
+		return "none on this device"
+	}
+	return strings.Join(limits, ", ")
+}
+
+// GFLOPS is the rate of arithmetic.
+func (r Result) GFLOPS() float64 { return r.FLOPs / r.Seconds / 1e9 }
+
+// Share spells the rate as a percentage of the limit.
+func (r Result) Share() string {
+	if r.Floor == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.0f%%", 100*r.Floor/r.Seconds)
+}
+
+// FormatSeconds spells a time with three or four digits.
+func FormatSeconds(seconds float64) string {
+	switch {
+	case seconds < 1e-5:
+		return fmt.Sprintf("%.2f µs", seconds*1e6)
+	case seconds < 1e-3:
+		return fmt.Sprintf("%.1f µs", seconds*1e6)
+	case seconds < 1:
+		return fmt.Sprintf("%.2f ms", seconds*1e3)
+	}
+	return fmt.Sprintf("%.2f s", seconds)
+}
