@@ -3,13 +3,13 @@ package cpu
 
 import (
 	"fmt"
-	"runtime"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/attention"
 	"github.com/tenslet/tenslet/internal/cpu/dense"
 	"github.com/tenslet/tenslet/internal/cpu/depthwise"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/norm"
 	"github.com/tenslet/tenslet/internal/cpu/pointwise"
 	"github.com/tenslet/tenslet/internal/cpu/sequence"
@@ -23,14 +23,16 @@ type Device struct {
 	backend.Host
 	info    backend.Info
 	solvers []backend.Solver
+	threads int
 }
 
 // New returns the CPU with so many threads; 0 means TENSLET_THREADS, or else GOMAXPROCS.
 func New(threads int) *Device {
 	pool := workers.NewPool(threads)
-	name := fmt.Sprintf("%s CPU, %d threads", runtime.GOARCH, pool.Threads())
+	name := fmt.Sprintf("%s, %v, %d threads", isa.Processor().Model, isa.Active(), pool.Threads())
 	return &Device{
-		info: backend.Info{Kind: "cpu", Name: name, Fingerprint: name, HostMemory: true},
+		info:    backend.Info{Kind: "cpu", Name: name, Fingerprint: name, HostMemory: true},
+		threads: pool.Threads(),
 		solvers: slices.Concat(
 			dense.Solvers(pool), depthwise.Solvers(pool), pointwise.Solvers(pool), norm.Solvers(pool), window.Solvers(pool),
 			sequence.Solvers(pool), attention.Solvers(pool), training.Solvers(pool)),

@@ -1,0 +1,135 @@
+package gather
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/ukernel"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Elements that need both converting and rearranging go through a piece of this size.
+const (
+	pieceLines, pieceLanes = 32, 64
+	// TempBytes is the scratch memory that a Target needs.
+	TempBytes = 2 * pieceLines * pieceLanes * 8
+)
+
+// method is how a rectangle of the source becomes lines of adjacent lanes.
+type method uint8
+
+const (
+	copying     method = iota // the lanes are adjacent
+	thinning                  // the lanes are 2 apart
+	transposing               // the lines are adjacent
+	picking                   // one element at a time
+)
+
+// mover copies rectangles with given strides.
+type mover struct {
+	k                      *ukernel.Kernels
+	from                   ir.DType
+	size                   int
+	converts               bool
+	method                 method
+	lineStride, laneStride int
+}
+
+func newMover(k *ukernel.Kernels, from ir.DType, lineStride, laneStride int) mover {
+	m := mover{k: k, from: from, size: from.Size(), converts: from.Size() != k.Size, lineStride: lineStride, laneStride: laneStride}
+	switch {
+	case laneStride == 1:
+		m.method = copying
+	case laneStride == 2:
+		m.method = thinning
+	case lineStride == 1:
+		m.method = transposing
+	default:
+		m.method = picking
+	}
+	return m
+}
+
+// cycles estimates the time for each element of a rectangle.
+func (m *mover) cycles(lines, lanes int) float64 {
+	const perRectangle = 50
+	width := m.k.Lanes
+	vectors := func(n int) float64 { return float64((n + width - 1) / width) }
+	total := [...]float64{
+		copying:     float64(lines) * (2 + 1.5*vectors(lanes)),
+		thinning:    float64(lines) * (2 + 3*vectors(lanes)),
+		transposing: vectors(lines) * vectors(lanes) * float64(width) * 4,
+		picking:     1.5 * float64(lines*lanes),
+	}[m.method]
+	if m.converts {
+		total = 2 * (total + perRectangle)
+	}
+	return (total + perRectangle) / float64(lines*lanes)
+}
+
+// rectangle places line 0 and lane 0 in the target and in the source, where they may be out of bounds.
+type rectangle struct {
+	dst, base, temp unsafe.Pointer
+	dstLine, offset int
+}
+
+func (m *mover) move(r *rectangle, lines, lanes Range) {
+	if lines.Len() <= 0 || lanes.Len() <= 0 {
+		return
+	}
+	b := ukernel.Block{
+		Dst: unsafe.Add(r.dst, lines.From*r.dstLine+lanes.From*m.k.Size), DstRow: r.dstLine,
+		Src:    unsafe.Add(r.base, (r.offset+lines.From*m.lineStride+lanes.From*m.laneStride)*m.size),
+		SrcRow: m.lineStride * m.size, Rows: lines.Len(), Columns: lanes.Len(),
+	}
+	if m.converts {
+		m.convert(&b, r.temp)
+		return
+	}
+	switch m.method {
+	case copying:
+		m.k.Copy(&b)
+	case thinning:
+		m.k.CopyEvens(&b)
+	case transposing:
+		b.SrcRow, b.Rows, b.Columns = m.laneStride*m.size, b.Columns, b.Rows
+		m.k.Transpose(&b)
+	case picking:
+		vec.Move(m.size, vec.Rows{At: b.Dst, Stride: b.DstRow / m.size}, 1, vec.Rows{At: b.Src, Stride: m.lineStride}, m.laneStride, b.Rows, b.Columns)
+	}
+}
+
+// convert widens a rectangle to float32.
+func (m *mover) convert(b *ukernel.Block, temp unsafe.Pointer) {
+	const wide = 4
+	widen := func(dst unsafe.Pointer, dstStride int, src unsafe.Pointer, srcStride, rows, columns int) {
+		vec.LoadRows(unsafe.Slice((*float32)(dst), 1), dstStride, vec.Rows{At: src, Stride: srcStride}, m.from, rows, columns)
+	}
+	if m.method == copying {
+		widen(b.Dst, b.DstRow/wide, b.Src, m.lineStride, b.Rows, b.Columns)
+		return
+	}
+	for line := 0; line < b.Rows; line += pieceLines {
+		for lane := 0; lane < b.Columns; lane += pieceLanes {
+			lines, lanes := min(pieceLines, b.Rows-line), min(pieceLanes, b.Columns-lane)
+			dst, src := unsafe.Add(b.Dst, line*b.DstRow+lane*wide), unsafe.Add(b.Src, (line*m.lineStride+lane*m.laneStride)*m.size)
+			switch m.method {
+			case thinning:
+				widen(temp, 2*pieceLanes, src, m.lineStride, lines, 2*lanes-1)
+				m.k.CopyEvens(&ukernel.Block{Dst: dst, DstRow: b.DstRow, Src: temp, SrcRow: 2 * pieceLanes * wide, Rows: lines, Columns: lanes})
+			case transposing:
+				widen(temp, pieceLines, src, m.laneStride, lanes, lines)
+				m.k.Transpose(&ukernel.Block{Dst: dst, DstRow: b.DstRow, Src: temp, SrcRow: pieceLines * wide, Rows: lanes, Columns: lines})
+			default:
+				vec.Move(m.size, vec.Rows{At: temp, Stride: pieceLanes}, 1, vec.Rows{At: src, Stride: m.lineStride}, m.laneStride, lines, lanes)
+				widen(dst, b.DstRow/wide, temp, pieceLanes, lines, lanes)
+			}
+		}
+	}
+}
+
+func (m *mover) zero(r *rectangle, lines, lanes Range) {
+	if lines.Len() > 0 && lanes.Len() > 0 {
+		m.k.Zero(unsafe.Add(r.dst, lines.From*r.dstLine+lanes.From*m.k.Size), r.dstLine, lines.Len(), lanes.Len())
+	}
+}

@@ -1,0 +1,112 @@
+package gemm
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/cpu/ukernel"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Output takes sums from scratch memory through an operation's epilogue to its result.
+type Output struct {
+	k *ukernel.Kernels
+	// turned says that the result's rows are adjacent rather than its columns.
+	// direct and general then see it transposed.
+	turned  bool
+	direct  *direct
+	general *vec.Epilogue
+	// plain says that direct only copies.
+	plain bool
+}
+
+// Sums are transposed in pieces of at most this size, which fit gather.TempBytes.
+const turnedRows, turnedColumns = 64, 64
+
+// isTurned reports whether the result's elements are closer along its rows than along its columns.
+func isTurned(result *ir.Tensor, rowAxes, columnAxes []int) bool {
+	rows, columns := matrixSide(result, rowAxes).Inner(), matrixSide(result, columnAxes).Inner()
+	return rows.Size > 1 && (rows.Stride < columns.Stride || columns.Size == 1 && rows.Stride == 1)
+}
+
+// NewOutput views op's result as a matrix whose rows count through rowAxes and
+// whose columns count through columnAxes. The sums are of the kernels' type, or I32.
+func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnAxes []int) *Output {
+	o := &Output{k: k, turned: isTurned(op.Result(), rowAxes, columnAxes)}
+	if o.turned {
+		rowAxes, columnAxes = columnAxes, rowAxes
+	}
+	if o.direct = newDirect(k, op, rowAxes, columnAxes); o.direct == nil {
+		o.general = vec.NewEpilogue(op, sums, rowAxes, columnAxes)
+	} else {
+		o.plain = len(o.direct.steps) == 0
+	}
+	return o
+}
+
+// Store finishes a block whose sums are in rows rowBytes apart. temp holds gather.TempBytes.
+func (o *Output) Store(f *backend.Frame, rows, columns gather.Range, sums unsafe.Pointer, rowBytes int, temp unsafe.Pointer) {
+	if !o.turned || o.plain {
+		o.store(f, rows, columns, sums, rowBytes)
+		return
+	}
+	for column := columns.From; column < columns.To; column += turnedColumns {
+		for row := rows.From; row < rows.To; row += turnedRows {
+			b := ukernel.Block{
+				Dst: temp, DstRow: turnedRows * o.k.Size, SrcRow: rowBytes,
+				Src:  unsafe.Add(sums, (row-rows.From)*rowBytes+(column-columns.From)*o.k.Size),
+				Rows: min(turnedRows, rows.To-row), Columns: min(turnedColumns, columns.To-column),
+			}
+			o.k.Transpose(&b)
+			o.store(f, gather.Range{From: column, To: column + b.Columns}, gather.Range{From: row, To: row + b.Rows}, temp, b.DstRow)
+		}
+	}
+}
+
+func (o *Output) store(f *backend.Frame, rows, columns gather.Range, sums unsafe.Pointer, rowBytes int) {
+	d, size := o.direct, o.k.Size
+	if d == nil {
+		block := vec.Block{Row: rows.From, Column: columns.From, Rows: rows.Len(), Columns: columns.Len()}
+		o.general.Apply(f, block, vec.Rows{At: sums, Stride: rowBytes / size})
+		return
+	}
+	transposes, columnBytes := o.turned && o.plain, size
+	if transposes {
+		rows, columns, rowBytes, columnBytes = columns, rows, size, rowBytes
+	}
+	for row, height := rows.From, 0; row < rows.To; row += height {
+		height = min(rows.To-row, d.rowsFrom(row))
+		for column, width := columns.From, 0; column < columns.To; column += width {
+			width = min(columns.To-column, d.columnRun-column%d.columnRun)
+			from := unsafe.Add(sums, (row-rows.From)*rowBytes+(column-columns.From)*columnBytes)
+			if !o.plain {
+				width = min(width, o.k.Panel)
+				o.runSteps(f, row, column, height, width, downwards(from, rowBytes))
+				continue
+			}
+			to := d.result.matrix(f, row, column)
+			if transposes {
+				o.k.Transpose(&ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: columnBytes, Rows: width, Columns: height})
+			} else {
+				o.k.Copy(&ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: rowBytes, Rows: height, Columns: width})
+			}
+		}
+	}
+}
+
+// runSteps finishes sums with tiles that multiply nothing.
+func (o *Output) runSteps(f *backend.Frame, row, column, rows, columns int, sums ukernel.Matrix) {
+	var steps [1 + maxSteps]ukernel.Step
+	steps[0] = adding(o.k, sums)
+	tile := ukernel.Tile{Columns: columns}
+	tile.Steps = o.direct.aim(&tile, f, row, column, steps[:1])
+	runDown(o.k, &tile, rows)
+}
+
+func adding(k *ukernel.Kernels, m ukernel.Matrix) ukernel.Step {
+	s := k.Step(ukernel.AddRows, 1)
+	s.Matrix = m
+	return s
+}

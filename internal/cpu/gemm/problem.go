@@ -1,0 +1,102 @@
+// Package gemm multiplies implicit matrices: a matmul's operands, or a
+// convolution's filter and unfolded input, in any pass, layout and type.
+//
+// The result is cut into tiles whose columns lie along the vector lanes. B is
+// packed into panels, a block at a time, that stay in the second-level cache.
+// A is read where it is if it is a plain matrix, and otherwise gathered a band
+// of rows at a time. The order of each sum depends only on the problem, so
+// results are the same for any number of threads.
+package gemm
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Axis is one loop of a product.
+type Axis struct {
+	Size int
+	// A and B are the factors' strides.
+	A, B int
+	// Result is the result's axis that the loop runs over, unless it is summed.
+	Result int
+	// Slide moves the factor that has a window.
+	gather.Slide
+}
+
+// Factor is a tensor that is multiplied, starting Offset elements from its first.
+type Factor struct {
+	Tensor *ir.Tensor
+	Offset int
+	Window *gather.Window
+}
+
+// Problem is Result[group, row, column] = Σ over depth of A[group, row, depth] · B[group, depth, column].
+type Problem struct {
+	// Op gives the result and its epilogue; nothing else of it is used.
+	Op                           ir.Anchor
+	A, B                         Factor
+	Groups, Rows, Columns, Depth []Axis
+}
+
+func count(axes []Axis) int {
+	n := 1
+	for _, a := range axes {
+		n *= a.Size
+	}
+	return n
+}
+
+// transposed exchanges the factors, and so the rows and columns.
+func (p Problem) transposed() Problem {
+	swap := func(axes []Axis) []Axis {
+		axes = slices.Clone(axes)
+		for i := range axes {
+			axes[i].A, axes[i].B = axes[i].B, axes[i].A
+		}
+		return axes
+	}
+	return Problem{p.Op, p.B, p.A, swap(p.Groups), swap(p.Columns), swap(p.Rows), swap(p.Depth)}
+}
+
+// inMemoryOrder sorts axes by a stride, the longest first.
+func inMemoryOrder(axes []Axis, stride func(Axis) int) []Axis {
+	axes = slices.Clone(axes)
+	slices.SortStableFunc(axes, func(a, b Axis) int { return cmp.Compare(max(stride(b), -stride(b)), max(stride(a), -stride(a))) })
+	return axes
+}
+
+func strideOfA(a Axis) int { return a.A }
+func strideOfB(a Axis) int { return a.B }
+
+func spaceOf(axes []Axis, stride func(Axis) int) gather.Space {
+	space := make(gather.Space, len(axes))
+	for i, a := range axes {
+		space[i] = gather.Axis{Size: a.Size, Stride: stride(a), Slide: a.Slide}
+	}
+	return space
+}
+
+func (f Factor) source(lines, lanes []Axis, stride func(Axis) int) gather.Source {
+	return gather.Source{Type: f.Tensor.Type, Offset: f.Offset, Lines: spaceOf(lines, stride), Lanes: spaceOf(lanes, stride), Window: f.Window}
+}
+
+func resultAxes(sides ...[]Axis) []int {
+	var axes []int
+	for _, a := range slices.Concat(sides...) {
+		axes = append(axes, a.Result)
+	}
+	return axes
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+func roundUp(a, b int) int { return ceilDiv(a, b) * b }
+
+// evenBlock is the size, a multiple of unit, of the fewest equal blocks of about most that cover total.
+func evenBlock(total, most, unit int) int {
+	total = max(total, 1)
+	return roundUp(ceilDiv(total, ceilDiv(total, max(most/unit, 1)*unit)), unit)
+}

@@ -1,0 +1,234 @@
+package main
+
+import "fmt"
+
+const (
+	tileRows = 6
+	unroll   = 4
+)
+
+// tile writes the kernel for a Tile that is so many vectors wide.
+type tile struct {
+	machine
+	target
+	vectors int
+}
+
+// Registers of the product. Rows of A are 1 to 6.
+const (
+	depthOffset gpr = 7 + iota
+	aStep
+	bRow
+	bStep
+	remaining
+	ahead
+)
+
+// Registers of the ending.
+const (
+	row gpr = 1 + iota
+	rowStep
+	rowCount
+	step
+	stepsLeft
+	kind
+)
+
+func (t tile) sumOf(i, j int) vector { return vector(i*t.vectors + j) }
+func (t tile) spare(i int) vector    { return vector(tileRows*t.vectors + i) }
+
+func emitTile(m machine, name string, vectors int) {
+	t := tile{m, m.describe(), vectors}
+	t.begin(name, "Tile", 0)
+	t.label("next")
+	t.start()
+	for rows := tileRows; rows > 0; rows-- {
+		t.multiply(rows)
+	}
+	t.label("summed")
+	t.get(rowCount, field("Tile_Rows"))
+	t.get(kind, field("Tile_Columns"))
+	t.jumpIf(kind, less, vectors*t.lanes(), "partial")
+	t.finish("whole", whole)
+	t.label("partial")
+	t.addConstant(kind, -(vectors-1)*t.lanes())
+	t.setMask(mask1, kind)
+	t.finish("partial", mask1)
+	t.label("stored")
+	t.get(remaining, field("Tile_done"))
+	t.addConstant(remaining, 1)
+	t.put(field("Tile_done"), remaining)
+	t.addMember(remaining, field("Tile_minusEnd"))
+	t.jumpIf(remaining, less, 0, "next")
+	t.end()
+}
+
+// locate sets r to where the current tile of a Matrix starts.
+func (t tile) locate(r, base gpr, matrix string) {
+	t.get(r, field("Tile_done"))
+	t.multiplyMember(r, member{base, matrix + "+Matrix_Next"})
+	t.addMember(r, member{base, matrix + "+Matrix_At"})
+}
+
+func (t tile) start() {
+	t.locate(row, args, "Tile_C")
+	t.get(rowCount, field("Tile_Rows"))
+	t.label("warm")
+	for offset := 0; offset < t.vectors*t.bytes; offset += 64 {
+		t.prefetch(1, address{row, offset})
+	}
+	t.addMember(row, field("Tile_C+Matrix_Row"))
+	t.countDown(rowCount, 1, "warm")
+
+	t.locate(1, args, "Tile_A")
+	for i := gpr(2); i <= tileRows; i++ {
+		t.move(i, i-1)
+		t.addMember(i, field("Tile_A+Matrix_Row"))
+	}
+	t.locate(bRow, args, "Tile_B")
+	t.locate(ahead, args, "Tile_Ahead")
+	t.jumpIf(ahead, notEqual, 0, "aimed")
+	t.move(ahead, args) // prefetching an unmapped address would walk the page tables every time
+	t.label("aimed")
+	t.set(depthOffset, 0)
+	t.get(aStep, field("Tile_AColumn"))
+	t.get(bStep, field("Tile_B+Matrix_Row"))
+	for v := range t.spare(0) {
+		t.zero(v)
+	}
+	t.get(remaining, field("Tile_Rows"))
+}
+
+// multiply sums the products if the tile has so many rows, and otherwise falls through.
+func (t tile) multiply(rows int) {
+	name := func(part string) string { return fmt.Sprint(part, rows) }
+	if rows > 1 {
+		t.jumpIf(remaining, less, rows, name("fewerThan"))
+	}
+	t.get(remaining, field("Tile_Depth"))
+	t.addConstant(remaining, 1-unroll)
+	t.jumpIf(remaining, less, 1, name("rest"))
+	t.label(name("unrolled"))
+	for k := range unroll {
+		t.outerProduct(rows, k%t.depthPerPrefetch == 0)
+	}
+	t.countDown(remaining, unroll, name("unrolled"))
+	t.label(name("rest"))
+	t.addConstant(remaining, unroll-1)
+	t.jumpIf(remaining, equal, 0, "summed")
+	t.label(name("single"))
+	t.outerProduct(rows, false)
+	t.countDown(remaining, 1, name("single"))
+	if rows > 1 {
+		t.jump("summed")
+		t.label(name("fewerThan"))
+	}
+}
+
+func (t tile) outerProduct(rows int, prefetch bool) {
+	for j := range t.vectors {
+		t.load(t.spare(j), address{bRow, j * t.bytes}, whole)
+	}
+	t.add(bRow, bStep)
+	for i := range rows {
+		factor := t.spare(t.vectors + i%2)
+		t.factor(factor, gpr(1+i), depthOffset)
+		for j := range t.vectors {
+			t.multiplyAddFactor(t.sumOf(i, j), t.spare(j), factor)
+		}
+	}
+	t.add(depthOffset, aStep)
+	if prefetch {
+		t.prefetch(2, address{base: ahead})
+		t.addMember(ahead, field("Tile_Ahead+Matrix_Row"))
+	}
+}
+
+// finish runs the steps and stores the tile, the last vector of each row under a mask.
+func (t tile) finish(prefix string, last mask) {
+	factor, term := t.spare(0), t.spare(1)
+	maskOf := func(j int) mask {
+		if j == t.vectors-1 {
+			return last
+		}
+		return whole
+	}
+	eachSum := func(do func(v vector)) {
+		for v := range t.spare(0) {
+			do(v)
+		}
+		t.jump(prefix + "Advance")
+	}
+	t.get(step, field("Tile_Steps"))
+	t.get(stepsLeft, field("Tile_Steps+8"))
+	t.jumpIf(stepsLeft, equal, 0, prefix+"Store")
+	t.label(prefix + "Step")
+	t.get(kind, member{step, "Step_Kind"})
+	t.splatMember(factor, member{step, "Step_factor"})
+	t.locate(row, step, "Step_Matrix")
+	t.get(rowStep, member{step, "Step_Matrix+Matrix_Row"})
+	for k, name := range []string{"AddRows", "AddColumn", "Scale"} {
+		t.jumpIf(kind, equal, k, prefix+name)
+	}
+	t.zero(term)
+	eachSum(func(v vector) { t.rectify(v, term) })
+	t.label(prefix + "Scale")
+	eachSum(func(v vector) { t.product(v, v, factor) })
+	t.label(prefix + "AddColumn")
+	t.eachRow(prefix+"Advance", func(i, j int) {
+		if j == 0 {
+			t.splat(term, address{base: row})
+		}
+		t.multiplyAdd(t.sumOf(i, j), term, factor)
+	})
+	t.jump(prefix + "Advance")
+	t.label(prefix + "AddRows")
+	t.eachRow(prefix+"Advance", func(i, j int) {
+		t.load(term, address{row, j * t.bytes}, maskOf(j))
+		t.multiplyAdd(t.sumOf(i, j), term, factor)
+	})
+	t.label(prefix + "Advance")
+	t.addConstant(step, stepBytes)
+	t.countDown(stepsLeft, 1, prefix+"Step")
+
+	t.label(prefix + "Store")
+	t.locate(row, args, "Tile_C")
+	t.get(rowStep, field("Tile_C+Matrix_Row"))
+	t.eachRow("stored", func(i, j int) { t.store(address{row, j * t.bytes}, t.sumOf(i, j), maskOf(j)) })
+	t.jump("stored")
+}
+
+// stepBytes is the size of a Step, which the package asserts.
+const stepBytes = 40
+
+// eachRow visits the vectors of the rows that the tile has, moving row along.
+func (t tile) eachRow(done string, do func(i, j int)) {
+	for i := range tileRows {
+		if i > 0 {
+			t.jumpIf(rowCount, equal, i, done)
+			t.add(row, rowStep)
+		}
+		for j := range t.vectors {
+			do(i, j)
+		}
+	}
+}
+
+// emitPeak writes Rows rounds of independent multiply-adds on the vectors at Src.
+func emitPeak(m machine, name string) {
+	const count, data gpr = 1, 2
+	t := m.describe()
+	sums := vector(tileRows * t.panel)
+	m.begin(name, "Block", 0)
+	m.get(count, field("Block_Rows"))
+	m.get(data, field("Block_Src"))
+	for v := range sums + 2 {
+		m.load(v, address{data, int(v) * t.bytes}, whole)
+	}
+	m.label("round")
+	for v := range sums {
+		m.multiplyAdd(v, sums, sums+1)
+	}
+	m.countDown(count, 1, "round")
+	m.end()
+}

@@ -1,0 +1,113 @@
+package ukernel
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+)
+
+// Float is an element type that has kernels.
+type Float interface{ float32 | float64 }
+
+// A portable vector is as many sums as a compiler keeps in registers for each of two rows.
+const portableLanes = 4
+
+func portableKernels[T Float]() *Kernels {
+	return &Kernels{
+		Set: isa.Portable, Size: int(unsafe.Sizeof(T(0))), Lanes: portableLanes, Panel: 2 * portableLanes, DepthPerPrefetch: 1,
+		tile:      []func(*Tile){portableTiles[T], portableTiles[T]},
+		copy:      []func(*Block){portableCopy[T], portableCopyEvens[T]},
+		transpose: portableTranspose[T],
+		peak:      portablePeak[T],
+	}
+}
+
+func element[T any](base unsafe.Pointer, offset int) *T { return (*T)(unsafe.Add(base, offset)) }
+
+func rowOf[T Float](base unsafe.Pointer, offset, count int) []T {
+	return unsafe.Slice(element[T](base, offset), count)
+}
+
+func portableTiles[T Float](t *Tile) {
+	for ; t.done < -t.minusEnd; t.done++ {
+		for i := 0; i < t.Rows; i += 2 {
+			var sums [2][2 * portableLanes]T
+			for j := 0; j < t.Columns; j += portableLanes {
+				multiplyTwoRows(t, i, min(i+1, t.Rows-1), j, sums[0][j:], sums[1][j:])
+			}
+			for r := range min(2, t.Rows-i) {
+				finishRow(t, i+r, sums[r][:t.Columns])
+			}
+		}
+	}
+}
+
+func multiplyTwoRows[T Float](t *Tile, first, second, column int, upper, lower []T) {
+	var u0, u1, u2, u3, l0, l1, l2, l3 T
+	a, b := t.done*t.A.Next+first*t.A.Row, t.done*t.B.Next+column*int(unsafe.Sizeof(u0))
+	below := (second - first) * t.A.Row
+	for range t.Depth {
+		x, y, row := *element[T](t.A.At, a), *element[T](t.A.At, a+below), element[[portableLanes]T](t.B.At, b)
+		u0, u1, u2, u3 = u0+x*row[0], u1+x*row[1], u2+x*row[2], u3+x*row[3]
+		l0, l1, l2, l3 = l0+y*row[0], l1+y*row[1], l2+y*row[2], l3+y*row[3]
+		a, b = a+t.AColumn, b+t.B.Row
+	}
+	upper[0], upper[1], upper[2], upper[3] = u0, u1, u2, u3
+	lower[0], lower[1], lower[2], lower[3] = l0, l1, l2, l3
+}
+
+func finishRow[T Float](t *Tile, i int, sums []T) {
+	for _, step := range t.Steps {
+		factor, offset := T(math.Float64frombits(step.factor)), t.done*step.Matrix.Next+i*step.Matrix.Row
+		size := int(unsafe.Sizeof(factor))
+		if size == 4 {
+			factor = T(math.Float32frombits(uint32(step.factor)))
+		}
+		for j := range sums {
+			switch step.Kind {
+			case AddRows:
+				sums[j] += factor * *element[T](step.Matrix.At, offset+j*size)
+			case AddColumn:
+				sums[j] += factor * *element[T](step.Matrix.At, offset)
+			case Scale:
+				sums[j] *= factor
+			case Rectify:
+				sums[j] = max(sums[j], 0)
+			}
+		}
+	}
+	copy(rowOf[T](t.C.At, t.done*t.C.Next+i*t.C.Row, len(sums)), sums)
+}
+
+func portableCopy[T Float](b *Block) {
+	for i := range b.Rows {
+		copy(rowOf[T](b.Dst, i*b.DstRow, b.Columns), rowOf[T](b.Src, i*b.SrcRow, b.Columns))
+	}
+}
+
+func portableCopyEvens[T Float](b *Block) {
+	for i := range b.Rows {
+		dst, src := rowOf[T](b.Dst, i*b.DstRow, b.Columns), rowOf[T](b.Src, i*b.SrcRow, 2*b.Columns-1)
+		for j := range dst {
+			dst[j] = src[2*j]
+		}
+	}
+}
+
+func portableTranspose[T Float](b *Block) {
+	for i := range b.Rows {
+		for j, x := range rowOf[T](b.Src, i*b.SrcRow, b.Columns) {
+			*element[T](b.Dst, j*b.DstRow+i*int(unsafe.Sizeof(x))) = x
+		}
+	}
+}
+
+func portablePeak[T Float](b *Block) {
+	data := rowOf[T](b.Src, 0, 10)
+	s0, s1, s2, s3, s4, s5, s6, s7, x, y := data[0], data[1], data[2], data[3], data[4], data[5], data[6], data[7], data[8], data[9]
+	for range b.Rows * TileRows {
+		s0, s1, s2, s3, s4, s5, s6, s7 = s0*x+y, s1*x+y, s2*x+y, s3*x+y, s4*x+y, s5*x+y, s6*x+y, s7*x+y
+	}
+	data[0] = (s0 + s1 + s2 + s3 + s4 + s5 + s6 + s7) / 8
+}

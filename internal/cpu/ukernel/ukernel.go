@@ -1,0 +1,140 @@
+// Package ukernel holds the innermost loops of convolution and matmul, as
+// generated assembly for each instruction set and as portable Go. All strides
+// here are in bytes, and no address needs more than its element's alignment.
+package ukernel
+
+//go:generate go run -C _gen .
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+)
+
+// TileRows is the height of a whole tile.
+const TileRows = 6
+
+// Kernels is the loops for one instruction set and one element type.
+type Kernels struct {
+	Set isa.Set
+	// Size is the bytes in an element: 4 for float32 and 8 for float64.
+	Size int
+	// Lanes is the elements in a vector, and Panel those across a whole tile.
+	Lanes, Panel int
+	// DepthPerPrefetch is how many steps of a tile's depth share one prefetch.
+	DepthPerPrefetch int
+
+	tile      []func(*Tile)  // by vectors across
+	copy      []func(*Block) // by the distance between source elements
+	transpose func(*Block)
+	peak      func(*Block)
+}
+
+var portable = [...]*Kernels{portableKernels[float32](), portableKernels[float64]()}
+
+// For returns the active instruction set's kernels for elements of 4 or 8 bytes.
+func For(size int) *Kernels {
+	for _, k := range assembled {
+		if k.Set == isa.Active() && k.Size == size {
+			return k
+		}
+	}
+	return portable[size/8]
+}
+
+// Matrix is the operand of a line of tiles. Each tile's first row starts Next after the last's.
+type Matrix struct {
+	At        unsafe.Pointer
+	Row, Next int
+}
+
+// Tile is C = Steps(A·B), for a line of equal tiles. Each sum adds its products in order of depth.
+type Tile struct {
+	// Rows is 1 to TileRows, and Columns 1 to Panel.
+	Rows, Columns, Depth int
+	// The elements in a row of A are AColumn apart, and those of B and C are
+	// adjacent. Rows of B are read in whole vectors, past Columns if need be.
+	A, B, C Matrix
+	AColumn int
+	Steps   []Step
+	// Ahead is memory to prefetch meanwhile, one Row at a time, or is all zero.
+	// The rows may run out of bounds.
+	Ahead Matrix
+
+	done, minusEnd int
+}
+
+// StepKind says what a Step does to each sum s[i, j].
+type StepKind int
+
+// The kinds of step.
+const (
+	AddRows   StepKind = iota // s + factor·M[i, j]
+	AddColumn                 // s + factor·M[i, 0]
+	Scale                     // s·factor
+	Rectify                   // max(s, 0), or NaN
+)
+
+// Step is one operation on a tile's sums before they are stored. Its Matrix may be C itself.
+type Step struct {
+	Kind   StepKind
+	Matrix Matrix
+	factor uint64
+}
+
+// The generator steps through them by this size.
+var _ = [1]int{}[(unsafe.Sizeof(Step{})-40)*(unsafe.Sizeof(0)/8)]
+
+// Step returns a step with a factor, rounded to the element type.
+func (k *Kernels) Step(kind StepKind, factor float64) Step {
+	if k.Size == 4 {
+		return Step{Kind: kind, factor: uint64(math.Float32bits(float32(factor)))}
+	}
+	return Step{Kind: kind, factor: math.Float64bits(factor)}
+}
+
+// Tiles computes the tiles of a line from first up to end, at least one.
+func (k *Kernels) Tiles(t *Tile, first, end int) {
+	t.done, t.minusEnd = first, -end
+	k.tile[uint32(t.Columns-1)/uint32(k.Lanes)](onStack(t))
+}
+
+// Block is a rectangle of the source, at least 1 by 1, and where it goes.
+type Block struct {
+	Dst, Src       unsafe.Pointer
+	DstRow, SrcRow int
+	Rows, Columns  int
+}
+
+// Copy is Dst[i, j] = Src[i, j].
+func (k *Kernels) Copy(b *Block) { k.copy[0](onStack(b)) }
+
+// CopyEvens is Dst[i, j] = Src[i, 2j].
+func (k *Kernels) CopyEvens(b *Block) { k.copy[1](onStack(b)) }
+
+// Transpose is Dst[j, i] = Src[i, j].
+func (k *Kernels) Transpose(b *Block) { k.transpose(onStack(b)) }
+
+var zeros [512]float64
+
+// Zero clears a rectangle whose rows are rowBytes apart.
+func (k *Kernels) Zero(at unsafe.Pointer, rowBytes, rows, columns int) {
+	for from := 0; from < columns; from += len(zeros) {
+		k.Copy(&Block{
+			Dst: unsafe.Add(at, from*k.Size), DstRow: rowBytes, Src: unsafe.Pointer(&zeros),
+			Rows: rows, Columns: min(columns-from, len(zeros)),
+		})
+	}
+}
+
+// Spin does rounds of a whole tile's multiply-adds on registers alone. data holds 32 vectors.
+func (k *Kernels) Spin(data unsafe.Pointer, rounds int) {
+	k.peak(onStack(&Block{Src: data, Rows: rounds}))
+}
+
+// onStack hides p from escape analysis, which cannot see that no kernel keeps its argument.
+func onStack[T any](p *T) *T {
+	address := uintptr(unsafe.Pointer(p))
+	return *(**T)(unsafe.Pointer(&address))
+}
