@@ -9,6 +9,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/report"
+	"github.com/tenslet/tenslet/internal/logging"
 )
 
 //export tensletGoOpen
@@ -20,6 +21,6 @@ func tensletGoCall(call unsafe.Pointer) { cabi.Dispatch((*cabi.Call)(call)) }
 //export tensletGoExit
 func tensletGoExit() {
 	if err := report.Write(); err != nil {
-		cabi.LogError("writing the report: " + err.Error())
+		logging.Errorf("writing the report: %v", err)
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cabi/report"
+	"github.com/tenslet/tenslet/internal/logging"
 )
 
 // The kinds of error that the boundary itself knows.
@@ -121,7 +122,7 @@ func Dispatch(c *Call) {
 	default:
 		text := f.Name + ": " + err.Error()
 		c.errorText[copy(c.errorText[:errorBytes-1], text)] = 0
-		LogError(text)
+		logging.Errorf("%s", text)
 		if errors.Is(err, ErrUnsupported) {
 			report.Refused(f.Name, err)
 		}

@@ -59,13 +59,18 @@ func (b Blend) Stage(g *ir.Graph, out ir.Tensor, alpha, beta ir.Scalar) (dst ir.
 		return out, func() {}
 	}
 	dst = g.Temp(out.PackedIn(out.Order()))
+	return dst, func() { g.Add(b.Map(out, dst, alpha, beta)) }
+}
+
+// Map returns the operation that blends a result into out.
+func (b Blend) Map(out, result ir.Tensor, alpha, beta ir.Scalar) *ir.Map {
 	var e expr.Builder
-	f := ir.Formula{In: []ir.Tensor{dst}, Scalars: []ir.Scalar{alpha}}
+	f := ir.Formula{In: []ir.Tensor{result}, Scalars: []ir.Scalar{alpha}}
 	value := e.Input(0).Mul(e.Scalar(0))
 	if b == Accumulate {
 		f.In, f.Scalars = append(f.In, out), append(f.Scalars, beta)
 		value = value.Add(e.Input(1).Mul(e.Scalar(1)))
 	}
 	f.Program = e.Program(value)
-	return dst, func() { g.Add(&ir.Map{Formula: f, Out: []ir.Tensor{out}}) }
+	return &ir.Map{Formula: f, Out: []ir.Tensor{out}}
 }

@@ -2,18 +2,97 @@ package front
 
 import (
 	"fmt"
-	"os"
 	"sync"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
-	"github.com/tenslet/tenslet/internal/cpu"
+	"github.com/tenslet/tenslet/internal/cuda"
+	"github.com/tenslet/tenslet/internal/cuda/driver"
+	"github.com/tenslet/tenslet/internal/devices"
+	"github.com/tenslet/tenslet/internal/dynlib"
+	"github.com/tenslet/tenslet/internal/logging"
 )
 
-var currentDevice = sync.OnceValues(func() (backend.Device, error) {
-	if kind := os.Getenv("TENSLET_DEVICE"); kind != "" && kind != "cpu" {
-		return nil, fmt.Errorf("%w: TENSLET_DEVICE is %q", ErrNoDevice, kind)
-	}
-	return cpu.New(0), nil
-})
+var chosen = sync.OnceValues(func() (devices.Choice, error) { return devices.Choose("") })
 
-func adoptStream(device backend.Device, _ uintptr) (backend.Stream, error) { return device.NewStream() }
+// defaultDevice serves every thread that has no CUDA context of its own.
+var defaultDevice = sync.OnceValues(func() (backend.Device, error) { return devices.Open("") })
+
+// CurrentDevice returns the device that TENSLET_DEVICE chooses. For CUDA it is
+// the calling thread's context, if there is one. Devices stay open.
+func CurrentDevice() (device backend.Device, err error) {
+	choice, err := chosen()
+	if err == nil && choice.Name == "cuda" {
+		device, err = contextDevice()
+	}
+	if err == nil && device == nil {
+		device, err = defaultDevice()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoDevice, err)
+	}
+	return device, nil
+}
+
+var contexts struct {
+	sync.Mutex
+	devices map[uint64]*cuda.Device
+	id      uint64 // where the driver writes
+}
+
+var cuCtxGetID = sync.OnceValues(func() (dynlib.Func, error) { return driver.Library().Func("cuCtxGetId") })
+
+// contextID tells the thread's context from all others, or is 0 if it has none.
+// An address would not: a context that is reset keeps its own, and loses its kernels.
+func contextID() (uint64, error) {
+	if get, err := cuCtxGetID(); err == nil && int32(get.Call(0, uintptr(unsafe.Pointer(&contexts.id)))) == 0 {
+		return contexts.id + 1, nil
+	}
+	context, err := driver.Current()
+	return uint64(context), err
+}
+
+// contextDevice returns the device of the thread's context, or nil if it has none.
+func contextDevice() (backend.Device, error) {
+	contexts.Lock()
+	defer contexts.Unlock()
+	id, err := contextID()
+	if id == 0 || err != nil {
+		return nil, err
+	}
+	if device := contexts.devices[id]; device != nil {
+		return device, nil
+	}
+	context, err := driver.Current()
+	if err != nil {
+		return nil, err
+	}
+	device, err := cuda.Adopt(context)
+	if err != nil {
+		return nil, err
+	}
+	logging.Infof("using the caller's context %#x on %s", context, device.Info().Name)
+	if contexts.devices == nil {
+		contexts.devices = map[uint64]*cuda.Device{}
+	}
+	contexts.devices[id] = device
+	return device, nil
+}
+
+// AdoptStream wraps a caller's stream, which closing the result leaves open.
+func AdoptStream(device backend.Device, stream uintptr) (backend.Stream, error) {
+	if gpu, ok := device.(*cuda.Device); ok {
+		return gpu.AdoptStream(driver.Stream(stream)), nil
+	}
+	return device.NewStream()
+}
+
+// Capturing reports whether a stream is recording a graph, so that nothing may wait on it or time it.
+func Capturing(stream backend.Stream) bool {
+	recorder, ok := stream.(interface{ Capturing() (bool, error) })
+	if !ok {
+		return false
+	}
+	capturing, err := recorder.Capturing()
+	return capturing || err != nil
+}

@@ -9,10 +9,15 @@ import (
 	"github.com/tenslet/tenslet/internal/cabi/report"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/tunedb"
 )
 
-// Sketch is plan.Sketch, with a refusal noted for the report.
+// Sketch is plan.Sketch with the advice of earlier searches, and with a refusal noted for the report.
 func Sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Outline, error) {
+	return sketch(device, g, tunedb.Advised(device, options))
+}
+
+func sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Outline, error) {
 	outline, err := plan.Sketch(device, g, options)
 	if report.Enabled() && errors.Is(err, plan.ErrUnsupported) {
 		ops := make([]string, len(g.Ops))
@@ -32,13 +37,18 @@ func Build(outline *plan.Outline) (*plan.Plan, error) {
 	return p, markExecution(err)
 }
 
-// Compile plans, with exact arithmetic, the graph that describe fills in.
-func Compile(device backend.Device, describe func(*ir.Graph) error) (*plan.Plan, error) {
+// Outline chooses, by estimates and with exact arithmetic, for the graph that describe fills in.
+func Outline(device backend.Device, describe func(*ir.Graph) error) (*plan.Outline, error) {
 	g := &ir.Graph{}
 	if err := describe(g); err != nil {
 		return nil, err
 	}
-	outline, err := Sketch(device, g, plan.Options{})
+	return sketch(device, g, plan.Options{})
+}
+
+// Compile is Outline and then Build.
+func Compile(device backend.Device, describe func(*ir.Graph) error) (*plan.Plan, error) {
+	outline, err := Outline(device, describe)
 	if err != nil {
 		return nil, err
 	}

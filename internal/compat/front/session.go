@@ -3,6 +3,7 @@ package front
 import (
 	"errors"
 	"sync"
+	"time"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -30,7 +31,7 @@ const maxQueues = 256
 // NewSession returns a session on the null stream of the device that
 // TENSLET_DEVICE and the calling thread's context choose.
 func NewSession() (*Session, error) {
-	device, err := currentDevice()
+	device, err := CurrentDevice()
 	if err != nil {
 		return nil, err
 	}
@@ -47,7 +48,7 @@ var sharedSessions plan.Cache[deviceKey[uintptr], *Session]
 // SessionOn returns the session that all callers share for a stream of the
 // current device. They must neither close it nor set its stream.
 func SessionOn(stream uintptr) (*Session, error) {
-	device, err := currentDevice()
+	device, err := CurrentDevice()
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +65,7 @@ func (s *Session) SetStream(stream uintptr) error {
 	}
 	queue := s.queues[stream]
 	if queue == nil {
-		adopted, err := adoptStream(s.Device, stream)
+		adopted, err := AdoptStream(s.Device, stream)
 		if err != nil {
 			return err
 		}
@@ -89,13 +90,21 @@ func (s *Session) Stream() uintptr {
 func (s *Session) Run(p *plan.Plan, args *plan.Args) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.stage(args)
+	return markExecution(s.runStaged(p))
+}
+
+func (s *Session) stage(args *plan.Args) {
 	s.args.Buffers, s.args.Scalars = append(s.args.Buffers[:0], args.Buffers...), append(s.args.Scalars[:0], args.Scalars...)
 	s.args.Workspace, s.args.WorkspaceBytes = foreign(args.Workspace), args.WorkspaceBytes
+}
+
+func (s *Session) runStaged(p *plan.Plan) error {
 	err := s.queue.Run(p, &s.args)
 	if err == nil && report.Enabled() && p.Principal != nil {
 		report.Served(p.Principal.Name())
 	}
-	return markExecution(err)
+	return err
 }
 
 // Do gives use the queue, for copies and timing. It must not call the session's methods.
@@ -126,4 +135,13 @@ func (s *Session) closeQueues() (err error) {
 func foreign(p unsafe.Pointer) unsafe.Pointer {
 	address := uintptr(p)
 	return cabi.Address(&address)
+}
+
+// Time is Run, but waits for the work and returns how long the device took.
+func (s *Session) Time(p *plan.Plan, args *plan.Args) (time.Duration, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stage(args)
+	took, err := s.queue.Stream.Time(func() error { return s.runStaged(p) })
+	return took, markExecution(err)
 }
