@@ -10,9 +10,9 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// PeakFLOPS measures how many operations a second the device's threads do on
+// MeasurePeak measures how many operations a second the device's threads do on
 // registers alone, in the type in which t is summed. It takes about 0.1 s.
-func (d *Device) PeakFLOPS(t ir.DType) float64 {
+func (d *Device) MeasurePeak(t ir.DType) float64 {
 	const trials, rounds, calls = 16, 20_000, 64
 	k := ukernel.For(t.Compute().Size())
 	data := make([]float64, 32*k.Lanes)
