@@ -34,3 +34,6 @@ func (d *Divisor) DivMod(x ptx.Value) (quotient, remainder ptx.Value) {
 
 // CeilDiv is a/b rounded up, for sizing grids.
 func CeilDiv(a, b int) int { return (a + b - 1) / b }
+
+// CeilPowerOfTwo is the least power of two that is at least n.
+func CeilPowerOfTwo(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }

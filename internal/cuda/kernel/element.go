@@ -19,6 +19,21 @@ func Compute(t ir.DType) ptx.Type {
 	return ptx.F32
 }
 
+// Bits gives an element type of t's size, and a register type, through which
+// Load and Store keep every bit.
+func Bits(t ir.DType) (ir.DType, ptx.Type) {
+	switch t.Size() {
+	case 1:
+		return ir.U8, ptx.U32
+	case 2:
+		return ir.U16, ptx.U32
+	case 4:
+		return ir.U32, ptx.U32
+	default:
+		return ir.I64, ptx.S64
+	}
+}
+
 // Load reads n adjacent elements, n a power of two, and converts them to
 // compute. They are aligned to their total size, up to 16 bytes. Where valid is
 // false it touches no memory and gives zeros.
@@ -109,7 +124,8 @@ func decode(t ir.DType, words []ptx.Value, i int) ptx.Value {
 }
 
 // Pack converts F32 or F64 values as ir.DType.Store does and packs them into
-// U32 words, lowest bits first. Zeros fill the last word.
+// U32 words, lowest bits first. Zeros fill the last word. It also takes
+// integers that are not negative, for an integer type that holds them.
 func Pack(t ir.DType, values ...ptx.Value) []ptx.Value {
 	var words []ptx.Value
 	for group := range slices.Chunk(values, max(4/t.Size(), 1)) {
@@ -150,6 +166,10 @@ func packWord(t ir.DType, values []ptx.Value) ptx.Value {
 // encode returns one element's bits in a U32, or in 64 bits for the types of that size.
 func encode(t ir.DType, x ptx.Value) ptx.Value {
 	switch {
+	case !x.Type().IsFloat() && t == ir.I64:
+		return x.To(ptx.S64)
+	case !x.Type().IsFloat():
+		return x.To(ptx.U32)
 	case t == ir.F64:
 		return x.To(ptx.F64)
 	case t == ir.F32:

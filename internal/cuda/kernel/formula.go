@@ -3,7 +3,9 @@ package kernel
 import (
 	"math"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -30,6 +32,54 @@ func Evaluate(p expr.Program, compute ptx.Type, b *ptx.Builder, leaf func(expr.N
 		results[k] = values[node]
 	}
 	return results
+}
+
+// Number is a kernel parameter that holds a run-time scalar in a compute type.
+type Number uint64
+
+// NewNumber rounds x to compute.
+func NewNumber(x float64, compute ptx.Type) Number {
+	if compute == ptx.F64 {
+		return Number(math.Float64bits(x))
+	}
+	return Number(math.Float32bits(float32(x)))
+}
+
+// Read gives the parameter's value.
+func (n *Number) Read(b *ptx.Builder, compute ptx.Type) ptx.Value {
+	if compute == ptx.F64 {
+		return b.Param(n).As(compute)
+	}
+	return b.Param(n).To(ptx.U32).As(compute)
+}
+
+// Scalars are a formula's scalars among a kernel's parameters.
+type Scalars [ir.MaxFormulaScalars]Number
+
+// Bind sets them for a run.
+func (s *Scalars) Bind(f *backend.Frame, scalars []ir.Scalar, compute ptx.Type) {
+	for i, scalar := range scalars {
+		s[i] = NewNumber(f.Scalar(scalar), compute)
+	}
+}
+
+// Cost is about the number of instructions that Evaluate emits.
+func Cost(p expr.Program, compute ptx.Type) int {
+	cost := 0
+	for _, n := range p.Nodes {
+		switch n.Op {
+		case expr.Input, expr.Scalar, expr.Index, expr.Const:
+		case expr.Exp, expr.Sigmoid, expr.Div, expr.Sqrt:
+			cost += 10
+		case expr.Expm1, expr.Tanh, expr.Erf:
+			cost += 22
+		case expr.Log, expr.Log1p, expr.Mod, expr.Atan2, expr.Pow, expr.Sin, expr.Cos, expr.Tan:
+			cost += 50
+		default:
+			cost++
+		}
+	}
+	return cost * compute.Size() / 4
 }
 
 var unary = map[expr.Op]func(ptx.Value) ptx.Value{

@@ -8,7 +8,7 @@ import (
 // WarpSize is the number of lanes in a warp.
 const WarpSize = 32
 
-// Combiner merges two partial results, each a tuple of values. It is commutative.
+// Combiner merges two partial results, each a tuple of values. The order of its arguments changes at most the rounding.
 type Combiner func(a, b []ptx.Value) []ptx.Value
 
 // Each is the Combiner that applies Add, Mul, Min or Max to each member of the tuples.
@@ -56,35 +56,79 @@ func GroupReduce(stride, count int, combine Combiner, values ...ptx.Value) []ptx
 	if span <= WarpSize || count == 1 {
 		return values
 	}
-	// Each group has one partial result left in every `step` threads, and
-	// `copies` lanes hold the same one. They share out the reading.
+	// Each group has one partial result left in every `step` threads.
 	b, step := values[0].Builder(), max(stride, WarpSize)
-	partials, copies := span/step, step/stride
 	thread := b.Thread()
-	column, copyIndex := thread.Rem(stride), thread.Rem(step).Div(stride)
-	slots := make([]ptx.Value, len(values))
-	slot := func(i int, row ptx.Value) ptx.Address {
-		return ptx.Shared(slots[i].Add(row.Mul(stride).Add(column).Mul(values[i].Type().Size())))
-	}
+	x := newExchange(stride, b.Threads/step, values)
+	first := thread.Rem(step).Lt(stride)
 	for i, v := range values {
-		slots[i] = b.AllocShared(b.Threads/copies*v.Type().Size(), 8)
-		at := slot(i, thread.Div(step))
-		b.When(copyIndex.Eq(0), func() { at.Store(v) })
+		at := x.slot(i, thread.Div(step))
+		b.When(first, func() { at.Store(v) })
 	}
 	b.Sync() // the partial results are written
-	readers := min(copies, partials)
-	firstRow := thread.Div(span).Mul(partials).Add(copyIndex.Rem(readers))
-	var total []ptx.Value
-	for row := 0; row < partials; row += readers {
-		next := make([]ptx.Value, len(values))
+	total := x.combine(thread.Div(span).Mul(span/step), span/step, combine)
+	b.Sync() // and read, so that a loop may write them again
+	return total
+}
+
+// ClusterReduce combines over the cluster's blocks what GroupReduce gave, for
+// groups that fill the block with a count of at least the cluster's size. Every
+// thread has called ArriveInCluster before, and calls this once.
+func ClusterReduce(stride int, combine Combiner, values ...ptx.Value) []ptx.Value {
+	b := values[0].Builder()
+	x, receiver := newExchange(stride, b.Cluster, values), b.Thread().Div(stride)
+	b.Emit("barrier.cluster.wait") // every block has started, so its shared memory exists
+	b.If(receiver.Lt(b.Cluster), func() {
 		for i, v := range values {
-			next[i] = slot(i, firstRow).Plus(row * stride * v.Type().Size()).Load(v.Type())
+			x.slot(i, b.ClusterRank()).InBlock(receiver).Store(v)
+		}
+	})
+	b.SyncCluster() // the blocks' results have arrived
+	return x.combine(b.Int(0), b.Cluster, combine)
+}
+
+// ArriveInCluster comes at the start of a kernel that calls ClusterReduce.
+func ArriveInCluster(b *ptx.Builder) { b.Emit("barrier.cluster.arrive") }
+
+// exchange is shared memory for rows of tuples, with a column for each of stride threads.
+type exchange struct {
+	stride int
+	types  []ptx.Type
+	bases  []ptx.Value
+}
+
+func newExchange(stride, rows int, values []ptx.Value) exchange {
+	x := exchange{stride: stride}
+	for _, v := range values {
+		b, size := v.Builder(), v.Type().Size()
+		x.types, x.bases = append(x.types, v.Type()), append(x.bases, b.AllocShared(rows*stride*size, size))
+	}
+	return x
+}
+
+func (x exchange) slot(member int, row ptx.Value) ptx.Address {
+	column := row.Builder().Thread().Rem(x.stride)
+	return ptx.Shared(x.bases[member].Add(row.Mul(x.stride).Add(column).Mul(x.types[member].Size())))
+}
+
+// combine merges some rows of the thread's column. The lanes that have one column share out the reading.
+func (x exchange) combine(first ptx.Value, rows int, combine Combiner) []ptx.Value {
+	readers := min(max(WarpSize/x.stride, 1), rows)
+	first = first.Add(first.Builder().Thread().Div(x.stride).Rem(readers))
+	starts := make([]ptx.Address, len(x.types))
+	for i := range starts {
+		starts[i] = x.slot(i, first)
+	}
+	var total []ptx.Value
+	for row := 0; row < rows; row += readers {
+		next := make([]ptx.Value, len(x.types))
+		for i, t := range x.types {
+			next[i] = starts[i].Plus(row * x.stride * t.Size()).Load(t)
 		}
 		if row > 0 {
 			next = combine(total, next)
 		}
 		total = next
 	}
-	b.Sync() // and read, so that a loop may write them again
-	return butterfly(stride, stride*readers, combine, total)
+	return butterfly(x.stride, x.stride*readers, combine, total)
 }

@@ -1,0 +1,195 @@
+package fold
+
+import (
+	"fmt"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+const (
+	minThreads, maxThreads = 128, 512
+	splitThreads           = 256
+	maxCluster             = 8 // the most that every Hopper card schedules
+)
+
+// layout is a Problem with its axes sorted out.
+type layout struct {
+	*Problem
+	Traits
+	limits        *gpu.Limits
+	space         *kernel.Space
+	kept, reduced kernel.Walk
+	rows, terms   int
+	// byColumn says that adjacent elements in memory belong to different rows.
+	byColumn bool
+}
+
+func newLayout(p *Problem, limits *gpu.Limits) *layout {
+	l := &layout{Problem: p, Traits: p.Recipe.Traits(), limits: limits}
+	leader := l.Streams[0]
+	// An operand with no memory and one element for each row keeps the two kinds of axis apart.
+	marker := p.Shape.As(0)
+	for axis := range marker.Rank {
+		if p.Reduces(axis) {
+			marker.Dims[axis] = 1
+		}
+	}
+	operands := append(slices.Clip(p.Operands), ir.Tensor{Desc: marker.PackedIn(p.Operands[leader].Order())})
+	l.space = kernel.NewSpace(p.Shape, leader, operands...)
+	kept, reduced := l.space.Partition(len(p.Operands))
+	l.rows, l.terms = l.space.Count(kept...), l.space.Count(reduced...)
+	if l.byColumn = slices.Contains(kept, 0); l.byColumn {
+		l.kept, l.reduced = l.widest(min(l.Elements, 8), kept), l.space.Walk(1, reduced...)
+	} else {
+		l.kept, l.reduced = l.space.Walk(1, kept...), l.widest(l.Elements, reduced)
+	}
+	return l
+}
+
+// widest has vectors of 16 bytes of the leading stream at most, whatever the types of the other operands.
+func (l *layout) widest(limit int, axes []int) kernel.Walk {
+	leader := l.Streams[0]
+	return l.space.WidestWalk(leader, min(limit, ir.VectorBytes/l.Operands[leader].Type.Size()), axes...)
+}
+
+func (l *layout) width() int { return l.kept.Width * l.reduced.Width }
+
+// candidate is one way to run a problem. With more than one part it takes a kernel for each stage.
+type candidate struct {
+	team
+	parts   int
+	seconds float64
+}
+
+func (c candidate) String() string {
+	config := fmt.Sprintf("%dx%dx%d", c.Stride, c.Count, c.Unroll)
+	switch {
+	case c.parts > 1:
+		return fmt.Sprintf("split%d,%s", c.parts, config)
+	case c.Cluster > 1:
+		config = fmt.Sprintf("%s,cluster%d", config, c.Cluster)
+	}
+	if c.Resident {
+		return "resident," + config
+	}
+	return "loop," + config
+}
+
+// kind groups the candidates of which only the best is offered.
+func (c candidate) kind() int {
+	switch {
+	case c.parts > 1:
+		return 3
+	case c.Cluster > 1:
+		return 2
+	case c.Resident:
+		return 1
+	}
+	return 0
+}
+
+func (l *layout) chunks(t team) int { return kernel.CeilDiv(l.terms/l.reduced.Width, t.Count*t.Unroll) }
+
+func (l *layout) rowBlocks(t team) int { return kernel.CeilDiv(l.rows/l.kept.Width, t.Threads/t.Count) }
+
+// teams lists the shapes of team worth estimating.
+func (l *layout) teams() (teams []team) {
+	vectors := kernel.CeilPowerOfTwo(l.terms / l.reduced.Width)
+	most := min(l.Elements/l.width(), 16)
+	strides := []int{1}
+	if widest := min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), kernel.WarpSize); l.byColumn {
+		strides = slices.Compact([]int{widest, min(widest, 16), min(widest, 8), min(widest, 4), min(widest, 2)})
+	}
+	for _, stride := range strides {
+		for count := 1; count <= min(vectors, maxThreads/stride); count *= 2 {
+			for _, unroll := range slices.Compact([]int{min(max(most/2, 1), vectors/count), min(most, vectors/count)}) {
+				teams = append(teams, team{Threads: max(stride*count, minThreads), Stride: stride, Count: count, Unroll: unroll, Cluster: 1})
+			}
+		}
+	}
+	return teams
+}
+
+func (l *layout) candidates() (list []candidate) {
+	for _, t := range l.teams() {
+		chunks, fillsBlock := l.chunks(t), t.Stride*t.Count >= splitThreads
+		for ; t.Cluster <= maxCluster; t.Cluster *= 2 {
+			t.Resident = chunks <= t.Cluster
+			list = append(list, candidate{team: t, parts: 1})
+			if t.Resident || !fillsBlock || t.Count < maxCluster || l.limits.Arch != ptx.Hopper {
+				break
+			}
+		}
+		t.Cluster, t.Resident = 1, false
+		for _, waves := range []int{2, 4, 8} {
+			if parts := min(chunks, waves*l.limits.Processors/l.rowBlocks(t)); t.Stride*t.Count == splitThreads && parts > 1 {
+				list = append(list, candidate{team: t, parts: parts})
+			}
+		}
+	}
+	for i := range list {
+		list[i].seconds = l.estimate(list[i])
+	}
+	return list
+}
+
+// Choices returns the best of each way to run p. At least one needs no workspace.
+func Choices(t gpu.Target, p *Problem) []backend.Choice {
+	l := newLayout(p, t.Limits())
+	var best [4]candidate
+	for _, c := range l.candidates() {
+		if old := &best[c.kind()]; old.parts == 0 || c.seconds < old.seconds {
+			*old = c
+		}
+	}
+	var choices []backend.Choice
+	for _, c := range best {
+		if c.parts > 0 {
+			choices = append(choices, l.choice(t, c))
+		}
+	}
+	return choices
+}
+
+func (l *layout) choice(t gpu.Target, c candidate) backend.Choice {
+	partialBytes := backend.AlignUp(l.State * c.parts * l.rows * slotBytes)
+	program := func(s stage, team team, kept kernel.Walk, parts int) gpu.Step {
+		return &gpu.Program[params]{
+			Kernel: generator{l.Recipe.Name(), l.Recipe, s, team, kept, l.reduced},
+			Grid:   gpu.Grid{kernel.CeilDiv(l.rows/kept.Width, team.Threads/team.Count) * team.Cluster, parts},
+			Params: params{
+				Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(c.parts),
+				Length: kernel.NewNumber(float64(l.terms), l.Compute), Table: l.space.Table,
+			},
+			Bind: func(p *params, f *backend.Frame) error {
+				l.space.Bind(&p.Table, f)
+				p.Scalars.Bind(f, l.Scalars, l.Compute)
+				for i, s := range l.Settings {
+					p.Settings[i] = kernel.NewNumber(f.Scalar(s), l.Compute)
+				}
+				if c.parts > 1 {
+					p.Partials, p.Constants = gpu.PointerOf(f.Workspace), gpu.PointerOf(unsafe.Add(f.Workspace, partialBytes))
+				}
+				return nil
+			},
+		}
+	}
+	choice := backend.Choice{Config: c.String(), Seconds: c.seconds}
+	if c.parts == 1 {
+		choice.Build = gpu.Steps(t, program(whole, c.team, l.kept, 1))
+		return choice
+	}
+	merger := team{Threads: splitThreads, Stride: 4, Count: splitThreads / 4, Unroll: 4, Cluster: 1}
+	steps := []gpu.Step{program(partial, c.team, l.kept, c.parts), program(merging, merger, l.kept.Scalar(), 1)}
+	if l.Constants > 0 {
+		steps = append(steps, program(rewrite, c.team, l.kept, c.parts))
+	}
+	choice.Workspace, choice.Build = partialBytes+l.Constants*l.rows*slotBytes, gpu.Steps(t, steps...)
+	return choice
+}

@@ -1,0 +1,80 @@
+package fold
+
+import (
+	"math"
+
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+)
+
+// The model's constants.
+const (
+	loadSeconds         = 0.8e-6 // from a load to its data, with memory busy
+	barrierSeconds      = 0.3e-6
+	clusterSeconds      = 1.2e-6
+	threadsPerProcessor = 1024 // that the registers usually allow
+	processorShare      = 2.0  // one processor's rate, over its share of the bandwidth
+	cacheSpeedup        = 2.5
+	termInstructions    = 10
+	mergeInstructions   = 4 // for each member of a state
+)
+
+// estimate is the most of three times: the traffic's, the instructions', and
+// the waits of the blocks that run one after another.
+func (l *layout) estimate(c candidate) float64 {
+	limits, parts := l.limits, c.Cluster*c.parts
+	blocks := l.rowBlocks(c.team) * parts
+	atOnce := min(blocks, limits.Processors*threadsPerProcessor/c.Threads)
+	rounds := float64(kernel.CeilDiv(max(l.chunks(c.team), 1), parts))
+
+	passes, bytes := 1.0, float64(l.Traffic)
+	if l.Constants > 0 && !c.Resident {
+		passes = 2
+		read := 0.0
+		for _, operand := range l.Streams {
+			read += float64(l.Shape.Count() * l.Operands[operand].Type.Size())
+		}
+		between := read // the bytes read between two reads of one element
+		if c.parts == 1 {
+			between *= float64(atOnce) / float64(blocks)
+		}
+		hits := min(1, 0.35*float64(limits.L2Bytes)/between)
+		bytes += read * (1 - hits + hits/cacheSpeedup)
+	}
+	busy := min(1, processorShare*float64(blocks)/float64(limits.Processors))
+	traffic := bytes / (limits.Bandwidth * 0.92 * busy * l.coalescing(c.team))
+
+	merges := math.Log2(float64(c.Count * c.Cluster))
+	perThread := passes*rounds*float64(c.Unroll*(l.width()*termInstructions+12)) + (merges+4)*float64(l.kept.Width*l.State*mergeInstructions) + 60
+	perProcessor := float64(kernel.CeilDiv(blocks, limits.Processors) * c.Threads)
+	issue := perThread * perProcessor * float64(limits.Processors) / (limits.FMARate / 2)
+
+	wait := passes * rounds * loadSeconds
+	if c.Stride*c.Count > kernel.WarpSize {
+		wait += barrierSeconds
+	}
+	if c.Cluster > 1 {
+		wait += clusterSeconds
+	}
+	wait *= float64(blocks) / float64(atOnce)
+
+	// The three overlap, though never perfectly.
+	seconds := gpu.LaunchSeconds + math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait)
+	if c.parts > 1 {
+		seconds += passes * gpu.LaunchSeconds
+	}
+	return seconds
+}
+
+// coalescing is the share of the bandwidth that a warp's runs of adjacent bytes allow.
+func (l *layout) coalescing(t team) float64 {
+	lanes := t.Count
+	if l.byColumn {
+		lanes = t.Stride
+	}
+	if l.space.Rank == 0 || lanes*l.width() >= l.space.Count(0) {
+		return 1
+	}
+	run := float64(lanes * l.width() * l.Operands[l.Streams[0]].Type.Size())
+	return min(1, math.Sqrt(run/128), run/32)
+}

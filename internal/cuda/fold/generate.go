@@ -1,0 +1,300 @@
+package fold
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// stage is the part of the work that a kernel does.
+type stage uint8
+
+const (
+	whole   stage = iota // all of it, with no workspace
+	partial              // a state for each part of each row, into the workspace
+	merging              // from those to each row's results and constants
+	rewrite              // from the constants to the elements' results
+)
+
+// team is how threads share a row. Count threads, Stride apart, take Unroll
+// vectors each from every chunk. The Stride threads between have adjacent rows.
+type team struct {
+	Threads, Stride, Count, Unroll int
+	// Cluster is the number of blocks that share a row in the whole stage.
+	Cluster int
+	// Resident says that a row has one chunk for each block, which stays in registers.
+	Resident bool
+}
+
+type params struct {
+	Rows, Terms, Chunks, Parts int64
+	// Partials is [state][part][row], and Constants [constant][row], in slots of slotBytes.
+	Partials, Constants gpu.Pointer
+	Zero                uint32
+	Length              kernel.Number
+	Settings            [2]kernel.Number
+	Scalars             kernel.Scalars
+	Table               kernel.Table
+}
+
+const slotBytes = 8
+
+type generator struct {
+	Kind          string // the recipe's type does not print
+	Recipe        Recipe
+	Stage         stage
+	Team          team
+	Kept, Reduced kernel.Walk
+}
+
+func (g generator) Name() string {
+	return g.Kind + [...]string{whole: "", partial: "_partial", merging: "_merge", rewrite: "_rewrite"}[g.Stage]
+}
+
+// thread is a generator at work.
+type thread struct {
+	generator
+	Traits
+	b    *ptx.Builder
+	p    *params
+	rows Rows
+	// row is the index of the thread's first row, and member its place in the
+	// team. The block is one of so many parts of the row.
+	row, member, part, parts ptx.Value
+}
+
+func (g generator) Generate(b *ptx.Builder, p *params) {
+	t := g.start(b, p)
+	b.WaitForPriorGrids()
+	switch g.Stage {
+	case whole:
+		t.whole()
+	case partial:
+		states, _ := t.accumulate()
+		for i, values := range t.reduce(states) {
+			t.save(t.partialAt(i, t.part), values)
+		}
+	case merging:
+		for i, values := range g.Recipe.Finish(t.rows, t.reduce(t.mergePartials())) {
+			t.save(t.slotAt(&p.Constants, t.index(i)), values)
+		}
+	case rewrite:
+		t.rewriteChunks(t.rewriter(t.loadConstants()))
+	}
+}
+
+func (g generator) start(b *ptx.Builder, p *params) *thread {
+	b.Threads = g.Team.Threads
+	g.Kept.Trim(b)
+	t := &thread{generator: g, Traits: g.Recipe.Traits(), b: b, p: p}
+	index, block := g.Kept.IndexType(), b.Block(0)
+	switch {
+	case g.Team.Cluster > 1:
+		b.Cluster = g.Team.Cluster
+		kernel.ArriveInCluster(b)
+		block, t.part, t.parts = block.Div(b.Cluster), b.ClusterRank().To(index), t.index(b.Cluster)
+	case g.Stage == partial || g.Stage == rewrite:
+		t.part, t.parts = b.Block(1).To(index), g.Kept.Index(b, &p.Parts)
+	default:
+		t.part, t.parts = t.index(0), t.index(1)
+	}
+	stride, count := g.Team.Stride, g.Team.Count
+	inBlock := b.Thread().Div(stride * count).Mul(stride).Add(b.Thread().Rem(stride))
+	t.row = block.To(index).Mul(b.Threads / count).Add(inBlock.To(index)).Mul(g.Kept.Width)
+	t.member = b.Thread().Div(stride).Rem(count).To(index)
+	valid := t.row.Lt(g.Kept.Index(b, &p.Rows))
+	leader := valid.And(t.member.Eq(0))
+	if g.Team.Cluster > 1 {
+		leader = leader.And(t.part.Eq(0))
+	}
+	t.rows = Rows{Cursor: g.Kept.At(&p.Table, t.row), B: b, Valid: valid, Leader: leader, params: p, reduced: g.Reduced, compute: t.Compute}
+	return t
+}
+
+func (t *thread) index(n int) ptx.Value { return t.b.Const(t.Kept.IndexType(), n) }
+
+func (t *thread) whole() {
+	states, held := t.accumulate()
+	constants := t.Recipe.Finish(t.rows, t.reduce(states))
+	switch {
+	case t.Constants == 0:
+	case t.Team.Resident:
+		for _, v := range held {
+			for i, packet := range v.Packets {
+				v.Packets[i] = packet.Afresh(t.b.Param(&t.p.Zero))
+			}
+		}
+		// Located afresh too, since addresses take more registers than instructions.
+		again := t.locate(t.part.Add(t.b.Param(&t.p.Zero).To(t.part.Type())))
+		for u := range again {
+			again[u].Packets = held[u].Packets
+		}
+		t.rewriter(constants)(again)
+	default:
+		t.rewriteChunks(t.rewriter(constants))
+	}
+}
+
+func (t *thread) rewriter(constants [][]ptx.Value) func([]Vector) {
+	r, ok := t.Recipe.(Rewriter)
+	if !ok {
+		t.b.Failf("%s has constants and no Rewrite", t.Kind)
+		return func([]Vector) {}
+	}
+	return r.Rewrite(t.rows, constants)
+}
+
+// locate gives the thread's vectors of a chunk.
+func (t *thread) locate(chunk ptx.Value) []Vector {
+	vectors := make([]Vector, t.Team.Unroll)
+	first := chunk.Mul(t.Team.Count * t.Team.Unroll).Add(t.member).Mul(t.Reduced.Width)
+	end := t.rows.Valid.Select(t.Reduced.Index(t.b, &t.p.Terms), 0)
+	for u := range vectors {
+		at := first.Add(u * t.Team.Count * t.Reduced.Width)
+		term := t.Reduced.At(&t.p.Table, at)
+		if t.Reduced.Width > 1 {
+			vectors[u].Cursor = term.Plus(t.rows.Cursor)
+		} else {
+			vectors[u].Cursor = t.rows.Plus(term)
+		}
+		vectors[u].Valid = at.Lt(end)
+	}
+	return vectors
+}
+
+func (t *thread) load(chunk ptx.Value) []Vector {
+	vectors := t.locate(chunk)
+	for u := range vectors {
+		v := &vectors[u]
+		for _, operand := range t.Streams {
+			v.Packets = append(v.Packets, v.Load(operand, v.Valid))
+		}
+	}
+	return vectors
+}
+
+func (t *thread) eachChunk(body func(chunk ptx.Value)) {
+	t.b.For(t.part, t.Kept.Index(t.b, &t.p.Chunks), t.parts, body)
+}
+
+// emptyStates makes variables for the state of each of the thread's rows.
+func (t *thread) emptyStates() [][]ptx.Value {
+	states := make([][]ptx.Value, t.Kept.Width)
+	for lane := range states {
+		for _, v := range t.Recipe.Empty(t.b) {
+			states[lane] = append(states[lane], t.b.Var(v.Type(), v))
+		}
+	}
+	return states
+}
+
+func assign(variables, values []ptx.Value) {
+	for i, v := range values {
+		values[i] = v.Copy()
+	}
+	for i, v := range variables {
+		v.Set(values[i])
+	}
+}
+
+// accumulate adds up the thread's own terms, and returns its last vectors too.
+func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
+	states = t.emptyStates()
+	quantitiesOf := t.Recipe.Terms(t.rows)
+	add := func(chunk ptx.Value) {
+		vectors = t.load(chunk)
+		terms := make([][]Term, len(states))
+		for _, v := range vectors {
+			quantities := quantitiesOf(v)
+			for j := range v.Width {
+				term := Term{Valid: v.Valid}
+				for _, q := range quantities {
+					term.Values = append(term.Values, q[j])
+				}
+				terms[j%len(states)] = append(terms[j%len(states)], term)
+			}
+		}
+		for lane, state := range states {
+			assign(state, t.Recipe.Add(state, terms[lane]))
+		}
+	}
+	if t.Team.Resident {
+		add(t.part)
+	} else {
+		t.eachChunk(add)
+	}
+	return states, vectors
+}
+
+// reduce merges the team's states, and gives each member of the state over the thread's rows.
+func (t *thread) reduce(states [][]ptx.Value) [][]ptx.Value {
+	size := len(states[0])
+	merge := func(a, b []ptx.Value) (merged []ptx.Value) {
+		for at := 0; at < len(a); at += size {
+			merged = append(merged, t.Recipe.Merge(a[at:at+size], b[at:at+size])...)
+		}
+		return merged
+	}
+	totals := kernel.GroupReduce(t.Team.Stride, t.Team.Count, merge, slices.Concat(states...)...)
+	if t.Team.Cluster > 1 {
+		totals = kernel.ClusterReduce(t.Team.Stride, merge, totals...)
+	}
+	return Vectorise(len(states), func(lane int) []ptx.Value { return totals[lane*size:][:size] })
+}
+
+// rewriteChunks goes backwards, since the last chunks read are the likeliest to be in the cache still.
+func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
+	t.eachChunk(func(chunk ptx.Value) {
+		rewriteVectors(t.load(t.Kept.Index(t.b, &t.p.Chunks).Sub(1).Sub(chunk)))
+	})
+}
+
+func (t *thread) slotAt(array *gpu.Pointer, line ptx.Value) ptx.Address {
+	return ptx.Global(kernel.Advance(t.b.Param(array), line.Mul(t.Kept.Index(t.b, &t.p.Rows)).Add(t.row), ir.F64))
+}
+
+func (t *thread) partialAt(member int, part ptx.Value) ptx.Address {
+	return t.slotAt(&t.p.Partials, t.Kept.Index(t.b, &t.p.Parts).Mul(member).Add(part))
+}
+
+func (t *thread) save(at ptx.Address, values []ptx.Value) {
+	t.b.When(t.rows.Leader, func() {
+		for lane, v := range values {
+			at.Plus(lane * slotBytes).Store(v)
+		}
+	})
+}
+
+func (t *thread) loadConstants() [][]ptx.Value {
+	constants := make([][]ptx.Value, t.Constants)
+	for i := range constants {
+		at := t.slotAt(&t.p.Constants, t.index(i))
+		for lane := range t.Kept.Width {
+			constants[i] = append(constants[i], at.Plus(lane*slotBytes).LoadOr(t.Compute, 1, t.rows.Valid, 0)...)
+		}
+	}
+	return constants
+}
+
+// mergePartials merges the thread's share of one row's partial states.
+func (t *thread) mergePartials() [][]ptx.Value {
+	states, parts := t.emptyStates(), t.Kept.Index(t.b, &t.p.Parts)
+	t.b.For(t.member, t.rows.Valid.Select(parts, 0), t.Team.Count*t.Team.Unroll, func(first ptx.Value) {
+		loaded := make([][]ptx.Value, t.Team.Unroll)
+		for u := range loaded {
+			part := first.Add(u * t.Team.Count)
+			for i, empty := range t.Recipe.Empty(t.b) {
+				loaded[u] = append(loaded[u], t.partialAt(i, part).LoadOr(empty.Type(), 1, part.Lt(parts), empty)...)
+			}
+		}
+		merged := states[0]
+		for _, state := range loaded {
+			merged = t.Recipe.Merge(merged, state)
+		}
+		assign(states[0], merged)
+	})
+	return states
+}

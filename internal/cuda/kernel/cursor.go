@@ -1,0 +1,207 @@
+package kernel
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// Cursor is one vector of a Walk: where it lies in each operand.
+type Cursor struct {
+	Walk
+	table *Table
+	// offsets has, for each operand, the first element's offset, or every element's for a Gather.
+	offsets [][]ptx.Value
+}
+
+// At locates the vector that starts at a flat index, a multiple of Width.
+func (w Walk) At(t *Table, index ptx.Value) Cursor {
+	c := Cursor{w, t, make([][]ptx.Value, len(w.Access))}
+	var coordinates [][]ptx.Value // of the first so many elements
+	for operand, access := range w.Access {
+		switch access {
+		case Still:
+			c.offsets[operand] = []ptx.Value{index.Builder().Const(w.IndexType(), 0)}
+			continue
+		case Flat:
+			c.offsets[operand] = []ptx.Value{index.Copy()}
+			continue
+		}
+		for len(coordinates) == 0 || w.Ragged && len(coordinates) < w.Width {
+			coordinates = append(coordinates, w.Coordinates(t, index.Add(len(coordinates))))
+		}
+		c.offsets[operand] = w.offsetsAt(t, operand, coordinates)
+	}
+	return c
+}
+
+// AtCoordinates locates a vector by its coordinate along each of the walk's axes. The walk is not Ragged.
+func (w Walk) AtCoordinates(t *Table, coordinates ...ptx.Value) Cursor {
+	c := Cursor{w, t, make([][]ptx.Value, len(w.Access))}
+	coordinates = slices.Clone(coordinates)
+	for i := range coordinates {
+		coordinates[i] = coordinates[i].To(w.IndexType())
+	}
+	for operand, access := range w.Access {
+		c.offsets[operand] = []ptx.Value{coordinates[0].Builder().Const(w.IndexType(), 0)}
+		if access != Still {
+			c.offsets[operand] = w.offsetsAt(t, operand, [][]ptx.Value{coordinates})
+		}
+	}
+	return c
+}
+
+// Coordinates splits a flat index along the walk's axes.
+func (w Walk) Coordinates(t *Table, index ptx.Value) []ptx.Value {
+	coordinates := make([]ptx.Value, len(w.Axes))
+	for i, axis := range w.Axes {
+		switch a := &t.Axes[axis]; {
+		case i == len(w.Axes)-1:
+			coordinates[i] = index
+		case w.Wide:
+			size := index.Builder().Param(&a.Size)
+			quotient := index.Div(size)
+			index, coordinates[i] = quotient, index.Sub(quotient.Mul(size))
+		default:
+			index, coordinates[i] = a.divisor.DivMod(index)
+		}
+	}
+	return coordinates
+}
+
+func (w Walk) offsetsAt(t *Table, operand int, coordinates [][]ptx.Value) []ptx.Value {
+	b, access := coordinates[0][0].Builder(), w.Access[operand]
+	stride := func(i int) ptx.Value { return w.Index(b, &t.Axes[w.Axes[i]].Strides[operand]) }
+	offsetOf := func(at []ptx.Value) ptx.Value {
+		offset := b.Const(w.IndexType(), 0)
+		for i, x := range at {
+			switch {
+			case i == 0 && access == Splat:
+			case i == 0 && (access == Flat || access == Vector && w.Width > 1):
+				offset = x.Copy()
+			default:
+				offset = offset.Add(x.Mul(stride(i)))
+			}
+		}
+		return offset
+	}
+	offsets := []ptx.Value{offsetOf(coordinates[0])}
+	for j := 1; access == Gather && j < w.Width; j++ {
+		if w.Ragged {
+			offsets = append(offsets, offsetOf(coordinates[j]))
+		} else {
+			offsets = append(offsets, offsets[j-1].Add(stride(0)))
+		}
+	}
+	return offsets
+}
+
+// Plus moves c by a cursor of width 1 along other axes of the same Space.
+func (c Cursor) Plus(other Cursor) Cursor {
+	moved := make([][]ptx.Value, len(c.offsets))
+	for operand, offsets := range c.offsets {
+		for _, offset := range offsets {
+			moved[operand] = append(moved[operand], offset.Add(other.offsets[operand][0]))
+		}
+	}
+	c.offsets = moved
+	return c
+}
+
+// Offsets gives the offset of each of the vector's elements: a Counter's values.
+func (c Cursor) Offsets(operand int) []ptx.Value {
+	offsets := slices.Clone(c.offsets[operand])
+	for j := len(offsets); j < c.Width; j++ {
+		if c.Access[operand].Contiguous() {
+			offsets = append(offsets, offsets[0].Add(j))
+		} else {
+			offsets = append(offsets, offsets[0])
+		}
+	}
+	return offsets
+}
+
+// Advance is the global address that lies an S32 or S64 number of t's after base.
+func Advance(base, elements ptx.Value, t ir.DType) ptx.Value {
+	if known, ok := elements.Known(); ok {
+		return base.Add(known * t.Size())
+	}
+	if elements.Type() == ptx.S32 {
+		return base.Add(elements.MulWide(t.Size()))
+	}
+	return base.Add(elements.Mul(t.Size()).As(ptx.U64))
+}
+
+// Address is where the vector starts in an operand.
+func (c Cursor) Address(operand int) ptx.Address { return c.address(operand, c.offsets[operand][0]) }
+
+func (c Cursor) address(operand int, offset ptx.Value) ptx.Address {
+	return ptx.Global(Advance(offset.Builder().Param(&c.table.Pointers[operand]), offset, c.Types[operand]))
+}
+
+// Packet is a vector of an operand as it was loaded. It takes few registers,
+// and nothing waits for the load before Values is called.
+type Packet struct {
+	typ ir.DType
+	// Each of the runs is so many elements, and together they repeat to fill the width.
+	runs          [][]ptx.Value
+	length, width int
+}
+
+// Load reads an operand's vector, or gives zeros where valid is false.
+func (c Cursor) Load(operand int, valid ptx.Value) Packet {
+	p := Packet{typ: c.Types[operand], length: 1, width: c.Width}
+	if c.Access[operand].Contiguous() {
+		p.length = c.Width
+	}
+	for _, offset := range c.offsets[operand] {
+		p.runs = append(p.runs, LoadWords(c.address(operand, offset), p.length*p.typ.Size(), valid))
+	}
+	return p
+}
+
+// Values converts the packet's elements.
+func (p Packet) Values(compute ptx.Type) []ptx.Value {
+	var values []ptx.Value
+	for _, run := range p.runs {
+		values = append(values, UnpackFirst(p.typ, p.length, compute, run...)...)
+	}
+	return slices.Repeat(values, p.width/len(values))
+}
+
+// Store writes an operand's vector where valid holds. An operand that does not
+// move within the vector takes the first value.
+func (c Cursor) Store(operand int, valid ptx.Value, values ...ptx.Value) {
+	t, length := c.Types[operand], 1
+	if c.Access[operand].Contiguous() {
+		length = c.Width
+	}
+	for i, offset := range c.offsets[operand] {
+		at, words := c.address(operand, offset), Pack(t, values[i:i+length]...)
+		valid.Builder().When(valid, func() { StoreWords(at, length*t.Size(), words...) })
+	}
+}
+
+// StoreAt writes the packet's elements side by side, unchanged.
+func (p Packet) StoreAt(addr ptx.Address) {
+	bytes := p.length * p.typ.Size()
+	for i := range p.width / p.length {
+		StoreWords(addr.Plus(i*bytes), bytes, p.runs[i%len(p.runs)]...)
+	}
+}
+
+// Afresh returns the packet in a form that the assembler cannot tell from new
+// data, given a zero that it does not know. Otherwise it would keep converted
+// values alive between two uses, in twice the registers.
+func (p Packet) Afresh(zero ptx.Value) Packet {
+	if p.typ.Size() >= 4 || p.length == 1 {
+		return p
+	}
+	words := make([]ptx.Value, len(p.runs[0]))
+	for i, word := range p.runs[0] {
+		words[i] = word.Xor(zero)
+	}
+	p.runs = [][]ptx.Value{words}
+	return p
+}

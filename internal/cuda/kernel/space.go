@@ -1,0 +1,262 @@
+package kernel
+
+import (
+	"cmp"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// MaxOperands is the most operands of a Space: a map's tensors and a Counter for each axis.
+const MaxOperands = ir.MaxFormulaInputs + ir.MaxMapOutputs + ir.MaxRank
+
+// narrowLimit bounds the counts and spans that 32-bit indices serve, leaving
+// room for the threads past the end.
+const narrowLimit = 1<<31 - 1<<26
+
+// Axis is one axis of a Space, with each operand's stride along it, in elements.
+type Axis struct {
+	Size    int64
+	divisor Divisor
+	Strides [MaxOperands]int64
+}
+
+// Table is a Space as kernel parameters. It is the last field of its struct, so
+// that the axes a kernel does not have are not sent.
+type Table struct {
+	Pointers [MaxOperands]gpu.Pointer
+	Axes     [ir.MaxRank]Axis
+}
+
+// Space is the indices that some operands of one shape share. An operand with
+// no type is absent, or a Counter.
+type Space struct {
+	Operands []ir.Tensor
+	Table    Table
+	// Rank is the number of axes in Table.
+	Rank int
+	// Wide says that indices and offsets need 64 bits.
+	Wide bool
+}
+
+// Counter is an operand with no memory, whose offset is the value wanted: the
+// row-major position along some of shape's axes.
+func Counter(shape ir.Desc, counts func(axis int) bool) ir.Tensor {
+	counter := ir.Desc{Rank: shape.Rank, Dims: shape.Dims}
+	step := 1
+	for axis := shape.Rank - 1; axis >= 0; axis-- {
+		if counts(axis) {
+			counter.Strides[axis] = step
+			step *= shape.Dims[axis]
+		}
+	}
+	return ir.Tensor{Desc: counter}
+}
+
+// NewSpaceAsGiven keeps shape's axes as they are. An operand's dimensions of 1 are broadcast.
+func NewSpaceAsGiven(shape ir.Desc, operands ...ir.Tensor) *Space {
+	s := &Space{Operands: operands, Rank: shape.Rank, Wide: shape.Count() > narrowLimit}
+	for axis, size := range shape.Shape() {
+		a := &s.Table.Axes[axis]
+		a.Size, a.divisor = int64(size), NewDivisor(size)
+		for i, o := range operands {
+			if o.Dims[axis] > 1 {
+				a.Strides[i] = int64(o.Strides[axis])
+			}
+		}
+	}
+	for _, o := range operands {
+		s.Wide = s.Wide || o.Span() > narrowLimit
+	}
+	return s
+}
+
+// NewSpace has as few axes as the operands' layouts allow, in the order of the
+// leading operand's memory, innermost first.
+func NewSpace(shape ir.Desc, leader int, operands ...ir.Tensor) *Space {
+	s := NewSpaceAsGiven(shape, operands...)
+	axes := slices.DeleteFunc(slices.Clone(s.Table.Axes[:s.Rank]), func(a Axis) bool { return a.Size == 1 })
+	slices.Reverse(axes)
+	// Less one and unsigned, the strides of 0 come last.
+	slices.SortStableFunc(axes, func(a, b Axis) int { return cmp.Compare(uint64(a.Strides[leader]-1), uint64(b.Strides[leader]-1)) })
+	s.Rank = 0
+	for _, a := range axes {
+		if s.Rank > 0 && s.Table.Axes[s.Rank-1].runsInto(&a) {
+			last := &s.Table.Axes[s.Rank-1]
+			last.Size *= a.Size
+			last.divisor = NewDivisor(int(last.Size))
+		} else {
+			s.Table.Axes[s.Rank] = a
+			s.Rank++
+		}
+	}
+	return s
+}
+
+func (a *Axis) runsInto(outer *Axis) bool {
+	for i, stride := range a.Strides {
+		if outer.Strides[i] != stride*a.Size || (stride == 0) != (outer.Strides[i] == 0) {
+			return false
+		}
+	}
+	return true
+}
+
+// Select lists the axes that keep accepts; nil accepts all.
+func (s *Space) Select(keep func(axis int) bool) []int {
+	var axes []int
+	for axis := range s.Rank {
+		if keep == nil || keep(axis) {
+			axes = append(axes, axis)
+		}
+	}
+	return axes
+}
+
+// Partition lists the axes along which an operand moves, and the others.
+func (s *Space) Partition(operand int) (moving, still []int) {
+	return s.Select(func(axis int) bool { return s.Stride(operand, axis) != 0 }),
+		s.Select(func(axis int) bool { return s.Stride(operand, axis) == 0 })
+}
+
+// Stride is an operand's stride along an axis.
+func (s *Space) Stride(operand, axis int) int { return int(s.Table.Axes[axis].Strides[operand]) }
+
+// Count is the number of indices along the axes together.
+func (s *Space) Count(axes ...int) int {
+	count := 1
+	for _, axis := range axes {
+		count *= int(s.Table.Axes[axis].Size)
+	}
+	return count
+}
+
+// Bind sets the table's pointers for a run.
+func (s *Space) Bind(t *Table, f *backend.Frame) {
+	for i := range s.Operands {
+		t.Pointers[i] = gpu.PointerOf(f.Pointer(&s.Operands[i]))
+	}
+}
+
+// Access is how an operand's elements lie along a Walk.
+type Access uint8
+
+// The accesses.
+const (
+	Still  Access = iota // one element serves the whole walk
+	Splat                // one element serves a vector
+	Vector               // a vector's elements are adjacent and aligned
+	Flat                 // and their offset is the walk's own index
+	Gather               // each element has an offset of its own
+)
+
+// Contiguous reports whether one instruction moves a vector.
+func (a Access) Contiguous() bool { return a == Vector || a == Flat }
+
+// Walk is the part of a kernel's configuration that says how it runs over some
+// axes of a Space, as one flat index, in vectors of Width indices.
+type Walk struct {
+	Axes  []int
+	Width int
+	// Ragged says that a vector may run from one row of the first axis into the next.
+	Ragged bool
+	Access []Access
+	// Types, Wide and Rank are the Space's.
+	Types []ir.DType
+	Wide  bool
+	Rank  int
+}
+
+// Walk classifies the operands along some axes, the fastest first. width is a power of two.
+func (s *Space) Walk(width int, axes ...int) Walk {
+	w := Walk{Axes: axes, Width: width, Wide: s.Wide, Rank: s.Rank, Ragged: len(axes) > 1 && s.Count(axes[0])%width != 0}
+	for i, o := range s.Operands {
+		w.Types, w.Access = append(w.Types, o.Type), append(w.Access, s.access(&w, i))
+	}
+	return w
+}
+
+func (s *Space) access(w *Walk, operand int) Access {
+	still, flat, rowsAligned := true, true, true
+	for i, axis := range w.Axes {
+		stride := s.Stride(operand, axis)
+		still, flat = still && stride == 0, flat && stride == s.Count(w.Axes[:i]...)
+		rowsAligned = rowsAligned && (i == 0 || stride%w.Width == 0)
+	}
+	o := &s.Operands[operand]
+	aligned := w.Width == 1 || !o.Unaligned && o.Offset%w.Width == 0
+	for axis := range s.Rank {
+		aligned = aligned && (slices.Contains(w.Axes, axis) || s.Stride(operand, axis)%w.Width == 0)
+	}
+	switch {
+	case still:
+		return Still
+	case flat && aligned:
+		return Flat
+	case w.Width == 1:
+		return Vector
+	case w.Ragged:
+		return Gather
+	case s.Stride(operand, w.Axes[0]) == 0:
+		return Splat
+	case s.Stride(operand, w.Axes[0]) == 1 && aligned && rowsAligned:
+		return Vector
+	}
+	return Gather
+}
+
+// FullWidth is the number of elements in the longest useful vector along an
+// axis: 16 bytes of the smallest type that runs along it, and at most 32 of the largest.
+func (s *Space) FullWidth(axis int) int {
+	smallest, largest := 8, 1
+	for i, o := range s.Operands {
+		if o.Present() && s.Stride(i, axis) != 0 {
+			smallest, largest = min(smallest, o.Type.Size()), max(largest, o.Type.Size())
+		}
+	}
+	return min(ir.VectorBytes/smallest, 2*ir.VectorBytes/largest)
+}
+
+// WidestWalk has the longest vectors, up to limit, that divide the axes' count
+// and are contiguous in the leading operand.
+func (s *Space) WidestWalk(leader, limit int, axes ...int) Walk {
+	if len(axes) > 0 {
+		for width := min(limit, s.FullWidth(axes[0])); width > 1; width /= 2 {
+			if w := s.Walk(width, axes...); s.Count(axes...)%width == 0 && w.Access[leader].Contiguous() {
+				return w
+			}
+		}
+	}
+	return s.Walk(1, axes...)
+}
+
+// IndexType is the type of the walk's indices and offsets.
+func (w Walk) IndexType() ptx.Type {
+	if w.Wide {
+		return ptx.S64
+	}
+	return ptx.S32
+}
+
+// Index reads a parameter as an index.
+func (w Walk) Index(b *ptx.Builder, field *int64) ptx.Value { return b.Param(field).To(w.IndexType()) }
+
+// Trim leaves the Table's unused axes out of the kernel's parameters. A kernel calls it once.
+func (w Walk) Trim(b *ptx.Builder) {
+	b.ParamBytes -= (ir.MaxRank - w.Rank) * int(unsafe.Sizeof(Axis{}))
+}
+
+// Scalar is the walk with vectors of one element.
+func (w Walk) Scalar() Walk {
+	w.Width, w.Ragged, w.Access = 1, false, slices.Clone(w.Access)
+	for i, a := range w.Access {
+		if a == Splat || a == Gather {
+			w.Access[i] = Vector
+		}
+	}
+	return w
+}

@@ -1,0 +1,125 @@
+package pointwise
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+const threads = 256
+
+// mapProblem is a map over a space whose first operands are its outputs.
+type mapProblem struct {
+	*ir.Map
+	space   *kernel.Space
+	formula kernel.Formula
+}
+
+func newMapProblem(m *ir.Map) mapProblem {
+	shape := m.Out[0].Desc
+	formula, operands := kernel.NewFormula(&m.Formula, kernel.Compute(ir.ComputeType(m)), shape, slices.Clone(m.Out))
+	if m.Program.IsCopy() && len(m.In) == 1 && m.In[0].Type == m.Out[0].Type {
+		operands[0].Type, formula.Compute = kernel.Bits(m.In[0].Type)
+		operands[1].Type = operands[0].Type
+	}
+	return mapProblem{m, kernel.NewSpace(shape, 0, operands...), formula}
+}
+
+type mapParams struct {
+	// Counts are the sizes of the kernel's walks.
+	Counts [2]int64
+	// Tiles are the numbers of tiles along them, for a kernel that has tiles.
+	Tiles   [2]kernel.Divisor
+	Scalars kernel.Scalars
+	Table   kernel.Table
+}
+
+// choice launches k. Its time is that of the traffic or of the instructions, whichever is more.
+func (m mapProblem) choice(t gpu.Target, k gpu.Generator[mapParams], blocks int, params mapParams, efficiency float64) []backend.Choice {
+	params.Table = m.space.Table
+	program := &gpu.Program[mapParams]{Kernel: k, Grid: gpu.Grid{blocks}, Params: params, Bind: func(p *mapParams, f *backend.Frame) error {
+		m.space.Bind(&p.Table, f)
+		p.Scalars.Bind(f, m.Scalars, m.formula.Compute)
+		return nil
+	}}
+	arithmetic := 2 * float64(m.Out[0].Count()*kernel.Cost(m.Program, m.formula.Compute)) / t.Limits().FMARate
+	seconds := max(t.Limits().StreamingSeconds(ir.Traffic(m.Map), efficiency), arithmetic)
+	return []backend.Choice{{Seconds: seconds, Build: gpu.Steps(t, program)}}
+}
+
+// crossAxis is the axis other than the first along which an input is contiguous, or -1.
+func (m mapProblem) crossAxis(input int) int {
+	operand := m.formula.First + input
+	for axis := 1; axis < m.space.Rank && m.space.Stride(operand, 0) > 1; axis++ {
+		if m.space.Stride(operand, axis) == 1 {
+			return axis
+		}
+	}
+	return -1
+}
+
+func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
+	m := newMapProblem(op)
+	axes, budget := m.space.Select(nil), m.formula.Budget(16)
+	k := flatKernel{Formula: m.formula, Walk: m.space.WidestWalk(0, budget, axes...)}
+	efficiency := 0.9
+	if len(axes) > 0 {
+		// The tail lets a flat output have full vectors whatever its count.
+		if full := m.space.Walk(min(budget, m.space.FullWidth(0)), axes...); full.Access[0] == kernel.Flat {
+			k.Walk = full
+		}
+	}
+	for i := range m.In {
+		if axis := m.crossAxis(i); axis >= 0 && min(m.space.Count(0), m.space.Count(axis)) >= minTileSide {
+			efficiency = 0.2
+		}
+	}
+	k.Unroll = max(min(budget/k.Walk.Width, 32/(k.Walk.Width*op.Out[0].Type.Size()), 8), 1)
+	count := m.space.Count(axes...)
+	return m.choice(t, k, kernel.CeilDiv(count, threads*k.Unroll*k.Walk.Width), mapParams{Counts: [2]int64{int64(count)}}, efficiency)
+}
+
+// flatKernel runs over the indices in the order of the first output's memory.
+// A thread takes Unroll vectors, a block's width apart.
+type flatKernel struct {
+	Formula kernel.Formula
+	Walk    kernel.Walk
+	Unroll  int
+}
+
+func (flatKernel) Name() string { return "map" }
+
+func (k flatKernel) Generate(b *ptx.Builder, p *mapParams) {
+	b.Threads = threads
+	k.Walk.Trim(b)
+	width, index := k.Walk.Width, k.Walk.IndexType()
+	count := k.Walk.Index(b, &p.Counts[0])
+	inVectors := count.And(-width)
+	first := b.Block(0).To(index).Mul(threads * k.Unroll).Add(b.Thread().To(index)).Mul(width)
+	b.WaitForPriorGrids()
+	k.mapVectors(b, p, k.Walk, k.Unroll, first, inVectors)
+	if width > 1 && k.Walk.Access[0] == kernel.Flat {
+		b.If(b.Block(0).Eq(0).And(inVectors.Ne(count)), func() {
+			k.mapVectors(b, p, k.Walk.Scalar(), 1, inVectors.Add(b.Thread().To(index)), count)
+		})
+	}
+}
+
+// mapVectors starts all its loads before it waits for any.
+func (k flatKernel) mapVectors(b *ptx.Builder, p *mapParams, walk kernel.Walk, vectors int, first, end ptx.Value) {
+	cursors, valid, packets := make([]kernel.Cursor, vectors), make([]ptx.Value, vectors), make([][]kernel.Packet, vectors)
+	for u := range vectors {
+		at := first.Add(u * threads * walk.Width)
+		cursors[u], valid[u] = walk.At(&p.Table, at), at.Lt(end)
+		packets[u] = k.Formula.Load(cursors[u], valid[u])
+	}
+	for u, c := range cursors {
+		for out, values := range k.Formula.Run(b, c, &p.Scalars, k.Formula.Unpack(packets[u])) {
+			c.Store(out, valid[u], values...)
+		}
+	}
+}

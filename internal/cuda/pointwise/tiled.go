@@ -1,0 +1,164 @@
+package pointwise
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// minTileSide is the shortest axis worth a tile. Below it the caches gather well enough.
+const minTileSide = 12
+
+// maxStaged is the most inputs that pass through shared memory; others are gathered.
+const maxStaged = 2
+
+func proposeTiled(t gpu.Target, op *ir.Map) ([]backend.Choice, error) {
+	m := newMapProblem(op)
+	k, across, size := tiledKernel{Formula: m.formula}, -1, 1
+	for i, in := range m.In {
+		if axis := m.crossAxis(i); axis >= 0 && (across < 0 || axis == across) && len(k.Staged) < maxStaged {
+			k.Staged, across, size = append(k.Staged, i), axis, max(size, in.Type.Size())
+		}
+	}
+	if across < 0 {
+		return nil, errors.New("no input is transposed")
+	}
+	counts := [2]int{m.space.Count(0), m.space.Count(across)}
+	if min(counts[0], counts[1]) < minTileSide {
+		return nil, fmt.Errorf("a transposition of %d×%d is too narrow for tiles", counts[0], counts[1])
+	}
+	k.Sides = [2]int{64, 64}
+	if size == 8 || m.formula.Budget(16) < 16 {
+		k.Sides = [2]int{32, 32}
+	} else if narrow := slices.Index(counts[:], min(counts[0], counts[1])); counts[narrow] <= 32 {
+		k.Sides[narrow], k.Sides[1-narrow] = 32, 128
+	}
+	limit := k.Sides[0] * k.Sides[1] / threads
+	k.Along = m.space.WidestWalk(0, limit, 0)
+	k.Across = m.space.WidestWalk(m.formula.First+k.Staged[0], limit, across)
+	rest := m.space.Select(func(axis int) bool { return axis != 0 && axis != across })
+	k.Rest = m.space.Walk(1, rest...)
+
+	var params mapParams
+	blocks := m.space.Count(rest...)
+	for i, count := range counts {
+		tiles := kernel.CeilDiv(count, k.Sides[i])
+		params.Counts[i], params.Tiles[i] = int64(count), kernel.NewDivisor(tiles)
+		blocks *= tiles
+	}
+	return m.choice(t, k, blocks, params, 0.8), nil
+}
+
+// tiledKernel is a map whose Staged inputs are contiguous along another axis
+// than its output. A block reads a tile of them Across, into shared memory, and
+// then computes it Along the output's own axis.
+type tiledKernel struct {
+	Formula             kernel.Formula
+	Staged              []int
+	Along, Across, Rest kernel.Walk
+	// Sides are the tile's sizes along and across.
+	Sides [2]int
+}
+
+func (tiledKernel) Name() string { return "map_tiled" }
+
+// tileVector is one of a thread's vectors.
+type tileVector struct {
+	kernel.Cursor
+	within [2]ptx.Value // its place in the tile
+	valid  ptx.Value
+}
+
+func (k tiledKernel) Generate(b *ptx.Builder, p *mapParams) {
+	b.Threads = threads
+	k.Along.Trim(b)
+	index := k.Along.IndexType()
+	var corner [2]ptx.Value
+	block := b.Block(0)
+	for i := range corner {
+		block, corner[i] = p.Tiles[i].DivMod(block)
+		corner[i] = corner[i].To(index).Mul(k.Sides[i])
+	}
+	rest := k.Rest.At(&p.Table, block.To(index))
+	// vectors deals the tile out to the threads, in vectors along one side.
+	vectors := func(side int) (list []tileVector) {
+		walks := [2]kernel.Walk{k.Along, k.Across}
+		walks[1-side] = walks[1-side].Scalar()
+		width := walks[side].Width
+		lanes := k.Sides[side] / width
+		for first := 0; first < k.Sides[1-side]; first += threads / lanes {
+			v := tileVector{valid: b.True()}
+			v.within[side], v.within[1-side] = b.Thread().Rem(lanes).Mul(width), b.Thread().Div(lanes).Add(first)
+			var cursors [2]kernel.Cursor
+			for i, walk := range walks {
+				at := corner[i].Add(v.within[i].To(index))
+				cursors[i], v.valid = walk.At(&p.Table, at), v.valid.And(at.Lt(walk.Index(b, &p.Counts[i])))
+			}
+			v.Cursor = cursors[side].Plus(cursors[1-side].Plus(rest))
+			list = append(list, v)
+		}
+		return list
+	}
+	b.WaitForPriorGrids()
+	tiles := make([]sharedTile, len(k.Staged))
+	for i, input := range k.Staged {
+		tiles[i] = k.stage(b, k.Formula.First+input, vectors(1))
+	}
+	b.Sync() // the tiles are whole
+	for _, v := range vectors(0) {
+		inputs := make([][]ptx.Value, k.Formula.Inputs)
+		for input := range inputs {
+			if i := slices.Index(k.Staged, input); i >= 0 {
+				inputs[input] = tiles[i].column(v.within, k.Formula.Compute)
+			} else {
+				inputs[input] = v.Load(k.Formula.First+input, v.valid).Values(k.Formula.Compute)
+			}
+		}
+		for out, values := range k.Formula.Run(b, v.Cursor, &p.Scalars, inputs) {
+			v.Store(out, v.valid, values...)
+		}
+	}
+}
+
+// sharedTile holds an input's tile in rows that run across. Each group of rows
+// that one thread reads is skewed against the last, to spread a warp over the banks.
+type sharedTile struct {
+	base               ptx.Value
+	typ                ir.DType
+	pitch, group, skew int
+}
+
+func (t sharedTile) at(within [2]ptx.Value) ptx.Address {
+	row := within[0].Mul(t.pitch).Add(within[0].Div(t.group).Mul(t.skew))
+	return ptx.Shared(t.base.Add(row).Add(within[1].Mul(t.typ.Size())))
+}
+
+// column reads a vector along the output's axis.
+func (t sharedTile) column(within [2]ptx.Value, compute ptx.Type) []ptx.Value {
+	first := t.at(within)
+	values := make([]ptx.Value, t.group)
+	for j := range values {
+		values[j] = kernel.Load(first.Plus(j*t.pitch), t.typ, 1, compute, t.base.Builder().True())[0]
+	}
+	return values
+}
+
+func (k tiledKernel) stage(b *ptx.Builder, operand int, vectors []tileVector) sharedTile {
+	t := k.Across.Types[operand]
+	tile := sharedTile{typ: t, pitch: k.Sides[1] * t.Size(), group: k.Along.Width, skew: max(4, min(k.Across.Width*t.Size(), ir.VectorBytes))}
+	tile.base = b.AllocShared(k.Sides[0]*tile.pitch+k.Sides[0]/tile.group*tile.skew, ir.VectorBytes)
+	packets := make([]kernel.Packet, len(vectors))
+	for i, v := range vectors {
+		packets[i] = v.Load(operand, v.valid)
+	}
+	for i, v := range vectors {
+		packets[i].StoreAt(tile.at(v.within))
+	}
+	return tile
+}
