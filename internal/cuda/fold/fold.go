@@ -164,3 +164,6 @@ func Sum(terms []Term, f func(Term) ptx.Value) ptx.Value {
 	}
 	return Tree(values, func(a, b ptx.Value) ptx.Value { return a.Add(b) })
 }
+
+// MaxOperands is the most that a Problem has.
+const MaxOperands = kernel.MaxOperands - 1

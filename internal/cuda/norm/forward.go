@@ -1,0 +1,145 @@
+package norm
+
+import (
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/fold"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// The operands that both directions have.
+const (
+	xOperand = iota
+	addendOperand
+	scaleOperand
+	meanOperand
+	invStdOperand
+	sharedOperands
+)
+
+// The forward direction's own, before its epilogue's.
+const (
+	biasOperand = sharedOperands + iota
+	yOperand
+	runningMeanOperand
+	runningVarianceOperand
+	nextMeanOperand
+	nextVarianceOperand
+)
+
+func proposeNorm(t gpu.Target, n *ir.Norm) ([]backend.Choice, error) {
+	epilogue, operands := kernel.NewFormula(&n.Formula, kernel.Compute(ir.ComputeType(n)), n.X.Desc, []ir.Tensor{
+		xOperand: n.X, addendOperand: n.Addend, scaleOperand: n.Scale, meanOperand: n.Mean, invStdOperand: n.InvStd,
+		biasOperand: n.Bias, yOperand: n.Y, runningMeanOperand: n.RunningMean, runningVarianceOperand: n.RunningVariance,
+		nextMeanOperand: n.NextMean, nextVarianceOperand: n.NextVariance,
+	})
+	if len(operands) > fold.MaxOperands {
+		return nil, fmt.Errorf("with its epilogue it has %d operands; the limit is %d", len(operands), fold.MaxOperands)
+	}
+	elements := epilogue.Budget(heldElements(append([]ir.Tensor{n.X, n.Addend}, n.In...)...))
+	return fold.Choices(t, &fold.Problem{
+		Recipe: forward{epilogue, elements, n.RMS, n.Addend.Present()},
+		Shape:  n.X.Desc, Reduces: n.Axes.Has, Operands: operands, Traffic: ir.Traffic(n),
+		Scalars: n.Scalars, Settings: []ir.Scalar{n.Epsilon, n.Momentum},
+	}), nil
+}
+
+// forward is the recipe of an ir.Norm. Its state is moments, or with RMS the
+// sum of squares, and its constants are the mean and the inverse deviation.
+type forward struct {
+	Epilogue    kernel.Formula
+	Elements    int
+	RMS, Addend bool
+}
+
+func (forward) Name() string { return "norm" }
+
+func (f forward) Traits() fold.Traits {
+	traits := fold.Traits{Compute: f.Epilogue.Compute, Streams: []int{xOperand}, State: squaresMoment + 1, Constants: 2, Elements: f.Elements}
+	if f.Addend {
+		traits.Streams = append(traits.Streams, addendOperand)
+	}
+	if f.RMS {
+		traits.State = 1
+	}
+	return traits
+}
+
+func (f forward) Empty(b *ptx.Builder) []ptx.Value {
+	return zeros(b, f.Epilogue.Compute, f.Traits().State)
+}
+
+func (f forward) Terms(fold.Rows) func(fold.Vector) [][]ptx.Value {
+	return func(v fold.Vector) [][]ptx.Value { return [][]ptx.Value{input(v.Packets, f.Epilogue.Compute)} }
+}
+
+func (f forward) Add(state []ptx.Value, terms []fold.Term) []ptx.Value {
+	if f.RMS {
+		return []ptx.Value{state[0].Add(dot(terms, quantity(0), quantity(0)))}
+	}
+	return addMoments(state, terms)
+}
+
+func (f forward) Merge(a, b []ptx.Value) []ptx.Value {
+	if f.RMS {
+		return kernel.Each(expr.Add)(a, b)
+	}
+	return mergeMoments(a, b)
+}
+
+func (f forward) Finish(r fold.Rows, totals [][]ptx.Value) [][]ptx.Value {
+	mean, squares := zeros(r.B, f.Epilogue.Compute, r.Width), totals[0]
+	if !f.RMS {
+		mean, squares = totals[meanMoment], totals[squaresMoment]
+	}
+	invStd := each(r.Width, func(lane int) ptx.Value { return inverseDeviation(r, squares[lane]) })
+	r.B.If(r.Leader, func() {
+		r.Write(meanOperand, mean)
+		r.Write(invStdOperand, invStd)
+		if !r.Has(nextMeanOperand) {
+			return
+		}
+		momentum := r.Setting(1)
+		blend := func(old, now ptx.Value) ptx.Value { return momentum.Unary("neg").Add(1).MulAdd(old, momentum.Mul(now)) }
+		oldMean, oldVariance := r.Read(runningMeanOperand, 0), r.Read(runningVarianceOperand, 0)
+		r.Write(nextMeanOperand, each(r.Width, func(lane int) ptx.Value { return blend(oldMean[lane], mean[lane]) }))
+		r.Write(nextVarianceOperand, each(r.Width, func(lane int) ptx.Value {
+			return blend(oldVariance[lane], squares[lane].Div(r.Length().Sub(1).Max(1)))
+		}))
+	})
+	return [][]ptx.Value{mean, invStd}
+}
+
+// scaled returns the function that gives Scale at a vector, times a factor for each row.
+func scaled(r fold.Rows, factor []ptx.Value) func(fold.Vector) []ptx.Value {
+	if r.Constant(scaleOperand) {
+		scale := r.Read(scaleOperand, 1)
+		product := r.Spread(each(r.Width, func(lane int) ptx.Value { return factor[lane].Mul(scale[lane]) }))
+		return func(fold.Vector) []ptx.Value { return product }
+	}
+	scaleAt, factor := r.Reader(scaleOperand, 1), r.Spread(factor)
+	return func(v fold.Vector) []ptx.Value {
+		scale := scaleAt(v)
+		return each(v.Width, func(j int) ptx.Value { return factor[j].Mul(scale[j]) })
+	}
+}
+
+func (f forward) Rewrite(r fold.Rows, constants [][]ptx.Value) func([]fold.Vector) {
+	mean, factorAt, biasAt := r.Spread(constants[0]), scaled(r, constants[1]), r.Reader(biasOperand, 0)
+	return func(vectors []fold.Vector) {
+		extras := make([][]kernel.Packet, len(vectors))
+		for u, v := range vectors {
+			extras[u] = f.Epilogue.Load(v.Cursor, v.Valid)
+		}
+		for u, v := range vectors {
+			x, factor, bias := input(v.Packets, f.Epilogue.Compute), factorAt(v), biasAt(v)
+			y := each(v.Width, func(j int) ptx.Value { return x[j].Sub(mean[j]).MulAdd(factor[j], bias[j]) })
+			v.Store(yOperand, v.Valid, f.Epilogue.Run(r.B, v.Cursor, r.Scalars(), f.Epilogue.Unpack(extras[u], y))[0]...)
+		}
+	}
+}

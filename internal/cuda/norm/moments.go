@@ -1,0 +1,88 @@
+package norm
+
+import (
+	"github.com/tenslet/tenslet/internal/cuda/fold"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// The members of a state of moments. Every sum is about the mean so far, so
+// that nothing cancels however far the data lie from 0. The last two are only
+// for terms that carry a gradient g beside their value x.
+const (
+	countMoment     = iota
+	meanMoment      // of x
+	squaresMoment   // Σ (x − mean)²
+	gradientsMoment // Σ g
+	productsMoment  // Σ g·(x − mean)
+)
+
+// addMoments needs the terms that are not valid to be 0, and to come last.
+func addMoments(state []ptx.Value, terms []fold.Term) []ptx.Value {
+	compute := state[0].Type()
+	weight := func(t fold.Term) ptx.Value { return t.Valid.To(compute) }
+	from := func(centre ptx.Value) func(fold.Term) ptx.Value {
+		negated := centre.Unary("neg")
+		return func(t fold.Term) ptx.Value { return negated.MulAdd(weight(t), t.Values[0]) }
+	}
+	count := state[countMoment].Add(fold.Sum(terms, weight))
+	pivot := state[countMoment].Eq(0).Select(terms[0].Values[0], state[meanMoment])
+	shift := fold.Sum(terms, from(pivot)).Mul(kernel.Reciprocal(count.Max(1)))
+	mean := pivot.Add(shift)
+	deviation := from(mean)
+	next := []ptx.Value{count, mean, state[countMoment].Mul(shift).MulAdd(shift, state[squaresMoment]).Add(dot(terms, deviation, deviation))}
+	if len(state) > gradientsMoment {
+		gradient := quantity(1)
+		products := state[productsMoment].Sub(state[gradientsMoment].Mul(mean.Sub(pivot))).Add(dot(terms, gradient, deviation))
+		next = append(next, state[gradientsMoment].Add(fold.Sum(terms, gradient)), products)
+	}
+	return next
+}
+
+func mergeMoments(a, b []ptx.Value) []ptx.Value {
+	count, gap := a[countMoment].Add(b[countMoment]), b[meanMoment].Sub(a[meanMoment])
+	shift := gap.Mul(b[countMoment].Mul(kernel.Reciprocal(count.Max(1))))
+	mean := a[countMoment].Eq(0).Select(b[meanMoment], a[meanMoment].Add(shift))
+	next := []ptx.Value{count, mean, a[countMoment].Mul(shift).MulAdd(gap, a[squaresMoment].Add(b[squaresMoment]))}
+	if len(a) > gradientsMoment {
+		moved := func(s []ptx.Value) ptx.Value {
+			return s[gradientsMoment].MulAdd(s[meanMoment].Sub(mean), s[productsMoment])
+		}
+		next = append(next, a[gradientsMoment].Add(b[gradientsMoment]), moved(a).Add(moved(b)))
+	}
+	return next
+}
+
+// dot is Σ f·g over the terms, in chains short enough not to wait on.
+func dot(terms []fold.Term, f, g func(fold.Term) ptx.Value) ptx.Value {
+	const chain = 8
+	var sums []ptx.Value
+	for i, t := range terms {
+		if i%chain == 0 {
+			sums = append(sums, f(t).Mul(g(t)))
+		} else {
+			sums[i/chain] = f(t).MulAdd(g(t), sums[i/chain])
+		}
+	}
+	return fold.Tree(sums, add)
+}
+
+// quantity picks one of a term's values.
+func quantity(i int) func(fold.Term) ptx.Value {
+	return func(t fold.Term) ptx.Value { return t.Values[i] }
+}
+
+// inverseDeviation is 1/√(squares/m + epsilon), where epsilon is the first setting.
+func inverseDeviation(r fold.Rows, squares ptx.Value) ptx.Value {
+	return squares.Div(r.Length()).Add(r.Setting(0)).Unary("sqrt.rn").Unary("rcp.rn")
+}
+
+// input is X + Addend, from the streams that hold them.
+func input(packets []kernel.Packet, compute ptx.Type) []ptx.Value {
+	x := packets[0].Values(compute)
+	if len(packets) == 1 {
+		return x
+	}
+	addend := packets[1].Values(compute)
+	return each(len(x), func(j int) ptx.Value { return x[j].Add(addend[j]) })
+}
