@@ -41,6 +41,11 @@ func newLayout(p *Problem, limits *gpu.Limits) *layout {
 		}
 	}
 	operands := append(slices.Clip(p.Operands), ir.Tensor{Desc: marker.PackedIn(p.Operands[leader].Order())})
+	for i, o := range operands {
+		if o.Count() == 0 && !slices.Contains(l.Streams, i) {
+			operands[i] = ir.Tensor{} // rows with no terms may have no memory to read
+		}
+	}
 	l.space = kernel.NewSpace(p.Shape, leader, operands...)
 	kept, reduced := l.space.Partition(len(p.Operands))
 	l.rows, l.terms = l.space.Count(kept...), l.space.Count(reduced...)
