@@ -44,13 +44,14 @@ const (
 	TF32             Numerics = 1 << iota // f32 factors are cut to 10 fraction bits
 	Winograd                              // sums of transformed tiles; see docs/numerics.md
 	Nondeterministic                      // the order of summation may vary
+	ShortSums                             // tensor cores add products of 8-bit floats with 13 fraction bits
 
-	AnyNumerics = TF32 | Winograd | Nondeterministic
+	AnyNumerics = TF32 | Winograd | Nondeterministic | ShortSums
 )
 
 func (n Numerics) String() string {
 	var names []string
-	for i, name := range [...]string{"tf32", "winograd", "nondeterministic"} {
+	for i, name := range [...]string{"tf32", "winograd", "nondeterministic", "shortsums"} {
 		if n&(1<<i) != 0 {
 			names = append(names, name)
 		}

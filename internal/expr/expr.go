@@ -139,8 +139,8 @@ func (o Op) Apply(a, b, c float64) float64 {
 
 var unary = [opCount]func(float64) float64{
 	Neg: func(a float64) float64 { return -a }, Abs: math.Abs, Sqrt: math.Sqrt,
-	Exp: math.Exp, Expm1: math.Expm1, Log: math.Log, Log1p: math.Log1p, Tanh: math.Tanh,
-	Sigmoid: func(a float64) float64 { return 1 / (1 + math.Exp(-a)) },
+	Exp: exp, Expm1: expm1, Log: log, Log1p: math.Log1p, Tanh: math.Tanh,
+	Sigmoid: func(a float64) float64 { return 1 / (1 + exp(-a)) },
 	Erf:     math.Erf, Sin: math.Sin, Cos: math.Cos, Tan: math.Tan, Floor: math.Floor, Ceil: math.Ceil,
 }
 
@@ -151,11 +151,45 @@ var binary = [opCount]func(a, b float64) float64{
 	Div: func(a, b float64) float64 { return a / b },
 	Min: func(a, b float64) float64 { return nanOr(a, b, min(a, b)) },
 	Max: func(a, b float64) float64 { return nanOr(a, b, max(a, b)) },
-	Pow: math.Pow, Mod: math.Mod, Atan2: math.Atan2,
+	Pow: pow, Mod: math.Mod, Atan2: math.Atan2,
 	Less:      func(a, b float64) float64 { return truth(a < b) },
 	LessEqual: func(a, b float64) float64 { return truth(a <= b) },
 	Equal:     func(a, b float64) float64 { return truth(a == b) },
 	NotEqual:  func(a, b float64) float64 { return truth(a != b) },
+}
+
+// On amd64 package math overflows exp early, from 709.44, and misreads subnormals in log.
+const (
+	earlyOverflow  = 709
+	smallestNormal = 0x1p-1022
+)
+
+func exp(a float64) float64 {
+	if a > earlyOverflow {
+		return math.Exp(a-1) * math.E
+	}
+	return math.Exp(a)
+}
+
+func expm1(a float64) float64 {
+	if a > earlyOverflow {
+		return exp(a)
+	}
+	return math.Expm1(a)
+}
+
+func log(a float64) float64 {
+	if 0 < a && a < smallestNormal {
+		return math.Log(a*0x1p54) - 54*math.Ln2
+	}
+	return math.Log(a)
+}
+
+func pow(a, b float64) float64 {
+	if a != 0 && math.Abs(a) < smallestNormal && math.Abs(b) < 2 {
+		return math.Pow(a*0x1p54, b) * math.Pow(0x1p-54, b)
+	}
+	return math.Pow(a, b)
 }
 
 func nanOr(a, b, result float64) float64 {

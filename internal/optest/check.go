@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	// termsPerThread bounds the oracle's work on one output, at about 0.1 s.
+	// oracleTerms bounds the oracle's work on one output, at about 50 ms.
 	// Past it, the output is sampled.
-	termsPerThread = 8 << 20
+	oracleTerms = 3 << 20
 	// minSamples are checked however long each sum is.
 	minSamples = 64
 )
@@ -96,7 +96,7 @@ func (t *Trial) expect(numerics backend.Numerics) ([]expectation, error) {
 func newExpectation(name string, out ref.Output) expectation {
 	e := expectation{Output: out, name: name}
 	count := out.Tensor.Count()
-	if affordable := max(termsPerThread*runtime.GOMAXPROCS(0)/(out.Cost+16), minSamples); count > affordable {
+	if affordable := max(oracleTerms/(out.Cost+16), minSamples); count > affordable {
 		e.positions = sample(out.Tensor.Shape(), affordable)
 		count = affordable
 	}

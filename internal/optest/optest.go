@@ -95,26 +95,30 @@ func Verify(q *plan.Queue, c Case, seed uint64, keep func(plan.Pick) bool) ([]Ve
 		return nil, err
 	}
 	var verdicts []Verdict
-	var plans []*plan.Plan
+	var outlines []*plan.Outline
 	for _, outline := range best.Alternatives() {
 		if keep == nil || keep(outline.Pick) {
-			p, err := outline.Build()
-			plans, verdicts = append(plans, p), append(verdicts, Verdict{outline.Pick, err})
+			outlines, verdicts = append(outlines, outline), append(verdicts, Verdict{Pick: outline.Pick})
 		}
 	}
 	for _, data := range []Data{Integers, Reals} {
-		if len(plans) == 0 || data == Integers && c.Size == Huge {
+		if len(outlines) == 0 || data == Integers && c.Size == Huge {
 			continue
 		}
 		trial, err := NewTrial(q, op, c, data, seed)
 		if err != nil {
 			return nil, err
 		}
-		for i, p := range plans {
-			if verdicts[i].Err == nil {
-				if err := trial.Check(p); err != nil {
-					verdicts[i].Err = fmt.Errorf("on %v: %w", data, err)
-				}
+		for i, outline := range outlines {
+			if verdicts[i].Err != nil {
+				continue
+			}
+			p, err := outline.Build() // afresh, since a plan keeps what it prepared from constant data
+			if err == nil {
+				err = trial.Check(p)
+			}
+			if err != nil {
+				verdicts[i].Err = fmt.Errorf("on %v: %w", data, err)
 			}
 		}
 		if err := trial.Close(); err != nil {

@@ -82,10 +82,10 @@ func (f *fuser) absorbOne(i int, anchors bool) bool {
 			continue
 		}
 		producer := f.writers[b][0]
-		if _, isAnchor := f.ops[producer].(ir.Anchor); isAnchor != anchors || !f.canSink(producer, i) {
+		if _, isAnchor := f.ops[producer].(ir.Anchor); isAnchor != anchors || !f.canSink(producer, i, b) {
 			continue
 		}
-		if merged := merge(f.ops[producer], f.ops[i]); merged != nil {
+		if merged := merge(f.ops[producer], f.ops[i], b); merged != nil {
 			f.forget(producer)
 			f.forget(i)
 			f.ops[i] = merged
@@ -96,10 +96,13 @@ func (f *fuser) absorbOne(i int, anchors bool) bool {
 	return false
 }
 
-// canSink reports whether operation from would read the same values if it ran at to.
-func (f *fuser) canSink(from, to int) bool {
+// canSink reports whether everything would read the same values if operation from ran as part of to.
+func (f *fuser) canSink(from, to int, link ir.Buffer) bool {
+	between := func(i int) bool { return from < i && i < to }
+	upTo := func(i int) bool { return from < i && i <= to }
 	for _, o := range ir.Operands(f.ops[from]) {
-		if slices.ContainsFunc(f.writers[o.Buffer], func(i int) bool { return from < i && i < to }) {
+		sideOutput := o.Written && o.Buffer != link
+		if slices.ContainsFunc(f.writers[o.Buffer], between) || sideOutput && slices.ContainsFunc(f.readers[o.Buffer], upTo) {
 			return false
 		}
 	}
@@ -116,8 +119,8 @@ func formulaOf(op ir.Op) *ir.Formula {
 	return nil
 }
 
-// merge returns the one operation that does the work of both, or nil.
-func merge(producer, consumer ir.Op) ir.Op {
+// merge returns the one operation that does the work of both without the buffer between them, or nil.
+func merge(producer, consumer ir.Op, through ir.Buffer) ir.Op {
 	var merged ir.Op
 	var link ir.Tensor
 	switch p := producer.(type) {
@@ -141,7 +144,7 @@ func merge(producer, consumer ir.Op) ir.Op {
 	default:
 		return nil
 	}
-	readsOtherView := slices.ContainsFunc(formulaOf(consumer).In, func(in ir.Tensor) bool {
+	readsOtherView := link.Buffer != through || slices.ContainsFunc(formulaOf(consumer).In, func(in ir.Tensor) bool {
 		return in.Buffer == link.Buffer && !in.SameView(link)
 	})
 	losesPrecision := link.Type == ir.F64 && ir.ComputeType(merged) != ir.F64

@@ -12,10 +12,15 @@ type dot struct {
 	Sum
 	// long says that some factor has more than TF32's 10 fraction bits.
 	long bool
+	// peak is the largest magnitude of a term or of the running total.
+	peak float64
 }
 
 func (d *dot) add(a, b float64) {
 	d.Add(a * b)
+	if size := max(math.Abs(d.total), math.Abs(a*b)); size > d.peak {
+		d.peak = size
+	}
 	const beyondTF32 = 1<<(52-10) - 1
 	d.long = d.long || (math.Float64bits(a)|math.Float64bits(b))&beyondTF32 != 0
 }
@@ -27,6 +32,10 @@ func (d *dot) value(op ir.Anchor, env Env) Value {
 	v := d.Value(op.Accumulator())
 	if env.Numerics&backend.TF32 != 0 && d.long {
 		v.Slack += 0x1p-9 * d.magnitude // two factors, each truncated by up to 2^-10
+	}
+	if env.Numerics&backend.ShortSums != 0 && (d.fractional || d.magnitude >= 0x1p13) {
+		// Each instruction truncates its 32 products, and the total so far, to 13 fraction bits of the largest.
+		v.Slack += 0x1p-13 * (2*d.magnitude + float64(d.terms)*d.peak/2)
 	}
 	return v
 }
