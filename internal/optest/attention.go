@@ -1,3 +1,237 @@
 package optest
 
-func attentionFamily() Family { return Family{Name: "attention"} }
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+// bothWays makes the forward and backward cases of each line.
+func bothWays(size Size, lines ...string) (cases []Case) {
+	for _, line := range lines {
+		cases = append(cases, Problems(size, "{attention|attention-backward} "+line)...)
+	}
+	return cases
+}
+
+func attentionFamily() Family {
+	const (
+		descales = " descaleq=f32[1] descalek=f32[1] descalev=f32[1]"
+		split    = " max=f32[1,2,9] inversesum=f32[1,2,9]"
+	)
+	small := slices.Concat(bothWays(Small,
+		"q={f32|f64|f16|bf16}[2,2,9,5] k={f32|f64|f16|bf16}[2,1,13,5] v={f32|f64|f16|bf16}[2,1,13,3]",
+		"q={f32|bf16}[1,3,150,16] scale=0.6 causal=topleft",
+		"q={f32|bf16}[1,1,20,8] k={f32|bf16}[1,1,300,8] scale={?|-0.5}",
+		"q={f32|bf16}[1,1,140,8] k={f32|bf16}[1,1,70,8] causal=bottomright",
+		"q={f32|bf16}[1,1,270,8] k={f32|bf16}[1,1,330,8] causal=bottomright window=50",
+		"q={f32|bf16}[3,2,40,8] k={f32|bf16}[3,1,140,8] querylengths=i32[3] keylengths=i32[3] causal=bottomright",
+		"q=bf16[2,4,17,8]:(1632,8,96,1) k=bf16[2,2,17,8]:(1632,8,96,1) v=bf16[2,2,17,8]:(1632,8,96,1)",
+		"q=bf16[1,2,9,8] k=bf16[1,2,12,8]:(0,0,8,1) v=bf16[1,2,12,8]",
+		"q=f16[1,1,33,128] k=f16[1,1,70,128]",
+		"q={f32|f16}[1,1,5,136] k={f32|f16}[1,1,50,136] v={f32|f16}[1,1,50,256]",
+		"q=f32[2,2,7,6]:(1,2,4,28) k=f32[2,2,11,6]:t v=f32[2,2,11,6]:nhwc",
+		"q=f16[1,2,9,8]:unaligned",
+		"q={f32|bf16}[2,2,18,8] k={f32|bf16}[2,1,{72|71},8] dropout=0.3 seedlow=7 offset=3 deviceseed=i64[1] deviceoffset=i64[1]",
+		"q=f32[1,1,4,8] dropout=1",
+		"q={f32|bf16}[2,2,9,8] k={f32|bf16}[2,2,70,8] bias={f32|bf16}[{2,2,9,70|2,1,1,70|1,2,9,1}]",
+		"q=f32[1,1,1,1]",
+		"q=f32[1,2,3,4] k=f32[1,2,0,4]",
+		"q=f32[1,2,0,4] k=f32[1,2,3,4]",
+		"q=f32[1,2,3,0] v=f32[1,2,3,4]",
+	), Problems(Small,
+		"attention q={f32|bf16}[1,2,9,8] k={f32|bf16}[1,2,140,8] scale=3 logsumexp=f32[1,2,9]"+split,
+		"attention q=bf16[2,1,9,8] o=f32[2,1,9,8]{|:t} logsumexp=f32[2,1,9]:(1,1,2) keylengths=i32[2]",
+		"attention q={f32|e4m3|e4m3fnuz}[1,2,9,16] devicedropout=f32[1] scaleo=f32[1] amaxo=f32[1] amaxp=f32[1]"+descales+split,
+		"attention-backward q={f32|bf16}[2,2,9,8] k={f32|bf16}[2,1,140,8] causal=topleft bias={f32|bf16}[{2,2,9,140|1,2,1,140}] dbias={f32|bf16}[{2,2,9,140|1,2,1,140}]",
+		"attention-backward q=f32[1,2,9,16] amaxds=f32[1]"+descales+split,
+		"attention-backward q=e4m3[1,2,9,16] do=e5m2[1,2,9,16] dq=e5m2[1,2,9,16] descaleo=f32[1] descaledo=f32[1] "+
+			"scaledq=f32[1] scaledk=f32[1] scaledv=f32[1] amaxdq=f32[1] amaxdk=f32[1] amaxdv=f32[1] amaxds=f32[1]"+descales+split,
+	))
+	large := bothWays(Large,
+		"q={f32|bf16}[2,3,520,128] scale=0.5{| causal=topleft}",
+		"q=f16[3,70,300,64] k=f16[3,10,333,64] scale=1 causal=bottomright querylengths=i32[3] keylengths=i32[3]",
+		"q=bf16[2,4,96,64] k=bf16[2,2,160,64] causal=topleft dropout=0.1 bias=bf16[2,1,96,160]",
+		"q=bf16[1,2,300,{40|96|256}] scale=0.5",
+		"q=f64[1,2,130,70] causal=topleft window=33",
+		"q=f16[2,8,1,128] k=f16[2,2,5000,128] scale=1",
+		"q=f32[70001,1,2,2]",
+	)
+	return Family{
+		Name: "attention", Cases: slices.Concat(small, large, maskedRowCases(), paddedTileCases()),
+		Gradients: attentionGradients(), Random: randomAttention, Fill: fillAttention,
+	}
+}
+
+// maskedRowCases show P through an identity V.
+func maskedRowCases() (cases []Case) {
+	hide, lowest := math.Inf(-1), -0x1.fep127
+	identity := make([]float64, 4*8)
+	for i := range 4 {
+		identity[i*8+i] = 1
+	}
+	for _, t := range []string{"f32", "bf16"} {
+		rows := strings.ReplaceAll(" q=T[1,1,3,8] k=T[1,1,4,8] bias=T[1,1,3,4]", "T", t)
+		data := map[string][]float64{"q": {0}, "v": identity, "bias": {hide, hide, hide, hide, hide, 0, hide, 0, lowest, lowest, lowest, lowest}}
+		cases = append(cases, Case{
+			Name: t + " attention with masked rows", Problem: "attention" + rows, Data: data,
+			Want: map[string][]float64{"o": slices.Concat(make([]float64, 8), []float64{0, .5, 0, .5, 0, 0, 0, 0, .25, .25, .25, .25, 0, 0, 0, 0})}, Within: 1e-6,
+		}, Case{
+			Name: t + " attention gradient of a masked row", Problem: "attention-backward" + rows,
+			Data: map[string][]float64{"bias": {hide}}, Want: map[string][]float64{"dq": {0}, "dk": {0}, "dv": {0}},
+		}, Case{
+			Name: t + " attention to the last of 2049 keys", Problem: strings.ReplaceAll("attention q=T[1,1,1,8] k=T[1,1,2049,8] bias=T[1,1,1,2049]", "T", t),
+			Data: map[string][]float64{"bias": append(slices.Repeat([]float64{hide}, 2048), 0), "v": append(make([]float64, 2048*8), Sequence(1, 8)...)},
+			Want: map[string][]float64{"o": Sequence(1, 8)}, Within: 1e-5,
+		})
+	}
+	return cases
+}
+
+// paddedTileCases have scores of −120, beside which a tile's padding must not count as 0.
+func paddedTileCases() (cases []Case) {
+	for _, length := range []int{64, 192, 704} {
+		size, first := Small, func(x float64) []float64 { return append([]float64{x}, make([]float64, 63)...) }
+		if length > 200 {
+			size = Large
+		}
+		for _, mask := range []string{"", fmt.Sprintf(" bias=bf16[1,1,%d,%[1]d]", length)} {
+			inputs, data := fmt.Sprintf(" q=bf16[1,1,%d,64]%s", length, mask), map[string][]float64{"q": first(1), "k": first(-960), "bias": {0}}
+			cases = append(cases, Case{
+				Name: "very negative scores" + inputs, Problem: fmt.Sprintf("attention%s logsumexp=f32[1,1,%d]", inputs, length), Size: size,
+				Data: data, Want: map[string][]float64{"logsumexp": {-120 + math.Log(float64(length))}}, Within: 1e-4,
+			}, Case{Name: "gradient of very negative scores" + inputs, Problem: "attention-backward" + inputs, Size: size, Data: data})
+		}
+	}
+	return cases
+}
+
+func attentionGradients() (gradients []Gradient) {
+	for _, c := range []struct{ name, options string }{
+		{"attention with grouped heads and a bias", "bias=f64[1,4,5,7] dbias=f64[1,4,5,7]"},
+		{"attention in a window", "causal=bottomright window=3"},
+		{"ragged attention with dropout", "causal=topleft dropout=0.25 seedlow=5 querylengths=i32[2] keylengths=i32[2]"},
+	} {
+		op, err := ir.Parse("attention-backward q=f64[2,4,5,3] k=f64[2,2,7,3] v=f64[2,2,7,2] " + c.options)
+		b, ok := op.(*ir.AttentionBackward)
+		if err != nil || !ok {
+			continue // the family's test counts them
+		}
+		g := Gradient{
+			Name: c.name, Forward: []ir.Op{forwardOf(b)}, Backward: []ir.Op{b},
+			Inputs: []Pair{{b.Q, b.DQ}, {b.K, b.DK}, {b.V, b.DV}}, Outputs: []Pair{{b.O, b.DO}},
+		}
+		if b.Bias.Present() {
+			g.Inputs = append(g.Inputs, Pair{b.Bias, b.DBias})
+		}
+		if b.KeyLengths.Present() {
+			g.Fill = func(env ref.Env) {
+				env.View(&b.QueryLengths).SetAll([]float64{5, 3})
+				env.View(&b.KeyLengths).SetAll([]float64{2, 6})
+			}
+		}
+		gradients = append(gradients, g)
+	}
+	return gradients
+}
+
+func forwardOf(b *ir.AttentionBackward) *ir.Attention {
+	return &ir.Attention{AttentionInputs: b.AttentionInputs, O: b.O, LogSumExp: b.LogSumExp, Max: b.Max, InverseSum: b.InverseSum}
+}
+
+func randomAttention(r Rand) string {
+	t := OneOf(r, ir.F32, ir.BF16, ir.F16, ir.F64)
+	batch, keyHeads := 1+r.IntN(2), 1+r.IntN(2)
+	heads := keyHeads * OneOf(r, 1, 2, 3)
+	length := func() int { return 1 + r.IntN(OneOf(r, 8, 40, 140)) }
+	queries, keys := length(), length()
+	depth := OneOf(r, 8, 16, 3, 40, 72)
+	valueDepth := OneOf(r, depth, depth, 8, 5)
+	layout := func(dims ...int) string {
+		if r.IntN(4) == 3 {
+			return RandomLayout(r, t, dims...)
+		}
+		return ir.Packed(t, dims...).String()
+	}
+	backward := r.IntN(2) == 1
+	line := fmt.Sprintf("%s q=%s k=%s v=%s o=%s scale=? logsumexp=%s", map[bool]string{false: "attention", true: "attention-backward"}[backward],
+		layout(batch, heads, queries, depth), layout(batch, keyHeads, keys, depth), layout(batch, keyHeads, keys, valueDepth),
+		layout(batch, heads, queries, valueDepth), RandomLayout(r, t.Compute(), batch, heads, queries))
+	if causal := OneOf(r, "", " causal=topleft", " causal=bottomright"); causal != "" {
+		line += causal + OneOf(r, "", "", fmt.Sprint(" window=", length()))
+	}
+	if r.IntN(3) == 2 {
+		bias := layout(OneOf(r, batch, 1), OneOf(r, heads, 1), OneOf(r, queries, 1), OneOf(r, keys, keys, 1))
+		if line += " bias=" + bias; backward && r.IntN(2) == 1 {
+			line += " dbias=" + bias
+		}
+	}
+	for _, name := range []string{"querylengths", "keylengths"} {
+		line += OneOf(r, "", "", fmt.Sprintf(" %s=i32[%d]", name, batch))
+	}
+	return line + OneOf(r, "", "", "", " dropout=0.4 seedlow=9")
+}
+
+func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error {
+	switch op := op.(type) {
+	case *ir.Attention:
+		fillAttentionInputs(op, &op.AttentionInputs, env, fixed, rng)
+	case *ir.AttentionBackward:
+		fillAttentionInputs(op, &op.AttentionInputs, env, fixed, rng)
+		// The gradient is defined for any O and statistics, so a problem too large for the oracle gets plausible ones.
+		if ir.FLOPs(op) < 2e8 || len(fixed) > 0 {
+			return ref.Apply(forwardOf(op), env)
+		}
+		for t, x := range map[*ir.Tensor]float64{&op.LogSumExp: 2 + math.Log(float64(op.K.Dims[2])), &op.Max: 2, &op.InverseSum: 0.01} {
+			if t.Present() {
+				env.View(t).SetAll([]float64{x, x * 1.25, x * 0.875, x * 1.125, x * 0.75, x, x * 1.5})
+			}
+		}
+	}
+	return nil
+}
+
+func fillAttentionInputs(op ir.Op, a *ir.AttentionInputs, env ref.Env, fixed map[string][]float64, rng *rand.Rand) {
+	for _, o := range ir.Operands(op) {
+		switch view := env.View(o.Tensor); {
+		case fixed[o.Name] != nil:
+		case strings.Contains(o.Name, "scale"):
+			view.Set(0.5 + rng.Float64())
+		case o.Name == "devicedropout":
+			view.Set(0.25)
+		case o.Name == "querylengths":
+			fillLengths(view, rng, env.View(&a.Q))
+			if backward, ok := op.(*ir.AttentionBackward); ok {
+				spoilPadding(view, env.View(&backward.DO))
+			}
+		case o.Name == "keylengths":
+			fillLengths(view, rng, env.View(&a.K))
+			spoilPadding(view, env.View(&a.V))
+		}
+	}
+}
+
+func fillLengths(lengths ref.View, rng *rand.Rand, rows ref.View) {
+	for sample := range lengths.Dims[0] {
+		full := rows.Dims[2]
+		lengths.Set(float64(OneOf(rng, rng.IntN(full+1), rng.IntN(full+1), max(full-1, 0), full, full/3, 0)), sample)
+	}
+	spoilPadding(lengths, rows)
+}
+
+// spoilPadding puts NaNs in the rows past each length, which must have no effect.
+func spoilPadding(lengths, rows ref.View) {
+	if rows.SelfOverlaps() {
+		return
+	}
+	for index := range ref.Indices(rows.Shape()) {
+		if float64(index[2]) >= lengths.Get(index[0]) {
+			rows.Set(math.NaN(), index...)
+		}
+	}
+}
