@@ -83,12 +83,17 @@ func (c candidate) String() string {
 	if c.Resident {
 		return "resident," + config
 	}
+	if c.Staged > 0 {
+		return fmt.Sprintf("staged%d,%s", c.Staged, config)
+	}
 	return "loop," + config
 }
 
 // kind groups the candidates of which only the best is offered.
 func (c candidate) kind() int {
 	switch {
+	case c.Staged > 0:
+		return 4
 	case c.parts > 1:
 		return 3
 	case c.Cluster > 1:
@@ -121,12 +126,49 @@ func (l *layout) teams() (teams []team) {
 	return teams
 }
 
+// streamBytes is the size of one element of every stream.
+func (l *layout) streamBytes() (bytes int) {
+	for _, operand := range l.Streams {
+		bytes += l.Operands[operand].Type.Size()
+	}
+	return bytes
+}
+
+// sharedBytes is about the shared memory that a block needs.
+func (l *layout) sharedBytes(t team) int {
+	exchanged := (t.Threads/kernel.WarpSize + t.Cluster) * t.Stride * l.kept.Width * l.State * l.Compute.Size()
+	return t.Staged*t.Unroll*t.Threads*l.width()*l.streamBytes() + exchanged + 1024
+}
+
+// staged returns the team with its chunks in shared memory, if they can be copied there and fit.
+func (l *layout) staged(t team) (team, bool) {
+	ok := l.Constants > 0 && !t.Resident && l.limits.Arch >= ptx.Ampere
+	for _, operand := range l.Streams {
+		bytes, walk := l.width()*l.Operands[operand].Type.Size(), l.reduced
+		if l.byColumn {
+			walk = l.kept
+		}
+		ok = ok && bytes >= 4 && bytes <= ir.VectorBytes && walk.Access[operand].Contiguous()
+	}
+	t.Unroll = max(t.Unroll/2, 1) // shared memory answers quickly
+	// Three significant bits, so that similar lengths have one kernel.
+	chunks := kernel.CeilDiv(l.chunks(t), t.Cluster)
+	step := max(kernel.CeilPowerOfTwo(chunks)/8, 1)
+	t.Staged = kernel.CeilDiv(chunks, step) * step
+	return t, ok && l.sharedBytes(t) <= l.limits.SharedBytes
+}
+
 func (l *layout) candidates() (list []candidate) {
 	for _, t := range l.teams() {
 		chunks, fillsBlock := l.chunks(t), t.Stride*t.Count >= splitThreads
 		for ; t.Cluster <= maxCluster; t.Cluster *= 2 {
 			t.Resident = chunks <= t.Cluster
-			list = append(list, candidate{team: t, parts: 1})
+			if l.sharedBytes(t) <= l.limits.SharedBytes {
+				list = append(list, candidate{team: t, parts: 1})
+			}
+			if staged, ok := l.staged(t); ok {
+				list = append(list, candidate{team: staged, parts: 1})
+			}
 			if t.Resident || !fillsBlock || t.Count < maxCluster || l.limits.Arch != ptx.Hopper {
 				break
 			}
@@ -147,7 +189,7 @@ func (l *layout) candidates() (list []candidate) {
 // Choices returns the best of each way to run p. At least one needs no workspace.
 func Choices(t gpu.Target, p *Problem) []backend.Choice {
 	l := newLayout(p, t.Limits())
-	var best [4]candidate
+	var best [5]candidate
 	for _, c := range l.candidates() {
 		if old := &best[c.kind()]; old.parts == 0 || c.seconds < old.seconds {
 			*old = c

@@ -9,14 +9,14 @@ import (
 
 // The model's constants.
 const (
-	loadSeconds         = 0.8e-6 // from a load to its data, with memory busy
-	barrierSeconds      = 0.3e-6
-	clusterSeconds      = 1.2e-6
-	threadsPerProcessor = 1024 // that the registers usually allow
-	processorShare      = 2.0  // one processor's rate, over its share of the bandwidth
-	cacheSpeedup        = 2.5
-	termInstructions    = 10
-	mergeInstructions   = 4 // for each member of a state
+	loadSeconds       = 0.8e-6 // from a load to its data, with memory busy
+	stagedSeconds     = 0.3e-6 // both passes over a chunk in shared memory
+	barrierSeconds    = 0.3e-6
+	clusterSeconds    = 1.2e-6
+	processorShare    = 2.0 // one processor's rate, over its share of the bandwidth
+	cacheSpeedup      = 2.5
+	termInstructions  = 10
+	mergeInstructions = 4 // for each member of a state
 )
 
 // estimate is the most of three times: the traffic's, the instructions', and
@@ -24,16 +24,14 @@ const (
 func (l *layout) estimate(c candidate) float64 {
 	limits, parts := l.limits, c.Cluster*c.parts
 	blocks := l.rowBlocks(c.team) * parts
-	atOnce := min(blocks, limits.Processors*threadsPerProcessor/c.Threads)
+	together := min(l.threadsPerProcessor(c.team)/c.Threads, limits.SharedBytes/l.sharedBytes(c.team))
+	atOnce := min(blocks, limits.Processors*max(together, 1))
 	rounds := float64(kernel.CeilDiv(max(l.chunks(c.team), 1), parts))
 
 	passes, bytes := 1.0, float64(l.Traffic)
-	if l.Constants > 0 && !c.Resident {
+	if l.Constants > 0 && !c.Resident && c.Staged == 0 {
 		passes = 2
-		read := 0.0
-		for _, operand := range l.Streams {
-			read += float64(l.Shape.Count() * l.Operands[operand].Type.Size())
-		}
+		read := float64(l.Shape.Count() * l.streamBytes())
 		between := read // the bytes read between two reads of one element
 		if c.parts == 1 {
 			between *= float64(atOnce) / float64(blocks)
@@ -50,11 +48,18 @@ func (l *layout) estimate(c candidate) float64 {
 	issue := perThread * perProcessor * float64(limits.Processors) / (limits.FMARate / 2)
 
 	wait := passes * rounds * loadSeconds
+	if c.Staged > 0 {
+		wait = loadSeconds + rounds*stagedSeconds
+	}
 	if c.Stride*c.Count > kernel.WarpSize {
 		wait += barrierSeconds
 	}
 	if c.Cluster > 1 {
 		wait += clusterSeconds
+	}
+	if c.Resident || c.Staged > 0 {
+		// A block's loads, arithmetic and stores follow one another.
+		wait += (traffic + issue) * float64(limits.Processors) / float64(blocks) * 0.7
 	}
 	wait *= float64(blocks) / float64(atOnce)
 
@@ -77,4 +82,12 @@ func (l *layout) coalescing(t team) float64 {
 	}
 	run := float64(lanes * l.width() * l.Operands[l.Streams[0]].Type.Size())
 	return min(1, math.Sqrt(run/128), run/32)
+}
+
+// threadsPerProcessor is how many the registers usually allow.
+func (l *layout) threadsPerProcessor(t team) int {
+	if l.kept.Width > 1 || t.Unroll*l.width() > 32 {
+		return 512
+	}
+	return 1024
 }

@@ -27,6 +27,8 @@ type team struct {
 	Cluster int
 	// Resident says that a row has one chunk for each block, which stays in registers.
 	Resident bool
+	// Staged, if not 0, is at least the number of chunks that each block has. They stay in shared memory.
+	Staged int
 }
 
 type params struct {
@@ -41,6 +43,9 @@ type params struct {
 }
 
 const slotBytes = 8
+
+// batchTerms bounds the converted values that are alive at once.
+const batchTerms = 16
 
 type generator struct {
 	Kind          string // the recipe's type does not print
@@ -64,6 +69,8 @@ type thread struct {
 	// row is the index of the thread's first row, and member its place in the
 	// team. The block is one of so many parts of the row.
 	row, member, part, parts ptx.Value
+	// stores holds the start of each stream's shared memory, if the chunks are Staged.
+	stores []ptx.Value
 }
 
 func (g generator) Generate(b *ptx.Builder, p *params) {
@@ -88,6 +95,9 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 
 func (g generator) start(b *ptx.Builder, p *params) *thread {
 	b.Threads = g.Team.Threads
+	if g.Kept.Width > 1 {
+		b.MinBlocks = maxThreads / b.Threads // left to itself, the assembler spills to fit one more block
+	}
 	g.Kept.Trim(b)
 	t := &thread{generator: g, Traits: g.Recipe.Traits(), b: b, p: p}
 	index, block := g.Kept.IndexType(), b.Block(0)
@@ -117,6 +127,9 @@ func (g generator) start(b *ptx.Builder, p *params) *thread {
 func (t *thread) index(n int) ptx.Value { return t.b.Const(t.Kept.IndexType(), n) }
 
 func (t *thread) whole() {
+	if t.Team.Staged > 0 {
+		t.stage()
+	}
 	states, held := t.accumulate()
 	constants := t.Recipe.Finish(t.rows, t.reduce(states))
 	switch {
@@ -169,11 +182,41 @@ func (t *thread) load(chunk ptx.Value) []Vector {
 	vectors := t.locate(chunk)
 	for u := range vectors {
 		v := &vectors[u]
-		for _, operand := range t.Streams {
-			v.Packets = append(v.Packets, v.Load(operand, v.Valid))
+		for i, operand := range t.Streams {
+			if t.Team.Staged > 0 {
+				v.Packets = append(v.Packets, v.LoadCopy(operand, t.stagedAt(i, chunk, u)))
+			} else {
+				v.Packets = append(v.Packets, v.Load(operand, v.Valid))
+			}
 		}
 	}
 	return vectors
+}
+
+func (t *thread) vectorBytes(stream int) int {
+	return t.Kept.Width * t.Reduced.Width * t.Kept.Types[t.Streams[stream]].Size()
+}
+
+// stage copies all the thread's vectors at once. No other thread reads them, so no barrier follows.
+func (t *thread) stage() {
+	for i := range t.Streams {
+		t.stores = append(t.stores, t.b.AllocShared(t.Team.Staged*t.Team.Unroll*t.b.Threads*t.vectorBytes(i), ir.VectorBytes))
+	}
+	t.eachChunk(func(chunk ptx.Value) {
+		for u, v := range t.locate(chunk) {
+			for i, operand := range t.Streams {
+				t.b.CopyAsync(t.stagedAt(i, chunk, u), v.Address(operand), t.vectorBytes(i), v.Valid)
+			}
+		}
+	})
+	t.b.CommitCopies()
+	t.b.WaitCopies(0)
+}
+
+func (t *thread) stagedAt(stream int, chunk ptx.Value, u int) ptx.Address {
+	bytes := t.vectorBytes(stream)
+	slot := chunk.To(ptx.S32).Div(t.Team.Cluster).MulAdd(t.Team.Unroll*t.b.Threads, t.b.Thread())
+	return ptx.Shared(slot.MulAdd(bytes, t.stores[stream])).Plus(u * t.b.Threads * bytes)
 }
 
 func (t *thread) eachChunk(body func(chunk ptx.Value)) {
@@ -218,7 +261,9 @@ func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
 			}
 		}
 		for lane, state := range states {
-			assign(state, t.Recipe.Add(state, terms[lane]))
+			for batch := range slices.Chunk(terms[lane], batchTerms) {
+				assign(state, t.Recipe.Add(state, batch))
+			}
 		}
 	}
 	if t.Team.Resident {
@@ -248,7 +293,10 @@ func (t *thread) reduce(states [][]ptx.Value) [][]ptx.Value {
 // rewriteChunks goes backwards, since the last chunks read are the likeliest to be in the cache still.
 func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
 	t.eachChunk(func(chunk ptx.Value) {
-		rewriteVectors(t.load(t.Kept.Index(t.b, &t.p.Chunks).Sub(1).Sub(chunk)))
+		if t.Team.Staged == 0 {
+			chunk = t.Kept.Index(t.b, &t.p.Chunks).Sub(1).Sub(chunk)
+		}
+		rewriteVectors(t.load(chunk))
 	})
 }
 

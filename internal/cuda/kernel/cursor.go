@@ -161,6 +161,13 @@ func (c Cursor) Load(operand int, valid ptx.Value) Packet {
 	return p
 }
 
+// LoadCopy reads a copy of an operand's vector, whose elements are side by side.
+func (c Cursor) LoadCopy(operand int, at ptx.Address) Packet {
+	t := c.Types[operand]
+	words := LoadWords(at, c.Width*t.Size(), c.offsets[operand][0].Builder().True())
+	return Packet{typ: t, runs: [][]ptx.Value{words}, length: c.Width, width: c.Width}
+}
+
 // Values converts the packet's elements.
 func (p Packet) Values(compute ptx.Type) []ptx.Value {
 	var values []ptx.Value

@@ -88,7 +88,7 @@ func ClusterReduce(stride int, combine Combiner, values ...ptx.Value) []ptx.Valu
 }
 
 // ArriveInCluster comes at the start of a kernel that calls ClusterReduce.
-func ArriveInCluster(b *ptx.Builder) { b.Emit("barrier.cluster.arrive") }
+func ArriveInCluster(b *ptx.Builder) { b.Emit("barrier.cluster.arrive.relaxed") }
 
 // exchange is shared memory for rows of tuples, with a column for each of stride threads.
 type exchange struct {
