@@ -1,10 +1,56 @@
-// Package pointwise holds solvers for the CPU.
+// Package pointwise holds the CPU's solvers for maps and reductions. They take every valid problem.
 package pointwise
 
 import (
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // Solvers lists the solvers of this package.
-func Solvers(*workers.Pool) []backend.Solver { return nil }
+func Solvers(pool *workers.Pool) []backend.Solver {
+	return []backend.Solver{
+		backend.SolverOf("map", 1, func(m *ir.Map) ([]backend.Choice, error) {
+			return []backend.Choice{{Seconds: vec.Seconds(m), Build: func() (backend.Kernel, error) { return buildMap(pool, m), nil }}}, nil
+		}),
+		backend.SolverOf("reduce", 1, func(r *ir.Reduce) ([]backend.Choice, error) {
+			if r.Compute() == ir.F64 {
+				return proposeReduce[float64](pool, r), nil
+			}
+			return proposeReduce[float32](pool, r), nil
+		}),
+	}
+}
+
+// rowCost estimates the cycles an element that a run of axes costs as the columns of a grid.
+func rowCost(shape, run []int, ports []vec.Port) float64 {
+	const perTile, perStrided = 24, 2
+	length := vec.Count(shape, run)
+	cost := perTile * float64(vec.Split{Total: length, Size: 64}.Count()) / float64(max(length, 1))
+	for _, port := range ports {
+		if stride(port, run) > 1 {
+			cost += perStrided
+		}
+	}
+	return cost
+}
+
+// stride is the distance between a tensor's elements along a run of axes.
+func stride(port vec.Port, run []int) int {
+	if len(run) == 0 {
+		return 0
+	}
+	return port.Tensor.Strides[run[len(run)-1]]
+}
+
+// cheapestRun returns the position of the run that makes the best columns; of equals, the innermost.
+func cheapestRun(shape []int, runs [][]int, ports []vec.Port) int {
+	best := len(runs) - 1
+	for i := best - 1; i >= 0; i-- {
+		if rowCost(shape, runs[i], ports) < 0.7*rowCost(shape, runs[best], ports) {
+			best = i
+		}
+	}
+	return best
+}

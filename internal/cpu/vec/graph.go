@@ -2,6 +2,7 @@ package vec
 
 import (
 	"math"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -9,11 +10,11 @@ import (
 
 // graph is a program in terms of the machine's instructions, with equal nodes shared.
 type graph struct {
-	compute     ir.DType
-	native      bool
-	nodes       []node
-	known       map[node]value
-	polynomials [][]float64
+	compute ir.DType
+	native  bool
+	nodes   []node
+	known   map[node]value
+	tables  [][]float64
 }
 
 // value is a node of a graph. The zero value is no node.
@@ -56,6 +57,9 @@ func (g *graph) constant(x float64) value { return g.pattern(g.bitsOf(x)) }
 func (g *graph) signBit() uint64 { return 1 << (8*g.compute.Size() - 1) }
 
 func transfer(op opcode, operand int, a Access) instruction {
+	if a.Type == ir.Bool {
+		a.Type = ir.U8
+	}
 	return instruction{op: op, operand: int64(16 * operand), storage: a.Type, step: int64(a.Step), by: a.By}
 }
 
@@ -64,7 +68,21 @@ func (g *graph) input(operand int, a Access) value {
 	if a.Type == g.compute && a.Step <= 1 {
 		in.mode = [...]mode{inElement, inRow}[a.Step]
 	}
+	if a.Type == ir.Bool {
+		return g.add(node{instruction: in}).by(opMin, 1)
+	}
 	return g.add(node{instruction: in})
+}
+
+// inRangeOf brings v into an integer type's range as storing does, so that assembly need only round.
+func (v value) inRangeOf(t ir.DType) value {
+	switch {
+	case t == ir.Bool:
+		return v.by(opNotEqual, 0).by(opAnd, 1)
+	case t == ir.I8, t == ir.U8, t == ir.I32 && v.g.compute == ir.F64:
+		return v.with(opEqual, v).with(opAnd, v).by(opMax, t.Round(math.Inf(-1))).by(opMin, t.Round(math.Inf(1)))
+	}
+	return v
 }
 
 func (v value) unary(op opcode) value { return v.g.add(node{instruction: instruction{op: op}, a: v}) }
@@ -95,9 +113,20 @@ func (v value) choose(yes, no value) value {
 
 // polynomial is Σ coefficients[i]·vⁱ.
 func (v value) polynomial(coefficients []float64) value {
+	return v.withTable(opPolynomial, highestFirst(coefficients))
+}
+
+func highestFirst(coefficients []float64) []float64 {
+	coefficients = slices.Clone(coefficients)
+	slices.Reverse(coefficients)
+	return coefficients
+}
+
+// withTable applies an instruction that reads a list of constants.
+func (v value) withTable(op opcode, table []float64) value {
 	g := v.g
-	g.polynomials = append(g.polynomials, coefficients)
-	return g.add(node{instruction: instruction{op: opPolynomial, offset: int32(len(g.polynomials) - 1)}, a: v})
+	g.tables = append(g.tables, table)
+	return g.add(node{instruction: instruction{op: op, offset: int32(len(g.tables) - 1)}, a: v})
 }
 
 var (
@@ -141,6 +170,7 @@ func (g *graph) lower(p expr.Program, in, out []Access, rowAxis, columnAxis int)
 		if results[k] = values[p.Results[k]]; o.Fold && o.Step != 0 {
 			results[k] = results[k].with(foldOpcodes[o.By], g.input(len(in)+k, o))
 		}
+		results[k] = results[k].inRangeOf(o.Type)
 	}
 	return results
 }

@@ -17,6 +17,9 @@ const MaxPorts = ir.MaxFormulaInputs + ir.MaxMapOutputs + 2
 type Port struct {
 	Tensor *ir.Tensor
 	Access
+	// Transposed says that the tensor's rows, not its columns, are consecutive. It
+	// then passes through local memory with room for a block.
+	Transposed bool
 }
 
 // Layout views a shape as a matrix: its rows count through some axes in
@@ -33,7 +36,10 @@ type Block struct{ Row, Column, Rows, Columns int }
 type Grid struct {
 	kernel        *Kernel
 	ports         []Port
+	inputs        int
 	rows, columns nest
+	// moves says that the program only copies one type, which is done bit for bit with no kernel.
+	moves bool
 }
 
 // level is one loop: several axes, where all tensors step evenly through them.
@@ -45,26 +51,47 @@ type level struct {
 // nest is loops, the innermost first.
 type nest []level
 
-func newNest(shape, axes []int, ports []Port, p expr.Program) nest {
+// Runs cuts a list of axes, outermost first, into the longest pieces that every
+// tensor steps through evenly. It leaves out the axes of size 1, and keeps apart
+// those whose coordinates p reads.
+func Runs(p expr.Program, shape, axes []int, ports []Port) [][]int {
 	indexed := func(axis int) bool { return slices.Contains(p.Nodes, expr.Node{Op: expr.Index, Slot: axis}) }
-	var n nest
-	for _, axis := range slices.Backward(axes) {
+	var runs [][]int
+	outer := -1
+	for _, axis := range axes {
 		if shape[axis] == 1 {
 			continue
 		}
-		next := level{size: shape[axis], axis: axis}
-		merges := len(n) > 0 && !indexed(axis) && !indexed(n[len(n)-1].axis)
+		uneven := func(port Port) bool {
+			return port.Tensor != nil && port.Tensor.Strides[outer] != port.Tensor.Strides[axis]*shape[axis]
+		}
+		if outer < 0 || indexed(axis) || indexed(outer) || slices.ContainsFunc(ports, uneven) {
+			runs = append(runs, nil)
+		}
+		runs[len(runs)-1], outer = append(runs[len(runs)-1], axis), axis
+	}
+	return runs
+}
+
+// Count is the number of positions that some axes of a shape have together.
+func Count(shape, axes []int) int {
+	count := 1
+	for _, axis := range axes {
+		count *= shape[axis]
+	}
+	return count
+}
+
+func newNest(shape, axes []int, ports []Port, p expr.Program) nest {
+	var n nest
+	for _, run := range slices.Backward(Runs(p, shape, axes, ports)) {
+		l := level{size: Count(shape, run), axis: run[len(run)-1]}
 		for i, port := range ports {
 			if port.Tensor != nil {
-				next.strides[i] = port.Tensor.Strides[axis]
-				merges = merges && next.strides[i] == n[len(n)-1].strides[i]*n[len(n)-1].size
+				l.strides[i] = port.Tensor.Strides[l.axis]
 			}
 		}
-		if merges {
-			n[len(n)-1].size *= next.size
-		} else {
-			n = append(n, next)
-		}
+		n = append(n, l)
 	}
 	if n == nil {
 		n = nest{{size: 1, axis: ir.MaxRank}}
@@ -93,7 +120,7 @@ func (n nest) locate(position int, offsets []int, origin []float64) (run int) {
 
 // NewGrid compiles p. The tensors have the layout's shape, and must not change afterwards.
 func NewGrid(p expr.Program, compute ir.DType, l Layout, in, out []Port) *Grid {
-	g := &Grid{ports: slices.Concat(in, out)}
+	g := &Grid{ports: slices.Concat(in, out), inputs: len(in)}
 	g.rows, g.columns = newNest(l.Shape, l.Rows, g.ports, p), newNest(l.Shape, l.Columns, g.ports, p)
 	accesses := make([]Access, len(g.ports))
 	for i := range g.ports {
@@ -104,13 +131,19 @@ func NewGrid(p expr.Program, compute ir.DType, l Layout, in, out []Port) *Grid {
 				port.Step = 1
 			}
 		}
-		accesses[i] = port.Access
+		if accesses[i] = port.Access; port.Transposed {
+			accesses[i] = Dense(port.Type)
+		}
+	}
+	if from, to := &g.ports[0], &g.ports[len(in)]; p.IsCopy() && from.Type == to.Type && !to.Fold {
+		g.moves = from.Type != compute || from.Step > 1 || to.Step > 1
 	}
 	g.kernel = compile(p, compute, accesses[:len(in)], accesses[len(in):], g.rows[0].axis, g.columns[0].axis)
 	return g
 }
 
-// Run computes a block. locals gives the local ports in order, each at the block's first element.
+// Run computes a block. locals gives, in order, each local port at the block's
+// first element, and the room of each transposed one.
 func (g *Grid) Run(f *backend.Frame, b Block, scalars []ir.Scalar, locals ...Rows) {
 	var values [originSlot + ir.MaxRank + 1]float64
 	for i, s := range scalars {
@@ -121,19 +154,62 @@ func (g *Grid) Run(f *backend.Frame, b Block, scalars []ir.Scalar, locals ...Row
 		var rowOffsets [MaxPorts]int
 		rows = min(b.Rows-row, g.rows.locate(b.Row+row, rowOffsets[:len(g.ports)], values[originSlot:]))
 		for column, columns := 0, 0; column < b.Columns; column += columns {
-			offsets, local := rowOffsets, 0
+			offsets, local, staged := rowOffsets, 0, false
 			columns = min(b.Columns-column, g.columns.locate(b.Column+column, offsets[:len(g.ports)], values[originSlot:]))
 			for i := range g.ports {
 				port := &g.ports[i]
 				if t := port.Tensor; t != nil {
 					operands[i] = Rows{unsafe.Add(f.Buffers[t.Buffer], (t.Offset+offsets[i])*t.Type.Size()), g.rows[0].strides[i]}
-					continue
+				} else {
+					l := locals[local]
+					operands[i] = Rows{unsafe.Add(l.At, (row*l.Stride+column*port.Step)*port.Type.Size()), l.Stride}
 				}
-				l := locals[local]
-				operands[i] = Rows{unsafe.Add(l.At, (row*l.Stride+column*port.Step)*port.Type.Size()), l.Stride}
-				local++
+				if staged = staged || port.Transposed; port.Tensor == nil || port.Transposed {
+					local++
+				}
 			}
-			g.kernel.Run(rows, columns, values[:], operands[:len(g.ports)]...)
+			switch {
+			case g.moves:
+				g.move(rows, columns, operands[g.inputs], operands[0])
+			case staged:
+				g.runTransposed(rows, columns, values[:], operands[:len(g.ports)], locals)
+			default:
+				g.kernel.Run(rows, columns, values[:], operands[:len(g.ports)]...)
+			}
+		}
+	}
+}
+
+func (g *Grid) move(rows, columns int, dst, src Rows) {
+	to, from := &g.ports[g.inputs], &g.ports[0]
+	switch size := to.Type.Size(); {
+	case to.Step == 1 && from.Step > 1 && src.Stride == 1:
+		Transpose(size, dst, Rows{src.At, from.Step}, columns, rows)
+	case from.Step == 1 && to.Step > 1 && dst.Stride == 1:
+		Transpose(size, Rows{dst.At, to.Step}, src, rows, columns)
+	default:
+		Move(size, dst, to.Step, src, from.Step, rows, columns)
+	}
+}
+
+func (g *Grid) runTransposed(rows, columns int, scalars []float64, operands, locals []Rows) {
+	var through [MaxPorts]Rows
+	for i := range g.ports {
+		port := &g.ports[i]
+		if through[i] = operands[i]; port.Transposed {
+			through[i] = locals[0]
+		}
+		if port.Transposed && i < g.inputs {
+			Transpose(port.Type.Size(), through[i], Rows{operands[i].At, port.Step}, columns, rows)
+		}
+		if port.Transposed || port.Tensor == nil {
+			locals = locals[1:]
+		}
+	}
+	g.kernel.Run(rows, columns, scalars, through[:len(g.ports)]...)
+	for i := g.inputs; i < len(g.ports); i++ {
+		if port := &g.ports[i]; port.Transposed {
+			Transpose(port.Type.Size(), Rows{operands[i].At, port.Step}, through[i], rows, columns)
 		}
 	}
 }
@@ -146,30 +222,3 @@ func Ports(tensors []ir.Tensor) []Port {
 	}
 	return ports
 }
-
-// Epilogue finishes a convolution or matmul: it takes sums from a kernel's
-// scratch memory through the operation's formula, if any, to the result.
-type Epilogue struct {
-	grid    *Grid
-	scalars []ir.Scalar
-}
-
-// NewEpilogue views a's result as a matrix whose rows count through rowAxes and
-// whose columns count through columnAxes, each outermost first; together they
-// are all its axes. It is fast where the result's columns are consecutive. The
-// sums are F32, F64 or I32.
-func NewEpilogue(a ir.Anchor, sums ir.DType, rowAxes, columnAxes []int) *Epilogue {
-	a = ir.Clone(a)
-	formula, result := a.Epilogue(), a.Result()
-	program, compute := formula.Program, ir.ComputeType(a)
-	if program.Empty() {
-		program = expr.Copy()
-	}
-	in := append([]Port{{Access: Dense(sums)}}, Ports(formula.In)...)
-	layout := Layout{result.Shape(), rowAxes, columnAxes}
-	return &Epilogue{NewGrid(program, compute, layout, in, []Port{{Tensor: result}}), formula.Scalars}
-}
-
-// Apply finishes a block of the result. The sums of each row are consecutive,
-// and may be the result's own memory.
-func (e *Epilogue) Apply(f *backend.Frame, b Block, sums Rows) { e.grid.Run(f, b, e.scalars, sums) }

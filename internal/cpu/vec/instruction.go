@@ -33,7 +33,7 @@ const (
 	opFloor
 	opCeil
 	opExp
-	opExponent   // the exponent field of a positive a, as a number
+	opExponent   // a's bits, shifted down past the fraction
 	opPolynomial // in a, with count coefficients at offset, the highest first
 	opCall       // function(a, b), one element at a time
 

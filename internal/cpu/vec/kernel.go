@@ -42,7 +42,7 @@ type Access struct {
 	// With a Step of 0 that reduces the row, and Type must be the compute type.
 	Fold bool
 	By   ir.Reducer
-	// Stream writes an output past the caches, where its address allows.
+	// Stream writes an output past the caches, where its address allows. See Fence.
 	Stream bool
 	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on.
 	Ahead int
@@ -91,7 +91,7 @@ type Kernel struct {
 
 type placedScalar struct{ slot, offset int }
 
-// The start of the room. The generator in _gen has the same numbers.
+// The start of the room. The generator has the same numbers.
 const (
 	tileBytes   = 256
 	homeOffset  = 0         // the accumulator, while Go runs an instruction
@@ -177,7 +177,7 @@ func (k *Kernel) runIn(room []byte, rows, columns int, scalars []float64, operan
 func execute[T Float](k *Kernel, s *state, scalars []float64, operands []Rows) {
 	if k.set != isa.Portable {
 		const size = int(unsafe.Sizeof(instruction{}))
-		for ; resume(k.set, s); s.pc += size {
+		for ; resume(k.set, k.compute, s); s.pc += size {
 			step[T](&k.code[s.pc/size], s, scalars, operands)
 		}
 		return

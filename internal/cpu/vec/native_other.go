@@ -1,8 +1,8 @@
+//go:build !amd64
+
 package vec
 
 import (
-	"unsafe"
-
 	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -11,8 +11,9 @@ func nativeSet() isa.Set { return isa.Portable }
 
 func handler(isa.Set, ir.DType, string) uintptr { return 0 }
 
-func resume(isa.Set, *state) bool { return false }
+func resume(isa.Set, ir.DType, *state) bool { return false }
 
-func transposeNative(_ int, _ unsafe.Pointer, _ int, _ unsafe.Pointer, _, _, _ int) bool {
-	return false
-}
+func transposeNative(int, Rows, Rows, int, int) bool { return false }
+
+// Fence makes a task's streaming stores visible to other threads. Only amd64 has such stores.
+func Fence() {}

@@ -122,10 +122,10 @@ func (s *scheduler) unary(n node) {
 	if n.a.g != nil {
 		s.evaluate(n.a)
 	}
-	if n.op == opPolynomial {
-		coefficients := s.g.polynomials[n.offset]
-		n.offset, n.count = int32(imageOffset+len(s.k.image)), int32(len(coefficients))
-		for _, c := range slices.Backward(coefficients) {
+	if n.op == opPolynomial || n.op == opExp {
+		table := s.g.tables[n.offset]
+		n.offset, n.count = int32(imageOffset+len(s.k.image)), int32(len(table))
+		for _, c := range table {
 			s.place(s.g.bitsOf(c))
 		}
 	}
@@ -150,7 +150,7 @@ func (s *scheduler) write(operand int, a Access) {
 	if a.Fold && a.Step == 0 {
 		s.alignImage()
 		in.op, in.offset = opFold, int32(imageOffset+len(s.k.image))
-		for range roomAlign / s.g.compute.Size() {
+		for range roomAlign/s.g.compute.Size() + 1 { // the lanes, and one element that stays
 			s.place(s.g.bitsOf(Identity(a.By)))
 		}
 	}

@@ -5,7 +5,7 @@ import "unsafe"
 // Transpose sets dst[c][r] to src[r][c], for src of rows × columns elements of
 // 1, 2, 4 or 8 bytes. The two must not overlap. It suits blocks that fit a cache.
 func Transpose(size int, dst, src Rows, rows, columns int) {
-	if !transposeNative(size, dst.At, dst.Stride, src.At, src.Stride, rows, columns) {
+	if !transposeNative(size, dst, src, rows, columns) {
 		Move(size, Rows{dst.At, 1}, dst.Stride, src, 1, rows, columns)
 	}
 }

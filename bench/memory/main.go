@@ -1,0 +1,120 @@
+// Command memory times the CPU's memory-bound operations against a copy of as
+// many bytes, interleaved in one run, after checking each against the oracle.
+//
+//	go run ./bench/memory [-run REGEXP] [-rounds N] [PROBLEM ...]
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"regexp"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tenslet/tenslet/internal/cpu"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+func main() {
+	pattern := flag.String("run", "", "time only the problems whose names match")
+	rounds := flag.Int("rounds", 9, "timings of each problem")
+	check := flag.Bool("check", true, "compare outputs with the oracle first")
+	flag.Parse()
+	if err := run(*pattern, max(*rounds, 1), *check, flag.Args()); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(pattern string, rounds int, check bool, lines []string) error {
+	selected, err := regexp.Compile(pattern)
+	if err != nil {
+		return err
+	}
+	q, err := plan.NewQueue(cpu.New(0))
+	if err != nil {
+		return err
+	}
+	list := problems
+	if len(lines) > 0 {
+		list = nil
+		for _, line := range lines {
+			list = append(list, problem{line, line})
+		}
+	}
+	fmt.Printf("%s, %v; medians of %d rounds\n\n| Problem | MB | ms | GB/s | Copy, GB/s | Of copy |\n|---|--:|--:|--:|--:|--:|\n",
+		q.Device.Info().Name, isa.Active(), rounds)
+	b := bench{queue: q, rounds: rounds, check: check, threads: workers.NewPool(0).Threads()}
+	for _, p := range list {
+		if selected.MatchString(p.name) {
+			if err := b.measure(p); err != nil {
+				return fmt.Errorf("%s: %w", p.name, err)
+			}
+		}
+	}
+	return q.Close()
+}
+
+type bench struct {
+	queue           *plan.Queue
+	rounds, threads int
+	check           bool
+	memory          []byte
+}
+
+func (b *bench) measure(p problem) (err error) {
+	op, err := ir.Parse(p.line)
+	if err != nil {
+		return err
+	}
+	compiled, err := plan.Compile(b.queue.Device, ir.GraphOf(op), plan.Options{})
+	if err != nil {
+		return err
+	}
+	trial, err := optest.NewTrial(b.queue, op, optest.Case{}, optest.Reals, 1)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, trial.Close()) }()
+	if b.check {
+		if err := trial.Check(compiled); err != nil {
+			return err
+		}
+	}
+	traffic := ir.Traffic(op)
+	if len(b.memory) < traffic {
+		b.memory = slices.Repeat([]byte{1}, traffic)
+	}
+	var ours, copies []float64
+	for range b.rounds + 1 {
+		copies = append(copies, seconds(func() { b.copy(traffic / 2) }))
+		ours = append(ours, seconds(func() { err = errors.Join(err, b.queue.Run(compiled, trial.Args())) }))
+	}
+	took, copyTook, gigabytes := median(ours[1:]), median(copies[1:]), float64(traffic)/1e9
+	fmt.Printf("| %s | %.0f | %.2f | %.1f | %.1f | %.0f%% |\n", p.name, 1e3*gigabytes, 1e3*took, gigabytes/took, gigabytes/copyTook, 100*copyTook/took)
+	return err
+}
+
+// copy moves bytes with Go's copy on every thread.
+func (b *bench) copy(bytes int) {
+	var group sync.WaitGroup
+	for i := range b.threads {
+		from, to := bytes*i/b.threads, bytes*(i+1)/b.threads
+		group.Go(func() { copy(b.memory[bytes+from:], b.memory[from:to]) })
+	}
+	group.Wait()
+}
+
+func seconds(work func()) float64 {
+	start := time.Now()
+	work()
+	return time.Since(start).Seconds()
+}
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }

@@ -1,0 +1,252 @@
+package pointwise
+
+import (
+	"math"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// reduction gives each task a group of outputs and one part of their terms,
+// which it takes a chunk at a time. With several parts, their results meet in
+// the workspace. No split depends on the number of threads, so neither do the bits.
+type reduction[T vec.Float] struct {
+	*ir.Reduce
+	kept, reduced []int
+	// across says that the outputs lie along the grid's columns, and the terms down its rows.
+	across        bool
+	groups, parts vec.Split
+	chunk         int
+	// locates says that each extreme's position is found: for Indices, or to tell when all terms are NaN.
+	locates                    bool
+	fold, find, finish, report *vec.Grid
+	counting                   []T
+}
+
+const (
+	maxChunk = 16 << 10
+	// Terms that go down the rows are added one by one, so their chunks are short, for accuracy.
+	maxChunkAcross = 256
+	// enoughTasks keeps any likely number of threads busy.
+	enoughTasks = 128
+)
+
+func proposeReduce[T vec.Float](pool *workers.Pool, op *ir.Reduce) []backend.Choice {
+	r := reduction[T]{Reduce: ir.Clone(op), locates: op.Indices.Present() || op.SkipNaN && op.By >= ir.Min}
+	r.chooseAxes()
+	r.split()
+	choice := backend.Choice{Seconds: vec.Seconds(op)}
+	if r.parts.Count() > 1 {
+		choice.Workspace = r.parts.Count() * r.groups.Total * (8 + vec.TypeOf[T]().Size())
+	}
+	choice.Build = func() (backend.Kernel, error) {
+		r := r
+		r.compile()
+		first, second := r.reducePart, r.joinParts
+		return backend.Kernel{Launch: func(f *backend.Frame) error {
+			pool.Run(f, r.groups.Count()*max(r.parts.Count(), 1), first)
+			if r.parts.Count() > 1 {
+				pool.Run(f, r.groups.Count(), second)
+			}
+			return nil
+		}}, nil
+	}
+	return []backend.Choice{choice}
+}
+
+// chooseAxes follows the memory order of the largest input, except that positions count in row-major order.
+func (r *reduction[T]) chooseAxes() {
+	largest := slices.MaxFunc(r.In, func(a, b ir.Tensor) int { return min(a.Count(), a.Span()) - min(b.Count(), b.Span()) })
+	for _, axis := range largest.Order() {
+		if r.Out.Dims[axis] == 1 {
+			r.reduced = append(r.reduced, axis)
+		} else {
+			r.kept = append(r.kept, axis)
+		}
+	}
+	if r.Indices.Present() {
+		slices.Sort(r.reduced)
+	}
+	shape, ports := largest.Shape(), vec.Ports(r.In)
+	cost := func(axes []int) float64 {
+		runs := append([][]int{nil}, vec.Runs(r.Program, shape, axes, ports)...)
+		return rowCost(shape, runs[len(runs)-1], ports)
+	}
+	r.across = cost(r.kept) < cost(r.reduced)
+}
+
+func (r *reduction[T]) split() {
+	outputs, terms := r.Out.Count(), vec.Count(r.In[0].Shape(), r.reduced)
+	if r.across {
+		r.groups = vec.Evenly(outputs, 4<<10, 64)
+		r.chunk = min(maxChunkAcross, vec.TaskElements/r.groups.Size)
+	} else {
+		r.groups, r.chunk = vec.Evenly(outputs, min(vec.TaskElements/max(terms, 1), 4<<10), 1), maxChunk
+	}
+	parts := min(vec.Split{Total: enoughTasks, Size: r.groups.Count()}.Count(), max(terms/max(vec.TaskElements/r.groups.Size, 64), 1))
+	r.parts = vec.Evenly(terms, vec.Split{Total: terms, Size: parts}.Count(), 64)
+}
+
+// rewritten returns the term's program with its result passed through a function.
+func (r *reduction[T]) rewritten(function func(term expr.Value) expr.Value) expr.Program {
+	var b expr.Builder
+	term := b.Inline(r.Program, func(n expr.Node) expr.Value {
+		return [...]func(int) expr.Value{expr.Input: b.Input, expr.Scalar: b.Scalar, expr.Index: b.Index}[n.Op](n.Slot)
+	})
+	return b.Program(function(term[0]))
+}
+
+func (r *reduction[T]) compile() {
+	t, in := vec.TypeOf[T](), vec.Ports(r.In)
+	layout, perOutput, perTerm := vec.Layout{Shape: r.In[0].Shape(), Rows: r.kept, Columns: r.reduced}, vec.PerRow(t), vec.Dense(t)
+	if r.across {
+		layout.Rows, layout.Columns, perOutput, perTerm = r.reduced, r.kept, perTerm, perOutput
+	}
+	skips := r.SkipNaN && r.locates
+	r.fold = vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
+		if skips {
+			return term.Apply(expr.Equal, term).Select(term, term.Const(vec.Identity(r.By)))
+		}
+		return term
+	}), t, layout, in, []vec.Port{{Access: perOutput.Folding(r.By)}})
+	if r.locates {
+		r.counting = counting[T]()
+		r.find = vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
+			extreme, position := term.Builder().Input(len(in)), term.Builder().Input(len(in)+1)
+			otherwise := term.Const(math.Inf(1))
+			if !skips {
+				otherwise = term.Apply(expr.NotEqual, term).Select(position, otherwise)
+			}
+			return term.Apply(expr.Equal, extreme).Select(position, otherwise)
+		}), t, layout, append(in, vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Min)}})
+	}
+	store := func(p expr.Program, from ir.DType, to *ir.Tensor) *vec.Grid {
+		return vec.NewGrid(p, from, vec.Layout{Shape: to.Shape(), Columns: r.kept}, []vec.Port{{Access: vec.Dense(from)}}, []vec.Port{{Tensor: to}})
+	}
+	if r.Finish.Empty() {
+		r.Finish = expr.Copy()
+	}
+	if r.finish = store(r.Finish, t, &r.Out); r.Indices.Present() {
+		r.report = store(expr.Copy(), ir.F64, &r.Indices)
+	}
+}
+
+var counting32, counting64 = sync.OnceValue(count[float32]), sync.OnceValue(count[float64])
+
+// counting returns the positions in a chunk, as numbers.
+func counting[T vec.Float]() []T {
+	if numbers, ok := any(counting32()).([]T); ok {
+		return numbers
+	}
+	numbers, _ := any(counting64()).([]T)
+	return numbers
+}
+
+func count[T vec.Float]() []T {
+	numbers := make([]T, maxChunk)
+	for i := range numbers {
+		numbers[i] = T(i)
+	}
+	return numbers
+}
+
+// results is the values of some outputs so far, and where the extremes lie.
+type results[T vec.Float] struct {
+	values    []T
+	positions []float64
+}
+
+// inWorkspace returns one part's results for a group.
+func (r *reduction[T]) inWorkspace(f *backend.Frame, group, part int) results[T] {
+	first, count := r.groups.Piece(group)
+	all := r.parts.Count() * r.groups.Total
+	first += part * r.groups.Total
+	return results[T]{
+		values:    unsafe.Slice((*T)(unsafe.Add(f.Workspace, 8*all)), all)[first:][:count],
+		positions: unsafe.Slice((*float64)(f.Workspace), all)[first:][:count],
+	}
+}
+
+func (r *reduction[T]) reducePart(f *backend.Frame, w *workers.Worker, i int) {
+	group, part := i%r.groups.Count(), i/r.groups.Count()
+	first, count := r.groups.Piece(group)
+	scratch := vec.Scratch[float64](w, 5*vec.Padded(count))
+	take := func() []T { return unsafe.Slice((*T)(unsafe.Pointer(&vec.Take(&scratch, count)[0])), count) }
+	total, next, found := results[T]{take(), vec.Take(&scratch, count)}, results[T]{take(), vec.Take(&scratch, count)}, take()
+	if r.parts.Count() > 1 {
+		total = r.inWorkspace(f, group, part)
+	}
+	start, terms := r.parts.Piece(part)
+	r.reduceChunk(f, total, found, first, start, min(terms, r.chunk))
+	for done := r.chunk; done < terms; done += r.chunk {
+		r.reduceChunk(f, next, found, first, start+done, min(terms-done, r.chunk))
+		r.merge(total, next)
+	}
+	if r.parts.Count() <= 1 {
+		r.store(f, total, first)
+	}
+}
+
+func (r *reduction[T]) reduceChunk(f *backend.Frame, into results[T], found []T, first, start, terms int) {
+	b, perOutput := vec.Block{Row: first, Column: start, Rows: len(found), Columns: terms}, 1
+	if r.across {
+		b, perOutput = vec.Block{Row: start, Column: first, Rows: terms, Columns: len(found)}, 0
+	}
+	vec.Fill(into.values, T(vec.Identity(r.By)))
+	r.fold.Run(f, b, r.Scalars, vec.RowsOf(into.values, perOutput))
+	if !r.locates {
+		return
+	}
+	none := T(math.Inf(1))
+	vec.Fill(found, none)
+	r.find.Run(f, b, r.Scalars, vec.RowsOf(into.values, perOutput), vec.RowsOf(r.counting, 1-perOutput), vec.RowsOf(found, perOutput))
+	for i, position := range found {
+		if position == none {
+			if position = 0; terms > 0 {
+				into.values[i] = T(math.NaN())
+			}
+		}
+		into.positions[i] = float64(start) + float64(position)
+	}
+}
+
+// merge takes into total the results of later terms.
+func (r *reduction[T]) merge(total, later results[T]) {
+	if !r.locates {
+		op := [...]expr.Op{ir.Sum: expr.Add, ir.Product: expr.Mul, ir.Min: expr.Min, ir.Max: expr.Max}[r.By]
+		vec.Apply(op, total.values, total.values, later.values)
+		return
+	}
+	for i, v := range later.values {
+		best := total.values[i]
+		wins := r.By == ir.Max && v > best || r.By == ir.Min && v < best
+		if isNaN := math.IsNaN(float64(v)); isNaN != math.IsNaN(float64(best)) {
+			wins = isNaN != r.SkipNaN
+		}
+		if wins {
+			total.values[i], total.positions[i] = v, later.positions[i]
+		}
+	}
+}
+
+func (r *reduction[T]) joinParts(f *backend.Frame, _ *workers.Worker, group int) {
+	total := r.inWorkspace(f, group, 0)
+	for part := 1; part < r.parts.Count(); part++ {
+		r.merge(total, r.inWorkspace(f, group, part))
+	}
+	r.store(f, total, group*r.groups.Size)
+}
+
+func (r *reduction[T]) store(f *backend.Frame, total results[T], first int) {
+	b := vec.Block{Column: first, Rows: 1, Columns: len(total.values)}
+	r.finish.Run(f, b, r.Scalars, vec.RowsOf(total.values, 0))
+	if r.report != nil {
+		r.report.Run(f, b, nil, vec.RowsOf(total.positions, 0))
+	}
+}

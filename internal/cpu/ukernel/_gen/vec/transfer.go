@@ -1,0 +1,197 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// storage is how one element type is converted. Values for an integer type arrive within its range.
+type storage struct {
+	name string
+	size int
+	// load widens from memory into a register of loadSize bytes an element; then finishes the job.
+	load     string
+	loadSize int
+	then     func(i int)
+	// prepare sets up registers for narrow, which leaves vector i packed in its low bytes.
+	prepare func()
+	narrow  func(i int)
+}
+
+func (m *machine) storages() []storage {
+	same := storage{name: fmt.Sprint("f", 8*m.size), size: m.size, narrow: func(int) {}}
+	if m.size == 8 {
+		half := func(i int) reg.Register { return sized(i, m.bytes/2) }
+		narrow := func(name string) func(int) {
+			return func(i int) { m.do(name+map[bool]string{false: "Y"}[m.wide()], m.v(i), half(i)) }
+		}
+		return []storage{
+			same,
+			{name: "f32", size: 4, load: "VCVTPS2PD", loadSize: 8, narrow: narrow("VCVTPD2PS")},
+			{name: "i32", size: 4, load: "VCVTDQ2PD", loadSize: 8, narrow: narrow("VCVTPD2DQ")},
+			{name: "i8", size: 1, load: "VPMOVSXBD", loadSize: 4, then: func(i int) { m.do("VCVTDQ2PD", half(i), m.v(i)) }},
+		}
+	}
+	toFloat := func(i int) { m.do("VCVTDQ2PS", m.v(i), m.v(i)) }
+	return []storage{
+		same,
+		{name: "f16", size: 2, load: "VCVTPH2PS", loadSize: 4, narrow: func(i int) { m.do("VCVTPS2PH", 0, m.v(i), sized(i, m.bytes/2)) }},
+		{
+			name: "bf16", size: 2, load: "VPMOVZXWD", loadSize: 4, then: func(i int) { m.do("VPSLLD", 16, m.v(i), m.v(i)) },
+			prepare: m.prepareBFloat16, narrow: m.narrowBFloat16,
+		},
+		{name: "i8", size: 1, load: "VPMOVSXBD", loadSize: 4, then: toFloat, narrow: func(i int) { m.narrowByte(i, "VPACKSSWB") }},
+		{name: "u8", size: 1, load: "VPMOVZXBD", loadSize: 4, then: toFloat, narrow: func(i int) { m.narrowByte(i, "VPACKUSWB") }},
+		{name: "i32", size: 4, load: "VCVTDQ2PS", loadSize: 4},
+	}
+}
+
+func (m *machine) prepareBFloat16() {
+	for i, bits := range []int{0x7fff, 0x7fc00000} {
+		m.do("MOVL", bits, reg.ECX)
+		m.do("VMOVD", reg.ECX, sized(14+i, 16))
+		m.do("VPBROADCASTD", sized(14+i, 16), m.v(14+i))
+	}
+}
+
+// narrowBFloat16 adds just under half a unit, and one more if the kept part is odd.
+func (m *machine) narrowBFloat16(i int) {
+	a, t := m.v(i), m.v(t0)
+	if m.wide() {
+		m.do("VCMPPS", unordered, a, a, opmask(5))
+		m.do("VMOVAPS", m.v(15), opmask(5), a)
+	} else {
+		m.do("VCMPPS", unordered, a, a, t)
+		m.do("VBLENDVPS", t, m.v(15), a, a)
+	}
+	m.do("VPSLLD", 15, a, t)
+	m.do("VPSRLD", 31, t, t)
+	m.do("VPADDD", m.v(14), a, a)
+	m.do("VPADDD", t, a, a)
+	m.do("VPSRLD", 16, a, a)
+	if m.wide() {
+		m.do("VPMOVDW", a, sized(i, 32))
+		return
+	}
+	m.do("VEXTRACTI128", 1, a, sized(t0, 16))
+	m.do("VPACKUSDW", sized(t0, 16), sized(i, 16), sized(i, 16))
+}
+
+func (m *machine) narrowByte(i int, pack string) {
+	low := sized(i, 16)
+	m.do("VCVTPS2DQ", m.v(i), m.v(i))
+	if m.wide() {
+		m.do("VPMOVDB", m.v(i), low)
+		return
+	}
+	m.do("VEXTRACTI128", 1, m.v(i), sized(t0, 16))
+	m.do("VPACKSSDW", sized(t0, 16), low, low)
+	m.do(pack, low, low, low)
+}
+
+func (m *machine) transfers() {
+	for _, s := range m.storages() {
+		m.handler("prefetch_"+s.name, func() {
+			m.locate(s.size, true)
+			m.do("MOVL", member(pc, "instruction_count"), reg.ECX)
+			for offset := 0; offset < m.tile()*s.size; offset += 64 {
+				m.do("PREFETCHT0", at(reg.RAX, offset).Idx(reg.RCX, 1))
+			}
+		})
+		if s.load != "" {
+			m.handler("read_"+s.name, func() { m.readTile(s) })
+		}
+		if s.size == 2 {
+			m.handler("readElement_"+s.name, func() { m.readElement(s) })
+		}
+		if s.narrow != nil {
+			m.handler("write_"+s.name, func() { m.writeTile(s, false) })
+			m.handler("writeStreaming_"+s.name, func() { m.writeTile(s, m.lanes()*s.size >= 16) })
+		}
+	}
+}
+
+func (m *machine) readTile(s storage) {
+	m.locateReadable(s.size)
+	for i := range m.vectors() {
+		m.read(s.load, i, s.size, sized(i, m.lanes()*s.loadSize))
+		if s.then != nil {
+			s.then(i)
+		}
+	}
+}
+
+func (m *machine) readElement(s storage) {
+	m.locate(s.size, false)
+	m.do("VPBROADCASTW", at(reg.RAX, 0), sized(0, m.bytes/2))
+	m.do(s.load, sized(0, m.bytes/2), m.v(0))
+	if s.then != nil {
+		s.then(0)
+	}
+	for i := 1; i < m.vectors(); i++ {
+		m.do("VMOVAPS", m.v(0), m.v(i))
+	}
+}
+
+func (m *machine) writeTile(s storage, streaming bool) {
+	piece := m.lanes() * s.size
+	storeAll := func(name string, base reg.Register, offset int) {
+		for i := range m.vectors() {
+			m.do(map[bool]string{false: name, true: "VMOVQ"}[piece == 8], sized(i, piece), at(base, offset+i*piece))
+		}
+	}
+	if s.prepare != nil {
+		s.prepare()
+	}
+	for i := range m.vectors() {
+		s.narrow(i)
+	}
+	m.locate(s.size, true)
+	m.do("CMPQ", left, m.tile())
+	m.do("JLT", "partial")
+	if streaming {
+		m.do("TESTL", 63, reg.EAX)
+		m.do("JNE", "cached")
+		storeAll("VMOVNTPS", reg.RAX, 0)
+		m.next()
+		m.c.Label("cached")
+	}
+	storeAll("VMOVUPS", reg.RAX, 0)
+	m.next()
+	m.c.Label("partial")
+	if m.wide() {
+		for i := range m.vectors() {
+			m.do(fmt.Sprint("VMOVDQU", 8*s.size), sized(i, piece), opmask(1+i), at(reg.RAX, i*piece))
+		}
+		return
+	}
+	storeAll("VMOVUPS", room, spareOffset)
+	m.flushSpare(s.size, max(piece, 16))
+}
+
+// flushSpare copies the spare tile's elements that lie within the row to AX.
+func (m *machine) flushSpare(size, chunk int) {
+	m.do("LEAQ", at(room, spareOffset), reg.RSI)
+	m.do("IMUL3Q", size, left, reg.RCX)
+	for bytes := chunk; bytes >= size; bytes /= 2 {
+		this, after := fmt.Sprint("by", bytes), fmt.Sprint("after", bytes)
+		m.c.Label(this)
+		m.do("CMPL", reg.ECX, bytes)
+		m.do("JLT", after)
+		name, through := "VMOVUPS", sized(0, bytes)
+		if bytes < 16 {
+			name = map[int]string{1: "MOVB", 2: "MOVW", 4: "MOVL", 8: "MOVQ"}[bytes]
+			through = reg.RDX
+		}
+		m.do(name, at(reg.RSI, 0), through)
+		m.do(name, through, at(reg.RAX, 0))
+		m.do("ADDQ", bytes, reg.RSI)
+		m.do("ADDQ", bytes, reg.RAX)
+		m.do("SUBL", bytes, reg.ECX)
+		if bytes == chunk {
+			m.do("JMP", this)
+		}
+		m.c.Label(after)
+	}
+}

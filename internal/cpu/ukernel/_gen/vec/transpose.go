@@ -1,0 +1,76 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/mmcloughlin/avo/reg"
+)
+
+func generateTransposes() error {
+	e := newEmitter(targets[0])
+	var table, declarations strings.Builder
+	for _, size := range []int{1, 2, 4, 8} {
+		for _, bytes := range []int{64, 32, 16} {
+			name := fmt.Sprintf("transpose%dBy%d", size, bytes)
+			e.transpose(name, size, bytes)
+			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *strip)\n\n", name)
+			fmt.Fprintf(&table, "case size == %d && bytes == %d:\n%s(s)\n", size, bytes, name)
+		}
+	}
+	e.function("fence", reg.RAX)
+	e.do("SFENCE")
+	e.do("RET")
+	if err := e.write("vec", "transposes"); err != nil {
+		return err
+	}
+	return writeGo("vec", "transposes", fmt.Sprintf(
+		"func transposeStrip(size, bytes int, s *strip) {\nswitch {\n%s}\n}\n\n%s//go:noescape\nfunc fence(args *struct{})\n", &table, &declarations))
+}
+
+// transpose turns a strip of bytes/size rows into vectors, 16 bytes of each row
+// at a time. Bytes need 17 registers, and so AVX-512.
+func (e *emitter) transpose(name string, size, bytes int) {
+	dst, dstStride, src, srcStride, blocks := reg.RDI, reg.R8, reg.RSI, reg.R9, reg.RCX
+	e.function(name, reg.RAX)
+	for i, r := range []reg.Register{dst, dstStride, src, srcStride, blocks} {
+		e.do("MOVQ", member(reg.RAX, "strip_"+[]string{"dst", "dstStride", "src", "srcStride", "blocks"}[i]), r)
+	}
+	n := 16 / size
+	registers := make([]int, n)
+	e.c.Label("block")
+	e.do("MOVQ", src, reg.RAX)
+	for lane := range bytes / 16 {
+		for i := range registers {
+			switch registers[i] = i; {
+			case lane == 0:
+				e.do("VMOVUPS", at(reg.RAX, 0), sized(i, 16))
+			case bytes == 32:
+				e.do("VINSERTF128", lane, at(reg.RAX, 0), sized(i, bytes), sized(i, bytes))
+			default:
+				e.do("VINSERTF32X4", lane, at(reg.RAX, 0), sized(i, bytes), sized(i, bytes))
+			}
+			e.do("ADDQ", srcStride, reg.RAX)
+		}
+	}
+	// Each round is a perfect shuffle of the n² elements in a lane; log₂ n of them transpose it.
+	unpack, free := map[int]string{1: "BW", 2: "WD", 4: "DQ", 8: "QDQ"}[size], n
+	for round := 1; round < n; round *= 2 {
+		var shuffled []int
+		for i := range n / 2 {
+			a, b := registers[i], registers[i+n/2]
+			e.do("VPUNPCKL"+unpack, sized(b, bytes), sized(a, bytes), sized(free, bytes))
+			e.do("VPUNPCKH"+unpack, sized(b, bytes), sized(a, bytes), sized(b, bytes))
+			shuffled, free = append(shuffled, free, b), a
+		}
+		registers = shuffled
+	}
+	for _, r := range registers {
+		e.do("VMOVUPS", sized(r, bytes), at(dst, 0))
+		e.do("ADDQ", dstStride, dst)
+	}
+	e.do("ADDQ", 16, src)
+	e.do("DECQ", blocks)
+	e.do("JNE", "block")
+	e.ret()
+}

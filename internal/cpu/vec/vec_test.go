@@ -1,0 +1,193 @@
+package vec
+
+import (
+	"bytes"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+func onEachSet(t *testing.T, tests ...func(*testing.T)) {
+	for set := range isa.Each() {
+		for _, test := range tests {
+			t.Run(set.String(), test)
+		}
+	}
+}
+
+// arguments spreads numbers over every magnitude, and densely over those where functions curve.
+func arguments[T Float](seed uint64) []T {
+	rng := rand.New(rand.NewPCG(seed, 0))
+	x := []T{0, T(math.Copysign(0, -1)), 1, -1, T(math.Inf(1)), T(math.Inf(-1)), T(math.NaN())}
+	for range 5000 {
+		uniform := 2*rng.Float64() - 1
+		anyBits := rng.Uint64()
+		x = append(x, T(uniform), T(5*uniform), T(100*uniform), T(750*uniform), T(math.Round(9*uniform)),
+			T(math.Ldexp(uniform, rng.IntN(60)-30)), *(*T)(unsafe.Pointer(&anyBits)))
+	}
+	for _, edge := range []float64{math.Log(0x1p-126), math.Log(math.MaxFloat32), math.Log(0x1p-1022), math.Log(math.MaxFloat64), 1} {
+		for ulps := -8.0; ulps <= 8; ulps++ {
+			x = append(x, T(edge*(1+ulps*ref.Roundoff(TypeOf[T]())/2)))
+		}
+	}
+	// On amd64, package math's Log is wrong for subnormals and its Exp overflows early.
+	x = slices.DeleteFunc(x, func(v T) bool {
+		return TypeOf[T]() == ir.F64 && (v > 0 && float64(v) < 0x1p-1022 || v > 709.4 && v < 709.8)
+	})
+	rng.Shuffle(len(x), func(i, j int) { x[i], x[j] = x[j], x[i] })
+	return x
+}
+
+func functionsMeetTheirBounds[T Float](t *testing.T) {
+	a, b := arguments[T](1), arguments[T](2)
+	a = a[:min(len(a), len(b))]
+	got := make([]T, len(a))
+	for op := expr.Neg; op < expr.Select; op++ {
+		Apply(op, got, a, b)
+		wrong := 0
+		for i := 0; i < len(a) && wrong < 3; i++ {
+			want := ref.Compute(TypeOf[T](), op, ref.Value{Want: float64(a[i])}, ref.Value{Want: float64(b[i])})
+			if !want.Accepts(float64(got[i]), TypeOf[T]()) {
+				t.Errorf("%v %v(%v, %v) is %v, want %v ± %.2g", TypeOf[T](), op, a[i], b[i], got[i], want.Want, want.Slack)
+				wrong++
+			}
+		}
+	}
+}
+
+func TestFunctionsMeetTheirBounds(t *testing.T) {
+	onEachSet(t, functionsMeetTheirBounds[float32], functionsMeetTheirBounds[float64])
+}
+
+func same(x, y float64) bool {
+	return math.Float64bits(x) == math.Float64bits(y) || math.IsNaN(x) && math.IsNaN(y)
+}
+
+func conversionsMatchTheDefinition[T Float](t *testing.T) {
+	values := arguments[T](3)[:3000]
+	for i := range 2048 { // ties of the narrow types
+		values = append(values, T(i-1024)/2, 1+T(i)/2048)
+	}
+	for storage := ir.F32; storage <= ir.Bool; storage++ {
+		for _, stride := range []int{1, 3} {
+			memory, back := make([]uint64, len(values)*stride), make([]T, len(values))
+			Store(unsafe.Pointer(&memory[0]), storage, stride, values)
+			Load(back, unsafe.Pointer(&memory[0]), storage, stride)
+			for i, x := range values {
+				stored := storage.Load(unsafe.Add(unsafe.Pointer(&memory[0]), i*stride*storage.Size()))
+				if want := storage.Round(float64(x)); !same(stored, want) || !same(float64(back[i]), float64(T(want))) {
+					t.Fatalf("%v as %v is %v and reads back as %v, want %v", x, storage, stored, back[i], want)
+				}
+			}
+		}
+	}
+}
+
+func TestConversionsMatchTheDefinition(t *testing.T) {
+	onEachSet(t, conversionsMatchTheDefinition[float32], conversionsMatchTheDefinition[float64])
+}
+
+func foldsTakeEveryLength[T Float](t *testing.T) {
+	for n := range 200 {
+		x := make([]T, n+64)
+		Fill(x, T(math.NaN()))
+		for i := range n {
+			x[i] = T(i*7%n - n)
+		}
+		sum, greatest := T(0), T(math.Inf(-1))
+		for _, v := range x[:n] {
+			sum, greatest = sum+v, max(greatest, v)
+		}
+		if Sum(x[:n]) != sum || Max(x[:n]) != greatest {
+			t.Fatalf("%d values: sum %v and max %v, want %v and %v", n, Sum(x[:n]), Max(x[:n]), sum, greatest)
+		}
+		if x[n/3] = T(math.NaN()); !math.IsNaN(float64(Max(x[:max(n, 1)]))) {
+			t.Fatalf("the max of %d values lost a NaN", n)
+		}
+	}
+}
+
+func TestFoldsTakeEveryLength(t *testing.T) {
+	onEachSet(t, foldsTakeEveryLength[float32], foldsTakeEveryLength[float64])
+}
+
+func TestTranspose(t *testing.T) {
+	onEachSet(t, func(t *testing.T) {
+		rng := rand.New(rand.NewPCG(4, 0))
+		for range 400 {
+			size, rows, columns := 1<<rng.IntN(4), 1+rng.IntN(80), 1+rng.IntN(40)
+			src, got := make([]byte, rows*(columns+1)*size), make([]byte, columns*(rows+2)*size)
+			for i := range src {
+				src[i] = byte(rng.Uint32())
+			}
+			want := make([]byte, len(got))
+			for i := range rows * columns {
+				r, c := i/columns, i%columns
+				copy(want[(c*(rows+2)+r)*size:][:size], src[(r*(columns+1)+c)*size:])
+			}
+			if Transpose(size, RowsOf(got, rows+2), RowsOf(src, columns+1), rows, columns); !bytes.Equal(got, want) {
+				t.Fatalf("%d × %d elements of %d bytes are wrong", rows, columns, size)
+			}
+		}
+	})
+}
+
+// A program that holds many values at once outgrows the stack's rooms.
+func TestLargeProgram(t *testing.T) {
+	onEachSet(t, func(t *testing.T) {
+		const terms = 100
+		var b expr.Builder
+		forward, backward := b.Const(0), b.Const(0)
+		for i := range terms {
+			forward = forward.Add(b.Input(0).Add(b.Const(float64(i + 1))))
+			backward = backward.Sub(b.Input(0).Add(b.Const(float64(terms - i))))
+		}
+		dense := []Access{Dense(ir.F32)}
+		x, y := []float32{1, 2, 3}, make([]float32, 3)
+		Compile(b.Program(forward.Sub(backward)), ir.F32, dense, dense).Run(1, 3, nil, RowsOf(x, 0), RowsOf(y, 0))
+		if got, want := fmt.Sprint(y), "[10300 10500 10700]"; got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	})
+}
+
+func TestNothingAllocates(t *testing.T) {
+	onEachSet(t, func(t *testing.T) {
+		allocations := testing.AllocsPerRun(10, func() {
+			var x, y [100]float32
+			Apply(expr.Log, y[:], x[:], nil)
+			Apply(expr.Atan2, y[:], x[:], y[:])
+			Load(y[:], unsafe.Pointer(&x), ir.F16, 1)
+			Transpose(4, RowsOf(x[:], 10), RowsOf(y[:], 10), 10, 10)
+			x[0] = Sum(y[:])
+		})
+		if allocations != 0 {
+			t.Errorf("%v allocations", allocations)
+		}
+	})
+}
+
+func BenchmarkFunctions(b *testing.B) {
+	x, y := make([]float32, 4096), make([]float32, 4096)
+	for i := range x {
+		x[i] = 3 * rand.Float32()
+	}
+	for set := range isa.Each() {
+		for _, op := range []expr.Op{expr.Add, expr.Exp, expr.Log, expr.Tanh, expr.Erf, expr.Sin, expr.Pow} {
+			b.Run(fmt.Sprint(set, "/", op), func(b *testing.B) {
+				for b.Loop() {
+					Apply(op, y, x, x)
+				}
+				b.ReportMetric(float64(b.Elapsed())/float64(b.N*len(x)), "ns/element")
+			})
+		}
+	}
+}

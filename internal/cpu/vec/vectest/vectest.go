@@ -1,0 +1,107 @@
+// Package vectest holds the checks that the solvers built on package vec share.
+package vectest
+
+import (
+	"bytes"
+	"slices"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Solvers is some of the CPU's solvers: those whose names start with one of Prefixes.
+type Solvers struct {
+	Family   string
+	Prefixes []string
+}
+
+func (s Solvers) keep(p plan.Pick) bool {
+	return slices.ContainsFunc(s.Prefixes, func(prefix string) bool { return strings.HasPrefix(p.Solver, prefix) })
+}
+
+// Table runs the family's cases and random problems on every instruction set, and its large cases on the best.
+func (s Solvers) Table(t *testing.T) {
+	best := isa.Active()
+	for set := range isa.Each() {
+		table := suite.Suite{Device: cpu.New(2), Families: []string{s.Family}, Keep: s.keep}
+		if set == best {
+			table.MaxSize = optest.Large
+		}
+		t.Run(set.String()+"/cases", table.Cases)
+		t.Run(set.String()+"/random", table.Random)
+	}
+}
+
+// Check requires that one of the solvers takes each problem, that it agrees
+// with the oracle on every instruction set, that one thread and three give the
+// same bits, and that a launch allocates nothing.
+func (s Solvers) Check(t *testing.T, problems ...string) {
+	for _, c := range optest.Problems(optest.Large, problems...) {
+		t.Run(c.Problem, func(t *testing.T) {
+			op, err := ir.Parse(c.Problem)
+			must(t, err)
+			q, trial := newTrial(t, op, 3)
+			for set := range isa.Each() {
+				if err := trial.Check(s.compile(t, q, op)); err != nil {
+					t.Errorf("%v: %v", set, err)
+				}
+			}
+			if !slices.EqualFunc(s.outputs(t, op, 1), s.outputs(t, op, 3), bytes.Equal) {
+				t.Error("one thread and three give different bits")
+			}
+		})
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func newTrial(t *testing.T, op ir.Op, threads int) (*plan.Queue, *optest.Trial) {
+	q, err := plan.NewQueue(cpu.New(threads))
+	must(t, err)
+	trial, err := optest.NewTrial(q, op, optest.Case{}, optest.Reals, 1)
+	must(t, err)
+	return q, trial
+}
+
+func (s Solvers) compile(t *testing.T, q *plan.Queue, op ir.Op) *plan.Plan {
+	best, err := plan.Sketch(q.Device, ir.GraphOf(op), plan.Options{})
+	must(t, err)
+	if !s.keep(best.Pick) {
+		t.Fatalf("the planner chose %v:\n%s", best.Pick, best.Explain())
+	}
+	p, err := best.Build()
+	must(t, err)
+	return p
+}
+
+// outputs returns the bytes that a first run writes, and counts the allocations of later ones.
+func (s Solvers) outputs(t *testing.T, op ir.Op, threads int) [][]byte {
+	q, trial := newTrial(t, op, threads)
+	p := s.compile(t, q, op)
+	run := func() { must(t, q.Run(p, trial.Args())) }
+	run()
+	var written [][]byte
+	for _, o := range ir.Operands(op) {
+		if o.Written {
+			written = append(written, bytes.Clone(unsafe.Slice((*byte)(trial.Args().Buffers[o.Buffer]), o.Bytes())))
+		}
+	}
+	if threads == 1 {
+		if allocations := testing.AllocsPerRun(2, run); allocations != 0 {
+			t.Errorf("a launch makes %v allocations", allocations)
+		}
+	}
+	return written
+}
