@@ -47,8 +47,9 @@ func buildMap(pool *workers.Pool, op *ir.Map) backend.Kernel {
 		m.columns = vec.Evenly(width, crossedElements/m.rows.Size, 64)
 		m.markTransposed(ports, inner, columns)
 	} else {
-		m.columns = vec.Evenly(width, vec.TaskElements, 64)
+		m.columns = vec.Evenly(width, vec.TaskElements, 128)
 		m.rows = vec.Evenly(height, vec.TaskElements/m.columns.Size, 1)
+		vec.FetchAhead(ports[:len(m.In)])
 		for i := range m.Out {
 			out := &ports[len(m.In)+i]
 			out.Stream = vec.Streams(m.Map, out.Tensor)

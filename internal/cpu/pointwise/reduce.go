@@ -108,6 +108,7 @@ func (r *reduction[T]) compile() {
 	if r.across {
 		layout.Rows, layout.Columns, perOutput, perTerm = r.reduced, r.kept, perTerm, perOutput
 	}
+	vec.FetchAhead(in)
 	skips := r.SkipNaN && r.locates
 	r.fold = vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
 		if skips {
@@ -124,7 +125,7 @@ func (r *reduction[T]) compile() {
 				otherwise = term.Apply(expr.NotEqual, term).Select(position, otherwise)
 			}
 			return term.Apply(expr.Equal, extreme).Select(position, otherwise)
-		}), t, layout, append(in, vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Min)}})
+		}), t, layout, append(vec.Ports(r.In), vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Min)}})
 	}
 	store := func(p expr.Program, from ir.DType, to *ir.Tensor) *vec.Grid {
 		return vec.NewGrid(p, from, vec.Layout{Shape: to.Shape(), Columns: r.kept}, []vec.Port{{Access: vec.Dense(from)}}, []vec.Port{{Tensor: to}})

@@ -24,7 +24,7 @@ func (g *graph) expand(op expr.Op, a, b value) (value, bool) {
 	case op == expr.Tanh:
 		return g.tanh(a), true
 	case op == expr.Erf && g.compute == ir.F32:
-		return g.erf(a), true
+		return a.withTable(opOddSpline, erfSpline()), true
 	case op == expr.Pow && b == g.constant(2):
 		return a.with(opMul, a), true
 	}
@@ -123,19 +123,20 @@ func (g *graph) log1p(x value) value {
 	return g.log(u).with(opAdd, correction.with(opAnd, positiveAndFinite(u)))
 }
 
-// In float32, erf x is x·P(x²) below 1 and 1 − exp Q(x−1) from there to 4, past which it rounds to 1.
-var erfPolynomials = sync.OnceValues(func() (near, far []float64) {
-	near = interpolate(7, 0, 1, func(z float64) float64 { return math.Erf(math.Sqrt(z)) / math.Sqrt(z) })
-	far = interpolate(9, 0, 3, func(t float64) float64 { return math.Log(math.Erfc(t + 1)) })
-	return near, far
+// erfSpline is erf in float32 as opOddSpline takes it: 8 pieces up to 4, past which it rounds to 1.
+var erfSpline = sync.OnceValue(func() []float64 {
+	const pieces, terms, scale = 8, 8, 2
+	table := make([]float64, terms*pieces)
+	for piece := range pieces {
+		// Each piece starts from its first value, so the first keeps its relative accuracy at 0.
+		f := func(t float64) float64 { return math.Erf((float64(piece) + t) / scale) }
+		slope := interpolate(terms-1, 0, 1, func(t float64) float64 { return (f(t) - f(0)) / t })
+		for i, c := range highestFirst(append([]float64{f(0)}, slope...)) {
+			table[i*pieces+piece] = c
+		}
+	}
+	return append(table, scale, pieces*(1-0x1p-24), math.Copysign(0, -1))
 })
-
-func (g *graph) erf(x value) value {
-	near, far := erfPolynomials()
-	size := x.abs()
-	tail := size.by(opMin, 4).by(opSub, 1).polynomial(far).exp().by(opSubFrom, 1).withSignOf(x)
-	return size.by(opLess, 1).choose(x.with(opMul, x).polynomial(near).with(opMul, x), tail)
-}
 
 // interpolate returns the polynomial that meets f at the Chebyshev points of [start, end].
 func interpolate(terms int, start, end float64, f func(float64) float64) []float64 {

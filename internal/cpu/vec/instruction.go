@@ -35,6 +35,7 @@ const (
 	opExp
 	opExponent   // a's bits, shifted down past the fraction
 	opPolynomial // in a, with count coefficients at offset, the highest first
+	opOddSpline  // an odd function of a, by a polynomial for each of 8 ranges
 	opCall       // function(a, b), one element at a time
 
 	opIndex    // a coordinate
@@ -49,7 +50,7 @@ const (
 var opcodeNames = [...]string{
 	"load", "add", "sub", "subFrom", "mul", "div", "divInto", "min", "max", "and", "or", "xor", "andNot",
 	"less", "lessEqual", "greater", "greaterEqual", "equal", "notEqual",
-	"sqrt", "floor", "ceil", "exp", "exponent", "polynomial", "call",
+	"sqrt", "floor", "ceil", "exp", "exponent", "polynomial", "oddSpline", "call",
 	"index", "read", "prefetch", "spill", "write", "fold", "end",
 }
 

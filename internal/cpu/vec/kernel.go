@@ -1,7 +1,7 @@
 // Package vec runs scalar programs over rows of elements on the vector units.
 //
 // A Kernel is a program compiled for a small machine whose accumulator is a
-// tile of 256 bytes, held in vector registers. Each instruction is a piece of
+// tile, held in eight vector registers. Each instruction is a piece of
 // assembly that jumps to the next, so a whole chain is one pass over memory.
 // An instruction with no assembly, such as a strided load, runs in Go, and on
 // the portable instruction set all do.
@@ -81,6 +81,8 @@ type Kernel struct {
 	compute ir.DType
 	set     isa.Set
 	code    []instruction
+	// Rows that fit one AVX2 tile take the narrow variant, even with AVX-512.
+	narrow, wide variant
 	// A run's room holds two fixed tiles, the image, and the slots for values in waiting.
 	// The image is the constants and the folds' lanes, with gaps for the scalars.
 	image     []byte
@@ -89,15 +91,27 @@ type Kernel struct {
 	spare     sync.Pool // rooms too large for the stack
 }
 
+// variant is the code for one instruction set, with the elements in its tile.
+type variant struct {
+	set  isa.Set
+	code []instruction
+	tile int
+}
+
 type placedScalar struct{ slot, offset int }
 
 // The start of the room. The generator has the same numbers.
 const (
-	tileBytes   = 256
+	tileBytes   = 512
 	homeOffset  = 0         // the accumulator, while Go runs an instruction
 	spareOffset = tileBytes // a partial tile on its way to or from memory
 	imageOffset = 2 * tileBytes
 	roomAlign   = 64
+)
+
+const (
+	narrowTileBytes = 256
+	stackRoomBytes  = 8 << 10
 )
 
 // Compile returns the kernel that stores result k of p in out[k], computing in
@@ -116,37 +130,35 @@ func compile(p expr.Program, compute ir.DType, in, out []Access, rowAxis, column
 
 // Run computes rows × columns elements. The operands are the inputs, then the outputs.
 func (k *Kernel) Run(rows, columns int, scalars []float64, operands ...Rows) {
-	switch {
-	case rows <= 0 || columns <= 0:
-	case k.roomBytes <= smallRoom:
-		var room [smallRoom]byte
-		k.runIn(room[:], rows, columns, scalars, operands)
-	default:
-		k.runLarge(rows, columns, scalars, operands)
+	if rows <= 0 || columns <= 0 {
+		return
 	}
-}
-
-// Go clears a room on every run, so most kernels get a small one.
-const (
-	smallRoom  = 5 * tileBytes
-	mediumRoom = 16 * tileBytes
-)
-
-func (k *Kernel) runLarge(rows, columns int, scalars []float64, operands []Rows) {
-	if k.roomBytes <= mediumRoom {
-		var room [mediumRoom]byte
-		k.runIn(room[:], rows, columns, scalars, operands)
+	r := run{k, &k.wide, scalars, operands, state{operands: &operands[0], rows: rows, columns: columns}}
+	if columns <= k.narrow.tile {
+		r.variant = &k.narrow
+	}
+	if k.roomBytes <= stackRoomBytes {
+		withStackRoom(&r)
 		return
 	}
 	room, ok := k.spare.Get().(*[]byte)
 	if !ok {
 		room = new(make([]byte, k.roomBytes))
 	}
-	k.runIn(*room, rows, columns, scalars, operands)
+	runInRoom(&r, unsafe.Pointer(&(*room)[0]))
 	k.spare.Put(room)
 }
 
-// state is a run in progress. The assembly knows its layout.
+// run is a call of Run.
+type run struct {
+	kernel   *Kernel
+	variant  *variant
+	scalars  []float64
+	operands []Rows
+	state    state
+}
+
+// state is the part of a run that the assembly sees.
 type state struct {
 	code          *instruction
 	operands      *Rows
@@ -156,36 +168,33 @@ type state struct {
 	pc, row, column int
 }
 
-func (k *Kernel) runIn(room []byte, rows, columns int, scalars []float64, operands []Rows) {
-	room = room[-uintptr(unsafe.Pointer(&room[0]))%roomAlign:]
-	copy(room[imageOffset:], k.image)
-	for _, s := range k.scalars {
-		if at := unsafe.Pointer(&room[s.offset]); k.compute == ir.F32 {
-			*(*float32)(at) = float32(scalars[s.slot])
-		} else {
-			*(*float64)(at) = scalars[s.slot]
-		}
-	}
-	s := state{code: &k.code[0], operands: &operands[0], room: unsafe.Pointer(&room[0]), rows: rows, columns: columns}
+func runInRoom(r *run, room unsafe.Pointer) {
+	k, s := r.kernel, r.state
+	s.code, s.room = &r.variant.code[0], unsafe.Add(room, -uintptr(room)%roomAlign)
+	copy(unsafe.Slice((*byte)(unsafe.Add(s.room, imageOffset)), len(k.image)), k.image)
 	if k.compute == ir.F32 {
-		execute[float32](k, &s, scalars, operands)
+		execute[float32](r, &s)
 	} else {
-		execute[float64](k, &s, scalars, operands)
+		execute[float64](r, &s)
 	}
 }
 
-func execute[T Float](k *Kernel, s *state, scalars []float64, operands []Rows) {
-	if k.set != isa.Portable {
+func execute[T Float](r *run, s *state) {
+	for _, placed := range r.kernel.scalars {
+		*(*T)(unsafe.Add(s.room, placed.offset)) = T(r.scalars[placed.slot])
+	}
+	v := r.variant
+	if v.set != isa.Portable {
 		const size = int(unsafe.Sizeof(instruction{}))
-		for ; resume(k.set, k.compute, s); s.pc += size {
-			step[T](&k.code[s.pc/size], s, scalars, operands)
+		for ; resume(v.set, r.kernel.compute, s); s.pc += size {
+			step[T](&v.code[s.pc/size], r, s)
 		}
 		return
 	}
 	for s.row = 0; s.row < s.rows; s.row++ {
-		for s.column = 0; s.column < s.columns; s.column += tileBytes / int(unsafe.Sizeof(T(0))) {
-			for i := range k.code[:len(k.code)-1] {
-				step[T](&k.code[i], s, scalars, operands)
+		for s.column = 0; s.column < s.columns; s.column += v.tile {
+			for i := range v.code[:len(v.code)-1] {
+				step[T](&v.code[i], r, s)
 			}
 		}
 	}

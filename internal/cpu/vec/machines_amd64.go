@@ -18,10 +18,11 @@ xorElement xorRow andNotSlot andNotConstant andNotElement andNotRow lessSlot les
 lessElement lessRow lessEqualSlot lessEqualConstant lessEqualElement lessEqualRow greaterSlot greaterConstant
 greaterElement greaterRow greaterEqualSlot greaterEqualConstant greaterEqualElement greaterEqualRow equalSlot equalConstant
 equalElement equalRow notEqualSlot notEqualConstant notEqualElement notEqualRow sqrt floor
-ceil exponent spillSlot polynomial exp prefetch_f32 write_f32 writeStreaming_f32
-prefetch_f16 read_f16 readElement_f16 write_f16 writeStreaming_f16 prefetch_bf16 read_bf16 readElement_bf16
-write_bf16 writeStreaming_bf16 prefetch_i8 read_i8 write_i8 writeStreaming_i8 prefetch_u8 read_u8
-write_u8 writeStreaming_u8 prefetch_i32 read_i32 fold_sum fold_product fold_min fold_max
+ceil exponent spillSlot polynomial exp oddSpline prefetch_f32 write_f32
+writeStreaming_f32 prefetch_f16 read_f16 readElement_f16 write_f16 writeStreaming_f16 prefetch_bf16 read_bf16
+readElement_bf16 write_bf16 writeStreaming_bf16 prefetch_i8 read_i8 write_i8 writeStreaming_i8 prefetch_u8
+read_u8 write_u8 writeStreaming_u8 prefetch_i32 read_i32 fold_sum fold_product fold_min
+fold_max
 `
 
 //go:noescape
@@ -61,10 +62,11 @@ xorElement xorRow andNotSlot andNotConstant andNotElement andNotRow lessSlot les
 lessElement lessRow lessEqualSlot lessEqualConstant lessEqualElement lessEqualRow greaterSlot greaterConstant
 greaterElement greaterRow greaterEqualSlot greaterEqualConstant greaterEqualElement greaterEqualRow equalSlot equalConstant
 equalElement equalRow notEqualSlot notEqualConstant notEqualElement notEqualRow sqrt floor
-ceil exponent spillSlot polynomial exp prefetch_f32 write_f32 writeStreaming_f32
-prefetch_f16 read_f16 readElement_f16 write_f16 writeStreaming_f16 prefetch_bf16 read_bf16 readElement_bf16
-write_bf16 writeStreaming_bf16 prefetch_i8 read_i8 write_i8 writeStreaming_i8 prefetch_u8 read_u8
-write_u8 writeStreaming_u8 prefetch_i32 read_i32 fold_sum fold_product fold_min fold_max
+ceil exponent spillSlot polynomial exp oddSpline prefetch_f32 write_f32
+writeStreaming_f32 prefetch_f16 read_f16 readElement_f16 write_f16 writeStreaming_f16 prefetch_bf16 read_bf16
+readElement_bf16 write_bf16 writeStreaming_bf16 prefetch_i8 read_i8 write_i8 writeStreaming_i8 prefetch_u8
+read_u8 write_u8 writeStreaming_u8 prefetch_i32 read_i32 fold_sum fold_product fold_min
+fold_max
 `
 
 //go:noescape

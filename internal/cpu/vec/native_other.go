@@ -3,6 +3,8 @@
 package vec
 
 import (
+	"unsafe"
+
 	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -17,3 +19,8 @@ func transposeNative(int, Rows, Rows, int, int) bool { return false }
 
 // Fence makes a task's streaming stores visible to other threads. Only amd64 has such stores.
 func Fence() {}
+
+func withStackRoom(r *run) {
+	var room [stackRoomBytes]byte
+	runInRoom(r, unsafe.Pointer(&room))
+}

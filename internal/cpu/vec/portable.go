@@ -9,16 +9,16 @@ import (
 )
 
 // step runs one instruction in Go, on the accumulator's copy in the room.
-func step[T Float](in *instruction, s *state, scalars []float64, operands []Rows) {
+func step[T Float](in *instruction, r *run, s *state) {
 	size := int(unsafe.Sizeof(T(0)))
-	count := min(s.columns-s.column, tileBytes/size)
+	count := min(s.columns-s.column, r.variant.tile)
 	a := unsafe.Slice((*T)(unsafe.Add(s.room, homeOffset)), count)
 	inRoom := unsafe.Add(s.room, in.offset)
-	operand := &operands[in.operand/16]
+	operand := &r.operands[in.operand/16]
 	element := s.row*operand.Stride + s.column*int(in.step)
 	switch in.op {
 	case opIndex:
-		first := scalars[in.count] + float64(s.row*int(in.perRow)+s.column*int(in.perColumn))
+		first := r.scalars[in.count] + float64(s.row*int(in.perRow)+s.column*int(in.perColumn))
 		for i := range a {
 			a[i] = T(first + float64(i*int(in.perColumn)))
 		}

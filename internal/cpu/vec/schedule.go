@@ -3,6 +3,8 @@ package vec
 import (
 	"encoding/binary"
 	"slices"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
 )
 
 // scheduler orders a graph for a machine with one accumulator.
@@ -122,7 +124,7 @@ func (s *scheduler) unary(n node) {
 	if n.a.g != nil {
 		s.evaluate(n.a)
 	}
-	if n.op == opPolynomial || n.op == opExp {
+	if n.op == opPolynomial || n.op == opExp || n.op == opOddSpline {
 		table := s.g.tables[n.offset]
 		n.offset, n.count = int32(imageOffset+len(s.k.image)), int32(len(table))
 		for _, c := range table {
@@ -201,8 +203,20 @@ func (s *scheduler) link() {
 		if in.mode == inSlot {
 			in.offset += int32(firstSlot)
 		}
-		if s.g.native {
-			in.handler = handler(k.set, k.compute, in.handlerName())
-		}
 	}
+	k.narrow = k.assembled(min(k.set, isa.AVX2))
+	if k.wide = k.narrow; k.set == isa.AVX512 {
+		k.wide = k.assembled(k.set)
+	}
+}
+
+func (k *Kernel) assembled(set isa.Set) variant {
+	v := variant{set: set, code: slices.Clone(k.code), tile: narrowTileBytes / k.compute.Size()}
+	if set == isa.AVX512 {
+		v.tile = tileBytes / k.compute.Size()
+	}
+	for i := 0; set != isa.Portable && i < len(v.code); i++ {
+		v.code[i].handler = handler(set, k.compute, v.code[i].handlerName())
+	}
+	return v
 }

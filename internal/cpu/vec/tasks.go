@@ -24,6 +24,18 @@ func Streams(op ir.Op, out *ir.Tensor) bool {
 	return !inPlace && ir.Traffic(op) >= streamingTraffic
 }
 
+// FetchAhead makes the ports that stream through large tensors fetch ahead, as
+// the processor does not across pages.
+func FetchAhead(ports []Port) {
+	for i, port := range ports {
+		if port.Tensor != nil && port.Tensor.Bytes() >= 1<<20 {
+			ports[i].Ahead = aheadBytes
+		}
+	}
+}
+
+const aheadBytes = 4 << 10
+
 // Scratch returns count elements of a worker's memory, as its Scratch method does.
 func Scratch[T any](w *workers.Worker, count int) []T {
 	return unsafe.Slice((*T)(w.Scratch(count*int(unsafe.Sizeof(*new(T))))), count)

@@ -69,3 +69,6 @@ func transpose8By16(args *strip)
 
 //go:noescape
 func fence(args *struct{})
+
+//go:noescape
+func withStackRoom(args *run)

@@ -67,6 +67,18 @@ func TestFunctionsMeetTheirBounds(t *testing.T) {
 	onEachSet(t, functionsMeetTheirBounds[float32], functionsMeetTheirBounds[float64])
 }
 
+// GELU of a large negative number is 0 only if these are exact.
+func TestFunctionsReachTheirLimitsExactly(t *testing.T) {
+	onEachSet(t, func(t *testing.T) {
+		for op, want := range map[expr.Op][3]float32{expr.Erf: {-1, 0, 1}, expr.Tanh: {-1, 0, 1}, expr.Sigmoid: {0, 0.5, 1}} {
+			got := [3]float32{-200, 0, 200}
+			if Apply(op, got[:], got[:], nil); got != want {
+				t.Errorf("%v gives %v, want %v", op, got, want)
+			}
+		}
+	})
+}
+
 func same(x, y float64) bool {
 	return math.Float64bits(x) == math.Float64bits(y) || math.IsNaN(x) && math.IsNaN(y)
 }

@@ -96,7 +96,7 @@ func (e *emitter) write(pkg, stem string) error {
 	if err != nil {
 		return err
 	}
-	file.Includes = append(file.Includes, "go_asm.h")
+	file.Includes = append(file.Includes, "funcdata.h", "go_asm.h")
 	if err := pass.Compile.Execute(file); err != nil {
 		return fmt.Errorf("%s: %w", stem, err)
 	}

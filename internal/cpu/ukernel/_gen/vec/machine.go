@@ -21,15 +21,15 @@ var (
 )
 
 const (
-	tileBytes   = 256
 	homeOffset  = 0
-	spareOffset = tileBytes
+	spareOffset = 512
 	pageBytes   = 4096
 )
 
-// machine emits the handlers of vec's instructions. The accumulator is the
-// first tileBytes of vector registers, and registers 8 to 15 are free. With
-// AVX-512, K1 to K4 mask the lanes that lie within the row.
+// machine emits the handlers of vec's instructions. The accumulator is vector
+// registers 0 to 7, and the rest are free.
+//
+// Rows are never read under a mask: on Zen 5 that halved the bandwidth from memory.
 type machine struct {
 	*emitter
 	names []string
@@ -38,8 +38,8 @@ type machine struct {
 
 const t0 = 8 // the first free vector register
 
-func (m *machine) vectors() int { return tileBytes / m.bytes }
-func (m *machine) tile() int    { return tileBytes / m.size }
+func (m *machine) vectors() int { return 8 }
+func (m *machine) tile() int    { return m.vectors() * m.lanes() }
 
 // address is a symbol's address as a datum.
 type address struct {
@@ -54,7 +54,7 @@ func generateMachines() error {
 	for _, t := range targets {
 		m := &machine{emitter: newEmitter(t)}
 		if !m.wide() {
-			m.mask = m.onesThenZeros(tileBytes)
+			m.mask = m.onesThenZeros(m.vectors() * m.bytes)
 		}
 		m.control()
 		m.binaries()
@@ -129,7 +129,7 @@ func (m *machine) control() {
 	}
 	m.do("SUBQ", column, left)
 	m.each(func(i int, a reg.Register) { m.do("VMOVAPS", at(room, homeOffset+i*m.bytes), a) })
-	m.startTile()
+	m.do("JMP", at(pc, 0))
 
 	m.begin("escape")
 	m.each(func(i int, a reg.Register) { m.do("VMOVAPS", a, at(room, homeOffset+i*m.bytes)) })
@@ -145,7 +145,7 @@ func (m *machine) control() {
 	m.do("JLE", "nextRow")
 	m.c.Label("again")
 	m.do("MOVQ", member(state, "state_code"), pc)
-	m.startTile()
+	m.do("JMP", at(pc, 0))
 	m.c.Label("nextRow")
 	m.do("XORL", column.As32(), column.As32())
 	m.do("MOVQ", member(state, "state_columns"), left)
@@ -157,19 +157,21 @@ func (m *machine) control() {
 
 }
 
-func (m *machine) startTile() {
-	if m.wide() {
-		m.do("MOVL", m.tile(), reg.ECX)
-		m.do("CMPQ", left, reg.RCX)
-		m.do("CMOVQLT", left, reg.RCX)
-		m.do("MOVQ", -1, reg.RAX)
-		m.do("BZHIQ", reg.RCX, reg.RAX, reg.RAX)
-		m.do("KMOVQ", reg.RAX, opmask(1))
-		for i := 1; i < m.vectors(); i++ {
-			m.do("KSHIFTRQ", i*m.lanes(), opmask(1), opmask(1+i))
+// eachMasked visits the accumulator's vectors with the AVX-512 mask of their lanes that lie within the row.
+func (m *machine) eachMasked(body func(i int, k reg.Register)) {
+	for i := range m.vectors() {
+		if first := i * m.lanes(); first%64 == 0 {
+			m.do("XORL", reg.ESI, reg.ESI)
+			m.do("MOVQ", left, reg.RCX)
+			m.do("SUBQ", first, reg.RCX)
+			m.do("CMOVQLT", reg.RSI, reg.RCX)
+			m.do("DECQ", reg.RSI)
+			m.do("BZHIQ", reg.RCX, reg.RSI, reg.RSI)
+			m.do("KMOVQ", reg.RSI, opmask(1))
 		}
+		m.do("KSHIFTRQ", i*m.lanes()%64, opmask(1), opmask(2))
+		body(i, opmask(2))
 	}
-	m.do("JMP", at(pc, 0))
 }
 
 // inRoom returns the instruction's place in the room.
@@ -190,13 +192,10 @@ func (m *machine) locate(size int, atColumn bool) {
 	m.do("LEAQ", at(reg.RCX, 0).Idx(reg.RAX, uint8(size)), reg.RAX)
 }
 
-// locateReadable is locate for a tile that is read. AVX2 reads past the end of
-// a row, unless that would enter another page; then it reads a copy.
+// locateReadable is locate for a tile that is read. Tiles run past the end of
+// a row, unless that would enter another page; then a copy is read.
 func (m *machine) locateReadable(size int) {
 	m.locate(size, true)
-	if m.wide() {
-		return
-	}
 	m.do("CMPQ", left, m.tile())
 	m.do("JGE", "readable")
 	m.do("MOVL", reg.EAX, reg.ECX)
@@ -210,16 +209,6 @@ func (m *machine) locateReadable(size int) {
 	m.do("REP")
 	m.do("MOVSB")
 	m.c.Label("readable")
-}
-
-// read emits an instruction that loads vector i of a tile of elements of some size.
-func (m *machine) read(name string, i, size int, to reg.Register) {
-	from := at(reg.RAX, i*m.lanes()*size)
-	if m.wide() {
-		m.do(name+".Z", from, opmask(1+i), to)
-	} else {
-		m.do(name, from, to)
-	}
 }
 
 // The predicates of VCMP.
@@ -298,17 +287,7 @@ func (m *machine) inEveryMode(name string, op binary) {
 	})
 	m.handler(name+"Row", func() {
 		m.locateReadable(m.size)
-		m.each(func(i int, a reg.Register) {
-			switch {
-			case name == "load":
-				m.read("VMOVUP#", i, m.size, a)
-			case m.wide():
-				m.read("VMOVUP#", i, m.size, m.v(t0))
-				op(a, m.v(t0))
-			default:
-				op(a, at(reg.RAX, i*m.bytes))
-			}
-		})
+		m.each(func(i int, a reg.Register) { op(a, at(reg.RAX, i*m.bytes)) })
 	})
 }
 
@@ -361,7 +340,7 @@ func (m *machine) fold(op binary) {
 // padWith replaces the lanes past the row's end.
 func (m *machine) padWith(value reg.Register) {
 	if m.wide() {
-		m.each(func(i int, a reg.Register) { m.do("VBLENDMP#", a, value, opmask(1+i), a) })
+		m.eachMasked(func(i int, k reg.Register) { m.do("VBLENDMP#", m.v(i), value, k, m.v(i)) })
 		return
 	}
 	m.do("LEAQ", m.mask, reg.RAX)

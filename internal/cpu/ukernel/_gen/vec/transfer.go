@@ -115,7 +115,7 @@ func (m *machine) transfers() {
 func (m *machine) readTile(s storage) {
 	m.locateReadable(s.size)
 	for i := range m.vectors() {
-		m.read(s.load, i, s.size, sized(i, m.lanes()*s.loadSize))
+		m.do(s.load, at(reg.RAX, i*m.lanes()*s.size), sized(i, m.lanes()*s.loadSize))
 		if s.then != nil {
 			s.then(i)
 		}
@@ -161,9 +161,12 @@ func (m *machine) writeTile(s storage, streaming bool) {
 	m.next()
 	m.c.Label("partial")
 	if m.wide() {
-		for i := range m.vectors() {
-			m.do(fmt.Sprint("VMOVDQU", 8*s.size), sized(i, piece), opmask(1+i), at(reg.RAX, i*piece))
-		}
+		m.eachMasked(func(i int, k reg.Register) {
+			m.do(fmt.Sprint("VMOVDQU", 8*s.size), sized(i, piece), k, at(reg.RAX, i*piece))
+			m.do("CMPQ", left, (i+1)*m.lanes())
+			m.do("JLE", "written")
+		})
+		m.c.Label("written")
 		return
 	}
 	storeAll("VMOVUPS", room, spareOffset)

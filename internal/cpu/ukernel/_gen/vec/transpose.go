@@ -21,11 +21,12 @@ func generateTransposes() error {
 	e.function("fence", reg.RAX)
 	e.do("SFENCE")
 	e.do("RET")
+	e.inRoom()
 	if err := e.write("vec", "transposes"); err != nil {
 		return err
 	}
 	return writeGo("vec", "transposes", fmt.Sprintf(
-		"func transposeStrip(size, bytes int, s *strip) {\nswitch {\n%s}\n}\n\n%s//go:noescape\nfunc fence(args *struct{})\n", &table, &declarations))
+		"func transposeStrip(size, bytes int, s *strip) {\nswitch {\n%s}\n}\n\n%s//go:noescape\nfunc fence(args *struct{})\n\n//go:noescape\nfunc withStackRoom(args *run)\n", &table, &declarations))
 }
 
 // transpose turns a strip of bytes/size rows into vectors, 16 bytes of each row
@@ -73,4 +74,19 @@ func (e *emitter) transpose(name string, size, bytes int) {
 	e.do("DECQ", blocks)
 	e.do("JNE", "block")
 	e.ret()
+}
+
+// inRoom emits a function that lends its frame to Go, which would clear one of its own on every call.
+func (e *emitter) inRoom() {
+	const roomBytes = 8 << 10
+	e.c.Function("withStackRoom")
+	e.c.SignatureExpr("func(args *struct{})")
+	arguments := e.c.AllocLocal(16 + roomBytes)
+	e.do("NO_LOCAL_POINTERS")
+	e.c.Load(e.c.Param("args"), reg.RAX)
+	e.do("MOVQ", reg.RAX, arguments)
+	e.do("LEAQ", arguments.Offset(16), reg.RAX)
+	e.do("MOVQ", reg.RAX, arguments.Offset(8))
+	e.do("CALL", symbol("·runInRoom(SB)"))
+	e.do("RET")
 }

@@ -25,11 +25,51 @@ func (m *machine) unaries() {
 	})
 	m.handler("polynomial", m.polynomial)
 	m.handler("exp", m.exp)
+	if m.size == 4 {
+		m.handler("oddSpline", m.oddSpline)
+	}
+}
+
+func (m *machine) lastRegister() reg.Register { return m.v(m.bytes/2 - 1) }
+
+// oddSpline is an odd function that is a polynomial on each of 8 equal pieces.
+// Its constants are 8 rows of 8 coefficients, the highest first, then the scale
+// that makes a piece 1 wide, the greatest scaled argument, and the sign bit.
+func (m *machine) oddSpline() {
+	const terms, rowBytes = 8, 32
+	scale, limit, sign := m.v(t0+5), m.v(t0+6), m.v(t0+7)
+	t, piece, sum, c := m.v(t0), m.v(t0+1), m.v(t0+2), m.v(t0+3)
+	m.do("LEAQ", m.inRoom(), reg.RAX)
+	for i, r := range []reg.Register{scale, limit, sign} {
+		m.do("VBROADCASTSS", at(reg.RAX, terms*rowBytes+4*i), r)
+	}
+	var rows [terms]any
+	for i := range rows {
+		if rows[i] = at(reg.RAX, i*rowBytes); m.wide() {
+			m.do("VMOVUPS", rows[i], sized(16+i, rowBytes))
+			rows[i] = m.v(16 + i)
+		}
+	}
+	m.each(func(_ int, a reg.Register) {
+		m.do("VANDNPS", a, sign, t)
+		m.do("VMULPS", scale, t, t)
+		m.do("VMINPS", t, limit, t)
+		m.do("VCVTTPS2DQ", t, piece)
+		m.do("VCVTDQ2PS", piece, c)
+		m.do("VSUBPS", c, t, t)
+		m.do("VPERMPS", rows[0], piece, sum)
+		for _, row := range rows[1:] {
+			m.do("VPERMPS", row, piece, c)
+			m.do("VFMADD213PS", c, t, sum)
+		}
+		m.do("VANDPS", sign, a, a)
+		m.do("VORPS", sum, a, a)
+	})
 }
 
 // polynomial is Horner's rule. AVX2 has no registers for the argument, and reads it from the room.
 func (m *machine) polynomial() {
-	coefficient := m.v(15)
+	coefficient := m.lastRegister()
 	m.do("LEAQ", m.inRoom(), reg.RAX)
 	m.do("MOVL", member(pc, "instruction_count"), reg.ECX)
 	m.do("VBROADCASTS#", at(reg.RAX, 0), coefficient)
@@ -59,25 +99,20 @@ func (m *machine) exp() {
 	terms := map[int]int{4: 7, 8: 14}[m.size]
 	m.do("LEAQ", m.inRoom(), reg.RAX)
 	group := map[bool]int{false: 2, true: 4}[m.wide()]
-	c := m.v(15)
+	c := m.lastRegister()
 	for first := 0; first < m.vectors(); first += group {
 		with := func(constant int, body func(x, n, p, keep reg.Register)) {
 			m.do("VBROADCASTS#", at(reg.RAX, constant*m.size), c)
 			for i := range group {
 				if m.wide() {
-					body(m.v(i), m.v(4+i), m.v(8+i), m.v(16+i))
+					body(m.v(first+i), m.v(t0+i), m.v(t0+4+i), opmask(1+i))
 				} else {
 					body(m.v(first+i), m.v(t0+i), m.v(t0+2+i), m.v(t0+4+i))
 				}
 			}
 		}
 		with(low, func(x, _, _, keep reg.Register) {
-			if m.wide() {
-				m.do("VCMPP#", notLess, c, x, opmask(5))
-				m.do("VPMOVM2@", opmask(5), keep)
-			} else {
-				m.do("VCMPP#", notLess, c, x, keep)
-			}
+			m.do("VCMPP#", notLess, c, x, keep)
 			m.do("VMAXP#", x, c, x) // this and the next pass on a NaN
 		})
 		with(high, func(x, _, _, _ reg.Register) { m.do("VMINP#", x, c, x) })
@@ -93,10 +128,9 @@ func (m *machine) exp() {
 		}
 		if m.wide() {
 			for i := range group {
-				m.do("VSCALEFP#", m.v(4+i), m.v(8+i), m.v(i))
-				m.do("VANDPS", m.v(16+i), m.v(i), m.v(i))
+				m.do("VSCALEFP#.Z", m.v(t0+i), m.v(t0+4+i), opmask(1+i), m.v(first+i))
 			}
-			return
+			continue
 		}
 		// n can be one more than an exponent field holds; that last doubling is apart.
 		with(maxExponent, func(x, n, _, _ reg.Register) {
