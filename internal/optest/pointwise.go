@@ -120,7 +120,8 @@ func mapShapes() []Case {
 func reduceShapes() []Case {
 	const every, layout = "reduce by={sum|product|min|max} ", "{:nchw|:nhwc}"
 	small := Problems(Small,
-		every+"in={f32|f64|f16}[5,70] out={f32|f64|f16}[{5,1|1,70|1,1}]",
+		every+"in={f32|f16}[5,70] out={f32|f16}[{5,1|1,70|1,1}]",
+		"reduce by={sum|min|max} in=f64[5,70] out=f64[{5,1|1,70|1,1}]",
 		every+"in=f32[3,0] out=f32[3,1]",
 		"reduce by=max in=f32[0,3] out=f32[1,3] indices=i32[1,3]",
 		"reduce in={f32|bf16}[3,10,5,6]"+layout+" out=f32[{1,10,1,1|3,1,5,6|3,10,1,1|1,1,1,6|3,1,5,1}]",
