@@ -1,0 +1,310 @@
+package dense
+
+import (
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// hopperKernel is persistent and warp-specialised. In its last warp group one
+// warp for each factor feeds a ring of stages with TMA; the other warp groups
+// each multiply their share of the tile's rows with wgmma, and store it.
+type hopperKernel struct {
+	Indexing indexing
+	Tile     tileShape
+	Groups   int // warp groups that multiply
+	Stages   int
+	A, B     feed
+	Output   output
+	Store    boxStore
+	Forms    int
+}
+
+// feed is how one factor's tile arrives.
+type feed struct {
+	Factor ptx.Factor
+	// First is the number of the first of Rank coordinates' forms, which Taps offsets follow.
+	First, Rank, Taps int
+	Transposed        bool
+	// Shared pairs blocks in a cluster, with the same tile of this factor. Each loads half for both.
+	Shared bool
+}
+
+type hopperParams struct {
+	A, B, Result gpu.TensorMap
+	Schedule     scheduleParams
+	Output       outputParams
+	Index        indexParams
+}
+
+// wgmmaRows is the height of one instruction.
+const wgmmaRows = 64
+
+// span is how many rows or columns of a tile of the given extent one box covers.
+func (f feed) span(extent int) int {
+	switch {
+	case f.Transposed:
+		return gcd(extent, rowBytes/f.Factor.Size())
+	case f.Shared:
+		return extent / 2
+	}
+	return extent
+}
+
+// tile describes the factor's tile at an address.
+func (f feed) tile(address ptx.Value, extent int) ptx.Descriptor {
+	t := ptx.Tile{Address: address, RowBytes: rowBytes}
+	if span := f.span(extent); f.Transposed {
+		t.RowBytes, t.Transposed, t.PanelBytes = span*f.Factor.Size(), true, span*rowBytes
+	}
+	return t.Descriptor()
+}
+
+func (k hopperKernel) clusterSize() int {
+	if k.A.Shared || k.B.Shared {
+		return 2
+	}
+	return 1
+}
+
+// clusterTile is the part of the result that a cluster computes at once.
+func (k hopperKernel) clusterTile() tileShape {
+	t := k.Tile
+	if k.A.Shared {
+		t.Columns *= 2
+	} else if k.B.Shared {
+		t.Rows *= 2
+	}
+	return t
+}
+
+func (k hopperKernel) stageBytes() int { return (k.Tile.Rows + k.Tile.Columns) * rowBytes }
+
+func (k hopperKernel) warps() int { return k.Groups * ptx.WarpGroup / kernel.WarpSize }
+
+// warpStagingBytes is the shared memory through which each warp stores.
+func (k hopperKernel) warpStagingBytes() int {
+	switch {
+	case k.Output.Partial:
+		return 0
+	case k.Store.Buffers > 0:
+		return k.Store.Buffers * stripRows * k.Store.LineBytes
+	}
+	return stagingBytes
+}
+
+func (hopperKernel) Name() string { return "wgmma" }
+
+// hopperBlock is a hopperKernel being written.
+type hopperBlock struct {
+	hopperKernel
+	b *ptx.Builder
+	p *hopperParams
+	x *indexer
+	// A stage's full barrier counts its bytes in, and its empty barrier the warps that are done with it.
+	stages, staging, full, empty ptx.Value
+}
+
+func (k hopperKernel) Generate(b *ptx.Builder, p *hopperParams) {
+	b.Threads, b.MinBlocks = (k.Groups+1)*ptx.WarpGroup, 1
+	h := &hopperBlock{hopperKernel: k, b: b, p: p, x: &indexer{indexing: k.Indexing, b: b, p: &p.Index}}
+	h.stages = b.AllocShared(k.Stages*k.stageBytes(), ptx.SharedAlignment)
+	h.staging = b.AllocShared(k.warps()*k.warpStagingBytes(), ptx.SharedAlignment)
+	h.full, h.empty = b.AllocShared(k.Stages*ptx.BarrierBytes, ptx.BarrierBytes), b.AllocShared(k.Stages*ptx.BarrierBytes, ptx.BarrierBytes)
+	b.If(b.Thread().Lt(k.Stages), func() {
+		barrierAt(h.full, b.Thread()).Init(2)
+		barrierAt(h.empty, b.Thread()).Init(k.warps() * k.clusterSize())
+		b.FenceBarrierInit()
+	})
+	b.If(b.Thread().Eq(kernel.WarpSize), func() {
+		b.PrefetchTensorMap(b.ParamAddress(&p.A))
+		b.PrefetchTensorMap(b.ParamAddress(&p.B))
+		if k.Store.Buffers > 0 {
+			b.PrefetchTensorMap(b.ParamAddress(&p.Result))
+		}
+	})
+	if k.clusterSize() > 1 {
+		b.Cluster = k.clusterSize()
+		b.SyncCluster() // the other block's barriers exist
+	} else {
+		b.Sync() // the barriers exist
+	}
+	warp := b.Warp()
+	b.IfElse(warp.Ge(k.warps()), func() {
+		if k.Groups > 1 {
+			b.ReleaseRegisters(56)
+		}
+		b.If(warp.Eq(k.warps()), func() { h.produce(k.A, &p.A, rows) })
+		b.If(warp.Eq(k.warps()+1), func() { h.produce(k.B, &p.B, columns) })
+	}, func() {
+		if k.Groups > 1 {
+			b.ClaimRegisters(224)
+		}
+		h.consume(warp)
+	})
+	h.x.trimParams(k.Forms)
+}
+
+func barrierAt(first, stage ptx.Value) ptx.Barrier {
+	return ptx.Barrier{Address: stage.MulAdd(ptx.BarrierBytes, first)}
+}
+
+// ring is a warp's place in the stages.
+type ring struct {
+	stage, parity ptx.Value
+	stages        int
+}
+
+func newRing(b *ptx.Builder, stages, parity int) ring {
+	return ring{b.Var(ptx.S32, 0), b.Var(ptx.S32, parity), stages}
+}
+
+func (r ring) advance() {
+	wraps := r.stage.Eq(r.stages - 1)
+	r.parity.Set(r.parity.Xor(wraps.To(ptx.S32)))
+	r.stage.Set(wraps.Select(r.stage.Builder().Int(0), r.stage.Add(1)))
+}
+
+// eachUnit runs body on the block's units of work in turn.
+func (h *hopperBlock) eachUnit(body func(work)) {
+	b, size := h.b, h.clusterSize()
+	b.For(b.Block(0).Div(size), b.Param(&h.p.Schedule.Units), b.Blocks(0).Div(size), func(index ptx.Value) {
+		unit := h.p.Schedule.locate(h.x, h.clusterTile(), index)
+		if h.A.Shared {
+			unit.column = b.ClusterRank().MulAdd(h.Tile.Columns, unit.column)
+		} else if h.B.Shared {
+			unit.row = b.ClusterRank().MulAdd(h.Tile.Rows, unit.row)
+		}
+		body(unit)
+	})
+}
+
+// produce loads one factor's tiles. One thread issues all their boxes.
+func (h *hopperBlock) produce(f feed, tensorMap *gpu.TensorMap, s space) {
+	b, x := h.b, h.x
+	extent, destination := h.Tile.Rows, h.stages
+	if s == columns {
+		extent, destination = h.Tile.Columns, h.stages.Add(h.Tile.Rows*rowBytes)
+	}
+	span, first, receivers := f.span(extent), b.Int(0), 0
+	boxes := extent / span
+	if f.Shared {
+		boxes, first, receivers = boxes/2, b.ClusterRank().Mul(extent/2), 0b11
+	}
+	b.If(b.Elect(), func() {
+		r := newRing(b, h.Stages, 1)
+		b.WaitForPriorGrids()
+		h.eachUnit(func(unit work) {
+			start := map[space]ptx.Value{rows: unit.row, columns: unit.column}[s].Add(first)
+			corners := h.corners(f, s, start, span, boxes)
+			b.For(unit.firstStep, unit.endStep, 1, func(step ptx.Value) {
+				digits := x.decode(depth, step.Mul(h.Tile.Depth))
+				moved := make([]ptx.Value, f.Rank+f.Taps)
+				for i := range moved {
+					moved[i] = x.accumulate(b.Int(0), f.First+i, depth, digits)
+				}
+				barrierAt(h.empty, r.stage).Wait(r.parity)
+				full := barrierAt(h.full, r.stage)
+				full.ArriveExpecting(extent * rowBytes)
+				to := ptx.Shared(r.stage.MulAdd(h.stageBytes(), destination).Add(first.Mul(rowBytes)))
+				for i, corner := range corners {
+					at := addEach(corner, moved)
+					box := ptx.Box{Map: b.ParamAddress(tensorMap), At: at[:f.Rank]}
+					if f.Taps > 0 {
+						box.Tap = at[f.Rank:]
+					}
+					box.Load(to.Plus(i*span*rowBytes), full, receivers)
+				}
+				r.advance()
+			})
+		})
+		if h.clusterSize() > 1 {
+			// The block must outlive the other's arrivals at its barriers.
+			b.For(b.Int(0), h.Stages, 1, func(ptx.Value) {
+				barrierAt(h.empty, r.stage).Wait(r.parity)
+				r.advance()
+			})
+		}
+	})
+}
+
+// corners returns each box's coordinates at depth 0. A box wholly past the end
+// repeats the last one, so that no filter offset overflows; its results are dropped.
+func (h *hopperBlock) corners(f feed, s space, start ptx.Value, span, boxes int) [][]ptx.Value {
+	last := h.b.Param(&h.p.Index.Count[s]).Sub(1).Div(span).Mul(span)
+	corners := make([][]ptx.Value, boxes)
+	for box := range corners {
+		digits := h.x.decode(s, start.Add(box*span).Min(last))
+		for i := range f.Rank + f.Taps {
+			corners[box] = append(corners[box], h.x.accumulate(h.x.origin(f.First+i, false), f.First+i, s, digits))
+		}
+	}
+	return corners
+}
+
+// consume multiplies and stores a warp group's rows of each tile.
+func (h *hopperBlock) consume(warp ptx.Value) {
+	b := h.b
+	rowsPerGroup := h.Tile.Rows / h.Groups
+	firstRow := warp.Shr(2).Mul(rowsPerGroup)
+	tileA := h.A.tile(firstRow.MulAdd(rowBytes, h.stages), h.Tile.Rows)
+	tileB := h.B.tile(h.stages.Add(h.Tile.Rows*rowBytes), h.Tile.Columns)
+	w := writer{h.Output, h.x, &h.p.Output}
+	staging := warp.MulAdd(h.warpStagingBytes(), h.staging)
+	r := newRing(b, h.Stages, 0)
+	b.WaitForPriorGrids()
+	h.eachUnit(func(unit work) {
+		strips := make([][]ptx.Value, rowsPerGroup/wgmmaRows)
+		for i := range strips {
+			strips[i] = b.Vars(h.Tile.Columns/2, h.A.Factor.Sum(), 0)
+		}
+		h.multiply(unit, r, tileA, tileB, strips)
+		for i, strip := range strips {
+			row := unit.row.Add(firstRow).Add(warp.And(3).Mul(stripRows)).Add(i * wgmmaRows)
+			if h.Store.Buffers > 0 {
+				h.Store.write(w, &h.p.Result, row, unit.column, strip, i, staging)
+			} else {
+				w.writeStrip(unit, row, unit.column, strip, staging)
+			}
+		}
+	})
+	if h.Store.Buffers > 0 {
+		b.WaitStoresRead(0) // shared memory must outlive the stores
+	}
+}
+
+// multiply keeps one step's instructions in flight while it waits for the next stage.
+func (h *hopperBlock) multiply(unit work, r ring, tileA, tileB ptx.Descriptor, strips [][]ptx.Value) {
+	b := h.b
+	previous := b.Var(ptx.S32, -1)
+	release := func() {
+		b.When(previous.Ge(0).And(b.Lane().Lt(h.clusterSize())), func() {
+			if h.clusterSize() > 1 {
+				barrierAt(h.empty, previous).ArriveIn(b.Lane())
+			} else {
+				barrierAt(h.empty, previous).Arrive()
+			}
+		})
+	}
+	b.For(unit.firstStep, unit.endStep, 1, func(ptx.Value) {
+		barrierAt(h.full, r.stage).Wait(r.parity)
+		offset := r.stage.Mul(h.stageBytes())
+		a, c := tileA.Plus(offset), tileB.Plus(offset)
+		b.FenceWGMMA()
+		for step := range rowBytes / ptx.StepBytes {
+			for i, strip := range strips {
+				b.Issue(ptx.WGMMA{
+					TypeA: h.A.Factor, TypeB: h.B.Factor, Sums: strip, Accumulate: b.True(),
+					A: a.Plus(i * wgmmaRows * rowBytes).Step(step), B: c.Step(step),
+				})
+			}
+		}
+		b.CommitWGMMA()
+		b.WaitWGMMA(1)
+		release()
+		previous.Set(r.stage)
+		r.advance()
+	})
+	b.WaitWGMMA(0)
+	release()
+}

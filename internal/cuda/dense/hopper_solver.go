@@ -1,0 +1,186 @@
+package dense
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// hopperTiles are the rows, columns and multiplying warp groups of the tiles on offer.
+var hopperTiles = [][3]int{
+	{128, 256, 2}, {256, 128, 2}, {128, 192, 2}, {128, 128, 2}, {256, 64, 2}, {128, 96, 2}, {128, 64, 2}, {128, 32, 2},
+	{64, 256, 1}, {64, 192, 1}, {64, 128, 1}, {64, 64, 1}, {64, 32, 1},
+}
+
+// mapped is a contraction that TMA can load, in one of its two orientations.
+type mapped struct {
+	*contraction
+	a, b     mapping
+	result   *mapping // nil unless TMA can store it
+	flipped  bool
+	numerics backend.Numerics
+}
+
+// mapAll readies a contraction for TMA, or says why it cannot.
+func mapAll(c *contraction) (*mapped, error) {
+	c = c.clone()
+	size := c.a.tensor.Type.Size()
+	if !c.sumsPixels() {
+		// The overhang of a step must lie outside the tensors, where TMA gives zeros.
+		if conv, ok := c.op.(*ir.Conv); ok && c.windowed && conv.Groups > 1 && c.sizes[depth][0]*size%rowBytes != 0 {
+			return nil, fmt.Errorf("a group of %d channels is not a multiple of %d bytes", c.sizes[depth][0], rowBytes)
+		}
+		c.pad(depth, rowBytes/size)
+	}
+	for _, s := range []space{rows, columns} {
+		o := map[space]operand{rows: c.a, columns: c.b}[s]
+		if len(o.guards()) > 0 && c.sumsPixels() {
+			c.pad(s, rowBytes/size)
+		} else if _, err := c.flatten(o.axes, s); err != nil && !c.windowed {
+			c = c.hoisted(s)
+		}
+	}
+	m := &mapped{contraction: c}
+	var errA, errB error
+	m.a, errA = c.mapFactor(c.a, rows)
+	m.b, errB = c.mapFactor(c.b, columns)
+	if errA != nil || errB != nil {
+		return nil, cmp.Or(errA, errB)
+	}
+	if result, err := c.mapResult(); err == nil && canStoreBoxes(c) {
+		m.result = &result
+	}
+	return m, c.check()
+}
+
+func (s solvers) proposeHopper(c *contraction) ([]candidate, error) {
+	factorA, numerics := factorOf(c.a.tensor.Type)
+	factorB, _ := factorOf(c.b.tensor.Type)
+	switch {
+	case s.Arch != ptx.Hopper:
+		return nil, fmt.Errorf("wgmma needs sm_90, and the tier is sm_%d", s.Arch)
+	case factorA == "" || factorB == "":
+		return nil, fmt.Errorf("wgmma does not multiply %v by %v", c.a.tensor.Type, c.b.tensor.Type)
+	case c.count(depth) == 0:
+		return nil, errors.New("the sums have no terms")
+	}
+	var candidates []candidate
+	for flip, oriented := range []*contraction{c, c.transposed()} {
+		m, err := mapAll(oriented)
+		if err != nil {
+			return nil, err
+		}
+		m.flipped, m.numerics = flip == 1, numerics
+		for _, k := range s.hopperKernels(m) {
+			for _, splits := range newTiling(m.contraction, k.clusterTile(), 1).splitsToFill(s.Processors / k.clusterSize()) {
+				if t := newTiling(m.contraction, k.clusterTile(), splits); affordable(m.contraction, t) {
+					candidates = appendDistinct(candidates, s.hopperCandidate(m, k, t))
+				}
+			}
+		}
+	}
+	return candidates, nil
+}
+
+// hopperKernels lists the tiles and clusters that suit a problem.
+func (s solvers) hopperKernels(m *mapped) []hopperKernel {
+	newFeed := func(from mapping) feed {
+		factor, _ := factorOf(from.tensor.Type)
+		return feed{Factor: factor, Rank: len(from.axes), Taps: len(from.taps), Transposed: from.transposed}
+	}
+	var kernels []hopperKernel
+	for _, tile := range hopperTiles {
+		k := hopperKernel{Groups: tile[2], A: newFeed(m.a), B: newFeed(m.b)}
+		k.Tile = tileShape{tile[0], tile[1], rowBytes / k.A.Factor.Size()}
+		if k.Tile.Rows >= 2*max(m.count(rows), 64) || k.Tile.Columns >= 2*max(m.count(columns), 32) {
+			continue
+		}
+		kernels = append(kernels, k)
+		halves := func(f feed, extent int) bool {
+			return s.Processors > 1 && k.Groups > 1 && (!f.Transposed || extent/f.span(extent)%2 == 0)
+		}
+		if shared := k; m.count(rows) > k.Tile.Rows && k.Tile.Columns >= k.Tile.Rows && halves(k.B, k.Tile.Columns) {
+			shared.B.Shared = true
+			kernels = append(kernels, shared)
+		}
+		if shared := k; m.count(columns) > k.Tile.Columns && k.Tile.Rows >= k.Tile.Columns && halves(k.A, k.Tile.Rows) {
+			shared.A.Shared = true
+			kernels = append(kernels, shared)
+		}
+	}
+	return kernels
+}
+
+// maxStages is enough to cover memory's latency with the smallest tile.
+const maxStages = 12
+
+func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate {
+	stagesLeft := func() int {
+		return min((s.SharedBytes-k.warps()*k.warpStagingBytes())/(k.stageBytes()+2*ptx.BarrierBytes), maxStages)
+	}
+	k.Output.Partial = t.splits > 1
+	if m.result != nil && t.splits == 1 {
+		lineBytes := k.Tile.Columns * m.out.tensor.Type.Size()
+		k.Store.LineBytes = gcd(lineBytes, rowBytes)
+		// A buffer for every box frees the warps at once, but not at the price of too few stages.
+		k.Store.Buffers = lineBytes / k.Store.LineBytes * k.Tile.Rows / k.Groups / wgmmaRows
+		for k.Store.Buffers%2 == 0 && k.Store.Buffers > 2 && stagesLeft() < min(4, 2+t.stepsPerSplit/4) {
+			k.Store.Buffers /= 2
+		}
+	}
+	k.Stages = stagesLeft()
+	config := k.Tile.String()
+	for _, word := range []struct {
+		applies bool
+		text    string
+	}{{m.flipped, ",flip"}, {k.A.Shared, ",shareA"}, {k.B.Shared, ",shareB"}} {
+		if word.applies {
+			config += word.text
+		}
+	}
+	one := s.withFinish(m.contraction, t, config, s.hopperSeconds(m, k, t), func() (gpu.Step, error) { return s.hopperProgram(m, k, t) })
+	one.numerics = m.numerics
+	return one
+}
+
+func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, error) {
+	table := newIndexTable(m.contraction)
+	k.Indexing, k.A.First, k.B.First = table.indexing, m.a.addTo(table), m.b.addTo(table)
+	if !k.Output.Partial {
+		k.Output = newOutput(m.contraction, table)
+	}
+	params := hopperParams{Schedule: t.schedule(), Output: outputParams{Pitch: int32(t.pitch())}}
+	err := errors.Join(s.encodeFactor(&params.A, m.a, k.A, k.Tile.Rows), s.encodeFactor(&params.B, m.b, k.B, k.Tile.Columns))
+	if k.Store.Buffers > 0 {
+		k.Store.First, k.Store.Rank, k.Output.Vector = m.result.addTo(table), len(m.result.axes), 0
+		layout := m.result.layout(k.Store.LineBytes, stripRows)
+		err = errors.Join(err, s.target.EncodeTensorMap(&params.Result, &layout))
+	}
+	k.Forms, params.Index = table.forms, table.params
+	bind := m.binder()
+	return &gpu.Program[hopperParams]{
+		Kernel: k, Params: params, Grid: gpu.Grid{min(t.units(), s.Processors/k.clusterSize()) * k.clusterSize()},
+		Bind: func(p *hopperParams, f *backend.Frame) error {
+			bind(&p.Output, f)
+			err := cmp.Or(s.target.SetTensorAddress(&p.A, f.Pointer(m.a.tensor)), s.target.SetTensorAddress(&p.B, f.Pointer(m.b.tensor)))
+			if err == nil && k.Store.Buffers > 0 {
+				err = s.target.SetTensorAddress(&p.Result, f.Pointer(m.result.tensor))
+			}
+			return err
+		},
+	}, err
+}
+
+func (s solvers) encodeFactor(to *gpu.TensorMap, m mapping, f feed, extent int) error {
+	layout := m.layout(rowBytes, f.span(extent))
+	if f.Transposed {
+		layout = m.layout(f.span(extent)*f.Factor.Size(), rowBytes/f.Factor.Size())
+	}
+	layout.RoundToTF32 = f.Factor == ptx.TF32
+	return s.target.EncodeTensorMap(to, &layout)
+}

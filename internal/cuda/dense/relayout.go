@@ -1,0 +1,115 @@
+package dense
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// proposeRelayout first copies the factors that tensor-core kernels could only
+// gather element by element into layouts that they load 16 bytes at a time.
+func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
+	op = ir.Clone(op)
+	factors, adjacent := factorsOf(op)
+	if factors == nil {
+		return nil, backend.ErrOtherOp
+	}
+	factor, numerics := factorOf(factors[0].Type)
+	if s.Arch < ptx.Ampere || factor == "" {
+		return nil, fmt.Errorf("no tensor-core kernel of tier sm_%d multiplies %v", s.Arch, factors[0].Type)
+	}
+	var moves []move
+	for i, t := range factors {
+		if !slices.ContainsFunc(adjacent[i], func(axis int) bool { return hasVectorLines(*t, axis) }) {
+			moves = append(moves, move{i, inLines(*t, nearest(*t, adjacent[i]))})
+		}
+	}
+	if moves == nil || factors[0].Count() == 0 || factors[1].Count() == 0 {
+		return nil, errors.New("the factors' layouts are as good as any")
+	}
+	choices := []backend.Choice{{Config: "factors", Numerics: numerics, Expand: expansion(op, moves, false)}}
+	if conv, ok := op.(*ir.Conv); ok && conv.Pass == ir.BackwardWeights && conv.W.Strides[1] != 1 && conv.W.Dims[1] > 1 {
+		choices = append(choices, backend.Choice{Config: "all", Numerics: numerics, Expand: expansion(op, moves, true)})
+	}
+	return choices, nil
+}
+
+// move is a copy of one factor to a new layout.
+type move struct {
+	factor int
+	layout ir.Desc
+}
+
+func expansion(original ir.Anchor, moves []move, result bool) func(*ir.Graph) {
+	return func(g *ir.Graph) {
+		op := ir.Clone(original)
+		factors, _ := factorsOf(op)
+		for _, m := range moves {
+			from, to := *factors[m.factor], g.Temp(m.layout)
+			*factors[m.factor] = to
+			for axis, stride := range m.layout.Strides[:to.Rank] {
+				if stride == 0 { // a repeated axis is copied once
+					from, to = from.Slice(axis, 0, 1), to.Slice(axis, 0, 1)
+				}
+			}
+			g.Add(ir.Copy(to, from))
+		}
+		g.Add(op)
+		if result {
+			*op.Result() = g.Temp(inLines(*op.Result(), 1))
+			g.Add(ir.Copy(*original.Result(), *op.Result()))
+		}
+	}
+}
+
+// factorsOf returns op's factors, and for each the axes of which one should be adjacent in memory.
+func factorsOf(op ir.Anchor) (factors []*ir.Tensor, adjacent [][]int) {
+	switch op := op.(type) {
+	case *ir.Matmul:
+		last := op.C.Rank - 1
+		if op.A.Type.IsHalf() {
+			return []*ir.Tensor{&op.A, &op.B}, [][]int{{last, last - 1}, {last - 1, last}}
+		}
+		return []*ir.Tensor{&op.A, &op.B}, [][]int{{last}, {last - 1}}
+	case *ir.Conv:
+		first, second := op.Factors()
+		if op.Pass == ir.BackwardData && !op.W.Type.IsHalf() {
+			return []*ir.Tensor{first, second}, [][]int{{1}, {0}}
+		}
+		return []*ir.Tensor{first, second}, [][]int{{1}, {1}}
+	}
+	return nil, nil
+}
+
+// hasVectorLines reports whether t is lines along an axis that each start at a multiple of 16 bytes.
+func hasVectorLines(t ir.Tensor, axis int) bool {
+	for other, size := range t.Shape() {
+		if other != axis && size > 1 && t.Strides[other]*t.Type.Size()%ir.VectorBytes != 0 {
+			return false
+		}
+	}
+	return t.Aligned() && t.Strides[axis] == 1
+}
+
+// nearest is the one of some axes that t steps along least, and so is quickest to copy.
+func nearest(t ir.Tensor, axes []int) int {
+	return slices.MinFunc(axes, func(a, b int) int { return t.Strides[a] - t.Strides[b] })
+}
+
+// inLines lays t out in lines along an axis, each padded to a multiple of 16 bytes. A matmul's batches may still repeat.
+func inLines(t ir.Tensor, axis int) ir.Desc {
+	d := t.Desc
+	vector := ir.VectorBytes / d.Type.Size()
+	d.Strides[axis] = 1
+	stride := (d.Dims[axis] + vector - 1) / vector * vector
+	for other := d.Rank - 1; other >= 0; other-- {
+		if repeats := t.Strides[other] == 0 && other < d.Rank-2 && axis >= d.Rank-2; other != axis && !repeats {
+			d.Strides[other], stride = stride, stride*d.Dims[other]
+		}
+	}
+	return d
+}
