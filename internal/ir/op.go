@@ -76,10 +76,13 @@ func eachTensor(op Op, visit func(o Operand, optional bool)) {
 	if anchor, ok := op.(Anchor); ok {
 		result = anchor.Result()
 	}
+	accumulator, ok := op.(interface{ readsOutputs() bool })
+	accumulates := ok && accumulator.readsOutputs()
 	for _, f := range fields {
 		if !f.read && !f.written {
 			continue
 		}
+		f.read = f.read || accumulates
 		switch t := v.FieldByIndex(f.index).Addr().Interface().(type) {
 		case *Tensor:
 			visit(Operand{t, f.name, f.read && t != result, f.written || t == result, f.inPlace}, f.optional)

@@ -68,7 +68,7 @@ func Compute(compute ir.DType, op expr.Op, args ...Value) Value {
 		return Value{Want: want}
 	}
 	slack := inheritedError(op, a, want)
-	if roundings := ownRoundings(op); roundings > 1 || roundings == 1 && (slack > 0 || compute.Round(want) != want) {
+	if roundings := ownRoundings(op); roundings > 1 || roundings == 1 && (slack > 0 || !isExact(compute, op, a, want)) {
 		slack += roundings*Roundoff(compute)*(math.Abs(want)+slack) + smallestNormal(compute)
 	}
 	if op == expr.Sin || op == expr.Cos || op == expr.Tan {
@@ -80,6 +80,27 @@ func Compute(compute ir.DType, op expr.Op, args ...Value) Value {
 		slack += 2 * Roundoff(compute) * math.Abs(want*math.Log(math.Abs(want)))
 	}
 	return Value{want, slack}
+}
+
+// isExact reports whether a basic operation needs no rounding in a compute type.
+func isExact(compute ir.DType, op expr.Op, a [3]Value, want float64) bool {
+	x, y := a[0].Want, a[1].Want
+	if compute.Round(want) != want {
+		return false
+	}
+	// The float64 result may itself be rounded, which its residual shows.
+	switch op {
+	case expr.Add:
+		return want-x == y && want-y == x
+	case expr.Sub:
+		return x-want == y && want+y == x
+	case expr.Mul:
+		return math.FMA(x, y, -want) == 0
+	case expr.Div:
+		return math.FMA(want, y, -x) == 0
+	default:
+		return math.FMA(want, want, -x) == 0
+	}
 }
 
 // inheritedError tries each argument at both ends of its range, and at 0 if that lies between.

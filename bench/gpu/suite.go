@@ -1,0 +1,102 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+)
+
+// row is one problem. Rows of a group share a geometric mean.
+type row struct {
+	group, name, problem string
+	// repeats, if not 0, is how often a network has the layer; the group's times then add up instead.
+	repeats int
+}
+
+// layer is a square convolution with "same" padding.
+type layer struct {
+	name                                                    string
+	channels, filters, size, taps, stride, dilation, groups int
+}
+
+const batch = 64
+
+func (l layer) problem(pass, dtype, layout string) string {
+	return fmt.Sprintf("conv pass=%s x=%s[%d,%d,%d,%[5]d]:%s w=%[2]s[%[7]d,%d,%d,%[9]d]:%[6]s stride=%[10]d dilation=%d pad=%d groups=%d",
+		pass, dtype, batch, l.channels, l.size, layout, l.filters, l.channels/l.groups, l.taps, l.stride, l.dilation, l.dilation*(l.taps-1)/2, l.groups)
+}
+
+var resNetRows = []layer{
+	{"stem", 3, 64, 224, 7, 2, 1, 1}, {"1x1a", 64, 256, 56, 1, 1, 1, 1}, {"3x3a", 64, 64, 56, 3, 1, 1, 1}, {"3x3b", 128, 128, 28, 3, 1, 1, 1},
+	{"3x3s2", 256, 256, 28, 3, 2, 1, 1}, {"3x3c", 256, 256, 14, 3, 1, 1, 1}, {"1x1d", 1024, 256, 14, 1, 1, 1, 1}, {"3x3d", 512, 512, 7, 3, 1, 1, 1},
+}
+
+var wideRows = []layer{{"dilated", 512, 256, 33, 3, 1, 12, 1}, {"unet", 320, 320, 64, 3, 1, 1, 1}}
+
+// otherRows come from other networks, and played no part in fitting the cost model.
+var otherRows = []layer{
+	{"vgg", 128, 256, 56, 3, 1, 1, 1}, {"inception", 48, 64, 35, 5, 1, 1, 1}, {"yolo", 96, 192, 40, 3, 2, 1, 1},
+	{"expand", 96, 576, 14, 1, 1, 1, 1}, {"project", 384, 80, 19, 1, 1, 1, 1}, {"dense", 128, 32, 28, 3, 1, 1, 1},
+}
+
+var narrowRows = []layer{
+	{"groups32", 256, 256, 28, 3, 1, 1, 32}, {"depthwise3", 144, 144, 56, 3, 1, 1, 144},
+	{"depthwise7", 192, 192, 28, 7, 1, 1, 192}, {"depthwise31", 128, 128, 56, 31, 1, 1, 128},
+}
+
+func everyPass(group, dtype, layout string, layers ...layer) (rows []row) {
+	for _, l := range layers {
+		for _, pass := range []string{"forward", "data", "weights"} {
+			rows = append(rows, row{group: group, name: l.name + "/" + pass, problem: l.problem(pass, dtype, layout)})
+		}
+	}
+	return rows
+}
+
+// resNet50 lists the 53 convolutions of ResNet-50 v1.5, each shape once.
+func resNet50() (rows []row) {
+	add := func(repeats, channels, filters, size, taps, stride int) {
+		l := layer{"", channels, filters, size, taps, stride, 1, 1}
+		rows = append(rows, row{"network", fmt.Sprintf("%d-%d@%d/%dx%[4]ds%d", channels, filters, size, taps, stride), l.problem("forward", "f16", "nhwc"), repeats})
+	}
+	add(1, 3, 64, 224, 7, 2)
+	add(1, 64, 64, 56, 1, 1)
+	add(3, 64, 64, 56, 3, 1)
+	add(4, 64, 256, 56, 1, 1)
+	add(2, 256, 64, 56, 1, 1)
+	for stage, blocks := range []int{4, 6, 3} {
+		width, size := 128<<stage, 28>>stage
+		add(1, 2*width, width, 2*size, 1, 1)
+		add(1, width, width, 2*size, 3, 2)
+		add(1, 2*width, 4*width, 2*size, 1, 2)
+		add(blocks, width, 4*width, size, 1, 1)
+		add(blocks-1, 4*width, width, size, 1, 1)
+		add(blocks-1, width, width, size, 3, 1)
+	}
+	return rows
+}
+
+func matmuls() (rows []row) {
+	for _, s := range [][3]int{{4096, 4096, 4096}, {8192, 3072, 768}, {16, 4096, 4096}, {512, 768, 768}} {
+		rows = append(rows, row{group: "linear", name: fmt.Sprintf("%dx%dx%d", s[0], s[1], s[2]),
+			problem: fmt.Sprintf("matmul a=bf16[%d,%d] b=bf16[%[2]d,%d]:t program=add(x0,x1) in=bf16[%[3]d]", s[0], s[2], s[1])})
+	}
+	for _, types := range [][2]string{{"bf16", "bf16"}, {"e4m3", "bf16"}, {"i8", "i32"}, {"f32", "f32"}} {
+		rows = append(rows, row{group: "square-" + types[0], name: "4096",
+			problem: fmt.Sprintf("matmul a=%s[4096,4096] b=%[1]s[4096,4096]:t c=%s[4096,4096]", types[0], types[1])})
+	}
+	return rows
+}
+
+func suite() []row {
+	rows := append(matmuls(), resNet50()...)
+	for _, format := range []string{"f16-nhwc", "bf16-nhwc", "f16-nchw", "f32-nchw"} {
+		dtype, layout, _ := strings.Cut(format, "-")
+		rows = append(rows, everyPass("resnet-"+format, dtype, layout, resNetRows...)...)
+	}
+	rows = append(rows, everyPass("wide", "f16", "nhwc", wideRows...)...)
+	rows = append(rows, everyPass("other", "f16", "nhwc", otherRows...)...)
+	for _, l := range narrowRows {
+		rows = append(rows, everyPass(l.name, "f16", "nhwc", l)...)
+	}
+	return rows
+}
