@@ -21,9 +21,9 @@ func kernelOf[T Float](s *standing, build func(compute ir.DType) *Kernel) *Kerne
 }
 
 var (
-	loaders, storers [ir.Bool + 1]standing
-	functions        [expr.Select]standing
-	reducers         [ir.Max + 1]standing
+	loaders, storers         [ir.Bool + 1]standing
+	functions                [expr.Select]standing
+	reducers, columnReducers [ir.Max + 1]standing
 )
 
 func converter(compute, to, from ir.DType) *Kernel {
@@ -89,6 +89,14 @@ func FoldRows[T Float](by ir.Reducer, into, x []T, stride, columns int) {
 		return Compile(expr.Copy(), compute, []Access{Dense(compute)}, []Access{PerRow(compute).Folding(by)})
 	})
 	k.Run(len(into), columns, nil, RowsOf(x, stride), RowsOf(into, 1))
+}
+
+// FoldColumns combines each into[c] with the elements of column c of x.
+func FoldColumns[T Float](by ir.Reducer, into, x []T, stride, rows int) {
+	k := kernelOf[T](&columnReducers[by], func(compute ir.DType) *Kernel {
+		return Compile(expr.Copy(), compute, []Access{Dense(compute)}, []Access{Dense(compute).Folding(by)})
+	})
+	k.Run(rows, len(into), nil, RowsOf(x, stride), RowsOf(into, 0))
 }
 
 // Sum adds up x.

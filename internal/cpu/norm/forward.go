@@ -1,0 +1,172 @@
+package norm
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// forward summarises a cell by its mean and its sum of squared deviations. Each
+// chunk is summed about the mean of its first few terms, so nothing large cancels.
+type forward[T vec.Float] struct {
+	op *ir.Norm
+	g  *geometry
+	// byCell says that scale and bias are constant within a cell, and go into its coefficients.
+	byCell                                  bool
+	parameters, pivot, sum, statistics, out *pass[T]
+}
+
+// The output is (x − centre)·slope + shift.
+const (
+	centre = coefficient0
+	slope  = coefficient1
+	shift  = coefficient2
+	scale  = given0
+	// The statistics to be stored, one after another whatever the fan.
+	savedMean     = firstSum
+	savedInvStd   = secondSum
+	savedVariance = given1
+)
+
+func proposeForward[T vec.Float](pool *workers.Pool, op *ir.Norm) (backend.Choice, error) {
+	if op.X.Count() == 0 {
+		return backend.Choice{}, errEmpty
+	}
+	const ownPorts = 7
+	if len(op.In) > vec.MaxPorts-ownPorts {
+		return backend.Choice{}, fmt.Errorf("the epilogue has %d inputs; the limit is %d", len(op.In), vec.MaxPorts-ownPorts)
+	}
+	g := newGeometry(op.X.Desc, op.Axes, 0)
+	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) {
+		n := &forward[T]{op: op, g: g, byCell: !variesWithin(cmp.Or(op.Scale, op.Bias).Desc, g.termAxes)}
+		n.compileGather()
+		n.compileStatistics()
+		n.compileOutput()
+		return n, nil
+	}), nil
+}
+
+func (n *forward[T]) compileGather() {
+	op, pivot, sum := n.op, newPass[T](n.g), newPass[T](n.g)
+	d := sum.sum(op.X, op.Addend)
+	if !op.RMS {
+		pivot.fold(centre, ir.Sum, pivot.sum(op.X, op.Addend))
+		d = d.Sub(sum.vector(centre))
+		sum.fold(firstSum, ir.Sum, d)
+	}
+	sum.fold(secondSum, ir.Sum, d.Mul(d))
+	n.pivot, n.sum = pivot.compile(), sum.fetching().compile()
+	p := newCellPass[T](n.g, n.g.cellAxes)
+	if n.byCell {
+		p.set(scale, p.tensorOr(op.Scale, 1))
+		p.set(shift, p.tensorOr(op.Bias, 0))
+	}
+	n.parameters = p.compile()
+}
+
+func (n *forward[T]) compileStatistics() {
+	op, p := n.op, newCellPass[T](n.g, n.g.keptAxes)
+	mean := p.vector(savedMean)
+	p.store(op.Mean, mean)
+	p.store(op.InvStd, p.vector(savedInvStd))
+	if op.NextMean.Present() {
+		momentum := p.scalar(op.Momentum)
+		blend := func(old ir.Tensor, batch expr.Value) expr.Value {
+			return momentum.Const(1).Sub(momentum).Mul(p.tensor(old)).Add(momentum.Mul(batch))
+		}
+		p.store(op.NextMean, blend(op.RunningMean, mean))
+		p.store(op.NextVariance, blend(op.RunningVariance, p.vector(savedVariance)))
+	}
+	n.statistics = p.compile()
+}
+
+func (n *forward[T]) compileOutput() {
+	op, p := n.op, newPass[T](n.g)
+	y := p.sum(op.X, op.Addend)
+	if !op.RMS {
+		y = y.Sub(p.vector(centre))
+	}
+	if y = y.Mul(p.vector(slope)); !n.byCell && op.Scale.Present() {
+		y = y.Mul(p.tensor(op.Scale))
+	}
+	switch {
+	case op.Bias.Present() && n.byCell:
+		y = y.Add(p.vector(shift))
+	case op.Bias.Present():
+		y = y.Add(p.tensor(op.Bias))
+	}
+	if !op.Program.Empty() {
+		p.scalars = op.Scalars
+		y = p.b.Inline(op.Program, func(leaf expr.Node) expr.Value {
+			switch {
+			case leaf.Op == expr.Scalar:
+				return p.b.Scalar(leaf.Slot)
+			case leaf.Op == expr.Index:
+				return p.b.Index(leaf.Slot)
+			case leaf.Slot == 0:
+				return y
+			}
+			return p.tensor(op.In[leaf.Slot-1])
+		})[0]
+	}
+	p.stream(op, &op.Y, y)
+	n.out = p.fetching().fetchingNextGroup(op.X, op.Addend).compile()
+}
+
+func (*forward[T]) load(*backend.Frame, memory[T]) {}
+
+func (n *forward[T]) gather(f *backend.Frame, m memory[T], into []summary) {
+	pivots, first, second := m.vector(centre), m.vector(firstSum), m.vector(secondSum)
+	clear(pivots)
+	clear(first)
+	clear(second)
+	few := m
+	if few.terms = min(m.terms, shortRow); n.g.across {
+		few.terms = min(m.terms, 4)
+	}
+	n.pivot.run(f, &few)
+	perPivot, perTerm := 1/T(few.terms), 1/float64(m.terms)
+	for i := range pivots {
+		pivots[i] *= perPivot
+	}
+	n.sum.run(f, &m)
+	for i := range into {
+		offset := float64(first[i]) * perTerm
+		into[i] = summary{float64(pivots[i]) + offset, max(float64(second[i])-offset*float64(first[i]), 0)}
+	}
+}
+
+// merge is the pairwise update of Chan, Golub and LeVeque.
+func (*forward[T]) merge(total summary, terms int, later summary, laterTerms int) summary {
+	gap, share := later.first-total.first, float64(laterTerms)/float64(terms+laterTerms)
+	return summary{total.first + gap*share, total.second + later.second + gap*gap*share*float64(terms)}
+}
+
+func (n *forward[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
+	n.parameters.run(f, &m)
+	centres, slopes, scales := m.vector(centre), m.vector(slope), m.vector(scale)
+	means, invStds, variances := m.vector(savedMean), m.vector(savedInvStd), m.vector(savedVariance)
+	fan, epsilon := n.g.fan, f.Scalar(n.op.Epsilon)
+	count := float64(fan * n.g.terms)
+	perCount, perSample := 1/count, 1/max(count-1, 1)
+	for i := range len(totals) / fan {
+		total := pooled(n, totals[i*fan:][:fan], n.g.terms)
+		invStd := T(1 / math.Sqrt(total.second*perCount+epsilon))
+		means[i], invStds[i], variances[i] = T(total.first), invStd, T(total.second*perSample)
+		for j := i * fan; j < (i+1)*fan; j++ {
+			if centres[j], slopes[j] = means[i], invStd; n.byCell {
+				slopes[j] *= scales[j]
+			}
+		}
+	}
+	m.cell, m.cells = m.cell/fan, m.cells/fan
+	n.statistics.run(f, &m)
+}
+
+func (n *forward[T]) apply(f *backend.Frame, m memory[T]) { n.out.run(f, &m) }

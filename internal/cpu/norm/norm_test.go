@@ -1,0 +1,29 @@
+package norm_test
+
+import (
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/cpu/vec/vectest"
+)
+
+var solvers = vectest.Solvers{Family: "norm", Prefixes: []string{"softmax", "norm"}}
+
+func TestTable(t *testing.T) { solvers.Table(t) }
+
+// These shapes reach each way of dividing the work: several groups, chunks and parts, along and across, with a fan and without.
+func TestSeveralTasks(t *testing.T) {
+	const (
+		batch = "[{17,20,7,7|3,2,150,150}]{|:nhwc}"
+		group = "[2,4,6,{30|1500}]{|:(36000,6,1,24)}"
+	)
+	solvers.Check(t,
+		"softmax axes=1 x=f32[{70,1000|1,140000|2,5,7000|1,700,130}]{| log}",
+		"softmax-backward axes=1 y=f32[{70,1000|1,140000|1,700,130}]",
+		"softmax axes=0,2 x=f16[40,50,5]",
+		"norm axes=0,2,3 epsilon=1e-5 x=f32"+batch,
+		"norm axes=2,3 epsilon=1e-5 scale=f32[1,4,6,1] bias=f32[1,4,6,1] mean=f32[2,4,1,1] x=f32"+group,
+		"norm-backward axes=2,3 scale=f32[1,4,6,1] dscale=f32[1,4,6,1] dbias=f32[1,4,6,1] mean=f32[2,4,1,1] invstd=f32[2,4,1,1] x=f32"+group+" dx=f32"+group,
+		"norm-backward axes=0,2,3 scale=f32[1,20,1,1] dscale=f32[1,20,1,1] mean=f32[1,20,1,1] invstd=f32[1,20,1,1] x=f32[{17,20,7,7|5,20,30,30}]{|:nhwc} dx=f32[{17,20,7,7|5,20,30,30}]{|:nhwc}",
+		"norm-backward axes=1 scale=f32[1,300] dscale=f32[1,300] dbias=f32[1,300] mean=f32[400,1] invstd=f32[400,1] x=f32[400,300]{|:t} dx=f32[400,300]{|:t}",
+	)
+}

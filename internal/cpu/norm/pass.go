@@ -1,0 +1,206 @@
+package norm
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// vector names a list of numbers in a task's memory.
+type vector int
+
+// Those up to cellVectors have a number for each cell of the group.
+const (
+	// The coefficients are all that applying the statistics needs.
+	coefficient0 vector = iota
+	coefficient1
+	coefficient2
+	coefficient3
+	firstSum
+	secondSum
+	given0
+	given1
+	given2
+	cellVectors
+
+	firstByTerm  // a number for each term
+	secondByTerm // likewise
+	byElement    // a number for each element of the group
+
+	coefficients = int(coefficient3 + 1)
+)
+
+// memory is a task's vectors, as they serve one group.
+type memory[T vec.Float] struct {
+	span
+	cellData []T
+	stride   int
+	byTerm   [2][]T
+	elements []T
+}
+
+func (m *memory[T]) vector(v vector) []T { return m.cellData[int(v)*m.stride:][:m.cells] }
+
+// pass is a program over the elements of a span, or over its cells.
+type pass[T vec.Float] struct {
+	g       *geometry
+	layout  vec.Layout
+	shape   ir.Desc
+	byCell  bool
+	b       expr.Builder
+	in, out []vec.Port
+	// reads and writes are the vectors of the local ports.
+	reads, writes []vector
+	results       []expr.Value
+	scalars       []ir.Scalar
+	grid          *vec.Grid
+}
+
+func newPass[T vec.Float](g *geometry) *pass[T] { return &pass[T]{g: g, layout: g.layout, shape: g.x} }
+
+// newCellPass starts a pass over one row, whose columns count through axes.
+func newCellPass[T vec.Float](g *geometry, axes []int) *pass[T] {
+	return &pass[T]{g: g, layout: vec.Layout{Shape: g.x.Shape(), Columns: axes}, shape: g.x, byCell: true}
+}
+
+func (p *pass[T]) input(port vec.Port) expr.Value {
+	p.in = append(p.in, port)
+	return p.b.Input(len(p.in) - 1)
+}
+
+// tensor reads t, which repeats along its dimensions of 1.
+func (p *pass[T]) tensor(t ir.Tensor) expr.Value {
+	return p.input(vec.Port{Tensor: new(t.Over(p.shape))})
+}
+
+func (p *pass[T]) tensorOr(t ir.Tensor, absent float64) expr.Value {
+	if !t.Present() {
+		return p.b.Const(absent)
+	}
+	return p.tensor(t)
+}
+
+// sum reads x + addend.
+func (p *pass[T]) sum(x, addend ir.Tensor) expr.Value {
+	if addend.Present() {
+		return p.tensor(x).Add(p.tensor(addend))
+	}
+	return p.tensor(x)
+}
+
+func (p *pass[T]) scalar(s ir.Scalar) expr.Value {
+	p.scalars = append(p.scalars, s)
+	return p.b.Scalar(len(p.scalars) - 1)
+}
+
+// runsDown reports whether v has a number for each row of the grid, and none for each column.
+func (p *pass[T]) runsDown(v vector) bool {
+	return !p.byCell && v != byElement && (v < cellVectors) != p.g.across
+}
+
+func (p *pass[T]) access(v vector) vec.Access {
+	if p.runsDown(v) {
+		return vec.PerRow(vec.TypeOf[T]())
+	}
+	return vec.Dense(vec.TypeOf[T]())
+}
+
+func (p *pass[T]) vector(v vector) expr.Value {
+	p.reads = append(p.reads, v)
+	return p.input(vec.Port{Access: p.access(v)})
+}
+
+func (p *pass[T]) output(port vec.Port, value expr.Value) {
+	p.out, p.results = append(p.out, port), append(p.results, value)
+}
+
+func (p *pass[T]) set(v vector, value expr.Value) {
+	p.writes = append(p.writes, v)
+	p.output(vec.Port{Access: p.access(v)}, value)
+}
+
+func (p *pass[T]) fold(v vector, by ir.Reducer, value expr.Value) {
+	p.writes = append(p.writes, v)
+	p.output(vec.Port{Access: p.access(v).Folding(by)}, value)
+}
+
+// store writes t, unless it is absent.
+func (p *pass[T]) store(t ir.Tensor, value expr.Value) {
+	if t.Present() {
+		p.output(vec.Port{Tensor: new(t.Over(p.shape))}, value)
+	}
+}
+
+// stream writes the operation's large output.
+func (p *pass[T]) stream(op ir.Op, t *ir.Tensor, value expr.Value) {
+	p.output(vec.Port{Tensor: t, Access: vec.Access{Stream: vec.Streams(op, t)}}, value)
+}
+
+// fetching makes the pass fetch ahead of where it reads: it is the first to read its tensors.
+func (p *pass[T]) fetching() *pass[T] {
+	vec.FetchAhead(p.in)
+	return p
+}
+
+// fetchingNextGroup makes the pass fetch what the next group will read, where that
+// lies straight after this one, so that memory is busy while the cache is worked on.
+func (p *pass[T]) fetchingNextGroup(tensors ...ir.Tensor) *pass[T] {
+	g := p.g
+	if g.across || g.parts.Count() > 1 || len(g.cellAxes) == 0 || g.groups.Size*g.terms > chunkAlong {
+		return p
+	}
+	for _, t := range tensors {
+		if t.Bytes() < 1<<20 {
+			continue
+		}
+		if !slices.ContainsFunc(p.in, func(port vec.Port) bool { return port.Tensor != nil && *port.Tensor == t }) {
+			p.tensor(t)
+		}
+		for i, port := range p.in {
+			if port.Tensor != nil && *port.Tensor == t {
+				p.in[i].Ahead = min(g.groups.Size*t.Strides[g.cellAxes[len(g.cellAxes)-1]]*t.Type.Size(), 1<<30)
+			}
+		}
+	}
+	return p
+}
+
+func (p *pass[T]) compile() *pass[T] {
+	if len(p.out) > 0 {
+		p.grid = vec.NewGrid(p.b.Program(p.results...), vec.TypeOf[T](), p.layout, p.in, p.out)
+	}
+	return p
+}
+
+// run does the pass on m's span. One that has no outputs does nothing.
+func (p *pass[T]) run(f *backend.Frame, m *memory[T]) {
+	if p.grid == nil {
+		return
+	}
+	b := vec.Block{Column: m.cell, Rows: 1, Columns: m.cells}
+	if !p.byCell {
+		b = p.g.block(m.span)
+	}
+	var room [vec.MaxPorts]vec.Rows
+	locals := room[:0]
+	for _, list := range [...][]vector{p.reads, p.writes} {
+		for _, v := range list {
+			stride := 0
+			if p.runsDown(v) {
+				stride = 1
+			}
+			switch {
+			case v == byElement:
+				locals = append(locals, vec.RowsOf(m.elements, vec.Padded(b.Columns)))
+			case v >= firstByTerm:
+				locals = append(locals, vec.RowsOf(m.byTerm[v-firstByTerm][m.term:], stride))
+			default:
+				locals = append(locals, vec.RowsOf(m.vector(v), stride))
+			}
+		}
+	}
+	p.grid.Run(f, b, p.scalars, locals...)
+}
