@@ -64,6 +64,7 @@ type Network struct {
 	// sequences are packed. With none, every sample has all T.
 	Lengths []int
 	// Dropout applies to the inputs of the layers after the first, in training.
+	// A run-time value is taken to be 0 if the reserve has no Mask.
 	Dropout Scalar
 }
 
@@ -313,7 +314,10 @@ func (n *Network) reserveIn(memory Tensor, sequence Desc) (Reserve, error) {
 }
 
 // checkReserve checks the parts that a pass has against those that it should.
-func checkReserve(got, want Reserve) error {
+func (n *Network) checkReserve(got, want Reserve) error {
+	if n.Dropout.Slot != 0 && !got.Mask.Present() {
+		want.Mask = Tensor{}
+	}
 	names := [...]string{"gates", "states", "cells", "mask", "dgates", "dstates"}
 	for i, part := range got.parts() {
 		if err := expectExactly(names[i], *part, want.parts()[i].Desc); err != nil {

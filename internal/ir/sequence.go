@@ -62,7 +62,8 @@ func (r *RNN) UseReserve(memory Tensor) error {
 	return err
 }
 
-func (n *Network) reserveFor(sequence Desc) Reserve {
+// ReserveFor is ReserveShapes for a sequence's type and extent.
+func (n *Network) ReserveFor(sequence Desc) Reserve {
 	steps, batch := n.Extent(sequence)
 	return n.ReserveShapes(sequence.Type, steps, batch)
 }
@@ -79,12 +80,12 @@ func (r *RNN) check() error {
 	}
 	var want RNN
 	if r.Training {
-		want.setReserve(r.reserveFor(r.X.Desc))
+		want.setReserve(r.ReserveFor(r.X.Desc))
 	}
 	_, batch := r.Extent(r.X.Desc)
 	return cmp.Or(expectDesc("y", r.Y, r.outputFor(r.X.Desc)), r.checkWeights("", r.Weights(), r.X.Type, features(r.X)),
 		r.checkStates(batch, "h0", r.H0, "c0", r.C0), r.checkStates(batch, "hn", r.HN, "cn", r.CN),
-		checkReserve(r.Reserve(), want.Reserve()), r.checkDraws())
+		r.checkReserve(r.Reserve(), want.Reserve()), r.checkDraws())
 }
 
 func (r *RNN) complete() error {
@@ -95,7 +96,7 @@ func (r *RNN) complete() error {
 	r.completeWeights(r.X.Type, features(r.X), &r.W, &r.R, &r.Proj, &r.BiasW, &r.BiasR)
 	defaultTo(&r.Y, r.outputFor(r.X.Desc), Desc{})
 	if r.Training && !r.Gates.Present() {
-		r.setReserve(r.reserveFor(r.X.Desc))
+		r.setReserve(r.ReserveFor(r.X.Desc))
 	}
 	return nil
 }
@@ -168,7 +169,7 @@ func (r *RNNBackwardData) check() error {
 	return cmp.Or(expectDesc("dy", r.DY, r.outputFor(r.DY.Desc)), expectDesc("dx", r.DX, r.Sequence(r.DY.Desc, r.Inputs())),
 		r.checkWeights("", r.Weights(), r.DY.Type, r.Inputs()),
 		r.checkStates(batch, "dhn", r.DHN, "dcn", r.DCN), r.checkStates(batch, "dh0", r.DH0, "dc0", r.DC0),
-		checkReserve(r.Reserve(), r.reserveFor(r.DY.Desc)))
+		r.checkReserve(r.Reserve(), r.ReserveFor(r.DY.Desc)))
 }
 
 func (r *RNNBackwardData) complete() error {
@@ -181,7 +182,7 @@ func (r *RNNBackwardData) complete() error {
 	}
 	r.completeWeights(r.DY.Type, r.Inputs(), &r.W, &r.R, &r.Proj)
 	if !r.Gates.Present() {
-		r.setReserve(r.reserveFor(r.DY.Desc))
+		r.setReserve(r.ReserveFor(r.DY.Desc))
 	}
 	return nil
 }
@@ -199,11 +200,11 @@ type RNNBackwardWeights struct {
 	Mask    Tensor   `ir:"in,optional"`
 	DGates  Tensor   `ir:"in"`
 	DStates Tensor   `ir:"in,optional"`
-	DW      []Tensor `ir:"inout,optional"`
-	DR      []Tensor `ir:"inout"`
-	DBiasW  []Tensor `ir:"inout"`
-	DBiasR  []Tensor `ir:"inout"`
-	DProj   []Tensor `ir:"inout"`
+	DW      []Tensor `ir:"out,optional"`
+	DR      []Tensor `ir:"out"`
+	DBiasW  []Tensor `ir:"out"`
+	DBiasR  []Tensor `ir:"out"`
+	DProj   []Tensor `ir:"out"`
 	Network
 	Accumulate bool
 }
@@ -241,7 +242,7 @@ func (r *RNNBackwardWeights) check() error {
 	if err := r.checkOver("x", r.X); err != nil {
 		return err
 	}
-	return cmp.Or(r.checkWeights("d", r.Weights(), r.X.Type, features(r.X)), checkReserve(r.Reserve(), r.reserveFor(r.X.Desc)))
+	return cmp.Or(r.checkWeights("d", r.Weights(), r.X.Type, features(r.X)), r.checkReserve(r.Reserve(), r.ReserveFor(r.X.Desc)))
 }
 
 func (r *RNNBackwardWeights) complete() error {
@@ -251,9 +252,11 @@ func (r *RNNBackwardWeights) complete() error {
 	}
 	r.completeWeights(r.X.Type, features(r.X), &r.DW, &r.DR, &r.DProj, &r.DBiasW, &r.DBiasR)
 	if !r.Gates.Present() {
-		r.setReserve(r.reserveFor(r.X.Desc))
+		r.setReserve(r.ReserveFor(r.X.Desc))
 	}
 	return nil
 }
+
+func (r *RNNBackwardWeights) readsOutputs() bool { return r.Accumulate }
 
 func (r *RNNBackwardWeights) flops() float64 { return r.passFLOPs(r.X.Desc, r.DW, r.DR, r.DProj) }

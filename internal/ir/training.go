@@ -198,7 +198,7 @@ type Adam struct {
 // Name implements Op.
 func (*Adam) Name() string { return "adam" }
 
-// Compute is the type of the arithmetic on each element; c₁ and c₂ are worked out in F64.
+// Compute is the type of the arithmetic, to which the scalars are rounded.
 func (a *Adam) Compute() DType {
 	return computeOf(a.Param, a.Grad, a.M, a.V, a.MaxV, a.NextParam, a.ParamCopy, a.NextM, a.NextV, a.NextMaxV)
 }

@@ -15,7 +15,7 @@ func normSolvers() []backend.Solver {
 		expansion("lower.norm", norm),
 		expansion("lower.norm-backward", normBackward),
 		backend.SolverOf("lower.norm-statistics", 1, recomputeStatistics),
-	}, windowSolvers())
+	}, windowSolvers(), trainingSolvers())
 }
 
 // expansion is the solver that takes every operation of a kind apart in one way.

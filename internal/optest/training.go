@@ -1,3 +1,154 @@
 package optest
 
-func trainingFamily() Family { return Family{Name: "training"} }
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+func trainingFamily() Family {
+	return Family{
+		Name: "training", Cases: slices.Concat(noiseCases(), adamCases(), gridCases()),
+		Gradients: trainingGradients(), Random: randomTraining, Fill: fillAdam,
+	}
+}
+
+func noiseCases() []Case {
+	const (
+		types  = "{f32|f64|f16|bf16}"
+		draws  = " seedlow=4000000000 seedhigh=77 offset=9007199254740991"
+		onCard = " deviceseed=i64[1] deviceoffset=i64[1,1,1,1] seedlow=? offset=?"
+	)
+	// The first block of the stream with seed and offset 0, from Random123's known answers.
+	first := []float64{0x6627e8 / 0x1p24, 0xe169c5 / 0x1p24, 0xbc57ac / 0x1p24, 0x9b00db / 0x1p24}
+	return slices.Concat(
+		Problems(Small,
+			"dropout x="+types+"[{3,37|4,64}] mask=u8[{3,37|4,64}] p=0.3"+draws,
+			"dropout x=f32[2,8,3,5]{|:nhwc} y=@x p=0.5"+onCard,
+			"dropout x=f16[2,8,3,5]:nhwc mask=bool[2,8,3,5]{|:nhwc} p=0.1",
+			"dropout x=f32[5,7]:(2,11) y=f16[5,7]:(9,1) p=0.25"+draws,
+			"dropout x=f16[70]:unaligned mask=u8[70]:unaligned p={0|0.5|1}",
+			"dropout x=f32[0,4] p=0.5",
+			"random out="+types+"[3,37] from={uniform|normal} a=-2 b=3"+draws,
+			"random out={f32|bf16|u8|bool|i32|i64}[131] from=bernoulli a=0.3"+onCard,
+			"random out=f32[2,3,4,5]{:nhwc|:(2,200,40,7)|:unaligned} from=normal a=? b=?"),
+		Problems(Large,
+			"dropout x={f32|bf16}[1000,1003] mask=u8[1000,1003] p=0.1"+draws,
+			"random out=f32[700001] from={uniform|normal|bernoulli} a=0.5 b=1"+draws),
+		given("the generator's known answers", "random out=f32[4] b=1", nil, operands{"out": first}, 0),
+		given("a draw equal to p is kept", "dropout x=f32[4] mask=u8[4] p=0.60548180341720581",
+			operands{"x": {math.NaN(), 0, 0, 0}}, operands{"mask": {0, 1, 1, 1}, "y": {0}}, 0))
+}
+
+const adamScalars = " learningrate=0.01 beta1=0.9 beta2=0.999 epsilon=1e-8 weightdecay=0.1"
+
+func adamCases() []Case {
+	const inPlace = " m=f32[5,37] v=f32[5,37] nextparam=@param nextm=@m nextv=@v"
+	return slices.Concat(
+		Problems(Small,
+			"adam param={f32|f64|f16|bf16}[5,37] step=3 rule={l2|adamw|transformers}"+adamScalars,
+			"adam param=f32[5,37]"+inPlace+" step={1|20000}{| maximize}"+adamScalars,
+			"adam param=f32[5,37]"+inPlace+" maxv=f32[5,37] nextmaxv=@maxv{| paramcopy=f16[5,37]} step=2 rule=adamw"+adamScalars,
+			"adam param=f32[5,37] grad=f16[5,37]"+inPlace+" paramcopy=f16[5,37] steps={i32|f32}[1] nextsteps=@steps gradscale=i32[1] foundinf=bool[1]"+adamScalars,
+			"adam param=f32[33] rule=transformers uncorrected"+adamScalars,
+			"adam param=f32[33] step=4 learningrate=? beta1=0 beta2=0.5 epsilon=?",
+			"adam param=f32[0] steps=i64[] nextsteps=i64[]"+adamScalars,
+			"adam param=f32[2,1,100]:(100,100,1) grad=f32[2,1,100]:(100,1,1) m=f32[2,1,100]:(1,1,2) step=1"+adamScalars),
+		Problems(Large, "adam param=f32[301,1003] step=10 rule=adamw"+adamScalars),
+		given("the first step has the size of the rate", "adam param=f32[2] step=1 learningrate=0.5 beta1=0.9 beta2=0.999",
+			operands{"param": {1}, "grad": {3, -1e-3}, "m": {0}, "v": {0}}, operands{"nextparam": {0.5, 1.5}, "nextm": {0.3, -1e-4}}, 1e-5),
+		given("an overflow skips the step", "adam param=f32[3] maxv=f32[3] paramcopy=f16[3] steps=i32[1] nextsteps=i32[1] foundinf=f32[1]"+adamScalars,
+			operands{"param": {2}, "grad": {math.Inf(1)}, "m": {3}, "v": {4}, "steps": {7}, "foundinf": {1}},
+			operands{"nextparam": {2}, "paramcopy": {2}, "nextm": {3}, "nextv": {4}, "nextsteps": {7}}, 0))
+}
+
+// fillAdam makes the second moments, the step count and the loss scale positive, and lets the step go ahead.
+func fillAdam(op ir.Op, env ref.Env, fixed map[string][]float64, _ *rand.Rand) error {
+	if _, ok := op.(*ir.Adam); !ok {
+		return nil
+	}
+	for _, o := range ir.Operands(op) {
+		if fixed[o.Name] != nil || !slices.Contains([]string{"v", "maxv", "steps", "gradscale", "foundinf"}, o.Name) {
+			continue
+		}
+		v := env.View(o.Tensor)
+		for index := range ref.Indices(o.Shape()) {
+			x := math.Abs(v.Get(index...))
+			switch o.Name {
+			case "steps", "gradscale":
+				x = math.Floor(x) + 1
+			case "foundinf":
+				x = 0
+			}
+			v.Set(x, index...)
+		}
+	}
+	return nil
+}
+
+func gridCases() []Case {
+	const types, modes = "{f32|f64|f16|bf16}", "{| halfpixel}"
+	inf, nan := math.Inf(1), math.NaN()
+	edges := operands{"x": {1, 2, 3, 4}, "dy": {1}, "grid": {0, 0, 1, -1, 2, 1, -2, -2, 3, 0, nan, 0, 0, inf, -1e30, 0}}
+	return slices.Concat(
+		Problems(Small,
+			"affine-grid grid="+types+"[2,5,7,2]"+modes,
+			"affine-grid theta=f32[2,2,3]:(1,2,5) grid=f32[2,1,4,2]:(40,1,2,11)"+modes,
+			"affine-grid-backward dgrid="+types+"[2,5,7,2]"+modes,
+			"{grid-sample|grid-sample-backward} x="+types+"[2,3,5,6] grid="+types+"[2,4,7,2]"+modes,
+			"{grid-sample|grid-sample-backward} x=f32[2,40,4,3]{|:nhwc} grid=f32[2,3,5,2]",
+			"{grid-sample|grid-sample-backward} x=f16[2,3,1,6]:(50,2,1,7) grid=f32[2,4,3,2]:(1,2,8,30)",
+			"grid-sample-backward x=f32[2,3,5,6] grid=f32[2,4,7,2] {dx=f32[2,3,5,6]:(400,2,70,8)|dgrid=f32[2,4,7,2]}",
+			"grid-sample-backward x=f32[2,{0|3},5,6] grid=f32[2,{4|0},7,2]"),
+		Problems(Large,
+			"{affine-grid grid|affine-grid-backward dgrid}=f32[3,100,130,2]",
+			"{grid-sample|grid-sample-backward} x=f32[3,20,40,50]{|:nhwc} grid=f32[3,45,47,2]"),
+		given("the identity", "affine-grid grid=f32[1,2,3,2]", operands{"theta": {1, 0, 0, 0, 1, 0}},
+			operands{"grid": {-1, -1, 0, -1, 1, -1, -1, 1, 0, 1, 1, 1}}, 1e-6),
+		given("points outside the image", "grid-sample x=f32[1,1,2,2] grid=f32[1,1,8,2]", edges, operands{"y": {2.5, 2, 2, 0.25, 0, 0, 0, 0}}, 1e-6),
+		given("points outside the image", "grid-sample-backward x=f32[1,1,2,2] grid=f32[1,1,8,2]", edges, operands{"dx": {0.5, 1.25, 0.25, 0.75}}, 1e-6))
+}
+
+func trainingGradients() (gradients []Gradient) {
+	for _, mode := range []string{"", " halfpixel"} {
+		sampling := " x=f64[2,3,4,5] grid=f64[2,3,2,2]" + mode
+		gradients = append(gradients,
+			wire("theta", "grid", "affine-grid grid=f64[2,3,4,2]"+mode, "affine-grid-backward dgrid=f64[2,3,4,2]"+mode),
+			wire("x grid", "y", "grid-sample"+sampling, "grid-sample-backward"+sampling))
+	}
+	d := ir.Packed(ir.F64, 4, 9)
+	forward := ir.Number(&ir.Dropout{X: ir.Tensor{Desc: d}, Y: ir.Tensor{Desc: d}, Mask: ir.Tensor{Desc: d.As(ir.U8)}, P: ir.Fixed(0.4)})
+	dx, dy := ir.Tensor{Desc: d, Buffer: 3}, ir.Tensor{Desc: d, Buffer: 4}
+	return append(gradients, Gradient{
+		Name: "dropout", Forward: []ir.Op{forward}, Backward: []ir.Op{ir.ApplyMask(dx, dy, forward.Mask, forward.P)},
+		Inputs: []Pair{{forward.X, dx}}, Outputs: []Pair{{forward.Y, dy}},
+	})
+}
+
+func randomTraining(r Rand) string {
+	t := OneOf(r, Floats...)
+	size := func() int { return 1 + r.IntN(6) }
+	n, c, p, q := 1+r.IntN(2), OneOf(r, 1, 3, 32), size(), size()
+	data := func(name string, dims ...int) string { return " " + name + "=" + RandomLayout(r, t, dims...) }
+	like := func(name string) string { return data(name, n, c, p, q) }
+	sampling := data("x", n, c, size(), size()) + data("grid", n, p, q, 2) + sometimes(r, 2, " halfpixel")
+	switch r.IntN(7) {
+	case 0:
+		return "dropout p=0.4 seedlow=?" + like("x") + like("y") + sometimes(r, 2, " mask="+RandomLayout(r, ir.U8, n, c, p, q))
+	case 1:
+		return "random a=0.25 b=2 offset=? from=" + OneOf(r, "uniform", "normal", "bernoulli") + like("out")
+	case 2:
+		return "adam" + like("param") + like("grad") + sometimes(r, 2, like("maxv")) + OneOf(r, " step=5", " steps=i32[1]") +
+			" rule=" + OneOf(r, "l2", "adamw", "transformers") + sometimes(r, 3, " maximize") + adamScalars
+	case 3:
+		return "affine-grid" + data("theta", n, 2, 3) + data("grid", n, p, q, 2)
+	case 4:
+		return "affine-grid-backward" + data("dtheta", n, 2, 3) + data("dgrid", n, p, q, 2)
+	case 5:
+		return "grid-sample" + sampling + like("y")
+	}
+	return "grid-sample-backward" + sampling + like("dy")
+}

@@ -1,0 +1,221 @@
+package training
+
+import (
+	"fmt"
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// sampling is a GridSample, or a GridSampleBackward with y standing for dy.
+type sampling struct {
+	x, grid, y, dx, dGrid ir.Tensor
+	halfPixel, backward   bool
+}
+
+func proposeSampling(pool *workers.Pool, op ir.Op) ([]backend.Choice, error) {
+	var s sampling
+	switch op := op.(type) {
+	case *ir.GridSample:
+		s = sampling{x: op.X, grid: op.Grid, y: op.Y, halfPixel: op.HalfPixel}
+	case *ir.GridSampleBackward:
+		s = sampling{op.X, op.Grid, op.DY, op.DX, op.DGrid, op.HalfPixel, true}
+	default:
+		return nil, backend.ErrOtherOp
+	}
+	compute := ir.ComputeType(op)
+	for _, o := range ir.Operands(op) {
+		if o.Type != compute {
+			return nil, fmt.Errorf("%s is %v, not %v", o.Name, o.Type, compute)
+		}
+	}
+	return []backend.Choice{{Seconds: 4e-9 * float64(s.y.Count()) / float64(pool.Threads()), Build: func() (backend.Kernel, error) {
+		if compute == ir.F64 {
+			return newSampler[float64](s).kernel(pool), nil
+		}
+		return newSampler[float32](s).kernel(pool), nil
+	}}}, nil
+}
+
+const (
+	// vectorChannels is the fewest adjacent channels that repay a call of a vector kernel.
+	vectorChannels = 32
+	// scatterChannels is how many channels one task of the image's gradient takes.
+	scatterChannels = 64
+)
+
+// sampler works a point at a time, along the channels.
+type sampler[T vec.Float] struct {
+	sampling
+	// addScaled is y += s·x, and dot is sum += x·y.
+	addScaled, dot *vec.Kernel
+}
+
+func newSampler[T vec.Float](s sampling) *sampler[T] {
+	var b expr.Builder
+	t := vec.TypeOf[T]()
+	row := vec.Dense(t)
+	return &sampler[T]{
+		s, vec.Compile(b.Program(b.Input(0).Mul(b.Scalar(0))), t, []vec.Access{row}, []vec.Access{row.Folding(ir.Sum)}),
+		vec.Compile(b.Program(b.Input(0).Mul(b.Input(1))), t, []vec.Access{row, row}, []vec.Access{vec.PerRow(t).Folding(ir.Sum)}),
+	}
+}
+
+func (s *sampler[T]) kernel(pool *workers.Pool) backend.Kernel {
+	images, rows := s.x.Dims[0], s.x.Dims[0]*s.grid.Dims[1]
+	gather, scatter, slopes := workers.Task(s.gather), workers.Task(s.scatter), workers.Task(s.slopes)
+	return backend.Kernel{Launch: func(f *backend.Frame) error {
+		if !s.backward {
+			pool.Run(f, rows, gather)
+		}
+		if s.dx.Present() && s.dx.Count() > 0 {
+			pool.Run(f, images*s.channelGroups(), scatter)
+		}
+		if s.dGrid.Present() && s.dGrid.Count() > 0 {
+			pool.Run(f, rows, slopes)
+		}
+		return nil
+	}}
+}
+
+func (s *sampler[T]) channelGroups() int {
+	return (s.x.Dims[1] + scatterChannels - 1) / scatterChannels
+}
+
+// image is the memory of a tensor of rank 4.
+type image[T vec.Float] struct {
+	elements []T
+	strides  *[ir.MaxRank]int
+}
+
+func (s *sampler[T]) open(f *backend.Frame, t *ir.Tensor) image[T] {
+	return image[T]{unsafe.Slice((*T)(f.Pointer(t)), t.Span()), &t.Strides}
+}
+
+// from returns the memory from an element on.
+func (m image[T]) from(n, c, h, w int) []T {
+	return m.elements[n*m.strides[0]+c*m.strides[1]+h*m.strides[2]+w*m.strides[3]:]
+}
+
+// reach is the pixels that a point blends along one axis: first has the first weight, and so on.
+type reach[T vec.Float] struct {
+	first, count    int
+	weights, slopes [2]T
+}
+
+func (s *sampler[T]) reach(coordinate T, size int) reach[T] {
+	middle := T(size-1) / 2
+	stretch := middle
+	if s.halfPixel {
+		stretch = T(size) / 2
+	}
+	at := coordinate*stretch + middle
+	if !(at >= -1 && at < T(size)) || size == 0 {
+		return reach[T]{}
+	}
+	floor := T(math.Floor(float64(at)))
+	if floor < 0 {
+		return reach[T]{0, 1, [2]T{at + 1}, [2]T{stretch}}
+	}
+	return reach[T]{int(floor), min(2, size-int(floor)), [2]T{1 - (at - floor), at - floor}, [2]T{-stretch, stretch}}
+}
+
+func (s *sampler[T]) point(grid image[T], n, p, q int) (rows, columns reach[T]) {
+	return s.reach(grid.from(n, p, q, 1)[0], s.x.Dims[2]), s.reach(grid.from(n, p, q, 0)[0], s.x.Dims[3])
+}
+
+// accumulate adds weight times count channels of src to those of dst.
+func (s *sampler[T]) accumulate(dst []T, dstStep int, src []T, srcStep, count int, weight T) {
+	if dstStep == 1 && srcStep == 1 && count >= vectorChannels {
+		s.addScaled.Run(1, count, []float64{float64(weight)}, vec.RowsOf(src, 0), vec.RowsOf(dst, 0))
+		return
+	}
+	for c := range count {
+		dst[c*dstStep] += weight * src[c*srcStep]
+	}
+}
+
+func clearChannels[T vec.Float](dst []T, step, count int) {
+	if step == 1 {
+		clear(dst[:count])
+		return
+	}
+	for c := range count {
+		dst[c*step] = 0
+	}
+}
+
+// gather computes one row of points.
+func (s *sampler[T]) gather(f *backend.Frame, _ *workers.Worker, item int) {
+	x, grid, y := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y)
+	n, p, channels := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1]
+	for q := range s.grid.Dims[2] {
+		out := y.from(n, 0, p, q)
+		clearChannels(out, y.strides[1], channels)
+		rows, columns := s.point(grid, n, p, q)
+		for i := range rows.count {
+			for j := range columns.count {
+				s.accumulate(out, y.strides[1], x.from(n, 0, rows.first+i, columns.first+j), x.strides[1], channels, rows.weights[i]*columns.weights[j])
+			}
+		}
+	}
+}
+
+// scatter computes a group of one image's channels, so that no two tasks add to one element.
+func (s *sampler[T]) scatter(f *backend.Frame, _ *workers.Worker, item int) {
+	dx, grid, dy := s.open(f, &s.dx), s.open(f, &s.grid), s.open(f, &s.y)
+	n, c := item/s.channelGroups(), item%s.channelGroups()*scatterChannels
+	channels := min(scatterChannels, s.x.Dims[1]-c)
+	for h := range s.x.Dims[2] {
+		for w := range s.x.Dims[3] {
+			clearChannels(dx.from(n, c, h, w), dx.strides[1], channels)
+		}
+	}
+	for p := range s.grid.Dims[1] {
+		for q := range s.grid.Dims[2] {
+			rows, columns := s.point(grid, n, p, q)
+			for i := range rows.count {
+				for j := range columns.count {
+					s.accumulate(dx.from(n, c, rows.first+i, columns.first+j), dx.strides[1], dy.from(n, c, p, q), dy.strides[1], channels, rows.weights[i]*columns.weights[j])
+				}
+			}
+		}
+	}
+}
+
+// product is the sum over the channels of a·b. The vector kernel adds it up in cell.
+func (s *sampler[T]) product(a []T, aStep int, b []T, bStep int, cell *T) (sum T) {
+	count := s.x.Dims[1]
+	if aStep == 1 && bStep == 1 && count >= vectorChannels {
+		*cell = 0
+		s.dot.Run(1, count, nil, vec.RowsOf(a, 0), vec.RowsOf(b, 0), vec.Rows{At: unsafe.Pointer(cell)})
+		return *cell
+	}
+	for c := range count {
+		sum += a[c*aStep] * b[c*bStep]
+	}
+	return sum
+}
+
+// slopes computes the gradient of one row of points.
+func (s *sampler[T]) slopes(f *backend.Frame, w *workers.Worker, item int) {
+	x, grid, dy, dGrid := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y), s.open(f, &s.dGrid)
+	n, p, cell := item/s.grid.Dims[1], item%s.grid.Dims[1], (*T)(w.Scratch(8))
+	for q := range s.grid.Dims[2] {
+		var alongX, alongY T
+		rows, columns := s.point(grid, n, p, q)
+		for i := 0; i < rows.count && s.x.Dims[1] > 0; i++ {
+			for j := range columns.count {
+				sum := s.product(x.from(n, 0, rows.first+i, columns.first+j), x.strides[1], dy.from(n, 0, p, q), dy.strides[1], cell)
+				alongX += sum * rows.weights[i] * columns.slopes[j]
+				alongY += sum * rows.slopes[i] * columns.weights[j]
+			}
+		}
+		dGrid.from(n, p, q, 0)[0], dGrid.from(n, p, q, 1)[0] = alongX, alongY
+	}
+}

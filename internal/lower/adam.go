@@ -1,0 +1,142 @@
+package lower
+
+import (
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// adamChoices updates all the elements in one map. The bias corrections are
+// part of it, which saves a launch, or are worked out once before it.
+func adamChoices(a *ir.Adam) ([]backend.Choice, error) {
+	choice := func(config string, staged bool) backend.Choice {
+		return backend.Choice{Config: config, Expand: func(g *ir.Graph) {
+			s := adamStep{Graph: g, Adam: a}
+			s.readSingles()
+			if staged {
+				s.stageCorrections()
+			}
+			s.update()
+		}}
+	}
+	return []backend.Choice{choice("staged", true), choice("inline", false)}, nil
+}
+
+// adamStep holds single elements in the compute type, each absent until a map has set it.
+type adamStep struct {
+	*ir.Graph
+	*ir.Adam
+	step, inverseScale, skip, rate, inverseRoot ir.Tensor
+}
+
+func (s *adamStep) single(m *ir.Mapper, v expr.Value) ir.Tensor {
+	t := s.Temp(ir.Packed(s.Compute()))
+	m.Write(t, v)
+	return t
+}
+
+// readSingles converts the operands that hold one element, and counts the step.
+func (s *adamStep) readSingles() {
+	m := ir.NewMapper(ir.Desc{})
+	increment := m.Const(1)
+	if s.FoundInf.Present() {
+		increment = m.ReadOne(s.FoundInf).Apply(expr.Equal, m.Const(0))
+		s.skip = s.single(m, m.Const(1).Sub(increment))
+	}
+	if s.GradScale.Present() {
+		s.inverseScale = s.single(m, m.Const(1).Div(m.ReadOne(s.GradScale)))
+	}
+	if s.Steps.Present() {
+		s.step = s.single(m, m.ReadOne(s.Steps).Add(m.Const(1)))
+		m.Write(s.NextSteps.With(ir.Packed(s.NextSteps.Type)), m.ReadOne(s.Steps).Add(increment))
+	}
+	if singles := m.Map(); len(singles.Out) > 0 {
+		s.Add(singles)
+	}
+}
+
+// corrections returns lr/c₁ and 1/√c₂, with c = 1 − βᵗ = −expm1(t·ln β).
+func (s *adamStep) corrections(m *ir.Mapper) (rate, inverseRoot expr.Value) {
+	switch {
+	case s.rate.Present():
+		return m.ReadOne(s.rate), m.ReadOne(s.inverseRoot)
+	case s.Uncorrected:
+		return m.Scalar(s.LearningRate), m.Const(1)
+	}
+	t := m.Scalar(s.Step)
+	if s.step.Present() {
+		t = m.ReadOne(s.step)
+	}
+	c := func(beta ir.Scalar) expr.Value {
+		return t.Mul(m.Scalar(beta).Apply(expr.Log)).Apply(expr.Expm1).Apply(expr.Neg)
+	}
+	return m.Scalar(s.LearningRate).Div(c(s.Beta1)), m.Const(1).Div(c(s.Beta2).Apply(expr.Sqrt))
+}
+
+func (s *adamStep) stageCorrections() {
+	m := ir.NewMapper(ir.Desc{})
+	rate, inverseRoot := s.corrections(m)
+	s.rate, s.inverseRoot = s.single(m, rate), s.single(m, inverseRoot)
+	s.Add(m.Map())
+}
+
+func (s *adamStep) gradient(m *ir.Mapper) expr.Value {
+	g := m.Read(s.Grad)
+	if s.inverseScale.Present() {
+		g = g.Mul(m.ReadOne(s.inverseScale))
+	}
+	if s.Maximize {
+		g = g.Apply(expr.Neg)
+	}
+	if s.Rule == ir.AdamL2 {
+		g = g.Add(m.Scalar(s.WeightDecay).Mul(m.Read(s.Param)))
+	}
+	return g
+}
+
+// moved is the parameter after the step, given the new moments.
+func (s *adamStep) moved(m *ir.Mapper, first, second expr.Value) expr.Value {
+	rate, inverseRoot := s.corrections(m)
+	p, root, epsilon := m.Read(s.Param), second.Apply(expr.Sqrt), m.Scalar(s.Epsilon)
+	decayed := func(p expr.Value) expr.Value {
+		return p.Sub(m.Scalar(s.LearningRate).Mul(m.Scalar(s.WeightDecay)).Mul(p))
+	}
+	switch s.Rule {
+	case ir.AdamWTransformers:
+		return decayed(p.Sub(rate.Mul(first).Div(root.Add(epsilon).Mul(inverseRoot))))
+	case ir.AdamW:
+		p = decayed(p)
+	default:
+	}
+	return p.Sub(rate.Mul(first).Div(root.Mul(inverseRoot).Add(epsilon)))
+}
+
+func (s *adamStep) update() {
+	m := ir.NewMapper(s.Param.Desc)
+	write := func(next, old ir.Tensor, v expr.Value) {
+		if s.skip.Present() {
+			v = m.ReadOne(s.skip).Select(m.Read(old), v)
+		}
+		m.Write(next, v)
+	}
+	average := func(next, old ir.Tensor, beta ir.Scalar, x expr.Value) expr.Value {
+		b := m.Scalar(beta)
+		v := b.Mul(m.Read(old)).Add(m.Const(1).Sub(b).Mul(x))
+		write(next, old, v)
+		return v
+	}
+	g := s.gradient(m)
+	first, second := average(s.NextM, s.M, s.Beta1, g), average(s.NextV, s.V, s.Beta2, g.Mul(g))
+	if s.MaxV.Present() {
+		second = second.Apply(expr.Max, m.Read(s.MaxV))
+		write(s.NextMaxV, s.MaxV, second)
+	}
+	p := s.moved(m, first, second)
+	write(s.NextParam, s.Param, p)
+	if s.MaxV.Present() && s.ParamCopy.Present() { // one output too many for a map
+		s.Add(m.Map(), ir.Copy(s.ParamCopy, s.NextParam))
+		return
+	}
+	write(s.ParamCopy, s.Param, p)
+	s.Add(m.Map())
+}

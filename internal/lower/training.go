@@ -1,0 +1,116 @@
+package lower
+
+import (
+	"errors"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func trainingSolvers() []backend.Solver {
+	return []backend.Solver{
+		expansion("lower.dropout", dropout),
+		backend.SolverOf("lower.random", 1, packRandom),
+		backend.SolverOf("lower.adam", 1, adamChoices),
+		expansion("lower.affine-grid", affineGrid),
+		expansion("lower.affine-grid-backward", affineGridBackward),
+		{Name: "lower.grid-sample", Revision: 1, Propose: convertSampling},
+	}
+}
+
+// drawMask sets mask, which is packed, as a Dropout would.
+func drawMask(g *ir.Graph, mask ir.Tensor, p ir.Scalar, draws ir.Draws) ir.Tensor {
+	g.Add(&ir.Random{Out: mask, From: ir.Bernoulli, A: p, Draws: draws})
+	return store(g, mask, func(m *ir.Mapper) expr.Value { return m.Const(1).Sub(m.Read(mask)) })
+}
+
+// dropout draws the mask in row-major order, and leaves the layouts to a map.
+func dropout(g *ir.Graph, d *ir.Dropout) {
+	mask := drawMask(g, g.Temp(d.X.As(ir.U8).Packed()), d.P, d.Draws)
+	m := ir.NewMapper(d.X.Desc)
+	m.Write(d.Y, m.Masked(m.Read(d.X), mask, d.P))
+	m.Write(d.Mask, m.Read(mask))
+	g.Add(m.Map())
+}
+
+func packRandom(r *ir.Random) ([]backend.Choice, error) {
+	if r.Out.IsPacked() {
+		return nil, errors.New("out is packed already")
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		packed := ir.Clone(r)
+		packed.Out = g.Temp(r.Out.Packed())
+		g.Add(packed, ir.Copy(r.Out, packed.Out))
+	}}}, nil
+}
+
+// coordinate is the current index along an axis of a grid, on the scale from −1 to 1.
+func coordinate(m *ir.Mapper, grid ir.Tensor, axis int, halfPixel bool) expr.Value {
+	n := float64(grid.Dims[axis])
+	span := n - 1
+	if halfPixel {
+		span = n
+	}
+	return m.Index(axis).Mul(m.Const(2)).Sub(m.Scalar(ir.Fixed(n - 1))).Div(m.Scalar(ir.Fixed(max(span, 1))))
+}
+
+// thetaColumn views column k of theta [N, 2, 3] as [N, 1, 1, 2].
+func thetaColumn(theta ir.Tensor, k int) ir.Tensor { return theta.At(2, k).Insert(1, 1).Insert(1, 1) }
+
+func affineGrid(g *ir.Graph, a *ir.AffineGrid) {
+	store(g, a.Grid, func(m *ir.Mapper) expr.Value {
+		term := func(k int) expr.Value {
+			return m.Read(thetaColumn(a.Theta, k)).Mul(coordinate(m, a.Grid, 2-k, a.HalfPixel))
+		}
+		return term(0).Add(term(1)).Add(m.Read(thetaColumn(a.Theta, 2)))
+	})
+}
+
+func affineGridBackward(g *ir.Graph, a *ir.AffineGridBackward) {
+	for k := range 3 {
+		m := ir.NewMapper(a.DGrid.Desc)
+		term := m.Read(a.DGrid)
+		if k < 2 {
+			term = term.Mul(coordinate(m, a.DGrid, 2-k, a.HalfPixel))
+		}
+		g.Add(m.Reduce(ir.Sum, thetaColumn(a.DTheta, k), term))
+	}
+}
+
+// convertSampling passes a grid sampler's operands through temporaries where
+// they are not of the compute type, or have gaps.
+func convertSampling(op ir.Op) ([]backend.Choice, error) {
+	switch op.(type) {
+	case *ir.GridSample, *ir.GridSampleBackward:
+	default:
+		return nil, backend.ErrOtherOp
+	}
+	compute := ir.ComputeType(op)
+	awkward := func(o ir.Operand) bool { return o.Type != compute || o.Written && o.Span() != o.Count() }
+	needed := false
+	for _, o := range ir.Operands(op) {
+		needed = needed || awkward(o)
+	}
+	if !needed {
+		return nil, errors.New("there is nothing to convert")
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		converted := ir.Clone(op)
+		var after []ir.Op
+		for _, o := range ir.Operands(converted) {
+			if !awkward(o) {
+				continue
+			}
+			original := *o.Tensor
+			*o.Tensor = g.Temp(o.As(compute).PackedLike(o.Desc))
+			if o.Written {
+				after = append(after, ir.Copy(original, *o.Tensor))
+			} else {
+				g.Add(ir.Copy(*o.Tensor, original))
+			}
+		}
+		g.Add(converted)
+		g.Add(after...)
+	}}}, nil
+}
