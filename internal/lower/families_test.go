@@ -16,7 +16,14 @@ func (d primitives) Solvers() []backend.Solver {
 	oracle := d.Device.Solvers()[0]
 	return []backend.Solver{{Name: oracle.Name, Propose: func(op ir.Op) ([]backend.Choice, error) {
 		switch op := op.(type) {
-		case *ir.Map, *ir.Reduce, *ir.Matmul, *ir.Pool, *ir.Dropout, *ir.Random, *ir.GridSample, *ir.GridSampleBackward:
+		case *ir.Map:
+			// Adam's 1 − β shows whether a map's scalars are rounded, as a device's are.
+			op = ir.Clone(op)
+			for _, s := range ir.Scalars(op) {
+				s.Value = ir.ComputeType(op).Round(s.Value)
+			}
+			return oracle.Propose(op)
+		case *ir.Reduce, *ir.Matmul, *ir.Pool, *ir.Dropout, *ir.Random, *ir.GridSample, *ir.GridSampleBackward:
 			return oracle.Propose(op)
 		case *ir.PoolBackward:
 			if !op.X.Present() {
