@@ -30,7 +30,7 @@ func (d primitives) Solvers() []backend.Solver {
 				return oracle.Propose(op)
 			}
 		case *ir.CTC:
-			if op.Input == ir.LogProbabilities {
+			if op.Input == ir.LogProbabilities && op.X.Type == op.Compute() {
 				return oracle.Propose(op)
 			}
 		}

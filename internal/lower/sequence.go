@@ -1,5 +1,55 @@
 package lower
 
-import "github.com/tenslet/tenslet/internal/backend"
+import (
+	"errors"
 
-func sequenceSolvers() []backend.Solver { return nil }
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/recurrent"
+)
+
+func sequenceSolvers() []backend.Solver {
+	return []backend.Solver{
+		expansion("lower.rnn", rnn),
+		expansion("lower.rnn-backward-data", rnnBackwardData),
+		expansion("lower.rnn-backward-weights", rnnBackwardWeights),
+		{Name: "lower.recurrence", Revision: 1, Propose: unroll},
+		backend.SolverOf("lower.ctc", 1, takeLogarithms),
+	}
+}
+
+// unroll spells out every step of a layer.
+func unroll(op ir.Op) ([]backend.Choice, error) {
+	sweep, ok := recurrent.SweepOf(op)
+	if !ok {
+		return nil, backend.ErrOtherOp
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		for d := range sweep.Directions {
+			for turn := range sweep.Turns {
+				g.Add(sweep.Turn(d, turn)...)
+			}
+		}
+	}}}, nil
+}
+
+// takeLogarithms turns any scores into the log-probabilities, in the compute type, that kernels take.
+func takeLogarithms(c *ir.CTC) ([]backend.Choice, error) {
+	if c.Input == ir.LogProbabilities && c.X.Type == c.Compute() {
+		return nil, errors.New("x holds log-probabilities in the compute type already")
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		core := ir.Clone(c)
+		core.X, core.Input = g.Temp(c.X.As(c.Compute()).Packed()), ir.LogProbabilities
+		switch c.Input {
+		case ir.Logits:
+			g.Add(&ir.Softmax{X: c.X, Y: core.X, Axes: ir.AxesOf(2), Log: true})
+		case ir.Probabilities:
+			store(g, core.X, func(m *ir.Mapper) expr.Value { return m.Read(c.X).Apply(expr.Log) })
+		default:
+			g.Add(ir.Copy(core.X, c.X))
+		}
+		g.Add(core)
+	}}}, nil
+}

@@ -1,10 +1,21 @@
-// Package sequence holds solvers for the CPU.
+// Package sequence holds the CPU's recurrent layers and CTC loss.
 package sequence
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/dense"
+	"github.com/tenslet/tenslet/internal/cpu/pointwise"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/recurrent"
 )
 
 // Solvers lists the solvers of this package.
-func Solvers(*workers.Pool) []backend.Solver { return nil }
+func Solvers(pool *workers.Pool) []backend.Solver {
+	return []backend.Solver{
+		recurrent.Loop("cpu.recurrence", slices.Concat(dense.Solvers(pool), pointwise.Solvers(pool))),
+		backend.SolverOf("cpu.ctc", 1, func(c *ir.CTC) ([]backend.Choice, error) { return proposeCTC(pool, c) }),
+	}
+}

@@ -1,0 +1,64 @@
+package ir
+
+import (
+	"cmp"
+	"errors"
+)
+
+// Layer is what the two passes over one layer's steps share. These operations
+// arise only inside the expansion of a network, whose checks they rely on, and
+// their tensors are that layer's part of the Reserve.
+type Layer struct {
+	Stepping
+	// R and Proj have an entry for each direction.
+	R    []Tensor `ir:"in"`
+	Proj []Tensor `ir:"in"`
+	// Lengths is F32 [B], if any sample is shorter than T.
+	Lengths Tensor `ir:"in,optional"`
+	// Unprojected [B, H] is room for one step's h before its projection, or for that one's gradient.
+	Unprojected Tensor `ir:"out,optional"`
+}
+
+func (l *Layer) checkLayer(gates, states Tensor) error {
+	if gates.Rank != 4 || states.Rank != 4 || len(l.R) != gates.Dims[0] || !gates.IsPacked() || !states.IsPacked() {
+		return errors.New("gates and states are not one layer's part of a reserve")
+	}
+	directions, steps, batch := gates.Dims[0], gates.Dims[1], gates.Dims[2]
+	return cmp.Or(expectShape("states", states, steps+directions, batch, directions, states.Dims[3]), expectDesc("lengths", l.Lengths, Packed(F32, batch)))
+}
+
+// Recurrence takes one layer through all its steps. It starts with the initial
+// states in their slots, and with W·x + BiasW + BiasR in Gates; a GRU has only
+// W·x + BiasW there, and its BiasR is given.
+type Recurrence struct {
+	Layer
+	BiasR  []Tensor `ir:"in"`
+	Gates  Tensor   `ir:"inout"`
+	States Tensor   `ir:"inout"`
+	Cells  Tensor   `ir:"inout,optional"`
+}
+
+// Name implements Op.
+func (*Recurrence) Name() string { return "recurrence" }
+
+func (r *Recurrence) check() error { return r.checkLayer(r.Gates, r.States) }
+
+// RecurrenceBackward takes gradients back through one layer's steps. DY
+// [T, B, D, P] is that of the layer's output. DH [D, B, P] and DC [D, B, H],
+// packed in the compute type, go from the final states' to the initial ones'.
+type RecurrenceBackward struct {
+	Layer
+	Gates   Tensor `ir:"in"`
+	States  Tensor `ir:"in"`
+	Cells   Tensor `ir:"in,optional"`
+	DY      Tensor `ir:"in"`
+	DH      Tensor `ir:"inout"`
+	DC      Tensor `ir:"inout,optional"`
+	DGates  Tensor `ir:"out"`
+	DStates Tensor `ir:"out,optional"`
+}
+
+// Name implements Op.
+func (*RecurrenceBackward) Name() string { return "recurrence-backward" }
+
+func (r *RecurrenceBackward) check() error { return r.checkLayer(r.Gates, r.States) }

@@ -1,0 +1,128 @@
+package lower
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// batch moves a network's sequences to and from the padded form in which its layers run.
+type batch struct {
+	*ir.Graph
+	*ir.Network
+	steps, size int
+	data        ir.DType
+	// ragged says that some sample has fewer than all the steps.
+	ragged  bool
+	lengths ir.Tensor
+}
+
+func newBatch(g *ir.Graph, n *ir.Network, sequence ir.Tensor) *batch {
+	b := &batch{Graph: g, Network: n, data: sequence.Type}
+	b.steps, b.size = n.Extent(sequence.Desc)
+	b.ragged = slices.ContainsFunc(n.Lengths, func(length int) bool { return length < b.steps })
+	return b
+}
+
+// deviceLengths returns Lengths as a tensor, or none unless the batch is ragged.
+// They travel as maps' scalars, so nothing is copied from the host's memory.
+func (b *batch) deviceLengths() ir.Tensor {
+	if !b.ragged || b.lengths.Present() {
+		return b.lengths
+	}
+	b.lengths = b.Temp(ir.Packed(ir.F32, b.size))
+	const chunk = ir.MaxFormulaScalars
+	for start := 0; start < b.size; start += chunk {
+		some := b.Lengths[start:min(start+chunk, b.size)]
+		store(b.Graph, b.lengths.Slice(0, start, len(some)), func(m *ir.Mapper) expr.Value {
+			v := m.Scalar(ir.Fixed(float64(some[0])))
+			for i := 1; i < chunk; i++ {
+				v = m.Index(0).Apply(expr.Equal, m.Const(float64(i))).Select(m.Scalar(ir.Fixed(float64(some[i%len(some)]))), v)
+			}
+			return v
+		})
+	}
+	return b.lengths
+}
+
+// flat views a padded sequence as a matrix with a row for each step of each sample.
+func flat(padded ir.Tensor) (ir.Tensor, bool) {
+	return padded.Reshape(padded.Dims[0]*padded.Dims[1], ir.AxesFrom(2, padded.Rank).Count(padded.Desc))
+}
+
+// matrix is flat for a tensor that is known to allow it.
+func matrix(padded ir.Tensor) ir.Tensor {
+	view, _ := flat(padded)
+	return view
+}
+
+// reshaped is Reshape for dimensions that are known to allow it.
+func reshaped(t ir.Tensor, dims ...int) ir.Tensor {
+	view, _ := t.Reshape(dims...)
+	return view
+}
+
+// asPadded views a sequence as [T, B, features], unless it is packed and ragged.
+func (b *batch) asPadded(sequence ir.Tensor) (ir.Tensor, bool) {
+	if sequence.Rank == 3 {
+		return sequence, true
+	}
+	if b.ragged {
+		return ir.Tensor{}, false
+	}
+	return sequence.Reshape(b.steps, b.size, sequence.Dims[1])
+}
+
+func (b *batch) newPadded(t ir.DType, features int) ir.Tensor {
+	return b.Temp(ir.Packed(t, b.steps, b.size, features))
+}
+
+// eachRun pairs the parts of a packed sequence and a padded one over which the number of samples stays the same.
+func (b *batch) eachRun(packed, padded ir.Tensor, visit func(packed, padded ir.Tensor)) {
+	t, row := 0, 0
+	for i, length := range slices.Backward(b.Lengths) {
+		if steps, samples := length-t, i+1; steps > 0 {
+			visit(reshaped(packed.Slice(0, row, steps*samples), steps, samples, packed.Dims[1]), padded.Slice(0, t, steps).Slice(1, 0, samples))
+			t, row = length, row+steps*samples
+		}
+	}
+}
+
+// pad returns a sequence in padded form. What lies past a sample's length is not defined.
+func (b *batch) pad(sequence ir.Tensor) ir.Tensor {
+	if view, ok := b.asPadded(sequence); ok {
+		return view
+	}
+	padded := b.newPadded(sequence.Type, sequence.Dims[1])
+	b.Add(ir.Fill(padded, ir.Fixed(0)))
+	b.eachRun(sequence, padded, func(packed, padded ir.Tensor) { b.Add(ir.Copy(padded, packed)) })
+	return padded
+}
+
+// input returns x as a matrix whose padding is zeros.
+func (b *batch) input(x ir.Tensor) ir.Tensor {
+	padded := b.pad(x)
+	if view, ok := flat(padded); ok && (!b.ragged || x.Rank == 2) {
+		return view
+	}
+	clean := b.newPadded(x.Type, padded.Dims[2])
+	b.output(clean, padded, ir.Fixed(0))
+	return matrix(clean)
+}
+
+// output copies a padded sequence to one of either form, whose padding it sets.
+func (b *batch) output(sequence, padded ir.Tensor, padding ir.Scalar) {
+	view, ok := b.asPadded(sequence)
+	switch {
+	case !ok:
+		b.eachRun(sequence, padded, func(packed, padded ir.Tensor) { b.Add(ir.Copy(packed, padded)) })
+	case !b.ragged:
+		b.Add(ir.Copy(view, padded))
+	default:
+		lengths := b.deviceLengths().Insert(0, 1).Insert(2, 1)
+		store(b.Graph, view, func(m *ir.Mapper) expr.Value {
+			return m.Index(0).Apply(expr.Less, m.Read(lengths)).Select(m.Read(padded), m.Scalar(padding))
+		})
+	}
+}

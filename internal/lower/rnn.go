@@ -1,0 +1,306 @@
+package lower
+
+import (
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/recurrent"
+)
+
+// layerOf is one layer's part of a tensor of the reserve, or none if that is absent.
+func layerOf(t ir.Tensor, l int) ir.Tensor {
+	if !t.Present() {
+		return t
+	}
+	return t.At(0, l)
+}
+
+// tempLike returns a temporary laid out as t, or none if t is absent.
+func tempLike(g *ir.Graph, t ir.Tensor) ir.Tensor {
+	if !t.Present() {
+		return t
+	}
+	return g.Temp(t.Desc)
+}
+
+// entries is one layer's part of a list of weights, which may be empty.
+func (b *batch) entries(list []ir.Tensor, l int) []ir.Tensor {
+	if len(list) == 0 {
+		return nil
+	}
+	return list[l*b.Directions():][:b.Directions()]
+}
+
+// biasRow is one direction's bias as a row, or none.
+func (b *batch) biasRow(list []ir.Tensor, l, d int) ir.Tensor {
+	if len(list) == 0 {
+		return ir.Tensor{}
+	}
+	return b.entries(list, l)[d].Insert(0, 1)
+}
+
+// statesOf is one layer's [D, B, …] of initial or final states, or none.
+func (b *batch) statesOf(t ir.Tensor, l int) ir.Tensor {
+	if !t.Present() {
+		return t
+	}
+	return t.Slice(0, l*b.Directions(), b.Directions())
+}
+
+// copyOrClear copies src to dst, or zeros if src is absent.
+func copyOrClear(g *ir.Graph, dst, src ir.Tensor) {
+	switch {
+	case !dst.Present():
+	case src.Present():
+		g.Add(ir.Copy(dst, src))
+	default:
+		g.Add(ir.Fill(dst, ir.Fixed(0)))
+	}
+}
+
+func (b *batch) layer(w ir.Weights, l int, unprojected ir.DType) ir.Layer {
+	layer := ir.Layer{Stepping: b.Stepping, R: b.entries(w.R, l), Proj: b.entries(w.Proj, l), Lengths: b.deviceLengths()}
+	if b.Projection != 0 {
+		layer.Unprojected = b.Temp(ir.Packed(unprojected, b.size, b.Hidden))
+	}
+	return layer
+}
+
+// outputs is a layer's states after each step, as [T, B, D·P].
+func (b *batch) outputs(states ir.Tensor) ir.Tensor {
+	return reshaped(states.Slice(0, 1, b.steps), b.steps, b.size, b.Directions()*b.StateSize())
+}
+
+// handedUp returns the input of the layer above layer l, as a matrix.
+func (b *batch) handedUp(states, mask ir.Tensor, l int) ir.Tensor {
+	outputs := b.outputs(states)
+	if !mask.Present() {
+		return matrix(outputs)
+	}
+	dropped := b.Temp(outputs.Packed())
+	b.Add(ir.ApplyMask(dropped, outputs, mask.At(0, l), b.Dropout))
+	return matrix(dropped)
+}
+
+// byGate views the columns of a matrix as [rows, G, H].
+func (b *batch) byGate(t ir.Tensor) ir.Tensor {
+	if !t.Present() {
+		return t
+	}
+	return reshaped(t, t.Dims[0], b.Cell.Gates(), b.Hidden)
+}
+
+// start puts initial states [D, B, …] in the slots at the ends.
+func (b *batch) start(slots, initial ir.Tensor) {
+	if !slots.Present() {
+		return
+	}
+	slots.Dims[0], slots.Strides[0] = b.Directions(), slots.Strides[0]*(b.steps+1)
+	if initial.Present() {
+		initial = initial.Permute(1, 0, 2).Insert(0, b.Directions())
+	}
+	copyOrClear(b.Graph, slots, initial)
+}
+
+// finish copies out the states in which each direction ends.
+func (b *batch) finish(final, slots ir.Tensor) {
+	for d := 0; final.Present() && d < b.Directions(); d++ {
+		b.Add(ir.Copy(final.At(0, d), slots.At(0, [2]int{b.steps, 1}[d]).At(1, d)))
+	}
+}
+
+// hoist computes one direction's W·x, with the biases that go with it, for all steps at once.
+func (b *batch) hoist(r *ir.RNN, gates, input ir.Tensor, l, d int) {
+	sums, _ := recurrent.Sides(b.Cell, matrix(gates.At(0, d)))
+	first, second := b.biasRow(r.BiasW, l, d), b.biasRow(r.BiasR, l, d)
+	if b.Cell == ir.GRU {
+		second = ir.Tensor{}
+	}
+	if w := b.entries(r.W, l)[d]; w.Present() {
+		b.Add(recurrent.Product(sums, input, w.Transposed(), first, second))
+		return
+	}
+	store(b.Graph, b.byGate(sums), func(m *ir.Mapper) expr.Value {
+		return m.Affine(m.Affine(m.Read(input.Insert(1, 1)), ir.Tensor{}, b.byGate(first)), ir.Tensor{}, b.byGate(second))
+	})
+}
+
+func rnn(g *ir.Graph, r *ir.RNN) {
+	b := newBatch(g, &r.Network, r.X)
+	if r.Mask.Present() {
+		drawMask(g, r.Mask, r.Dropout, r.Draws)
+	}
+	input, shapes := b.input(r.X), r.ReserveFor(r.X.Desc)
+	for l := range r.Layers {
+		part := func(saved, shape ir.Tensor) ir.Tensor {
+			if r.Training {
+				return layerOf(saved, l)
+			}
+			return tempLike(g, layerOf(shape, 0))
+		}
+		op := &ir.Recurrence{
+			Layer: b.layer(r.Weights(), l, b.data),
+			Gates: part(r.Gates, shapes.Gates), States: part(r.States, shapes.States), Cells: part(r.Cells, shapes.Cells),
+		}
+		if r.Cell == ir.GRU {
+			op.BiasR = b.entries(r.BiasR, l)
+		}
+		for d := range r.Directions() {
+			b.hoist(r, op.Gates, input, l, d)
+		}
+		b.start(op.States, b.statesOf(r.H0, l))
+		b.start(op.Cells, b.statesOf(r.C0, l))
+		if op.Gates.Count() > 0 {
+			g.Add(op)
+		}
+		b.finish(b.statesOf(r.HN, l), op.States)
+		b.finish(b.statesOf(r.CN, l), op.Cells)
+		if l < r.Layers-1 {
+			input = b.handedUp(op.States, r.Mask, l)
+		} else {
+			b.output(r.Y, b.outputs(op.States), r.Padding)
+		}
+	}
+}
+
+// inputGradient sets the matrix dx to the sum over the directions of DGates·W.
+func (b *batch) inputGradient(dx, dGates ir.Tensor, w []ir.Tensor) {
+	side := func(d int) ir.Tensor {
+		input, _ := recurrent.Sides(b.Cell, matrix(dGates.At(0, d)))
+		return input
+	}
+	if !w[0].Present() {
+		terms := b.byGate(side(0)).Insert(0, len(w))
+		terms.Strides[0] = dGates.Strides[0]
+		m := ir.NewMapper(terms.Desc)
+		b.Add(m.Reduce(ir.Sum, dx.Insert(1, 1).Insert(0, 1), m.Read(terms)))
+		return
+	}
+	var reverse ir.Tensor
+	if b.Bidirectional {
+		reverse = b.Temp(dx.As(b.data.Compute()).Packed())
+		b.Add(recurrent.Product(reverse, side(1), w[1]))
+	}
+	b.Add(recurrent.Product(dx, side(0), w[0], reverse))
+}
+
+// firstGradient writes DX, directly if it is a matrix.
+func (b *batch) firstGradient(r *ir.RNNBackwardData) {
+	dGates, w := r.DGates.At(0, 0), b.entries(r.W, 0)
+	if padded, ok := b.asPadded(r.DX); ok {
+		if dx, ok := flat(padded); ok {
+			b.inputGradient(dx, dGates, w)
+			return
+		}
+	}
+	padded := b.newPadded(b.data, r.Inputs())
+	b.inputGradient(matrix(padded), dGates, w)
+	b.output(r.DX, padded, ir.Fixed(0))
+}
+
+func rnnBackwardData(g *ir.Graph, r *ir.RNNBackwardData) {
+	b := newBatch(g, &r.Network, r.DY)
+	dy, compute, directions := b.pad(r.DY), b.data.Compute(), r.Directions()
+	for l := r.Layers - 1; l >= 0; l-- {
+		op := &ir.RecurrenceBackward{
+			Layer: b.layer(r.Weights(), l, compute), DY: reshaped(dy, b.steps, b.size, directions, r.StateSize()),
+			Gates: r.Gates.At(0, l), States: r.States.At(0, l), Cells: layerOf(r.Cells, l), DGates: r.DGates.At(0, l), DStates: layerOf(r.DStates, l),
+			DH: g.Temp(ir.Packed(compute, directions, b.size, r.StateSize())),
+		}
+		if r.Cell == ir.LSTM {
+			op.DC = g.Temp(ir.Packed(compute, directions, b.size, r.Hidden))
+		}
+		copyOrClear(g, op.DH, b.statesOf(r.DHN, l))
+		copyOrClear(g, op.DC, b.statesOf(r.DCN, l))
+		if op.Gates.Count() > 0 {
+			g.Add(op)
+		}
+		copyOrClear(g, b.statesOf(r.DH0, l), op.DH)
+		copyOrClear(g, b.statesOf(r.DC0, l), op.DC)
+		if l == 0 {
+			break
+		}
+		dy = b.newPadded(compute, directions*r.StateSize())
+		b.inputGradient(matrix(dy), op.DGates, b.entries(r.W, l))
+		if r.Mask.Present() {
+			g.Add(ir.ApplyMask(dy, dy, r.Mask.At(0, l-1), r.Dropout))
+		}
+	}
+	if r.DX.Present() {
+		b.firstGradient(r)
+	}
+}
+
+// weightPass adds the operations for one direction's parameters.
+type weightPass struct {
+	*batch
+	op   *ir.RNNBackwardWeights
+	l, d int
+}
+
+// outer sets a direction's entry of a list of gradients to dSumsᵀ·input, or adds that to it.
+func (w weightPass) outer(list []ir.Tensor, dSums, input ir.Tensor) {
+	gradient := w.entries(list, w.l)[w.d]
+	switch {
+	case !gradient.Present():
+	case w.op.Accumulate:
+		w.Add(recurrent.Product(gradient, dSums.Transposed(), input, gradient))
+	default:
+		w.Add(recurrent.Product(gradient, dSums.Transposed(), input))
+	}
+}
+
+func (w weightPass) biases(dGates ir.Tensor) {
+	first, second := w.biasRow(w.op.DBiasW, w.l, w.d), w.biasRow(w.op.DBiasR, w.l, w.d)
+	if !first.Present() && !second.Present() {
+		return
+	}
+	totals := rows{w.Graph, dGates.As(w.data.Compute()), ir.AxesOf(0)}.sum(func(m *ir.Mapper) expr.Value { return m.Read(dGates) })
+	input, state := recurrent.Sides(w.Cell, totals)
+	m := ir.NewMapper(input.Desc)
+	for _, pair := range [][2]ir.Tensor{{first, input}, {second, state}} {
+		if v := m.Read(pair[1]); w.op.Accumulate {
+			m.Write(pair[0], m.Affine(v, ir.Tensor{}, pair[0]))
+		} else {
+			m.Write(pair[0], v)
+		}
+	}
+	w.Add(m.Map())
+}
+
+// history is the direction's part of T slots of the reserve, as a matrix.
+func (w weightPass) history(slots ir.Tensor, first int) ir.Tensor {
+	return matrix(slots.At(0, w.l).Slice(0, first, w.steps).At(2, w.d))
+}
+
+// unprojected computes again what the projection was applied to.
+func (w weightPass) unprojected() ir.Tensor {
+	cells := w.history(w.op.Cells, 1)
+	return store(w.Graph, w.Temp(cells.As(w.data).Packed()), func(m *ir.Mapper) expr.Value {
+		var gates []expr.Value
+		for _, block := range recurrent.Blocks(w.Cell, matrix(w.op.Gates.At(0, w.l).At(0, w.d))) {
+			gates = append(gates, m.Read(block))
+		}
+		return recurrent.Output(&w.Stepping, gates, m.Read(cells))
+	})
+}
+
+func rnnBackwardWeights(g *ir.Graph, r *ir.RNNBackwardWeights) {
+	b := newBatch(g, &r.Network, r.X)
+	input := b.input(r.X)
+	for l := range r.Layers {
+		if l > 0 {
+			input = b.handedUp(r.States.At(0, l-1), r.Mask, l-1)
+		}
+		for d := range r.Directions() {
+			w, dGates := weightPass{b, r, l, d}, matrix(r.DGates.At(0, l).At(0, d))
+			dInput, dState := recurrent.Sides(r.Cell, dGates)
+			before, _ := recurrent.Slots(d, 0)
+			w.outer(r.DW, dInput, input)
+			w.outer(r.DR, dState, w.history(r.States, before))
+			w.biases(dGates)
+			if r.Projection != 0 {
+				w.outer(r.DProj, matrix(r.DStates.At(0, l).At(0, d)), w.unprojected())
+			}
+		}
+	}
+}

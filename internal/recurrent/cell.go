@@ -1,0 +1,128 @@
+// Package recurrent holds what every back end needs to run one layer of a
+// recurrent network: the cells' formulas, each step as matmuls and maps, and a
+// solver that loops over a device's own kernels for those.
+package recurrent
+
+import (
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Unit is one hidden unit of one sample at one step. A cell reads only the values that it has.
+type Unit struct {
+	// Gates has the saved blocks, in their stored order.
+	Gates []expr.Value
+	// H and C are the states before the step.
+	H, C              expr.Value
+	ClipLow, ClipHigh expr.Value
+}
+
+func sigmoid(v expr.Value) expr.Value { return v.Apply(expr.Sigmoid) }
+func tanh(v expr.Value) expr.Value    { return v.Apply(expr.Tanh) }
+func complement(v expr.Value) expr.Value {
+	return v.Const(1).Sub(v)
+}
+
+// sigmoidSlope and tanhSlope take the function's result.
+func sigmoidSlope(y expr.Value) expr.Value { return y.Mul(complement(y)) }
+func tanhSlope(y expr.Value) expr.Value    { return complement(y.Mul(y)) }
+
+// reorder turns blocks from their stored order to the standard one, or back.
+func reorder(s *ir.Stepping, v ...expr.Value) []expr.Value {
+	switch {
+	case !s.SwapGates:
+	case s.Cell == ir.LSTM:
+		return []expr.Value{v[0], v[1], v[3], v[2]}
+	case s.Cell == ir.GRU:
+		return []expr.Value{v[1], v[0], v[2], v[4], v[3], v[5]}
+	}
+	return v
+}
+
+func lstmGates(s *ir.Stepping, gates []expr.Value) (i, f, g, o expr.Value) {
+	a := reorder(s, gates...)
+	return sigmoid(a[0]), sigmoid(a[1]), tanh(a[2]), sigmoid(a[3])
+}
+
+func gruGates(s *ir.Stepping, gates []expr.Value) (r, z, n expr.Value) {
+	a := reorder(s, gates...)
+	r = sigmoid(a[0].Add(a[3]))
+	return r, sigmoid(a[1].Add(a[4])), tanh(a[2].Add(r.Mul(a[5])))
+}
+
+// Output is an LSTM's h′ before any projection, given its c′.
+func Output(s *ir.Stepping, gates []expr.Value, c expr.Value) expr.Value {
+	_, _, _, o := lstmGates(s, gates)
+	return o.Mul(tanh(c))
+}
+
+// Forward returns h′, before any projection, and an LSTM's c′.
+func Forward(s *ir.Stepping, u Unit) (h, c expr.Value) {
+	switch s.Cell {
+	case ir.ReLUCell:
+		return u.Gates[0].ReLU(), c
+	case ir.TanhCell:
+		return tanh(u.Gates[0]), c
+	case ir.GRU:
+		_, z, n := gruGates(s, u.Gates)
+		return complement(z).Mul(n).Add(z.Mul(u.H)), c
+	default:
+		i, f, g, _ := lstmGates(s, u.Gates)
+		c = f.Mul(u.C).Add(i.Mul(g))
+		if s.Clip {
+			c = c.Apply(expr.Max, u.ClipLow).Apply(expr.Min, u.ClipHigh)
+		}
+		return Output(s, u.Gates, c), c
+	}
+}
+
+// Gradients is what a step passes back. H leaves out what goes through R.
+type Gradients struct {
+	Gates []expr.Value
+	H, C  expr.Value
+}
+
+// Backward takes the gradients dh and dc of what Forward returned; next is its c′.
+func Backward(s *ir.Stepping, u Unit, next, dh, dc expr.Value) Gradients {
+	zero := dh.Const(0)
+	switch s.Cell {
+	case ir.ReLUCell:
+		return Gradients{Gates: []expr.Value{zero.Apply(expr.Less, u.Gates[0]).Select(dh, zero)}, H: zero}
+	case ir.TanhCell:
+		return Gradients{Gates: []expr.Value{dh.Mul(tanhSlope(tanh(u.Gates[0])))}, H: zero}
+	case ir.GRU:
+		r, z, n := gruGates(s, u.Gates)
+		dn := dh.Mul(complement(z)).Mul(tanhSlope(n))
+		dr, dz := dn.Mul(u.Gates[5]).Mul(sigmoidSlope(r)), dh.Mul(u.H.Sub(n)).Mul(sigmoidSlope(z))
+		return Gradients{Gates: reorder(s, dr, dz, dn, dr, dz, dn.Mul(r)), H: dh.Mul(z)}
+	default:
+		i, f, g, o := lstmGates(s, u.Gates)
+		squashed := tanh(next)
+		dc = dc.Add(dh.Mul(o).Mul(tanhSlope(squashed)))
+		if s.Clip {
+			dc = u.ClipLow.Apply(expr.Less, next).Mul(next.Apply(expr.Less, u.ClipHigh)).Select(dc, zero)
+		}
+		return Gradients{H: zero, C: dc.Mul(f), Gates: reorder(s,
+			dc.Mul(g).Mul(sigmoidSlope(i)), dc.Mul(u.C).Mul(sigmoidSlope(f)), dc.Mul(i).Mul(tanhSlope(g)), dh.Mul(squashed).Mul(sigmoidSlope(o)))}
+	}
+}
+
+// Blocks cuts the last axis of saved gates into a cell's blocks.
+func Blocks(cell ir.Cell, gates ir.Tensor) []ir.Tensor {
+	blocks, last := make([]ir.Tensor, cell.SavedGates()), gates.Rank-1
+	hidden := gates.Dims[last] / len(blocks)
+	for k := range blocks {
+		blocks[k] = gates.Slice(last, k*hidden, hidden)
+	}
+	return blocks
+}
+
+// Sides returns the parts of saved gates that W and R contribute to. They differ only for a GRU.
+func Sides(cell ir.Cell, gates ir.Tensor) (input, recurrent ir.Tensor) {
+	last := gates.Rank - 1
+	width := gates.Dims[last] / cell.SavedGates() * cell.Gates()
+	return gates.Slice(last, 0, width), gates.Slice(last, gates.Dims[last]-width, width)
+}
+
+// Slots returns where a direction's states lie before and after step t.
+func Slots(direction, t int) (before, after int) { return t + 2*direction, t + 1 }

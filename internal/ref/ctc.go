@@ -1,0 +1,142 @@
+package ref
+
+import (
+	"math"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// logSum is ln Σ exp(terms).
+func logSum(terms ...float64) float64 {
+	peak, sum := slices.Max(terms), 0.0
+	if math.IsInf(peak, -1) {
+		return peak
+	}
+	for _, t := range terms {
+		sum += math.Exp(t - peak)
+	}
+	return peak + math.Log(sum)
+}
+
+// ctcSample is one sample's log-probabilities by frame, and its labels with a blank around each.
+type ctcSample struct {
+	frames [][]float64
+	path   []int
+}
+
+// reversed returns the sample with time and its labels running backwards.
+func (s ctcSample) reversed() ctcSample {
+	r := ctcSample{slices.Clone(s.frames), slices.Clone(s.path)}
+	slices.Reverse(r.frames)
+	slices.Reverse(r.path)
+	return r
+}
+
+// arrivals gives, for each frame and place in the path, the log-probability of
+// the earlier frames leading there. One more frame follows the last.
+func (s ctcSample) arrivals() [][]float64 {
+	table := make([][]float64, len(s.frames)+1)
+	for t := range table {
+		table[t] = slices.Repeat([]float64{math.Inf(-1)}, len(s.path))
+		for place, class := range s.path {
+			if t == 0 && place < 2 {
+				table[t][place] = 0
+			}
+			for from := max(place-2, 0); t > 0 && from <= place; from++ {
+				if from != place-2 || s.path[from] != class {
+					table[t][place] = logSum(table[t][place], table[t-1][from]+s.frames[t-1][s.path[from]])
+				}
+			}
+		}
+	}
+	return table
+}
+
+// ctcSamples reads the samples, leaving out the path of one whose lengths or labels are out of range.
+func ctcSamples(c *ir.CTC, env Env) []ctcSample {
+	samples, labels, start := make([]ctcSample, c.X.Dims[1]), env.View(&c.Labels).All(), 0
+	for b := range samples {
+		frames, length := c.X.Dims[0], int(env.View(&c.LabelLengths).Get(b))
+		if c.InputLengths.Present() {
+			frames = int(env.View(&c.InputLengths).Get(b))
+		}
+		if c.Labels.Rank == 2 {
+			start = b * c.Labels.Dims[1]
+		}
+		if start += max(length, 0); frames < 0 || frames > c.X.Dims[0] || length < 0 || length > c.LabelLimit() || start > len(labels) {
+			continue
+		}
+		path := []int{c.Blank}
+		for _, label := range labels[start-length : start] {
+			if path = append(path, int(label), c.Blank); label < 0 || int(label) >= c.X.Dims[2] || int(label) == c.Blank {
+				path = nil
+				break
+			}
+		}
+		samples[b].path = path
+		for t := range frames {
+			row := c.X.At(0, t).At(0, b)
+			samples[b].frames = append(samples[b].frames, logProbabilities(c.Input, env.View(&row).All()))
+		}
+	}
+	return samples
+}
+
+func logProbabilities(kind ir.Scores, row []float64) []float64 {
+	total := logSum(row...)
+	for i, x := range row {
+		row[i] = [...]float64{ir.Logits: x - total, ir.LogProbabilities: x, ir.Probabilities: math.Log(x)}[kind]
+	}
+	return row
+}
+
+func ctcOutputs(c *ir.CTC, a arithmetic) []Output {
+	loss, gradient := NewTable(&c.Loss), NewTable(&c.Gradient)
+	for b, s := range ctcSamples(c, a.env) {
+		if s.path == nil {
+			*loss.At(b) = exactly(math.NaN())
+			continue
+		}
+		frames, last := len(s.frames), len(s.path)-1
+		forward := s.arrivals()
+		// Arriving at the last blank after the end means having been there or at the last label.
+		likelihood := forward[frames][last]
+		if frames == 0 && last > 0 {
+			likelihood = math.Inf(-1)
+		}
+		// Each frame rounds logarithms as large as a likely alignment's, and its normaliser has an error of its own.
+		drift := func(size float64) float64 {
+			return a.unit * ((math.Abs(likelihood)+size+8)*(8+4*math.Sqrt(float64(frames))) + float64(frames)*(32+2*math.Sqrt(float64(c.X.Dims[2]))))
+		}
+		if *loss.At(b) = exactly(-likelihood); math.IsInf(likelihood, 0) {
+			continue
+		}
+		loss.At(b).Slack = drift(0)
+		backward := s.reversed().arrivals()
+		for t := 0; c.Gradient.Present() && t < frames; t++ {
+			shares := make([]float64, c.X.Dims[2])
+			for place, class := range s.path {
+				shares[class] += math.Exp(forward[t][place] + s.frames[t][class] + backward[frames-1-t][last-place] - likelihood)
+			}
+			for class, share := range shares {
+				*gradient.At(t, b, class) = a.ctcSlope(c.With, s.frames[t][class], share, drift)
+			}
+		}
+	}
+	return Outputs(loss, gradient)
+}
+
+func (a arithmetic) ctcSlope(with ir.Scores, logP, share float64, drift func(size float64) float64) Value {
+	p, negated := a.exp(Value{logP, a.unit * (64 + 4*math.Abs(logP))}), Value{}
+	if share != 0 {
+		negated = a.widen(Value{-share, share * math.Expm1(2*drift(math.Abs(math.Log(share))))}, 16)
+	}
+	switch {
+	case with == ir.Logits:
+		return a.add(p, negated)
+	case with == ir.Probabilities && share != 0:
+		return a.div(negated, p)
+	}
+	return negated
+}

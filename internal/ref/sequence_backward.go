@@ -1,0 +1,197 @@
+package ref
+
+import (
+	"math"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// recalled is what the reserve holds of one sample's step.
+type recalled struct{ gates, h, c, nextC []Value }
+
+func (n network) recall(r *ir.Reserve, l, d, t, b int) recalled {
+	before := [2]int{t, t + 2}[d]
+	return recalled{
+		n.vector(&r.Gates, n.Cell.SavedGates()*n.Hidden, l, d, t, b), n.vector(&r.States, n.StateSize(), l, before, b, d),
+		n.vector(&r.Cells, n.Hidden, l, before, b, d), n.vector(&r.Cells, n.Hidden, l, t+1, b, d),
+	}
+}
+
+func (n network) sigmoidSlope(y Value) Value { return n.mul(y, n.complement(y)) }
+func (n network) tanhSlope(y Value) Value    { return n.complement(n.mul(y, y)) }
+
+// retreat returns the gradients of a step's gates, of h by the ways other than R, and of c.
+func (n network) retreat(s recalled, dh, dc []Value) (dGates, direct, previousC []Value) {
+	dGates, direct, previousC = make([]Value, len(s.gates)), make([]Value, n.StateSize()), make([]Value, n.Hidden)
+	at := n.blocks()
+	for j := range n.Hidden {
+		switch n.Cell {
+		case ir.ReLUCell:
+			if s.gates[j].Want > 0 {
+				dGates[j] = dh[j]
+			}
+		case ir.TanhCell:
+			dGates[j] = n.mul(dh[j], n.tanhSlope(n.tanh(s.gates[j])))
+		case ir.GRU:
+			r, z, candidate := n.gruGates(s.gates, j)
+			a, b := dGates[j:], dGates[3*n.Hidden+j:]
+			a[at[2]] = n.mul(dh[j], n.complement(z), n.tanhSlope(candidate))
+			a[at[0]] = n.mul(a[at[2]], s.gates[3*n.Hidden+at[2]+j], n.sigmoidSlope(r))
+			a[at[1]] = n.mul(dh[j], n.sub(s.h[j], candidate), n.sigmoidSlope(z))
+			b[at[0]], b[at[1]], b[at[2]], direct[j] = a[at[0]], a[at[1]], n.mul(a[at[2]], r), n.mul(dh[j], z)
+		case ir.LSTM:
+			i, f, g, o := n.lstmGates(s.gates, j)
+			squashed, c := n.tanh(s.nextC[j]), s.nextC[j].Want
+			total := n.add(dc[j], n.mul(dh[j], o, n.tanhSlope(squashed)))
+			if n.Clip && !(n.compute.Round(n.env.Scalar(n.ClipLow)) < c && c < n.compute.Round(n.env.Scalar(n.ClipHigh))) {
+				total = Value{}
+			}
+			dGates[at[0]+j], dGates[at[1]+j] = n.mul(total, g, n.sigmoidSlope(i)), n.mul(total, s.c[j], n.sigmoidSlope(f))
+			dGates[at[2]+j], dGates[at[3]+j] = n.mul(total, i, n.tanhSlope(g)), n.mul(dh[j], squashed, n.sigmoidSlope(o))
+			previousC[j] = n.mul(total, f)
+		}
+	}
+	return dGates, direct, previousC
+}
+
+// sides returns the parts of a step's gates that belong to W and to R.
+func (n network) sides(gates []Value) (input, state []Value) {
+	width := n.Cell.Gates() * n.Hidden
+	return gates[:width], gates[len(gates)-width:]
+}
+
+func (n network) savedMask(mask *ir.Tensor) func(index []int) bool {
+	return func(index []int) bool { return n.env.View(mask).Get(index...) != 0 }
+}
+
+type dataTables struct{ dGates, dStates, dh0, dc0 Table }
+
+func dataPass(op *ir.RNNBackwardData, n network) []Output {
+	out := dataTables{NewTable(&op.DGates), NewTable(&op.DStates), NewTable(&op.DH0), NewTable(&op.DC0)}
+	dy := n.read(&op.DY)
+	for l := n.Layers - 1; l >= 0; l-- {
+		inputs := n.Directions() * n.StateSize()
+		if l == 0 {
+			inputs = op.Inputs()
+		}
+		dx := n.newSequences(func(int, int) []Value { return make([]Value, inputs) })
+		for d := range n.Directions() {
+			n.backwardDirection(op, &out, l, d, dy, dx)
+		}
+		if dy = dx; l > 0 {
+			dy = n.dropped(dx, &op.Mask, l-1, n.savedMask(&op.Mask))
+		}
+	}
+	return Outputs(n.write(&op.DX, dy, Value{}), out.dGates, out.dStates, out.dh0, out.dc0)
+}
+
+// backwardDirection adds its part to dx.
+func (n network) backwardDirection(op *ir.RNNBackwardData, out *dataTables, l, d int, dy, dx sequences) {
+	entry, size, reserve := l*n.Directions()+d, n.StateSize(), op.Reserve()
+	w, r, proj := n.matrix(op.W, entry, true), n.matrix(op.R, entry, true), n.matrix(op.Proj, entry, true)
+	for b := range n.batch {
+		dh, dc := n.vector(&op.DHN, size, entry, b), n.vector(&op.DCN, n.Hidden, entry, b)
+		for _, t := range slices.Backward(n.order(d)) {
+			if t >= n.length(b) {
+				continue
+			}
+			if dh = n.sum(dh, dy[b][t][d*size:]); n.Projection != 0 {
+				out.dStates.setRow(dh, l, d, t, b)
+				dh = n.times(proj, n.rounded(dh))
+			}
+			var dGates, direct []Value
+			dGates, direct, dc = n.retreat(n.recall(&reserve, l, d, t, b), dh, dc)
+			out.dGates.setRow(dGates, l, d, t, b)
+			input, state := n.sides(n.rounded(dGates))
+			dh = n.sum(n.times(r, state), direct)
+			if op.W[entry].Present() {
+				dx[b][t] = n.sum(dx[b][t], n.times(w, input))
+				continue
+			}
+			for block := range slices.Chunk(input, n.Hidden) {
+				dx[b][t] = n.sum(dx[b][t], mapped(block, func(_ int, v Value) Value { return n.widen(v, 8) }))
+			}
+		}
+		out.dh0.setRow(dh, entry, b)
+		out.dc0.setRow(dc, entry, b)
+	}
+}
+
+// factors lists the two vectors whose outer products add up to one gradient.
+type factors struct{ left, right [][]Value }
+
+func (f *factors) add(left, right []Value) {
+	f.left, f.right = append(f.left, left), append(f.right, right)
+}
+
+// gradient is the output for entry i of a list, if there is one. left is exact.
+func (n network) gradient(list []ir.Tensor, i int, f *factors, accumulate bool) []Output {
+	if len(list) == 0 {
+		return nil
+	}
+	return present(Output{&list[i], func(index []int) Value {
+		var p inner
+		for k, left := range f.left {
+			right := exactly(1)
+			if len(index) == 2 {
+				right = f.right[k][index[1]]
+			}
+			p.add(right, left[index[0]].Want)
+		}
+		if old := n.env.View(&list[i]); accumulate {
+			return n.add(n.result(&p), exactly(old.Get(index...))).plus(n.unit * math.Abs(old.Get(index...)))
+		}
+		return n.result(&p)
+	}, len(f.left)})
+}
+
+func weightsPass(op *ir.RNNBackwardWeights, n network) []Output {
+	outputs, reserve, input := []Output{}, op.Reserve(), n.read(&op.X)
+	for l := range n.Layers {
+		if l > 0 {
+			input = n.handedUp(&reserve, l-1)
+		}
+		for d := range n.Directions() {
+			var ofW, ofR, ofProj factors
+			for b := range n.batch {
+				for t := range n.length(b) {
+					s := n.recall(&reserve, l, d, t, b)
+					dInput, dState := n.sides(n.vector(&op.DGates, len(s.gates), l, d, t, b))
+					ofW.add(dInput, input[b][t])
+					ofR.add(dState, s.h)
+					if n.Projection != 0 {
+						ofProj.add(n.vector(&op.DStates, n.Projection, l, d, t, b), n.unprojected(s))
+					}
+				}
+			}
+			entry := l*n.Directions() + d
+			outputs = slices.Concat(outputs, n.gradient(op.DW, entry, &ofW, op.Accumulate), n.gradient(op.DR, entry, &ofR, op.Accumulate),
+				n.gradient(op.DBiasW, entry, &ofW, op.Accumulate), n.gradient(op.DBiasR, entry, &ofR, op.Accumulate),
+				n.gradient(op.DProj, entry, &ofProj, op.Accumulate))
+		}
+	}
+	return outputs
+}
+
+// handedUp is what layer l gave to the one above it.
+func (n network) handedUp(r *ir.Reserve, l int) sequences {
+	states := n.newSequences(func(t, b int) (both []Value) {
+		for d := range n.Directions() {
+			both = append(both, n.vector(&r.States, n.StateSize(), l, t+1, b, d)...)
+		}
+		return both
+	})
+	if !r.Mask.Present() {
+		return states
+	}
+	dropped := n.dropped(states, &r.Mask, l, n.savedMask(&r.Mask))
+	return n.newSequences(func(t, b int) []Value { return n.rounded(dropped[b][t]) })
+}
+
+func (n network) unprojected(s recalled) []Value {
+	return n.rounded(mapped(s.nextC, func(j int, c Value) Value {
+		_, _, _, o := n.lstmGates(s.gates, j)
+		return n.mul(o, n.tanh(c))
+	}))
+}
