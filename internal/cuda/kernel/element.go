@@ -86,9 +86,14 @@ func Unpack(t ir.DType, compute ptx.Type, words ...ptx.Value) []ptx.Value {
 
 // UnpackFirst is Unpack of the first n elements only.
 func UnpackFirst(t ir.DType, n int, compute ptx.Type, words ...ptx.Value) []ptx.Value {
+	return UnpackRange(t, 0, n, compute, words...)
+}
+
+// UnpackRange is Unpack of n elements from the first.
+func UnpackRange(t ir.DType, first, n int, compute ptx.Type, words ...ptx.Value) []ptx.Value {
 	values := make([]ptx.Value, n)
 	for i := range values {
-		values[i] = decode(t, words, i).To(compute)
+		values[i] = decode(t, words, first+i).To(compute)
 	}
 	return values
 }

@@ -1,0 +1,89 @@
+package depthwise_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/tenslet/tenslet/internal/cuda/cudatest"
+	"github.com/tenslet/tenslet/internal/cuda/depthwise"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+var solvers = cudatest.Solvers{Of: depthwise.Solvers, Families: []string{"conv"}}
+
+func TestCases(t *testing.T) { solvers.Test(t) }
+
+const everyPass = "conv pass={forward|data|weights} "
+
+// edges are the corners of these kernels that the shared table does not reach.
+var edges = optest.Problems(optest.Small,
+	everyPass+"x=bf16[2,3,9,16] w=bf16[3,1,3,5] groups=3 pad=1,2 stride=1,2 flip",
+	everyPass+"x=f16[3,70,5,6]:nhwc w=f16[70,1,2,3]:(1,1,210,70) groups=70 pad=2,0 padafter=0,1 stride=3,1 dilation=1,2",
+	everyPass+"x=f64[1,2,4,5,6]:nhwc w=f64[2,1,3,2,3] groups=2 pad=1 stride=2,1,1",
+	everyPass+"x=f32[2,3,37]:(300,90,2):unaligned w=f32[3,1,4] groups=3 pad=3",
+	everyPass+"x=f16[1,4,6,20]{|:nhwc} w=f16[4,1,31,31] groups=4 pad=15",
+	"conv pass={forward|weights} x=f16[2,4,6,8]:nhwc w=f16[12,1,3,3] groups=4",
+	"conv pass=weights x=f16[2,8,6,6]:nhwc w=f32[8,1,3,3] y=f16[2,8,4,4] groups=8 program=add(x0,mul(x1,i2)) in=@w",
+)
+
+// verify checks this package's choices, and returns how many there are.
+func verify(t interface{ Fatalf(string, ...any) }, d cudatest.Device, c optest.Case) int {
+	q, err := plan.NewQueue(d)
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+	defer func() { _ = q.Close() }()
+	verdicts, err := optest.Verify(q, c, 1, solvers.Suite(d).Keep)
+	if err != nil {
+		t.Fatalf("%s: %v", c.Problem, err)
+	}
+	for _, v := range verdicts {
+		if v.Err != nil {
+			t.Fatalf("%v: %s: %v", v.Pick, c.Problem, v.Err)
+		}
+	}
+	return len(verdicts)
+}
+
+func TestEdges(t *testing.T) {
+	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+		for _, c := range edges {
+			t.Run(c.Problem, func(t *testing.T) {
+				if verify(t, d, c) == 0 {
+					t.Error("no solver of this package takes it")
+				}
+			})
+		}
+	})
+}
+
+// TestRandom needs a card: most random problems make kernels of their own.
+func TestRandom(t *testing.T) {
+	card := cudatest.Card(t, 0)
+	rapid.Check(t, func(t *rapid.T) { verify(t, card, optest.Case{Problem: randomProblem(t)}) })
+}
+
+func randomProblem(t *rapid.T) string {
+	one := func(values ...int) int { return rapid.SampledFrom(values).Draw(t, "number") }
+	word := func(words ...string) string { return rapid.SampledFrom(words).Draw(t, "word") }
+	typ, layout := word("f16", "bf16", "f32"), word("", ":nhwc")
+	groups, channels := one(2, 3, 8, 20, 36, 64), one(1, 1, 1, 4, 8, 16)
+	var sizes, taps, strides, dilations, pads []string
+	for range one(2, 2, 2, 2, 1, 3) {
+		n, dilation := one(3, 3, 1, 2, 5, 7), one(1, 1, 1, 2)
+		reach := (n-1)*dilation + 1
+		pad := one(reach/2, reach/2, 0, 1)
+		sizes = append(sizes, fmt.Sprint(max(one(4, 7, 8, 14, 17, 24), reach-2*pad)))
+		taps, strides = append(taps, fmt.Sprint(n)), append(strides, fmt.Sprint(one(1, 1, 2, 3)))
+		dilations, pads = append(dilations, fmt.Sprint(dilation)), append(pads, fmt.Sprint(pad))
+	}
+	list := func(items []string) string { return strings.Join(items, ",") }
+	return fmt.Sprintf("conv pass=%s x=%s[%d,%d,%s]%s w=%[2]s[%[4]d,%[7]d,%s]%[6]s groups=%[9]d stride=%s dilation=%s pad=%s flip=%s",
+		word("forward", "data", "weights"), typ, one(1, 2, 5), groups*channels, list(sizes), layout, channels, list(taps),
+		groups, list(strides), list(dilations), list(pads), word("false", "true"))
+}
