@@ -1,5 +1,5 @@
 /* The fixed part of every stub library, which defines TENSLET_KEY,
- * TENSLET_VARIANT and TENSLET_UNAVAILABLE and then includes this.
+ * TENSLET_VARIANT, TENSLET_UNAVAILABLE and TENSLET_VENDOR and then includes this.
  *
  * The core is loaded on the first call, not with the stub, so that a server
  * may link to a stub, fork, and use it in each child. */
@@ -62,7 +62,7 @@ static void need_core(void) {
 }
 
 /* A DLL's imports name their library, so no other's descriptors arrive here. */
-#define next_definition(name) NULL
+#define next_definition(found, name) ((void)(found), NULL)
 #else
 #include <dlfcn.h>
 #include <limits.h>
@@ -93,7 +93,17 @@ static void need_core(void) {
     pthread_once(&once, load_core);
 }
 
-#define next_definition(name) dlsym(RTLD_NEXT, name)
+/* Finds the vendor's function, by its soname first: RTLD_NEXT misses a library that was loaded RTLD_LOCAL. */
+static inline void *next_definition(void **found, const char *name) {
+    void *next = __atomic_load_n(found, __ATOMIC_ACQUIRE);
+    if (next) return next;
+    Dl_info self, other;
+    void *vendor = dlopen(TENSLET_VENDOR, RTLD_LAZY | RTLD_NOLOAD);
+    next = vendor ? dlsym(vendor, name) : NULL;
+    if (!next || (dladdr(own_path, &self) && dladdr(next, &other) && self.dli_fbase == other.dli_fbase)) next = dlsym(RTLD_NEXT, name);
+    __atomic_store_n(found, next, __ATOMIC_RELEASE);
+    return next;
+}
 #endif
 
 /* Says once, since no status can carry the reason and the core's log is out of reach. */

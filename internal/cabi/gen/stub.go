@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/tenslet/tenslet/internal/cabi/facts"
@@ -22,10 +23,11 @@ func (g *generator) writeStub(w *text, library facts.Item) error {
 	w.line("#define TENSLET_KEY %q", g.key())
 	w.line("#define TENSLET_VARIANT %s", cmp.Or(library.Options["variant"], "0"))
 	w.line("#define TENSLET_UNAVAILABLE %s", cmp.Or(library.Options["unavailable"], "1"))
+	w.line("#define TENSLET_VENDOR %q", library.Options["version"])
 	w.line(`#include "stub.h"`)
 	for i := range g.Functions {
 		f := &g.Functions[i]
-		if only := f.Options["only"]; only == "" || only == library.Options["variant"] {
+		if only := f.Options["only"]; only == "" || slices.Contains(strings.Split(only, ","), library.Options["variant"]) {
 			if err := g.writeStubFunction(w, i, f); err != nil {
 				return err
 			}
@@ -71,7 +73,8 @@ func (g *generator) writeStubFunction(w *text, number int, f *facts.Function) er
 		w.line("    const void *text = %s.result.p;\n    return text ? text : last_error;", call)
 	case f.Options["forward"] != "":
 		w.line("    struct tenslet_call call = %s;", call)
-		w.line("    __typeof__(%[1]s) *next = call.forward ? next_definition(%[1]q) : NULL;", f.Name)
+		w.line("    static void *found;")
+		w.line("    __typeof__(%[1]s) *next = call.forward ? next_definition(&found, %[1]q) : NULL;", f.Name)
 		w.line("    return next ? next(%s) : call.result.i;", strings.Join(names, ", "))
 	default:
 		w.line("    return %s.result.i;", call)

@@ -21,727 +21,2668 @@ var abiFunctions = []cabi.Function{
 		return getVersion((*uint64)(a.Address(0)), (*uint64)(a.Address(1)), (*uint64)(a.Address(2)))
 	}},
 	{Name: "miopenCreate", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "handle"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return create(a0)
 	}},
 	{Name: "miopenCreateWithStream", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "handle"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createWithStream(a0, uintptr(a.Word(1)))
 	}},
 	{Name: "miopenDestroy", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroy(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetStream", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setStream(a0, uintptr(a.Word(1)))
 	}},
 	{Name: "miopenGetStream", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*uintptr)(a.Required(1, "streamID"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getStream(a0, a1)
 	}},
 	{Name: "miopenSetAllocator", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setAllocator(a0, uintptr(a.Word(1)), uintptr(a.Word(2)), uintptr(a.Word(3)))
 	}},
 	{Name: "miopenGetKernelTime", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*float32)(a.Required(1, "time"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getKernelTime(a0, a1)
 	}},
 	{Name: "miopenEnableProfiling", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return enableProfiling(a0, a.Word(1) != 0)
 	}},
 	{Name: "miopenSetTuningPolicy", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := tuningPolicy(a.Word(1))
+		a.Check(a1.valid(), 1, "newValue", "miopenTuningPolicy_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTuningPolicy(a0, a1)
 	}},
 	{Name: "miopenGetTuningPolicy", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*tuningPolicy)(a.Required(1, "value"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getTuningPolicy(a0, a1)
 	}},
 	{Name: "miopenCreateTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "tensorDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createTensorDescriptor(a0)
 	}},
 	{Name: "miopenSet4dTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return set4dTensorDescriptor(a0, a1, int(a.Word(2)), int(a.Word(3)), int(a.Word(4)), int(a.Word(5)))
 	}},
 	{Name: "miopenSetNdTensorDescriptorWithLayout", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		a2 := tensorLayout(a.Word(2))
+		a.Check(a2.valid(), 2, "tensorLayout", "miopenTensorLayout_t")
+		a3 := (*int32)(a.Required(3, "lens"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setNdTensorDescriptorWithLayout(a0, a1, a2, a3, int(a.Word(4)))
 	}},
 	{Name: "miopenSet4dTensorDescriptorEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return set4dTensorDescriptorEx(a0, a1, int(a.Word(2)), int(a.Word(3)), int(a.Word(4)), int(a.Word(5)), int(a.Word(6)), int(a.Word(7)), int(a.Word(8)), int(a.Word(9)))
 	}},
 	{Name: "miopenGet4dTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := (*dataType)(a.Required(1, "dataType"))
+		a2 := (*int32)(a.Required(2, "n"))
+		a3 := (*int32)(a.Required(3, "c"))
+		a4 := (*int32)(a.Required(4, "h"))
+		a5 := (*int32)(a.Required(5, "w"))
+		a6 := (*int32)(a.Required(6, "nStride"))
+		a7 := (*int32)(a.Required(7, "cStride"))
+		a8 := (*int32)(a.Required(8, "hStride"))
+		a9 := (*int32)(a.Required(9, "wStride"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return get4dTensorDescriptor(a0, a1, a2, a3, a4, a5, a6, a7, a8, a9)
 	}},
 	{Name: "miopenSetTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		a3 := (*int32)(a.Required(3, "dimsA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTensorDescriptor(a0, a1, int(a.Word(2)), a3, (*int32)(a.Address(4)))
 	}},
 	{Name: "miopenGetTensorDescriptorSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := (*int32)(a.Required(1, "size"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getTensorDescriptorSize(a0, a1)
 	}},
 	{Name: "miopenGetTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getTensorDescriptor(a0, (*dataType)(a.Address(1)), (*int32)(a.Address(2)), (*int32)(a.Address(3)))
 	}},
 	{Name: "miopenDestroyTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyTensorDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenCreateSeqTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "tensorDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createSeqTensorDescriptor(a0)
 	}},
 	{Name: "miopenDestroySeqTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroySeqTensorDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenOpTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := tensorOp(a.Word(1))
+		a.Check(a1.valid(), 1, "tensorOp", "miopenTensorOp_t")
+		a2 := (*float32)(a.Required(2, "alpha1"))
+		a3 := cabi.Object[tensorDesc](&a, 3, "aDesc")
+		a5 := (*float32)(a.Required(5, "alpha2"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "bDesc")
+		a8 := (*float32)(a.Required(8, "beta"))
+		a9 := cabi.Object[tensorDesc](&a, 9, "cDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return opTensor(a0, a1, a2, a3, a.Address(4), a5, a6, a.Address(7), a8, a9, a.Address(10))
 	}},
 	{Name: "miopenSetTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTensor(a0, a1, a.Address(2), a.Address(3))
 	}},
 	{Name: "miopenScaleTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return scaleTensor(a0, a1, a.Address(2), a.Address(3))
 	}},
 	{Name: "miopenGetTensorNumBytes", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := (*int)(a.Required(1, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getTensorNumBytes(a0, a1)
 	}},
 	{Name: "miopenTransformTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return transformTensor(a0, a.Address(1), a2, a.Address(3), a.Address(4), a5, a.Address(6))
 	}},
 	{Name: "miopenSetTensorDescriptorV2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		a3 := (*uint64)(a.Required(3, "dimsA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTensorDescriptorV2(a0, a1, int(a.Word(2)), a3, (*uint64)(a.Address(4)))
 	}},
 	{Name: "miopenSetTensorCastType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "tensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "cast_type", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTensorCastType(a0, a1)
 	}},
 	{Name: "miopenCreateConvolutionDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "convDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createConvolutionDescriptor(a0)
 	}},
 	{Name: "miopenInitConvolutionDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := convolutionMode(a.Word(1))
+		a.Check(a1.valid(), 1, "c_mode", "miopenConvolutionMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return initConvolutionDescriptor(a0, a1, int(a.Word(2)), int(a.Word(3)), int(a.Word(4)), int(a.Word(5)), int(a.Word(6)), int(a.Word(7)))
 	}},
 	{Name: "miopenInitConvolutionNdDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a2 := (*int32)(a.Required(2, "padA"))
+		a3 := (*int32)(a.Required(3, "strideA"))
+		a4 := (*int32)(a.Required(4, "dilationA"))
+		a5 := convolutionMode(a.Word(5))
+		a.Check(a5.valid(), 5, "c_mode", "miopenConvolutionMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return initConvolutionNdDescriptor(a0, int(a.Word(1)), a2, a3, a4, a5)
 	}},
 	{Name: "miopenGetConvolutionSpatialDim", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := (*int32)(a.Required(1, "spatialDim"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionSpatialDim(a0, a1)
 	}},
 	{Name: "miopenGetConvolutionDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := (*convolutionMode)(a.Required(1, "c_mode"))
+		a2 := (*int32)(a.Required(2, "pad_h"))
+		a3 := (*int32)(a.Required(3, "pad_w"))
+		a4 := (*int32)(a.Required(4, "stride_h"))
+		a5 := (*int32)(a.Required(5, "stride_w"))
+		a6 := (*int32)(a.Required(6, "dilation_h"))
+		a7 := (*int32)(a.Required(7, "dilation_w"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionDescriptor(a0, a1, a2, a3, a4, a5, a6, a7)
 	}},
 	{Name: "miopenGetConvolutionNdDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionNdDescriptor(a0, int(a.Word(1)), (*int32)(a.Address(2)), (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), (*convolutionMode)(a.Address(6)))
 	}},
 	{Name: "miopenGetConvolutionGroupCount", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := (*int32)(a.Required(1, "groupCount"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionGroupCount(a0, a1)
 	}},
 	{Name: "miopenSetConvolutionGroupCount", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setConvolutionGroupCount(a0, int(a.Word(1)))
 	}},
 	{Name: "miopenSetTransposeConvOutputPadding", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTransposeConvOutputPadding(a0, int(a.Word(1)), int(a.Word(2)))
 	}},
 	{Name: "miopenSetTransposeConvNdOutputPadding", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a2 := (*int32)(a.Required(2, "adjA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTransposeConvNdOutputPadding(a0, int(a.Word(1)), a2)
 	}},
 	{Name: "miopenGetConvolutionForwardOutputDim", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "inputTensorDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "filterDesc")
+		a3 := (*int32)(a.Required(3, "n"))
+		a4 := (*int32)(a.Required(4, "c"))
+		a5 := (*int32)(a.Required(5, "h"))
+		a6 := (*int32)(a.Required(6, "w"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionForwardOutputDim(a0, a1, a2, a3, a4, a5, a6)
 	}},
 	{Name: "miopenGetConvolutionNdForwardOutputDim", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "inputTensorDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "filterDesc")
+		a3 := (*int32)(a.Required(3, "nDim"))
+		a4 := (*int32)(a.Required(4, "outputTensorDimA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionNdForwardOutputDim(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenDestroyConvolutionDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyConvolutionDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetConvolutionAttribute", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := convolutionAttrib(a.Word(1))
+		a.Check(a1.valid(), 1, "attr", "miopenConvolutionAttrib_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setConvolutionAttribute(a0, a1, int32(a.Word(2)))
 	}},
 	{Name: "miopenGetConvolutionAttribute", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := convolutionAttrib(a.Word(1))
+		a.Check(a1.valid(), 1, "attr", "miopenConvolutionAttrib_t")
+		a2 := (*int32)(a.Required(2, "value"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionAttribute(a0, a1, a2)
 	}},
 	{Name: "miopenSetConvolutionFindMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := convolutionFindMode(a.Word(1))
+		a.Check(a1.valid(), 1, "findMode", "miopenConvolutionFindMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setConvolutionFindMode(a0, a1)
 	}},
 	{Name: "miopenGetConvolutionFindMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[convDesc](&a, 0, "convDesc")
+		a1 := (*convolutionFindMode)(a.Required(1, "findMode"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getConvolutionFindMode(a0, a1)
 	}},
 	{Name: "miopenConvolutionForwardGetSolutionCount", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		a5 := (*int)(a.Required(5, "solutionCount"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardGetSolutionCount(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenConvolutionForwardGetSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		a6 := (*int)(a.Required(6, "solutionCount"))
+		a7 := (*convSolution)(a.Required(7, "solutions"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardGetSolution(a0, a1, a2, a3, a4, a.Size(5), a6, a7)
 	}},
 	{Name: "miopenConvolutionForwardGetSolutionWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		a6 := (*int)(a.Required(6, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardGetSolutionWorkspaceSize(a0, a1, a2, a3, a4, solverID(a.Word(5)), a6)
 	}},
 	{Name: "miopenConvolutionForwardCompileSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardCompileSolution(a0, a1, a2, a3, a4, solverID(a.Word(5)))
 	}},
 	{Name: "miopenConvolutionForwardImmediate", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardImmediate(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), a.Address(8), a.Size(9), solverID(a.Word(10)))
 	}},
 	{Name: "miopenConvolutionBackwardDataGetSolutionCount", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "wDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxDesc")
+		a5 := (*int)(a.Required(5, "solutionCount"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataGetSolutionCount(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenConvolutionBackwardDataGetSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "wDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxDesc")
+		a6 := (*int)(a.Required(6, "solutionCount"))
+		a7 := (*convSolution)(a.Required(7, "solutions"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataGetSolution(a0, a1, a2, a3, a4, a.Size(5), a6, a7)
 	}},
 	{Name: "miopenConvolutionBackwardDataGetSolutionWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "wDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxDesc")
+		a6 := (*int)(a.Required(6, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataGetSolutionWorkspaceSize(a0, a1, a2, a3, a4, solverID(a.Word(5)), a6)
 	}},
 	{Name: "miopenConvolutionBackwardDataCompileSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "wDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataCompileSolution(a0, a1, a2, a3, a4, solverID(a.Word(5)))
 	}},
 	{Name: "miopenConvolutionBackwardDataImmediate", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "wDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataImmediate(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), a.Address(8), a.Size(9), solverID(a.Word(10)))
 	}},
 	{Name: "miopenConvolutionBackwardWeightsGetSolutionCount", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dwDesc")
+		a5 := (*int)(a.Required(5, "solutionCount"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsGetSolutionCount(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenConvolutionBackwardWeightsGetSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dwDesc")
+		a6 := (*int)(a.Required(6, "solutionCount"))
+		a7 := (*convSolution)(a.Required(7, "solutions"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsGetSolution(a0, a1, a2, a3, a4, a.Size(5), a6, a7)
 	}},
 	{Name: "miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dwDesc")
+		a6 := (*int)(a.Required(6, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsGetSolutionWorkspaceSize(a0, a1, a2, a3, a4, solverID(a.Word(5)), a6)
 	}},
 	{Name: "miopenConvolutionBackwardWeightsCompileSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsCompileSolution(a0, a1, a2, a3, a4, solverID(a.Word(5)))
 	}},
 	{Name: "miopenConvolutionBackwardWeightsImmediate", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsImmediate(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), a.Address(8), a.Size(9), solverID(a.Word(10)))
 	}},
 	{Name: "miopenConvolutionForwardGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "wDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		a5 := (*int)(a.Required(5, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardGetWorkSpaceSize(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenFindConvolutionForwardAlgorithm", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "xDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "wDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a9 := (*int32)(a.Required(9, "returnedAlgoCount"))
+		a10 := (*convAlgoPerf)(a.Required(10, "perfResults"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return findConvolutionForwardAlgorithm(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), int(a.Word(8)), a9, a10, a.Address(11), a.Size(12), a.Word(13) != 0)
 	}},
 	{Name: "miopenConvolutionForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a6 := cabi.Object[convDesc](&a, 6, "convDesc")
+		a7 := convFwdAlgorithm(a.Word(7))
+		a.Check(a7.valid(), 7, "algo", "miopenConvFwdAlgorithm_t")
+		a9 := cabi.Object[tensorDesc](&a, 9, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForward(a0, a.Address(1), a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8), a9, a.Address(10), a.Address(11), a.Size(12))
 	}},
 	{Name: "miopenConvolutionForwardBias", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "bDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionForwardBias(a0, a.Address(1), a2, a.Address(3), a.Address(4), a5, a.Address(6))
 	}},
 	{Name: "miopenConvolutionBackwardDataGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "wDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxDesc")
+		a5 := (*int)(a.Required(5, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardDataGetWorkSpaceSize(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenFindConvolutionBackwardDataAlgorithm", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "wDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dxDesc")
+		a9 := (*int32)(a.Required(9, "returnedAlgoCount"))
+		a10 := (*convAlgoPerf)(a.Required(10, "perfResults"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return findConvolutionBackwardDataAlgorithm(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), int(a.Word(8)), a9, a10, a.Address(11), a.Size(12), a.Word(13) != 0)
 	}},
 	{Name: "miopenConvolutionBackwardData", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "dyDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a6 := cabi.Object[convDesc](&a, 6, "convDesc")
+		a7 := convBwdDataAlgorithm(a.Word(7))
+		a.Check(a7.valid(), 7, "algo", "miopenConvBwdDataAlgorithm_t")
+		a9 := cabi.Object[tensorDesc](&a, 9, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardData(a0, a.Address(1), a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8), a9, a.Address(10), a.Address(11), a.Size(12))
 	}},
 	{Name: "miopenConvolutionBackwardWeightsGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[convDesc](&a, 3, "convDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dwDesc")
+		a5 := (*int)(a.Required(5, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeightsGetWorkSpaceSize(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenFindConvolutionBackwardWeightsAlgorithm", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "dyDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := cabi.Object[convDesc](&a, 5, "convDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dwDesc")
+		a9 := (*int32)(a.Required(9, "returnedAlgoCount"))
+		a10 := (*convAlgoPerf)(a.Required(10, "perfResults"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return findConvolutionBackwardWeightsAlgorithm(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), int(a.Word(8)), a9, a10, a.Address(11), a.Size(12), a.Word(13) != 0)
 	}},
 	{Name: "miopenConvolutionBackwardWeights", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "dyDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[convDesc](&a, 6, "convDesc")
+		a7 := convBwdWeightsAlgorithm(a.Word(7))
+		a.Check(a7.valid(), 7, "algo", "miopenConvBwdWeightsAlgorithm_t")
+		a9 := cabi.Object[tensorDesc](&a, 9, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardWeights(a0, a.Address(1), a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8), a9, a.Address(10), a.Address(11), a.Size(12))
 	}},
 	{Name: "miopenConvolutionBackwardBias", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "dyDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "dbDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBackwardBias(a0, a.Address(1), a2, a.Address(3), a.Address(4), a5, a.Address(6))
 	}},
 	{Name: "miopenCreatePoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "poolDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createPoolingDescriptor(a0)
 	}},
 	{Name: "miopenSetPoolingIndexType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := indexType(a.Word(1))
+		a.Check(a1.valid(), 1, "index_type", "miopenIndexType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setPoolingIndexType(a0, a1)
 	}},
 	{Name: "miopenGetPoolingIndexType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := (*indexType)(a.Required(1, "index_type"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getPoolingIndexType(a0, a1)
 	}},
 	{Name: "miopenSetPoolingWorkSpaceIndexMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := poolingWorkspaceIndexMode(a.Word(1))
+		a.Check(a1.valid(), 1, "workspace_index", "miopenPoolingWorkspaceIndexMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setPoolingWorkSpaceIndexMode(a0, a1)
 	}},
 	{Name: "miopenGetPoolingWorkSpaceIndexMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := (*poolingWorkspaceIndexMode)(a.Required(1, "workspace_index"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getPoolingWorkSpaceIndexMode(a0, a1)
 	}},
 	{Name: "miopenSet2dPoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := poolingMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenPoolingMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return set2dPoolingDescriptor(a0, a1, int(a.Word(2)), int(a.Word(3)), int(a.Word(4)), int(a.Word(5)), int(a.Word(6)), int(a.Word(7)))
 	}},
 	{Name: "miopenGet2dPoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := (*poolingMode)(a.Required(1, "mode"))
+		a2 := (*int32)(a.Required(2, "windowHeight"))
+		a3 := (*int32)(a.Required(3, "windowWidth"))
+		a4 := (*int32)(a.Required(4, "pad_h"))
+		a5 := (*int32)(a.Required(5, "pad_w"))
+		a6 := (*int32)(a.Required(6, "stride_h"))
+		a7 := (*int32)(a.Required(7, "stride_w"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return get2dPoolingDescriptor(a0, a1, a2, a3, a4, a5, a6, a7)
 	}},
 	{Name: "miopenGetPoolingForwardOutputDim", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "tensorDesc")
+		a2 := (*int32)(a.Required(2, "n"))
+		a3 := (*int32)(a.Required(3, "c"))
+		a4 := (*int32)(a.Required(4, "h"))
+		a5 := (*int32)(a.Required(5, "w"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getPoolingForwardOutputDim(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenSetNdPoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := poolingMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenPoolingMode_t")
+		a3 := (*int32)(a.Required(3, "windowDimA"))
+		a4 := (*int32)(a.Required(4, "padA"))
+		a5 := (*int32)(a.Required(5, "stridesA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setNdPoolingDescriptor(a0, a1, int(a.Word(2)), a3, a4, a5)
 	}},
 	{Name: "miopenGetNdPoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getNdPoolingDescriptor(a0, int(a.Word(1)), (*poolingMode)(a.Address(2)), (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), (*int32)(a.Address(6)))
 	}},
 	{Name: "miopenGetPoolingNdForwardOutputDim", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "tensorDesc")
+		a3 := (*int32)(a.Required(3, "tensorDimArr"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getPoolingNdForwardOutputDim(a0, a1, int(a.Word(2)), a3)
 	}},
 	{Name: "miopenPoolingGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "yDesc")
+		a1 := (*int)(a.Required(1, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return poolingGetWorkSpaceSize(a0, a1)
 	}},
 	{Name: "miopenPoolingGetWorkSpaceSizeV2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[poolingDesc](&a, 0, "poolDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "yDesc")
+		a2 := (*int)(a.Required(2, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return poolingGetWorkSpaceSizeV2(a0, a1, a2)
 	}},
 	{Name: "miopenPoolingForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[poolingDesc](&a, 1, "poolDesc")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := (*float32)(a.Required(5, "beta"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return poolingForward(a0, a1, a2, a3, a.Address(4), a5, a6, a.Address(7), a.Word(8) != 0, a.Address(9), a.Size(10))
 	}},
 	{Name: "miopenPoolingBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[poolingDesc](&a, 1, "poolDesc")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := cabi.ObjectOrNil[tensorDesc](&a, 3, "yDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "dyDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "xDesc")
+		a9 := (*float32)(a.Required(9, "beta"))
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return poolingBackward(a0, a1, a2, a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a10, a.Address(11), a.Address(12))
 	}},
 	{Name: "miopenDestroyPoolingDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyPoolingDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenCreateLRNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "lrnDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createLRNDescriptor(a0)
 	}},
 	{Name: "miopenSetLRNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[lrnDesc](&a, 0, "lrnDesc")
+		a1 := lrnMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenLRNMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setLRNDescriptor(a0, a1, uint32(a.Word(2)), float64(a.Float(3)), float64(a.Float(4)), float64(a.Float(5)))
 	}},
 	{Name: "miopenGetLRNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[lrnDesc](&a, 0, "lrnDesc")
+		a1 := (*lrnMode)(a.Required(1, "mode"))
+		a2 := (*uint32)(a.Required(2, "lrnN"))
+		a3 := (*float64)(a.Required(3, "lrnAlpha"))
+		a4 := (*float64)(a.Required(4, "lrnBeta"))
+		a5 := (*float64)(a.Required(5, "lrnK"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getLRNDescriptor(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenLRNGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "yDesc")
+		a1 := (*int)(a.Required(1, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return lrnGetWorkSpaceSize(a0, a1)
 	}},
 	{Name: "miopenLRNForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[lrnDesc](&a, 1, "lrnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return lrnForward(a0, a1, (*float32)(a.Address(2)), a3, a.Address(4), (*float32)(a.Address(5)), a6, a.Address(7), a.Word(8) != 0, a.Address(9))
 	}},
 	{Name: "miopenLRNBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[lrnDesc](&a, 1, "lrnDesc")
+		a3 := cabi.ObjectOrNil[tensorDesc](&a, 3, "yDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "dyDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "xDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return lrnBackward(a0, a1, (*float32)(a.Address(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), (*float32)(a.Address(9)), a10, a.Address(11), a.Address(12))
 	}},
 	{Name: "miopenDestroyLRNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyLRNDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenLayerNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "weightDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "biasDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "yDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "meanDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "rstdDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return layerNormForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), float64(a.Float(8)), int(a.Word(9)), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15))
 	}},
 	{Name: "miopenAddLayerNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "x2Desc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "weightDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "biasDesc")
+		a12 := cabi.Object[tensorDesc](&a, 12, "yDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "meanDesc")
+		a16 := cabi.ObjectOrNil[tensorDesc](&a, 16, "rstdDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return addLayerNormForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), float64(a.Float(10)), int(a.Word(11)), a12, a.Address(13), a14, a.Address(15), a16, a.Address(17))
 	}},
 	{Name: "miopenT5LayerNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "weightDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "yDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "rstdDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return t5LayerNormForward(a0, a1, a2, a.Address(3), a4, a.Address(5), float64(a.Float(6)), a7, a.Address(8), a9, a.Address(10))
 	}},
 	{Name: "miopenGetT5LayerNormBackwardWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "dyDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "weightDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "rstdDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dxDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "dwDesc")
+		a8 := (*int)(a.Required(8, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getT5LayerNormBackwardWorkspaceSize(a0, a1, a2, a3, a4, a5, a6, a7, a8)
 	}},
 	{Name: "miopenT5LayerNormBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dyDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "xDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "weightDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "rstdDesc")
+		a12 := cabi.Object[tensorDesc](&a, 12, "dxDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return t5LayerNormBackward(a0, a1, a.Address(2), a.Size(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15))
 	}},
 	{Name: "miopenCatForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := (*cabi.Handle)(a.Required(2, "xDescs"))
+		a3 := (*uintptr)(a.Required(3, "xs"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return catForward(a0, int(a.Word(1)), a2, a3, a4, a.Address(5), int(a.Word(6)))
 	}},
 	{Name: "miopenDeriveBNTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "derivedBnDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "xDesc")
+		a2 := batchNormMode(a.Word(2))
+		a.Check(a2.valid(), 2, "bn_mode", "miopenBatchNormMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return deriveBNTensorDescriptor(a0, a1, a2)
 	}},
 	{Name: "miopenBatchNormalizationForwardTraining", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.Object[tensorDesc](&a, 8, "bnScaleBiasMeanVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardTraining(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Address(10), float64(a.Float(11)), a.Address(12), a.Address(13), float64(a.Float(14)), a.Address(15), a.Address(16))
 	}},
 	{Name: "miopenBatchNormalizationForwardTraining_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasVarDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "savedMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "savedVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardTrainingV2(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), float64(a.Float(14)), a.Address(15), a.Address(16), float64(a.Float(17)), a.Address(18), a.Address(19))
 	}},
 	{Name: "miopenBatchNormalizationForwardTraining_V3", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasVarDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "savedMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "savedVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardTrainingV3(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), float64(a.Float(14)), a.Address(15), a.Address(16), a.Address(17), a.Address(18), float64(a.Float(19)), a.Address(20), a.Address(21))
 	}},
 	{Name: "miopenBatchNormForwardTrainingActivation", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasVarDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "savedMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "savedVarDesc")
+		a20 := cabi.Object[activationDesc](&a, 20, "activDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormForwardTrainingActivation(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), float64(a.Float(14)), a.Address(15), a.Address(16), float64(a.Float(17)), a.Address(18), a.Address(19), a20)
 	}},
 	{Name: "miopenBatchNormForwardTrainingActivation_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasVarDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "savedMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "savedVarDesc")
+		a22 := cabi.Object[activationDesc](&a, 22, "activDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormForwardTrainingActivationV2(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), float64(a.Float(14)), a.Address(15), a.Address(16), a.Address(17), a.Address(18), float64(a.Float(19)), a.Address(20), a.Address(21), a22)
 	}},
 	{Name: "miopenBatchNormalizationForwardInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.Object[tensorDesc](&a, 8, "bnScaleBiasMeanVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardInference(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Address(10), a.Address(11), a.Address(12), float64(a.Float(13)))
 	}},
 	{Name: "miopenBatchNormalizationForwardInference_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "estMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "estVarianceDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardInferenceV2(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), a.Address(14), a.Address(15), float64(a.Float(16)))
 	}},
 	{Name: "miopenBatchNormalizationForwardInferenceInvVariance", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "estMeanDesc")
+		a11 := cabi.Object[tensorDesc](&a, 11, "estInvVarianceDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationForwardInferenceInvVariance(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), a.Address(14), a.Address(15))
 	}},
 	{Name: "miopenBatchNormForwardInferenceActivationInvVariance", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "estMeanDesc")
+		a11 := cabi.Object[tensorDesc](&a, 11, "estInvVarianceDesc")
+		a16 := cabi.Object[activationDesc](&a, 16, "activDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormForwardInferenceActivationInvVariance(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), a.Address(14), a.Address(15), a16)
 	}},
 	{Name: "miopenBatchNormForwardInferenceActivation", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := (*float32)(a.Required(3, "beta"))
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "scaleDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "biasDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "estMeanDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "estVarianceDesc")
+		a17 := cabi.Object[activationDesc](&a, 17, "activDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormForwardInferenceActivation(a0, a1, a2, a3, a4, a.Address(5), a6, a.Address(7), a8, a9, a10, a11, a.Address(12), a.Address(13), a.Address(14), a.Address(15), float64(a.Float(16)), a17)
 	}},
 	{Name: "miopenBatchNormalizationBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alphaDataDiff"))
+		a3 := (*float32)(a.Required(3, "betaDataDiff"))
+		a4 := (*float32)(a.Required(4, "alphaParamDiff"))
+		a5 := (*float32)(a.Required(5, "betaParamDiff"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "xDesc")
+		a8 := cabi.Object[tensorDesc](&a, 8, "dyDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		a12 := cabi.Object[tensorDesc](&a, 12, "bnScaleBiasDiffDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationBackward(a0, a1, a2, a3, a4, a5, a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a.Address(13), a.Address(14), a.Address(15), float64(a.Float(16)), a.Address(17), a.Address(18))
 	}},
 	{Name: "miopenBatchNormalizationBackward_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alphaDataDiff"))
+		a3 := (*float32)(a.Required(3, "betaDataDiff"))
+		a4 := (*float32)(a.Required(4, "alphaParamDiff"))
+		a5 := (*float32)(a.Required(5, "betaParamDiff"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "xDesc")
+		a8 := cabi.Object[tensorDesc](&a, 8, "dyDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "scaleDesc")
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "biasDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "savedMeanDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "savedVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormalizationBackwardV2(a0, a1, a2, a3, a4, a5, a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a13, a14, a15, a.Address(16), a.Address(17), a.Address(18), float64(a.Float(19)), a.Address(20), a.Address(21))
 	}},
 	{Name: "miopenBatchNormBackwardActivation", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "bn_mode", "miopenBatchNormMode_t")
+		a2 := (*float32)(a.Required(2, "alphaDataDiff"))
+		a3 := (*float32)(a.Required(3, "betaDataDiff"))
+		a4 := (*float32)(a.Required(4, "alphaParamDiff"))
+		a5 := (*float32)(a.Required(5, "betaParamDiff"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "xDesc")
+		a8 := cabi.Object[tensorDesc](&a, 8, "dyDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "scaleDesc")
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "biasDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "savedMeanDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "savedVarianceDesc")
+		a23 := cabi.Object[activationDesc](&a, 23, "activDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return batchNormBackwardActivation(a0, a1, a2, a3, a4, a5, a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a13, a14, a15, a.Address(16), a.Address(17), a.Address(18), a.Address(19), float64(a.Float(20)), a.Address(21), a.Address(22), a23)
 	}},
 	{Name: "miopenCreateActivationDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "activDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createActivationDescriptor(a0)
 	}},
 	{Name: "miopenSetActivationDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[activationDesc](&a, 0, "activDesc")
+		a1 := activationMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenActivationMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setActivationDescriptor(a0, a1, float64(a.Float(2)), float64(a.Float(3)), float64(a.Float(4)))
 	}},
 	{Name: "miopenGetActivationDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[activationDesc](&a, 0, "activDesc")
+		a1 := (*activationMode)(a.Required(1, "mode"))
+		a2 := (*float64)(a.Required(2, "activAlpha"))
+		a3 := (*float64)(a.Required(3, "activBeta"))
+		a4 := (*float64)(a.Required(4, "activGamma"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getActivationDescriptor(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenActivationForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[activationDesc](&a, 1, "activDesc")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := (*float32)(a.Required(5, "beta"))
+		a6 := cabi.Object[tensorDesc](&a, 6, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return activationForward(a0, a1, a2, a3, a.Address(4), a5, a6, a.Address(7))
 	}},
 	{Name: "miopenActivationBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[activationDesc](&a, 1, "activDesc")
+		a2 := (*float32)(a.Required(2, "alpha"))
+		a3 := cabi.ObjectOrNil[tensorDesc](&a, 3, "yDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "dyDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "xDesc")
+		a9 := (*float32)(a.Required(9, "beta"))
+		a10 := cabi.Object[tensorDesc](&a, 10, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return activationBackward(a0, a1, a2, a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a10, a.Address(11))
 	}},
 	{Name: "miopenDestroyActivationDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyActivationDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSoftmaxForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*float32)(a.Required(1, "alpha"))
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := (*float32)(a.Required(4, "beta"))
+		a5 := cabi.Object[tensorDesc](&a, 5, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return softmaxForward(a0, a1, a2, a.Address(3), a4, a5, a.Address(6))
 	}},
 	{Name: "miopenSoftmaxBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*float32)(a.Required(1, "alpha"))
+		a2 := cabi.Object[tensorDesc](&a, 2, "yDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dyDesc")
+		a6 := (*float32)(a.Required(6, "beta"))
+		a7 := cabi.Object[tensorDesc](&a, 7, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return softmaxBackward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8))
 	}},
 	{Name: "miopenSoftmaxForward_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*float32)(a.Required(1, "alpha"))
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := (*float32)(a.Required(4, "beta"))
+		a5 := cabi.Object[tensorDesc](&a, 5, "yDesc")
+		a7 := softmaxAlgorithm(a.Word(7))
+		a.Check(a7.valid(), 7, "algorithm", "miopenSoftmaxAlgorithm_t")
+		a8 := softmaxMode(a.Word(8))
+		a.Check(a8.valid(), 8, "mode", "miopenSoftmaxMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return softmaxForwardV2(a0, a1, a2, a.Address(3), a4, a5, a.Address(6), a7, a8)
 	}},
 	{Name: "miopenSoftmaxBackward_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := (*float32)(a.Required(1, "alpha"))
+		a2 := cabi.Object[tensorDesc](&a, 2, "yDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dyDesc")
+		a6 := (*float32)(a.Required(6, "beta"))
+		a7 := cabi.Object[tensorDesc](&a, 7, "dxDesc")
+		a9 := softmaxAlgorithm(a.Word(9))
+		a.Check(a9.valid(), 9, "algorithm", "miopenSoftmaxAlgorithm_t")
+		a10 := softmaxMode(a.Word(10))
+		a.Check(a10.valid(), 10, "mode", "miopenSoftmaxMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return softmaxBackwardV2(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8), a9, a10)
 	}},
 	{Name: "miopenCreateFusionPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "fusePlanDesc"))
+		a1 := fusionDirection(a.Word(1))
+		a.Check(a1.valid(), 1, "fuseDirection", "miopenFusionDirection_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "inputDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createFusionPlan(a0, a1, a2)
 	}},
 	{Name: "miopenDestroyFusionPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyFusionPlan(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenCompileFusionPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[fusionPlan](&a, 1, "fusePlanDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return compileFusionPlan(a0, a1)
 	}},
 	{Name: "miopenFusionPlanGetOp", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a2 := (*cabi.Handle)(a.Required(2, "op"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusionPlanGetOp(a0, int(a.Word(1)), a2)
 	}},
 	{Name: "miopenFusionPlanGetWorkSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[fusionPlan](&a, 1, "fusePlanDesc")
+		a2 := (*int)(a.Required(2, "workSpaceSize"))
+		a3 := convFwdAlgorithm(a.Word(3))
+		a.Check(a3.valid(), 3, "algo", "miopenConvFwdAlgorithm_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusionPlanGetWorkSpaceSize(a0, a1, a2, a3)
 	}},
 	{Name: "miopenFusionPlanConvolutionGetAlgo", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a2 := (*int32)(a.Required(2, "returnedAlgoCount"))
+		a3 := (*convFwdAlgorithm)(a.Required(3, "returnedAlgos"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusionPlanConvolutionGetAlgo(a0, int(a.Word(1)), a2, a3)
 	}},
 	{Name: "miopenFusionPlanConvolutionSetAlgo", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := convFwdAlgorithm(a.Word(1))
+		a.Check(a1.valid(), 1, "algo", "miopenConvFwdAlgorithm_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusionPlanConvolutionSetAlgo(a0, a1)
 	}},
 	{Name: "miopenCreateOpConvForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "convOp"))
+		a2 := cabi.Object[convDesc](&a, 2, "convDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "wDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpConvForward(a0, a1, a2, a3)
 	}},
 	{Name: "miopenCreateOpActivationForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "activFwdOp"))
+		a2 := activationMode(a.Word(2))
+		a.Check(a2.valid(), 2, "mode", "miopenActivationMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpActivationForward(a0, a1, a2)
 	}},
 	{Name: "miopenCreateOpActivationBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "activBwdOp"))
+		a2 := activationMode(a.Word(2))
+		a.Check(a2.valid(), 2, "mode", "miopenActivationMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpActivationBackward(a0, a1, a2)
 	}},
 	{Name: "miopenCreateOpBiasForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "biasOp"))
+		a2 := cabi.Object[tensorDesc](&a, 2, "bDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpBiasForward(a0, a1, a2)
 	}},
 	{Name: "miopenCreateOpBatchNormInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "bnOp"))
+		a2 := batchNormMode(a.Word(2))
+		a.Check(a2.valid(), 2, "bn_mode", "miopenBatchNormMode_t")
+		a3 := cabi.Object[tensorDesc](&a, 3, "bnScaleBiasMeanVarDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpBatchNormInference(a0, a1, a2, a3)
 	}},
 	{Name: "miopenCreateOpBatchNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "bnFwdOp"))
+		a2 := batchNormMode(a.Word(2))
+		a.Check(a2.valid(), 2, "bn_mode", "miopenBatchNormMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpBatchNormForward(a0, a1, a2, a.Word(3) != 0)
 	}},
 	{Name: "miopenCreateOpBatchNormBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[fusionPlan](&a, 0, "fusePlanDesc")
+		a1 := (*cabi.Handle)(a.Required(1, "bnBwdOp"))
+		a2 := batchNormMode(a.Word(2))
+		a.Check(a2.valid(), 2, "bn_mode", "miopenBatchNormMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOpBatchNormBackward(a0, a1, a2)
 	}},
 	{Name: "miopenCreateOperatorArgs", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "args"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createOperatorArgs(a0)
 	}},
 	{Name: "miopenDestroyOperatorArgs", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyOperatorArgs(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetOpArgsConvForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "convOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsConvForward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4))
 	}},
 	{Name: "miopenSetOpArgsActivForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "activFwdOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsActivForward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), float64(a.Float(4)), float64(a.Float(5)), float64(a.Float(6)))
 	}},
 	{Name: "miopenSetOpArgsActivBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "activBwdOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsActivBackward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4), a.Address(5), float64(a.Float(6)), float64(a.Float(7)), float64(a.Float(8)))
 	}},
 	{Name: "miopenSetOpArgsBatchNormInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "bnOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsBatchNormInference(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4), a.Address(5), a.Address(6), a.Address(7), float64(a.Float(8)))
 	}},
 	{Name: "miopenSetOpArgsBatchNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "bnOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsBatchNormForward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4), a.Address(5), a.Address(6), a.Address(7), a.Address(8), a.Address(9), float64(a.Float(10)), float64(a.Float(11)))
 	}},
 	{Name: "miopenSetOpArgsBatchNormBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "bnOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsBatchNormBackward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4), a.Address(5), a.Address(6), a.Address(7), a.Address(8), a.Address(9), a.Address(10))
 	}},
 	{Name: "miopenSetOpArgsBiasForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[operatorArgs](&a, 0, "args")
+		a1 := cabi.Object[fusionOp](&a, 1, "biasOp")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setOpArgsBiasForward(a0, a1, (*float32)(a.Address(2)), (*float32)(a.Address(3)), a.Address(4))
 	}},
 	{Name: "miopenExecuteFusionPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[fusionPlan](&a, 1, "fusePlanDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "inputDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "outputDesc")
+		a6 := cabi.Object[operatorArgs](&a, 6, "args")
+		if a.Err != nil {
+			return a.Err
+		}
+		return executeFusionPlan(a0, a1, a2, a.Address(3), a4, a.Address(5), a6)
 	}},
 	{Name: "miopenExecuteFusionPlan_v2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[fusionPlan](&a, 1, "fusePlanDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "inputDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "outputDesc")
+		a6 := cabi.Object[operatorArgs](&a, 6, "args")
+		if a.Err != nil {
+			return a.Err
+		}
+		return executeFusionPlanV2(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a.Size(8))
 	}},
 	{Name: "miopenConvolutionBiasActivationForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a6 := cabi.Object[convDesc](&a, 6, "convDesc")
+		a7 := convFwdAlgorithm(a.Word(7))
+		a.Check(a7.valid(), 7, "algo", "miopenConvFwdAlgorithm_t")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "zDesc")
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "biasDesc")
+		a15 := cabi.ObjectOrNil[activationDesc](&a, 15, "activationDesc")
+		a16 := cabi.Object[tensorDesc](&a, 16, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return convolutionBiasActivationForward(a0, a.Address(1), a2, a.Address(3), a4, a.Address(5), a6, a7, a.Address(8), a.Size(9), a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a16, a.Address(17))
 	}},
 	{Name: "miopenCreateRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "rnnDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createRNNDescriptor(a0)
 	}},
 	{Name: "miopenGetRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDescriptor(a0, (*rnnMode)(a.Address(1)), (*rnnAlgo)(a.Address(2)), (*rnnInputMode)(a.Address(3)), (*rnnDirectionMode)(a.Address(4)), (*rnnBiasMode)(a.Address(5)), (*int32)(a.Address(6)), (*int32)(a.Address(7)))
 	}},
 	{Name: "miopenGetRNNDescriptor_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDescriptorV2(a0, (*int32)(a.Address(1)), (*int32)(a.Address(2)), (*cabi.Handle)(a.Address(3)), (*rnnInputMode)(a.Address(4)), (*rnnDirectionMode)(a.Address(5)), (*rnnMode)(a.Address(6)), (*rnnBiasMode)(a.Address(7)), (*rnnAlgo)(a.Address(8)), (*dataType)(a.Address(9)))
 	}},
 	{Name: "miopenDestroyRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyRNNDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a3 := rnnInputMode(a.Word(3))
+		a.Check(a3.valid(), 3, "inMode", "miopenRNNInputMode_t")
+		a4 := rnnDirectionMode(a.Word(4))
+		a.Check(a4.valid(), 4, "direction", "miopenRNNDirectionMode_t")
+		a5 := rnnMode(a.Word(5))
+		a.Check(a5.valid(), 5, "rnnMode", "miopenRNNMode_t")
+		a6 := rnnBiasMode(a.Word(6))
+		a.Check(a6.valid(), 6, "biasMode", "miopenRNNBiasMode_t")
+		a7 := rnnAlgo(a.Word(7))
+		a.Check(a7.valid(), 7, "algo", "miopenRNNAlgo_t")
+		a8 := dataType(a.Word(8))
+		a.Check(a8.valid(), 8, "dataType", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDescriptor(a0, int(a.Word(1)), int(a.Word(2)), a3, a4, a5, a6, a7, a8)
 	}},
 	{Name: "miopenSetRNNDescriptor_V2", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a4 := rnnInputMode(a.Word(4))
+		a.Check(a4.valid(), 4, "inMode", "miopenRNNInputMode_t")
+		a5 := rnnDirectionMode(a.Word(5))
+		a.Check(a5.valid(), 5, "direction", "miopenRNNDirectionMode_t")
+		a6 := rnnMode(a.Word(6))
+		a.Check(a6.valid(), 6, "rnnMode", "miopenRNNMode_t")
+		a7 := rnnBiasMode(a.Word(7))
+		a.Check(a7.valid(), 7, "biasMode", "miopenRNNBiasMode_t")
+		a8 := rnnAlgo(a.Word(8))
+		a.Check(a8.valid(), 8, "algo", "miopenRNNAlgo_t")
+		a9 := dataType(a.Word(9))
+		a.Check(a9.valid(), 9, "dataType", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDescriptorV2(a0, int(a.Word(1)), int(a.Word(2)), cabi.Handle(a.Word(3)), a4, a5, a6, a7, a8, a9)
 	}},
 	{Name: "miopenSetRNNDataSeqTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[seqTensorDesc](&a, 0, "seqTensorDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		a2 := rnnBaseLayout(a.Word(2))
+		a.Check(a2.valid(), 2, "layout", "miopenRNNBaseLayout_t")
+		a6 := (*int32)(a.Required(6, "sequenceLenArray"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDataSeqTensorDescriptor(a0, a1, a2, int(a.Word(3)), int(a.Word(4)), int(a.Word(5)), a6, a.Address(7))
 	}},
 	{Name: "miopenGetRNNDataSeqTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[seqTensorDesc](&a, 0, "seqTensorDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDataSeqTensorDescriptor(a0, (*dataType)(a.Address(1)), (*rnnBaseLayout)(a.Address(2)), (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), int(a.Word(6)), (*int32)(a.Address(7)), a.Address(8))
 	}},
 	{Name: "miopenGetRNNWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNWorkspaceSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "miopenGetRNNTrainingReserveSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNTrainingReserveSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "miopenGetRNNTempSpaceSizes", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[seqTensorDesc](&a, 2, "xDesc")
+		a3 := rnnfwdMode(a.Word(3))
+		a.Check(a3.valid(), 3, "fwdMode", "miopenRNNFWDMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNTempSpaceSizes(a0, a1, a2, a3, (*int)(a.Address(4)), (*int)(a.Address(5)))
 	}},
 	{Name: "miopenGetRNNParamsSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := (*int)(a.Required(3, "numBytes"))
+		a4 := dataType(a.Word(4))
+		a.Check(a4.valid(), 4, "dtype", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNParamsSize(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenGetRNNParamsDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "wDesc")
+		a4 := dataType(a.Word(4))
+		a.Check(a4.valid(), 4, "dtype", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNParamsDescriptor(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenGetRNNInputTensorSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNInputTensorSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "miopenGetRNNHiddenTensorSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNHiddenTensorSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "miopenGetRNNLayerParamSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := (*int)(a.Required(5, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerParamSize(a0, a1, int(a.Word(2)), a3, int(a.Word(4)), a5)
 	}},
 	{Name: "miopenGetRNNLayerBiasSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a4 := (*int)(a.Required(4, "numBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerBiasSize(a0, a1, int(a.Word(2)), int(a.Word(3)), a4)
 	}},
 	{Name: "miopenGetRNNLayerParam", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "paramDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerParam(a0, a1, int(a.Word(2)), a3, a4, a.Address(5), int(a.Word(6)), a7, a.Address(8))
 	}},
 	{Name: "miopenGetRNNLayerBias", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "biasDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerBias(a0, a1, int(a.Word(2)), a3, a4, a.Address(5), int(a.Word(6)), a7, a.Address(8))
 	}},
 	{Name: "miopenGetRNNLayerParamOffset", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "paramDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerParamOffset(a0, int(a.Word(1)), a2, int(a.Word(3)), a4, (*int)(a.Address(5)))
 	}},
 	{Name: "miopenGetRNNLayerBiasOffset", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "biasDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLayerBiasOffset(a0, int(a.Word(1)), a2, int(a.Word(3)), a4, (*int)(a.Address(5)))
 	}},
 	{Name: "miopenSetRNNLayerParam", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "paramDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNLayerParam(a0, a1, int(a.Word(2)), a3, a4, a.Address(5), int(a.Word(6)), a7, a.Address(8))
 	}},
 	{Name: "miopenSetRNNLayerBias", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "biasDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNLayerBias(a0, a1, int(a.Word(2)), a3, a4, a.Address(5), int(a.Word(6)), a7, a.Address(8))
 	}},
 	{Name: "miopenSetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := rnnPaddingMode(a.Word(1))
+		a.Check(a1.valid(), 1, "paddingMode", "miopenRNNPaddingMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNPaddingMode(a0, a1)
 	}},
 	{Name: "miopenGetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := (*rnnPaddingMode)(a.Required(1, "paddingMode"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNPaddingMode(a0, a1)
 	}},
 	{Name: "miopenRNNForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := rnnfwdMode(a.Word(2))
+		a.Check(a2.valid(), 2, "fwdMode", "miopenRNNFWDMode_t")
+		a3 := cabi.Object[seqTensorDesc](&a, 3, "xDesc")
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "cDesc")
+		a11 := cabi.Object[seqTensorDesc](&a, 11, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForward(a0, a1, a2, a3, a.Address(4), a5, a.Address(6), a.Address(7), a8, a.Address(9), a.Address(10), a11, a.Address(12), a.Address(13), a.Size(14), a.Address(15), a.Size(16), a.Address(17), a.Size(18))
 	}},
 	{Name: "miopenRNNBackwardSeqData", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[seqTensorDesc](&a, 2, "yDesc")
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "cDesc")
+		a13 := cabi.Object[seqTensorDesc](&a, 13, "xDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardSeqData(a0, a1, a2, a.Address(3), a.Address(4), a5, a.Address(6), a.Address(7), a.Address(8), a9, a.Address(10), a.Address(11), a.Address(12), a13, a.Address(14), a.Address(15), a.Size(16), a.Address(17), a.Size(18), a.Address(19), a.Size(20))
 	}},
 	{Name: "miopenRNNBackwardWeightsSeqTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[seqTensorDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "hDesc")
+		a6 := cabi.Object[seqTensorDesc](&a, 6, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardWeightsSeqTensor(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a.Address(8), a.Size(9), a.Address(10), a.Size(11), a.Address(12), a.Size(13))
 	}},
 	{Name: "miopenRNNForwardTraining", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hxDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "cxDesc")
+		a9 := cabi.Object[tensorDesc](&a, 9, "wDesc")
+		a11 := (*cabi.Handle)(a.Required(11, "yDesc"))
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "hyDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardTraining(a0, a1, int(a.Word(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a.Address(17), a.Size(18), a.Address(19), a.Size(20))
 	}},
 	{Name: "miopenRNNBackwardData", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a5 := (*cabi.Handle)(a.Required(5, "dyDesc"))
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "dhyDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "dcyDesc")
+		a11 := cabi.Object[tensorDesc](&a, 11, "wDesc")
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "hxDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "cxDesc")
+		a17 := (*cabi.Handle)(a.Required(17, "dxDesc"))
+		a19 := cabi.ObjectOrNil[tensorDesc](&a, 19, "dhxDesc")
+		a21 := cabi.ObjectOrNil[tensorDesc](&a, 21, "dcxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardData(a0, a1, int(a.Word(2)), (*cabi.Handle)(a.Address(3)), a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a17, a.Address(18), a19, a.Address(20), a21, a.Address(22), a.Address(23), a.Size(24), a.Address(25), a.Size(26))
 	}},
 	{Name: "miopenRNNBackwardWeights", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hxDesc")
+		a7 := (*cabi.Handle)(a.Required(7, "yDesc"))
+		a9 := cabi.Object[tensorDesc](&a, 9, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardWeights(a0, a1, int(a.Word(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a.Address(11), a.Size(12), a.Address(13), a.Size(14))
 	}},
 	{Name: "miopenRNNForwardInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hxDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "cxDesc")
+		a9 := cabi.Object[tensorDesc](&a, 9, "wDesc")
+		a11 := (*cabi.Handle)(a.Required(11, "yDesc"))
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "hyDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardInference(a0, a1, int(a.Word(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a.Address(17), a.Size(18))
 	}},
 	{Name: "miopenCreateCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "ctcLossDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createCTCLossDescriptor(a0)
 	}},
 	{Name: "miopenGetCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossDescriptor(a0, (*dataType)(a.Address(1)), (*int32)(a.Address(2)), (*bool)(a.Address(3)))
 	}},
 	{Name: "miopenDestroyCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyCTCLossDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "miopenDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setCTCLossDescriptor(a0, a1, int32(a.Word(2)), a.Word(3) != 0)
 	}},
 	{Name: "miopenGetCTCLossWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "probsDesc")
+		a2 := cabi.ObjectOrNil[tensorDesc](&a, 2, "gradientsDesc")
+		a4 := (*int32)(a.Required(4, "labelLengths"))
+		a5 := (*int32)(a.Required(5, "inputLengths"))
+		a6 := ctcLossAlgo(a.Word(6))
+		a.Check(a6.valid(), 6, "algo", "miopenCTCLossAlgo_t")
+		a7 := cabi.Object[ctcDesc](&a, 7, "ctcLossDesc")
+		a8 := (*int)(a.Required(8, "workSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossWorkspaceSize(a0, a1, a2, (*int32)(a.Address(3)), a4, a5, a6, a7, a8)
 	}},
 	{Name: "miopenCTCLoss", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "probsDesc")
+		a4 := (*int32)(a.Required(4, "labelLengths"))
+		a5 := (*int32)(a.Required(5, "inputLengths"))
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "gradientsDesc")
+		a9 := ctcLossAlgo(a.Word(9))
+		a.Check(a9.valid(), 9, "algo", "miopenCTCLossAlgo_t")
+		a10 := cabi.Object[ctcDesc](&a, 10, "ctcLossDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return ctcLoss(a0, a1, a.Address(2), (*int32)(a.Address(3)), a4, a5, a.Address(6), a7, a.Address(8), a9, a10, a.Address(11), a.Size(12))
 	}},
 	{Name: "miopenCreateDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "dropoutDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createDropoutDescriptor(a0)
 	}},
 	{Name: "miopenDestroyDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyDropoutDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenDropoutGetReserveSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "xDesc")
+		a1 := (*int)(a.Required(1, "reserveSpaceSizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutGetReserveSpaceSize(a0, a1)
 	}},
 	{Name: "miopenDropoutGetStatesSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := (*int)(a.Required(1, "stateSizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutGetStatesSize(a0, a1)
 	}},
 	{Name: "miopenGetDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.ObjectOrNil[handle](&a, 1, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getDropoutDescriptor(a0, a1, (*float32)(a.Address(2)), (*uintptr)(a.Address(3)), (*uint64)(a.Address(4)), (*bool)(a.Address(5)), (*bool)(a.Address(6)), (*rngType)(a.Address(7)))
 	}},
 	{Name: "miopenRestoreDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.ObjectOrNil[handle](&a, 1, "handle")
+		a8 := rngType(a.Word(8))
+		a.Check(a8.valid(), 8, "rng_mode", "miopenRNGType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return restoreDropoutDescriptor(a0, a1, float32(a.Float(2)), a.Address(3), a.Size(4), uint64(a.Word(5)), a.Word(6) != 0, a.Word(7) != 0, a8)
 	}},
 	{Name: "miopenSetDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.Object[handle](&a, 1, "handle")
+		a8 := rngType(a.Word(8))
+		a.Check(a8.valid(), 8, "rng_mode", "miopenRNGType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setDropoutDescriptor(a0, a1, float32(a.Float(2)), a.Address(3), a.Size(4), uint64(a.Word(5)), a.Word(6) != 0, a.Word(7) != 0, a8)
 	}},
 	{Name: "miopenDropoutForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[dropoutDesc](&a, 1, "dropoutDesc")
+		a2 := cabi.ObjectOrNil[tensorDesc](&a, 2, "noise_shape")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutForward(a0, a1, a2, a3, a.Address(4), a5, a.Address(6), a.Address(7), a.Size(8))
 	}},
 	{Name: "miopenDropoutBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[dropoutDesc](&a, 1, "dropoutDesc")
+		a2 := cabi.ObjectOrNil[tensorDesc](&a, 2, "noise_shape")
+		a3 := cabi.Object[tensorDesc](&a, 3, "dyDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "dxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutBackward(a0, a1, a2, a3, a.Address(4), a5, a.Address(6), a.Address(7), a.Size(8))
 	}},
 	{Name: "miopenCreateReduceTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "reduceTensorDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createReduceTensorDescriptor(a0)
 	}},
 	{Name: "miopenDestroyReduceTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyReduceTensorDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetReduceTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[reduceDesc](&a, 0, "reduceTensorDesc")
+		a1 := reduceTensorOp(a.Word(1))
+		a.Check(a1.valid(), 1, "reduceTensorOp", "miopenReduceTensorOp_t")
+		a2 := dataType(a.Word(2))
+		a.Check(a2.valid(), 2, "reduceTensorCompType", "miopenDataType_t")
+		a3 := nanPropagation(a.Word(3))
+		a.Check(a3.valid(), 3, "reduceTensorNanOpt", "miopenNanPropagation_t")
+		a4 := reduceTensorIndices(a.Word(4))
+		a.Check(a4.valid(), 4, "reduceTensorIndices", "miopenReduceTensorIndices_t")
+		a5 := indicesType(a.Word(5))
+		a.Check(a5.valid(), 5, "reduceTensorIndicesType", "miopenIndicesType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setReduceTensorDescriptor(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenGetReduceTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[reduceDesc](&a, 0, "reduceTensorDesc")
+		a1 := (*reduceTensorOp)(a.Required(1, "reduceTensorOp"))
+		a2 := (*dataType)(a.Required(2, "reduceTensorCompType"))
+		a3 := (*nanPropagation)(a.Required(3, "reduceTensorNanOpt"))
+		a4 := (*reduceTensorIndices)(a.Required(4, "reduceTensorIndices"))
+		a5 := (*indicesType)(a.Required(5, "reduceTensorIndicesType"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getReduceTensorDescriptor(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "miopenGetReductionIndicesSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[reduceDesc](&a, 1, "reduceTensorDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "aDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "cDesc")
+		a4 := (*int)(a.Required(4, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getReductionIndicesSize(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenGetReductionWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[reduceDesc](&a, 1, "reduceTensorDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "aDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "cDesc")
+		a4 := (*int)(a.Required(4, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getReductionWorkspaceSize(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenReduceTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[reduceDesc](&a, 1, "reduceTensorDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "aDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "cDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return reduceTensor(a0, a1, a.Address(2), a.Size(3), a.Address(4), a.Size(5), a.Address(6), a7, a.Address(8), a.Address(9), a10, a.Address(11))
 	}},
 	{Name: "miopenCreateConvProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := cabi.Object[convDesc](&a, 1, "operatorDesc")
+		a2 := problemDirection(a.Word(2))
+		a.Check(a2.valid(), 2, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createConvProblem(a0, a1, a2)
 	}},
 	{Name: "miopenCreateMhaProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := cabi.Object[mhaDesc](&a, 1, "operatorDesc")
+		a2 := problemDirection(a.Word(2))
+		a.Check(a2.valid(), 2, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createMhaProblem(a0, a1, a2)
 	}},
 	{Name: "miopenCreateMhaDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "mhaDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createMhaDescriptor(a0)
 	}},
 	{Name: "miopenSetMhaDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[mhaDesc](&a, 0, "mhaDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setMhaDescriptor(a0, float32(a.Float(1)))
 	}},
 	{Name: "miopenGetMhaDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[mhaDesc](&a, 0, "mhaDesc")
+		a1 := (*float32)(a.Required(1, "scale"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getMhaDescriptor(a0, a1)
 	}},
 	{Name: "miopenCreateSoftmaxDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "softmaxDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createSoftmaxDescriptor(a0)
 	}},
 	{Name: "miopenSetSoftmaxDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[softmaxDesc](&a, 0, "softmaxDesc")
+		a3 := softmaxAlgorithm(a.Word(3))
+		a.Check(a3.valid(), 3, "algorithm", "miopenSoftmaxAlgorithm_t")
+		a4 := softmaxMode(a.Word(4))
+		a.Check(a4.valid(), 4, "mode", "miopenSoftmaxMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setSoftmaxDescriptor(a0, float32(a.Float(1)), float32(a.Float(2)), a3, a4)
 	}},
 	{Name: "miopenGetSoftmaxDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[softmaxDesc](&a, 0, "softmaxDesc")
+		a1 := (*float32)(a.Required(1, "alpha"))
+		a2 := (*float32)(a.Required(2, "beta"))
+		a3 := (*softmaxAlgorithm)(a.Required(3, "algorithm"))
+		a4 := (*softmaxMode)(a.Required(4, "mode"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSoftmaxDescriptor(a0, a1, a2, a3, a4)
 	}},
 	{Name: "miopenDestroyProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyProblem(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetProblemTensorDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findProblem](&a, 0, "problem")
+		a2 := cabi.Object[tensorDesc](&a, 2, "descriptor")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setProblemTensorDescriptor(a0, uint32(a.Word(1)), a2)
 	}},
 	{Name: "miopenCreateFindOptions", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "options"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createFindOptions(a0)
 	}},
 	{Name: "miopenDestroyFindOptions", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyFindOptions(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenSetFindOptionTuning", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findOptions](&a, 0, "options")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionTuning(a0, a.Word(1) != 0)
 	}},
 	{Name: "miopenSetFindOptionResultsOrder", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findOptions](&a, 0, "options")
+		a1 := findResultsOrder(a.Word(1))
+		a.Check(a1.valid(), 1, "value", "miopenFindResultsOrder_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionResultsOrder(a0, a1)
 	}},
 	{Name: "miopenSetFindOptionWorkspaceLimit", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findOptions](&a, 0, "options")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionWorkspaceLimit(a0, a.Size(1))
 	}},
 	{Name: "miopenSetFindOptionPreallocatedWorkspace", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findOptions](&a, 0, "options")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionPreallocatedWorkspace(a0, a.Address(1), a.Size(2))
 	}},
 	{Name: "miopenSetFindOptionPreallocatedTensor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findOptions](&a, 0, "options")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionPreallocatedTensor(a0, uint32(a.Word(1)), a.Address(2))
 	}},
 	{Name: "miopenSetFindOptionAttachBinaries", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[findOptions](&a, 0, "options")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setFindOptionAttachBinaries(a0, a.Word(1) != 0)
 	}},
 	{Name: "miopenFindSolutions", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[findProblem](&a, 1, "problem")
+		a2 := cabi.ObjectOrNil[findOptions](&a, 2, "options")
+		a3 := (*cabi.Handle)(a.Required(3, "solutions"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return findSolutions(a0, a1, a2, a3, (*int)(a.Address(4)), a.Size(5))
 	}},
 	{Name: "miopenRunSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[solution](&a, 1, "solution")
+		a3 := (*tensorArgument)(a.Required(3, "tensors"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return runSolution(a0, a1, a.Size(2), a3, a.Address(4), a.Size(5))
 	}},
 	{Name: "miopenDestroySolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroySolution(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenLoadSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "solution"))
+		a1 := (*byte)(a.Required(1, "data"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return loadSolution(a0, a1, a.Size(2))
 	}},
 	{Name: "miopenSaveSolution", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[solution](&a, 0, "solution")
+		a1 := (*byte)(a.Required(1, "data"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return saveSolution(a0, a1)
 	}},
 	{Name: "miopenGetSolutionSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[solution](&a, 0, "solution")
+		a1 := (*int)(a.Required(1, "size"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSolutionSize(a0, a1)
 	}},
 	{Name: "miopenGetSolutionWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[solution](&a, 0, "solution")
+		a1 := (*int)(a.Required(1, "workspaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSolutionWorkspaceSize(a0, a1)
 	}},
 	{Name: "miopenGetSolutionTime", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[solution](&a, 0, "solution")
+		a1 := (*float32)(a.Required(1, "time"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSolutionTime(a0, a1)
 	}},
 	{Name: "miopenGetSolutionSolverId", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[solution](&a, 0, "solution")
+		a1 := (*solverID)(a.Required(1, "solverId"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSolutionSolverID(a0, a1)
 	}},
 	{Name: "miopenGetSolverIdConvAlgorithm", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a1 := (*convAlgorithm)(a.Required(1, "result"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSolverIDConvAlgorithm(solverID(a.Word(0)), a1)
 	}},
 	{Name: "miopenCreateActivationProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := cabi.Object[activationDesc](&a, 1, "operatorDesc")
+		a2 := problemDirection(a.Word(2))
+		a.Check(a2.valid(), 2, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createActivationProblem(a0, a1, a2)
 	}},
 	{Name: "miopenCreateBatchnormProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := batchNormMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenBatchNormMode_t")
+		a3 := problemDirection(a.Word(3))
+		a.Check(a3.valid(), 3, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createBatchnormProblem(a0, a1, a.Word(2) != 0, a3)
 	}},
 	{Name: "miopenFuseProblems", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[findProblem](&a, 0, "problem1")
+		a1 := cabi.Object[findProblem](&a, 1, "problem2")
+		if a.Err != nil {
+			return a.Err
+		}
+		return fuseProblems(a0, a1)
 	}},
 	{Name: "miopenCreateBiasProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := problemDirection(a.Word(1))
+		a.Check(a1.valid(), 1, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createBiasProblem(a0, a1)
 	}},
 	{Name: "miopenCreateSoftmaxProblem", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "problem"))
+		a1 := cabi.Object[softmaxDesc](&a, 1, "operatorDesc")
+		a2 := problemDirection(a.Word(2))
+		a.Check(a2.valid(), 2, "direction", "miopenProblemDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return createSoftmaxProblem(a0, a1, a2)
 	}},
 	{Name: "miopenGetSumWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "xDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "yDesc")
+		a4 := (*int)(a.Required(4, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getSumWorkspaceSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "miopenSumForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := sumNanPropagation(a.Word(1))
+		a.Check(a1.valid(), 1, "nanPropagation", "miopenSumNanPropagation_t")
+		a4 := cabi.Object[tensorDesc](&a, 4, "xDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return sumForward(a0, a1, a.Address(2), a.Size(3), a4, a.Address(5), int(a.Word(6)), a7, a.Address(8))
 	}},
 	{Name: "miopenReduceExtremeForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "xDesc")
+		a4 := reduceExtremeOp(a.Word(4))
+		a.Check(a4.valid(), 4, "reduceExtremeOp", "miopenReduceExtremeOp_t")
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "yDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "indiceDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return reduceExtremeForward(a0, a1, a.Address(2), int(a.Word(3)), a4, a5, a.Address(6), a7, a.Address(8))
 	}},
 	{Name: "miopenGroupNormForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := normMode(a.Word(1))
+		a.Check(a1.valid(), 1, "mode", "miopenNormMode_t")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "weightDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "biasDesc")
+		a10 := cabi.Object[tensorDesc](&a, 10, "yDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "meanDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "rstdDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return groupNormForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a.Size(8), float64(a.Float(9)), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15))
 	}},
 	{Name: "miopenBackendCreateDescriptor", Call: func(c *cabi.Call) error {
 		return cabi.Unsupportedf("%s", "this function is not implemented")
@@ -765,9 +2706,41 @@ var abiFunctions = []cabi.Function{
 		return cabi.Unsupportedf("%s", "this function is not implemented")
 	}},
 	{Name: "miopenFusedAdam", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "paramDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "gradDesc")
+		a5 := cabi.Object[tensorDesc](&a, 5, "expAvgDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "expAvgSqDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "maxExpAvgSqDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "stateStepDesc")
+		a22 := cabi.ObjectOrNil[tensorDesc](&a, 22, "gradScaleDesc")
+		a24 := cabi.ObjectOrNil[tensorDesc](&a, 24, "foundInfDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusedAdam(a0, a1, a.Address(2), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), uint32(a.Word(13)), float64(a.Float(14)), float64(a.Float(15)), float64(a.Float(16)), float64(a.Float(17)), float64(a.Float(18)), a.Word(19) != 0, a.Word(20) != 0, a.Word(21) != 0, a22, a.Address(23), a24, a.Address(25))
 	}},
 	{Name: "miopenFusedAdamWithOutput", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "paramInDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "paramOutDesc")
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "paramOutFloat16Desc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "gradInDesc")
+		a9 := cabi.Object[tensorDesc](&a, 9, "expAvgInDesc")
+		a11 := cabi.Object[tensorDesc](&a, 11, "expAvgOutDesc")
+		a13 := cabi.Object[tensorDesc](&a, 13, "expAvgSqInDesc")
+		a15 := cabi.Object[tensorDesc](&a, 15, "expAvgSqOutDesc")
+		a17 := cabi.ObjectOrNil[tensorDesc](&a, 17, "maxExpAvgSqInDesc")
+		a19 := cabi.ObjectOrNil[tensorDesc](&a, 19, "maxExpAvgSqOutDesc")
+		a21 := cabi.ObjectOrNil[tensorDesc](&a, 21, "stateStepInDesc")
+		a23 := cabi.ObjectOrNil[tensorDesc](&a, 23, "stateStepOutDesc")
+		a34 := cabi.ObjectOrNil[tensorDesc](&a, 34, "gradScaleDesc")
+		a36 := cabi.ObjectOrNil[tensorDesc](&a, 36, "foundInfDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return fusedAdamWithOutput(a0, a1, a.Address(2), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a17, a.Address(18), a19, a.Address(20), a21, a.Address(22), a23, a.Address(24), uint32(a.Word(25)), float64(a.Float(26)), float64(a.Float(27)), float64(a.Float(28)), float64(a.Float(29)), float64(a.Float(30)), a.Word(31) != 0, a.Word(32) != 0, a.Word(33) != 0, a34, a.Address(35), a36, a.Address(37))
 	}},
 }

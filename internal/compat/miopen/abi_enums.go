@@ -1151,14 +1151,14 @@ func (v rnngemMalgoMode) String() string {
 type rnnPaddingMode int32
 
 const (
-	rnnioNotPadded   rnnPaddingMode = 0
-	rnnioWithPadding rnnPaddingMode = 1
+	rnnIONotPadded   rnnPaddingMode = 0
+	rnnIOWithPadding rnnPaddingMode = 1
 )
 
 func (v rnnPaddingMode) valid() bool {
 	switch v {
-	case rnnioNotPadded,
-		rnnioWithPadding:
+	case rnnIONotPadded,
+		rnnIOWithPadding:
 		return true
 	}
 	return false
@@ -1166,9 +1166,9 @@ func (v rnnPaddingMode) valid() bool {
 
 func (v rnnPaddingMode) String() string {
 	switch v {
-	case rnnioNotPadded:
+	case rnnIONotPadded:
 		return "miopenRNNIONotPadded"
-	case rnnioWithPadding:
+	case rnnIOWithPadding:
 		return "miopenRNNIOWithPadding"
 	}
 	return "miopenRNNPaddingMode_t(" + strconv.Itoa(int(v)) + ")"

@@ -3,6 +3,7 @@
 #define TENSLET_KEY "miopen-4518f150788f"
 #define TENSLET_VARIANT 0
 #define TENSLET_UNAVAILABLE 1
+#define TENSLET_VENDOR "MIOPEN_HIP_1"
 #include "stub.h"
 
 TENSLET_EXPORT const void *miopenGetErrorString(int a0) {

@@ -1,0 +1,139 @@
+package miopen
+
+import (
+	"cmp"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// opKind is what an operator of a fusion plan, or a part of a Find 2.0 problem, does.
+type opKind int
+
+// The numbers are stored in saved solutions.
+const (
+	opConvolution opKind = iota
+	opBias
+	opActivation
+	opActivationBackward
+	opNormInference
+	opNormTraining
+	opNormBackward
+	opSoftmax
+	opAttention
+	opKinds
+)
+
+var opKindNames = [opKinds]string{
+	"convolution", "bias", "activation", "backward activation", "batch norm inference", "batch norm training", "backward batch norm", "softmax", "attention",
+}
+
+func (k opKind) String() string { return opKindNames[k] }
+
+// fusionOp is an operator without its arguments.
+type fusionOp struct {
+	kind       opKind
+	conv       convDesc
+	activation activationMode
+	normMode   batchNormMode
+	running    bool
+	// operand is the weights or the bias; xDesc and yDesc are a backward operator's forward
+	// tensors. Those and the norm's descriptors are derived where they are absent.
+	operand, xDesc, yDesc ir.Desc
+	norm                  bnDescs
+}
+
+// opArgs is an operator's arguments.
+type opArgs struct {
+	scaling
+	activation        activationDesc
+	operand, x, y     unsafe.Pointer
+	norm              bnData
+	epsilon, momentum float64
+}
+
+// link appends operators to a chain.
+func (c *chainCall) link(ops []*fusionOp, args []opArgs) error {
+	if len(ops) > maxStages {
+		return cabi.Unsupportedf("%d operators; at most %d can be fused", len(ops), maxStages)
+	}
+	current := c.in
+	for i := 0; i < len(ops); i++ {
+		op, a := ops[i], args[i]
+		// In either order, this pair takes the gradient through the activation first.
+		if i+1 < len(ops) && min(op.kind, ops[i+1].kind) == opActivationBackward && max(op.kind, ops[i+1].kind) == opNormBackward {
+			slope := args[i+1]
+			if i++; op.kind == opActivationBackward {
+				op, a, slope = ops[i], args[i], a
+			}
+			if slope.beta != 0 {
+				return cabi.Unsupportedf("beta is %g for an activation that is fused into a backward batch norm", slope.beta)
+			}
+			c.addOp(op, &a, current, &slope)
+		} else {
+			c.addOp(op, &a, current, &opArgs{scaling: unscaled})
+		}
+		var err error
+		if current, err = shapeAfter(c.stages[c.count-1], current); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// addOp appends one operator on an input; slope is the activation that a backward batch norm absorbs.
+func (c *chainCall) addOp(op *fusionOp, a *opArgs, in ir.Desc, slope *opArgs) {
+	derived, x, y := op.normMode.derived(in), cmp.Or(op.xDesc, in), cmp.Or(op.yDesc, in)
+	descs := bnDescs{cmp.Or(op.norm.scale, derived), cmp.Or(op.norm.bias, derived), cmp.Or(op.norm.mean, derived), cmp.Or(op.norm.variance, derived)}
+	parameters := bnParametersOf(op.normMode, descs, &a.norm)
+	switch op.kind {
+	case opConvolution:
+		c.add(convStage{op.conv.Geometry, op.operand}, a.scaling, nil, a.operand)
+	case opBias:
+		c.add(addStage{addend: op.operand}, a.scaling, nil, a.operand)
+	case opActivation:
+		c.addActivation(&a.activation, a.scaling)
+	case opActivationBackward:
+		c.add(slopeStage{op.activation, given(&tensorDesc{Desc: x}, a.x), given(&tensorDesc{Desc: y}, a.y)}, a.scaling, a.activation.values(), a.x, a.y)
+	case opNormBackward:
+		c.addNormGradient(parameters, &a.norm, x, a.x, &slope.activation, a.epsilon, scaling{a.alpha * slope.alpha, a.beta}, scaling{slope.alpha, 0})
+	default:
+		c.addNorm(normStage{parameters, op.kind == opNormTraining}, &a.norm, a.epsilon, a.momentum, a.scaling)
+	}
+}
+
+// liberties returns what all of the convolutions among ops allow.
+func liberties(ops []*fusionOp) backend.Numerics {
+	allow, convolves := backend.AnyNumerics, false
+	for _, op := range ops {
+		if op.kind == opConvolution {
+			allow, convolves = allow&op.conv.Allow, true
+		}
+	}
+	if !convolves {
+		return 0
+	}
+	return allow
+}
+
+// placeholder stands for data that is present but not yet known.
+var placeholder = unsafe.Pointer(new(byte))
+
+// usualArgs returns arguments like those that most callers will give, for compiling ahead.
+func (op *fusionOp) usualArgs() opArgs {
+	a := opArgs{scaling: unscaled, activation: activationDesc{Mode: op.activation}, operand: placeholder, y: placeholder}
+	present := map[opKind][]int{
+		opNormInference: {bnScale, bnBias, bnMean, bnVariance},
+		opNormTraining:  {bnScale, bnBias, bnMean, bnInvStd},
+		opNormBackward:  {bnScale, bnBias, bnMean, bnInvStd, bnScaleGradient, bnBiasGradient},
+	}[op.kind]
+	if op.running {
+		present = append(present, bnRunningMean, bnRunningVariance, bnNextMean, bnNextVariance)
+	}
+	for _, i := range present {
+		a.norm[i] = placeholder
+	}
+	return a
+}

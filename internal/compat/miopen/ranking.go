@@ -1,0 +1,249 @@
+package miopen
+
+import (
+	"cmp"
+	"hash/crc32"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/tunedb"
+)
+
+// solver is one way to compute a problem. Find, immediate mode, Find 2.0 and
+// the graph API's engines are all views of a problem's solvers.
+type solver struct {
+	*plan.Outline
+	id       solverID
+	seconds  float64
+	measured bool
+	build    func() (*plan.Plan, error)
+}
+
+// solverID is a digest of a pick, which is the same in every process, above three bits of algorithm.
+type solverID uint64
+
+const algorithmBits = 3
+
+func (id solverID) algorithm() convAlgorithm { return convAlgorithm(id % (1 << algorithmBits)) }
+
+// idOf sorts solvers into MIOpen's algorithms by what a caller must know of
+// them: GEMM, which callers fall back on, never needs a workspace.
+func idOf(o *plan.Outline) solverID {
+	algorithm := convolutionAlgoGEMM
+	if o.Numerics&backend.Winograd != 0 {
+		algorithm = convolutionAlgoWinograd
+	} else if o.Workspace > 0 {
+		algorithm = convolutionAlgoImplicitGEMM
+	}
+	const digests = 1<<(31-algorithmBits) - 1 // so that an id fits an int
+	return solverID(crc32.ChecksumIEEE([]byte(o.Pick.String()))%digests+1)<<algorithmBits | solverID(algorithm)
+}
+
+// ranking is a problem's solvers on one device. It is safe for concurrent use.
+type ranking struct {
+	device backend.Device
+	graph  *ir.Graph
+	allow  backend.Numerics
+	// workspace is enough for every solver.
+	workspace int
+	order     atomic.Pointer[[]solver]
+
+	searching sync.Mutex
+	// ranked and timed are the greatest workspaces within which the solvers'
+	// times are known, and were taken by this process; -1 for none.
+	ranked, timed int
+}
+
+// hopeless is how many times the best estimate a solver's may be and still be worth a workspace.
+const hopeless = 10
+
+func rank(device backend.Device, describe func(*ir.Graph) error, allow backend.Numerics) (*ranking, error) {
+	r := &ranking{device: device, graph: &ir.Graph{}, allow: allow, ranked: -1, timed: -1}
+	if err := describe(r.graph); err != nil {
+		return nil, err
+	}
+	best, err := front.Sketch(device, r.graph, plan.Options{Allow: allow})
+	if err != nil {
+		return nil, err
+	}
+	var solvers []solver
+	for _, o := range best.Alternatives() {
+		if o.Workspace <= best.Workspace || o.Seconds <= hopeless*best.Seconds {
+			r.workspace = max(r.workspace, o.Workspace)
+			solvers = append(solvers, solver{Outline: o, id: idOf(o), seconds: o.Seconds, build: builtOnce(o)})
+		}
+	}
+	r.order.Store(&solvers)
+	r.adopt(r.db().Recall(best))
+	return r, nil
+}
+
+// builtOnce keeps a plan but not a failure, which may pass.
+func builtOnce(o *plan.Outline) func() (*plan.Plan, error) {
+	var built atomic.Pointer[plan.Plan]
+	return func() (*plan.Plan, error) {
+		if p := built.Load(); p != nil {
+			return p, nil
+		}
+		p, err := front.Build(o)
+		built.Store(p)
+		return p, err
+	}
+}
+
+type rankingKey struct {
+	problem
+	allow backend.Numerics
+}
+
+var rankings front.Cache[rankingKey, *ranking]
+
+func (h *handle) rankingOf(p problem, allow backend.Numerics) (*ranking, error) {
+	return rankings.Get(h.Session, rankingKey{p, allow}, func() (*ranking, error) { return rank(h.Device, p.describe, allow) })
+}
+
+func (r *ranking) db() tunedb.DB { return tunedb.For(r.device, r.allow) }
+
+// solvers lists them, fastest first. The caller must not change the list.
+func (r *ranking) solvers() []solver { return *r.order.Load() }
+
+// first returns the fastest solver that is wanted, or nil.
+func (r *ranking) first(wanted func(*solver) bool) *solver {
+	solvers := r.solvers()
+	for i := range solvers {
+		if wanted(&solvers[i]) {
+			return &solvers[i]
+		}
+	}
+	return nil
+}
+
+func (r *ranking) byID(id solverID) *solver {
+	return r.first(func(s *solver) bool { return s.id == id })
+}
+
+// anyWithin returns the fastest solver that fits a workspace and is not
+// Winograd's. If none fits, the library will supply the fastest with its own.
+func (r *ranking) anyWithin(bytes int) *solver {
+	plain := func(s *solver) bool { return s.id.algorithm() != convolutionAlgoWinograd }
+	if s := r.first(func(s *solver) bool { return plain(s) && s.Workspace <= bytes }); s != nil {
+		return s
+	}
+	return cmp.Or(r.first(plain), &r.solvers()[0])
+}
+
+// byAlgorithm returns an algorithm's fastest solver within a workspace, or for an algorithm that has none, anyWithin's.
+func (r *ranking) byAlgorithm(algorithm convAlgorithm, bytes int) (*solver, error) {
+	if s := r.first(func(s *solver) bool { return s.id.algorithm() == algorithm && s.Workspace <= bytes }); s != nil {
+		return s, nil
+	}
+	if s := r.first(func(s *solver) bool { return s.id.algorithm() == algorithm }); s != nil {
+		return nil, cabi.Badf("the workspace has %d bytes, and %v needs %d", bytes, algorithm, s.Workspace)
+	}
+	return r.anyWithin(bytes), nil
+}
+
+// eachAlgorithm visits each algorithm's fastest solver within a workspace, fastest first.
+func (r *ranking) eachAlgorithm(bytes int, visit func(*solver)) {
+	seen, solvers := 0, r.solvers()
+	for i := range solvers {
+		if s, bit := &solvers[i], 1<<solvers[i].id.algorithm(); s.Workspace <= bytes && seen&bit == 0 {
+			seen |= bit
+			visit(s)
+		}
+	}
+}
+
+// adopt reorders the solvers by measured times. The others follow, and are never said to be faster.
+func (r *ranking) adopt(results []tunedb.Result) {
+	solvers := slices.Clone(r.solvers())
+	slowest := 0.0
+	for i := range solvers {
+		s := &solvers[i]
+		for _, result := range results {
+			if result.Measured && result.Pick == s.Pick && result.Workspace == s.Workspace {
+				s.seconds, s.measured = result.Time.Seconds(), true
+			}
+		}
+		if s.measured {
+			slowest = max(slowest, s.seconds)
+		}
+	}
+	for i := range solvers {
+		if s := &solvers[i]; !s.measured {
+			s.seconds = max(s.Seconds, slowest*1.001)
+		}
+	}
+	slices.SortStableFunc(solvers, func(a, b solver) int { return cmp.Compare(a.seconds, b.seconds) })
+	r.order.Store(&solvers)
+}
+
+// effort is how far a Find goes for its times.
+type effort int
+
+const (
+	forget  effort = iota // drop the stored times
+	recall                // use stored times, or else estimates
+	measure               // use stored times, or else take them
+	refresh               // take them, unless this process has
+)
+
+// effortOf combines the handle's policy, the descriptor's mode and the call's own request for tuning.
+func effortOf(policy tuningPolicy, mode convolutionFindMode, exhaustive bool) effort {
+	switch {
+	case policy == tuningPolicyDbClean:
+		return forget
+	case policy == tuningPolicySearchDbUpdate, policy == tuningPolicyDbUpdate && exhaustive,
+		mode == convolutionFindModeTrustVerify, mode == convolutionFindModeTrustVerifyFull:
+		return refresh
+	case mode == convolutionFindModeFast && policy != tuningPolicySearch && !exhaustive:
+		return recall
+	}
+	return measure
+}
+
+// find ranks the solvers that fit a workspace. Only if it has to time them does it call search.
+func (r *ranking) find(e effort, bytes int, search func(*plan.Outline) ([]tunedb.Result, error)) error {
+	r.searching.Lock()
+	defer r.searching.Unlock()
+	bytes = min(bytes, r.workspace)
+	if e == recall || e == measure && bytes <= r.ranked || e == refresh && bytes <= r.timed {
+		return nil
+	}
+	outline, err := plan.Sketch(r.device, r.graph, plan.Options{Allow: r.allow, LimitWorkspace: bytes < r.workspace, MaxWorkspace: bytes})
+	if err != nil {
+		return err
+	}
+	if e == forget {
+		r.ranked, r.timed = -1, -1
+		_ = r.db().Forget(outline) // trouble with the disk is never the caller's
+		return nil
+	}
+	results := r.db().Recall(outline)
+	if results == nil || e == refresh {
+		if results, err = search(outline); results == nil {
+			return err
+		}
+		r.timed = max(r.timed, bytes)
+	}
+	r.adopt(results)
+	r.ranked = max(r.ranked, bytes)
+	return nil
+}
+
+// search times an outline's alternatives on args. During a graph's capture it can time nothing, and returns nil.
+func (h *handle) search(r *ranking, o *plan.Outline, args *plan.Args) (results []tunedb.Result, err error) {
+	err = h.Do(func(q *plan.Queue) (err error) {
+		if !front.Capturing(q.Stream) {
+			results, err = r.db().Search(q, o, args)
+		}
+		return err
+	})
+	return results, err
+}
