@@ -25,7 +25,7 @@ type Conv struct {
 	// Transposed asks for the adjoint of the above, whose w is [C, K/Groups, …] and whose output has size
 	// (input − 1)·Stride + (filter − 1)·Dilation + 1 − Pad − PadAfter + OutputPad.
 	Transposed bool
-	// OutputPad is for Transposed only, and is less than the larger of Stride and Dilation.
+	// OutputPad is for Transposed only, and is less than Stride.
 	OutputPad []int
 }
 
@@ -61,9 +61,8 @@ func (c *Conv) geometry(rank int) (geometry, error) {
 	}
 	geo.outputPad = spread("OutputPad", c.OutputPad, 0)
 	for axis, extra := range geo.outputPad {
-		if err == nil && extra > 0 && (!c.Transposed || extra >= max(geo.Stride[axis], geo.Dilation[axis])) {
-			err = fmt.Errorf("conv: OutputPad %d needs Transposed and a larger stride or dilation (they are %d and %d)",
-				extra, geo.Stride[axis], geo.Dilation[axis])
+		if err == nil && extra > 0 && (!c.Transposed || extra >= geo.Stride[axis]) {
+			err = fmt.Errorf("conv: OutputPad %d needs Transposed and must be less than the Stride, %d", extra, geo.Stride[axis])
 		}
 		geo.PadAfter[axis] -= extra
 	}
