@@ -142,7 +142,7 @@ func (d Desc) Count() int { return d.desc.Count() }
 
 // String gives the type and shape, and the layout unless it is row-major.
 func (d Desc) String() string {
-	text := fmt.Sprint(d.Type(), d.Shape())
+	text := fmt.Sprintf("%v%v", d.Type(), d.Shape())
 	switch {
 	case d.Err() != nil:
 		return "invalid: " + d.Err().Error()
