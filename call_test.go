@@ -128,7 +128,7 @@ func TestCachedRunsAllocateNothing(t *testing.T) {
 	dev := tenslet.CPU()
 	f := fixture{T: t, dev: dev, s: dev.Stream()}
 	x, w, bias := f.tensor(f32(2, 16, 20, 20), 1), f.tensor(f32(16, 16, 3, 3), 1), f.tensor(f32(16), 1)
-	y, square := f.tensor(x.Desc()), f.tensor(f32(320, 320))
+	y, square, rows := f.tensor(x.Desc()), f.tensor(f32(320, 320)), x.Reshape(320, -1)
 	conv, rate := tenslet.Conv{Pad: []int{1}}, 0.5
 	g := tenslet.NewGraph()
 	v := g.Conv(g.Input(x.Desc()), g.Param(w), conv).Add(g.Param(bias).Along(1)).ReLU()
@@ -138,7 +138,7 @@ func TestCachedRunsAllocateNothing(t *testing.T) {
 	for name, run := range map[string]func() error{
 		"Run":    func() error { return f.s.Run(plan, x, y) },
 		"Conv":   func() error { return f.s.Conv(y, x, w, conv, tenslet.Epilogue{Bias: bias, Alpha: &rate}) },
-		"Matmul": func() error { return f.s.Matmul(square, x.Reshape(320, -1), x.Reshape(320, -1).T(), plain) },
+		"Matmul": func() error { return f.s.Matmul(square, rows, rows.T(), plain) },
 		"Copy":   func() error { return f.s.Copy(y.Slice(0, 1, 2), x.Slice(0, 0, 1).Permute(0, 1, 3, 2)) },
 	} {
 		if n := testing.AllocsPerRun(20, func() { f.ok(run()) }); n != 0 {
