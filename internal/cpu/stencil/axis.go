@@ -1,0 +1,121 @@
+package stencil
+
+import "github.com/tenslet/tenslet/internal/ir"
+
+// axis says which inputs and taps each result has along one spatial axis.
+type axis struct {
+	segments []segment
+	// From one result of a segment to the next, the result's position moves by outStep and its inputs' by inStep.
+	outStep, inStep int
+	// From one tap to the next, the filter's position moves by tapStep and the input's by inPerTap.
+	tapStep, inPerTap int
+}
+
+// segment is count results, from out, that have the same taps: so many, from position tap of the filter. in is the first input.
+type segment struct{ out, count, in, tap, taps int }
+
+// interval is count positions from start.
+type interval struct{ start, count int }
+
+func ceilDivide(a, b int) int { return floorDivide(a+b-1, b) }
+
+func floorDivide(a, b int) int {
+	if a < 0 {
+		a -= b - 1
+	}
+	return a / b
+}
+
+// forwardAxis is for results at the windows' positions.
+func forwardAxis(w *ir.Window, i, size, inputs, results int) axis {
+	stride, dilation := w.Stride[i], w.Dilation[i]
+	a := axis{outStep: 1, inStep: stride, tapStep: 1, inPerTap: dilation}
+	for out := range results {
+		start := out*stride - w.Pad[i]
+		first, end := max(ceilDivide(-start, dilation), 0), min(ceilDivide(inputs-start, dilation), size)
+		a.add(segment{out, 1, start + first*dilation, first, end - first})
+	}
+	return a
+}
+
+// backwardAxis is for results at the image's positions, gathered from the
+// windows that reach them. Each phase of the stride has its own segments, so no tap is wasted.
+func backwardAxis(w *ir.Window, i, size, windows, results int) axis {
+	stride, dilation := w.Stride[i], w.Dilation[i]
+	common := stride
+	for rest := dilation; rest != 0; {
+		common, rest = rest, common%rest
+	}
+	a := axis{outStep: stride, inStep: 1, tapStep: stride / common, inPerTap: -dilation / common}
+	for phase := range min(stride, results) {
+		tap := 0
+		for tap < min(size, a.tapStep) && (phase+w.Pad[i]-tap*dilation)%stride != 0 {
+			tap++
+		}
+		taps := 0
+		if tap < min(size, a.tapStep) {
+			taps = ceilDivide(size-tap, a.tapStep)
+		}
+		for out := phase; out < results; out += stride {
+			latest := (out + w.Pad[i] - tap*dilation) / stride
+			first, end := max(ceilDivide(latest-windows+1, -a.inPerTap), 0), min(floorDivide(latest, -a.inPerTap)+1, taps)
+			a.add(segment{out, 1, latest + first*a.inPerTap, tap + first*a.tapStep, end - first})
+		}
+	}
+	return a
+}
+
+func (a *axis) add(s segment) {
+	if s.taps <= 0 {
+		s = segment{out: s.out, count: 1}
+	}
+	if n := len(a.segments); n > 0 {
+		if last := &a.segments[n-1]; last.tap == s.tap && last.taps == s.taps && last.out+last.count*a.outStep == s.out {
+			last.count++
+			return
+		}
+	}
+	a.segments = append(a.segments, s)
+}
+
+// flip reverses the filter, which has the given size.
+func (a *axis) flip(size int) {
+	a.tapStep = -a.tapStep
+	for i := range a.segments {
+		a.segments[i].tap = size - 1 - a.segments[i].tap
+	}
+}
+
+// clip keeps the part of s whose results lie within an interval. Its count may be 0 or less.
+func (a *axis) clip(s segment, within interval) segment {
+	skipped, end := within.start-s.out, within.start+within.count-s.out
+	if a.outStep > 1 {
+		skipped, end = ceilDivide(skipped, a.outStep), ceilDivide(end, a.outStep)
+	}
+	skipped = max(skipped, 0)
+	return segment{s.out + skipped*a.outStep, min(s.count, end) - skipped, s.in + skipped*a.inStep, s.tap, s.taps}
+}
+
+// reach returns the inputs that some results read.
+func (a *axis) reach(results interval) interval {
+	low, high := ir.MaxElements, -1
+	for _, s := range a.segments {
+		if s = a.clip(s, results); s.count > 0 && s.taps > 0 {
+			spread := (s.taps - 1) * a.inPerTap
+			low, high = min(low, s.in+min(spread, 0)), max(high, s.in+(s.count-1)*a.inStep+max(spread, 0))
+		}
+	}
+	if high < 0 {
+		return interval{}
+	}
+	return interval{low, high - low + 1}
+}
+
+// mostTaps is the greatest number of taps that a result has.
+func (a *axis) mostTaps() int {
+	most := 0
+	for _, s := range a.segments {
+		most = max(most, s.taps)
+	}
+	return most
+}

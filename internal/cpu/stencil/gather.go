@@ -1,0 +1,265 @@
+package stencil
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Gather computes each window from the image, or with Backward each pixel of the image from its windows.
+type Gather struct {
+	Shape
+	Op       Op
+	Backward bool
+	// Weights, for Weighted, is [1, C, Size…]. It is packed into WeightBytes of
+	// the workspace, or of prepared memory if it is constant.
+	Weights *ir.Tensor
+	// Indices, for ArgMax and Matched, is shaped as Windows. It counts in the window, or with ImageIndices in the image.
+	Indices      *ir.Tensor
+	ImageIndices bool
+	// ByTapsInside makes Scaled divide by a window's taps inside the image, not by all.
+	ByTapsInside bool
+	Epilogue     ir.Formula
+	// Stream writes the results past the caches.
+	Stream bool
+}
+
+// WeightBytes is the size of the packed weights.
+func (g *Gather) WeightBytes(compute ir.DType) int {
+	return g.Taps() * weightPitch(g.Image) * compute.Size()
+}
+
+func weightPitch(image *ir.Tensor) int { return vec.Padded(image.Dims[1]) }
+
+type gatherer[T vec.Float] struct {
+	Gather
+	*tiling
+	set              isa.Set
+	in, out, indices *stage[T]
+	// codes has each tap's part of an index.
+	codes []T
+	// windows, if not nil, is the forward view of a backward average that has windows of unequal divisors.
+	windows *tiling
+	rescale *vec.Kernel
+	tasks   vec.Split
+}
+
+// Build compiles the kernel, which computes in F32 or F64.
+func (g Gather) Build(pool *workers.Pool, compute ir.DType) backend.Kernel {
+	if compute == ir.F64 {
+		return buildGather[float64](pool, g)
+	}
+	return buildGather[float32](pool, g)
+}
+
+func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
+	g := &gatherer[T]{Gather: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
+	g.makeStages()
+	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
+	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
+	task, pack := g.task, func(*backend.Frame) error { return nil }
+	var kernel backend.Kernel
+	if g.Op == Weighted {
+		if pack = g.packer(); g.Weights.Constant {
+			kernel.Prepare, pack = pack, func(*backend.Frame) error { return nil }
+		}
+	}
+	kernel.Launch = func(f *backend.Frame) error {
+		err := pack(f)
+		pool.Run(f, g.tasks.Count(), task)
+		return err
+	}
+	return kernel
+}
+
+func (g *gatherer[T]) makeStages() {
+	in, out := g.Image, g.Windows
+	if g.Backward {
+		in, out = out, in
+	}
+	g.in, g.out = newStage[T](in, g.pitch, nil, false), newStage[T](out, g.pitch, &g.Epilogue, g.Stream)
+	g.in.direct, g.out.direct = usableInPlace[T](in), usableInPlace[T](out) && g.Epilogue.Program.Empty() && !g.Stream
+	switch g.Op {
+	case Matched:
+		g.in.direct, g.indices = false, newStage[T](g.Indices, g.pitch, nil, false)
+	case ArgMax, ArgMaxSkipNaN:
+		g.out.direct, g.indices = false, newStage[T](g.Indices, g.pitch, &ir.Formula{}, false)
+	case Scaled:
+		if windows := newTiling[T](&g.Shape, false); g.Backward && g.ByTapsInside && windows.clipsAny(g.Size) {
+			var b expr.Builder
+			dense := []vec.Access{vec.Dense(vec.TypeOf[T]())}
+			g.in.direct, g.windows = false, windows
+			g.rescale = vec.Compile(b.Program(b.Input(0).Mul(b.Scalar(0))), vec.TypeOf[T](), dense, dense)
+		}
+	}
+	if g.indices != nil {
+		g.makeCodes()
+	}
+	if _, last := g.channels.Piece(g.channels.Count() - 1); last*vec.TypeOf[T]().Size() < vectorBytes {
+		g.in.direct, g.out.direct = false, false
+	}
+}
+
+func (t *tiling) clipsAny(size ir.Spatial) bool {
+	for i, a := range t.axes {
+		if len(a.segments) > 1 || a.segments[0].taps < size[i] {
+			return true
+		}
+	}
+	return false
+}
+
+func (g *gatherer[T]) makeCodes() {
+	g.codes = make([]T, g.Taps())
+	for tap := range g.codes {
+		switch d, h, w := tap/g.Size[2]/g.Size[1], tap/g.Size[2]%g.Size[1], tap%g.Size[2]; {
+		case !g.ImageIndices:
+			g.codes[tap] = T(tap)
+		case !g.Backward:
+			g.codes[tap] = T(g.position(d, h, w))
+		}
+	}
+}
+
+func (g *gatherer[T]) position(d, h, w int) int { return (d*g.Image.Dims[3]+h)*g.Image.Dims[4] + w }
+
+func (g *gatherer[T]) packedWeights(f *backend.Frame) unsafe.Pointer {
+	if g.Weights.Constant {
+		return f.Prepared
+	}
+	return f.Workspace
+}
+
+// packer returns the function that lays the weights out as [taps][channels].
+func (g *gatherer[T]) packer() func(*backend.Frame) error {
+	channels, pitch, size := g.Image.Dims[1], weightPitch(g.Image), vec.TypeOf[T]().Size()
+	layout, local := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}, vec.Port{Access: vec.Dense(vec.TypeOf[T]())}
+	grid := vec.NewGrid(expr.Copy(), vec.TypeOf[T](), layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{local})
+	return func(f *backend.Frame) error {
+		packed := unsafe.Slice((*byte)(g.packedWeights(f)), g.Taps()*pitch*size)
+		if pitch > channels {
+			clear(packed)
+		}
+		grid.Run(f, vec.Block{Rows: g.Taps(), Columns: channels}, nil, vec.RowsOf(packed, pitch))
+		return nil
+	}
+}
+
+// scratch is a task's memory.
+type scratch[T vec.Float] struct {
+	runs                    []run
+	in, out, indices, spare []T
+}
+
+func takeRuns[T vec.Float](from *[]T, count int) []run {
+	return unsafe.Slice((*run)(unsafe.Pointer(unsafe.SliceData(vec.Take(from, runElements*count)))), count)
+}
+
+// runElements of any compute type hold a run.
+const runElements = int(unsafe.Sizeof(run{})) / 4
+
+func (g *gatherer[T]) scratch(w *workers.Worker) (s scratch[T]) {
+	indexed := g.mostResults()
+	if g.Backward {
+		indexed = g.mostInputs
+	}
+	runs := g.axes[0].mostTaps()*g.axes[1].mostTaps() + 1
+	in, inSpare := g.in.room(g.mostInputs)
+	out, outSpare := g.out.room(g.mostResults())
+	indices, indicesSpare := g.indices.room(indexed)
+	all := vec.Scratch[T](w, vec.Padded(runs*runElements)+vec.Padded(in)+vec.Padded(out)+vec.Padded(indices)+max(inSpare, outSpare, indicesSpare))
+	s.runs, s.in, s.out, s.indices = takeRuns(&all, runs), vec.Take(&all, in), vec.Take(&all, out), vec.Take(&all, indices)
+	s.spare = all
+	return s
+}
+
+func (g *gatherer[T]) task(f *backend.Frame, w *workers.Worker, task int) {
+	s := g.scratch(w)
+	first, count := g.tasks.Piece(task)
+	for i := first; i < first+count; i++ {
+		plane := i / g.perImage()
+		results, inputs := g.boxes(plane/g.channels.Count(), plane%g.channels.Count(), i%g.perImage())
+		g.doBox(f, &s, &results, &inputs)
+	}
+	if g.Stream {
+		vec.Fence()
+	}
+}
+
+func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *box) {
+	size := vec.TypeOf[T]().Size()
+	in, out := g.in.view(f, inputs, s.in), g.out.view(f, results, s.out)
+	g.in.move(f, inputs, s.in, s.spare)
+	c := call{runs: &s.runs[0], bytes: results.channels.count * size, w: unsafe.Pointer(unsafe.SliceData(g.codes))}
+	weightStep := size
+	switch {
+	case g.Op == Weighted:
+		c.w, weightStep = unsafe.Add(g.packedWeights(f), results.channels.start*size), weightPitch(g.Image)*size
+	case g.Op == Matched:
+		g.indices.move(f, inputs, s.indices, s.spare)
+		c.indices = distance(s.in, s.indices)
+	case g.indices != nil:
+		c.indices = distance(s.out, s.indices)
+	case g.windows != nil:
+		g.weighWindows(&in, inputs)
+	}
+	c.bytes = max(c.bytes, vectorBytes)
+	for p := range g.patches(results) {
+		g.doPatch(c, &p, &in, &out, s.runs, weightStep)
+	}
+	if g.out.move(f, results, s.out, s.spare); g.indices != nil && !g.Backward {
+		g.indices.move(f, results, s.indices, s.spare)
+	}
+}
+
+func distance[T any](from, to []T) int {
+	return int(uintptr(unsafe.Pointer(unsafe.SliceData(to))) - uintptr(unsafe.Pointer(unsafe.SliceData(from))))
+}
+
+// weighWindows scales the gradients of clipped windows, so that all can be divided by the whole size.
+func (g *gatherer[T]) weighWindows(in *view, inputs *box) {
+	slice := *inputs
+	for d := range inputs.space[0].count {
+		slice.space[0] = interval{inputs.space[0].start + d, 1}
+		for p := range g.windows.patches(&slice) {
+			if p.taps() < g.Taps() {
+				rows := vec.Rows{At: in.pixel(p[0].out, p[1].out, p[2].out), Stride: in.steps[1] / vec.TypeOf[T]().Size()}
+				g.rescale.Run(p[1].count, p[2].count*g.pitch, []float64{float64(g.Taps()) / float64(p.taps())}, rows, rows)
+			}
+		}
+	}
+}
+
+func (g *gatherer[T]) doPatch(c call, p *patch, in, out *view, runs []run, weightStep int) {
+	d, h, w := &g.axes[0], &g.axes[1], &g.axes[2]
+	c.y, c.rows, c.pixels = out.pixel(p[0].out, p[1].out, p[2].out), p[1].count, p[2].count
+	c.yRow, c.yPixel = h.outStep*out.steps[1], w.outStep*out.steps[2]
+	if c.x = c.y; p.taps() > 0 {
+		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in), h.inStep*in.steps[1], w.inStep*in.steps[2]
+		c.runCount, c.taps, c.xTap, c.wTap = p[0].taps*p[1].taps, p[2].taps, w.inPerTap*in.steps[2], w.tapStep*weightStep
+	}
+	for i := 0; i < p[0].taps && c.runCount > 0; i++ {
+		for j := range p[1].taps {
+			tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap+j*h.tapStep)*g.Size[2] + p[2].tap
+			runs[i*p[1].taps+j] = run{i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[1], tap * weightStep}
+		}
+	}
+	switch {
+	case g.Op == Scaled && g.ByTapsInside && !g.Backward:
+		c.scale = cell(1 / T(p.taps()))
+	case g.Op == Scaled:
+		c.scale = cell(1 / T(g.Taps()))
+	case g.ImageIndices:
+		origin := g.position(p[0].in-p[0].tap, p[1].in-p[1].tap, p[2].in-p[2].tap)
+		if g.Backward {
+			origin = g.position(p[0].out, p[1].out, p[2].out)
+		}
+		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
+	}
+	runKernel[T](g.set, g.Op, &c)
+}

@@ -1,0 +1,152 @@
+package stencil
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// box is part of one image of a tensor [N, C, D, H, W].
+type box struct {
+	image    int
+	channels interval
+	space    [ir.MaxSpatial]interval
+}
+
+func (b *box) pixels() int { return b.space[0].count * b.space[1].count * b.space[2].count }
+
+// view is a box with consecutive channels of the compute type. The pixel at
+// (d, h, w) of the image is origin + d·steps[0] + h·steps[1] + w·steps[2] bytes after at.
+type view struct {
+	at     unsafe.Pointer
+	origin int
+	steps  [ir.MaxSpatial]int
+}
+
+func (v *view) pixel(d, h, w int) unsafe.Pointer {
+	return unsafe.Add(v.at, v.origin+d*v.steps[0]+h*v.steps[1]+w*v.steps[2])
+}
+
+// stage brings boxes of a tensor into views, or takes views to the tensor through a formula.
+type stage[T vec.Float] struct {
+	tensor *ir.Tensor
+	// pitch is the elements from pixel to pixel in scratch memory.
+	pitch int
+	// direct says that a view is the tensor's own memory.
+	direct bool
+	// planar says that the grid's columns are pixels, and twice that it needs
+	// a planar copy of the box, which is transposed to or from the view.
+	planar, twice bool
+	written       bool
+	grid          *vec.Grid
+	scalars       []ir.Scalar
+}
+
+// channelsLast reports whether t's channels lie closer together than its pixels.
+func channelsLast(t *ir.Tensor) bool {
+	for axis := t.Rank - 1; axis > 1; axis-- {
+		if t.Dims[axis] > 1 {
+			return t.Dims[1] > 1 && t.Strides[1] < t.Strides[axis]
+		}
+	}
+	return true
+}
+
+// usableInPlace reports whether kernels can take t where it lies.
+func usableInPlace[T vec.Float](t *ir.Tensor) bool {
+	return t.Type == vec.TypeOf[T]() && t.Strides[1] == 1 && t.Dims[1]*t.Type.Size() >= vectorBytes
+}
+
+// newStage returns a stage that reads t, if formula is nil, and otherwise one that writes it.
+func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, stream bool) *stage[T] {
+	s := &stage[T]{tensor: t, pitch: pitch, planar: !channelsLast(t), written: formula != nil}
+	compute, program := vec.TypeOf[T](), expr.Copy()
+	layout, local := vec.Layout{Shape: t.Shape(), Rows: []int{0, 2, 3, 4}, Columns: []int{1}}, vec.Port{Access: vec.Dense(compute)}
+	if s.planar {
+		layout.Rows, layout.Columns = []int{0, 1}, []int{2, 3, 4}
+		if s.twice = t.Type != compute || stream || s.written && !formula.Program.Empty(); !s.twice {
+			local.Step = pitch
+		}
+	}
+	in, out := []vec.Port{{Tensor: t}}, []vec.Port{local}
+	if s.written {
+		in, out = append(out, vec.Ports(formula.In)...), in
+		if s.scalars, out[0].Stream = formula.Scalars, stream; !formula.Program.Empty() {
+			program = formula.Program
+		}
+	}
+	vec.FetchAhead(in)
+	s.grid = vec.NewGrid(program, compute, layout, in, out)
+	return s
+}
+
+// room is the elements of scratch memory that a box of so many pixels needs, and of spare memory while it moves.
+func (s *stage[T]) room(pixels int) (scratch, spare int) {
+	switch {
+	case s == nil || s.direct:
+		return 0, 0
+	case s.twice:
+		spare = s.pitch * vec.Padded(pixels)
+	}
+	return s.pitch * pixels, spare
+}
+
+// view returns where a box is, or will be once moved.
+func (s *stage[T]) view(f *backend.Frame, b *box, scratch []T) view {
+	size := vec.TypeOf[T]().Size()
+	if t := s.tensor; s.direct {
+		return view{
+			f.Pointer(t), (b.image*t.Strides[0] + b.channels.start) * size,
+			[...]int{t.Strides[2] * size, t.Strides[3] * size, t.Strides[4] * size},
+		}
+	}
+	v := view{at: unsafe.Pointer(unsafe.SliceData(scratch))}
+	for i, step := ir.MaxSpatial-1, s.pitch*size; i >= 0; i-- {
+		v.steps[i], v.origin = step, v.origin-b.space[i].start*step
+		step *= b.space[i].count
+	}
+	return v
+}
+
+// move reads or writes a box, a run of consecutive pixels at a time.
+func (s *stage[T]) move(f *backend.Frame, b *box, scratch, spare []T) {
+	if s.direct || b.pixels() == 0 {
+		return
+	}
+	dims, d, h, w := s.tensor.Dims[2:], b.space[0], b.space[1], b.space[2]
+	length := w.count
+	if w.count == dims[2] {
+		if length, h.count = length*h.count, 1; b.space[1].count == dims[1] {
+			length, d.count = length*d.count, 1
+		}
+	}
+	for i := range d.count {
+		for j := range h.count {
+			s.moveRun(f, b, interval{((d.start+i)*dims[1]+h.start+j)*dims[2] + w.start, length}, scratch[(i*h.count+j)*length*s.pitch:], spare)
+		}
+	}
+}
+
+func (s *stage[T]) moveRun(f *backend.Frame, b *box, pixels interval, scratch, spare []T) {
+	dims, channels, size := &s.tensor.Dims, b.channels, vec.TypeOf[T]().Size()
+	if !s.planar {
+		block := vec.Block{Row: b.image*dims[2]*dims[3]*dims[4] + pixels.start, Column: channels.start, Rows: pixels.count, Columns: channels.count}
+		s.grid.Run(f, block, s.scalars, vec.RowsOf(scratch, s.pitch))
+		return
+	}
+	block := vec.Block{Row: b.image*dims[1] + channels.start, Column: pixels.start, Rows: channels.count, Columns: pixels.count}
+	interleaved, planes := vec.RowsOf(scratch, s.pitch), vec.RowsOf(spare, vec.Padded(pixels.count))
+	switch {
+	case !s.twice:
+		s.grid.Run(f, block, nil, vec.RowsOf(scratch, 1))
+	case s.written:
+		vec.Transpose(size, planes, interleaved, pixels.count, channels.count)
+		s.grid.Run(f, block, s.scalars, planes)
+	default:
+		s.grid.Run(f, block, nil, planes)
+		vec.Transpose(size, interleaved, planes, channels.count, pixels.count)
+	}
+}

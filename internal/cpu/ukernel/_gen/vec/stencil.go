@@ -1,0 +1,327 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// stencilOps are in the order of package stencil's Op.
+var stencilOps = []string{"weighted", "scaled", "max", "maxSkipNaN", "argMax", "argMaxSkipNaN", "matched"}
+
+func generateStencils() error {
+	var table, declarations strings.Builder
+	for _, t := range targets {
+		e := newEmitter(t)
+		fmt.Fprintf(&table, "case bytes == %d && size == %d:\nswitch op {\n", t.bytes, t.size)
+		for i, op := range stencilOps {
+			(&stencil{emitter: e, op: op}).emit()
+			fmt.Fprintf(&table, "case %d:\n%s%s(c)\n", i, op, t.name())
+			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s%s(args *call)\n\n", op, t.name())
+		}
+		table.WriteString("}\n")
+		if err := e.write("stencil", "kernels_"+t.name()); err != nil {
+			return err
+		}
+	}
+	return writeGo("stencil", "kernels", fmt.Sprintf("func runNative(op Op, bytes, size int, c *call) {\nswitch {\n%s}\n}\n\n%s", &table, &declarations))
+}
+
+// stencil emits one kernel: loops over rows, pixels and channels around tiles
+// of pixels × vectors, each of which loops over the taps.
+type stencil struct {
+	*emitter
+	op     string
+	labels int
+}
+
+// The stencil's registers.
+var (
+	args       = reg.RDI
+	xTile      = reg.RSI // at the tile's first pixel and the first channel, as is yTile
+	yTile      = reg.R8
+	channel    = reg.R9 // in bytes
+	pixelsLeft = reg.R10
+	xPixel     = reg.R11
+	xPixel3    = reg.R12
+	xTap       = reg.RAX
+	wTap       = reg.RBX
+	tapsLeft   = reg.RCX
+	nextRun    = reg.RDX
+	runsLeft   = reg.R13
+	cursor     = reg.R14
+)
+
+func field(name string) operand.Mem { return member(args, "call_"+name) }
+
+func (s *stencil) label(stem string) string {
+	s.labels++
+	return fmt.Sprint(stem, s.labels)
+}
+
+func (s *stencil) locates() bool { return strings.HasPrefix(s.op, "arg") }
+func (s *stencil) indexed() bool { return s.locates() || s.op == "matched" }
+
+// free is register i of those that no tile uses.
+func (s *stencil) free(i int) reg.Register { return s.v(s.bytes/4 + i) }
+
+func (s *stencil) origin() reg.Register { return s.free(7) }
+
+func (s *stencil) emit() {
+	heights := []int{4, 1}
+	switch {
+	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
+		heights = []int{4, 3, 2, 1}
+	case s.indexed():
+		heights = []int{2, 1}
+	}
+	s.function(s.op+s.name(), args)
+	s.do("MOVQ", field("xPixel"), xPixel)
+	s.do("LEAQ", at(xPixel, 0).Idx(xPixel, 2), xPixel3)
+	s.c.Label("row")
+	s.do("MOVQ", field("x"), xTile)
+	s.do("MOVQ", field("y"), yTile)
+	s.do("MOVQ", field("pixels"), pixelsLeft)
+	if s.indexed() {
+		s.do("VBROADCASTS#", field("origin"), s.origin())
+	}
+	for _, pixels := range heights {
+		s.pixelLoop(pixels)
+	}
+	s.do("DECQ", field("rows"))
+	s.do("JEQ", "done")
+	for _, name := range []string{"x", "y"} {
+		s.do("MOVQ", field(name+"Row"), cursor)
+		s.do("ADDQ", cursor, field(name))
+	}
+	if low := sized(0, 16); s.indexed() {
+		s.do("VMOVS#", field("origin"), low)
+		s.do("VADDS#", field("originRow"), low, low)
+		s.do("VMOVS#", low, field("origin"))
+	}
+	s.do("JMP", "row")
+	s.c.Label("done")
+	s.ret()
+}
+
+// pixelLoop does so many pixels at a time while there are enough. A last partial vector overlaps the one before.
+func (s *stencil) pixelLoop(pixels int) {
+	top, end, last := s.label("pixels"), s.label("pixelsEnd"), ""
+	s.c.Label(top)
+	s.do("CMPQ", pixelsLeft, pixels)
+	s.do("JLT", end)
+	s.do("XORL", channel.As32(), channel.As32())
+	for vectors := s.bytes / 16; vectors > 0; vectors /= 2 {
+		fewer := s.label("channelsEnd")
+		last = s.label("channels")
+		s.c.Label(last)
+		s.do("LEAQ", at(channel, vectors*s.bytes), cursor)
+		s.do("CMPQ", cursor, field("bytes"))
+		s.do("JGT", fewer)
+		s.tile(pixels, vectors)
+		s.do("ADDQ", vectors*s.bytes, channel)
+		s.do("JMP", last)
+		s.c.Label(fewer)
+	}
+	whole := s.label("whole")
+	s.do("CMPQ", channel, field("bytes"))
+	s.do("JEQ", whole)
+	s.do("MOVQ", field("bytes"), channel)
+	s.do("SUBQ", s.bytes, channel)
+	s.do("JMP", last)
+	s.c.Label(whole)
+	s.do("IMUL3Q", pixels, xPixel, cursor)
+	s.do("ADDQ", cursor, xTile)
+	s.do("IMUL3Q", pixels, field("yPixel"), cursor)
+	s.do("ADDQ", cursor, yTile)
+	if s.indexed() {
+		s.do("VBROADCASTS#", field("originPixel"), s.free(0))
+		for range pixels {
+			s.do("VADDP#", s.free(0), s.origin(), s.origin())
+		}
+	}
+	s.do("SUBQ", pixels, pixelsLeft)
+	s.do("JMP", top)
+	s.c.Label(end)
+}
+
+// tile is the registers and addresses of pixels × vectors results.
+type tile struct {
+	*stencil
+	pixels, vectors int
+}
+
+func (t tile) each(body func(p, v int)) {
+	for p := range t.pixels {
+		for v := range t.vectors {
+			body(p, v)
+		}
+	}
+}
+
+func (t tile) sum(p, v int) reg.Register   { return t.v(p*t.vectors + v) }
+func (t tile) index(p, v int) reg.Register { return t.v((t.pixels+p)*t.vectors + v) }
+
+func (t tile) input(base reg.Register, p, v int) operand.Mem {
+	first := at(base, v*t.bytes)
+	return [...]operand.Mem{first, first.Idx(xPixel, 1), first.Idx(xPixel, 2), first.Idx(xPixel3, 1)}[p]
+}
+
+func (s *stencil) tile(pixels, vectors int) {
+	t, run, tap, end := tile{s, pixels, vectors}, s.label("run"), s.label("tap"), s.label("taps")
+	s.do("MOVQ", field("runs"), nextRun)
+	s.do("MOVQ", field("runCount"), runsLeft)
+	t.start()
+	s.do("TESTQ", runsLeft, runsLeft)
+	s.do("JEQ", end)
+	s.c.Label(run)
+	s.do("LEAQ", at(xTile, 0).Idx(channel, 1), xTap)
+	s.do("ADDQ", member(nextRun, "run_x"), xTap)
+	s.do("MOVQ", field("w"), wTap)
+	s.do("ADDQ", member(nextRun, "run_w"), wTap)
+	if s.op == "weighted" {
+		s.do("ADDQ", channel, wTap)
+	}
+	s.do("MOVQ", field("taps"), tapsLeft)
+	s.c.Label(tap)
+	t.tap()
+	s.do("ADDQ", field("xTap"), xTap)
+	s.do("ADDQ", field("wTap"), wTap)
+	s.do("DECQ", tapsLeft)
+	s.do("JNE", tap)
+	s.do("ADDQ", symbol("$run__size"), nextRun)
+	s.do("DECQ", runsLeft)
+	s.do("JNE", run)
+	s.c.Label(end)
+	t.store()
+}
+
+func (t tile) start() {
+	t.do("VBROADCASTS#", field("start"), t.free(0))
+	t.each(func(p, v int) { t.do("VMOVAPS", t.free(0), t.sum(p, v)) })
+	if t.locates() {
+		t.do("MOVQ", field("w"), wTap)
+		t.do("ADDQ", member(nextRun, "run_w"), wTap)
+		t.each(func(p, v int) { t.do("VBROADCASTS#", at(wTap, 0), t.index(p, v)) })
+	}
+}
+
+func (t tile) tap() {
+	switch t.op {
+	case "weighted":
+		for v := range t.vectors {
+			t.do("VMOVUPS", at(wTap, v*t.bytes), t.free(v))
+		}
+		t.each(func(p, v int) { t.do("VFMADD231P#", t.input(xTap, p, v), t.free(v), t.sum(p, v)) })
+	case "scaled":
+		t.each(func(p, v int) { t.do("VADDP#", t.input(xTap, p, v), t.sum(p, v), t.sum(p, v)) })
+	case "max":
+		keep := (&machine{emitter: t.emitter}).extreme("VMAXP#")
+		t.each(func(p, v int) { keep(t.sum(p, v), t.input(xTap, p, v)) })
+	case "maxSkipNaN":
+		t.each(func(p, v int) {
+			t.do("VMOVUPS", t.input(xTap, p, v), t.free(0))
+			t.do("VMAXP#", t.sum(p, v), t.free(0), t.sum(p, v))
+		})
+	case "matched":
+		t.addMatches()
+	default:
+		t.do("VBROADCASTS#", at(wTap, 0), t.free(0))
+		t.each(t.keepGreater)
+	}
+}
+
+// keepGreater takes an input that is greater than the best so far, or the first NaN.
+func (t tile) keepGreater(p, v int) {
+	const notLessEqual = 0x16
+	code, x, best, index := t.free(0), t.free(1), t.sum(p, v), t.index(p, v)
+	wins, open := t.free(2), t.free(3)
+	if t.wide() {
+		wins, open = opmask(1), opmask(2)
+	}
+	t.do("VMOVUPS", t.input(xTap, p, v), x)
+	switch {
+	case t.op == "argMaxSkipNaN":
+		t.do("VCMPP#", greater, best, x, wins)
+	case t.wide():
+		t.do("VCMPP#", ordered, best, best, open)
+		t.do("VCMPP#", notLessEqual, best, x, open, wins)
+	default:
+		t.do("VCMPP#", ordered, best, best, open)
+		t.do("VCMPP#", notLessEqual, best, x, wins)
+		t.do("VANDPS", open, wins, wins)
+	}
+	for _, move := range [][2]reg.Register{{x, best}, {code, index}} {
+		if t.wide() {
+			t.do("VMOVAP#", move[0], wins, move[1])
+		} else {
+			t.do("VBLENDVPS", wins, move[0], move[1], move[1])
+		}
+	}
+}
+
+// addMatches adds the inputs whose index is the tap's code plus the pixel's origin.
+func (t tile) addMatches() {
+	code := t.free(0)
+	t.do("MOVQ", field("indices"), cursor)
+	t.do("ADDQ", xTap, cursor)
+	t.do("VBROADCASTS#", at(wTap, 0), code)
+	t.do("VADDP#", t.origin(), code, code)
+	t.each(func(p, v int) {
+		if p > 0 && v == 0 {
+			t.do("VBROADCASTS#", field("originPixel"), t.free(1))
+			t.do("VADDP#", t.free(1), code, code)
+		}
+		if t.wide() {
+			t.do("VCMPP#", equal, t.input(cursor, p, v), code, opmask(1))
+			t.do("VADDP#", t.input(xTap, p, v), t.sum(p, v), opmask(1), t.sum(p, v))
+			return
+		}
+		t.do("VCMPP#", equal, t.input(cursor, p, v), code, t.free(1))
+		t.do("VANDPS", t.input(xTap, p, v), t.free(1), t.free(1))
+		t.do("VADDP#", t.free(1), t.sum(p, v), t.sum(p, v))
+	})
+}
+
+// toOutputs visits each result with its address, which is so far from yTile.
+func (t tile) toOutputs(distance any, body func(p, v int, y operand.Mem)) {
+	t.do("LEAQ", at(yTile, 0).Idx(channel, 1), cursor)
+	if distance != nil {
+		t.do("ADDQ", distance, cursor)
+	}
+	t.each(func(p, v int) {
+		if p > 0 && v == 0 {
+			t.do("ADDQ", field("yPixel"), cursor)
+		}
+		body(p, v, at(cursor, v*t.bytes))
+	})
+}
+
+func (t tile) store() {
+	switch t.op {
+	case "weighted":
+		plain := t.label("plain")
+		t.do("CMPB", field("accumulate"), 0)
+		t.do("JEQ", plain)
+		t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do("VADDP#", y, t.sum(p, v), t.sum(p, v)) })
+		t.c.Label(plain)
+	case "scaled":
+		t.do("VBROADCASTS#", field("scale"), t.free(0))
+		t.each(func(p, v int) { t.do("VMULP#", t.free(0), t.sum(p, v), t.sum(p, v)) })
+	}
+	t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do("VMOVUPS", t.sum(p, v), y) })
+	if !t.locates() {
+		return
+	}
+	t.do("VMOVAPS", t.origin(), t.free(0))
+	t.toOutputs(field("indices"), func(p, v int, y operand.Mem) {
+		if p > 0 && v == 0 {
+			t.do("VBROADCASTS#", field("originPixel"), t.free(1))
+			t.do("VADDP#", t.free(1), t.free(0), t.free(0))
+		}
+		t.do("VADDP#", t.free(0), t.index(p, v), t.index(p, v))
+		t.do("VMOVUPS", t.index(p, v), y)
+	})
+}
