@@ -1,0 +1,57 @@
+package cublaslt
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi/ctest"
+)
+
+func TestClients(t *testing.T) {
+	flags := ctest.VendorFlags(t, "cublasLt.h")
+	for _, c := range []struct{ source, major string }{{"matmul", "13"}, {"transform", "13"}, {"interface", "13"}, {"interface", "12"}} {
+		t.Run(c.source+c.major, func(t *testing.T) {
+			output := ctest.Run(t, ctest.Client{
+				Sources: []string{"testdata/" + c.source + ".c"}, Libraries: []string{"libcublasLt.so." + c.major},
+				Flags: append(flags, "-DMAJOR="+c.major),
+			})
+			if !strings.HasPrefix(output, "0 failures\n") {
+				t.Error(output)
+			}
+		})
+	}
+}
+
+func TestBesideTheVendorsLibrary(t *testing.T) {
+	flags, dist, directory := ctest.VendorFlags(t, "cublasLt.h"), ctest.Dist(t), t.TempDir()
+	vendor, versions := filepath.Join(directory, "libcublasLt.so.13"), filepath.Join(directory, "versions")
+	if err := os.WriteFile(versions, []byte("libcublasLt.so.13 { global: *; };"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	build := exec.Command("cc", append(flags, "-DVENDOR", "-shared", "-fPIC", "-o", vendor, "testdata/beside.c",
+		"-Wl,-soname,libcublasLt.so.13,--version-script,"+versions)...)
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	ours := filepath.Join(dist, "lib", "libtenslet-cublasLt.so.")
+	ctest.Run(t, ctest.Client{
+		Sources: []string{"testdata/beside.c"}, Flags: append(flags, vendor, "-Wl,-rpath,"+directory),
+		Env: []string{"LD_PRELOAD=" + ours + "12 " + ours + "13"},
+	})
+}
+
+// The sizes are version 12's, which are the smaller.
+func TestDescriptorsFitTheCallersMemory(t *testing.T) {
+	for name, size := range map[string][2]uintptr{
+		"layout": {unsafe.Sizeof(layout{}), 64}, "matmul": {unsafe.Sizeof(matmulDesc{}), 256}, "preference": {unsafe.Sizeof(preference{}), 64},
+		"transform": {unsafe.Sizeof(transformDesc{}), 64}, "algorithm": {unsafe.Sizeof(algorithm{}), 64},
+	} {
+		if size[0] > size[1] {
+			t.Errorf("a %s takes %d bytes of %d", name, size[0], size[1])
+		}
+	}
+}

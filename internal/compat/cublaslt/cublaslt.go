@@ -1,0 +1,115 @@
+// Package cublaslt gives the engine cuBLASLt's interface. It holds that
+// library's conventions and no arithmetic; docs/cublaslt.md lists the differences.
+package cublaslt
+
+//go:generate go run ../../cabi/gen -docs ../../../docs/cublaslt-functions.md
+
+import (
+	"errors"
+	"strings"
+	"sync/atomic"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+var errNoHandle = errors.New("lightHandle is null or destroyed")
+
+func statusOf(_ *cabi.Call, err error) int32 {
+	if errors.Is(err, errNoHandle) {
+		return int32(statusNotInitialized)
+	}
+	return int32(map[front.Fault]status{
+		front.BadParam: statusInvalidValue, front.Unsupported: statusNotSupported, front.OutOfMemory: statusAllocFailed,
+		front.NoDevice: statusNotInitialized, front.Execution: statusExecutionFailed, front.Internal: statusInternalError,
+	}[front.Classify(err)])
+}
+
+// handle has no state: callers may pass a cuBLAS handle in its place, so the
+// device comes from the calling thread's context.
+type handle struct{ _ byte }
+
+func create(out *cabi.Handle) error {
+	if _, err := front.CurrentDevice(); err != nil {
+		return err
+	}
+	*out = cabi.New(&handle{})
+	return nil
+}
+
+func destroy(h cabi.Handle) error {
+	_, err := cabi.Free[handle](h, "lightHandle")
+	return err
+}
+
+// checkHandle accepts any handle but a null or destroyed one, and never reads another library's.
+func checkHandle(h cabi.Handle) error {
+	if h != 0 && !h.Ours() {
+		return nil
+	}
+	if _, err := cabi.Get[handle](h, "lightHandle"); err != nil {
+		return errNoHandle
+	}
+	return nil
+}
+
+func getStatusName(code int32) string {
+	if !status(code).valid() {
+		return "<unknown>"
+	}
+	return status(code).String()
+}
+
+func getStatusString(code int32) string {
+	return strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(getStatusName(code), "CUBLAS_STATUS_")), "_", " ")
+}
+
+// versionOf gives the release whose interface the called soname has.
+func versionOf(c *cabi.Call) (major, minor int) {
+	if c.Variant == 12 {
+		return 12, 9
+	}
+	return 13, 3
+}
+
+func getVersion(c *cabi.Call) int {
+	major, minor := versionOf(c)
+	return major*10000 + minor*100
+}
+
+// getCudartVersion claims the oldest runtime of the major version, since none is used.
+func getCudartVersion(c *cabi.Call) int {
+	major, _ := versionOf(c)
+	return major * 1000
+}
+
+func getProperty(c *cabi.Call, property libraryPropertyType, value *int32) error {
+	major, minor := versionOf(c)
+	*value = int32([...]int{majorVersion: major, minorVersion: minor, patchLevel: 0}[property])
+	return nil
+}
+
+// requestedCapacity is only remembered: the plan cache's size is fixed, and small.
+var requestedCapacity atomic.Pointer[uint64]
+
+func heuristicsCacheGetCapacity(capacity *uint64) error {
+	*capacity = plan.CacheSize
+	if requested := requestedCapacity.Load(); requested != nil {
+		*capacity = *requested
+	}
+	return nil
+}
+
+func heuristicsCacheSetCapacity(capacity uint64) error {
+	requestedCapacity.Store(&capacity)
+	return nil
+}
+
+// cpuMask restricts the vendor's heuristics' use of AVX, which ours do not use.
+var cpuMask atomic.Uint32
+
+func disableCPUInstructionsSetMask(mask uint32) uint32 { return cpuMask.Swap(mask) }
+
+// loggerForceDisable has nothing to do, since the vendor's logger cannot be enabled.
+func loggerForceDisable() error { return nil }

@@ -1,0 +1,145 @@
+package cublaslt
+
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// layout describes a batch of matrices, in the 64 bytes that version 12 gives it.
+type layout struct {
+	tag                  tag
+	dataType             dataType
+	order                order
+	batches              int32
+	rows, columns        uint64
+	leading, batchStride int64
+	planeOffset          int64
+	batchMode            uint32
+}
+
+func newLayout(t int32, rows, columns uint64, leading int64) layout {
+	return layout{tag: layoutTag, dataType: dataType(t), batches: 1, rows: rows, columns: columns, leading: leading}
+}
+
+func (*layout) kind() tag { return layoutTag }
+
+func (l *layout) field(name layoutAttribute) []byte {
+	switch name {
+	case matrixLayoutType:
+		return bytesOf(&l.dataType)
+	case matrixLayoutOrder:
+		return bytesOf(&l.order)
+	case matrixLayoutRows:
+		return bytesOf(&l.rows)
+	case matrixLayoutCols:
+		return bytesOf(&l.columns)
+	case matrixLayoutLd:
+		return bytesOf(&l.leading)
+	case matrixLayoutBatchCount:
+		return bytesOf(&l.batches)
+	case matrixLayoutStridedBatchOffset:
+		return bytesOf(&l.batchStride)
+	case matrixLayoutPlaneOffset:
+		return bytesOf(&l.planeOffset)
+	case matrixLayoutBatchMode:
+		return bytesOf(&l.batchMode)
+	}
+	return nil
+}
+
+func matrixLayoutCreate(out *cabi.Handle, t int32, rows, columns uint64, leading int64) error {
+	*out = cabi.New(new(newLayout(t, rows, columns, leading)))
+	return nil
+}
+
+func matrixLayoutInit(h cabi.Handle, size int, t int32, rows, columns uint64, leading int64) error {
+	return initialise(h, size, newLayout(t, rows, columns, leading))
+}
+
+func matrixLayoutDestroy(h cabi.Handle) error { return release[layout](h, "matLayout") }
+
+func matrixLayoutSetAttribute(h cabi.Handle, name int32, value unsafe.Pointer, size int) error {
+	d, err := resolve[layout](h, "matLayout")
+	if err != nil {
+		return err
+	}
+	return set(d.field(layoutAttribute(name)), layoutAttribute(name), value, size)
+}
+
+func matrixLayoutGetAttribute(h cabi.Handle, name int32, value unsafe.Pointer, size int, writtenOrNil *uint64) error {
+	d, err := resolve[layout](h, "matLayout")
+	if err != nil {
+		return err
+	}
+	return get(d.field(layoutAttribute(name)), layoutAttribute(name), value, size, writtenOrNil)
+}
+
+var elementTypes = map[dataType]ir.DType{
+	r16F: ir.F16, r16BF: ir.BF16, r32F: ir.F32, r64F: ir.F64, r8FE4M3: ir.E4M3, r8FE5M2: ir.E5M2, r8I: ir.I8, r8U: ir.U8, r32I: ir.I32,
+}
+
+func elementType(t dataType, name string) (ir.DType, error) {
+	if known, ok := elementTypes[t]; ok {
+		return known, nil
+	}
+	if t.valid() {
+		return 0, cabi.Unsupportedf("%s is %v", name, t)
+	}
+	return 0, cabi.Badf("%s is %d, which is no data type", name, t)
+}
+
+// check validates the layout of the operand with this name, and returns its element type.
+func (l *layout) check(name string) (ir.DType, error) {
+	t, err := elementType(l.dataType, "the type of "+name)
+	switch {
+	case err != nil:
+	case !l.order.valid() || l.batches < 1 || max(l.rows, l.columns) > ir.MaxElements:
+		err = cabi.Badf("%s has order %d, %d batches, %d rows and %d columns", name, l.order, l.batches, l.rows, l.columns)
+	case l.batchMode != 0:
+		err = cabi.Unsupportedf("%s has batch mode %d; only strided batches are served", name, l.batchMode)
+	case l.leading < 0 || l.batchStride < 0 && l.batches > 1:
+		err = cabi.Unsupportedf("%s has a negative leading dimension (%d) or batch stride (%d)", name, l.leading, l.batchStride)
+	case l.leading < l.leastLeading() && (l.leading != 0 || l.tiled()):
+		// 0 repeats one vector, which is refused later for an output.
+		err = cabi.Badf("%s has leading dimension %d, less than the %d that %v needs", name, l.leading, l.leastLeading(), l.order)
+	}
+	return t, err
+}
+
+func (l *layout) leastLeading() int64 {
+	switch l.order {
+	case orderCol:
+		return int64(l.rows)
+	case orderRow:
+		return int64(l.columns)
+	}
+	return int64(roundUp(int(l.rows), tilings[l.order].rows()) * tileColumns)
+}
+
+func (l *layout) stride() int {
+	if l.batches == 1 {
+		return 0
+	}
+	return int(l.batchStride)
+}
+
+// stored describes the memory: [batch, rows, columns], or for a tiled order its tiles.
+func (l *layout) stored(name string) (ir.Desc, error) {
+	t, err := l.check(name)
+	if err != nil {
+		return ir.Desc{}, err
+	}
+	dims, strides := []int{int(l.batches), int(l.rows), int(l.columns)}, []int{l.stride(), 1, int(l.leading)}
+	if l.order == orderRow {
+		strides[1], strides[2] = strides[2], strides[1]
+	} else if l.tiled() {
+		dims, strides = l.tiles()
+	}
+	d, err := ir.Strided(t, dims, strides)
+	if err != nil {
+		return d, cabi.Badf("%s: %w", name, err)
+	}
+	return d, nil
+}

@@ -1,0 +1,216 @@
+package cublaslt
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// operandSet has a bit for each operand.
+type operandSet uint16
+
+func (s operandSet) has(o operand) bool { return s&(1<<o) != 0 }
+
+func (s *operandSet) put(o operand, member bool) {
+	if *s &^= 1 << o; member {
+		*s |= 1 << o
+	}
+}
+
+// problem is all that a matmul's graph depends on.
+type problem struct {
+	settings
+	layouts [matrixD + 1]layout
+	// given holds the optional operands that take part.
+	given     operandSet
+	unaligned operandSet
+	// A host alpha of 1 is not applied, and with one of 0 the product is not computed.
+	alphaIsOne, alphaIsZero bool
+}
+
+// pose reads the descriptors. The first decides whether the call is the vendor's.
+func (p *problem) pose(h, desc cabi.Handle, layouts [matrixD + 1]cabi.Handle) (*matmulDesc, error) {
+	d, err := resolve[matmulDesc](desc, "computeDesc")
+	if err == nil {
+		err = checkHandle(h)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if d.outScale != 0 {
+		return nil, cabi.Unsupportedf("%v is for block scaling", matmulDescDOutScalePointer)
+	}
+	if layouts[matrixC] == 0 {
+		layouts[matrixC] = layouts[matrixD]
+	}
+	for i, name := range [...]string{"Adesc", "Bdesc", "Cdesc", "Ddesc"} {
+		if err := p.layouts[i].load(layouts[i], name); err != nil {
+			return nil, err
+		}
+	}
+	p.settings = d.settings
+	for i, address := range d.pointers {
+		p.given.put(bias+operand(i), address != 0)
+		p.unaligned.put(bias+operand(i), address%ir.VectorBytes != 0)
+	}
+	return d, nil
+}
+
+// load copies a layout for a call that is known to be ours.
+func (l *layout) load(h cabi.Handle, name string) error {
+	found, err := resolve[layout](h, name)
+	if errors.Is(err, cabi.ErrForeign) {
+		return cabi.Badf("%s is not initialised", name)
+	} else if err == nil {
+		*l = *found
+	}
+	return err
+}
+
+// hostScalar reads an alpha or beta.
+func hostScalar(address unsafe.Pointer, t dataType, name string) (float64, error) {
+	if t == r32F && address != nil {
+		return float64(*(*float32)(address)), nil
+	}
+	element, err := elementType(t, "the scale type")
+	if err == nil && address == nil {
+		err = cabi.Badf("%s is null", name)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return element.Load(address), nil
+}
+
+// readScalars reads alpha and beta if they are on the host, and notes whether C is needed.
+func (p *problem) readScalars(buffers *[operands]unsafe.Pointer) (scalars [2]float64, err error) {
+	if p.pointerMode == pointerModeHost {
+		if scalars[0], err = hostScalar(buffers[alphaVector], p.scaleType, "alpha"); err != nil {
+			return scalars, err
+		}
+		p.alphaIsOne, p.alphaIsZero, buffers[alphaVector] = scalars[0] == 1, scalars[0] == 0, nil
+	}
+	switch p.pointerMode {
+	case pointerModeHost, pointerModeAlphaDeviceVectorBetaHost:
+		scalars[1], err = hostScalar(buffers[betaVector], p.scaleType, "beta")
+		p.given.put(matrixC, scalars[1] != 0)
+		buffers[betaVector] = nil
+	case pointerModeDevice, pointerModeDeviceVector:
+		p.given.put(matrixC, buffers[matrixC] != nil)
+	}
+	return scalars, err
+}
+
+var tf32Forbidden = sync.OnceValue(func() bool { return os.Getenv("NVIDIA_TF32_OVERRIDE") == "0" })
+
+// outlines lists the ways to compute p, best first, with any workspace.
+func (p *problem) outlines(device backend.Device) ([]*plan.Outline, error) {
+	outline, err := p.sketch(device, plan.Options{})
+	if err != nil {
+		return nil, err
+	}
+	return outline.Alternatives(), nil
+}
+
+func (p *problem) sketch(device backend.Device, options plan.Options) (*plan.Outline, error) {
+	g, err := p.graph()
+	if err != nil {
+		return nil, err
+	}
+	if fast := p.compute == compute32fFastTf32 || p.compute == compute32fFast16f || p.compute == compute32fFast16bf; fast && !tf32Forbidden() {
+		options.Allow = backend.TF32
+	}
+	return front.Sketch(device, g, options)
+}
+
+// request is a problem, an algorithm's option and the caller's workspace.
+type request struct {
+	problem
+	option    int
+	workspace int
+}
+
+// outline returns the option's way if there is one and it fits, or else the
+// best that fits. If none does, the workspace will be the session's own.
+func (r *request) outline(device backend.Device) (*plan.Outline, error) {
+	all, err := r.outlines(device)
+	if err != nil {
+		return nil, err
+	}
+	if r.option > 0 && r.option <= len(all) && all[r.option-1].Workspace <= r.workspace {
+		return all[r.option-1], nil
+	}
+	for _, outline := range all {
+		if outline.Workspace <= r.workspace {
+			return outline, nil
+		}
+	}
+	return all[0], nil
+}
+
+var matmuls front.Cache[request, *plan.Plan]
+
+func matmul(h, desc cabi.Handle, alpha, a unsafe.Pointer, aDesc cabi.Handle, b unsafe.Pointer, bDesc cabi.Handle,
+	beta, c unsafe.Pointer, cDesc cabi.Handle, d unsafe.Pointer, dDesc cabi.Handle,
+	algoOrNil *matmulAlgo, workspace unsafe.Pointer, workspaceBytes int, stream uintptr,
+) error {
+	r := request{option: optionOf(algoOrNil)}
+	described, err := r.pose(h, desc, [...]cabi.Handle{aDesc, bDesc, cDesc, dDesc})
+	if err != nil {
+		return err
+	}
+	if workspace != nil {
+		r.workspace = workspaceBytes
+	}
+	buffers := [operands]unsafe.Pointer{a, b, c, d, alpha, beta}
+	scalars, err := r.readScalars(&buffers)
+	if err != nil {
+		return err
+	}
+	for o := range bias {
+		r.unaligned.put(o, uintptr(buffers[o])%ir.VectorBytes != 0)
+	}
+	for i := range described.pointers {
+		buffers[bias+operand(i)] = cabi.Address(&described.pointers[i])
+	}
+	session, err := front.SessionOn(stream)
+	if err != nil {
+		return err
+	}
+	compiled, err := matmuls.Get(session, r, func() (*plan.Plan, error) { return r.build(session.Device) })
+	if err != nil {
+		return err
+	}
+	if err := r.checkPointers(compiled); err != nil {
+		return err
+	}
+	return session.Run(compiled, &plan.Args{Buffers: buffers[:], Scalars: scalars[:], Workspace: workspace, WorkspaceBytes: r.workspace})
+}
+
+// checkPointers names a missing one in the caller's terms. Heuristics do not need them.
+func (p *problem) checkPointers(compiled *plan.Plan) error {
+	switch {
+	case compiled.Principal == nil: // there is nothing to compute
+	case p.epilogue.has(epilogueBias|withBiasGradient|epilogueBgrada|epilogueBgradb) && !p.given.has(bias):
+		return cabi.Badf("%v needs %v", p.epilogue, matmulDescBiasPointer)
+	case p.epilogue.has(withAuxiliary) && !p.given.has(auxiliary):
+		return cabi.Badf("%v needs %v", p.epilogue, matmulDescEpilogueAuxPointer)
+	}
+	return nil
+}
+
+// build takes a copy, so that the caller's stays on its stack.
+func (r request) build(device backend.Device) (*plan.Plan, error) {
+	outline, err := r.outline(device)
+	if err != nil {
+		return nil, err
+	}
+	return front.Build(outline)
+}

@@ -1,0 +1,186 @@
+/* Descriptors, algorithms, versions and refusals. */
+#include "harness.h"
+
+#define INVALID(call) EXPECT(CUBLAS_STATUS_INVALID_VALUE, call)
+#define UNSUPPORTED(call) EXPECT(CUBLAS_STATUS_NOT_SUPPORTED, call)
+
+/* An attribute has this size and first value, and keeps another. */
+#define ATTRIBUTE(kind, desc, attribute, type, first, other)                                     \
+    do {                                                                                         \
+        type value, again;                                                                       \
+        size_t size = 0;                                                                         \
+        OK(cublasLt##kind##GetAttribute(desc, attribute, NULL, 0, &size));                       \
+        OK(cublasLt##kind##GetAttribute(desc, attribute, &value, sizeof value, &size));          \
+        SET(kind, desc, attribute, type, other);                                                 \
+        OK(cublasLt##kind##GetAttribute(desc, attribute, &again, sizeof again, &size));          \
+        CHECK(size == sizeof value && value == (type)(first) && again == (type)(other));         \
+        INVALID(cublasLt##kind##SetAttribute(desc, attribute, &value, sizeof value + 1));        \
+    } while (0)
+
+static void matmul_attributes(void) {
+    cublasLtMatmulDescOpaque_t d;
+    OK(cublasLtMatmulDescInit(&d, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+#define MATMUL(name, ...) ATTRIBUTE(MatmulDesc, &d, CUBLASLT_MATMUL_DESC_##name, __VA_ARGS__)
+    MATMUL(COMPUTE_TYPE, int32_t, CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F);
+    MATMUL(SCALE_TYPE, int32_t, CUDA_R_32F, CUDA_R_64F);
+    MATMUL(POINTER_MODE, int32_t, 0, CUBLASLT_POINTER_MODE_DEVICE);
+    MATMUL(TRANSA, int32_t, 0, CUBLAS_OP_T);
+    MATMUL(TRANSB, int32_t, 0, CUBLAS_OP_T);
+    MATMUL(FILL_MODE, int32_t, CUBLAS_FILL_MODE_FULL, CUBLAS_FILL_MODE_LOWER);
+    MATMUL(EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS);
+    MATMUL(BIAS_DATA_TYPE, int32_t, -1, CUDA_R_16F);
+    MATMUL(EPILOGUE_AUX_DATA_TYPE, int32_t, -1, CUDA_R_16F);
+    MATMUL(EPILOGUE_AUX_LD, int64_t, 0, 128);
+    MATMUL(SM_COUNT_TARGET, int32_t, 0, 7);
+    MATMUL(FAST_ACCUM, int8_t, 0, 1);
+    for (int name = CUBLASLT_MATMUL_DESC_A_SCALE_POINTER; name <= CUBLASLT_MATMUL_DESC_AMAX_D_POINTER; name++)
+        ATTRIBUTE(MatmulDesc, &d, name, uintptr_t, 0, 256 * name);
+    INVALID(cublasLtMatmulDescSetAttribute(&d, 999, &(int32_t){0}, 4));
+}
+
+static void other_attributes(void) {
+    cublasLtMatrixLayoutOpaque_t l;
+    OK(cublasLtMatrixLayoutInit(&l, CUDA_R_16F, 3, 4, 5));
+    ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_TYPE, uint32_t, CUDA_R_16F, CUDA_R_8I);
+    ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_ROWS, uint64_t, 3, 30);
+    ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_COLS, uint64_t, 4, 40);
+    ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_LD, int64_t, 5, 50);
+    ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t, 1, 2);
+
+    cublasLtMatmulPreferenceOpaque_t p;
+    OK(cublasLtMatmulPreferenceInit(&p));
+    ATTRIBUTE(MatmulPreference, &p, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, 0, 1 << 20);
+    ATTRIBUTE(MatmulPreference, &p, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t, 7, 2);
+    ATTRIBUTE(MatmulPreference, &p, CUBLASLT_MATMUL_PREF_MAX_WAVES_COUNT, float, 0, 1.5);
+    ATTRIBUTE(MatmulPreference, &p, CUBLASLT_MATMUL_PREF_IMPL_MASK, uint64_t, -1, 1);
+    for (int name = CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES; name <= CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES; name++)
+        ATTRIBUTE(MatmulPreference, &p, name, uint32_t, 256, 4);
+
+    cublasLtMatrixTransformDescOpaque_t t;
+    OK(cublasLtMatrixTransformDescInit(&t, CUDA_R_32F));
+    ATTRIBUTE(MatrixTransformDesc, &t, CUBLASLT_MATRIX_TRANSFORM_DESC_TRANSB, int32_t, 0, CUBLAS_OP_T);
+}
+
+/* A 2×2 product in descriptors that the caller owns. */
+static struct {
+    cublasLtMatmulDescOpaque_t desc;
+    cublasLtMatrixLayoutOpaque_t layout;
+    buffer a, identity, d;
+} small;
+
+static void set_up_small(void) {
+    OK(cublasLtMatmulDescInit(&small.desc, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    OK(cublasLtMatrixLayoutInit(&small.layout, CUDA_R_32F, 2, 2, 2));
+    small.a = new_buffer(CUDA_R_32F, 4), small.identity = new_buffer(CUDA_R_32F, 4), small.d = upload(new_buffer(CUDA_R_32F, 4));
+    memcpy(small.a.host, (float[]){1, 2, 3, 4}, 16), memcpy(small.identity.host, (float[]){1, 0, 0, 1}, 16);
+    upload(small.a), upload(small.identity);
+}
+
+/* C is null, which beta = 0 allows. */
+static cublasStatus_t multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, cublasLtMatrixLayout_t a, const cublasLtMatmulAlgo_t *algo) {
+    cublasLtMatrixLayout_t l = &small.layout;
+    return cublasLtMatmul(handle, desc, &(float){1}, small.a.device, a, small.identity.device, l, &(float){0}, NULL, l, small.d.device, l, algo, NULL, 0, stream);
+}
+
+static void heuristics(void) {
+    struct {
+        cublasLtMatmulHeuristicResult_t results[3];
+        unsigned char guard[64];
+    } out;
+    cublasLtMatmulPreferenceOpaque_t preference;
+    cublasLtMatrixLayout_t l = &small.layout;
+    int count = 0;
+    memset(&out, 0xab, sizeof out);
+    OK(cublasLtMatmulPreferenceInit(&preference));
+    OK(cublasLtMatmulAlgoGetHeuristic(lt, &small.desc, l, l, l, l, &preference, 3, out.results, &count));
+    CHECK(count >= 1 && count <= 3 && out.guard[0] == 0xab);
+    for (int i = 0; i < count; i++) CHECK(out.results[i].state == CUBLAS_STATUS_SUCCESS && out.results[i].workspaceSize == 0);
+    INVALID(cublasLtMatmulAlgoGetHeuristic(lt, &small.desc, l, l, l, l, &preference, 0, out.results, &count));
+
+    cublasLtMatmulAlgo_t copy = out.results[0].algo;
+    OK(multiply(lt, &small.desc, l, &copy));
+    CHECK(!memcmp(download(small.d).host, (float[]){1, 2, 3, 4}, 16));
+    cublasLtMatmulDescOpaque_t transposing = small.desc;
+    SET(MatmulDesc, &transposing, CUBLASLT_MATMUL_DESC_TRANSA, int32_t, CUBLAS_OP_T);
+    OK(multiply(lt, &transposing, l, NULL));
+    CHECK(!memcmp(download(small.d).host, (float[]){1, 3, 2, 4}, 16));
+}
+
+static void algorithms_by_id(void) {
+    int ids[4], count = 0, options = -1;
+    size_t size = 0;
+    cublasLtMatmulAlgo_t algo;
+    cublasLtMatmulHeuristicResult_t result;
+    cublasLtMatrixLayout_t l = &small.layout;
+    OK(cublasLtMatmulAlgoGetIds(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, 4, ids, &count));
+    CHECK(count > 0);
+    OK(cublasLtMatmulAlgoInit(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, ids[0], &algo));
+    OK(cublasLtMatmulAlgoCapGetAttribute(&algo, CUBLASLT_ALGO_CAP_CUSTOM_OPTION_MAX, &options, sizeof options, &size));
+    CHECK(options >= 0 && size == sizeof options);
+    OK(cublasLtMatmulAlgoCheck(lt, &small.desc, l, l, l, l, &algo, &result));
+    if (vendor) return;
+    OK(multiply(lt, &small.desc, l, &algo));
+    CHECK(at(download(small.d), 1) == 2);
+    ATTRIBUTE(MatmulAlgoConfig, &algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, uint16_t, 0, 2);
+    SET(MatmulAlgoConfig, &algo, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, uint32_t, 1000);
+    OK(cublasLtMatmulAlgoConfigGetAttribute(&algo, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, &options, sizeof options, NULL));
+    OK(cublasLtMatmulAlgoConfigSetAttribute(&algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &(int32_t){1}, 4));
+    CHECK(options == 1000);
+}
+
+static void library(void) {
+    int major = 0, minor = 0, patch = 0;
+    size_t capacity = 0;
+    OK(cublasLtGetProperty(MAJOR_VERSION, &major));
+    OK(cublasLtGetProperty(MINOR_VERSION, &minor));
+    OK(cublasLtGetProperty(PATCH_LEVEL, &patch));
+    CHECK(major == MAJOR && cublasLtGetVersion() == (size_t)(major * 10000 + minor * 100 + patch) && cublasLtGetCudartVersion() / 1000 == MAJOR);
+    CHECK(!strcmp(cublasLtGetStatusName(CUBLAS_STATUS_NOT_SUPPORTED), "CUBLAS_STATUS_NOT_SUPPORTED"));
+    CHECK(*cublasLtGetStatusString(CUBLAS_STATUS_ALLOC_FAILED) && dlsym(RTLD_DEFAULT, "cublasLtCtxInit"));
+    OK(cublasLtHeuristicsCacheSetCapacity(5));
+    OK(cublasLtHeuristicsCacheGetCapacity(&capacity));
+    cublasLtDisableCpuInstructionsSetMask(1);
+    CHECK(capacity == 5 && cublasLtDisableCpuInstructionsSetMask(0) == 1);
+    OK(cublasLtLoggerForceDisable());
+}
+
+/* The vendor's library crashes on some of these. */
+static void refusals(void) {
+    cublasLtMatrixLayoutOpaque_t bad, blank = {{0}};
+    cublasLtMatmulDescOpaque_t desc = small.desc;
+    cublasLtMatrixLayout_t stale, l = &small.layout;
+    memset(small.d.host, 0xff, 16), upload(small.d);
+    OK(cublasLtMatrixLayoutCreate(&stale, CUDA_R_32F, 2, 2, 2));
+    OK(cublasLtMatrixLayoutDestroy(stale));
+    INVALID(cublasLtMatrixLayoutDestroy(stale));
+    INVALID(multiply(lt, &desc, stale, NULL));
+    INVALID(multiply(lt, &desc, NULL, NULL));
+    INVALID(multiply(lt, &desc, &blank, NULL));
+    INVALID(multiply(lt, (cublasLtMatmulDesc_t)l, l, NULL));
+    EXPECT(CUBLAS_STATUS_NOT_INITIALIZED, multiply(NULL, &desc, l, NULL));
+    EXPECT(CUBLAS_STATUS_ALLOC_FAILED, cublasLtMatrixLayoutInit_internal(&bad, 8, CUDA_R_32F, 2, 2, 2));
+#define WITH_A(type, rows, columns, leading) (cublasLtMatrixLayoutInit(&bad, type, rows, columns, leading), multiply(lt, &desc, &bad, NULL))
+    INVALID(WITH_A(CUDA_R_32F, 2, 3, 2));
+    INVALID(WITH_A(CUDA_R_32F, 2, 2, 1));
+    INVALID(WITH_A(CUDA_R_32F, 2, 2, INT64_MAX));
+    INVALID(WITH_A(CUDA_R_32F, UINT64_MAX, 2, 2));
+    INVALID(WITH_A(99, 2, 2, 2));
+    UNSUPPORTED(WITH_A(CUDA_C_32F, 2, 2, 2));
+    UNSUPPORTED(WITH_A(CUDA_R_16F, 2, 2, 2));
+    SET(MatmulDesc, &desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
+    INVALID(multiply(lt, &desc, l, NULL)); /* no bias */
+    SET(MatmulDesc, &desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_RELU_AUX);
+    INVALID(multiply(lt, &desc, l, NULL)); /* no leading dimension */
+    SET(MatmulDesc, &desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, 3);
+    INVALID(multiply(lt, &desc, l, NULL));
+    INVALID(cublasLtMatmul(lt, &small.desc, &(float){1}, small.d.device, l, small.a.device, l, &(float){0}, NULL, l, small.d.device, l, NULL, NULL, 0, stream));
+    CHECK(isnan(at(download(small.d), 0)));
+    OK(multiply((cublasLtHandle_t)0x10000, &small.desc, l, NULL)); /* a cuBLAS handle is never read */
+}
+
+int main(int argc, char **argv) {
+    start(argc, argv);
+    matmul_attributes(), other_attributes(), set_up_small(), heuristics(), algorithms_by_id(), library();
+    if (!vendor) refusals();
+    return finish();
+}
