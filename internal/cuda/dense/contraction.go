@@ -3,7 +3,9 @@ package dense
 import (
 	"fmt"
 	"slices"
+	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -94,6 +96,20 @@ type contraction struct {
 	phases    []phase
 	// windowed says that the operands' axes are a convolution's tensors'. Otherwise there is one for each digit.
 	windowed bool
+	// sumsPixels says that the depth counts the pixels that an im2col load walks through.
+	sumsPixels bool
+	// partialAt is the offset of split sums in the workspace.
+	partialAt int
+}
+
+// inWorkspace is the buffer of the tensors that a solver keeps in its own workspace.
+const inWorkspace ir.Buffer = -1
+
+func locate(f *backend.Frame, t *ir.Tensor) unsafe.Pointer {
+	if t.Buffer == inWorkspace {
+		return unsafe.Add(f.Workspace, t.Offset*t.Type.Size())
+	}
+	return f.Pointer(t)
 }
 
 // newDigit adds a place outside those that the space has.
@@ -123,6 +139,15 @@ func addressed(t *ir.Tensor, at []form) operand {
 // setResult addresses the result, and the epilogue's inputs likewise.
 func (c *contraction) setResult(at []form) {
 	c.out = addressed(c.op.Result(), at)
+	c.setInputs()
+}
+
+// setInputs addresses the epilogue's inputs as the result is.
+func (c *contraction) setInputs() {
+	var at []form
+	for _, a := range c.out.axes {
+		at = append(at, a.at)
+	}
 	for i := range c.op.Epilogue().In {
 		c.inputs = append(c.inputs, addressed(&c.op.Epilogue().In[i], at))
 	}

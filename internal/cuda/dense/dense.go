@@ -9,6 +9,7 @@ package dense
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -25,6 +26,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 		contractionSolver("dense.wgmma", s.proposeHopper),
 		contractionSolver("dense.mma", s.proposeMMA),
 		contractionSolver("dense.fma", s.proposeFMA),
+		backend.SolverOf("dense.fold", 1, s.proposeFold),
 		backend.SolverOf("dense.relayout", 1, s.proposeRelayout),
 	}
 }
@@ -58,18 +60,27 @@ func contractionSolver(name string, propose func(*contraction) ([]candidate, err
 		}
 		var ranked [][]candidate
 		for _, c := range parts {
-			if err := c.check(); err != nil {
-				return nil, err
-			}
-			candidates, err := propose(c)
+			candidates, err := rank(c, propose)
 			if err != nil {
 				return nil, err
 			}
-			slices.SortStableFunc(candidates, func(a, b candidate) int { return cmp.Compare(a.seconds, b.seconds) })
 			ranked = append(ranked, candidates)
 		}
 		return choicesOf(ranked), nil
 	}}
+}
+
+// rank returns a contraction's candidates, quickest first.
+func rank(c *contraction, propose func(*contraction) ([]candidate, error)) ([]candidate, error) {
+	if err := c.check(); err != nil {
+		return nil, err
+	}
+	candidates, err := propose(c)
+	if err == nil && len(candidates) == 0 {
+		err = errors.New("the result has more than 2^31 tiles")
+	}
+	slices.SortStableFunc(candidates, func(a, b candidate) int { return cmp.Compare(a.seconds, b.seconds) })
+	return candidates, err
 }
 
 func needsNoWorkspace(c candidate) bool { return c.workspace == 0 }
@@ -94,9 +105,9 @@ func choicesOf(ranked [][]candidate) []backend.Choice {
 
 // inTurn is the choice that runs each candidate after the other.
 func inTurn(config string, candidates ...candidate) backend.Choice {
-	choice := backend.Choice{Config: config, Numerics: candidates[0].numerics, Workspace: candidates[0].workspace}
+	choice := backend.Choice{Config: config}
 	for _, c := range candidates {
-		choice.Seconds += c.seconds
+		choice.Seconds, choice.Numerics, choice.Workspace = choice.Seconds+c.seconds, choice.Numerics|c.numerics, max(choice.Workspace, c.workspace)
 	}
 	choice.Build = func() (backend.Kernel, error) {
 		var steps []gpu.Step

@@ -5,8 +5,88 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/cuda/dense"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/ptx"
 )
 
 var table = cudatest.Solvers{Of: dense.Solvers, Families: []string{"conv", "matmul"}}
 
-func TestCases(t *testing.T) { table.Test(t) }
+func withChoices(t *testing.T, n int) {
+	old := dense.MaxChoices
+	dense.MaxChoices = n
+	t.Cleanup(func() { dense.MaxChoices = old })
+}
+
+// The interpreter is slow, so it runs each solver's first choice on the oldest tier that has it.
+func TestInterpreted(t *testing.T) {
+	withChoices(t, 1)
+	for solver, tier := range map[string]ptx.Arch{
+		"fma": ptx.Maxwell, "mma": ptx.Ampere, "wgmma": ptx.Hopper, "fold": ptx.Hopper, "relayout": ptx.Hopper,
+	} {
+		t.Run(solver, func(t *testing.T) {
+			one := table
+			one.Keep = func(p plan.Pick) bool { return p.Solver == "dense."+solver }
+			cudatest.Interpret(t, []ptx.Arch{tier}, func(t *testing.T, d cudatest.Device) { one.Suite(d).Cases(t) })
+		})
+	}
+}
+
+func TestOnCard(t *testing.T) {
+	cudatest.OnCard(t, cudatest.Tiers, func(t *testing.T, d cudatest.Device) {
+		t.Run("cases", table.Suite(d).Cases)
+		t.Run("gradients", table.Suite(d).Gradients)
+	})
+}
+
+func TestRandomOnCard(t *testing.T) {
+	withChoices(t, 1)
+	cudatest.OnCard(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) { table.Suite(d).Random(t) })
+}
+
+func verify(t *testing.T, d cudatest.Device, problem string, keep func(plan.Pick) bool) {
+	q, err := plan.NewQueue(d)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = q.Close() }()
+	verdicts, err := optest.Verify(q, optest.Case{Problem: problem}, 1, keep)
+	if err != nil || len(verdicts) == 0 {
+		t.Fatalf("%d choices: %v", len(verdicts), err)
+	}
+	for _, v := range verdicts {
+		if v.Err != nil {
+			t.Errorf("%v: %v", v.Pick, v.Err)
+		}
+	}
+}
+
+func isWGMMA(p plan.Pick) bool { return p.Solver == "dense.wgmma" }
+
+// The cost model never picks most tiles for small problems, so this tries them all, ragged on every side.
+func TestEveryHopperTile(t *testing.T) {
+	withChoices(t, 1000)
+	cudatest.OnCard(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+		for _, c := range optest.Problems(optest.Large,
+			"conv pass={forward|data|weights} x=f16[3,264,13,11]:nhwc w=f16[280,264,3,3]:nhwc pad=1 stride=2",
+			"matmul a=bf16[2,296,200]:t b=bf16[2,200,328] program=add(x0,x1) in=bf16[328]") {
+			t.Run(c.Problem, func(t *testing.T) {
+				t.Parallel()
+				verify(t, d, c.Problem, isWGMMA)
+			})
+		}
+	})
+}
+
+func TestClustersAndSplitsInterpreted(t *testing.T) {
+	withChoices(t, 1000)
+	cudatest.Interpret(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+		for problem, config := range map[string]string{
+			"matmul a=bf16[648,136] b=bf16[136,200]":                            "128x256x64,shareB",
+			"conv x=f16[2,8,9,9]:nhwc w=f16[136,8,2,2]:nhwc":                    "128x64x64,shareA",
+			"conv pass=weights x=f16[5,8,12,12]:nhwc w=f16[8,8,1,2]:nhwc pad=1": "64x128x64,split3",
+		} {
+			verify(t, d, problem, func(p plan.Pick) bool { return isWGMMA(p) && p.Config == config })
+		}
+	})
+}

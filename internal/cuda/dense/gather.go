@@ -50,7 +50,7 @@ func (k gatherKernel) stages() int {
 // blocks is how many blocks the kernel's registers let a multiprocessor run.
 func (k gatherKernel) blocks() int {
 	large := k.Tile.Rows*k.Tile.Columns*k.Sum.Size() >= 128*128*4
-	if large && (k.A.Vector == 1 || k.B.Vector == 1 || k.Indexing.Wide || k.Indexing.Digits[depth] > 1 && k.Factor == "") || k.Sum == ptx.F64 {
+	if large && (k.A.Vector == 1 || k.B.Vector == 1 || k.Indexing.Wide || k.Factor == "") || k.Sum == ptx.F64 {
 		return 1
 	}
 	return 2

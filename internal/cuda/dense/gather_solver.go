@@ -1,7 +1,6 @@
 package dense
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -58,9 +57,6 @@ func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backe
 			one.numerics = numerics
 			candidates = appendDistinct(candidates, one)
 		}
-	}
-	if len(candidates) == 0 {
-		return nil, errors.New("the result has more than 2^31 tiles")
 	}
 	return candidates, nil
 }

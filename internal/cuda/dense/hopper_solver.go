@@ -30,16 +30,16 @@ type mapped struct {
 func mapAll(c *contraction) (*mapped, error) {
 	c = c.clone()
 	size := c.a.tensor.Type.Size()
-	if !c.sumsPixels() {
+	if !c.sumsPixels {
 		// The overhang of a step must lie outside the tensors, where TMA gives zeros.
-		if conv, ok := c.op.(*ir.Conv); ok && c.windowed && conv.Groups > 1 && c.sizes[depth][0]*size%rowBytes != 0 {
+		if conv, ok := c.op.(*ir.Conv); ok && c.windowed && conv.Pass != ir.BackwardWeights && conv.Groups > 1 && c.sizes[depth][0]*size%rowBytes != 0 {
 			return nil, fmt.Errorf("a group of %d channels is not a multiple of %d bytes", c.sizes[depth][0], rowBytes)
 		}
 		c.pad(depth, rowBytes/size)
 	}
 	for _, s := range []space{rows, columns} {
 		o := map[space]operand{rows: c.a, columns: c.b}[s]
-		if len(o.guards()) > 0 && c.sumsPixels() {
+		if len(o.guards()) > 0 && c.sumsPixels {
 			c.pad(s, rowBytes/size)
 		} else if _, err := c.flatten(o.axes, s); err != nil && !c.windowed {
 			c = c.hoisted(s)
@@ -167,9 +167,9 @@ func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, e
 		Kernel: k, Params: params, Grid: gpu.Grid{min(t.units(), s.Processors/k.clusterSize()) * k.clusterSize()},
 		Bind: func(p *hopperParams, f *backend.Frame) error {
 			bind(&p.Output, f)
-			err := cmp.Or(s.target.SetTensorAddress(&p.A, f.Pointer(m.a.tensor)), s.target.SetTensorAddress(&p.B, f.Pointer(m.b.tensor)))
+			err := cmp.Or(s.target.SetTensorAddress(&p.A, locate(f, m.a.tensor)), s.target.SetTensorAddress(&p.B, locate(f, m.b.tensor)))
 			if err == nil && k.Store.Buffers > 0 {
-				err = s.target.SetTensorAddress(&p.Result, f.Pointer(m.result.tensor))
+				err = s.target.SetTensorAddress(&p.Result, locate(f, m.result.tensor))
 			}
 			return err
 		},

@@ -70,7 +70,7 @@ func newOutput(c *contraction, table *indexTable) output {
 func (c *contraction) binder() func(p *outputParams, f *backend.Frame) {
 	epilogue, double := c.op.Epilogue(), ir.ComputeType(c.op) == ir.F64
 	return func(p *outputParams, f *backend.Frame) {
-		p.Tensors[0], p.Partial = gpu.PointerOf(f.Pointer(c.out.tensor)), gpu.PointerOf(f.Workspace)
+		p.Tensors[0], p.Partial = gpu.PointerOf(locate(f, c.out.tensor)), gpu.PointerOf(f.Workspace)+gpu.Pointer(c.partialAt)
 		for i := range epilogue.In {
 			p.Tensors[1+i] = gpu.PointerOf(f.Pointer(&epilogue.In[i]))
 		}

@@ -65,11 +65,12 @@ func (at *coordinates) setChannels(op *ir.Conv, image, group, channel, filter di
 	at.w[0] = at.y[1]
 }
 
-// setTap sets W's index along one of its spatial axes, for the tap that reaches furthest last.
-func (at *coordinates) setTap(op *ir.Conv, axis int, tap form) {
-	if at.w[axis] = tap; op.Flip {
-		at.w[axis] = form{constant: op.W.Dims[axis] - 1}.plusForm(-1, tap)
+// filterIndex is where a tap lies along one of W's spatial axes.
+func filterIndex(op *ir.Conv, axis int, tap form) form {
+	if op.Flip {
+		return form{constant: op.W.Dims[axis] - 1}.plusForm(-1, tap)
 	}
+	return tap
 }
 
 func checkingSpatial(o operand) operand {
@@ -87,23 +88,31 @@ func convContraction(op *ir.Conv) *contraction {
 	if op.Pass == ir.BackwardWeights {
 		pixels, filters, patch = depth, rows, columns
 	}
-	// A patch runs in the order that is adjacent in memory: channels first if X's are.
-	channelsFirst := op.X.Strides[1] == 1
-	var channel digit
+	// Digits run in the order that is adjacent in memory: channels first if X's are.
+	channelsFirst, taps := op.X.Strides[1] == 1, patch
+	var channel, image digit
+	// With adjacent images a tap only moves a plain box, so each is a product of its own.
+	imagesFirst := op.Pass == ir.BackwardWeights && op.X.Dims[0] > 1 && op.X.Strides[0] == 1 && op.Y.Strides[0] == 1
+	if c.sumsPixels = pixels == depth && !imagesFirst; imagesFirst {
+		image, taps = c.newDigit(pixels, op.X.Dims[0]), batch
+	}
 	if channelsFirst {
 		channel = c.newDigit(patch, op.W.Dims[1])
 	}
 	var at coordinates
 	for axis := op.X.Rank - 1; axis >= 2; axis-- {
-		position, tap := c.newDigit(pixels, op.Y.Dims[axis]), c.newDigit(patch, op.W.Dims[axis])
+		position, tap := c.newDigit(pixels, op.Y.Dims[axis]), c.newDigit(taps, op.W.Dims[axis])
 		at.x[axis] = form{constant: -op.Pad[axis-2]}.plus(op.Stride[axis-2], position).plus(op.Dilation[axis-2], tap)
 		at.y[axis] = unit(position)
-		at.setTap(op, axis, unit(tap))
+		at.w[axis] = filterIndex(op, axis, unit(tap))
 	}
 	if !channelsFirst {
 		channel = c.newDigit(patch, op.W.Dims[1])
 	}
-	at.setChannels(op, c.newDigit(pixels, op.X.Dims[0]), c.newDigit(batch, op.Groups), channel, c.newDigit(filters, op.W.Dims[0]/op.Groups))
+	if !imagesFirst {
+		image = c.newDigit(pixels, op.X.Dims[0])
+	}
+	at.setChannels(op, image, c.newDigit(batch, op.Groups), channel, c.newDigit(filters, op.W.Dims[0]/op.Groups))
 	x := checkingSpatial(addressed(&op.X, at.x[:]))
 	if op.Pass == ir.BackwardWeights {
 		c.a, c.b = addressed(&op.Y, at.y[:]), x
@@ -166,7 +175,7 @@ func dataContraction(op *ir.Conv, residues ir.Spatial) *contraction {
 		c.phases = append(c.phases, phase{stride, stride - pad%stride, (taps-1)%stride + 1, (taps - 1) / stride})
 		at.x[axis] = unit(residue).plus(stride, q)
 		at.y[axis] = form{constant: pad / stride}.plus(1, q).plus(1, carry).plus(-1, t)
-		at.setTap(op, axis, form{constant: pad % stride}.plus(1, residue).plus(-stride, carry).plus(stride, t))
+		at.w[axis] = filterIndex(op, axis, form{constant: pad % stride}.plus(1, residue).plus(-stride, carry).plus(stride, t))
 	}
 	at.setChannels(op, c.newDigit(rows, op.X.Dims[0]), c.newDigit(batch, op.Groups), c.newDigit(columns, op.W.Dims[1]), filter)
 	c.a, c.b = checkingSpatial(addressed(&op.Y, at.y[:])), addressed(&op.W, at.w[:])
@@ -189,7 +198,7 @@ func (c *contraction) addFixedResidue(op *ir.Conv, at *coordinates, axis, residu
 	q, t := c.newDigit(rows, kernel.CeilDiv(op.X.Dims[axis]-residue, stride)), c.newDigit(depth, kernel.CeilDiv(taps-first, period))
 	at.x[axis] = form{constant: residue}.plus(stride, q)
 	at.y[axis] = form{constant: (residue + pad - first*dilation) / stride}.plus(1, q).plus(-dilation/common, t)
-	at.setTap(op, axis, form{constant: first}.plus(period, t))
+	at.w[axis] = filterIndex(op, axis, form{constant: first}.plus(period, t))
 	if phased {
 		c.newDigit(batch, 1)
 		c.phases = append(c.phases, phase{stride: 1, carryFrom: 1, shortFrom: 1})

@@ -22,20 +22,44 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	if s.Arch < ptx.Ampere || factor == "" {
 		return nil, fmt.Errorf("no tensor-core kernel of tier sm_%d multiplies %v", s.Arch, factors[0].Type)
 	}
-	var moves []move
-	for i, t := range factors {
-		if !slices.ContainsFunc(adjacent[i], func(axis int) bool { return hasVectorLines(*t, axis) }) {
-			moves = append(moves, move{i, inLines(*t, nearest(*t, adjacent[i]))})
+	if factors[0].Count() == 0 || factors[1].Count() == 0 {
+		return nil, errors.New("the sums have no terms")
+	}
+	var choices []backend.Choice
+	offer := func(config string, adjacent [][]int, result bool) {
+		if moves := movesTo(factors, adjacent); moves != nil {
+			choices = append(choices, backend.Choice{Config: config, Numerics: numerics, Expand: expansion(op, moves, result)})
 		}
 	}
-	if moves == nil || factors[0].Count() == 0 || factors[1].Count() == 0 {
+	conv, isConv := op.(*ir.Conv)
+	weights := isConv && conv.Pass == ir.BackwardWeights
+	// wgmma reads wide and 8-bit factors only along the sum, which for a weight gradient can be the images.
+	byImage := weights && s.Arch == ptx.Hopper && factor.Size() != 2 && conv.X.Dims[0]*factor.Size() >= rowBytes/2
+	switch {
+	case byImage:
+		offer("images", [][]int{{0}, {0}}, false)
+	case isConv && conv.Pass != ir.Forward && s.foldable(conv) == nil:
+		offer("gradient", adjacent[:1], false)
+	case !isConv || s.foldable(conv) != nil:
+		offer("factors", adjacent, false)
+		if weights && conv.W.Strides[1] != 1 && conv.W.Dims[1] > 1 {
+			offer("all", adjacent, true)
+		}
+	}
+	if choices == nil {
 		return nil, errors.New("the factors' layouts are as good as any")
 	}
-	choices := []backend.Choice{{Config: "factors", Numerics: numerics, Expand: expansion(op, moves, false)}}
-	if conv, ok := op.(*ir.Conv); ok && conv.Pass == ir.BackwardWeights && conv.W.Strides[1] != 1 && conv.W.Dims[1] > 1 {
-		choices = append(choices, backend.Choice{Config: "all", Numerics: numerics, Expand: expansion(op, moves, true)})
-	}
 	return choices, nil
+}
+
+// movesTo lists the copies that give each factor lines along one of its axes.
+func movesTo(factors []*ir.Tensor, adjacent [][]int) (moves []move) {
+	for i, axes := range adjacent {
+		if t := *factors[i]; !slices.ContainsFunc(axes, func(axis int) bool { return hasVectorLines(t, axis) }) {
+			moves = append(moves, move{i, inLines(t, nearest(t, axes))})
+		}
+	}
+	return moves
 }
 
 // move is a copy of one factor to a new layout.

@@ -26,7 +26,7 @@ type mapping struct {
 // mapFactor works out how TMA loads the factor that spans space s and the depth.
 func (c *contraction) mapFactor(o operand, s space) (mapping, error) {
 	build := c.mapTiled
-	if len(o.guards()) > 0 {
+	if len(o.guards()) > 0 && o.axes[0].at.step[depth][0] == 0 {
 		build = c.mapIm2col
 	}
 	m, err := build(o, s)
@@ -46,7 +46,7 @@ func (c *contraction) mapTiled(o operand, s space) (mapping, error) {
 	if m.axes, err = c.flatten(m.axes, s); err != nil {
 		return m, err
 	}
-	if c.sumsPixels() {
+	if c.sumsPixels {
 		if m.axes, err = c.flatten(m.axes, depth); err != nil {
 			return m, err
 		}
@@ -56,12 +56,6 @@ func (c *contraction) mapTiled(o operand, s space) (mapping, error) {
 		return m, m.arrange(across, along)
 	}
 	return m, m.arrange(along, across)
-}
-
-// sumsPixels reports whether the depth counts the pixels that an im2col load walks through.
-func (c *contraction) sumsPixels() bool {
-	conv, ok := c.op.(*ir.Conv)
-	return ok && c.windowed && conv.Pass == ir.BackwardWeights
 }
 
 func (a axis) adjacent() bool { return a.stride == 1 || a.size == 1 }
@@ -78,7 +72,7 @@ func (m *mapping) arrange(inner, other int) error {
 	}
 	axes := []axis{m.axes[inner], m.axes[other]}
 	for i, a := range m.axes {
-		if i != inner && i != other && a.stride != 0 && (a.size > 1 || a.at.dependsOn(depth)) {
+		if i != inner && i != other && (a.checked || a.stride != 0 && (a.size > 1 || a.at.dependsOn(depth))) {
 			axes = append(axes, a)
 		}
 	}
@@ -113,7 +107,7 @@ func (c *contraction) mapIm2col(o operand, s space) (mapping, error) {
 	image, channel, spatial := o.axes[0], o.axes[1], slices.Clone(o.axes[2:])
 	slices.Reverse(spatial)
 	pixels, channels := s, depth
-	if c.sumsPixels() {
+	if c.sumsPixels {
 		pixels, channels = depth, s
 	}
 	if channel.stride != 1 || channel.at.step[channels][0] != 1 {
@@ -154,6 +148,9 @@ func (c *contraction) mapResult() (mapping, error) {
 	}
 	if err := m.arrange(axisOf(m.axes, columns), axisOf(m.axes, rows)); err != nil {
 		return m, err
+	}
+	if line := m.axes[0].size * m.tensor.Type.Size(); line%ir.VectorBytes != 0 {
+		return m, fmt.Errorf("TMA would round a row of %d bytes up to a multiple of 16", line)
 	}
 	return m, m.check()
 }
