@@ -1,0 +1,150 @@
+package attention
+
+import (
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/philox"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// dropout says how many Philox blocks the draws of four adjacent keys may lie in.
+type dropout uint8
+
+const (
+	noDropout dropout = iota
+	oneBlock          // the number of keys is a multiple of 4
+	twoBlocks
+)
+
+func dropoutOf(a *ir.AttentionInputs) dropout {
+	switch {
+	case !a.Drops():
+		return noDropout
+	case a.Sizes().Keys%4 == 0:
+		return oneBlock
+	}
+	return twoBlocks
+}
+
+type draws struct {
+	Seed, Offset                                uint64
+	DeviceSeed, DeviceOffset, DeviceProbability gpu.Pointer
+	Probability                                 float64
+	Heads, Queries, Keys                        int32
+}
+
+func (d *draws) bind(a *ir.AttentionInputs, f *backend.Frame) {
+	stream := a.HostStream(f.Scalars)
+	d.Seed, d.Offset, d.Probability = stream.Seed, stream.Offset, f.Scalar(a.Dropout)
+	d.DeviceSeed, d.DeviceOffset = gpu.PointerOf(f.Pointer(&a.DeviceSeed)), gpu.PointerOf(f.Pointer(&a.DeviceOffset))
+	d.DeviceProbability = gpu.PointerOf(f.Pointer(&a.DeviceDropout))
+}
+
+func (g *generator) dropProbability() ptx.Value {
+	d := &g.p.Draws
+	return g.b.Param(&d.Probability).Add(optionalFloat(g.b, &d.DeviceProbability, 0).To(ptx.F64)).Max(0).Min(1)
+}
+
+// keptScale is what dropout multiplies the probabilities that it keeps by.
+func (g *generator) keptScale() ptx.Value {
+	if g.Dropout == noDropout {
+		return g.real(1)
+	}
+	kept := g.b.Const(ptx.F64, 1).Sub(g.dropProbability()).To(g.compute)
+	return kept.Gt(0).Select(kernel.Reciprocal(kept), 0)
+}
+
+// dropper draws dropout's mask.
+type dropper struct {
+	seed, offset, threshold ptx.Value
+}
+
+func (g *generator) newDropper() (d dropper) {
+	if g.Dropout == noDropout {
+		return d
+	}
+	sum := func(host *uint64, device *gpu.Pointer) ptx.Value {
+		address := g.b.Param(device)
+		return g.b.Param(host).Add(ptx.Global(address).LoadOr(ptx.U64, 1, address.Ne(0), 0)[0])
+	}
+	p := &g.p.Draws
+	threshold := g.b.Op("cvt.rpi.u32.f64", ptx.U32, g.dropProbability().Mul(1<<philox.UniformBits))
+	return dropper{sum(&p.Seed, &p.DeviceSeed), sum(&p.Offset, &p.DeviceOffset), threshold}
+}
+
+// keepBits has a bit for each word of a block.
+func (d dropper) keepBits(block ptx.Value) ptx.Value {
+	c0, c1 := block.Halves()
+	c2, c3 := d.offset.Halves()
+	k0, k1 := d.seed.Halves()
+	for range philox.Rounds {
+		low0, high0 := c0.MulWide(uint32(philox.Multiplier0)).Halves()
+		low1, high1 := c2.MulWide(uint32(philox.Multiplier1)).Halves()
+		c0, c1, c2, c3 = high1.Xor(c1).Xor(k0), low1, high0.Xor(c3).Xor(k1), low0
+		k0, k1 = k0.Add(uint32(philox.KeyStep0)), k1.Add(uint32(philox.KeyStep1))
+	}
+	bits := block.Builder().Const(ptx.U32, 0)
+	for i, word := range []ptx.Value{c0, c1, c2, c3} {
+		bits = word.Shr(32-philox.UniformBits).Ge(d.threshold).Select(bits.Or(1<<i), bits)
+	}
+	return bits
+}
+
+// keepMask holds a bit for each of a lane's scores: a word for each of its four
+// values in an MMA's tile, and in that a nibble for each of eight tiles.
+type keepMask [][4]ptx.Value
+
+// apply returns x, or 0 if score i is dropped.
+func (m keepMask) apply(i int, x ptx.Value) ptx.Value {
+	if m == nil {
+		return x
+	}
+	return m[i/32][i%4].And(1<<(i/4%8*4)).Ne(0).Select(x, 0)
+}
+
+// draw gives the mask of a step. In each tile of 16×8 scores, a lane draws for
+// four adjacent keys of one query, and then the lanes exchange their bits.
+func (d dropper) draw(t *task) (mask keepMask) {
+	if t.Dropout == noDropout {
+		return nil
+	}
+	b, p, lane := t.b, &t.p.Draws, t.b.Lane()
+	query, key, stride := t.warpRow().Add(lane.And(15)), t.column.Add(lane.Shr(4).Mul(4)), b.Const(ptx.U64, 8)
+	if t.Pass == keyPass {
+		query, key, stride = t.column.Add(lane.And(7)), t.warpRow().Add(lane.Shr(3).Mul(4)), b.Param(&p.Keys).MulWide(8)
+	}
+	row := t.sample.Mul(b.Param(&p.Heads)).Add(t.queryHead()).MulWide(b.Param(&p.Queries)).Add(query.To(ptx.U64))
+	position := b.Var(ptx.U64, row.Mul(b.Param(&p.Keys).To(ptx.U64)).Add(key.To(ptx.U64)))
+	for done := 0; done < t.Columns; done += 64 {
+		drawn := b.Var(ptx.U32, 0)
+		b.For(b.Int(0), min(t.Columns-done, 64)/2, 8, func(shift ptx.Value) {
+			for i := range 2 { // two chains hide each other's latency
+				drawn.Set(drawn.Or(d.fourKeys(t, position).Shl(shift.Add(4 * i))))
+				position.Set(position.Add(stride))
+			}
+		})
+		mask = append(mask, t.exchangeDraws(drawn))
+	}
+	return mask
+}
+
+func (d dropper) fourKeys(t *task, position ptx.Value) ptx.Value {
+	bits := d.keepBits(position.Shr(2))
+	if t.Dropout == twoBlocks {
+		bits = bits.Or(d.keepBits(position.Shr(2).Add(1)).Shl(4)).Shr(position.To(ptx.U32).And(3)).And(15)
+	}
+	return bits
+}
+
+func (t *task) exchangeDraws(drawn ptx.Value) (words [4]ptx.Value) {
+	for i := range words {
+		query, key, queries := t.b.Lane().Shr(2).Add(8*halfOf(i)), t.quadLane().Mul(2).Add(columnOf(i)), 16
+		if t.Pass == keyPass {
+			query, key, queries = key, query, 8
+		}
+		words[i] = drawn.ShuffleFrom(key.Shr(2).Mul(queries).Add(query)).Shr(key.And(3))
+	}
+	return words
+}

@@ -1,0 +1,199 @@
+package attention
+
+import (
+	"errors"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// unbounded is further than any column lies from any row.
+const unbounded = 1 << 30
+
+// launch is one pass over one problem. The tensors that it does not use are absent.
+type launch struct {
+	config
+	inputs      *ir.AttentionInputs
+	factors     [4]ir.Tensor
+	outputs     [2]ir.Tensor
+	statistics  [statisticCount]ir.Tensor
+	bias, dBias ir.Tensor
+	lengths     [2]ir.Tensor // of the rows and the columns
+	descales    [descaleCount]ir.Tensor
+	amaxDS      ir.Tensor
+}
+
+func newLaunch(a *ir.AttentionInputs, pass pass, engine ptx.Arch) launch {
+	return launch{
+		config: config{Pass: pass, Engine: engine, Dropout: dropoutOf(a)}, inputs: a,
+		factors: [4]ir.Tensor{a.Q, {}, a.K, a.V}, bias: a.Bias, lengths: [2]ir.Tensor{a.QueryLengths, a.KeyLengths},
+		descales: [descaleCount]ir.Tensor{descaleQ: a.DescaleQ, descaleK: a.DescaleK, descaleV: a.DescaleV},
+	}
+}
+
+func forwardLaunch(a *ir.Attention, engine ptx.Arch) launch {
+	l := newLaunch(&a.AttentionInputs, forward, engine)
+	l.outputs[1], l.statistics = a.O, [...]ir.Tensor{logSumExp: a.LogSumExp, rowMax: a.Max, inverseSum: a.InverseSum}
+	return l
+}
+
+func backwardLaunches(a *ir.AttentionBackward, engine ptx.Arch) []launch {
+	queries := newLaunch(&a.AttentionInputs, queryPass, engine)
+	queries.factors[1], queries.descales[descaleDO] = a.DO, a.DescaleDO
+	keys := queries
+	queries.outputs[0], queries.dBias, queries.amaxDS = a.DQ, a.DBias, a.AmaxDS
+	keys.Pass, keys.factors, keys.outputs = keyPass, [4]ir.Tensor{a.K, a.V, a.Q, a.DO}, [2]ir.Tensor{a.DK, a.DV}
+	if keys.lengths = [2]ir.Tensor{a.KeyLengths, a.QueryLengths}; a.Bias.Present() {
+		keys.bias = a.Bias.Transposed()
+	}
+	if s := a.Sizes(); engine == ptx.Maxwell || roundUp(s.Depth, depthStep)+roundUp(s.ValueDepth, depthStep) <= maxDepth {
+		return []launch{queries, keys}
+	}
+	values := keys // both sums would not fit the registers
+	values.outputs[0], keys.outputs[1] = ir.Tensor{}, ir.Tensor{}
+	return []launch{queries, keys, values}
+}
+
+func roundUp(n, step int) int { return kernel.CeilDiv(n, step) * step }
+
+// hasVectorRows reports whether t's rows can be moved so many elements at a time.
+func hasVectorRows(t ir.Tensor, elements int) bool {
+	for axis, size := range t.Dims[:3] {
+		if size > 1 && t.Strides[axis]%elements != 0 {
+			return false
+		}
+	}
+	return t.Present() && t.Aligned() && t.Strides[3] == 1 && t.Dims[3]%elements == 0 && t.Dims[3] > 0
+}
+
+func (l *launch) rows() int       { return l.factors[0].Dims[2] }
+func (l *launch) columns() int    { return l.factors[2].Dims[2] }
+func (l *launch) depth(i int) int { return l.factors[2+i].Dims[3] }
+func (l *launch) heads() int      { return l.factors[0].Dims[0] * l.factors[0].Dims[1] }
+
+// describeOperands fills in the parts of the config that the tensors decide.
+func (l *launch) describeOperands() {
+	for i, t := range l.factors {
+		l.Factors[i] = t.Type
+	}
+	accessOf := func(t ir.Tensor, elements int) access {
+		return access{t.Type, l.Engine != ptx.Maxwell && hasVectorRows(t, elements)}
+	}
+	for i, t := range l.outputs {
+		l.Outputs[i] = accessOf(t, 8)
+	}
+	l.Bias, l.DBias, l.AmaxDS = accessOf(l.bias, 2), accessOf(l.dBias, 2), l.amaxDS.Present()
+	l.Ragged = l.Engine == ptx.Hopper && l.lengths[1].Present()
+}
+
+func (l *launch) layout(operand int) *gpu.TensorLayout {
+	t, rows := l.factors[operand], l.Rows
+	if operand >= 2 {
+		rows = l.Columns
+	}
+	layout := &gpu.TensorLayout{ElementBytes: 2, Box: []int{panelDepth, rows, 1, 1}, Swizzle: rowBytes}
+	for axis := 3; axis >= 0; axis-- {
+		stride := 2 * t.Strides[axis]
+		if t.Dims[axis] == 1 {
+			stride = ir.VectorBytes
+		}
+		layout.Dims, layout.StrideBytes = append(layout.Dims, t.Dims[axis]), append(layout.StrideBytes, stride)
+	}
+	return layout
+}
+
+// band gives params.Low and High.
+func (l *launch) band() (low, high int32) {
+	low, high = -unbounded, unbounded
+	if l.inputs.Causal != ir.NotCausal {
+		high = 0
+	}
+	if l.inputs.Window > 0 {
+		low = int32(1 - min(l.inputs.Window, unbounded))
+	}
+	if l.Pass == keyPass {
+		return -high, -low
+	}
+	return low, high
+}
+
+// units divides the work. Tiles are paired only if that leaves no processor idle.
+func (l *launch) units(limits *gpu.Limits) (perHead int, pairs bool) {
+	tiles := kernel.CeilDiv(l.rows(), l.Rows)
+	if a := l.inputs; a.Causal != ir.NotCausal && a.Window == 0 && l.heads()*tiles > limits.Processors {
+		return kernel.CeilDiv(tiles, 2), true
+	}
+	return tiles, false
+}
+
+// sumBlocks is the number of blocks across the outputs' depth.
+func (l *launch) sumBlocks() int {
+	blocks := 1
+	for i, out := range l.outputs {
+		blocks = max(blocks, kernel.CeilDiv(out.Dims[3], l.Depths[i]))
+	}
+	return blocks
+}
+
+// Build implements gpu.Step.
+func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
+	s, limits := l.inputs.Sizes(), t.Limits()
+	perHead, pairs := l.units(limits)
+	program := gpu.Program[params]{Kernel: l.config, Grid: gpu.Grid{l.heads() * perHead, l.sumBlocks()}, Params: params{
+		Draws:  draws{Heads: int32(s.Heads), Queries: int32(s.Queries), Keys: int32(s.Keys)},
+		Depths: [2]int32{int32(s.Depth), int32(s.ValueDepth)},
+		Units:  int32(l.heads() * perHead), Tiles: int32(kernel.CeilDiv(l.rows(), l.Rows)),
+		UnitsPerHead: kernel.NewDivisor(perHead), Heads: kernel.NewDivisor(l.factors[0].Dims[1]), Group: kernel.NewDivisor(s.Group()),
+	}}
+	p := &program.Params
+	p.Low, p.High = l.band()
+	if pairs {
+		p.Pairs = 1
+	}
+	if l.inputs.Causal == ir.BottomRight {
+		p.Follows = 1
+	}
+	var err error
+	if l.Engine == ptx.Hopper {
+		program.Grid[0] = min(program.Grid[0], limits.Processors)
+		for i, factor := range l.factors {
+			if factor.Present() {
+				err = errors.Join(err, t.EncodeTensorMap(&p.Maps[i], l.layout(i)))
+			}
+		}
+	}
+	if err != nil {
+		return backend.Kernel{}, err
+	}
+	program.Bind = func(p *params, f *backend.Frame) error { return l.bind(t, p, f) }
+	return program.Build(t)
+}
+
+func (l *launch) bind(t gpu.Target, p *params, f *backend.Frame) error {
+	for i := range l.factors {
+		p.Factors[i] = viewOf(&l.factors[i], f)
+		if l.Engine == ptx.Hopper && l.factors[i].Present() {
+			if err := t.SetTensorAddress(&p.Maps[i], f.Pointer(&l.factors[i])); err != nil {
+				return err
+			}
+		}
+	}
+	for i := range l.outputs {
+		p.Outputs[i] = viewOf(&l.outputs[i], f)
+	}
+	for i := range l.statistics {
+		p.Statistics[i] = viewOf(&l.statistics[i], f)
+	}
+	for i := range l.descales {
+		p.Descales[i] = gpu.PointerOf(f.Pointer(&l.descales[i]))
+	}
+	p.Rows, p.Columns = extent{viewOf(&l.lengths[0], f), int32(l.rows())}, extent{viewOf(&l.lengths[1], f), int32(l.columns())}
+	p.Bias, p.DBias, p.Summaries = viewOf(&l.bias, f), viewOf(&l.dBias, f), summaryView(l.inputs, f)
+	p.AmaxDS, p.Scale64 = gpu.PointerOf(f.Pointer(&l.amaxDS)), f.Scalar(l.inputs.Scale)
+	p.Scale32 = float32(p.Scale64)
+	p.Draws.bind(l.inputs, f)
+	return nil
+}
