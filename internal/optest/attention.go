@@ -120,7 +120,7 @@ func attentionGradients() (gradients []Gradient) {
 		op, err := ir.Parse("attention-backward q=f64[2,4,5,3] k=f64[2,2,7,3] v=f64[2,2,7,2] " + c.options)
 		b, ok := op.(*ir.AttentionBackward)
 		if err != nil || !ok {
-			continue // the family's test counts them
+			return []Gradient{{Name: fmt.Sprint(c.name, ": ", err), Forward: []ir.Op{&ir.Map{}}}} // which fails
 		}
 		g := Gradient{
 			Name: c.name, Forward: []ir.Op{forwardOf(b)}, Backward: []ir.Op{b},

@@ -121,10 +121,11 @@ func (d *gradient) probabilities(p []ptx.Value) {
 			p[i].Set(p[i].MulAdd(d.scale, offset.Unary("neg")))
 		}
 	}
-	d.b.If(d.needsMask(), func() { d.mask(p) })
 	for _, x := range p {
 		x.Set(d.exp2(x))
 	}
+	// Coming last, the branch keeps ptxas from moving the next wait above the exponentials.
+	d.b.If(d.needsMask(), func() { d.mask(p, d.real(0)) })
 }
 
 // recordScoreGradients serves DBias and AmaxDS.

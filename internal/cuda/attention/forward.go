@@ -97,11 +97,11 @@ func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
 	b := s.b
 	if s.scalesFirst() {
 		s.scaleAndBias(scores, s.scale)
-		b.If(s.needsMask(), func() { s.mask(scores) })
+		b.If(s.needsMask(), func() { s.mask(scores, s.hidden()) })
 	} else {
 		b.If(s.needsMask().Or(s.needsScale), func() {
 			b.If(s.needsScale, func() { s.scaleAndBias(scores, s.scale) })
-			s.mask(scores)
+			s.mask(scores, s.hidden())
 		})
 	}
 	foldRows(s.top, scores, ptx.Value.Max)
@@ -129,6 +129,7 @@ func (s *softmax) moveOffsets() {
 
 func (s *softmax) rescale(sums []ptx.Value) {
 	s.b.If(s.stale, func() {
+		s.engine.wait(0)
 		for i, sum := range sums {
 			sum.Set(sum.Mul(s.correction[halfOf(i)]))
 		}
@@ -216,9 +217,9 @@ func (s *softmax) overlappedSteps(e *wgmmaEngine, dropper dropper, scores, sums 
 		combinePrevious()
 		e.passTurn()
 		exponentiate(1)
+		s.rescale(sums) // its branch keeps ptxas from moving the wait above the exponentials
 		e.wait(0)
 		e.release(1)
-		s.rescale(sums)
 		assign(weights, e.weights(scores))
 	})
 	combinePrevious()

@@ -11,15 +11,15 @@ func (t *task) needsMask() ptx.Value {
 	return t.column.Add(t.Columns).Gt(t.columnLimit).Or(offset.Add(t.Columns - 1).Gt(t.high)).Or(offset.Sub(warpRows - 1).Lt(t.low))
 }
 
-// mask sets hidden scores to −∞.
-func (t *task) mask(scores []ptx.Value) {
+// mask replaces hidden scores.
+func (t *task) mask(scores []ptx.Value, with ptx.Value) {
 	var first, count [2]ptx.Value
 	for half := range first {
 		from, to := t.row(half).Add(t.low), t.row(half).Add(t.high).Add(1).Min(t.columnLimit)
 		first[half], count[half] = t.laneColumn().Sub(from), to.Sub(from).Max(0)
 	}
 	for i, s := range scores {
-		s.Set(first[halfOf(i)].Add(columnOf(i)).Within(count[halfOf(i)]).Select(s, t.hidden()))
+		s.Set(first[halfOf(i)].Add(columnOf(i)).Within(count[halfOf(i)]).Select(s, with))
 	}
 }
 

@@ -91,6 +91,9 @@ func (c config) spareRegisters() int {
 	if c.Bias.Type != 0 || c.DBias.Type != 0 || c.AmaxDS || c.Ragged {
 		spare += 16
 	}
+	if c.Bias.Type != 0 && !c.Bias.Vector {
+		spare += 16
+	}
 	if c.Dropout != noDropout {
 		spare += 32
 	}
