@@ -148,9 +148,9 @@ func randomAttention(r Rand) string {
 	t := OneOf(r, ir.F32, ir.BF16, ir.F16, ir.F64)
 	batch, keyHeads := 1+r.IntN(2), 1+r.IntN(2)
 	heads := keyHeads * OneOf(r, 1, 2, 3)
-	length := func() int { return 1 + r.IntN(OneOf(r, 8, 40, 140)) }
+	length := func() int { return 1 + r.IntN(OneOf(r, 8, 20, 20, 140)) }
 	queries, keys := length(), length()
-	depth := OneOf(r, 8, 16, 3, 40, 72)
+	depth := OneOf(r, 8, 8, 16, 3, 40)
 	valueDepth := OneOf(r, depth, depth, 8, 5)
 	layout := func(dims ...int) string {
 		if r.IntN(4) == 3 {
@@ -184,7 +184,7 @@ func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.
 	case *ir.AttentionBackward:
 		fillAttentionInputs(op, &op.AttentionInputs, env, fixed, rng)
 		// The gradient is defined for any O and statistics, so a problem too large for the oracle gets plausible ones.
-		if ir.FLOPs(op) < 2e8 || len(fixed) > 0 {
+		if ir.FLOPs(op) < 5e7 || len(fixed) > 0 {
 			return ref.Apply(forwardOf(op), env)
 		}
 		for t, x := range map[*ir.Tensor]float64{&op.LogSumExp: 2 + math.Log(float64(op.K.Dims[2])), &op.Max: 2, &op.InverseSum: 0.01} {

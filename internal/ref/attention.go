@@ -2,7 +2,7 @@ package ref
 
 import (
 	"math"
-	"sync"
+	"sync/atomic"
 
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/philox"
@@ -21,16 +21,15 @@ func evaluateAttention(op ir.Op, env Env) []Output {
 // line is a row or a column of one head's scores.
 type line struct{ sample, head, index int }
 
-// remembered computes each line once, however many goroutines ask.
-func remembered[T any](compute func(line) T) func(line) T {
-	var known sync.Map
+// remembered keeps what it computes for each row of t. It is safe for concurrent use.
+func remembered[T any](t *ir.Tensor, compute func(line) T) func(line) T {
+	known := make([]atomic.Pointer[T], t.Dims[0]*t.Dims[1]*t.Dims[2])
 	return func(l line) T {
-		entry, ok := known.Load(l)
-		if !ok {
-			entry, _ = known.LoadOrStore(l, sync.OnceValue(func() T { return compute(l) }))
+		entry := &known[(l.sample*t.Dims[1]+l.head)*t.Dims[2]+l.index]
+		if entry.Load() == nil {
+			entry.Store(new(compute(l)))
 		}
-		get, _ := entry.(func() T)
-		return get()
+		return *entry.Load()
 	}
 }
 
@@ -65,13 +64,13 @@ func (a *attention) single(t *ir.Tensor, absent float64) float64 {
 	if !t.Present() {
 		return absent
 	}
-	return a.env.View(t).Get()
+	return t.Type.Load(a.env.Pointer(t))
 }
 
 // rows reads an input's rows, descaled.
 func (a *attention) rows(t, descale *ir.Tensor) func(line) []float64 {
 	view, factor := a.env.View(t), a.single(descale, 1)
-	return remembered(func(l line) []float64 {
+	return remembered(t, func(l line) []float64 {
 		row := make([]float64, t.Dims[3])
 		for d := range row {
 			row[d] = view.Get(l.sample, l.head, l.index, d) * factor
@@ -209,16 +208,16 @@ func (a *attention) statistics(r softmaxRow) (logSumExp, top, inverseSum Value) 
 // cost is the work for one element, where each line sums so many terms. Small
 // problems are checked whole, and so share each line among its elements.
 func (a *attention) cost(terms int) int {
-	if a.Pairs()*float64(a.Depth+a.ValueDepth) < 1<<24 {
+	if a.Pairs()*float64(a.Depth+a.ValueDepth) < 1<<23 {
 		return 1
 	}
-	return terms * (a.Depth + a.ValueDepth)
+	return terms * (a.Depth + a.ValueDepth + 100) // an exponential costs about 100
 }
 
 func lineAt(index []int) line { return line{index[0], index[1], index[2]} }
 
 func (a *attention) forward(op *ir.Attention) []Output {
-	rows := remembered(a.softmax)
+	rows := remembered(&a.Q, a.softmax)
 	statistic := func(t *ir.Tensor, which int) Output {
 		return Output{t, func(index []int) Value {
 			var all [3]Value

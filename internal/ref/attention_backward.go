@@ -89,8 +89,8 @@ func (g *attentionGradient) dBias() Output {
 func (a *attention) backward(op *ir.AttentionBackward) []Output {
 	g := &attentionGradient{attention: a, op: op, do: a.rows(&op.DO, &op.DescaleDO)}
 	o := a.rows(&op.O, &op.DescaleO)
-	g.delta = remembered(func(query line) Value { return a.inner(g.do(query), o(query)) })
-	rows, columns, columnCost := remembered(g.row), remembered(g.column), a.cost(a.Group()*a.Queries)
+	g.delta = remembered(&a.Q, func(query line) Value { return a.inner(g.do(query), o(query)) })
+	rows, columns, columnCost := remembered(&a.Q, g.row), remembered(&a.K, g.column), a.cost(a.Group()*a.Queries)
 	dq := Output{&op.DQ, func(index []int) Value { return a.combine(rows(lineAt(index)), index[3]) }, a.cost(a.Keys)}
 	dk := Output{&op.DK, func(index []int) Value { return a.combine(columns(lineAt(index)).dk, index[3]) }, columnCost}
 	dv := Output{&op.DV, func(index []int) Value { return a.combine(columns(lineAt(index)).dv, index[3]) }, columnCost}

@@ -1,10 +1,47 @@
-// Package attention holds solvers for the CPU.
+// Package attention computes attention and its gradients on the CPU, a block of
+// scores at a time, with the same bits for any number of threads.
 package attention
 
 import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
+// threadRate is about the FLOPs a second that one thread sustains.
+const threadRate = 50e9
+
 // Solvers lists the solvers of this package.
-func Solvers(*workers.Pool) []backend.Solver { return nil }
+func Solvers(pool *workers.Pool) []backend.Solver {
+	seconds := func(op ir.Op) float64 { return 1e-6 + ir.FLOPs(op)/threadRate/float64(pool.Threads()) }
+	return []backend.Solver{
+		backend.SolverOf("attention", 1, func(a *ir.Attention) ([]backend.Choice, error) {
+			if err := a.CheckBare(); err != nil {
+				return nil, err
+			}
+			build := newForward[float32]
+			if a.Q.Type == ir.F64 {
+				build = newForward[float64]
+			}
+			return []backend.Choice{{Seconds: seconds(a), Build: func() (backend.Kernel, error) { return build(pool, a), nil }}}, nil
+		}),
+		backend.SolverOf("attention-backward", 1, func(a *ir.AttentionBackward) ([]backend.Choice, error) {
+			if err := a.CheckBare(); err != nil {
+				return nil, err
+			}
+			build := newBackward[float32]
+			if a.Q.Type == ir.F64 {
+				build = newBackward[float64]
+			}
+			choice := func(config string, split bool, cost float64) backend.Choice {
+				return backend.Choice{
+					Config: config, Seconds: cost * seconds(a), Workspace: workspaceLen(a) * a.Q.Type.Compute().Size(),
+					Build: func() (backend.Kernel, error) { return build(pool, a, split), nil },
+				}
+			}
+			heads, threads := max(a.K.Dims[0]*a.K.Dims[1], 1), pool.Threads()
+			rounds := (heads + threads - 1) / threads
+			return []backend.Choice{choice("heads", false, float64(rounds*threads)/float64(heads)), choice("tiles", true, 7.0/5)}, nil
+		}),
+	}
+}

@@ -112,16 +112,11 @@ func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
 	}
 	for _, l.Columns = range widths {
 		if l.Stages = l.stages(limits.SharedBytes); l.Stages >= 2 && (l.tileRegisters()+l.spareRegisters() <= registers || l.Columns == 16) {
-			Tune(int(l.Pass), &l.Rows, &l.Columns)
-			l.Stages = l.stages(limits.SharedBytes)
 			return l.checkLayouts()
 		}
 	}
 	return fmt.Errorf("depths of %d and %d do not fit %d bytes of shared memory", l.depth(0), l.depth(1), limits.SharedBytes)
 }
-
-// Tune is temporary.
-var Tune = func(int, *int, *int) {}
 
 func (l *launch) checkLayouts() error {
 	if l.Engine == ptx.Ampere {

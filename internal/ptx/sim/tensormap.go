@@ -92,6 +92,9 @@ func (d *decoder) box(arg int, taps []slot, isStore bool) func(w *warp, lane int
 		if start[0]*int(t.strides[0])%16 != 0 {
 			failf("the innermost coordinate, %d, is not at a multiple of 16 bytes", start[0])
 		}
+		if row := int(t.dims[0]) * int(t.strides[0]); isStore && row%16 != 0 && start[0]+int(t.box[0]) > int(t.dims[0]) {
+			failf("a store is clipped in units of 16 bytes, so it would write past rows of %d", row)
+		}
 		for axis, s := range taps {
 			tap[1+axis] = int(uint16(w.regs[s][i]))
 			if at := start[1+axis]; at < int(t.lower[1+axis]) || at > t.lastPixel(1+axis) || tap[1+axis] >= 1<<(16/len(taps)) {

@@ -1,0 +1,114 @@
+package tenslet
+
+import (
+	"cmp"
+	"math"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Causality says which keys lie in a query's past.
+type Causality uint8
+
+// The alignments of a causal mask, for a sample of n queries and m keys.
+const (
+	NotCausal         = Causality(ir.NotCausal)
+	CausalTopLeft     = Causality(ir.TopLeft)     // query i sees keys 0 to i
+	CausalBottomRight = Causality(ir.BottomRight) // query i sees keys 0 to i + m − n, as in decoding
+)
+
+// Attention describes scaled dot-product attention:
+//
+//	y = dropout(softmax(Scale · q·kᵀ + Bias)) · v
+//
+// q is [batch, heads, queries, depth], k is [batch, key heads, keys, depth] and v
+// is [batch, key heads, keys, value depth], in any layout. Each key head serves
+// the same number of consecutive heads. A query that sees no key gives zeros.
+// Each Value is optional.
+type Attention struct {
+	Scale  float64 // 0 means 1/√depth
+	Causal Causality
+	// Window, with a causal mask, leaves each query only its last so many keys.
+	Window int
+	// Bias broadcasts to [batch, heads, queries, keys]; −∞ hides a key.
+	Bias Value
+	// BiasGradient asks AttentionBackward for the gradient of Bias, which takes
+	// memory for all the scores.
+	BiasGradient bool
+	// The lengths are I32 [batch]. Rows past them are ignored and give zeros. A
+	// length outside its tensor is [ErrBadData] on the CPU, and is clamped on a GPU.
+	QueryLengths, KeyLengths Value
+	// Dropout is the probability of dropping a weight. The mask is that of
+	// [Graph.Dropout] on all the scores, with the same Draws.
+	Dropout float64
+	Draws   Draws
+	// Each descale is a single F32 that its operand is taken to be multiplied by.
+	// They are meant for 8-bit floats, whose results are F32.
+	DescaleQ, DescaleK, DescaleV, DescaleDY Value
+}
+
+// AttentionGradients holds the gradients of attention's inputs.
+type AttentionGradients struct{ Q, K, V, Bias Value }
+
+func (g *Graph) attentionInputs(q, k, v Value, a *Attention) (in ir.AttentionInputs, ok bool) {
+	if !g.require("attention", "q", q) || !g.require("attention", "k", k) || !g.require("attention", "v", v) ||
+		!g.optional("attention", a.Bias, a.QueryLengths, a.KeyLengths, a.DescaleQ, a.DescaleK, a.DescaleV, a.DescaleDY) {
+		return in, false
+	}
+	if q.tensor.Rank != 4 {
+		g.failf("attention: q has shape %v; it must be [batch, heads, queries, depth]", q.Shape())
+		return in, false
+	}
+	in = ir.AttentionInputs{
+		Q: q.tensor, K: k.tensor, V: v.tensor, Bias: a.Bias.tensor, QueryLengths: a.QueryLengths.tensor, KeyLengths: a.KeyLengths.tensor,
+		Scale: ir.Fixed(cmp.Or(a.Scale, 1/math.Sqrt(float64(max(q.tensor.Dims[3], 1))))), Causal: ir.Causality(a.Causal), Window: a.Window,
+		Dropout: ir.Fixed(a.Dropout), Draws: g.draws(a.Draws), DescaleQ: a.DescaleQ.tensor, DescaleK: a.DescaleK.tensor, DescaleV: a.DescaleV.tensor,
+	}
+	for in.Bias.Present() && in.Bias.Rank < 4 {
+		in.Bias = in.Bias.Insert(0, 1)
+	}
+	return in, g.own()
+}
+
+// attentionResult returns a tensor for a result that is like d, but for 8-bit floats.
+func (g *Graph) attentionResult(d ir.Desc) ir.Tensor {
+	if d.Type.IsFP8() {
+		d = d.As(ir.F32)
+	}
+	return g.temp(denseLike(d, d))
+}
+
+// Attention returns y, as [batch, heads, queries, value depth] in q's order of
+// axes, using memory linear in the lengths. logSumExp, which the gradient
+// needs, is ln Σ exp of each query's scores, as F32 (F64 with F64 data).
+func (g *Graph) Attention(q, k, v Value, a Attention) (y, logSumExp Value) {
+	in, ok := g.attentionInputs(q, k, v, &a)
+	if !ok {
+		return Value{g: g}, Value{g: g}
+	}
+	op := &ir.Attention{AttentionInputs: in, O: g.attentionResult(in.OutputDesc()), LogSumExp: g.temp(in.StatisticsDesc())}
+	g.add(op)
+	return g.value(op.O), g.value(op.LogSumExp)
+}
+
+// AttentionBackward returns the gradients, given what Attention took and returned.
+func (g *Graph) AttentionBackward(dy, q, k, v, y, logSumExp Value, a Attention) AttentionGradients {
+	in, ok := g.attentionInputs(q, k, v, &a)
+	if !ok || !g.require("attention", "dy", dy) || !g.require("attention", "y", y) || !g.require("attention", "logSumExp", logSumExp) ||
+		a.BiasGradient && !g.require("attention", "Bias", a.Bias) {
+		return AttentionGradients{Value{g: g}, Value{g: g}, Value{g: g}, Value{g: g}}
+	}
+	op := &ir.AttentionBackward{
+		AttentionInputs: in, O: y.tensor, DO: dy.tensor, LogSumExp: logSumExp.tensor, DescaleDO: a.DescaleDY.tensor,
+		DQ: g.attentionResult(in.Q.Desc), DK: g.attentionResult(in.K.Desc), DV: g.attentionResult(in.V.Desc),
+	}
+	if a.BiasGradient {
+		op.DBias = g.temp(in.Bias.Packed())
+	}
+	g.add(op)
+	dBias := op.DBias
+	for dBias.Rank > a.Bias.tensor.Rank {
+		dBias = dBias.At(0, 0)
+	}
+	return AttentionGradients{g.value(op.DQ), g.value(op.DK), g.value(op.DV), g.value(dBias)}
+}

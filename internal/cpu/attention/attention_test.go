@@ -1,0 +1,19 @@
+package attention_test
+
+import (
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/cpu/vec/vectest"
+)
+
+var solvers = vectest.Solvers{Family: "attention", Prefixes: []string{"attention", "lower.attention"}}
+
+func TestTable(t *testing.T) { solvers.Table(t) }
+
+// These shapes have several chunks of queries and tiles of keys, whose sizes depend on the threads and the depth.
+func TestSeveralTasks(t *testing.T) {
+	solvers.Check(t,
+		"{attention|attention-backward} q=f32[1,2,500,8] k=f32[1,1,600,8]{| causal=bottomright window=100}",
+		"{attention|attention-backward} q=f32[1,1,50,1500] k=f32[1,1,70,1500] v=f32[1,1,70,8]",
+	)
+}
