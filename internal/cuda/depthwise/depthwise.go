@@ -4,6 +4,7 @@ package depthwise
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
@@ -14,6 +15,7 @@ import (
 func Solvers(t gpu.Target) []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("cuda.depthwise", 1, func(c *ir.Conv) ([]backend.Choice, error) { return proposeDepthwise(t, c) }),
+		backend.SolverOf("cuda.narrow-groups", 1, func(c *ir.Conv) ([]backend.Choice, error) { return proposeNarrow(t, c) }),
 	}
 }
 
@@ -23,6 +25,8 @@ func proposeDepthwise(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 		return nil, fmt.Errorf("%d groups of %d channels are not depthwise", c.Groups, c.W.Dims[1])
 	case !factor.Type.IsFloat():
 		return nil, fmt.Errorf("it does not multiply %v", factor.Type)
+	case c.W.Span() > math.MaxInt32:
+		return nil, fmt.Errorf("the filter spans %d elements", c.W.Span())
 	case c.Pass == ir.BackwardData && c.W.Dims[0] != c.Groups:
 		return nil, fmt.Errorf("the data gradient takes one filter for each channel, not %d", c.W.Dims[0]/c.Groups)
 	case c.Pass == ir.BackwardWeights:

@@ -2,6 +2,7 @@ package depthwise_test
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"testing"
 
@@ -21,7 +22,7 @@ func TestCases(t *testing.T) { solvers.Test(t) }
 const everyPass = "conv pass={forward|data|weights} "
 
 // edges are the corners of these kernels that the shared table does not reach.
-var edges = optest.Problems(optest.Small,
+var edges = append(optest.Problems(optest.Small,
 	everyPass+"x=bf16[2,3,9,16] w=bf16[3,1,3,5] groups=3 pad=1,2 stride=1,2 flip",
 	everyPass+"x=f16[3,70,5,6]:nhwc w=f16[70,1,2,3]:(1,1,210,70) groups=70 pad=2,0 padafter=0,1 stride=3,1 dilation=1,2",
 	everyPass+"x=f64[1,2,4,5,6]:nhwc w=f64[2,1,3,2,3] groups=2 pad=1 stride=2,1,1",
@@ -29,7 +30,14 @@ var edges = optest.Problems(optest.Small,
 	everyPass+"x=f16[1,4,6,20]{|:nhwc} w=f16[4,1,31,31] groups=4 pad=15",
 	"conv pass={forward|weights} x=f16[2,4,6,8]:nhwc w=f16[12,1,3,3] groups=4",
 	"conv pass=weights x=f16[2,8,6,6]:nhwc w=f32[8,1,3,3] y=f16[2,8,4,4] groups=8 program=add(x0,mul(x1,i2)) in=@w",
-)
+	everyPass+"x=f16[2,72,13,12]:nhwc {w=f16[72,4,3,3] groups=18|w=f16[72,8,3,3]:nhwc groups=9} pad=1",
+	everyPass+"x=bf16[3,32,9,11]:nhwc w=bf16[32,16,2,3] groups=2 pad=2,0 stride=2,3 dilation=1,2 flip",
+	everyPass+"x=f16[1,64,5,5]:nhwc w=f16[64,32,3,3] groups=2",
+	"conv x=f16[2,16,150]:nhwc w=f16[16,8,5] y=f32[2,16,146]:nhwc groups=2 program=relu(add(add(x0,x1),i2)) in=f32[16,1]",
+), optest.Case{
+	Problem: "conv x=f16[1,8,2,2]:nhwc w=f16[8,4,1,1] groups=2", // an infinity stays in its group
+	Data:    map[string][]float64{"x": append([]float64{math.Inf(1)}, optest.Sequence(1, 31)...), "w": {1}},
+})
 
 // verify checks this package's choices, and returns how many there are.
 func verify(t interface{ Fatalf(string, ...any) }, d cudatest.Device, c optest.Case) int {

@@ -43,15 +43,15 @@ func proposeSliding(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	return choices, err
 }
 
-// filter is W among a kernel's parameters.
+// filter is W among a kernel's parameters. It spans less than 2^31 elements.
 type filter struct {
 	Pointer gpu.Pointer
-	Strides [5]int64
+	Strides [5]int32
 }
 
 func filterOf(c *ir.Conv) (f filter) {
 	for axis := range f.Strides {
-		f.Strides[axis] = int64(c.W.Strides[axis])
+		f.Strides[axis] = int32(c.W.Strides[axis])
 	}
 	return f
 }
@@ -59,9 +59,9 @@ func filterOf(c *ir.Conv) (f filter) {
 // at is the address of an element of type t.
 func (f *filter) at(t ir.DType, coordinates ...ptx.Value) ptx.Address {
 	b := coordinates[0].Builder()
-	offset := b.Const(ptx.S64, 0)
+	offset := b.Int(0)
 	for axis, x := range coordinates {
-		offset = offset.Add(x.To(ptx.S64).Mul(b.Param(&f.Strides[axis])))
+		offset = x.MulAdd(b.Param(&f.Strides[axis]), offset)
 	}
 	return ptx.Global(kernel.Advance(b.Param(&f.Pointer), offset, t))
 }

@@ -22,12 +22,12 @@ func maxParts(c *ir.Conv) (int, error) {
 }
 
 // withTotal is the choice that runs first, which leaves parts of the filter's
-// gradient in the workspace, each in row-major order, and then adds them up.
+// gradient in the workspace, each as [tap][filter][channel], and then adds them up.
 func withTotal(t gpu.Target, c *ir.Conv, config string, seconds float64, parts int, first gpu.Step) backend.Choice {
 	epilogue, operands := kernel.NewFormula(&c.Formula, kernel.Compute(ir.ComputeType(c)), c.W.Desc, []ir.Tensor{c.W})
 	space := kernel.NewSpaceAsGiven(c.W.Desc, operands...)
 	second := &gpu.Program[totalParams]{
-		Kernel: total{space.Walk(1, 4, 3, 2, 1, 0), epilogue, kernel.Compute(c.X.Type)},
+		Kernel: total{space.Walk(1, 1, 0, 4, 3, 2), epilogue, kernel.Compute(c.X.Type)},
 		Grid:   gpu.Grid{kernel.CeilDiv(c.W.Count(), totalWeights)},
 		Params: totalParams{Weights: int32(c.W.Count()), Parts: int32(parts), Table: space.Table},
 		Bind: func(p *totalParams, f *backend.Frame) error {

@@ -158,7 +158,7 @@ func (k correlation) addSlots(t *stencil.Thread, sums []ptx.Value, partials ptx.
 			if k.Flip {
 				tap = b.Int(k.taps() - 1).Sub(tap)
 			}
-			at := b.Block(1).MulAdd(channels, channel).MulAdd(k.taps(), tap).MulWide(size)
+			at := b.Block(1).MulAdd(k.taps(), tap).MulAdd(channels, channel).MulWide(size)
 			b.When(sharer.Eq(0).And(which.Lt(len(sums))).And(channel.Lt(channels)), func() { ptx.Global(partials.Add(at)).Store(sum) })
 		})
 		b.Sync() // and read

@@ -15,6 +15,7 @@ import (
 const (
 	minThreads, maxThreads = 128, 512
 	splitThreads           = 256
+	maxStaged              = 32
 	maxCluster             = 8 // the most that every Hopper card schedules
 )
 
@@ -155,7 +156,7 @@ func (l *layout) staged(t team) (team, bool) {
 	chunks := kernel.CeilDiv(l.chunks(t), t.Cluster)
 	step := max(kernel.CeilPowerOfTwo(chunks)/8, 1)
 	t.Staged = kernel.CeilDiv(chunks, step) * step
-	return t, ok && l.sharedBytes(t) <= l.limits.SharedBytes
+	return t, ok && t.Staged <= maxStaged && l.sharedBytes(t) <= l.limits.SharedBytes
 }
 
 func (l *layout) candidates() (list []candidate) {
@@ -174,7 +175,7 @@ func (l *layout) candidates() (list []candidate) {
 			}
 		}
 		t.Cluster, t.Resident = 1, false
-		for _, waves := range []int{2, 4, 8} {
+		for _, waves := range []int{2, 4} {
 			if parts := min(chunks, waves*l.limits.Processors/l.rowBlocks(t)); t.Stride*t.Count == splitThreads && parts > 1 {
 				list = append(list, candidate{team: t, parts: parts})
 			}

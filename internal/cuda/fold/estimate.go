@@ -11,9 +11,11 @@ import (
 const (
 	loadSeconds       = 0.8e-6 // from a load to its data, with memory busy
 	stagedSeconds     = 0.3e-6 // both passes over a chunk in shared memory
+	cacheSeconds      = 0.4e-6 // a load from the second cache
 	barrierSeconds    = 0.3e-6
 	clusterSeconds    = 1.2e-6
 	processorShare    = 2.0 // one processor's rate, over its share of the bandwidth
+	clusterLoss       = 1.1 // large clusters leave some multiprocessors idle
 	cacheSpeedup      = 2.5
 	termInstructions  = 10
 	mergeInstructions = 4 // for each member of a state
@@ -40,7 +42,10 @@ func (l *layout) estimate(c candidate) float64 {
 		bytes += read * (1 - hits + hits/cacheSpeedup)
 	}
 	busy := min(1, processorShare*float64(blocks)/float64(limits.Processors))
-	traffic := bytes / (limits.Bandwidth * 0.92 * busy * l.coalescing(c.team))
+	traffic := bytes / (limits.Bandwidth * busy * l.coalescing(c.team))
+	if c.Cluster > 2 {
+		traffic *= clusterLoss
+	}
 
 	merges := math.Log2(float64(c.Count * c.Cluster))
 	perThread := passes*rounds*float64(c.Unroll*(l.width()*termInstructions+12)) + (merges+4)*float64(l.kept.Width*l.State*mergeInstructions) + 60
@@ -50,6 +55,9 @@ func (l *layout) estimate(c candidate) float64 {
 	wait := passes * rounds * loadSeconds
 	if c.Staged > 0 {
 		wait = loadSeconds + rounds*stagedSeconds
+		if l.readsOthers() {
+			wait += rounds * float64(c.Unroll) * cacheSeconds
+		}
 	}
 	if c.Stride*c.Count > kernel.WarpSize {
 		wait += barrierSeconds
@@ -66,7 +74,7 @@ func (l *layout) estimate(c candidate) float64 {
 	// The three overlap, though never perfectly.
 	seconds := gpu.LaunchSeconds + math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait)
 	if c.parts > 1 {
-		seconds += passes * gpu.LaunchSeconds
+		seconds += passes*gpu.LaunchSeconds + float64(c.parts*l.rows*l.State*slotBytes)*8/limits.Bandwidth
 	}
 	return seconds
 }
@@ -84,10 +92,24 @@ func (l *layout) coalescing(t team) float64 {
 	return min(1, math.Sqrt(run/128), run/32)
 }
 
+// readsOthers reports whether an operand besides the streams and one result varies along a row.
+func (l *layout) readsOthers() bool {
+	varying := 0
+	for _, access := range l.reduced.Access {
+		if access != kernel.Still {
+			varying++
+		}
+	}
+	return varying > len(l.Streams)+1
+}
+
 // threadsPerProcessor is how many the registers usually allow.
 func (l *layout) threadsPerProcessor(t team) int {
-	if l.kept.Width > 1 || t.Unroll*l.width() > 32 {
+	switch {
+	case l.kept.Width > 1 || t.Unroll*l.width() > 32:
 		return 512
+	case t.Staged > 0 && t.Unroll*l.width() <= 16:
+		return 1536
 	}
 	return 1024
 }

@@ -197,20 +197,19 @@ func (t *thread) vectorBytes(stream int) int {
 	return t.Kept.Width * t.Reduced.Width * t.Kept.Types[t.Streams[stream]].Size()
 }
 
-// stage copies all the thread's vectors at once. No other thread reads them, so no barrier follows.
+// stage starts copying all the thread's vectors, a group for each chunk. No other thread reads them, so no barrier follows.
 func (t *thread) stage() {
 	for i := range t.Streams {
 		t.stores = append(t.stores, t.b.AllocShared(t.Team.Staged*t.Team.Unroll*t.b.Threads*t.vectorBytes(i), ir.VectorBytes))
 	}
-	t.eachChunk(func(chunk ptx.Value) {
+	t.b.For(t.part, t.Team.Staged*t.Team.Cluster, t.parts, func(chunk ptx.Value) {
 		for u, v := range t.locate(chunk) {
 			for i, operand := range t.Streams {
 				t.b.CopyAsync(t.stagedAt(i, chunk, u), v.Address(operand), t.vectorBytes(i), v.Valid)
 			}
 		}
+		t.b.CommitCopies()
 	})
-	t.b.CommitCopies()
-	t.b.WaitCopies(0)
 }
 
 func (t *thread) stagedAt(stream int, chunk ptx.Value, u int) ptx.Address {
@@ -248,6 +247,11 @@ func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
 	states = t.emptyStates()
 	quantitiesOf := t.Recipe.Terms(t.rows)
 	add := func(chunk ptx.Value) {
+		if t.Team.Staged > 0 {
+			// An empty group for each chunk that is done keeps the count the same.
+			t.b.WaitCopies(t.Team.Staged - 1)
+			t.b.CommitCopies()
+		}
 		vectors = t.load(chunk)
 		terms := make([][]Term, len(states))
 		for _, v := range vectors {
@@ -270,6 +274,9 @@ func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
 		add(t.part)
 	} else {
 		t.eachChunk(add)
+	}
+	if t.Team.Staged > 0 {
+		t.b.WaitCopies(0) // those past the row's end
 	}
 	return states, vectors
 }

@@ -66,7 +66,7 @@ func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 	m := newMapProblem(op)
 	axes, budget := m.space.Select(nil), m.formula.Budget(16)
 	k := flatKernel{Formula: m.formula, Walk: m.space.WidestWalk(0, budget, axes...)}
-	efficiency := 0.9
+	efficiency := 1.0
 	if len(axes) > 0 {
 		// The tail lets a flat output have full vectors whatever its count.
 		if full := m.space.Walk(min(budget, m.space.FullWidth(0)), axes...); full.Access[0] == kernel.Flat {
@@ -75,7 +75,7 @@ func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 	}
 	for i := range m.In {
 		if axis := m.crossAxis(i); axis >= 0 && min(m.space.Count(0), m.space.Count(axis)) >= minTileSide {
-			efficiency = 0.2
+			efficiency = 0.3
 		}
 	}
 	k.Unroll = max(min(budget/k.Walk.Width, 32/(k.Walk.Width*op.Out[0].Type.Size()), 8), 1)

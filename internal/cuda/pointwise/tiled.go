@@ -52,7 +52,7 @@ func proposeTiled(t gpu.Target, op *ir.Map) ([]backend.Choice, error) {
 		params.Counts[i], params.Tiles[i] = int64(count), kernel.NewDivisor(tiles)
 		blocks *= tiles
 	}
-	return m.choice(t, k, blocks, params, 0.8), nil
+	return m.choice(t, k, blocks, params, 0.9), nil
 }
 
 // tiledKernel is a map whose Staged inputs are contiguous along another axis
