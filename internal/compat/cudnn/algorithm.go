@@ -1,0 +1,267 @@
+package cudnn
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/tunedb"
+)
+
+// A legacy algorithm's number says what the planner may use, so every algorithm takes every problem.
+type policy uint8
+
+const (
+	fastest     policy = iota // deterministic, with any workspace
+	noWorkspace               // callers count on algorithm 0 needing none
+	winograd
+	unordered // sums in any order
+	policies
+)
+
+// policyOf lists each pass's algorithms by number.
+var policyOf = [...][]policy{
+	ir.Forward:         {noWorkspace, fastest, fastest, fastest, fastest, fastest, winograd, winograd},
+	ir.BackwardData:    {noWorkspace, fastest, fastest, fastest, winograd, winograd},
+	ir.BackwardWeights: {noWorkspace, fastest, fastest, unordered, winograd, winograd, fastest},
+}
+
+// liberty is what a policy allows beyond the descriptor's own.
+func (p policy) liberty() backend.Numerics {
+	return [policies]backend.Numerics{winograd: backend.Winograd, unordered: backend.Nondeterministic}[p]
+}
+
+func (p *convProblem) options(rule policy) plan.Options {
+	return plan.Options{Allow: p.liberties() | rule.liberty(), LimitWorkspace: rule == noWorkspace}
+}
+
+func (p *convProblem) sketch(device backend.Device, rule policy) (*plan.Outline, error) {
+	g := &ir.Graph{}
+	if err := p.describe(g); err != nil {
+		return nil, err
+	}
+	if rule == noWorkspace {
+		// An epilogue that cannot be fused needs memory, which the queue then supplies.
+		if outline, err := plan.Sketch(device, g, tunedb.Advised(device, p.options(rule))); err == nil {
+			return outline, nil
+		}
+		rule = fastest
+	}
+	return front.Sketch(device, g, p.options(rule))
+}
+
+// convPlans has a problem's plan under each policy, once it has been needed.
+type convPlans [policies]atomic.Pointer[plan.Plan]
+
+var convs front.Cache[convProblem, *convPlans]
+
+func (h *handle) plansOf(p *convProblem) *convPlans {
+	plans, _ := convs.Get(h.Session, *p, func() (*convPlans, error) { return new(convPlans), nil }) // which cannot fail
+	return plans
+}
+
+func (p *convProblem) policy(algo int32) (policy, error) {
+	if algo < 0 || int(algo) >= len(policyOf[p.pass]) {
+		return 0, cabi.Badf("algo is %d; there are %d", algo, len(policyOf[p.pass]))
+	}
+	return policyOf[p.pass][algo], nil
+}
+
+func (h *handle) convPlan(p *convProblem, algo int32) (*plan.Plan, error) {
+	rule, err := p.policy(algo)
+	if err != nil {
+		return nil, err
+	}
+	slot := &h.plansOf(p)[rule]
+	if built := slot.Load(); built != nil {
+		return built, nil
+	}
+	outline, err := p.sketch(h.Device, rule)
+	if err != nil {
+		return nil, err
+	}
+	built, err := front.Build(outline)
+	slot.Store(built)
+	return built, err
+}
+
+func (h *handle) convWorkspace(p convProblem, algo int32, bytes *int) error {
+	rule, err := p.policy(algo)
+	if err != nil {
+		return err
+	}
+	if built := h.plansOf(&p)[rule].Load(); built != nil {
+		return store(bytes, built.Workspace)
+	}
+	outline, err := p.sketch(h.Device, rule)
+	if err != nil {
+		return err
+	}
+	return store(bytes, outline.Workspace)
+}
+
+// perf is the result of a query, whose three C types have one layout.
+type perf = convolutionFwdAlgoPerf
+
+// rank stores the distinct algorithms, fastest first. outlineOf gives a policy's outline with its time, or nil.
+func (p *convProblem) rank(requested int, returned *int32, results *perf, outlineOf func(policy) (*plan.Outline, float64, error)) error {
+	if requested < 1 {
+		return cabi.Badf("%d algorithms are requested", requested)
+	}
+	var list []perf
+	for rule := range policies {
+		algo := slices.Index(policyOf[p.pass], rule)
+		if algo < 0 {
+			continue
+		}
+		outline, seconds, err := outlineOf(rule)
+		if err != nil {
+			return err
+		}
+		if outline != nil && outline.Numerics&rule.liberty() == rule.liberty() {
+			list = append(list, p.perfOf(algo, outline, seconds))
+		}
+	}
+	slices.SortStableFunc(list, func(a, b perf) int { return cmp.Compare(a.time, b.time) })
+	*returned = int32(copy(unsafe.Slice(results, min(requested, len(list))), list))
+	return nil
+}
+
+func (p *convProblem) perfOf(algo int, o *plan.Outline, seconds float64) perf {
+	// Callers set the descriptor's math type from this one, which must not change what is allowed.
+	result := perf{algo: convolutionFwdAlgo(algo), time: float32(seconds * 1000), memory: uint64(o.Workspace), mathType: p.math}
+	if o.Numerics&backend.Nondeterministic == 0 {
+		result.determinism = deterministic
+	}
+	return result
+}
+
+func (h *handle) estimate(p convProblem, requested int, returned *int32, results *perf) error {
+	return p.rank(requested, returned, results, func(rule policy) (*plan.Outline, float64, error) {
+		outline, err := p.sketch(h.Device, rule)
+		if err != nil {
+			return nil, 0, err
+		}
+		return outline, outline.Seconds, nil
+	})
+}
+
+// find times each policy's alternatives on the caller's memory. Later calls use the fastest.
+func (h *handle) find(p convProblem, args *plan.Args, requested int, returned *int32, results *perf) error {
+	args.Scalars = []float64{1, 0}
+	return p.rank(requested, returned, results, func(rule policy) (*plan.Outline, float64, error) {
+		outline, err := p.sketch(h.Device, rule)
+		if err != nil || !slices.ContainsFunc(outline.Alternatives(), func(o *plan.Outline) bool { return o.Numerics&rule.liberty() == rule.liberty() }) {
+			return nil, 0, err
+		}
+		var found []tunedb.Result
+		err = h.Do(func(q *plan.Queue) (err error) {
+			if front.Capturing(q.Stream) {
+				return cabi.Unsupportedf("nothing can be timed while the stream is being captured")
+			}
+			found, err = tunedb.For(h.Device, p.options(rule).Allow).Find(q, outline, args)
+			return err
+		})
+		best := slices.IndexFunc(found, func(r tunedb.Result) bool { return r.Workspace <= args.WorkspaceBytes })
+		if err != nil || best < 0 {
+			return nil, 0, err
+		}
+		built, err := front.Build(found[best].Outline)
+		h.plansOf(&p)[rule].Store(built)
+		return found[best].Outline, found[best].Time.Seconds(), err
+	})
+}
+
+// findAlone is find on memory of its own, with no limit on the workspace.
+func (h *handle) findAlone(p convProblem, requested int, returned *int32, results *perf) (err error) {
+	if _, err := p.sketch(h.Device, fastest); err != nil {
+		return err
+	}
+	args := plan.Args{WorkspaceBytes: ir.MaxElements}
+	for _, d := range []ir.Desc{p.x, p.w, p.y} {
+		at, failure := h.Device.Alloc(d.Bytes())
+		if failure != nil {
+			return failure
+		}
+		defer func() { err = errors.Join(err, h.Device.Free(at)) }()
+		args.Buffers = append(args.Buffers, at)
+	}
+	return h.find(p, &args, requested, returned, results)
+}
+
+func getConvolutionForwardAlgorithmMaxCount(h *handle, count *int32) error {
+	return h.countAlgorithms(ir.Forward, count)
+}
+
+func getConvolutionBackwardDataAlgorithmMaxCount(h *handle, count *int32) error {
+	return h.countAlgorithms(ir.BackwardData, count)
+}
+
+func getConvolutionBackwardFilterAlgorithmMaxCount(h *handle, count *int32) error {
+	return h.countAlgorithms(ir.BackwardWeights, count)
+}
+
+func (*handle) countAlgorithms(pass ir.Pass, count *int32) error {
+	return store(count, int32(len(policyOf[pass])))
+}
+
+func getConvolutionForwardWorkspaceSize(h *handle, x *tensorDesc, w *filterDesc, d *convDesc, y *tensorDesc, algo int32, bytes *int) error {
+	return h.convWorkspace(d.problem(ir.Forward, x, w, y), algo, bytes)
+}
+
+func getConvolutionBackwardDataWorkspaceSize(h *handle, w *filterDesc, dy *tensorDesc, d *convDesc, dx *tensorDesc, algo int32, bytes *int) error {
+	return h.convWorkspace(d.problem(ir.BackwardData, dx, w, dy), algo, bytes)
+}
+
+func getConvolutionBackwardFilterWorkspaceSize(h *handle, x, dy *tensorDesc, d *convDesc, dw *filterDesc, algo int32, bytes *int) error {
+	return h.convWorkspace(d.problem(ir.BackwardWeights, x, dw, dy), algo, bytes)
+}
+
+func getConvolutionForwardAlgorithmV7(h *handle, x *tensorDesc, w *filterDesc, d *convDesc, y *tensorDesc, requested int, returned *int32, results *perf) error {
+	return h.estimate(d.problem(ir.Forward, x, w, y), requested, returned, results)
+}
+
+func getConvolutionBackwardDataAlgorithmV7(h *handle, w *filterDesc, dy *tensorDesc, d *convDesc, dx *tensorDesc, requested int, returned *int32, results *perf) error {
+	return h.estimate(d.problem(ir.BackwardData, dx, w, dy), requested, returned, results)
+}
+
+func getConvolutionBackwardFilterAlgorithmV7(h *handle, x, dy *tensorDesc, d *convDesc, dw *filterDesc, requested int, returned *int32, results *perf) error {
+	return h.estimate(d.problem(ir.BackwardWeights, x, dw, dy), requested, returned, results)
+}
+
+func findConvolutionForwardAlgorithm(h *handle, x *tensorDesc, w *filterDesc, d *convDesc, y *tensorDesc, requested int, returned *int32, results *perf) error {
+	return h.findAlone(d.problem(ir.Forward, x, w, y), requested, returned, results)
+}
+
+func findConvolutionBackwardDataAlgorithm(h *handle, w *filterDesc, dy *tensorDesc, d *convDesc, dx *tensorDesc, requested int, returned *int32, results *perf) error {
+	return h.findAlone(d.problem(ir.BackwardData, dx, w, dy), requested, returned, results)
+}
+
+func findConvolutionBackwardFilterAlgorithm(h *handle, x, dy *tensorDesc, d *convDesc, dw *filterDesc, requested int, returned *int32, results *perf) error {
+	return h.findAlone(d.problem(ir.BackwardWeights, x, dw, dy), requested, returned, results)
+}
+
+func findConvolutionForwardAlgorithmEx(h *handle, xDesc *tensorDesc, x unsafe.Pointer, wDesc *filterDesc, w unsafe.Pointer, d *convDesc,
+	yDesc *tensorDesc, y unsafe.Pointer, requested int, returned *int32, results *perf, workspace unsafe.Pointer, bytes int) error {
+	args := plan.Args{Buffers: memory{x, w, y}, Workspace: workspace, WorkspaceBytes: bytes}
+	return h.find(d.problem(ir.Forward, xDesc, wDesc, yDesc), &args, requested, returned, results)
+}
+
+func findConvolutionBackwardDataAlgorithmEx(h *handle, wDesc *filterDesc, w unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer, d *convDesc,
+	dxDesc *tensorDesc, dx unsafe.Pointer, requested int, returned *int32, results *perf, workspace unsafe.Pointer, bytes int) error {
+	args := plan.Args{Buffers: memory{dx, w, dy}, Workspace: workspace, WorkspaceBytes: bytes}
+	return h.find(d.problem(ir.BackwardData, dxDesc, wDesc, dyDesc), &args, requested, returned, results)
+}
+
+func findConvolutionBackwardFilterAlgorithmEx(h *handle, xDesc *tensorDesc, x unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer, d *convDesc,
+	dwDesc *filterDesc, dw unsafe.Pointer, requested int, returned *int32, results *perf, workspace unsafe.Pointer, bytes int) error {
+	args := plan.Args{Buffers: memory{x, dw, dy}, Workspace: workspace, WorkspaceBytes: bytes}
+	return h.find(d.problem(ir.BackwardWeights, xDesc, dwDesc, dyDesc), &args, requested, returned, results)
+}

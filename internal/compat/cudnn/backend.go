@@ -1,0 +1,313 @@
+package cudnn
+
+import (
+	"encoding/binary"
+	"math"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+)
+
+// backendDesc is cudnnBackendDescriptor_t. Other descriptors refer to its
+// record, which therefore outlives it.
+type backendDesc struct{ *record }
+
+// record is a backend descriptor's attributes. It does not change once it is finalized.
+type record struct {
+	kind      kind
+	settings  []setting
+	finalized bool
+	// offered marks a record that the library made, which a caller may finalize again.
+	offered bool
+	// meaning is what finalizing made of the settings; finalize gives its type for each kind.
+	meaning any
+}
+
+// setting is an attribute's value: a copy of the caller's bytes, or the records that they named.
+type setting struct {
+	name  attribute
+	typ   valueType
+	data  []byte
+	links []*record
+}
+
+func (s *setting) count() int { return len(s.links) + len(s.data)/s.typ.size() }
+
+func (r *record) find(name attribute) *setting {
+	for i := range r.settings {
+		if r.settings[i].name == name {
+			return &r.settings[i]
+		}
+	}
+	return nil
+}
+
+func (r *record) put(s setting) {
+	if old := r.find(s.name); old != nil {
+		*old = s
+	} else {
+		r.settings = append(r.settings, s)
+	}
+}
+
+// putIntegers sets an attribute whose type is an integer or an enumeration.
+func (r *record) putIntegers(name attribute, t valueType, values ...int) {
+	s := setting{name: name, typ: t}
+	for _, v := range values {
+		s.data = append(s.data, binary.LittleEndian.AppendUint64(nil, uint64(v))[:t.size()]...)
+	}
+	r.put(s)
+}
+
+func (r *record) putLinks(name attribute, records ...*record) {
+	r.put(setting{name: name, typ: typeBackendDescriptor, links: records})
+}
+
+func (r *record) putText(name attribute, text []byte) {
+	r.put(setting{name: name, typ: typeChar, data: append(text, 0)})
+}
+
+func (r *record) field(name attribute, t valueType) (*field, error) {
+	schema := schemas[r.kind]
+	for i := range schema {
+		switch f := &schema[i]; {
+		case f.name != name:
+		case f.refused:
+			return nil, cabi.Unsupportedf("%v is not implemented", name)
+		case !slices.Contains(f.types, t):
+			return nil, failf(statusBadParamAttributeType, "%v is of %v, not %v", name, f.types[0], t)
+		default:
+			return f, nil
+		}
+	}
+	return nil, cabi.Badf("a %v has no attribute %v", r.kind, name)
+}
+
+func newRecord(k kind) (*record, error) {
+	if _, ok := schemas[k]; ok {
+		return &record{kind: k, settings: make([]setting, 0, 4)}, nil
+	}
+	if !k.valid() {
+		return nil, cabi.Badf("%d is not a kind of descriptor", int32(k))
+	}
+	return nil, cabi.Unsupportedf("%v is not implemented", k)
+}
+
+func backendCreateDescriptor(k int32, out *cabi.Handle) error {
+	r, err := newRecord(kind(k))
+	if err != nil {
+		return err
+	}
+	return issue(out, backendDesc{r})
+}
+
+func lookUp(h cabi.Handle, name string) (*backendDesc, error) {
+	if h == 0 {
+		return nil, failf(statusBadParamNullPointer, "%s is null", name)
+	}
+	return cabi.Get[backendDesc](h, name)
+}
+
+func backendDestroyDescriptor(h cabi.Handle) error {
+	if _, err := lookUp(h, "descriptor"); err != nil {
+		return err
+	}
+	return retire[backendDesc](h)
+}
+
+func backendInitialize(h cabi.Handle) error {
+	d, err := lookUp(h, "descriptor")
+	if err == nil {
+		d.record = &record{kind: d.kind}
+	}
+	return err
+}
+
+func backendFinalize(h cabi.Handle) error {
+	d, err := lookUp(h, "descriptor")
+	switch {
+	case err != nil || d.offered:
+		return err
+	case d.finalized:
+		return cabi.Badf("the %v is already finalized", d.kind)
+	}
+	return d.finalize()
+}
+
+// admit checks what is about to be set.
+func (r *record) admit(name attribute, t valueType, count int) error {
+	f, err := r.field(name, t)
+	switch {
+	case err != nil:
+		return err
+	case r.finalized:
+		return cabi.Badf("%v cannot be set: the %v is finalized", name, r.kind)
+	case f.most == 0:
+		return cabi.Badf("%v can only be read", name)
+	case count < 0 || count > f.most || count == 0 && f.most == 1:
+		return cabi.Badf("%v is given %d elements; it holds at most %d", name, count, f.most)
+	}
+	return nil
+}
+
+func (s *setting) checkEnumeration() error {
+	if len(s.data) == 4 && !s.typ.admits(int32(s.integer(0))) {
+		return cabi.Badf("%v is %d, which is not a value of %v", s.name, s.integer(0), s.typ)
+	}
+	return nil
+}
+
+func backendSetAttribute(h cabi.Handle, name, t int32, count int, array unsafe.Pointer) error {
+	s := setting{name: attribute(name), typ: valueType(t)}
+	d, err := lookUp(h, "descriptor")
+	if err != nil {
+		return err
+	}
+	if err := d.admit(s.name, s.typ, count); err != nil {
+		return err
+	}
+	switch {
+	case array == nil && count > 0:
+		return cabi.Badf("the elements of %v are null", s.name)
+	case s.typ == typeBackendDescriptor:
+		for _, element := range unsafe.Slice((*cabi.Handle)(array), count) {
+			other, err := lookUp(element, s.name.String())
+			if err != nil {
+				return err
+			}
+			s.links = append(s.links, other.record)
+		}
+	default:
+		s.data = slices.Clone(unsafe.Slice((*byte)(array), count*s.typ.size()))
+	}
+	if err := s.checkEnumeration(); err != nil {
+		return err
+	}
+	d.put(s)
+	return nil
+}
+
+func backendGetAttribute(h cabi.Handle, name, t int32, room int, countOrNil *int64, array unsafe.Pointer) error {
+	d, err := lookUp(h, "descriptor")
+	if err != nil {
+		return err
+	}
+	s, err := d.get(attribute(name), valueType(t))
+	switch {
+	case err != nil:
+		return err
+	case room < 0:
+		return cabi.Badf("%d elements are requested", room)
+	case room == 0 || array == nil:
+		cabi.Put(countOrNil, int64(s.count()))
+		return nil
+	}
+	count := min(room, s.count())
+	if s.typ == typeBackendDescriptor {
+		err = s.fill(unsafe.Slice((*cabi.Handle)(array), count))
+	} else {
+		copy(unsafe.Slice((*byte)(array), count*s.typ.size()), s.data)
+	}
+	if err == nil {
+		cabi.Put(countOrNil, int64(count))
+	}
+	return err
+}
+
+// fill makes the caller's own descriptors stand for the linked ones.
+func (s *setting) fill(handles []cabi.Handle) error {
+	targets := make([]*backendDesc, len(handles))
+	for i, h := range handles {
+		var err error
+		if targets[i], err = lookUp(h, "an element of the array"); err != nil {
+			return err
+		}
+		if targets[i].kind != s.links[i].kind {
+			return failf(statusBadParamDescriptorType, "%v is read into a %v, not a %v", s.name, s.links[i].kind, targets[i].kind)
+		}
+	}
+	for i, target := range targets {
+		target.record = s.links[i]
+	}
+	return nil
+}
+
+// get returns an attribute as the given type. One that was never set has its default, or no elements.
+func (r *record) get(name attribute, t valueType) (setting, error) {
+	f, err := r.field(name, t)
+	s, out := r.find(name), setting{name: name, typ: t}
+	switch {
+	case err != nil:
+	case !r.finalized:
+		err = failf(statusNotInitialized, "%v cannot be read: the %v is not finalized", name, r.kind)
+	case s != nil && s.typ == t:
+		out = *s
+	case name == attrExecutionPlanJsonRepresentation:
+		out.data, err = serialise(r)
+	case t == typeFloat:
+		out.data = binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(r.number(name))))
+	case t == typeDouble:
+		out.data = binary.LittleEndian.AppendUint64(nil, math.Float64bits(r.number(name)))
+	case s != nil:
+		err = failf(statusBadParamAttributeType, "%v was set as %v, not %v", name, s.typ, t)
+	case f.most == 1 && t != typeBackendDescriptor:
+		out.data = binary.LittleEndian.AppendUint64(nil, uint64(int64(r.number(name))))[:t.size()]
+	}
+	return out, err
+}
+
+// defaults holds those that are not 0.
+var defaults = map[attribute]float64{
+	attrTensorVectorCount: 1, attrTensorVectorizedDimension: -1, attrPointwiseAxis: -1, attrOperationConcatInplaceIndex: -1,
+	attrPointwiseNanPropagation: float64(propagateNan), attrResampleNanPropagation: float64(propagateNan),
+	attrPointwiseReluUpperClip: math.MaxFloat64, attrPointwiseEluAlpha: 1, attrPointwiseSoftplusBeta: 1, attrPointwiseSwishBeta: 1,
+	attrOperationPointwiseAlpha1: 1, attrOperationPointwiseAlpha2: 1, attrOperationConvolutionForwardAlpha: 1,
+	attrOperationConvolutionBwdDataAlpha: 1, attrOperationConvolutionBwdFilterAlpha: 1,
+	attrOperationResampleFwdAlpha: 1, attrOperationResampleBwdAlpha: 1,
+	attrRngNormalDistStandardDeviation: 1, attrRngUniformDistMaximum: 1, attrRngBernoulliDistProbability: 0.5,
+}
+
+// integer returns element i of an integer, enumeration or pointer, or word i of fractions.
+func (s *setting) integer(i int) int {
+	switch s.typ.size() {
+	case 1:
+		return int(s.data[i])
+	case 4:
+		return int(int32(binary.LittleEndian.Uint32(s.data[4*i:])))
+	}
+	return int(binary.LittleEndian.Uint64(s.data[8*i:]))
+}
+
+// integer returns a single attribute, or its default.
+func (r *record) integer(name attribute) int {
+	if s := r.find(name); s != nil && len(s.data) > 0 {
+		return s.integer(0)
+	}
+	return int(defaults[name])
+}
+
+// number returns a single attribute of any numeric type, or its default.
+func (r *record) number(name attribute) float64 {
+	switch s := r.find(name); {
+	case s == nil:
+		return defaults[name]
+	case s.typ == typeFloat:
+		return float64(math.Float32frombits(uint32(s.integer(0))))
+	case s.typ == typeDouble:
+		return math.Float64frombits(uint64(s.integer(0)))
+	}
+	return float64(r.integer(name))
+}
+
+func (r *record) integers(name attribute) []int {
+	s := r.find(name)
+	if s == nil {
+		return nil
+	}
+	values := make([]int, len(s.data)/min(s.typ.size(), 8))
+	for i := range values {
+		values[i] = s.integer(i)
+	}
+	return values
+}

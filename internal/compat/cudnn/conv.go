@@ -1,0 +1,261 @@
+package cudnn
+
+import (
+	"cmp"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// convDesc is cudnnConvolutionDescriptor_t.
+type convDesc struct {
+	ir.Window
+	groups  int
+	mode    convolutionMode
+	compute dataType
+	math    mathType
+	reorder reorderType
+}
+
+func axesOf(w ir.Window) int {
+	if n := slices.Index(w.Stride[:], 0); n >= 0 {
+		return n
+	}
+	return ir.MaxSpatial
+}
+
+func checkWindow(w ir.Window, axes int) error {
+	if slices.Min(w.Stride[:axes]) < 1 || slices.Min(w.Dilation[:axes]) < 1 || slices.Min(w.Pad[:axes]) < 0 {
+		return cabi.Badf("strides %v and dilations %v must be positive, and padding %v not negative", w.Stride[:axes], w.Dilation[:axes], w.Pad[:axes])
+	}
+	return nil
+}
+
+// readSpatial copies arrays that have a number for each spatial axis.
+func readSpatial(axes int, arrays ...*int32) (values [3]ir.Spatial, err error) {
+	if axes > ir.MaxSpatial {
+		return values, cabi.Unsupportedf("%d spatial axes; the limit is %d", axes, ir.MaxSpatial)
+	}
+	for i, array := range arrays {
+		list, err := readDims(array, axes, 1, "an array")
+		if err != nil {
+			return values, err
+		}
+		copy(values[i][:], list)
+	}
+	return values, nil
+}
+
+func createConvolutionDescriptor(out *cabi.Handle) error { return issue(out, convDesc{groups: 1}) }
+func destroyConvolutionDescriptor(d cabi.Handle) error   { return retire[convDesc](d) }
+
+func (d *convDesc) set(axes int, pad, stride, dilation ir.Spatial, mode convolutionMode, compute dataType) error {
+	w := ir.Window{Pad: pad, PadAfter: pad, Stride: stride, Dilation: dilation}
+	err := checkWindow(w, axes)
+	if err == nil {
+		d.Window, d.mode, d.compute = w, mode, compute
+	}
+	return err
+}
+
+func setConvolution2dDescriptor(d *convDesc, padH, padW, strideH, strideW, dilationH, dilationW int, mode convolutionMode, compute dataType) error {
+	return d.set(2, ir.Spatial{padH, padW}, ir.Spatial{strideH, strideW}, ir.Spatial{dilationH, dilationW}, mode, compute)
+}
+
+func setConvolutionNdDescriptor(d *convDesc, axes int, pad, stride, dilation *int32, mode convolutionMode, compute dataType) error {
+	values, err := readSpatial(axes, pad, stride, dilation)
+	if err != nil {
+		return err
+	}
+	return d.set(axes, values[0], values[1], values[2], mode, compute)
+}
+
+func getConvolution2dDescriptor(d *convDesc, padHOrNil, padWOrNil, strideHOrNil, strideWOrNil, dilationHOrNil, dilationWOrNil *int32,
+	modeOrNil *convolutionMode, computeOrNil *dataType) error {
+	putEach(d.Pad[:], padHOrNil, padWOrNil)
+	putEach(d.Stride[:], strideHOrNil, strideWOrNil)
+	putEach(d.Dilation[:], dilationHOrNil, dilationWOrNil)
+	return getConvolutionNdDescriptor(d, 0, nil, nil, nil, nil, modeOrNil, computeOrNil)
+}
+
+func getConvolutionNdDescriptor(d *convDesc, room int, axesOrNil, padOrNil, strideOrNil, dilationOrNil *int32, modeOrNil *convolutionMode, computeOrNil *dataType) error {
+	axes := axesOf(d.Window)
+	err := cmp.Or(putDims(padOrNil, room, d.Pad[:axes]), putDims(strideOrNil, room, d.Stride[:axes]), putDims(dilationOrNil, room, d.Dilation[:axes]))
+	if err == nil {
+		cabi.Put(axesOrNil, int32(axes))
+		cabi.Put(modeOrNil, d.mode)
+		cabi.Put(computeOrNil, d.compute)
+	}
+	return err
+}
+
+// store is the whole of a setter or getter that cannot fail.
+func store[T any](to *T, value T) error {
+	*to = value
+	return nil
+}
+
+func setConvolutionMathType(d *convDesc, math mathType) error  { return store(&d.math, math) }
+func getConvolutionMathType(d *convDesc, math *mathType) error { return store(math, d.math) }
+func setConvolutionReorderType(d *convDesc, reorder reorderType) error {
+	return store(&d.reorder, reorder)
+}
+func getConvolutionReorderType(d *convDesc, reorder *reorderType) error {
+	return store(reorder, d.reorder)
+}
+func getConvolutionGroupCount(d *convDesc, groups *int32) error {
+	return store(groups, int32(d.groups))
+}
+
+func setConvolutionGroupCount(d *convDesc, groups int) error {
+	if groups < 1 {
+		return cabi.Badf("groupCount is %d", groups)
+	}
+	return store(&d.groups, groups)
+}
+
+func (d *convDesc) op(pass ir.Pass, x, w ir.Tensor) (*ir.Conv, error) {
+	if axes := axesOf(d.Window); axes != x.Rank-2 {
+		return nil, cabi.Badf("the convolution has %d spatial axes, but x has shape %v", axes, x.Shape())
+	}
+	return &ir.Conv{Pass: pass, X: x, W: w, Window: d.Window, Groups: d.groups, Flip: d.mode == convolution}, nil
+}
+
+func (d *convDesc) outputShape(x, w ir.Desc) ([]int, error) {
+	op, err := d.op(ir.Forward, ir.Tensor{Desc: x}, ir.Tensor{Desc: w})
+	if err != nil {
+		return nil, err
+	}
+	return op.OutputShape()
+}
+
+func getConvolutionNdForwardOutputDim(d *convDesc, x *tensorDesc, w *filterDesc, room int, dims *int32) error {
+	shape, err := d.outputShape(x.Desc, w.Desc)
+	if err != nil {
+		return err
+	}
+	return putDims(dims, room, shape)
+}
+
+func getConvolution2dForwardOutputDim(d *convDesc, x *tensorDesc, f *filterDesc, n, c, h, w *int32) error {
+	shape, err := d.outputShape(x.Desc, f.Desc)
+	return put4d(shape, err, n, c, h, w)
+}
+
+func put4d(shape []int, err error, outputs ...*int32) error {
+	if err == nil && len(shape) != 4 {
+		err = cabi.Badf("the result has shape %v, not four dimensions", shape)
+	}
+	if err == nil {
+		putEach(shape, outputs...)
+	}
+	return err
+}
+
+// convProblem is one pass, which in the forward one may go on to act(alpha·sum + beta·z + bias).
+type convProblem struct {
+	convDesc
+	pass             ir.Pass
+	x, w, y, z, bias ir.Desc
+	blend            front.Blend
+	activation       activationForm
+}
+
+func (d *convDesc) problem(pass ir.Pass, x *tensorDesc, w *filterDesc, y *tensorDesc) convProblem {
+	return convProblem{convDesc: *d, pass: pass, x: x.Desc, w: w.Desc, y: y.Desc}
+}
+
+func (p *convProblem) result() ir.Desc {
+	return [...]ir.Desc{ir.Forward: p.y, ir.BackwardData: p.x, ir.BackwardWeights: p.w}[p.pass]
+}
+
+// liberties are those that the descriptor grants: TF32 unless FMA_MATH forbids it.
+func (d *convDesc) liberties() backend.Numerics {
+	if d.math == fmaMath {
+		return 0
+	}
+	return backend.TF32
+}
+
+func (p *convProblem) describe(g *ir.Graph) error {
+	op, err := p.op(p.pass, g.External(p.x), g.External(p.w))
+	if err != nil {
+		return err
+	}
+	op.Y = g.External(p.y)
+	z, bias, alpha, beta := g.External(p.z), g.External(p.bias), g.Scalar(), g.Scalar()
+	g.Add(op)
+	if !bias.Present() {
+		var finish func()
+		*op.Result(), finish = stageWide(g, p.blend, *op.Result(), alpha, beta)
+		finish()
+		return nil
+	}
+	y, m := op.Y, ir.NewMapper(p.y)
+	op.Y = wideLike(g, p.y)
+	v := m.Read(op.Y).Mul(m.Scalar(alpha))
+	if p.blend == front.Accumulate {
+		err = checkOver("z", p.z, p.y)
+		v = v.Add(m.Read(z).Mul(m.Scalar(beta)))
+	}
+	m.Write(y, p.activation.apply(v.Add(m.Read(bias)), m.Scalar(g.Scalar())))
+	g.Add(m.Map())
+	return cmp.Or(err, checkOver("bias", p.bias, p.y))
+}
+
+// convolve runs p. args has the addresses of x, w, y, z and bias, and parameter is the activation's.
+func (h *handle) convolve(p convProblem, algo int32, alpha, beta unsafe.Pointer, parameter float64, args *plan.Args) error {
+	f, err := factorsOf(p.result().Type, alpha, beta)
+	if err != nil {
+		return err
+	}
+	p.blend = f.blend()
+	built, err := h.convPlan(&p, algo)
+	if err != nil {
+		return err
+	}
+	return h.Run(built, &plan.Args{
+		Buffers: args.Buffers, Scalars: []float64{f.alpha, f.beta, parameter}, Workspace: args.Workspace, WorkspaceBytes: args.WorkspaceBytes,
+	})
+}
+
+func convolutionForward(h *handle, alpha unsafe.Pointer, xDesc *tensorDesc, x unsafe.Pointer, wDesc *filterDesc, w unsafe.Pointer, d *convDesc,
+	algo int32, workspace unsafe.Pointer, bytes int, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
+	return h.convolve(d.problem(ir.Forward, xDesc, wDesc, yDesc), algo, alpha, beta, 0,
+		&plan.Args{Buffers: memory{x, w, y}, Workspace: workspace, WorkspaceBytes: bytes})
+}
+
+func convolutionBackwardData(h *handle, alpha unsafe.Pointer, wDesc *filterDesc, w unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer, d *convDesc,
+	algo int32, workspace unsafe.Pointer, bytes int, beta unsafe.Pointer, dxDesc *tensorDesc, dx unsafe.Pointer) error {
+	return h.convolve(d.problem(ir.BackwardData, dxDesc, wDesc, dyDesc), algo, alpha, beta, 0,
+		&plan.Args{Buffers: memory{dx, w, dy}, Workspace: workspace, WorkspaceBytes: bytes})
+}
+
+func convolutionBackwardFilter(h *handle, alpha unsafe.Pointer, xDesc *tensorDesc, x unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer, d *convDesc,
+	algo int32, workspace unsafe.Pointer, bytes int, beta unsafe.Pointer, dwDesc *filterDesc, dw unsafe.Pointer) error {
+	return h.convolve(d.problem(ir.BackwardWeights, xDesc, dwDesc, dyDesc), algo, alpha, beta, 0,
+		&plan.Args{Buffers: memory{x, dw, dy}, Workspace: workspace, WorkspaceBytes: bytes})
+}
+
+func convolutionBiasActivationForward(h *handle, alpha1 unsafe.Pointer, xDesc *tensorDesc, x unsafe.Pointer, wDesc *filterDesc, w unsafe.Pointer,
+	d *convDesc, algo int32, workspace unsafe.Pointer, bytes int, alpha2 unsafe.Pointer, zDesc *tensorDesc, z unsafe.Pointer,
+	biasDesc *tensorDesc, bias unsafe.Pointer, act *activationDesc, yDesc *tensorDesc, y unsafe.Pointer) error {
+	if err := checkSet("biasDesc", biasDesc.Desc); err != nil {
+		return err
+	}
+	p := d.problem(ir.Forward, xDesc, wDesc, yDesc)
+	p.z, p.bias, p.activation = zDesc.Desc, biasDesc.Desc, act.activationForm
+	return h.convolve(p, algo, alpha1, alpha2, act.parameter(), &plan.Args{Buffers: memory{x, w, y, z, bias}, Workspace: workspace, WorkspaceBytes: bytes})
+}
+
+func convolutionBackwardBias(h *handle, alpha unsafe.Pointer, dyDesc *tensorDesc, dy, beta unsafe.Pointer, dbDesc *tensorDesc, db unsafe.Pointer) error {
+	if dbDesc.Count() != dyDesc.Dims[1] {
+		return cabi.Badf("db has shape %v; it needs one element for each channel of %v", dbDesc.Shape(), dyDesc.Shape())
+	}
+	return reduceTensor(h, &reduceDesc{op: reduceTensorAdd}, nil, 0, nil, 0, alpha, dyDesc, dy, beta, dbDesc, db)
+}

@@ -1,0 +1,171 @@
+package cudnn
+
+import (
+	"cmp"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// blended is alpha·v + beta·out in a form's own way. It takes the graph's next two scalars.
+func blended(g *ir.Graph, m *ir.Mapper, form front.Blend, v expr.Value, out ir.Tensor) expr.Value {
+	alpha, beta := g.Scalar(), g.Scalar()
+	if form != front.Overwrite {
+		v = v.Mul(m.Scalar(alpha))
+	}
+	if form == front.Accumulate {
+		v = v.Add(m.Read(out).Mul(m.Scalar(beta)))
+	}
+	return v
+}
+
+func checkSet(name string, d ir.Desc) error {
+	if !d.Present() {
+		return cabi.Badf("%s has not been set", name)
+	}
+	return nil
+}
+
+// checkLike checks that d has model's shape and type.
+func checkLike(name string, d, model ir.Desc) error {
+	if !d.Present() || d.Type != model.Type || !d.SameShape(model) {
+		return cabi.Badf("%s is %v; it needs the type and shape of %v", name, d, model)
+	}
+	return nil
+}
+
+// checkOver checks that each dimension of d is that of model, or 1.
+func checkOver(name string, d, model ir.Desc) error {
+	if !d.Present() || !model.Present() || !(ir.Tensor{Desc: d}).Over(model).SameShape(model) {
+		return cabi.Badf("%s is %v; each dimension must be 1 or that of %v", name, d, model)
+	}
+	return nil
+}
+
+// copyProblem is y = alpha·x + beta·y, with x repeated to fill y.
+type copyProblem struct {
+	x, y  ir.Desc
+	blend front.Blend
+}
+
+var copies front.Plans[copyProblem]
+
+func (p copyProblem) describe(g *ir.Graph) error {
+	x, y, m := g.External(p.x), g.External(p.y), ir.NewMapper(p.y)
+	m.Write(y, blended(g, m, p.blend, m.Read(x), y))
+	g.Add(m.Map())
+	return checkOver("the source", p.x, p.y)
+}
+
+func addTensor(h *handle, alpha unsafe.Pointer, aDesc *tensorDesc, a, beta unsafe.Pointer, cDesc *tensorDesc, c unsafe.Pointer) error {
+	f, err := factorsOf(cDesc.Type, alpha, beta)
+	if err != nil {
+		return err
+	}
+	return run(h, &copies, copyProblem{aDesc.Desc, cDesc.Desc, f.blend()}, &plan.Args{Buffers: memory{a, c}, Scalars: []float64{f.alpha, f.beta}})
+}
+
+func transformTensor(h *handle, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
+	if !xDesc.SameShape(yDesc.Desc) {
+		return cabi.Badf("x has shape %v and y %v", xDesc.Shape(), yDesc.Shape())
+	}
+	return addTensor(h, alpha, xDesc, x, beta, yDesc, y)
+}
+
+func scaleTensor(h *handle, yDesc *tensorDesc, y, alpha unsafe.Pointer) error {
+	var zero float64 // which a float reads as 0 too
+	return addTensor(h, alpha, yDesc, y, unsafe.Pointer(&zero), yDesc, y)
+}
+
+type fillProblem struct{ y ir.Desc }
+
+var fills front.Plans[fillProblem]
+
+func (p fillProblem) describe(g *ir.Graph) error {
+	g.Add(ir.Fill(g.External(p.y), g.Scalar()))
+	return checkSet("yDesc", p.y)
+}
+
+func setTensor(h *handle, yDesc *tensorDesc, y unsafe.Pointer, value *byte) error {
+	return run(h, &fills, fillProblem{yDesc.Desc}, &plan.Args{Buffers: memory{y}, Scalars: []float64{yDesc.Type.Load(unsafe.Pointer(value))}})
+}
+
+// opTensorDesc is cudnnOpTensorDescriptor_t.
+type opTensorDesc struct {
+	op      opTensorOp
+	compute dataType
+	nan     nanPropagation
+}
+
+func createOpTensorDescriptor(out *cabi.Handle) error { return issue(out, opTensorDesc{}) }
+func destroyOpTensorDescriptor(d cabi.Handle) error   { return retire[opTensorDesc](d) }
+
+func setOpTensorDescriptor(d *opTensorDesc, op opTensorOp, compute dataType, nan nanPropagation) error {
+	*d = opTensorDesc{op, compute, nan}
+	return nil
+}
+
+func getOpTensorDescriptor(d *opTensorDesc, opOrNil *opTensorOp, computeOrNil *dataType, nanOrNil *nanPropagation) error {
+	cabi.Put(opOrNil, d.op)
+	cabi.Put(computeOrNil, d.compute)
+	cabi.Put(nanOrNil, d.nan)
+	return nil
+}
+
+// opProblem is c = op(alpha1·a, alpha2·b) + beta·c.
+type opProblem struct {
+	opTensorDesc
+	a, b, c ir.Desc
+	blend   front.Blend
+}
+
+var tensorOps front.Plans[opProblem]
+
+func (p opProblem) describe(g *ir.Graph) error {
+	a, b, c, m := g.External(p.a), g.External(p.b), g.External(p.c), ir.NewMapper(p.c)
+	alpha1, alpha2 := g.Scalar(), g.Scalar()
+	v := m.Read(a).Mul(m.Scalar(alpha1))
+	switch p.op {
+	case opTensorSqrt:
+		v = v.Apply(expr.Sqrt)
+	case opTensorNot:
+		v = m.Const(1).Sub(v)
+	default:
+		if err := checkOver("b", p.b, p.c); err != nil {
+			return err
+		}
+		v = p.combine(v, m.Read(b).Mul(m.Scalar(alpha2)))
+	}
+	m.Write(c, blended(g, m, p.blend, v, c))
+	g.Add(m.Map())
+	return checkOver("a", p.a, p.c)
+}
+
+func (d opTensorDesc) combine(a, b expr.Value) expr.Value {
+	if d.op >= opTensorMin && d.nan == notPropagateNan {
+		a, b = orIfNaN(a, b), orIfNaN(b, a)
+	}
+	return a.Apply([...]expr.Op{opTensorAdd: expr.Add, opTensorMul: expr.Mul, opTensorMin: expr.Min, opTensorMax: expr.Max}[d.op], b)
+}
+
+func orIfNaN(v, other expr.Value) expr.Value { return v.Apply(expr.Equal, v).Select(v, other) }
+
+func opTensor(h *handle, d *opTensorDesc, alpha1 unsafe.Pointer, aDesc *tensorDesc, a, alpha2 unsafe.Pointer, bDescOrNil *tensorDesc, b,
+	beta unsafe.Pointer, cDesc *tensorDesc, c unsafe.Pointer) error {
+	p := opProblem{opTensorDesc: *d, a: aDesc.Desc, c: cDesc.Desc}
+	f, err := factorsOf(cDesc.Type, alpha1, beta)
+	second, errSecond := 0.0, error(nil)
+	if d.op < opTensorSqrt {
+		p.b = bDescOrNil.or(ir.Desc{})
+		second, errSecond = front.Scalar(alpha2, cDesc.Type, "alpha2")
+	}
+	if err = cmp.Or(err, errSecond); err != nil {
+		return err
+	}
+	p.blend = front.BlendOf(1, f.beta)
+	return run(h, &tensorOps, p, &plan.Args{Buffers: memory{a, b, c}, Scalars: []float64{f.alpha, second, 1, f.beta}})
+}

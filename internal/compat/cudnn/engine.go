@@ -1,0 +1,281 @@
+package cudnn
+
+import (
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// operationGraph is a translated graph and its engines, best first. An engine is an outline.
+type operationGraph struct {
+	source *record
+	*opgraph.Program
+	device  backend.Device
+	engines []*plan.Outline
+	// recommended is how many of the first engines the heuristics give.
+	recommended int
+}
+
+const (
+	// maxEngines stops short of index 23, which PyTorch's errata rules drop.
+	maxEngines = 23
+	// Callers that benchmark compile and time all that the heuristics give, so
+	// those give, for each set of liberties, only a few near the best estimate.
+	maxRivals   = 4
+	maxSlowdown = 3
+)
+
+// device is that of the handle that an attribute holds, or without one the thread's.
+func (r *reader) device(name attribute) backend.Device {
+	var session *front.Session
+	if r.find(name) == nil {
+		var err error
+		session, err = front.SessionOn(0)
+		r.fail(err)
+	} else if h, err := cabi.Get[handle](cabi.Handle(r.integer(name)), name.String()); err != nil {
+		r.fail(err)
+	} else {
+		session = h.Session
+	}
+	if r.err != nil {
+		return nil
+	}
+	return session.Device
+}
+
+func (r *reader) operationGraph() *operationGraph {
+	r.require(attrOperationgraphOps)
+	g := &operationGraph{source: r.record, device: r.device(attrOperationgraphHandle)}
+	nodes := meanings[opgraph.Node](r, attrOperationgraphOps)
+	if r.err == nil {
+		g.Program, r.err = opgraph.Translate(nodes)
+	}
+	if r.err == nil {
+		r.err = g.listEngines()
+	}
+	r.putIntegers(attrOperationgraphEngineGlobalCount, typeInt64, len(g.engines))
+	return g
+}
+
+// listEngines plans with every liberty, and then with fewer: nobody says what is allowed, and
+// callers choose by the notes. The best engine for each set of liberties is always kept.
+func (g *operationGraph) listEngines() error {
+	var rest []*plan.Outline
+	for _, allow := range []backend.Numerics{backend.AnyNumerics, backend.TF32 | backend.Winograd, backend.Nondeterministic, 0} {
+		outline, err := front.Sketch(g.device, g.Graph, plan.Options{Allow: allow})
+		if err != nil && g.engines == nil {
+			return err
+		} else if err != nil {
+			continue
+		}
+		for i, o := range outline.Alternatives() {
+			if near := i < maxRivals && o.Seconds <= maxSlowdown*outline.Seconds; near {
+				g.engines = addEngine(g.engines, o)
+			} else {
+				rest = append(rest, o)
+			}
+		}
+	}
+	g.recommended = len(g.engines)
+	for _, o := range rest {
+		g.engines = addEngine(g.engines, o)
+	}
+	g.engines = g.engines[:min(len(g.engines), maxEngines)]
+	return nil
+}
+
+func addEngine(engines []*plan.Outline, o *plan.Outline) []*plan.Outline {
+	if slices.ContainsFunc(engines, func(e *plan.Outline) bool { return e.Pick == o.Pick && e.Numerics == o.Numerics }) {
+		return engines
+	}
+	return append(engines, o)
+}
+
+// fallback is the index of the exact engine that needs the least workspace, for callers short of memory.
+func (g *operationGraph) fallback() int {
+	best := 0
+	for i, e := range g.engines {
+		if b := g.engines[best]; e.Numerics == 0 && (b.Numerics != 0 || e.Workspace < b.Workspace) {
+			best = i
+		}
+	}
+	return best
+}
+
+func (r *reader) heuristics() {
+	r.require(attrEngineheurMode)
+	g := required[*operationGraph](r, attrEngineheurOperationGraph)
+	if r.err != nil {
+		return
+	}
+	var configs []*record
+	for i := range g.engines {
+		if isFallback := r.integer(attrEngineheurMode) == int(heurModeFallback); isFallback && i == g.fallback() || !isFallback && i < g.recommended {
+			config, err := g.configOf(i)
+			r.fail(err)
+			configs = append(configs, config)
+		}
+	}
+	r.putLinks(attrEngineheurResults, configs...)
+}
+
+// configOf makes the finalized engine configuration that a caller could make for engine i.
+func (g *operationGraph) configOf(i int) (*record, error) {
+	e, config := &record{kind: backendEngineDescriptor, offered: true}, &record{kind: backendEnginecfgDescriptor, offered: true}
+	e.putLinks(attrEngineOperationGraph, g.source)
+	e.putIntegers(attrEngineGlobalIndex, typeInt64, i)
+	config.putLinks(attrEnginecfgEngine, e)
+	if err := e.finalize(); err != nil {
+		return nil, err
+	}
+	return config, config.finalize()
+}
+
+type engine struct {
+	graph *operationGraph
+	*plan.Outline
+}
+
+func (r *reader) engine() engine {
+	r.require(attrEngineGlobalIndex)
+	g, i := required[*operationGraph](r, attrEngineOperationGraph), r.integer(attrEngineGlobalIndex)
+	if r.err == nil && (i < 0 || i >= len(g.engines)) {
+		r.fail(failf(statusBadParamOutOfBound, "engine %d of %d", i, len(g.engines)))
+	}
+	if r.err != nil {
+		return engine{}
+	}
+	e := engine{g, g.engines[i]}
+	r.putIntegers(attrEngineNumericalNote, typeNumericalNote, e.notes()...)
+	return e
+}
+
+func (e engine) notes() (notes []int) {
+	if e.Numerics&backend.TF32 != 0 || !e.graph.device.Info().HostMemory && multipliesNarrowTypes(e.Principal) {
+		notes = append(notes, int(numericalNoteTensorCore))
+	}
+	if e.Numerics&backend.Nondeterministic != 0 {
+		notes = append(notes, int(numericalNoteNondeterministic))
+	}
+	if e.Numerics&backend.Winograd != 0 {
+		notes = append(notes, int(numericalNoteWinograd))
+	}
+	return notes
+}
+
+func multipliesNarrowTypes(op ir.Op) bool {
+	return op != nil && ir.FLOPs(op) > 0 && ir.Operands(op)[0].Type.Size() < 4
+}
+
+// engineConfig is an engine, there being no knobs to turn.
+type engineConfig struct{ engine }
+
+func (r *reader) engineConfig() engineConfig {
+	e := required[engine](r, attrEnginecfgEngine)
+	if knobs := r.find(attrEnginecfgKnobChoices); knobs != nil && knobs.count() > 0 {
+		r.fail(cabi.Unsupportedf("%d knobs are chosen, but engines have none", knobs.count()))
+	}
+	if r.err == nil {
+		r.putIntegers(attrEnginecfgWorkspaceSize, typeInt64, e.Workspace)
+		r.putIntegers(attrEnginecfgSharedMemoryUsed, typeInt32, 0)
+	}
+	return engineConfig{e}
+}
+
+type executionPlan struct {
+	engine
+	built *plan.Plan
+	// literal runs the graph as written, when a run's numbers are not those of attention.
+	literal func() (*plan.Plan, error)
+}
+
+func (r *reader) executionPlan() *executionPlan {
+	if r.find(attrExecutionPlanEngineConfig) == nil && r.find(attrExecutionPlanJsonRepresentation) != nil {
+		r.fail(r.deserialise())
+	}
+	p := &executionPlan{engine: required[engineConfig](r, attrExecutionPlanEngineConfig).engine}
+	if r.err == nil {
+		p.built, r.err = front.Build(p.Outline)
+	}
+	if r.err != nil {
+		return nil
+	}
+	p.literal = sync.OnceValues(func() (*plan.Plan, error) {
+		outline, err := front.Sketch(p.graph.device, p.graph.Literal.Graph, plan.Options{Allow: p.Numerics})
+		if err != nil {
+			return nil, err
+		}
+		return front.Build(outline)
+	})
+	r.putIntegers(attrExecutionPlanWorkspaceSize, typeInt64, p.Workspace)
+	return p
+}
+
+type variantPack struct {
+	opgraph.Pack
+	workspace unsafe.Pointer
+}
+
+func (r *reader) variantPack() *variantPack {
+	r.require(attrVariantPackUniqueIds, attrVariantPackDataPointers)
+	if r.err != nil {
+		return nil
+	}
+	uids, pointers := r.find(attrVariantPackUniqueIds), r.find(attrVariantPackDataPointers)
+	n := uids.count()
+	if n != pointers.count() {
+		r.fail(cabi.Badf("the variant pack has %d numbers and %d addresses", n, pointers.count()))
+		return nil
+	}
+	address := func(word int) unsafe.Pointer { return cabi.Address((*uintptr)(unsafe.Pointer(&word))) }
+	pack := &variantPack{opgraph.Pack{UIDs: make([]int64, n), Pointers: make(memory, n)}, address(r.integer(attrVariantPackWorkspace))}
+	for i := range n {
+		pack.UIDs[i], pack.Pointers[i] = int64(uids.integer(i)), address(pointers.integer(i))
+	}
+	return pack
+}
+
+func finalizedAs[T any](h cabi.Handle, name string) (meaning T, err error) {
+	d, err := lookUp(h, name)
+	if err != nil {
+		return meaning, err
+	}
+	meaning, ok := d.meaning.(T)
+	if !d.finalized {
+		err = failf(statusBadParamNotFinalized, "%s is not finalized", name)
+	} else if !ok {
+		err = failf(statusBadParamDescriptorType, "%s is a %v", name, d.kind)
+	}
+	return meaning, err
+}
+
+func backendExecute(h *handle, planHandle, packHandle cabi.Handle) error {
+	p, err := finalizedAs[*executionPlan](planHandle, "executionPlan")
+	if err != nil {
+		return err
+	}
+	pack, err := finalizedAs[*variantPack](packHandle, "variantPack")
+	if err != nil {
+		return err
+	}
+	program, built := p.graph.Program, p.built
+	if !program.Holds(&pack.Pack) {
+		program = program.Literal
+		if built, err = p.literal(); err != nil {
+			return err
+		}
+	}
+	const usual = 16
+	args := plan.Args{Workspace: pack.workspace, WorkspaceBytes: p.Workspace}
+	if args.Buffers, args.Scalars, err = program.Bind(&pack.Pack, make(memory, 0, usual), make([]float64, 0, usual)); err != nil {
+		return err
+	}
+	return h.Run(built, &args)
+}

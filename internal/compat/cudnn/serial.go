@@ -1,0 +1,138 @@
+package cudnn
+
+import (
+	"bytes"
+	"encoding/json"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+const (
+	formatVersion = 1
+	// emptyDocument is the stored form of the descriptors that hold nothing.
+	emptyDocument = `{"tenslet":1}`
+)
+
+// savedPlan is a plan's JSON: its graph as the caller described it, and the
+// engine's name. Loading plans again, so it may be on another device.
+type savedPlan struct {
+	Version    int              `json:"tenslet"`
+	Solver     string           `json:"solver"`
+	Config     string           `json:"config"`
+	Numerics   backend.Numerics `json:"numerics"`
+	Operations []savedRecord    `json:"operations"`
+}
+
+type savedRecord struct {
+	Kind     kind           `json:"kind"`
+	Settings []savedSetting `json:"attributes"`
+}
+
+type savedSetting struct {
+	Name  attribute     `json:"name"`
+	Type  valueType     `json:"type"`
+	Data  []byte        `json:"data,omitempty"`
+	Links []savedRecord `json:"links,omitempty"`
+}
+
+func save(records []*record) (saved []savedRecord) {
+	for _, r := range records {
+		s := savedRecord{Kind: r.kind}
+		for _, setting := range r.settings {
+			s.Settings = append(s.Settings, savedSetting{setting.name, setting.typ, setting.data, save(setting.links)})
+		}
+		saved = append(saved, s)
+	}
+	return saved
+}
+
+// serialise returns a finalized plan as a C string.
+func serialise(r *record) ([]byte, error) {
+	p, _ := r.meaning.(*executionPlan)
+	operations := save(p.graph.source.find(attrOperationgraphOps).links)
+	text, err := json.Marshal(savedPlan{formatVersion, p.Pick.Solver, p.Pick.Config, p.Numerics, operations})
+	return append(text, 0), err
+}
+
+// maxDepth is that of an operation and the descriptors that it names.
+const maxDepth = 2
+
+// restore checks saved records as if a caller were setting their attributes, and finalizes them.
+func restore(saved []savedRecord, depth int) (records []*record, err error) {
+	for _, s := range saved {
+		r, err := newRecord(s.Kind)
+		if err != nil {
+			return nil, err
+		}
+		for _, a := range s.Settings {
+			if err := r.restore(a, depth); err != nil {
+				return nil, err
+			}
+		}
+		if err := r.finalize(); err != nil {
+			return nil, err
+		}
+		records = append(records, r)
+	}
+	return records, nil
+}
+
+func (r *record) restore(a savedSetting, depth int) (err error) {
+	s, isLink := setting{name: a.Name, typ: a.Type, data: a.Data}, a.Type == typeBackendDescriptor
+	if len(a.Data)%a.Type.size() != 0 || a.Type == typeHandle || a.Type == typeChar ||
+		isLink && (len(a.Data) > 0 || depth == maxDepth) || !isLink && len(a.Links) > 0 {
+		return cabi.Badf("the saved plan's %v is malformed", a.Name)
+	}
+	if s.links, err = restore(a.Links, depth+1); err != nil {
+		return err
+	}
+	if err := r.admit(s.name, s.typ, s.count()); err != nil {
+		return err
+	}
+	r.put(s)
+	return s.checkEnumeration()
+}
+
+// deserialise sets a plan's engine configuration from its JSON.
+func (r *reader) deserialise() error {
+	var saved savedPlan
+	text, _, _ := bytes.Cut(r.find(attrExecutionPlanJsonRepresentation).data, []byte{0})
+	if err := json.Unmarshal(text, &saved); err != nil {
+		return cabi.Badf("the saved plan: %w", err)
+	}
+	if saved.Version != formatVersion {
+		return failf(statusSerializationVersionMismatch, "the plan was not saved by this library in format %d", formatVersion)
+	}
+	operations, err := restore(saved.Operations, 1)
+	if err != nil {
+		return err
+	}
+	graph := &record{kind: backendOperationgraphDescriptor}
+	graph.putLinks(attrOperationgraphOps, operations...)
+	if r.find(attrExecutionPlanHandle) != nil {
+		graph.putIntegers(attrOperationgraphHandle, typeHandle, r.integer(attrExecutionPlanHandle))
+	}
+	if err := graph.finalize(); err != nil {
+		return err
+	}
+	g, _ := graph.meaning.(*operationGraph)
+	config, err := g.configOf(saved.engineIn(g))
+	if err == nil {
+		r.putLinks(attrExecutionPlanEngineConfig, config)
+	}
+	return err
+}
+
+// engineIn finds the saved engine, or else the best that takes no more liberties, or else gives -1.
+func (s *savedPlan) engineIn(g *operationGraph) int {
+	same := func(o *plan.Outline) bool {
+		return o.Pick == plan.Pick{Solver: s.Solver, Config: s.Config} && o.Numerics == s.Numerics
+	}
+	if i := slices.IndexFunc(g.engines, same); i >= 0 {
+		return i
+	}
+	return slices.IndexFunc(g.engines, func(o *plan.Outline) bool { return o.Numerics&^s.Numerics == 0 })
+}

@@ -1,0 +1,261 @@
+// The backend graph API.
+#include "harness.h"
+
+typedef cudnnBackendDescriptor_t Node;
+#define LONGS(...) ((int64_t[]){__VA_ARGS__})
+
+static struct { int64_t uids[32]; void *pointers[32]; Node ops[16]; int bound, count, next_uid; } graph;
+
+static Node create(cudnnBackendDescriptorType_t type) {
+  Node d = NULL;
+  cudnnBackendCreateDescriptor(type, &d);
+  return d;
+}
+
+#define SET(d, name, type, ctype, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_##type, 1, &(ctype){value})
+#define LINK(d, name, value) SET(d, name, BACKEND_DESCRIPTOR, Node, value)
+#define PAIR(d, name, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_INT64, 2, LONGS(value, value))
+
+static Node done(Node d) { return cudnnBackendFinalize(d), d; }
+static void add(Node op) { graph.ops[graph.count++] = done(op); }
+
+static Node unfinished(Tensor t) {
+  int64_t dims[8], strides[8];
+  for (int i = 0; i < t.rank; i++) dims[i] = t.dims[i], strides[i] = t.strides[i];
+  Node d = create(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
+  SET(d, TENSOR_DATA_TYPE, DATA_TYPE, int, t.type), SET(d, TENSOR_BYTE_ALIGNMENT, INT64, int64_t, 16);
+  SET(d, TENSOR_UNIQUE_ID, INT64, int64_t, ++graph.next_uid);
+  cudnnBackendSetAttribute(d, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, t.rank, dims);
+  cudnnBackendSetAttribute(d, CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, t.rank, strides);
+  return d;
+}
+
+static Node bind(Node d, const void *p) {
+  graph.uids[graph.bound] = graph.next_uid, graph.pointers[graph.bound++] = (void *)p;
+  return done(d);
+}
+
+static Node real(Tensor t) { return bind(unfinished(t), t.p); }
+
+static Node virtual(Tensor t) {
+  t.type = F32;
+  Node d = unfinished(t);
+  SET(d, TENSOR_IS_VIRTUAL, BOOLEAN, char, 1);
+  return done(d);
+}
+
+static Node by_value(double value) {
+  Node d = unfinished((Tensor){.type = F32, .rank = 4, .dims = {1, 1, 1, 1}, .strides = {1, 1, 1, 1}});
+  SET(d, TENSOR_IS_BY_VALUE, BOOLEAN, char, 1);
+  return bind(d, scalar(F32, value));
+}
+
+// run executes the operations added so far on the first engine that takes them, and forgets them.
+static cudnnStatus_t run(void) {
+  Node g = create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR), pack = create(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR), configs[8];
+  cudnnBackendSetAttribute(g, CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, graph.count, graph.ops);
+  SET(g, OPERATIONGRAPH_HANDLE, HANDLE, cudnnHandle_t, handle);
+  cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, graph.bound, graph.uids);
+  cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, graph.bound, graph.pointers);
+  graph.count = graph.bound = 0;
+  if (cudnnBackendFinalize(g)) return CUDNN_STATUS_NOT_SUPPORTED;
+  for (int mode = CUDNN_HEUR_MODE_A; mode >= CUDNN_HEUR_MODE_FALLBACK; mode--) {
+    Node heuristics = create(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+    LINK(heuristics, ENGINEHEUR_OPERATION_GRAPH, g), SET(heuristics, ENGINEHEUR_MODE, HEUR_MODE, int, mode);
+    for (int i = 0; i < COUNT(configs); i++) configs[i] = create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+    int64_t found = 0, bytes = 0;
+    cudnnBackendGetAttribute(done(heuristics), CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, COUNT(configs), &found, configs);
+    for (int i = 0; i < found && i < COUNT(configs); i++) {
+      Node plan = create(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+      SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, cudnnHandle_t, handle), LINK(plan, EXECUTION_PLAN_ENGINE_CONFIG, configs[i]);
+      if (cudnnBackendFinalize(plan)) continue;
+      cudnnBackendGetAttribute(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, NULL, &bytes);
+      SET(pack, VARIANT_PACK_WORKSPACE, VOID_PTR, void *, allocate(bytes));
+      return cudnnBackendExecute(handle, plan, done(pack));
+    }
+  }
+  return CUDNN_STATUS_NOT_SUPPORTED;
+}
+
+static Node pointwise(cudnnPointwiseMode_t mode, int parameters) {
+  Node d = create(CUDNN_BACKEND_POINTWISE_DESCRIPTOR), op = create(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+  SET(d, POINTWISE_MODE, POINTWISE_MODE, int, mode), SET(d, POINTWISE_MATH_PREC, DATA_TYPE, int, F32);
+  if (mode == CUDNN_POINTWISE_GEN_INDEX) SET(d, POINTWISE_AXIS, INT64, int64_t, 2);
+  if (parameters) {
+    SET(d, POINTWISE_RELU_LOWER_CLIP, DOUBLE, double, -0.25), SET(d, POINTWISE_RELU_UPPER_CLIP, DOUBLE, double, 0.5);
+    SET(d, POINTWISE_RELU_LOWER_CLIP_SLOPE, DOUBLE, double, 0.125), SET(d, POINTWISE_ELU_ALPHA, DOUBLE, double, 0.5);
+    SET(d, POINTWISE_SOFTPLUS_BETA, DOUBLE, double, 2), SET(d, POINTWISE_SWISH_BETA, DOUBLE, double, 1.5);
+  }
+  LINK(op, OPERATION_POINTWISE_PW_DESCRIPTOR, done(d));
+  return op;
+}
+
+static void pointwise_case(int mode, int parameters) {
+  begin("pointwise%d.%d", mode, parameters);
+  Tensor x = tensor(F32, NHWC, DIMS(1, 8, 3, 1)), b = like(x), y = like(x);
+  if (mode >= 100 && mode < 300) filled(x, VALUES(-1, -0.25, 0, 0.25, 0.5, 0.75, -0.125, 2, -3));
+  if (mode == CUDNN_POINTWISE_POW) positive(x);
+  if (mode == CUDNN_POINTWISE_MOD) scaled(x, 3), positive(b);
+  if (mode >= 300) filled(x, VALUES(0, 1, 2)), filled(b, VALUES(0, 1, 2, 1));
+  Node op = pointwise(mode, parameters);
+  LINK(op, OPERATION_POINTWISE_XDESC, real(x));
+  if (mode / 100 == 2) {
+    LINK(op, OPERATION_POINTWISE_DYDESC, real(b)), LINK(op, OPERATION_POINTWISE_DXDESC, real(y));
+  } else {
+    LINK(op, OPERATION_POINTWISE_YDESC, real(y));
+    if ((mode < 10 && mode != CUDNN_POINTWISE_SQRT) || mode == 23 || (mode >= 300 && mode <= 401) || mode == 601) LINK(op, OPERATION_POINTWISE_BDESC, real(b));
+    if (mode == CUDNN_POINTWISE_BINARY_SELECT) LINK(op, OPERATION_POINTWISE_TDESC, real(filled(like(x), VALUES(0, 1))));
+  }
+  if (parameters && mode < 100) SET(op, OPERATION_POINTWISE_ALPHA1, FLOAT, float, 2), SET(op, OPERATION_POINTWISE_ALPHA2, FLOAT, float, 3);
+  add(op);
+  result("y", run(), y);
+}
+
+static void matmul_bias(void) {
+  begin("matmul");
+  Tensor a = tensor(F16, NCHW, DIMS(2, 8, 16)), b = tensor(F16, NCHW, DIMS(1, 16, 8)), c = tensor(F16, NCHW, DIMS(2, 8, 8));
+  Node d = create(CUDNN_BACKEND_MATMUL_DESCRIPTOR), op = create(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR), sums = virtual(c);
+  SET(d, MATMUL_COMP_TYPE, DATA_TYPE, int, F32);
+  LINK(op, OPERATION_MATMUL_DESC, done(d)), LINK(op, OPERATION_MATMUL_ADESC, real(a)), LINK(op, OPERATION_MATMUL_BDESC, real(b)), LINK(op, OPERATION_MATMUL_CDESC, sums);
+  Node bias = pointwise(CUDNN_POINTWISE_ADD, 0);
+  LINK(bias, OPERATION_POINTWISE_XDESC, sums), LINK(bias, OPERATION_POINTWISE_BDESC, real(tensor(F16, NCHW, DIMS(1, 1, 8)))), LINK(bias, OPERATION_POINTWISE_YDESC, real(c));
+  add(bias), add(op); // out of order, as the API allows
+  result("c", run(), c);
+}
+
+static void reduction(int mode) {
+  begin("reduction%d", mode);
+  Tensor x = tensor(F32, NHWC, DIMS(2, 8, 2, 1)), y = tensor(F32, NHWC, DIMS(1, 8, 1, 1));
+  Node d = create(CUDNN_BACKEND_REDUCTION_DESCRIPTOR), op = create(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR);
+  SET(d, REDUCTION_OPERATOR, REDUCTION_OPERATOR_TYPE, int, mode), SET(d, REDUCTION_COMP_TYPE, DATA_TYPE, int, F32);
+  LINK(op, OPERATION_REDUCTION_DESC, done(d)), LINK(op, OPERATION_REDUCTION_XDESC, real(x)), LINK(op, OPERATION_REDUCTION_YDESC, real(y));
+  add(op);
+  result("y", run(), y);
+}
+
+static void resample(int mode, int padding, int indexed) {
+  begin("resample%d.padding%d.indexed%d", mode, padding, indexed);
+  Tensor x = tensor(F32, NHWC, DIMS(1, 8, 4, 4)), y = tensor(F32, NHWC, DIMS(1, 8, 2, 2)), dy = like(y), dx = like(x), index = tensor(I8, NHWC, DIMS(1, 8, 2, 2));
+  Node d = create(CUDNN_BACKEND_RESAMPLE_DESCRIPTOR), op = create(CUDNN_BACKEND_OPERATION_RESAMPLE_FWD_DESCRIPTOR);
+  SET(d, RESAMPLE_MODE, RESAMPLE_MODE, int, mode), SET(d, RESAMPLE_COMP_TYPE, DATA_TYPE, int, F32), SET(d, RESAMPLE_SPATIAL_DIMS, INT64, int64_t, 2);
+  SET(d, RESAMPLE_PADDING_MODE, PADDING_MODE, int, padding), SET(d, RESAMPLE_NAN_PROPAGATION, NAN_PROPOGATION, int, 1);
+  PAIR(d, RESAMPLE_WINDOW_DIMS, 3), PAIR(d, RESAMPLE_STRIDES, 2), PAIR(d, RESAMPLE_PRE_PADDINGS, 1), PAIR(d, RESAMPLE_POST_PADDINGS, 1);
+  LINK(op, OPERATION_RESAMPLE_FWD_DESC, done(d)), LINK(op, OPERATION_RESAMPLE_FWD_XDESC, real(x)), LINK(op, OPERATION_RESAMPLE_FWD_YDESC, real(y));
+  if (indexed) LINK(op, OPERATION_RESAMPLE_FWD_IDXDESC, real(index));
+  add(op);
+  result("y", run(), y);
+  op = create(CUDNN_BACKEND_OPERATION_RESAMPLE_BWD_DESCRIPTOR);
+  LINK(op, OPERATION_RESAMPLE_BWD_DESC, d), LINK(op, OPERATION_RESAMPLE_BWD_DYDESC, real(dy)), LINK(op, OPERATION_RESAMPLE_BWD_DXDESC, real(dx));
+  if (indexed) LINK(op, OPERATION_RESAMPLE_BWD_IDXDESC, real(index));
+  else LINK(op, OPERATION_RESAMPLE_BWD_XDESC, real(x)), LINK(op, OPERATION_RESAMPLE_BWD_YDESC, real(y));
+  add(op);
+  result("dx", run(), dx);
+}
+
+static void norm(int mode, const int *scale_dims, const int *statistic_dims) {
+  begin("norm%d", mode);
+  Tensor x = tensor(F16, NHWC, 4, mode == CUDNN_LAYER_NORM || mode == CUDNN_RMS_NORM ? INTS(4, 32, 1, 1) : INTS(2, 8, 2, 4)), y = like(x), dy = like(x), dx = like(x);
+  Tensor scale = tensor(F32, NHWC, 4, scale_dims), bias = like(scale), dscale = like(scale), dbias = like(scale);
+  Tensor mean = tensor(F32, NHWC, 4, statistic_dims), inverse = like(mean), running = like(mean), variance = positive(like(mean));
+  Tensor next_mean = like(mean), next_variance = like(mean);
+  Node op = create(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR);
+  SET(op, OPERATION_NORM_FWD_MODE, NORM_MODE, int, mode), SET(op, OPERATION_NORM_FWD_PHASE, NORM_FWD_PHASE, int, CUDNN_NORM_FWD_TRAINING);
+  LINK(op, OPERATION_NORM_FWD_XDESC, real(x)), LINK(op, OPERATION_NORM_FWD_YDESC, real(y)), LINK(op, OPERATION_NORM_FWD_EPSILON_DESC, by_value(0.01));
+  LINK(op, OPERATION_NORM_FWD_SCALE_DESC, real(scale)), LINK(op, OPERATION_NORM_FWD_BIAS_DESC, real(bias)), LINK(op, OPERATION_NORM_FWD_INV_VARIANCE_DESC, real(inverse));
+  if (mode != CUDNN_RMS_NORM) LINK(op, OPERATION_NORM_FWD_MEAN_DESC, real(mean));
+  if (mode == CUDNN_BATCH_NORM) {
+    LINK(op, OPERATION_NORM_FWD_EXP_AVG_FACTOR_DESC, by_value(0.25));
+    LINK(op, OPERATION_NORM_FWD_INPUT_RUNNING_MEAN_DESC, real(running)), LINK(op, OPERATION_NORM_FWD_INPUT_RUNNING_VAR_DESC, real(variance));
+    LINK(op, OPERATION_NORM_FWD_OUTPUT_RUNNING_MEAN_DESC, real(next_mean)), LINK(op, OPERATION_NORM_FWD_OUTPUT_RUNNING_VAR_DESC, real(next_variance));
+  }
+  add(op);
+  cudnnStatus_t s = run();
+  result("y", s, y), result("mean", s, mean), result("inverse", s, inverse);
+  if (mode == CUDNN_BATCH_NORM) result("runningmean", s, next_mean), result("runningvariance", s, next_variance);
+  op = create(CUDNN_BACKEND_OPERATION_NORM_BACKWARD_DESCRIPTOR);
+  SET(op, OPERATION_NORM_BWD_MODE, NORM_MODE, int, mode);
+  LINK(op, OPERATION_NORM_BWD_XDESC, real(x)), LINK(op, OPERATION_NORM_BWD_DYDESC, real(dy)), LINK(op, OPERATION_NORM_BWD_DXDESC, real(dx));
+  LINK(op, OPERATION_NORM_BWD_SCALE_DESC, real(scale)), LINK(op, OPERATION_NORM_BWD_INV_VARIANCE_DESC, real(inverse));
+  LINK(op, OPERATION_NORM_BWD_DSCALE_DESC, real(dscale)), LINK(op, OPERATION_NORM_BWD_DBIAS_DESC, real(dbias));
+  if (mode != CUDNN_RMS_NORM) LINK(op, OPERATION_NORM_BWD_MEAN_DESC, real(mean));
+  add(op);
+  s = run();
+  result("dx", s, dx), result("dscale", s, dscale), result("dbias", s, dbias);
+  if (mode != CUDNN_BATCH_NORM) return;
+  op = create(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR);
+  SET(op, OPERATION_NORM_FWD_MODE, NORM_MODE, int, mode), SET(op, OPERATION_NORM_FWD_PHASE, NORM_FWD_PHASE, int, CUDNN_NORM_FWD_INFERENCE);
+  LINK(op, OPERATION_NORM_FWD_XDESC, real(x)), LINK(op, OPERATION_NORM_FWD_YDESC, real(y)), LINK(op, OPERATION_NORM_FWD_SCALE_DESC, real(scale));
+  LINK(op, OPERATION_NORM_FWD_BIAS_DESC, real(bias)), LINK(op, OPERATION_NORM_FWD_MEAN_DESC, real(running)), LINK(op, OPERATION_NORM_FWD_INV_VARIANCE_DESC, real(variance));
+  add(op);
+  result("inferred", run(), y);
+}
+
+static void attention(void) {
+  begin("sdpa");
+  Tensor q = tensor(F16, NCHW, DIMS(1, 2, 8, 64)), k = tensor(F16, NCHW, DIMS(1, 1, 24, 64)), v = like(k), o = like(q), stats = tensor(F32, NCHW, DIMS(1, 2, 8, 1));
+  Node op = create(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR);
+  LINK(op, OPERATION_SDPA_FWD_QDESC, real(q)), LINK(op, OPERATION_SDPA_FWD_KDESC, real(k)), LINK(op, OPERATION_SDPA_FWD_VDESC, real(v));
+  LINK(op, OPERATION_SDPA_FWD_ODESC, real(o)), LINK(op, OPERATION_SDPA_FWD_STATSDESC, real(stats)), LINK(op, OPERATION_SDPA_FWD_SCALEDESC, by_value(0.25));
+  add(op);
+  cudnnStatus_t s = run();
+  result("o", s, o), result("stats", s, stats);
+}
+
+void graph_cases(void) {
+  attention(), matmul_bias();
+  norm(CUDNN_LAYER_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1)), norm(CUDNN_RMS_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1));
+  norm(CUDNN_BATCH_NORM, INTS(1, 8, 1, 1), INTS(1, 8, 1, 1)), norm(CUDNN_INSTANCE_NORM, INTS(1, 8, 1, 1), INTS(2, 8, 1, 1));
+  resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 0), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 1), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_ZERO_PAD, 0);
+  resample(CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING, CUDNN_ZERO_PAD, 0), resample(CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING, CUDNN_ZERO_PAD, 0);
+  static const int tuned[] = {0, 1, 5, 9, 13, 100, 103, 105, 106, 200, 203, 205, 206};
+  static const int ranges[][2] = {{200, 207}, {100, 107}, {0, 23}, {300, 305}, {400, 402}, {501, 501}, {601, 601}};
+  for (int i = 0; i < COUNT(tuned); i++) pointwise_case(tuned[i], 1);
+  for (int i = 0; i < COUNT(ranges); i++)
+    for (int mode = ranges[i][0]; mode <= ranges[i][1]; mode++) pointwise_case(mode, 0);
+  for (int mode = 0; mode <= CUDNN_REDUCE_TENSOR_MUL_NO_ZEROS; mode++) reduction(mode);
+}
+
+static void get(const char *what, Node d, int name, int type, int64_t requested, int with_array) {
+  int64_t count = -1, values[8] = {0};
+  cudnnStatus_t s = cudnnBackendGetAttribute(d, name, type, requested, &count, with_array ? values : NULL);
+  numbers(what, s, VALUES(count, values[0], values[1], values[2]));
+}
+
+// The rules of the attribute calls, none of which needs a device.
+void attribute_cases(void) {
+  begin("attribute");
+  Tensor shape = {.type = F16, .rank = 3, .dims = {2, 3, 4}, .strides = {12, 4, 1}};
+  Node t = unfinished(shape), other;
+  status("unknowndescriptor", cudnnBackendCreateDescriptor(999, &other));
+  status("setnull", SET(NULL, TENSOR_BYTE_ALIGNMENT, INT64, int64_t, 16));
+  status("foreignname", SET(t, CONVOLUTION_SPATIAL_DIMS, INT64, int64_t, 2));
+  status("unknownname", cudnnBackendSetAttribute(t, 9999, CUDNN_TYPE_INT64, 1, LONGS(1)));
+  status("wrongtype", SET(t, TENSOR_DATA_TYPE, INT64, int64_t, 0));
+  status("unknowntype", cudnnBackendSetAttribute(t, CUDNN_ATTR_TENSOR_DATA_TYPE, 999, 1, INTS(0)));
+  status("twoenums", cudnnBackendSetAttribute(t, CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, 2, INTS(0, 0)));
+  status("nullarray", cudnnBackendSetAttribute(t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 3, NULL));
+  status("negativecount", cudnnBackendSetAttribute(t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, -1, LONGS(1)));
+  get("unfinalized", t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 3, 1);
+  status("linkunfinalized", LINK(create(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR), OPERATION_POINTWISE_XDESC, t));
+  status("finalize", cudnnBackendFinalize(t = unfinished(shape)));
+  status("finalizeagain", cudnnBackendFinalize(t));
+  status("setfinalized", SET(t, TENSOR_UNIQUE_ID, INT64, int64_t, 5));
+  status("linkwrongkind", LINK(create(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR), OPERATION_POINTWISE_PW_DESCRIPTOR, t));
+  get("all", t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 8, 1);
+  get("some", t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 2, 1);
+  get("count", t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, 0, 0);
+  get("type", t, CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, 1, 1);
+  get("defaultvirtual", t, CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, 1, 1);
+  get("defaultvector", t, CUDNN_ATTR_TENSOR_VECTOR_COUNT, CUDNN_TYPE_INT64, 1, 1);
+  get("getwrongtype", t, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_FLOAT, 3, 1);
+  get("getforeign", t, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, 1, 1);
+  status("finalizeempty", cudnnBackendFinalize(create(CUDNN_BACKEND_TENSOR_DESCRIPTOR)));
+  status("finalizeemptyconv", cudnnBackendFinalize(create(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)));
+  status("finalizeemptyop", cudnnBackendFinalize(create(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)));
+  status("finalizenull", cudnnBackendFinalize(NULL));
+  status("destroynull", cudnnBackendDestroyDescriptor(NULL));
+  Node pack = create(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+  cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, 2, LONGS(1, 2));
+  SET(pack, VARIANT_PACK_DATA_POINTERS, VOID_PTR, void *, &other);
+  status("packlengths", cudnnBackendFinalize(pack));
+}

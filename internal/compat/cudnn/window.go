@@ -1,0 +1,209 @@
+package cudnn
+
+import (
+	"cmp"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// poolDesc is cudnnPoolingDescriptor_t.
+type poolDesc struct {
+	ir.Pooling
+	mode poolingMode
+	nan  nanPropagation
+}
+
+func createPoolingDescriptor(out *cabi.Handle) error { return issue(out, poolDesc{}) }
+func destroyPoolingDescriptor(d cabi.Handle) error   { return retire[poolDesc](d) }
+
+var poolModes = [...]ir.PoolMode{
+	poolingMax: ir.PoolMax, poolingMaxDeterministic: ir.PoolMax,
+	poolingAverageCountIncludePadding: ir.PoolAveragePadded, poolingAverageCountExcludePadding: ir.PoolAverage,
+}
+
+func (d *poolDesc) set(mode poolingMode, nan nanPropagation, axes int, size, pad, stride ir.Spatial) error {
+	p := ir.Pooling{Mode: poolModes[mode], Size: size, Window: ir.Window{Pad: pad, PadAfter: pad, Stride: stride}}
+	p.SkipNaN = p.Mode == ir.PoolMax && nan == notPropagateNan
+	copy(p.Dilation[:axes], []int{1, 1, 1})
+	if slices.Min(size[:axes]) < 1 {
+		return cabi.Badf("the window is %v", size[:axes])
+	}
+	err := checkWindow(p.Window, axes)
+	if err == nil {
+		*d = poolDesc{p, mode, nan}
+	}
+	return err
+}
+
+func setPooling2dDescriptor(d *poolDesc, mode poolingMode, nan nanPropagation, height, width, padH, padW, strideH, strideW int) error {
+	return d.set(mode, nan, 2, ir.Spatial{height, width}, ir.Spatial{padH, padW}, ir.Spatial{strideH, strideW})
+}
+
+func setPoolingNdDescriptor(d *poolDesc, mode poolingMode, nan nanPropagation, axes int, size, pad, stride *int32) error {
+	values, err := readSpatial(axes, size, pad, stride)
+	if err != nil {
+		return err
+	}
+	return d.set(mode, nan, axes, values[0], values[1], values[2])
+}
+
+func getPooling2dDescriptor(d *poolDesc, modeOrNil *poolingMode, nanOrNil *nanPropagation,
+	heightOrNil, widthOrNil, padHOrNil, padWOrNil, strideHOrNil, strideWOrNil *int32) error {
+	putEach(d.Size[:], heightOrNil, widthOrNil)
+	putEach(d.Pad[:], padHOrNil, padWOrNil)
+	putEach(d.Stride[:], strideHOrNil, strideWOrNil)
+	return getPoolingNdDescriptor(d, 0, modeOrNil, nanOrNil, nil, nil, nil, nil)
+}
+
+func getPoolingNdDescriptor(d *poolDesc, room int, modeOrNil *poolingMode, nanOrNil *nanPropagation, axesOrNil, sizeOrNil, padOrNil, strideOrNil *int32) error {
+	axes := axesOf(d.Window)
+	err := cmp.Or(putDims(sizeOrNil, room, d.Size[:axes]), putDims(padOrNil, room, d.Pad[:axes]), putDims(strideOrNil, room, d.Stride[:axes]))
+	if err == nil {
+		cabi.Put(axesOrNil, int32(axes))
+		cabi.Put(modeOrNil, d.mode)
+		cabi.Put(nanOrNil, d.nan)
+	}
+	return err
+}
+
+func (d *poolDesc) checkRank(x ir.Desc) error {
+	if axes := axesOf(d.Window); axes != x.Rank-2 {
+		return cabi.Badf("the pooling has %d spatial axes, but x has shape %v", axes, x.Shape())
+	}
+	return nil
+}
+
+func getPoolingNdForwardOutputDim(d *poolDesc, x *tensorDesc, room int, dims *int32) error {
+	shape, err := d.OutputShape(x.Desc)
+	if err = cmp.Or(d.checkRank(x.Desc), err); err != nil {
+		return err
+	}
+	return putDims(dims, room, shape)
+}
+
+func getPooling2dForwardOutputDim(d *poolDesc, x *tensorDesc, n, c, h, w *int32) error {
+	shape, err := d.OutputShape(x.Desc)
+	return put4d(shape, cmp.Or(d.checkRank(x.Desc), err), n, c, h, w)
+}
+
+// poolProblem is a backward pass if it has dx.
+type poolProblem struct {
+	poolDesc
+	x, y, dx ir.Desc
+	blend    front.Blend
+}
+
+var pools front.Plans[poolProblem]
+
+func (p poolProblem) describe(g *ir.Graph) error {
+	if err := p.checkRank(p.x); err != nil {
+		return err
+	}
+	// y's size sets the number of windows, which is how callers round that up.
+	for axis := range p.x.Rank - 2 {
+		if size, err := p.OutputSize(axis, p.x.Dims[2+axis], p.Size[axis]); err != nil || size != p.y.Dims[2+axis] {
+			p.PadAfter[axis] = (p.y.Dims[2+axis]-1)*p.Stride[axis] + p.Size[axis] - p.Pad[axis] - p.x.Dims[2+axis]
+		}
+	}
+	x, y, dx := g.External(p.x), g.External(p.y), g.External(p.dx)
+	if !dx.Present() {
+		p.blend.Write(g, y, func(dst ir.Tensor) { g.Add(&ir.Pool{X: x, Y: dst, Pooling: p.Pooling}) })
+		return nil
+	}
+	if p.Mode != ir.PoolMax {
+		x = ir.Tensor{}
+	}
+	p.blend.Write(g, dx, func(dst ir.Tensor) { g.Add(&ir.PoolBackward{X: x, DY: y, DX: dst, Pooling: p.Pooling}) })
+	return nil
+}
+
+func poolingForward(h *handle, d *poolDesc, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
+	f, err := factorsOf(yDesc.Type, alpha, beta)
+	if err != nil {
+		return err
+	}
+	p := poolProblem{poolDesc: *d, x: xDesc.Desc, y: yDesc.Desc, blend: f.blend()}
+	return run(h, &pools, p, &plan.Args{Buffers: memory{x, y}, Scalars: []float64{f.alpha, f.beta}})
+}
+
+func poolingBackward(h *handle, d *poolDesc, alpha unsafe.Pointer, _ *tensorDesc, _ unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer,
+	xDescOrNil *tensorDesc, x, beta unsafe.Pointer, dxDesc *tensorDesc, dx unsafe.Pointer) error {
+	f, err := factorsOf(dxDesc.Type, alpha, beta)
+	if err = cmp.Or(err, checkSet("dxDesc", dxDesc.Desc)); err != nil {
+		return err
+	}
+	p := poolProblem{*d, xDescOrNil.or(dxDesc.Desc), dyDesc.Desc, dxDesc.Desc, f.blend()}
+	return run(h, &pools, p, &plan.Args{Buffers: memory{x, dy, dx}, Scalars: []float64{f.alpha, f.beta}})
+}
+
+// lrnDesc is cudnnLRNDescriptor_t.
+type lrnDesc struct {
+	size           uint32
+	alpha, beta, k float64
+}
+
+func createLRNDescriptor(out *cabi.Handle) error { return issue(out, lrnDesc{5, 1e-4, 0.75, 2}) }
+func destroyLRNDescriptor(d cabi.Handle) error   { return retire[lrnDesc](d) }
+
+func setLRNDescriptor(d *lrnDesc, size uint32, alpha, beta, k float64) error {
+	if size < 1 || size > 16 || !(k >= 1e-5) || !(beta >= 0.01) {
+		return cabi.Badf("lrnN %d must be 1 to 16, lrnK %g at least 1e-5 and lrnBeta %g at least 0.01", size, k, beta)
+	}
+	return store(d, lrnDesc{size, alpha, beta, k})
+}
+
+func getLRNDescriptor(d *lrnDesc, sizeOrNil *uint32, alphaOrNil, betaOrNil, kOrNil *float64) error {
+	cabi.Put(sizeOrNil, d.size)
+	cabi.Put(alphaOrNil, d.alpha)
+	cabi.Put(betaOrNil, d.beta)
+	cabi.Put(kOrNil, d.k)
+	return nil
+}
+
+// lrnProblem is a backward pass if it has dy.
+type lrnProblem struct {
+	size       uint32
+	x, dy, out ir.Desc
+	blend      front.Blend
+}
+
+var lrns front.Plans[lrnProblem]
+
+func (p lrnProblem) describe(g *ir.Graph) error {
+	x, dy, out := g.External(p.x), g.External(p.dy), g.External(p.out)
+	around := ir.Neighbourhood{Size: int(p.size), Alpha: g.Scalar(), Beta: g.Scalar(), K: g.Scalar()}
+	p.blend.Write(g, out, func(dst ir.Tensor) {
+		if dy.Present() {
+			g.Add(&ir.LRNBackward{X: x, DY: dy, DX: dst, Neighbourhood: around})
+		} else {
+			g.Add(&ir.LRN{X: x, Y: dst, Neighbourhood: around})
+		}
+	})
+	return nil
+}
+
+func (d *lrnDesc) run(h *handle, p lrnProblem, alpha, beta unsafe.Pointer, buffers memory) error {
+	f, err := factorsOf(p.out.Type, alpha, beta)
+	if err != nil {
+		return err
+	}
+	p.size, p.blend = d.size, f.blend()
+	return run(h, &lrns, p, &plan.Args{Buffers: buffers, Scalars: []float64{d.alpha, d.beta, d.k, f.alpha, f.beta}})
+}
+
+func lrnCrossChannelForward(h *handle, d *lrnDesc, _ lrnMode, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
+	return d.run(h, lrnProblem{x: xDesc.Desc, out: yDesc.Desc}, alpha, beta, memory{x, nil, y})
+}
+
+func lrnCrossChannelBackward(h *handle, d *lrnDesc, _ lrnMode, alpha unsafe.Pointer, _ *tensorDesc, _ unsafe.Pointer, dyDesc *tensorDesc, dy unsafe.Pointer,
+	xDesc *tensorDesc, x, beta unsafe.Pointer, dxDesc *tensorDesc, dx unsafe.Pointer) error {
+	if err := checkSet("dyDesc", dyDesc.Desc); err != nil {
+		return err
+	}
+	return d.run(h, lrnProblem{x: xDesc.Desc, dy: dyDesc.Desc, out: dxDesc.Desc}, alpha, beta, memory{x, dy, dx})
+}

@@ -1,0 +1,162 @@
+package opgraph
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/reduction"
+)
+
+// NormKind says over which axes a norm takes its statistics.
+type NormKind uint8
+
+// The norms.
+const (
+	LayerNorm    NormKind = iota // those on which the statistics are 1, or without any, the scale is not
+	RMSNorm                      // likewise
+	InstanceNorm                 // the spatial ones
+	BatchNorm                    // all but the channels
+	GroupNorm                    // the spatial ones and each run of channels; the statistics are [N, G, 1, …]
+)
+
+// axes also returns the view in which a norm takes each operand.
+func (k NormKind) axes(x, scale, statistic *Tensor) (axes ir.Axes, view func(ir.Tensor) ir.Tensor, err error) {
+	view = func(t ir.Tensor) ir.Tensor { return t }
+	switch {
+	case x.Rank < 2 || x.Rank == ir.MaxRank:
+		err = fmt.Errorf("norm: x has shape %v; it needs rank 2 to %d", x.Shape(), ir.MaxRank-1)
+	case k == InstanceNorm:
+		axes = ir.AxesFrom(2, x.Rank)
+	case k == BatchNorm:
+		axes = ir.AxesFrom(2, x.Rank) | ir.AxesOf(0)
+	case k == GroupNorm && (statistic == nil || x.Dims[1]%max(statistic.Dims[1], 1) != 0):
+		err = fmt.Errorf("norm: a group norm needs statistics whose second dimension divides %d channels", x.Dims[1])
+	case k == GroupNorm:
+		axes, view = ir.AxesFrom(2, x.Rank+1), func(t ir.Tensor) ir.Tensor { return split(t, 1, max(statistic.Dims[1], 1)) }
+	default:
+		for axis := range x.Rank {
+			if statistic != nil && statistic.Dims[axis] == 1 || statistic == nil && axis > 0 && (scale == nil || scale.Dims[axis] != 1) {
+				axes |= ir.AxesOf(axis)
+			}
+		}
+	}
+	return axes, view, err
+}
+
+// Norm is ir.Norm. With Given it reads Mean and InvStd, where otherwise it writes them.
+type Norm struct {
+	Kind                                                 NormKind
+	Given                                                bool
+	X, Y, Scale, Bias, Mean, InvStd, Epsilon, Momentum   *Tensor
+	RunningMean, RunningVariance, NextMean, NextVariance *Tensor
+}
+
+func (n *Norm) ports() (in, out []*Tensor) {
+	if n.Given {
+		return []*Tensor{n.X, n.Scale, n.Bias, n.Mean, n.InvStd}, []*Tensor{n.Y}
+	}
+	return []*Tensor{n.X, n.Scale, n.Bias, n.Epsilon, n.Momentum, n.RunningMean, n.RunningVariance},
+		[]*Tensor{n.Y, n.Mean, n.InvStd, n.NextMean, n.NextVariance}
+}
+
+func (n *Norm) emit(t *translator) error {
+	if err := need("norm", []string{"x", "y"}, n.X, n.Y); err != nil {
+		return err
+	}
+	if n.Given {
+		op, err := ir.NormInference{
+			X: t.read(n.X), Mean: t.read(n.Mean), InvStd: t.read(n.InvStd), Scale: t.read(n.Scale), Bias: t.read(n.Bias), Y: t.write(n.Y),
+		}.Map()
+		if err == nil {
+			t.Graph.Add(op)
+		}
+		return err
+	}
+	axes, view, errAxes := n.Kind.axes(n.X, n.Scale, cmp.Or(n.InvStd, n.Mean))
+	epsilon, errEpsilon := t.scalar("a norm's epsilon", n.Epsilon, 0)
+	momentum, errMomentum := t.scalar("a norm's averaging factor", n.Momentum, 0)
+	if err := cmp.Or(errAxes, errEpsilon, errMomentum); err != nil {
+		return err
+	}
+	in := func(port *Tensor) ir.Tensor { return view(t.read(port)) }
+	out := func(port *Tensor) ir.Tensor { return view(t.write(port)) }
+	t.Graph.Add(&ir.Norm{
+		X: in(n.X), Scale: in(n.Scale), Bias: in(n.Bias), RunningMean: in(n.RunningMean), RunningVariance: in(n.RunningVariance),
+		Y: out(n.Y), Mean: out(n.Mean), InvStd: out(n.InvStd), NextMean: out(n.NextMean), NextVariance: out(n.NextVariance),
+		Axes: axes, RMS: n.Kind == RMSNorm, Epsilon: epsilon, Momentum: momentum,
+	})
+	return nil
+}
+
+// NormBackward is ir.NormBackward.
+type NormBackward struct {
+	Kind                                NormKind
+	X, DY, Scale, Mean, InvStd, Epsilon *Tensor
+	DX, DScale, DBias                   *Tensor
+}
+
+func (n *NormBackward) ports() (in, out []*Tensor) {
+	return []*Tensor{n.X, n.DY, n.Scale, n.Mean, n.InvStd, n.Epsilon}, []*Tensor{n.DX, n.DScale, n.DBias}
+}
+
+func (n *NormBackward) emit(t *translator) error {
+	if err := need("norm backward", []string{"x", "dy"}, n.X, n.DY); err != nil {
+		return err
+	}
+	axes, view, errAxes := n.Kind.axes(n.X, n.Scale, n.InvStd)
+	epsilon, errEpsilon := t.scalar("a norm's epsilon", n.Epsilon, 0)
+	if err := cmp.Or(errAxes, errEpsilon); err != nil {
+		return err
+	}
+	in := func(port *Tensor) ir.Tensor { return view(t.read(port)) }
+	out := func(port *Tensor) ir.Tensor { return view(t.write(port)) }
+	t.Graph.Add(&ir.NormBackward{
+		X: in(n.X), DY: in(n.DY), Scale: in(n.Scale), Mean: in(n.Mean), InvStd: in(n.InvStd),
+		DX: out(n.DX), DScale: out(n.DScale), DBias: out(n.DBias), Axes: axes, RMS: n.Kind == RMSNorm, Epsilon: epsilon,
+	})
+	return nil
+}
+
+// Moments is Sum = Σ X and Squares = Σ X², over the axes on which they are 1.
+type Moments struct{ X, Sum, Squares *Tensor }
+
+func (n *Moments) ports() (in, out []*Tensor) { return []*Tensor{n.X}, []*Tensor{n.Sum, n.Squares} }
+
+func (n *Moments) emit(t *translator) error {
+	if err := need("statistics", []string{"x", "sum", "sum of squares"}, n.X, n.Sum, n.Squares); err != nil {
+		return err
+	}
+	x := t.read(n.X)
+	m := ir.NewMapper(x.Desc)
+	t.Graph.Add(reduction.Sum.Of(t.write(n.Sum), x), m.Reduce(ir.Sum, t.write(n.Squares), m.Read(x).Mul(m.Read(x))))
+	return nil
+}
+
+// Softmax normalises X's last axis. Max and Sum take each row's maximum and
+// Σ exp(X − Max), and Stats takes Max + ln Sum.
+type Softmax struct{ X, Y, Stats, Max, Sum *Tensor }
+
+func (s *Softmax) ports() (in, out []*Tensor) {
+	return []*Tensor{s.X}, []*Tensor{s.Y, s.Stats, s.Max, s.Sum}
+}
+
+func (s *Softmax) emit(t *translator) error {
+	if err := need("softmax", []string{"x", "y"}, s.X, s.Y); err != nil {
+		return err
+	}
+	x, last := t.read(s.X), ir.AxesOf(max(s.X.Rank-1, 0))
+	t.Graph.Add(&ir.Softmax{X: x, Y: t.write(s.Y), Axes: last})
+	if cmp.Or(s.Stats, s.Max, s.Sum) == nil {
+		return nil
+	}
+	row := last.Reduced(x.As(x.Type.Compute()))
+	peak, sum := t.Graph.Temp(row), t.Graph.Temp(row)
+	terms, rows := ir.NewMapper(x.Desc), ir.NewMapper(row)
+	rows.Write(t.write(s.Stats), rows.Read(peak).Add(rows.Read(sum).Apply(expr.Log)))
+	rows.Write(t.write(s.Max), rows.Read(peak))
+	rows.Write(t.write(s.Sum), rows.Read(sum))
+	t.Graph.Add(reduction.Max.Of(peak, x), terms.Reduce(ir.Sum, sum, terms.Read(x).Sub(terms.Read(peak)).Apply(expr.Exp)), rows.Map())
+	return nil
+}

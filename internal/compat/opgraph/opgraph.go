@@ -1,0 +1,152 @@
+// Package opgraph translates the operation graphs of the vendors' graph APIs,
+// whose tensors are named by number, into the IR. Attention that is spelled as
+// primitive nodes becomes one operation; the planner fuses the rest.
+package opgraph
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// Tensor is one port of a node; a nil one is absent. Ports with equal UIDs are
+// the same memory, which a real tensor may view in several ways.
+type Tensor struct {
+	ir.Desc
+	UID int64
+	// Virtual tensors have no memory of the caller's. ByValue ones are single
+	// numbers in the host's memory, read when the graph is run.
+	Virtual, ByValue bool
+	// Unaligned is ir.Tensor's.
+	Unaligned bool
+
+	// transposed marks a view of a virtual tensor with its last two axes swapped.
+	transposed bool
+}
+
+// Node is one operation. Translate never changes it.
+type Node interface {
+	// ports lists what the node reads and writes; any may be nil.
+	ports() (in, out []*Tensor)
+	emit(t *translator) error
+}
+
+func inputs(n Node) []*Tensor {
+	in, _ := n.ports()
+	return present(in)
+}
+
+func outputs(n Node) []*Tensor {
+	_, out := n.ports()
+	return present(out)
+}
+
+func present(ports []*Tensor) []*Tensor {
+	return slices.DeleteFunc(slices.Clone(ports), func(t *Tensor) bool { return t == nil })
+}
+
+func unsupportedf(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", plan.ErrUnsupported, fmt.Sprintf(format, args...))
+}
+
+// need reports the first of the named ports that is absent.
+func need(node string, names []string, ports ...*Tensor) error {
+	if i := slices.Index(ports, nil); i >= 0 {
+		return fmt.Errorf("%s: %s is missing", node, names[i])
+	}
+	return nil
+}
+
+// Translate turns nodes, given in any order, into a valid graph.
+func Translate(nodes []Node) (*Program, error) {
+	sorted, err := schedule(nodes)
+	if err != nil {
+		return nil, err
+	}
+	literal, err := emit(sorted)
+	if err != nil {
+		return nil, err
+	}
+	// Attention that the fused operation cannot take is still right as written.
+	if raised, assumptions := raise(sorted); raised != nil {
+		if p, err := emit(raised); err == nil {
+			p.Literal, p.assumptions = literal, assumptions
+			return p, nil
+		}
+	}
+	return literal, nil
+}
+
+// schedule puts each node after those that write its inputs.
+func schedule(nodes []Node) ([]Node, error) {
+	if len(nodes) == 0 || len(nodes) > ir.MaxOps {
+		return nil, fmt.Errorf("the graph has %d operations; it needs 1 to %d", len(nodes), ir.MaxOps)
+	}
+	writers, err := writersOf(nodes)
+	if err != nil {
+		return nil, err
+	}
+	var sorted []Node
+	placed := map[Node]bool{} // false while a node's inputs are being placed
+	var place func(n Node) error
+	place = func(n Node) error {
+		if done, seen := placed[n]; done {
+			return nil
+		} else if seen {
+			return errors.New("the graph has a cycle")
+		}
+		placed[n] = false
+		for _, in := range inputs(n) {
+			// A node that writes what it reads updates a real tensor in place.
+			if writer := writers[in.UID]; writer != nil && writer != n {
+				if err := place(writer); err != nil {
+					return err
+				}
+			} else if in.Virtual {
+				return fmt.Errorf("no operation before its reader writes virtual tensor %d", in.UID)
+			}
+		}
+		placed[n], sorted = true, append(sorted, n)
+		return nil
+	}
+	for _, n := range nodes {
+		if err := place(n); err != nil {
+			return nil, err
+		}
+	}
+	return sorted, nil
+}
+
+func writersOf(nodes []Node) (map[int64]Node, error) {
+	writers, first := map[int64]Node{}, map[int64]*Tensor{}
+	for _, n := range nodes {
+		for _, t := range append(inputs(n), outputs(n)...) {
+			if first[t.UID] == nil {
+				first[t.UID] = t
+			}
+			if err := t.checkAgainst(first[t.UID]); err != nil {
+				return nil, fmt.Errorf("tensor %d: %w", t.UID, err)
+			}
+		}
+		for _, t := range outputs(n) {
+			if writers[t.UID] != nil || t.ByValue {
+				return nil, fmt.Errorf("tensor %d is written twice, or written and passed by value", t.UID)
+			}
+			writers[t.UID] = n
+		}
+	}
+	return writers, nil
+}
+
+func (t *Tensor) checkAgainst(twin *Tensor) error {
+	switch {
+	case t.ByValue && (t.Virtual || t.Count() != 1):
+		return fmt.Errorf("a tensor passed by value is real and has one element, but this has shape %v", t.Shape())
+	case t.Virtual != twin.Virtual || t.ByValue != twin.ByValue, t.Virtual && t.transposed == twin.transposed && !t.SameShape(twin.Desc), t.ByValue && t.Type != twin.Type:
+		return fmt.Errorf("its number names two different tensors, %v and %v", twin.Desc, t.Desc)
+	}
+	return t.Validate()
+}

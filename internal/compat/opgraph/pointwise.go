@@ -1,0 +1,176 @@
+package opgraph
+
+import (
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/activation"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Operator is what a Pointwise computes of x, b and t.
+type Operator uint8
+
+// The operators, in order of arity. Truth is 1, and anything but 0 is true.
+const (
+	Identity Operator = iota
+	Index             // the coordinate along Axis; x is not read
+	Activate          // Activation(x)
+	Abs
+	Ceil
+	Cos
+	Erf
+	Exp
+	Floor
+	Log
+	Neg
+	Not
+	Reciprocal
+	Rsqrt
+	Sin
+	Sqrt
+	Tan
+
+	ActivateBackward // b·Activation′(x)
+	Add
+	AddSquare // x + b²
+	And
+	Atan2
+	Div
+	Equal
+	Greater
+	GreaterEqual
+	Less
+	LessEqual
+	Max
+	Min
+	Mod
+	Mul
+	NotEqual
+	Or
+	Pow
+	Sub
+
+	Select // x where t is true, else b
+)
+
+// Arity is how many of x, b and t the operator takes.
+func (o Operator) Arity() int {
+	switch {
+	case o < ActivateBackward:
+		return 1
+	case o < Select:
+		return 2
+	}
+	return 3
+}
+
+var primitives = map[Operator]expr.Op{
+	Abs: expr.Abs, Ceil: expr.Ceil, Cos: expr.Cos, Erf: expr.Erf, Exp: expr.Exp, Floor: expr.Floor, Log: expr.Log,
+	Neg: expr.Neg, Sin: expr.Sin, Sqrt: expr.Sqrt, Tan: expr.Tan, Add: expr.Add, Atan2: expr.Atan2, Div: expr.Div,
+	Equal: expr.Equal, Less: expr.Less, LessEqual: expr.LessEqual, Max: expr.Max, Min: expr.Min, Mod: expr.Mod,
+	Mul: expr.Mul, NotEqual: expr.NotEqual, Pow: expr.Pow, Sub: expr.Sub,
+}
+
+// Pointwise is Y = Op(Alpha1·X, Alpha2·B, T), each input broadcast to Y's shape.
+type Pointwise struct {
+	Op             Operator
+	X, B, T, Y     *Tensor
+	Alpha1, Alpha2 float64
+	Activation     activation.Function
+	Axis           int
+	// Integer makes Div round towards zero.
+	Integer bool
+}
+
+func (p *Pointwise) ports() (in, out []*Tensor) {
+	if p.Op == Index {
+		return nil, []*Tensor{p.Y}
+	}
+	return []*Tensor{p.X, p.B, p.T}[:p.Op.Arity()], []*Tensor{p.Y}
+}
+
+// exactInF32 bounds the whole numbers that F32 holds.
+const exactInF32 = 1 << 24
+
+func (p *Pointwise) emit(t *translator) error {
+	in, _ := p.ports()
+	if err := need("pointwise", []string{"y", "x", "b", "t"}, append([]*Tensor{p.Y}, in...)...); err != nil {
+		return err
+	}
+	if p.Op == Index {
+		return p.emitIndex(t)
+	}
+	m := ir.NewMapper(p.Y.Desc)
+	args := make([]expr.Value, len(in))
+	for i, port := range in {
+		v, err := t.element(m, p.Y.Desc, port)
+		if err != nil {
+			return fmt.Errorf("pointwise: %w", err)
+		}
+		args[i] = times(m, v, [...]float64{p.Alpha1, p.Alpha2, 1}[i])
+	}
+	m.Write(t.write(p.Y), p.apply(m, args))
+	t.Graph.Add(m.Map())
+	return nil
+}
+
+func (p *Pointwise) emitIndex(t *translator) error {
+	if p.Axis < 0 || p.Axis >= p.Y.Rank {
+		return fmt.Errorf("pointwise: axis %d is not one of shape %v", p.Axis, p.Y.Shape())
+	}
+	// As a float the index fuses into its readers, and keeps them out of F64.
+	y := *p.Y
+	if y.Virtual && y.Type.Compute() == ir.F64 && y.Dims[p.Axis] <= exactInF32 {
+		y.Type = ir.F32
+	}
+	m := ir.NewMapper(y.Desc)
+	m.Write(t.write(&y), m.Index(p.Axis))
+	t.Graph.Add(m.Map())
+	return nil
+}
+
+func (p *Pointwise) apply(m *ir.Mapper, args []expr.Value) expr.Value {
+	x, zero, one := args[0], m.Const(0), m.Const(1)
+	truth := func(v expr.Value) expr.Value { return v.Apply(expr.NotEqual, zero) }
+	if p.Op == Div && p.Integer {
+		return x.Sub(x.Apply(expr.Mod, args[1])).Div(args[1])
+	}
+	if op, ok := primitives[p.Op]; ok {
+		return x.Apply(op, args[1:]...)
+	}
+	switch p.Op {
+	case Activate:
+		return p.Activation.Kind.Apply(x, p.parameters(m)...)
+	case ActivateBackward:
+		return p.Activation.Kind.Gradient(x, args[1], p.parameters(m)...)
+	case Not:
+		return x.Apply(expr.Equal, zero)
+	case Reciprocal:
+		return one.Div(x)
+	case Rsqrt:
+		return one.Div(x.Apply(expr.Sqrt))
+	case AddSquare:
+		return x.Add(args[1].Mul(args[1]))
+	case And:
+		return x.Select(truth(args[1]), zero)
+	case Or:
+		return x.Select(one, truth(args[1]))
+	case Greater:
+		return args[1].Apply(expr.Less, x)
+	case GreaterEqual:
+		return args[1].Apply(expr.LessEqual, x)
+	case Select:
+		return args[2].Select(x, args[1])
+	default:
+		return x
+	}
+}
+
+func (p *Pointwise) parameters(m *ir.Mapper) []expr.Value {
+	values := make([]expr.Value, p.Activation.Kind.Parameters())
+	for i := range values {
+		values[i] = m.Scalar(p.Activation.Parameters[i])
+	}
+	return values
+}

@@ -1,0 +1,135 @@
+package opgraph
+
+import (
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/reduction"
+)
+
+// Reduction reduces X over the axes on which Y is smaller. A dimension of Y that
+// divides X's reduces each run of neighbours, as grouped heads need.
+type Reduction struct {
+	Kind reduction.Kind
+	X, Y *Tensor
+}
+
+func (r *Reduction) ports() (in, out []*Tensor) { return []*Tensor{r.X}, []*Tensor{r.Y} }
+
+func (r *Reduction) emit(t *translator) error {
+	if err := need("reduction", []string{"x", "y"}, r.X, r.Y); err != nil {
+		return err
+	}
+	x, y := t.read(r.X), t.write(r.Y)
+	for axis := y.Rank - 1; axis >= 0 && x.Rank == y.Rank && x.Rank < ir.MaxRank; axis-- {
+		if size := y.Dims[axis]; 1 < size && size < x.Dims[axis] && x.Dims[axis]%size == 0 {
+			x, y = split(x, axis, size), split(y, axis, size)
+		}
+	}
+	t.Graph.Add(r.Kind.Of(y, x))
+	return nil
+}
+
+// Reshape gives Y the elements of X in the order in which each lies in memory,
+// so that swapping two dimensions along with their strides is a transpose.
+type Reshape struct{ X, Y *Tensor }
+
+func (r *Reshape) ports() (in, out []*Tensor) { return []*Tensor{r.X}, []*Tensor{r.Y} }
+
+func (r *Reshape) emit(t *translator) error {
+	if err := need("reshape", []string{"x", "y"}, r.X, r.Y); err != nil {
+		return err
+	}
+	if r.X.Count() != r.Y.Count() {
+		return fmt.Errorf("reshape: x %v and y %v have different numbers of elements", r.X.Shape(), r.Y.Shape())
+	}
+	x := t.read(r.X).Permute(r.X.Order()...)
+	view, ok := r.viewOf(x)
+	if !ok {
+		packed := t.Graph.Temp(x.Packed())
+		t.Graph.Add(ir.Copy(packed, x))
+		view, _ = r.viewOf(packed)
+	}
+	if r.Y.Virtual && view.Type == r.Y.Type {
+		t.virtual[r.Y.UID] = view
+	} else {
+		t.Graph.Add(ir.Copy(t.write(r.Y), view))
+	}
+	return nil
+}
+
+// viewOf gives Y's shape to x, whose axes are in memory order.
+func (r *Reshape) viewOf(x ir.Tensor) (ir.Tensor, bool) {
+	order := r.Y.Order()
+	dims, back := make([]int, len(order)), make([]int, len(order))
+	for place, axis := range order {
+		dims[place], back[axis] = r.Y.Dims[axis], place
+	}
+	view, ok := x.Reshape(dims...)
+	return view.Permute(back...), ok
+}
+
+// Concat joins In along an axis.
+type Concat struct {
+	In   []*Tensor
+	Y    *Tensor
+	Axis int
+}
+
+func (c *Concat) ports() (in, out []*Tensor) { return c.In, []*Tensor{c.Y} }
+
+func (c *Concat) emit(t *translator) error {
+	if c.Y == nil || c.Axis < 0 || c.Axis >= c.Y.Rank {
+		return fmt.Errorf("concat: the output is missing or has no axis %d", c.Axis)
+	}
+	y, at := t.write(c.Y), 0
+	for _, in := range present(c.In) {
+		t.Graph.Add(ir.Copy(y.Slice(c.Axis, at, in.Dims[c.Axis]), t.read(in)))
+		at += in.Dims[c.Axis]
+	}
+	if at != y.Dims[c.Axis] {
+		return fmt.Errorf("concat: the inputs add up to %d on axis %d, but the output has shape %v", at, c.Axis, y.Shape())
+	}
+	return nil
+}
+
+// Random fills Y as ir.Random does. The seed is Seed, plus SeedTensor if that is given.
+type Random struct {
+	From                  ir.Distribution
+	A, B                  float64
+	Seed                  uint64
+	SeedTensor, Offset, Y *Tensor
+}
+
+func (r *Random) ports() (in, out []*Tensor) {
+	return []*Tensor{r.SeedTensor, r.Offset}, []*Tensor{r.Y}
+}
+
+func (r *Random) draws(t *translator) ir.Draws {
+	low, high := ir.SplitSeed(r.Seed)
+	whole := func(port *Tensor) ir.Tensor {
+		if port == nil {
+			return ir.Tensor{}
+		}
+		return t.as(t.read(port), ir.I64)
+	}
+	return ir.Draws{DeviceSeed: whole(r.SeedTensor), DeviceOffset: whole(r.Offset), SeedLow: ir.Fixed(low), SeedHigh: ir.Fixed(high)}
+}
+
+func (r *Random) emit(t *translator) error {
+	if err := need("rng", []string{"y"}, r.Y); err != nil {
+		return err
+	}
+	y := t.write(r.Y)
+	if !r.isMask() {
+		t.Graph.Add(&ir.Random{Out: y, From: r.From, A: ir.Fixed(r.A), B: ir.Fixed(r.B), Draws: r.draws(t)})
+		return nil
+	}
+	// A mask is drawn as dropout draws it, so that attention and its gradient
+	// agree even if only one of them is raised.
+	values, mask := t.like(y.Desc, ir.BF16), t.like(y.Desc, ir.Bool)
+	t.Graph.Add(ir.Fill(values, ir.Fixed(0)), &ir.Dropout{X: values, Y: values, Mask: mask, P: ir.Fixed(1 - r.A), Draws: r.draws(t)}, ir.Copy(y, mask))
+	return nil
+}
+
+func (r *Random) isMask() bool { return r.From == ir.Bernoulli }

@@ -1,0 +1,150 @@
+package opgraph
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// translator adds nodes to a program's graph, in order.
+type translator struct {
+	*Program
+	virtual map[int64]ir.Tensor
+}
+
+func emit(nodes []Node) (*Program, error) {
+	t := &translator{&Program{Graph: &ir.Graph{}}, map[int64]ir.Tensor{}}
+	for _, n := range nodes {
+		for _, port := range append(inputs(n), outputs(n)...) {
+			if !port.Virtual && !port.ByValue && !slices.Contains(t.buffers, port.UID) {
+				t.buffers = append(t.buffers, port.UID)
+				t.Graph.External(port.Desc)
+			}
+		}
+	}
+	for _, n := range nodes {
+		if err := n.emit(t); err != nil {
+			return nil, err
+		}
+	}
+	return t.Program, t.Graph.Validate()
+}
+
+// read returns the tensor that holds a port's value.
+func (t *translator) read(port *Tensor) ir.Tensor {
+	switch {
+	case port == nil:
+		return ir.Tensor{}
+	case port.transposed:
+		return t.virtual[port.UID].Transposed()
+	case port.Virtual:
+		return t.virtual[port.UID]
+	case port.ByValue:
+		cell := t.Graph.Temp(port.Packed())
+		t.Graph.Add(ir.Fill(cell, t.slot(port)))
+		return cell
+	}
+	return ir.Tensor{Desc: port.Desc, Buffer: ir.Buffer(slices.Index(t.buffers, port.UID)), Unaligned: port.Unaligned}
+}
+
+// write returns the tensor in which to leave a port's value. A virtual
+// tensor's strides give only the order of its axes: callers send some that overlap.
+func (t *translator) write(port *Tensor) ir.Tensor {
+	if port != nil && port.Virtual {
+		t.virtual[port.UID] = t.like(port.Desc, port.Type)
+	}
+	return t.read(port)
+}
+
+// like returns a temporary with d's shape and order of axes.
+func (t *translator) like(d ir.Desc, element ir.DType) ir.Tensor {
+	return t.Graph.Temp(d.As(element).PackedIn(d.Order()))
+}
+
+// as returns x converted to another type, or x itself if it has that type.
+func (t *translator) as(x ir.Tensor, element ir.DType) ir.Tensor {
+	if x.Type == element {
+		return x
+	}
+	converted := t.like(x.Desc, element)
+	t.Graph.Add(ir.Copy(converted, x))
+	return converted
+}
+
+func (t *translator) slot(port *Tensor) ir.Scalar {
+	i := slices.IndexFunc(t.scalars, func(s *Tensor) bool { return s.UID == port.UID })
+	if i >= 0 {
+		return ir.Scalar{Slot: i + 1}
+	}
+	t.scalars = append(t.scalars, port)
+	return t.Graph.Scalar()
+}
+
+// scalar returns a port that an operation takes as a number, or absent if there is no port.
+func (t *translator) scalar(name string, port *Tensor, absent float64) (ir.Scalar, error) {
+	switch {
+	case port == nil:
+		return ir.Fixed(absent), nil
+	case !port.ByValue:
+		return ir.Scalar{}, unsupportedf("%s (tensor %d) must be passed by value", name, port.UID)
+	}
+	return t.slot(port), nil
+}
+
+// element is a port's value in a formula that runs over shape.
+func (t *translator) element(m *ir.Mapper, shape ir.Desc, port *Tensor) (expr.Value, error) {
+	switch {
+	case port.ByValue:
+		return m.Scalar(t.slot(port)), nil
+	case port.Count() == 1:
+		return m.ReadOne(t.read(port)), nil
+	}
+	view, err := t.read(port).Broadcast(shape.Shape()...)
+	if err != nil {
+		return expr.Value{}, fmt.Errorf("tensor %d: %w", port.UID, err)
+	}
+	return m.Read(view), nil
+}
+
+// blend returns where to put a result so that, after finish, out = alpha·result + beta·out.
+func (t *translator) blend(port *Tensor, alpha, beta float64) (dst ir.Tensor, finish func()) {
+	out := t.write(port)
+	if port.Virtual {
+		beta = 0 // there is no old value
+	}
+	if alpha == 1 && beta == 0 {
+		return out, func() {}
+	}
+	dst = t.like(out.Desc, out.Type.Compute())
+	return dst, func() {
+		m := ir.NewMapper(out.Desc)
+		v := times(m, m.Read(dst), alpha)
+		if beta != 0 {
+			v = v.Add(times(m, m.Read(out), beta))
+		}
+		m.Write(out, v)
+		t.Graph.Add(m.Map())
+	}
+}
+
+func times(m *ir.Mapper, v expr.Value, factor float64) expr.Value {
+	if factor == 1 {
+		return v
+	}
+	return v.Mul(m.Scalar(ir.Fixed(factor)))
+}
+
+// split views an axis of x as two, the outer of the given size. An axis of
+// size 1 stays 1 in both, and an absent x stays absent.
+func split(x ir.Tensor, axis, outer int) ir.Tensor {
+	if !x.Present() {
+		return x
+	}
+	outer = min(outer, x.Dims[axis])
+	inner, stride := x.Dims[axis]/outer, x.Strides[axis]
+	x = x.Insert(axis, outer)
+	x.Dims[axis+1], x.Strides[axis] = inner, stride*inner
+	return x
+}
