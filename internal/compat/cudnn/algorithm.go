@@ -39,7 +39,7 @@ func (p policy) liberty() backend.Numerics {
 }
 
 func (p *convProblem) options(rule policy) plan.Options {
-	return plan.Options{Allow: p.liberties() | rule.liberty(), LimitWorkspace: rule == noWorkspace}
+	return plan.Options{Allow: p.math.liberties() | rule.liberty(), LimitWorkspace: rule == noWorkspace}
 }
 
 func (p *convProblem) sketch(device backend.Device, rule policy) (*plan.Outline, error) {
@@ -69,7 +69,7 @@ func (h *handle) plansOf(p *convProblem) *convPlans {
 
 func (p *convProblem) policy(algo int32) (policy, error) {
 	if algo < 0 || int(algo) >= len(policyOf[p.pass]) {
-		return 0, cabi.Badf("algo is %d; there are %d", algo, len(policyOf[p.pass]))
+		return 0, cabi.Unsupportedf("algo is %d; there are %d", algo, len(policyOf[p.pass]))
 	}
 	return policyOf[p.pass][algo], nil
 }

@@ -174,9 +174,9 @@ func (p *convProblem) result() ir.Desc {
 	return [...]ir.Desc{ir.Forward: p.y, ir.BackwardData: p.x, ir.BackwardWeights: p.w}[p.pass]
 }
 
-// liberties are those that the descriptor grants: TF32 unless FMA_MATH forbids it.
-func (d *convDesc) liberties() backend.Numerics {
-	if d.math == fmaMath {
+// liberties are those that a math type grants: TF32 unless FMA_MATH forbids it.
+func (m mathType) liberties() backend.Numerics {
+	if m == fmaMath {
 		return 0
 	}
 	return backend.TF32
@@ -189,6 +189,9 @@ func (p *convProblem) describe(g *ir.Graph) error {
 	}
 	op.Y = g.External(p.y)
 	z, bias, alpha, beta := g.External(p.z), g.External(p.bias), g.Scalar(), g.Scalar()
+	if a, b := op.Factors(); a.Present() && b.Present() && a.Type != b.Type {
+		return cabi.Unsupportedf("a convolution of %v with %v", a.Type, b.Type)
+	}
 	g.Add(op)
 	if !bias.Present() {
 		var finish func()

@@ -34,8 +34,8 @@ func advance(draws ir.Draws) *ir.Map {
 	return m.Map()
 }
 
-func createDropoutDescriptor(out *cabi.Handle) error { return issue(out, dropoutDesc{}) }
-func destroyDropoutDescriptor(d cabi.Handle) error   { return retire[dropoutDesc](d) }
+func createDropoutDescriptor(out *cabi.Handle) error   { return issue(out, dropoutDesc{}) }
+func destroyDropoutDescriptor(d cabi.Handle) error     { return retire[dropoutDesc](d) }
 func dropoutGetStatesSize(_ *handle, bytes *int) error { return store(bytes, statesDesc.Bytes()) }
 
 func dropoutGetReserveSpaceSize(x *tensorDesc, bytes *int) error {
@@ -50,7 +50,7 @@ func restoreDropoutDescriptor(d *dropoutDesc, _ *handle, p float32, states uintp
 	case !(0 <= p && p <= 1):
 		return cabi.Badf("dropout is %g; it must lie in [0, 1]", p)
 	case states != 0 && bytes < statesDesc.Bytes():
-		return failf(statusInvalidValue, "the states have %d bytes, and need %d", bytes, statesDesc.Bytes())
+		return cabi.Badf("the states have %d bytes, and need %d", bytes, statesDesc.Bytes())
 	}
 	return store(d, dropoutDesc{p, states, seed})
 }

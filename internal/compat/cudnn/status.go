@@ -58,8 +58,6 @@ func (s status) numberIn(c *cabi.Call) int32 {
 		return int32(s)
 	case s == statusInternalErrorDeviceAllocationFailed:
 		return 2
-	case s == statusInvalidValue:
-		return 5
 	case s == statusSerializationVersionMismatch:
 		return 14
 	}

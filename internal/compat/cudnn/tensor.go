@@ -45,11 +45,15 @@ func (t *tensorDesc) or(absent ir.Desc) ir.Desc {
 // describeTensor checks a legacy descriptor's numbers. Without strides it is row-major.
 func describeTensor(t dataType, dims, strides []int) (ir.Desc, error) {
 	element, err := t.element()
+	repeats := false
+	for i, stride := range strides {
+		repeats = repeats || stride == 0 && dims[i] != 1
+	}
 	switch {
 	case err != nil:
 		return ir.Desc{}, err
-	case slices.Min(dims) < 1 || slices.Contains(strides, 0):
-		return ir.Desc{}, cabi.Badf("dimensions %v must be positive, and strides %v not 0", dims, strides)
+	case slices.Min(dims) < 1 || repeats:
+		return ir.Desc{}, cabi.Badf("dimensions %v must be positive, and strides %v must be 0 only where they are 1", dims, strides)
 	case len(strides) > 0 && slices.Min(strides) < 0:
 		return ir.Desc{}, cabi.Unsupportedf("strides %v are negative", strides)
 	case strides != nil:

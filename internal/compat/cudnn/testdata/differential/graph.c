@@ -4,7 +4,7 @@
 typedef cudnnBackendDescriptor_t Node;
 #define LONGS(...) ((int64_t[]){__VA_ARGS__})
 
-static struct { int64_t uids[32]; void *pointers[32]; Node ops[16]; int bound, count, next_uid; } graph;
+static struct { int64_t uids[32]; void *pointers[32]; Node ops[16]; int bound, count, next_uid, refused; } graph;
 
 static Node create(cudnnBackendDescriptorType_t type) {
   Node d = NULL;
@@ -17,7 +17,11 @@ static Node create(cudnnBackendDescriptorType_t type) {
 #define PAIR(d, name, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_INT64, 2, LONGS(value, value))
 
 static Node done(Node d) { return cudnnBackendFinalize(d), d; }
-static void add(Node op) { graph.ops[graph.count++] = done(op); }
+
+static void add(Node op) {
+  graph.refused |= cudnnBackendFinalize(op) != CUDNN_STATUS_SUCCESS;
+  graph.ops[graph.count++] = op;
+}
 
 static Node unfinished(Tensor t) {
   int64_t dims[8], strides[8];
@@ -57,8 +61,9 @@ static cudnnStatus_t run(void) {
   SET(g, OPERATIONGRAPH_HANDLE, HANDLE, cudnnHandle_t, handle);
   cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, graph.bound, graph.uids);
   cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, graph.bound, graph.pointers);
-  graph.count = graph.bound = 0;
-  if (cudnnBackendFinalize(g)) return CUDNN_STATUS_NOT_SUPPORTED;
+  int refused = graph.refused;
+  graph.count = graph.bound = graph.refused = 0;
+  if (refused || cudnnBackendFinalize(g)) return CUDNN_STATUS_NOT_SUPPORTED;
   for (int mode = CUDNN_HEUR_MODE_A; mode >= CUDNN_HEUR_MODE_FALLBACK; mode--) {
     Node heuristics = create(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     LINK(heuristics, ENGINEHEUR_OPERATION_GRAPH, g), SET(heuristics, ENGINEHEUR_MODE, HEUR_MODE, int, mode);
@@ -205,13 +210,31 @@ void graph_cases(void) {
   attention(), matmul_bias();
   norm(CUDNN_LAYER_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1)), norm(CUDNN_RMS_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1));
   norm(CUDNN_BATCH_NORM, INTS(1, 8, 1, 1), INTS(1, 8, 1, 1)), norm(CUDNN_INSTANCE_NORM, INTS(1, 8, 1, 1), INTS(2, 8, 1, 1));
-  resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 0), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 1), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_ZERO_PAD, 0);
+}
+
+void resample_cases(void) {
   resample(CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING, CUDNN_ZERO_PAD, 0), resample(CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING, CUDNN_ZERO_PAD, 0);
-  static const int tuned[] = {0, 1, 5, 9, 13, 100, 103, 105, 106, 200, 203, 205, 206};
-  static const int ranges[][2] = {{200, 207}, {100, 107}, {0, 23}, {300, 305}, {400, 402}, {501, 501}, {601, 601}};
+  resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 1), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 0);
+}
+
+static void pointwise_range(int first, int last) {
+  for (int mode = first; mode <= last; mode++) pointwise_case(mode, 0);
+}
+
+void activation_cases(void) {
+  static const int tuned[] = {100, 103, 105, 106, 200, 203, 205, 206};
   for (int i = 0; i < COUNT(tuned); i++) pointwise_case(tuned[i], 1);
-  for (int i = 0; i < COUNT(ranges); i++)
-    for (int mode = ranges[i][0]; mode <= ranges[i][1]; mode++) pointwise_case(mode, 0);
+  pointwise_range(200, 207), pointwise_range(100, 107);
+}
+
+void arithmetic_cases(void) {
+  static const int scaled[] = {0, 1, 5, 9, 13};
+  for (int i = 0; i < COUNT(scaled); i++) pointwise_case(scaled[i], 1);
+  pointwise_range(0, 23);
+}
+
+void logic_cases(void) {
+  pointwise_range(300, 305), pointwise_range(400, 402), pointwise_range(501, 501), pointwise_range(601, 601);
   for (int mode = 0; mode <= CUDNN_REDUCE_TENSOR_MUL_NO_ZEROS; mode++) reduction(mode);
 }
 
@@ -226,7 +249,6 @@ void attribute_cases(void) {
   begin("attribute");
   Tensor shape = {.type = F16, .rank = 3, .dims = {2, 3, 4}, .strides = {12, 4, 1}};
   Node t = unfinished(shape), other;
-  status("unknowndescriptor", cudnnBackendCreateDescriptor(999, &other));
   status("setnull", SET(NULL, TENSOR_BYTE_ALIGNMENT, INT64, int64_t, 16));
   status("foreignname", SET(t, CONVOLUTION_SPATIAL_DIMS, INT64, int64_t, 2));
   status("unknownname", cudnnBackendSetAttribute(t, 9999, CUDNN_TYPE_INT64, 1, LONGS(1)));

@@ -203,7 +203,8 @@ int main(int argc, char **argv) {
   static const struct { const char *name; void (*run)(void); int computes; } groups[] = {
       {"descriptor", descriptor_cases, 0}, {"attribute", attribute_cases, 0}, {"refusal", refusal_cases, 1},
       {"tensor", tensor_cases, 1}, {"conv", conv_cases, 1}, {"window", window_cases, 1}, {"norm", norm_cases, 1},
-      {"rnn", rnn_cases, 1}, {"ctc", ctc_cases, 1}, {"graph", graph_cases, 1}};
+      {"rnn", rnn_cases, 1}, {"ctc", ctc_cases, 1}, {"graph", graph_cases, 1}, {"resample", resample_cases, 1},
+      {"activation", activation_cases, 1}, {"arithmetic", arithmetic_cases, 1}, {"logic", logic_cases, 1}};
   setvbuf(stdout, NULL, _IOLBF, 0);
   const char *device = getenv("TENSLET_DEVICE");
   for (int i = 1; i < argc; i++) {

@@ -65,6 +65,7 @@ cudnnConvolutionDescriptor_t convolution(int axes, int pad, int stride, int dila
                                          cudnnConvolutionMode_t mode, cudnnDataType_t compute);
 
 void tensor_cases(void), conv_cases(void), window_cases(void), norm_cases(void), rnn_cases(void), ctc_cases(void),
-    graph_cases(void), descriptor_cases(void), attribute_cases(void), refusal_cases(void);
+    graph_cases(void), resample_cases(void), activation_cases(void), arithmetic_cases(void), logic_cases(void),
+    descriptor_cases(void), attribute_cases(void), refusal_cases(void);
 
 #endif

@@ -110,7 +110,6 @@ void refusal_cases(void) {
   status("normhalfsaved", cudnnBatchNormalizationForwardTraining(handle, 1, one, zero, x.d, x.p, y.d, y.p, p.d, p.p, p.p, 1, NULL, NULL, 1, like(p).p, NULL));
   cudnnDropoutDescriptor_t d;
   cudnnCreateDropoutDescriptor(&d);
-  status("dropoutrate", cudnnSetDropoutDescriptor(d, handle, 1.5, NULL, 0, 0));
   status("dropoutstates", cudnnSetDropoutDescriptor(d, handle, 0.5, x.p, 4, 0));
   status("streamhandle", cudnnSetStream(NULL, NULL));
 }

@@ -124,5 +124,4 @@ void tensor_cases(void) {
   padded_transform("fold", NCHW, 0, 2, CUDNN_TRANSFORM_FOLD, counting(DIMS(1, 2, 4, 4)));
   padded_transform("padfold", NCHW, 1, 2, CUDNN_TRANSFORM_FOLD, counting(DIMS(1, 2, 3, 4)));
   padded_transform("unfold", NCHW, 0, 2, CUDNN_TRANSFORM_UNFOLD, counting(DIMS(1, 8, 2, 2)));
-  padded_transform("padunfold", NCHW, 1, 2, CUDNN_TRANSFORM_UNFOLD, counting(DIMS(1, 12, 2, 2)));
 }

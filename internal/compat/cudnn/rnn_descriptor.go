@@ -1,0 +1,296 @@
+package cudnn
+
+import (
+	"cmp"
+	"encoding/binary"
+	"math"
+	"slices"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// rnnForm is the part of a network that its plans depend on.
+type rnnForm struct {
+	cell                          rnnMode
+	bias                          rnnBiasMode
+	direction                     directionMode
+	input                         rnnInputMode
+	element                       ir.DType
+	math                          mathType
+	inputs, hidden, state, layers int
+	clip                          rnnClipMode
+}
+
+// rnnDesc is cudnnRNNDescriptor_t. The planner picks the kernel whatever the algorithm.
+type rnnDesc struct {
+	rnnForm
+	algo              rnnAlgo
+	precision         dataType
+	flags             uint32
+	clipNaN           nanPropagation
+	clipLow, clipHigh float64
+	dropout           *dropoutDesc
+	dropoutHandle     cabi.Handle
+}
+
+func createRNNDescriptor(out *cabi.Handle) error {
+	return issue(out, rnnDesc{clipNaN: propagateNan, clipLow: math.Inf(-1), clipHigh: math.Inf(1)})
+}
+
+func destroyRNNDescriptor(d cabi.Handle) error { return retire[rnnDesc](d) }
+
+func setRNNDescriptorV8(d *rnnDesc, algo rnnAlgo, cell rnnMode, bias rnnBiasMode, direction directionMode, input rnnInputMode,
+	t, precision dataType, math mathType, inputs, hidden, state, layers int, dropout cabi.Handle, flags uint32) error {
+	element, err := t.element()
+	form := rnnForm{cell, bias, direction, input, element, math, inputs, hidden, state, layers, d.clip}
+	if err = cmp.Or(err, form.check()); err != nil {
+		return err
+	}
+	generator := &dropoutDesc{}
+	if dropout != 0 {
+		if generator, err = cabi.Get[dropoutDesc](dropout, "dropoutDesc"); err != nil {
+			return err
+		}
+	}
+	d.rnnForm, d.algo, d.precision, d.flags, d.dropout, d.dropoutHandle = form, algo, precision, flags, generator, dropout
+	return nil
+}
+
+func (f *rnnForm) check() error {
+	network := f.network()
+	switch {
+	case f.element == 0:
+		return cabi.Badf("rnnDesc has not been set")
+	case !f.element.IsReal():
+		return cabi.Unsupportedf("a network of %v", f.element)
+	case f.inputs < 1 || f.state < 1 || f.state > f.hidden || f.input == skipInput && f.inputs != f.hidden:
+		return cabi.Badf("inputSize %d and projSize %d must be positive; projSize must be at most hiddenSize %d, and a skipped input equal to it",
+			f.inputs, f.state, f.hidden)
+	}
+	return network.Check()
+}
+
+func (f *rnnForm) network() ir.Network {
+	n := ir.Network{Layers: f.layers, Hidden: f.hidden, Bidirectional: f.direction == bidirectional, SkipInput: f.input == skipInput}
+	n.Cell = [...]ir.Cell{rnnRelu: ir.ReLUCell, rnnTanh: ir.TanhCell, lstm: ir.LSTM, gru: ir.GRU}[f.cell]
+	n.Clip = f.clip == rnnClipMinmax && f.cell == lstm
+	if f.state != f.hidden {
+		n.Projection = f.state
+	}
+	return n
+}
+
+func getRNNDescriptorV8(d *rnnDesc, algoOrNil *rnnAlgo, cellOrNil *rnnMode, biasOrNil *rnnBiasMode, directionOrNil *directionMode,
+	inputOrNil *rnnInputMode, elementOrNil, precisionOrNil *dataType, mathOrNil *mathType,
+	inputsOrNil, hiddenOrNil, stateOrNil, layersOrNil *int32, dropoutOrNil *cabi.Handle, flagsOrNil *uint32) error {
+	cabi.Put(algoOrNil, d.algo)
+	cabi.Put(cellOrNil, d.cell)
+	cabi.Put(biasOrNil, d.bias)
+	cabi.Put(directionOrNil, d.direction)
+	cabi.Put(inputOrNil, d.input)
+	cabi.Put(elementOrNil, dataTypeOf(d.element))
+	cabi.Put(precisionOrNil, d.precision)
+	cabi.Put(mathOrNil, d.math)
+	putEach([]int{d.inputs, d.hidden, d.state, d.layers}, inputsOrNil, hiddenOrNil, stateOrNil, layersOrNil)
+	cabi.Put(dropoutOrNil, d.dropoutHandle)
+	cabi.Put(flagsOrNil, d.flags)
+	return nil
+}
+
+func rnnSetClipV8(d *rnnDesc, mode rnnClipMode, nan nanPropagation, low, high float64) error {
+	if !(low <= high) {
+		return cabi.Badf("lclip %g must not exceed rclip %g", low, high)
+	}
+	d.clip, d.clipNaN, d.clipLow, d.clipHigh = mode, nan, low, high
+	return nil
+}
+
+func rnnSetClipV9(d *rnnDesc, mode rnnClipMode, low, high float64) error {
+	return rnnSetClipV8(d, mode, propagateNan, low, high)
+}
+
+func rnnGetClipV8(d *rnnDesc, modeOrNil *rnnClipMode, nanOrNil *nanPropagation, lowOrNil, highOrNil *float64) error {
+	cabi.Put(modeOrNil, d.clip)
+	cabi.Put(nanOrNil, d.clipNaN)
+	cabi.Put(lowOrNil, d.clipLow)
+	cabi.Put(highOrNil, d.clipHigh)
+	return nil
+}
+
+func rnnGetClipV9(d *rnnDesc, modeOrNil *rnnClipMode, lowOrNil, highOrNil *float64) error {
+	return rnnGetClipV8(d, modeOrNil, nil, lowOrNil, highOrNil)
+}
+
+// buildRNNDynamic only checks: a plan needs the number of steps too, and is made on first use.
+func buildRNNDynamic(_ *handle, d *rnnDesc, batch int) error {
+	if batch < 1 {
+		return cabi.Badf("miniBatch is %d", batch)
+	}
+	return d.check()
+}
+
+// weightsIn lays the weights out in a buffer as the vendor does, so that flat
+// checkpoints carry over: W, R and any projection for each layer and direction,
+// and then their biases. It also returns the number of elements.
+func (f *rnnForm) weightsIn(buffer ir.Buffer) (w ir.Weights, elements int) {
+	network := f.network()
+	w = network.WeightShapes(f.element, f.inputs)
+	if f.bias != rnnDoubleBias && f.bias != rnnSingleInpBias {
+		w.BiasW = nil
+	}
+	if f.bias != rnnDoubleBias && f.bias != rnnSingleRecBias {
+		w.BiasR = nil
+	}
+	for _, region := range [][][]ir.Tensor{{w.W, w.R, w.Proj}, {w.BiasW, w.BiasR}} {
+		for i := range w.R {
+			for _, list := range region {
+				if i < len(list) && list[i].Present() {
+					list[i].Buffer, list[i].Offset = buffer, elements
+					elements += list[i].Count()
+				}
+			}
+		}
+	}
+	return w, elements
+}
+
+// weightSpace is weightsIn buffer 0. PyTorch asks for each matrix on every call, so it is kept.
+type weightSpace struct {
+	ir.Weights
+	bytes int
+}
+
+var weightSpaces plan.Cache[rnnForm, *weightSpace]
+
+func (f *rnnForm) weights() *weightSpace {
+	space, _ := weightSpaces.Get(*f, func() (*weightSpace, error) { // which cannot fail
+		w, elements := f.weightsIn(0)
+		return &weightSpace{w, elements * f.element.Size()}, nil
+	})
+	return space
+}
+
+func getRNNWeightSpaceSize(_ *handle, d *rnnDesc, bytes *int) error {
+	if err := d.check(); err != nil {
+		return err
+	}
+	return store(bytes, d.weights().bytes)
+}
+
+// A layer's matrices are numbered by gate, the input's first; the next is the projection.
+func getRNNWeightParams(_ *handle, d *rnnDesc, layer, bytes int, base uintptr, id int,
+	matrixDescOrNil *tensorDesc, matrixOrNil *uintptr, biasDescOrNil *tensorDesc, biasOrNil *uintptr) error {
+	if err := d.check(); err != nil {
+		return err
+	}
+	w, gates := d.weights(), d.network().Cell.Gates()
+	if layer < 0 || layer >= len(w.R) || id < 0 || id > 2*gates {
+		return cabi.Badf("pseudoLayer %d must be below %d, and linLayerID %d at most %d", layer, len(w.R), id, 2*gates)
+	}
+	if err := checkRoom("the weights", bytes, w.bytes); err != nil && base != 0 {
+		return err
+	}
+	put := func(list []ir.Tensor, desc *tensorDesc, address *uintptr) {
+		var part ir.Desc
+		var at uintptr
+		if layer < len(list) && list[layer].Present() {
+			t := list[layer]
+			if id < 2*gates {
+				t = t.Slice(0, id%gates*d.hidden, d.hidden)
+			}
+			part, at = ir.Packed(t.Type, 1, t.Dims[0], max(t.Dims[1], 1)), base+uintptr(t.Offset*t.Type.Size())
+		}
+		cabi.Put(desc, tensorDesc{part})
+		cabi.Put(address, at)
+	}
+	put([...][]ir.Tensor{w.W, w.R, w.Proj}[id/gates], matrixDescOrNil, matrixOrNil)
+	put([...][]ir.Tensor{w.BiasW, w.BiasR, nil}[id/gates], biasDescOrNil, biasOrNil)
+	return nil
+}
+
+// sequenceForm is the part of a sequence that plans depend on.
+type sequenceForm struct {
+	element             ir.DType
+	layout              rnnDataLayout
+	steps, batch, width int
+	// lengths holds four bytes for each sample, or is empty if all have every step.
+	lengths string
+}
+
+// sequenceDesc is cudnnRNNDataDescriptor_t.
+type sequenceDesc struct {
+	sequenceForm
+	padding float64
+}
+
+func createRNNDataDescriptor(out *cabi.Handle) error { return issue(out, sequenceDesc{}) }
+func destroyRNNDataDescriptor(d cabi.Handle) error   { return retire[sequenceDesc](d) }
+
+func setRNNDataDescriptor(d *sequenceDesc, t dataType, layout rnnDataLayout, steps, batch, width int, lengthArray *int32, padding unsafe.Pointer) error {
+	shape, errShape := describeTensor(t, []int{steps, batch, width}, nil)
+	lengths, errLengths := cabi.Slice(lengthArray, batch, "seqLengthArray")
+	if err := cmp.Or(errShape, errLengths); err != nil {
+		return err
+	}
+	for i, n := range lengths {
+		if n < 0 || int(n) > steps || layout == rnnDataLayoutSeqMajorPacked && i > 0 && n > lengths[i-1] {
+			return cabi.Badf("sample %d has length %d; lengths lie in 0 to %d, and packed ones must not increase", i, n, steps)
+		}
+	}
+	*d = sequenceDesc{sequenceForm: sequenceForm{element: shape.Type, layout: layout, steps: steps, batch: batch, width: width}}
+	if int(slices.Min(lengths)) < steps {
+		d.lengths = string(bytesOf(lengths))
+	}
+	if padding != nil {
+		d.padding = shape.Type.Load(padding)
+	}
+	return nil
+}
+
+func bytesOf(values []int32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
+}
+
+// ragged returns each sample's length, or nil if all are whole.
+func (s *sequenceForm) ragged() (lengths []int) {
+	for word := range slices.Chunk([]byte(s.lengths), 4) {
+		lengths = append(lengths, int(binary.NativeEndian.Uint32(word)))
+	}
+	return lengths
+}
+
+func (s *sequenceForm) desc() ir.Desc {
+	padded := ir.Packed(s.element, s.steps, s.batch, s.width)
+	switch {
+	case s.layout == rnnDataLayoutBatchMajorUnpacked:
+		return padded.PackedIn([]int{1, 0, 2})
+	case s.layout == rnnDataLayoutSeqMajorUnpacked || s.lengths == "":
+		return padded
+	}
+	rows := 0
+	for _, n := range s.ragged() {
+		rows += n
+	}
+	return ir.Packed(s.element, rows, s.width)
+}
+
+func getRNNDataDescriptor(d *sequenceDesc, elementOrNil *dataType, layoutOrNil *rnnDataLayout, stepsOrNil, batchOrNil, widthOrNil *int32,
+	room int, lengthsOrNil *int32, padding unsafe.Pointer) error {
+	lengths := d.ragged()
+	if lengths == nil {
+		lengths = slices.Repeat([]int{d.steps}, d.batch)
+	}
+	if err := putDims(lengthsOrNil, room, lengths); err != nil {
+		return err
+	}
+	cabi.Put(elementOrNil, dataTypeOf(d.element))
+	cabi.Put(layoutOrNil, d.layout)
+	putEach([]int{d.steps, d.batch, d.width}, stepsOrNil, batchOrNil, widthOrNil)
+	if padding != nil && d.element != 0 {
+		d.element.Store(padding, d.padding)
+	}
+	return nil
+}
