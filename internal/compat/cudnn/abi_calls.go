@@ -212,19 +212,46 @@ var abiFunctions = []cabi.Function{
 		return destroyTensorDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnInitTransformDest", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[transformDesc](&a, 0, "transformDesc")
+		a1 := cabi.Object[tensorDesc](&a, 1, "srcDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "destDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return initTransformDest(a0, a1, a2, (*int)(a.Address(3)))
 	}},
 	{Name: "cudnnCreateTensorTransformDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "transformDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createTensorTransformDescriptor(a0)
 	}},
 	{Name: "cudnnSetTensorTransformDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[transformDesc](&a, 0, "transformDesc")
+		a2 := tensorFormat(a.Word(2))
+		a.Check(a2.valid(), 2, "destFormat", "cudnnTensorFormat_t")
+		a6 := foldingDirection(a.Word(6))
+		a.Check(a6.valid(), 6, "direction", "cudnnFoldingDirection_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setTensorTransformDescriptor(a0, int(a.Word(1)), a2, (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), a6)
 	}},
 	{Name: "cudnnGetTensorTransformDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[transformDesc](&a, 0, "transformDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getTensorTransformDescriptor(a0, int(a.Word(1)), (*tensorFormat)(a.Address(2)), (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), (*foldingDirection)(a.Address(6)))
 	}},
 	{Name: "cudnnDestroyTensorTransformDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyTensorTransformDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnTransformTensor", Call: func(c *cabi.Call) error {
 		a := c.Args()
@@ -237,7 +264,15 @@ var abiFunctions = []cabi.Function{
 		return transformTensor(a0, a.Address(1), a2, a.Address(3), a.Address(4), a5, a.Address(6))
 	}},
 	{Name: "cudnnTransformTensorEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformDesc](&a, 1, "transDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "srcDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "destDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return transformTensorEx(a0, a1, a.Address(2), a3, a.Address(4), a.Address(5), a6, a.Address(7))
 	}},
 	{Name: "cudnnAddTensor", Call: func(c *cabi.Call) error {
 		a := c.Args()
@@ -446,7 +481,15 @@ var abiFunctions = []cabi.Function{
 		return getFilterSizeInBytes(a0, a1)
 	}},
 	{Name: "cudnnTransformFilter", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformDesc](&a, 1, "transDesc")
+		a3 := cabi.Object[filterDesc](&a, 3, "srcDesc")
+		a6 := cabi.Object[filterDesc](&a, 6, "destDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return transformFilter(a0, a1, a.Address(2), a3, a.Address(4), a.Address(5), a6, a.Address(7))
 	}},
 	{Name: "cudnnDestroyFilterDescriptor", Call: func(c *cabi.Call) error {
 		a := c.Args()
@@ -1174,7 +1217,15 @@ var abiFunctions = []cabi.Function{
 		return findConvolutionForwardAlgorithmEx(a0, a1, a.Address(2), a3, a.Address(4), a5, a6, a.Address(7), int(a.Word(8)), a9, a10, a.Address(11), a.Size(12))
 	}},
 	{Name: "cudnnIm2Col", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "xDesc")
+		a3 := cabi.Object[filterDesc](&a, 3, "wDesc")
+		a4 := cabi.Object[convDesc](&a, 4, "convDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return im2Col(a0, a1, a.Address(2), a3, a4, a.Address(5))
 	}},
 	{Name: "cudnnReorderFilterAndBias", Call: func(c *cabi.Call) error {
 		return cabi.Unsupportedf("%s", "it serves only the vectorised INT8x32 layout")
@@ -1385,235 +1436,588 @@ var abiFunctions = []cabi.Function{
 		return convolutionBackwardBias(a0, a.Address(1), a2, a.Address(3), a.Address(4), a5, a.Address(6))
 	}},
 	{Name: "cudnnCreateSpatialTransformerDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "stDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createSpatialTransformerDescriptor(a0)
 	}},
 	{Name: "cudnnSetSpatialTransformerNdDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[transformerDesc](&a, 0, "stDesc")
+		a1 := samplerType(a.Word(1))
+		a.Check(a1.valid(), 1, "samplerType", "cudnnSamplerType_t")
+		a2 := dataType(a.Word(2))
+		a.Check(a2.valid(), 2, "dataType", "cudnnDataType_t")
+		a4 := (*int32)(a.Required(4, "dimA"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setSpatialTransformerNdDescriptor(a0, a1, a2, int(a.Word(3)), a4)
 	}},
 	{Name: "cudnnDestroySpatialTransformerDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroySpatialTransformerDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnSpatialTfGridGeneratorForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformerDesc](&a, 1, "stDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return spatialTfGridGeneratorForward(a0, a1, a.Address(2), a.Address(3))
 	}},
 	{Name: "cudnnSpatialTfSamplerForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformerDesc](&a, 1, "stDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a7 := cabi.Object[tensorDesc](&a, 7, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return spatialTfSamplerForward(a0, a1, a.Address(2), a3, a.Address(4), a.Address(5), a.Address(6), a7, a.Address(8))
 	}},
 	{Name: "cudnnSpatialTfGridGeneratorBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformerDesc](&a, 1, "stDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return spatialTfGridGeneratorBackward(a0, a1, a.Address(2), a.Address(3))
 	}},
 	{Name: "cudnnSpatialTfSamplerBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[transformerDesc](&a, 1, "stDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a6 := cabi.Object[tensorDesc](&a, 6, "dxDesc")
+		a9 := cabi.Object[tensorDesc](&a, 9, "dyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return spatialTfSamplerBackward(a0, a1, a.Address(2), a3, a.Address(4), a.Address(5), a6, a.Address(7), a.Address(8), a9, a.Address(10), a.Address(11), a.Address(12), a.Address(13))
 	}},
 	{Name: "cudnnCreateDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "dropoutDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createDropoutDescriptor(a0)
 	}},
 	{Name: "cudnnDestroyDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyDropoutDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnDropoutGetStatesSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := (*int)(a.Required(1, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutGetStatesSize(a0, a1)
 	}},
 	{Name: "cudnnDropoutGetReserveSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[tensorDesc](&a, 0, "xdesc")
+		a1 := (*int)(a.Required(1, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutGetReserveSpaceSize(a0, a1)
 	}},
 	{Name: "cudnnSetDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.Object[handle](&a, 1, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setDropoutDescriptor(a0, a1, float32(a.Float(2)), uintptr(a.Word(3)), a.Size(4), uint64(a.Word(5)))
 	}},
 	{Name: "cudnnRestoreDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.ObjectOrNil[handle](&a, 1, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return restoreDropoutDescriptor(a0, a1, float32(a.Float(2)), uintptr(a.Word(3)), a.Size(4), uint64(a.Word(5)))
 	}},
 	{Name: "cudnnGetDropoutDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[dropoutDesc](&a, 0, "dropoutDesc")
+		a1 := cabi.ObjectOrNil[handle](&a, 1, "handle")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getDropoutDescriptor(a0, a1, (*float32)(a.Address(2)), (*uintptr)(a.Address(3)), (*uint64)(a.Address(4)))
 	}},
 	{Name: "cudnnDropoutForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[dropoutDesc](&a, 1, "dropoutDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xdesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "ydesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a.Address(6), a.Size(7))
 	}},
 	{Name: "cudnnDropoutBackward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[dropoutDesc](&a, 1, "dropoutDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "dydesc")
+		a4 := cabi.Object[tensorDesc](&a, 4, "dxdesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return dropoutBackward(a0, a1, a2, a.Address(3), a4, a.Address(5), a.Address(6), a.Size(7))
 	}},
 	{Name: "cudnnCreateCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "ctcLossDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createCTCLossDescriptor(a0)
 	}},
 	{Name: "cudnnSetCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "compType", "cudnnDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setCTCLossDescriptor(a0, a1)
 	}},
 	{Name: "cudnnSetCTCLossDescriptorEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "compType", "cudnnDataType_t")
+		a2 := lossNormalizationMode(a.Word(2))
+		a.Check(a2.valid(), 2, "normMode", "cudnnLossNormalizationMode_t")
+		a3 := nanPropagation(a.Word(3))
+		a.Check(a3.valid(), 3, "gradMode", "cudnnNanPropagation_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setCTCLossDescriptorEx(a0, a1, a2, a3)
 	}},
 	{Name: "cudnnSetCTCLossDescriptor_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "compType", "cudnnDataType_t")
+		a2 := lossNormalizationMode(a.Word(2))
+		a.Check(a2.valid(), 2, "normMode", "cudnnLossNormalizationMode_t")
+		a3 := nanPropagation(a.Word(3))
+		a.Check(a3.valid(), 3, "gradMode", "cudnnNanPropagation_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setCTCLossDescriptorV8(a0, a1, a2, a3, int(a.Word(4)))
 	}},
 	{Name: "cudnnSetCTCLossDescriptor_v9", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "compType", "cudnnDataType_t")
+		a2 := lossNormalizationMode(a.Word(2))
+		a.Check(a2.valid(), 2, "normMode", "cudnnLossNormalizationMode_t")
+		a3 := ctcGradMode(a.Word(3))
+		a.Check(a3.valid(), 3, "ctcGradMode", "cudnnCTCGradMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setCTCLossDescriptorV9(a0, a1, a2, a3, int(a.Word(4)))
 	}},
 	{Name: "cudnnGetCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		a1 := (*dataType)(a.Required(1, "compType"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossDescriptor(a0, a1)
 	}},
 	{Name: "cudnnGetCTCLossDescriptorEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossDescriptorEx(a0, (*dataType)(a.Address(1)), (*lossNormalizationMode)(a.Address(2)), (*ctcGradMode)(a.Address(3)))
 	}},
 	{Name: "cudnnGetCTCLossDescriptor_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossDescriptorV8(a0, (*dataType)(a.Address(1)), (*lossNormalizationMode)(a.Address(2)), (*ctcGradMode)(a.Address(3)), (*int32)(a.Address(4)))
 	}},
 	{Name: "cudnnGetCTCLossDescriptor_v9", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[ctcDesc](&a, 0, "ctcLossDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossDescriptorV9(a0, (*dataType)(a.Address(1)), (*lossNormalizationMode)(a.Address(2)), (*ctcGradMode)(a.Address(3)), (*int32)(a.Address(4)))
 	}},
 	{Name: "cudnnDestroyCTCLossDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyCTCLossDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnCTCLoss", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "probsDesc")
+		a4 := (*int32)(a.Required(4, "hostLabelLengths"))
+		a5 := (*int32)(a.Required(5, "hostInputLengths"))
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "gradientsDesc")
+		a9 := ctcLossAlgo(a.Word(9))
+		a.Check(a9.valid(), 9, "algo", "cudnnCTCLossAlgo_t")
+		a10 := cabi.Object[ctcDesc](&a, 10, "ctcLossDesc")
+		a11 := (*byte)(a.Required(11, "workspace"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return ctcLoss(a0, a1, a.Address(2), (*int32)(a.Address(3)), a4, a5, a.Address(6), a7, a.Address(8), a9, a10, a11, a.Size(12))
 	}},
 	{Name: "cudnnCTCLoss_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := ctcLossAlgo(a.Word(1))
+		a.Check(a1.valid(), 1, "algo", "cudnnCTCLossAlgo_t")
+		a2 := cabi.Object[ctcDesc](&a, 2, "ctcLossDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "probsDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "gradientsDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return ctcLossV8(a0, a1, a2, a3, a.Address(4), a.Address(5), a.Address(6), a.Address(7), a.Address(8), a9, a.Address(10), a.Size(11), a.Address(12))
 	}},
 	{Name: "cudnnGetCTCLossWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[tensorDesc](&a, 1, "probsDesc")
+		a2 := cabi.ObjectOrNil[tensorDesc](&a, 2, "gradientsDesc")
+		a4 := (*int32)(a.Required(4, "labelLengths"))
+		a5 := (*int32)(a.Required(5, "inputLengths"))
+		a6 := ctcLossAlgo(a.Word(6))
+		a.Check(a6.valid(), 6, "algo", "cudnnCTCLossAlgo_t")
+		a7 := cabi.Object[ctcDesc](&a, 7, "ctcLossDesc")
+		a8 := (*int)(a.Required(8, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossWorkspaceSize(a0, a1, a2, (*int32)(a.Address(3)), a4, a5, a6, a7, a8)
 	}},
 	{Name: "cudnnGetCTCLossWorkspaceSize_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := ctcLossAlgo(a.Word(1))
+		a.Check(a1.valid(), 1, "algo", "cudnnCTCLossAlgo_t")
+		a2 := cabi.Object[ctcDesc](&a, 2, "ctcLossDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "probsDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "gradientsDesc")
+		a5 := (*int)(a.Required(5, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getCTCLossWorkspaceSizeV8(a0, a1, a2, a3, a4, a5)
 	}},
 	{Name: "cudnnCreateRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "rnnDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createRNNDescriptor(a0)
 	}},
 	{Name: "cudnnDestroyRNNDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyRNNDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnSetRNNDescriptor_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := rnnAlgo(a.Word(1))
+		a.Check(a1.valid(), 1, "algo", "cudnnRNNAlgo_t")
+		a2 := rnnMode(a.Word(2))
+		a.Check(a2.valid(), 2, "cellMode", "cudnnRNNMode_t")
+		a3 := rnnBiasMode(a.Word(3))
+		a.Check(a3.valid(), 3, "biasMode", "cudnnRNNBiasMode_t")
+		a4 := directionMode(a.Word(4))
+		a.Check(a4.valid(), 4, "dirMode", "cudnnDirectionMode_t")
+		a5 := rnnInputMode(a.Word(5))
+		a.Check(a5.valid(), 5, "inputMode", "cudnnRNNInputMode_t")
+		a6 := dataType(a.Word(6))
+		a.Check(a6.valid(), 6, "dataType", "cudnnDataType_t")
+		a7 := dataType(a.Word(7))
+		a.Check(a7.valid(), 7, "mathPrec", "cudnnDataType_t")
+		a8 := mathType(a.Word(8))
+		a.Check(a8.valid(), 8, "mathType", "cudnnMathType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDescriptorV8(a0, a1, a2, a3, a4, a5, a6, a7, a8, int(a.Word(9)), int(a.Word(10)), int(a.Word(11)), int(a.Word(12)), cabi.Handle(a.Word(13)), uint32(a.Word(14)))
 	}},
 	{Name: "cudnnGetRNNDescriptor_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDescriptorV8(a0, (*rnnAlgo)(a.Address(1)), (*rnnMode)(a.Address(2)), (*rnnBiasMode)(a.Address(3)), (*directionMode)(a.Address(4)), (*rnnInputMode)(a.Address(5)), (*dataType)(a.Address(6)), (*dataType)(a.Address(7)), (*mathType)(a.Address(8)), (*int32)(a.Address(9)), (*int32)(a.Address(10)), (*int32)(a.Address(11)), (*int32)(a.Address(12)), (*cabi.Handle)(a.Address(13)), (*uint32)(a.Address(14)))
 	}},
 	{Name: "cudnnRNNSetClip_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := rnnClipMode(a.Word(1))
+		a.Check(a1.valid(), 1, "clipMode", "cudnnRNNClipMode_t")
+		a2 := nanPropagation(a.Word(2))
+		a.Check(a2.valid(), 2, "clipNanOpt", "cudnnNanPropagation_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnSetClipV8(a0, a1, a2, float64(a.Float(3)), float64(a.Float(4)))
 	}},
 	{Name: "cudnnRNNSetClip_v9", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := rnnClipMode(a.Word(1))
+		a.Check(a1.valid(), 1, "clipMode", "cudnnRNNClipMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnSetClipV9(a0, a1, float64(a.Float(2)), float64(a.Float(3)))
 	}},
 	{Name: "cudnnRNNGetClip_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnGetClipV8(a0, (*rnnClipMode)(a.Address(1)), (*nanPropagation)(a.Address(2)), (*float64)(a.Address(3)), (*float64)(a.Address(4)))
 	}},
 	{Name: "cudnnRNNGetClip_v9", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnGetClipV9(a0, (*rnnClipMode)(a.Address(1)), (*float64)(a.Address(2)), (*float64)(a.Address(3)))
 	}},
 	{Name: "cudnnBuildRNNDynamic", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return buildRNNDynamic(a0, a1, int(a.Word(2)))
 	}},
 	{Name: "cudnnGetRNNTempSpaceSizes", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := forwardMode(a.Word(2))
+		a.Check(a2.valid(), 2, "fwdMode", "cudnnForwardMode_t")
+		a3 := cabi.Object[sequenceDesc](&a, 3, "xDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNTempSpaceSizes(a0, a1, a2, a3, (*int)(a.Address(4)), (*int)(a.Address(5)))
 	}},
 	{Name: "cudnnGetRNNWeightSpaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := (*int)(a.Required(2, "weightSpaceSize"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNWeightSpaceSize(a0, a1, a2)
 	}},
 	{Name: "cudnnGetRNNWeightParams", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "mDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "bDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNWeightParams(a0, a1, int(a.Word(2)), a.Size(3), uintptr(a.Word(4)), int(a.Word(5)), a6, (*uintptr)(a.Address(7)), a8, (*uintptr)(a.Address(9)))
 	}},
 	{Name: "cudnnCreateRNNDataDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := (*cabi.Handle)(a.Required(0, "rnnDataDesc"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createRNNDataDescriptor(a0)
 	}},
 	{Name: "cudnnDestroyRNNDataDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return destroyRNNDataDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnSetRNNDataDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[sequenceDesc](&a, 0, "rnnDataDesc")
+		a1 := dataType(a.Word(1))
+		a.Check(a1.valid(), 1, "dataType", "cudnnDataType_t")
+		a2 := rnnDataLayout(a.Word(2))
+		a.Check(a2.valid(), 2, "layout", "cudnnRNNDataLayout_t")
+		a6 := (*int32)(a.Required(6, "seqLengthArray"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDataDescriptor(a0, a1, a2, int(a.Word(3)), int(a.Word(4)), int(a.Word(5)), a6, a.Address(7))
 	}},
 	{Name: "cudnnGetRNNDataDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[sequenceDesc](&a, 0, "rnnDataDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDataDescriptor(a0, (*dataType)(a.Address(1)), (*rnnDataLayout)(a.Address(2)), (*int32)(a.Address(3)), (*int32)(a.Address(4)), (*int32)(a.Address(5)), int(a.Word(6)), (*int32)(a.Address(7)), a.Address(8))
 	}},
 	{Name: "cudnnRNNForward", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := forwardMode(a.Word(2))
+		a.Check(a2.valid(), 2, "fwdMode", "cudnnForwardMode_t")
+		a4 := cabi.Object[sequenceDesc](&a, 4, "xDesc")
+		a6 := cabi.Object[sequenceDesc](&a, 6, "yDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "hDesc")
+		a11 := cabi.ObjectOrNil[tensorDesc](&a, 11, "cDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Address(10), a11, a.Address(12), a.Address(13), a.Size(14), a.Address(15), a.Size(16), a.Address(17), a.Size(18), a.Address(19))
 	}},
 	{Name: "cudnnRNNBackwardData_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[sequenceDesc](&a, 3, "yDesc")
+		a6 := cabi.Object[sequenceDesc](&a, 6, "xDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "hDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "cDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardDataV8(a0, a1, a.Address(2), a3, a.Address(4), a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Address(10), a.Address(11), a12, a.Address(13), a.Address(14), a.Address(15), a.Size(16), a.Address(17), a.Size(18), a.Address(19), a.Size(20), a.Address(21))
 	}},
 	{Name: "cudnnRNNBackwardWeights_v8", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := wgradMode(a.Word(2))
+		a.Check(a2.valid(), 2, "addGrad", "cudnnWgradMode_t")
+		a4 := cabi.Object[sequenceDesc](&a, 4, "xDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "hDesc")
+		a8 := cabi.Object[sequenceDesc](&a, 8, "yDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardWeightsV8(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Size(10), a.Address(11), a.Size(12), a.Address(13), a.Size(14), a.Address(15))
 	}},
 	{Name: "cudnnSetRNNDescriptor_v6", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNDescriptor_v6", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnSetRNNMatrixMathType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNMatrixMathType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnSetRNNBiasMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNBiasMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNSetClip", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNGetClip", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnSetRNNProjectionLayers", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNProjectionLayers", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnCreatePersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnDestroyPersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnSetPersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNTrainingReserveSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNParamsSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNLinLayerMatrixParams", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNLinLayerBiasParams", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNForwardInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnSetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnGetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNForwardInferenceEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNForwardTraining", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNBackwardData", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNBackwardWeights", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNForwardTrainingEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNBackwardDataEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnRNNBackwardWeightsEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
 	}},
 	{Name: "cudnnBackendCreateDescriptor", Call: func(c *cabi.Call) error {
 		a := c.Args()

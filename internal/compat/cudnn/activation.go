@@ -74,16 +74,17 @@ func (f activationForm) apply(x, parameter expr.Value) expr.Value {
 	return activationKinds[f.mode].Apply(x, parameter)
 }
 
-// readsInput reports whether the gradient is taken from x. The others come from
-// y, which lets the forward pass have run in place.
-func (f activationForm) readsInput() bool { return f.mode == activationSwish }
+// readsInput reports whether the vendor takes the gradient from x, and not y.
+func (f activationForm) readsInput() bool {
+	return f.mode == activationRelu || f.mode == activationClippedRelu || f.mode == activationSwish
+}
 
-// gradient is dy times the slope, at x or y as readsInput says.
-func (f activationForm) gradient(at, dy, parameter expr.Value) expr.Value {
-	if f.readsInput() {
-		return activationKinds[f.mode].Gradient(at, dy, parameter)
+// gradientFromOutput is dy times the slope where the function is y, for all but SWISH.
+func (f activationForm) gradientFromOutput(y, dy, parameter expr.Value) expr.Value {
+	slope, _ := activationKinds[f.mode].GradientFromOutput(y, dy, parameter)
+	if f.mode == activationElu {
+		return y.Select(slope, dy) // the vendor's slope at 0 is 1
 	}
-	slope, _ := activationKinds[f.mode].GradientFromOutput(at, dy, parameter)
 	return slope
 }
 
@@ -99,10 +100,13 @@ var activations front.Plans[activationProblem]
 func (p activationProblem) describe(g *ir.Graph) error {
 	in, dy, out, m := g.External(p.in), g.External(p.dy), g.External(p.out), ir.NewMapper(p.out)
 	v, parameter := m.Read(in), m.Scalar(g.Scalar())
-	if dy.Present() {
-		v = p.gradient(v, m.Read(dy), parameter)
-	} else {
+	switch {
+	case !dy.Present():
 		v = p.apply(v, parameter)
+	case p.readsInput():
+		v = activationKinds[p.mode].Gradient(v, m.Read(dy), parameter)
+	default:
+		v = p.gradientFromOutput(v, m.Read(dy), parameter)
 	}
 	m.Write(out, blended(g, m, p.blend, v, out))
 	g.Add(m.Map())

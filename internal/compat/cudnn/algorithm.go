@@ -208,8 +208,9 @@ func getConvolutionBackwardFilterAlgorithmMaxCount(h *handle, count *int32) erro
 	return h.countAlgorithms(ir.BackwardWeights, count)
 }
 
+// countAlgorithms gives the vendor's number, which counts two algorithms again for tensor cores.
 func (*handle) countAlgorithms(pass ir.Pass, count *int32) error {
-	return store(count, int32(len(policyOf[pass])))
+	return store(count, int32(len(policyOf[pass])+2))
 }
 
 func getConvolutionForwardWorkspaceSize(h *handle, x *tensorDesc, w *filterDesc, d *convDesc, y *tensorDesc, algo int32, bytes *int) error {

@@ -168,7 +168,7 @@ func (p normGradientProblem) describe(g *ir.Graph) error {
 	saved := onlyIf(p.saved, p.statistics)
 	op := &ir.NormBackward{X: x, DY: dy, Scale: scale, Mean: g.External(saved), InvStd: g.External(saved), Axes: p.mode.axes(x.Rank), Epsilon: g.Scalar()}
 	parameter, alpha, beta, parameterAlpha, parameterBeta := g.Scalar(), g.Scalar(), g.Scalar(), g.Scalar(), g.Scalar()
-	if p.activation.readsInput() {
+	if p.activation.mode == activationSwish {
 		return cabi.Unsupportedf("the gradient of %v cannot be fused with a batch norm's", p.activation.mode)
 	}
 	if p.activation != noActivation || dz.Present() {
@@ -176,7 +176,7 @@ func (p normGradientProblem) describe(g *ir.Graph) error {
 			op.DY = g.Temp(p.dy.PackedIn(p.dy.Order()))
 		}
 		m := ir.NewMapper(p.dy)
-		m.Write(op.DY, p.activation.gradient(m.Read(y), m.Read(dy), m.Scalar(parameter)))
+		m.Write(op.DY, p.activation.gradientFromOutput(m.Read(y), m.Read(dy), m.Scalar(parameter)))
 		g.Add(m.Map())
 	}
 	var finish [3]func()

@@ -88,27 +88,19 @@ func (p ctcProblem) op(g *ir.Graph) *ir.CTC {
 
 var ctcs front.Plans[ctcProblem]
 
-// describe adds the vendor's conventions: a sample with no alignment costs 0, its
-// gradient may be left alone, and the gradient for probabilities has them added.
+// describe adds the vendor's conventions: a sample with no alignment costs 0, and its gradient may be left alone.
 func (p ctcProblem) describe(g *ir.Graph) error {
 	op := p.op(g)
-	costs, gradient, m := op.Loss, op.Gradient, ir.NewMapper(p.x)
+	costs, gradient := op.Loss, op.Gradient
 	op.Loss = g.Temp(costs.Desc)
 	g.Add(op)
-	if gradient.Present() && (op.Input == ir.Probabilities || p.impossible == ctcSkipOobGradients) {
+	if gradient.Present() && p.impossible == ctcSkipOobGradients {
 		op.Gradient = g.Temp(gradient.Packed())
-		eachSample := func(t ir.Tensor) expr.Value { return m.Read(t.Insert(0, 1).Insert(2, 1)) }
-		v, otherwise := m.Read(op.Gradient), m.Const(0)
-		if op.Input == ir.Probabilities {
-			v = m.Index(0).Apply(expr.Less, eachSample(op.InputLengths)).Select(v.Add(m.Read(op.X)), v)
-		}
-		if p.impossible == ctcSkipOobGradients {
-			otherwise = m.Read(gradient)
-		}
-		m.Write(gradient, isInfinite(eachSample(op.Loss)).Select(otherwise, v))
+		m := ir.NewMapper(gradient.Desc)
+		m.Write(gradient, isInfinite(m.Read(op.Loss.Insert(0, 1).Insert(2, 1))).Select(m.Read(gradient), m.Read(op.Gradient)))
 		g.Add(m.Map())
 	}
-	m = ir.NewMapper(costs.Desc)
+	m := ir.NewMapper(costs.Desc)
 	m.Write(costs, isInfinite(m.Read(op.Loss)).Select(m.Const(0), m.Read(op.Loss)))
 	g.Add(m.Map())
 	return nil

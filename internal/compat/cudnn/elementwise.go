@@ -90,8 +90,13 @@ func (p fillProblem) describe(g *ir.Graph) error {
 	return checkSet("yDesc", p.y)
 }
 
-func setTensor(h *handle, yDesc *tensorDesc, y unsafe.Pointer, value *byte) error {
-	return run(h, &fills, fillProblem{yDesc.Desc}, &plan.Args{Buffers: memory{y}, Scalars: []float64{yDesc.Type.Load(unsafe.Pointer(value))}})
+// setTensor reads its value as an alpha, which is what the vendor does whatever its manual says.
+func setTensor(h *handle, yDesc *tensorDesc, y, at unsafe.Pointer) error {
+	value, err := front.Scalar(at, yDesc.Type, "valuePtr")
+	if err != nil {
+		return err
+	}
+	return run(h, &fills, fillProblem{yDesc.Desc}, &plan.Args{Buffers: memory{y}, Scalars: []float64{value}})
 }
 
 // opTensorDesc is cudnnOpTensorDescriptor_t.

@@ -44,9 +44,9 @@ func getReduceTensorDescriptor(d *reduceDesc, opOrNil *reduceTensorOp, computeOr
 	return nil
 }
 
-// indicesOf describes the indices that go with a result, which are absent unless one element is picked.
+// indicesOf describes the indices that go with a result.
 func (d *reduceDesc) indicesOf(c ir.Desc) ir.Desc {
-	if d.indices == reduceTensorNoIndices || !reductions[d.op].HasIndices() {
+	if d.indices == reduceTensorNoIndices {
 		return ir.Desc{}
 	}
 	return c.As([...]ir.DType{n32bitIndices: ir.U32, n64bitIndices: ir.I64, n16bitIndices: ir.U16, n8bitIndices: ir.U8}[d.indexType]).Packed()
@@ -61,7 +61,7 @@ type reduceProblem struct {
 var reduces front.Plans[reduceProblem]
 
 func (p reduceProblem) describe(g *ir.Graph) error {
-	a, c, indices := g.External(p.a), g.External(p.c), g.External(p.indicesOf(p.c))
+	a, c, indices := g.External(p.a), g.External(p.c), g.External(onlyIf(reductions[p.op].HasIndices(), p.indicesOf(p.c)))
 	result, finish := stageWide(g, p.blend, c, g.Scalar(), g.Scalar())
 	op := reductions[p.op].Of(result, a)
 	op.Indices, op.SkipNaN = indices, p.nan == notPropagateNan && reductions[p.op].HasIndices()
@@ -101,7 +101,7 @@ func getReductionWorkspaceSize(h *handle, d *reduceDesc, aDesc, cDesc *tensorDes
 func reduceTensor(h *handle, d *reduceDesc, indices unsafe.Pointer, indexBytes int, workspace unsafe.Pointer, workspaceBytes int,
 	alpha unsafe.Pointer, aDesc *tensorDesc, a, beta unsafe.Pointer, cDesc *tensorDesc, c unsafe.Pointer) error {
 	f, err := factorsOf(cDesc.Type, alpha, beta)
-	if wanted := d.indicesOf(cDesc.Desc); wanted.Present() {
+	if wanted := d.indicesOf(cDesc.Desc); wanted.Present() && reductions[d.op].HasIndices() {
 		err = cmp.Or(err, checkRoom("the indices", indexBytes, wanted.Bytes()))
 	}
 	if err != nil {

@@ -3,6 +3,7 @@
 #define TENSLET_KEY "cudnn-975f0a2b6683"
 #define TENSLET_VARIANT 8
 #define TENSLET_UNAVAILABLE 1
+#define TENSLET_VENDOR "libcudnn.so.8"
 #include "stub.h"
 
 TENSLET_EXPORT size_t cudnnGetVersion(void) {

@@ -11,9 +11,7 @@ static void blends(cudnnDataType_t t) {
   result("add", cudnnAddTensor(handle, scalar(t, 2), bias.d, bias.p, scalar(t, -1), y.d, y.p), y);
   y = like(y);
   result("scale", cudnnScaleTensor(handle, y.d, y.p, scalar(t, 3)), y);
-  union { _Float16 h; float f; double d; int8_t b; } value;
-  if (t == F16) value.h = 3; else if (t == F32) value.f = 3; else if (t == F64) value.d = 3; else value.b = 3;
-  result("set", cudnnSetTensor(handle, y.d, y.p, &value), y);
+  result("set", cudnnSetTensor(handle, y.d, y.p, scalar(t, 3)), y);
 }
 
 static void op_tensors(void) {

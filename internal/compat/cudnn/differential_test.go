@@ -1,0 +1,152 @@
+package cudnn
+
+import (
+	"bufio"
+	"flag"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/cabi/ctest"
+	"github.com/tenslet/tenslet/internal/cuda"
+)
+
+var recorded = flag.String("outputs", "", "check the differential program's outputs in this `directory`, instead of running it")
+
+// outcome is one line of the differential program.
+type outcome struct {
+	status int
+	kind   string
+	values []float64
+}
+
+func parseOutcomes(t *testing.T, text string) map[string]outcome {
+	t.Helper()
+	outcomes := map[string]outcome{}
+	for lines := bufio.NewScanner(strings.NewReader(text)); lines.Scan(); {
+		words := strings.Fields(strings.ReplaceAll(lines.Text(), "-nan", "nan"))
+		if len(words) < 3 {
+			t.Fatalf("not a result: %q", lines.Text())
+		}
+		o := outcome{kind: words[2]}
+		for _, word := range slices.Concat(words[1:2], words[3:]) {
+			v, err := strconv.ParseFloat(word, 64)
+			if err != nil {
+				t.Fatalf("%s: %v", words[0], err)
+			}
+			o.values = append(o.values, v)
+		}
+		o.status, o.values = int(o.values[0]), o.values[1:]
+		outcomes[words[0]] = o
+	}
+	return outcomes
+}
+
+// tolerances are relative to a result's greatest finite value. Those of the half
+// types are a few units in the last place, since chains of calls round several times.
+var tolerances = map[string]float64{"exact": 0, "f64": 1e-11, "f32": 2e-5, "f16": 4e-3, "bf16": 2e-2}
+
+func (o outcome) differsFrom(vendor outcome) error {
+	if o.status != vendor.status || len(o.values) != len(vendor.values) {
+		return fmt.Errorf("status %d with %d values; the vendor has %d with %d", o.status, len(o.values), vendor.status, len(vendor.values))
+	}
+	scale := 0.1
+	for _, v := range vendor.values {
+		if !math.IsNaN(v) && !math.IsInf(v, 0) {
+			scale = max(scale, math.Abs(v))
+		}
+	}
+	for i, want := range vendor.values {
+		got := o.values[i]
+		if vendor.kind == "finite" && !math.IsNaN(got) && !math.IsInf(got, 0) {
+			continue
+		}
+		if got != want && (!math.IsNaN(got) || !math.IsNaN(want)) && !(math.Abs(got-want) <= tolerances[o.kind]*scale) {
+			return fmt.Errorf("value %d differs:\n  ours   %.5g\n  vendor %.5g", i, o.values[:min(len(o.values), i+12)], vendor.values[:min(len(o.values), i+12)])
+		}
+	}
+	return nil
+}
+
+// corrected removes the two faults of the vendor's that tenslet does not copy.
+func (o outcome) corrected(name string) outcome {
+	switch {
+	// Where no alignment uses a class the slope is 0; the vendor leaves the probability there.
+	case strings.Contains(name, ".norm0.") && strings.HasSuffix(name, "/dx"):
+		for i, v := range o.values {
+			o.values[i] = min(v, 0)
+		}
+	// With one sample the vendor's running variance is 0/0. The batch's variance counts as 0 here.
+	case strings.HasSuffix(name, ".single/variance"):
+		o.kind = "finite"
+	}
+	return o
+}
+
+// These groups are about statuses. In the rest, tenslet may do what the vendor declines.
+var statusGroups = []string{"descriptor", "attribute", "refusal"}
+
+func compareWithVendor(t *testing.T, group, output string) {
+	t.Helper()
+	fixture, err := os.ReadFile(filepath.Join("testdata", "vendor", group+".txt"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	ours := parseOutcomes(t, output)
+	for name, vendor := range parseOutcomes(t, string(fixture)) {
+		got, ran := ours[name]
+		if !ran {
+			t.Errorf("%s did not run", name)
+		} else if vendor.status == 0 || got.status != 0 || slices.Contains(statusGroups, group) {
+			if err := got.differsFrom(vendor.corrected(name)); err != nil {
+				t.Errorf("%s: %v", name, err)
+			}
+		}
+	}
+}
+
+func groups(t *testing.T) (names []string) {
+	t.Helper()
+	fixtures, err := os.ReadDir(filepath.Join("testdata", "vendor"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, fixture := range fixtures {
+		names = append(names, strings.TrimSuffix(fixture.Name(), ".txt"))
+	}
+	return names
+}
+
+// TestDifferential runs one program on tenslet, and compares what it printed on the vendor's library.
+func TestDifferential(t *testing.T) {
+	if *recorded != "" {
+		for _, group := range groups(t) {
+			output, err := os.ReadFile(filepath.Join(*recorded, group+".txt"))
+			if err != nil {
+				t.Fatal(err)
+			}
+			compareWithVendor(t, group, string(output))
+		}
+		return
+	}
+	sources, _ := filepath.Glob("testdata/differential/*.c") // the pattern is well formed
+	program := ctest.Compile(t, ctest.Client{Sources: sources, Libraries: []string{"libcudnn.so.9"}, Flags: ctest.VendorFlags(t, "cudnn.h")})
+	for _, device := range []string{"cpu", "cuda"} {
+		for _, group := range groups(t) {
+			t.Run(device+"/"+group, func(t *testing.T) {
+				if n, _ := cuda.Count(); device == "cuda" && n == 0 {
+					t.Skip("there is no GPU")
+				}
+				output, log, err := ctest.Exec(t, program, ctest.Client{Args: []string{group}, Env: []string{"TENSLET_DEVICE=" + device, "EXPLAIN=1"}})
+				if compareWithVendor(t, group, output); err != nil || t.Failed() {
+					t.Errorf("the program ended with %v, and explained:\n%s", err, log)
+				}
+			})
+		}
+	}
+}
