@@ -407,11 +407,10 @@ var abiFunctions = []cabi.Function{
 		a := c.Args()
 		a0 := cabi.Object[handle](&a, 0, "handle")
 		a1 := cabi.Object[tensorDesc](&a, 1, "yDesc")
-		a3 := (*byte)(a.Required(3, "valuePtr"))
 		if a.Err != nil {
 			return a.Err
 		}
-		return setTensor(a0, a1, a.Address(2), a3)
+		return setTensor(a0, a1, a.Address(2), a.Address(3))
 	}},
 	{Name: "cudnnScaleTensor", Call: func(c *cabi.Call) error {
 		a := c.Args()
