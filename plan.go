@@ -3,6 +3,7 @@ package tenslet
 import (
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 
@@ -176,7 +177,8 @@ func (p *Plan) generalise(program *ir.Graph) string {
 	number := func(n int) { text = strconv.AppendInt(append(text, ' '), int64(n), 10) }
 	for _, op := range program.Ops {
 		for _, s := range ir.Scalars(op) {
-			if value := s.Value; s.Slot == 0 {
+			// A fixed 0 switches features such as dropout off, and is part of the text.
+			if value := s.Value; s.Slot == 0 && math.Float64bits(value) != 0 {
 				*s, p.scalars = program.Scalar(), append(p.scalars, func() float64 { return value })
 			}
 			number(s.Slot)
