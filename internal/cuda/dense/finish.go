@@ -63,7 +63,7 @@ func (finishKernel) Name() string { return "finish_splits" }
 
 func (k finishKernel) Generate(b *ptx.Builder, p *finishParams) {
 	const splitsAtOnce = 4
-	b.Threads = finishThreads
+	b.Threads, b.MinBlocks = finishThreads, 2
 	x := &indexer{indexing: k.Indexing, b: b, p: &p.Index}
 	w := writer{k.Output, x, &p.Output}
 	quadsPerBlock := finishThreads / k.Ways

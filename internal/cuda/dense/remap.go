@@ -63,7 +63,7 @@ func remapProgram(c *contraction) gpu.Step {
 func (remapKernel) Name() string { return "remap" }
 
 func (k remapKernel) Generate(b *ptx.Builder, p *remapParams) {
-	b.Threads = remapThreads
+	b.Threads, b.MinBlocks = remapThreads, 2
 	x := &indexer{indexing: k.Indexing, b: b, p: &p.Index}
 	w := writer{k.Output, x, &p.Output}
 	x.enter(b.Int(0))
