@@ -1,4 +1,76 @@
 package ref
 
-// winogradError bounds the extra error of each result under backend.Winograd.
-func winogradError(*convolution) func(at []int) float64 { return nil }
+import (
+	"math"
+	"sync"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// WinogradGrowth bounds how much a back end's Winograd transforms may magnify
+// rounding errors. For y = A·((G·w) ⊙ (B·x)) along each of two axes, it is the
+// most, over the outputs i, of Σ over the points p of (A[i,p]·‖G[p]‖₂·‖B[p]‖₁)².
+// In the backward-weights pass, Aᵀ and G change places.
+const WinogradGrowth = 86
+
+// winogradError bounds the extra error of each result under backend.Winograd:
+//
+//	WinogradGrowth · u · (8 + 2√n) · Σ max|image| · ‖filter‖₂
+//
+// where the sum is over the pairs of planes that meet in the result, and n
+// terms are added at each point. By Cauchy–Schwarz, that sum times the point's
+// norms bounds its terms' magnitude; the transforms round about 8 times and the
+// additions drift by √n roundings, as in Sum.Value; and the points' errors are
+// independent, so they add in quadrature. Taking a whole image's greatest value
+// makes the bound hold wherever tiles begin.
+func winogradError(c *convolution) func(at []int) float64 {
+	x, w, y := planesOf(c.x), planesOf(c.w), planesOf(c.y)
+	bound := func(terms int, magnitude float64) float64 {
+		return WinogradGrowth * Roundoff(c.Accumulator()) * (8 + 2*math.Sqrt(float64(terms))) * magnitude
+	}
+	return func(at []int) float64 {
+		magnitude := 0.0
+		switch c.Pass {
+		case ir.BackwardData:
+			for filter := range c.filters {
+				k := at[1]/c.channels*c.filters + filter
+				magnitude += y(at[0], k).greatest * w(k, at[1]%c.channels).norm
+			}
+			return bound(c.filters, magnitude)
+		case ir.BackwardWeights:
+			// Each tile of Y acts as a filter. None is under 2 a side, and their norms add up to at most √tiles·‖Y‖₂.
+			tiles := 1
+			for _, size := range c.Y.Shape()[2:] {
+				tiles *= (size + 1) / 2
+			}
+			for n := range c.X.Dims[0] {
+				magnitude += x(n, at[0]/c.filters*c.channels+at[1]).greatest * math.Sqrt(float64(tiles)) * y(n, at[0]).norm
+			}
+			return bound(tiles*c.X.Dims[0], magnitude)
+		default:
+			for channel := range c.channels {
+				magnitude += x(at[0], at[1]/c.filters*c.channels+channel).greatest * w(at[1], channel).norm
+			}
+			return bound(c.channels, magnitude)
+		}
+	}
+}
+
+// plane sums up the elements of a tensor that share their first two indices.
+type plane struct{ greatest, norm float64 }
+
+// planesOf measures all of v's planes when the first is asked for.
+func planesOf(v View) func(i, j int) plane {
+	measure := sync.OnceValue(func() []plane {
+		planes := make([]plane, v.Dims[0]*v.Dims[1])
+		for index := range Indices(v.Shape()) {
+			p, x := &planes[index[0]*v.Dims[1]+index[1]], v.Get(index...)
+			p.greatest, p.norm = max(p.greatest, math.Abs(x)), p.norm+x*x
+		}
+		for i := range planes {
+			planes[i].norm = math.Sqrt(planes[i].norm)
+		}
+		return planes
+	})
+	return func(i, j int) plane { return measure()[i*v.Dims[1]+j] }
+}

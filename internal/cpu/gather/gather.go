@@ -4,15 +4,10 @@ import (
 	"math"
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/ir"
 )
-
-// Range is the indices from From up to To.
-type Range struct{ From, To int }
-
-// Len is the number of indices.
-func (r Range) Len() int { return r.To - r.From }
 
 // Target is where a block goes. Its lanes are cut into panels, PanelBytes
 // apart, in each of which the lines are LineBytes apart.
@@ -70,7 +65,7 @@ type run struct {
 const streams = 16
 
 // Gather copies a block, whose source starts offset elements after base.
-func (g *Gatherer) Gather(to *Target, base unsafe.Pointer, offset int, lines, lanes Range) {
+func (g *Gatherer) Gather(to *Target, base unsafe.Pointer, offset int, lines, lanes block.Range) {
 	var runs [16]run
 	panel, inPanel := 0, 0
 	for lane := lanes.From; lane < lanes.To; {
@@ -90,7 +85,7 @@ func (g *Gatherer) Gather(to *Target, base unsafe.Pointer, offset int, lines, la
 	}
 }
 
-func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines Range, runs []run) {
+func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines block.Range, runs []run) {
 	most := math.MaxInt
 	if len(runs) > 1 && g.lane.Stride == 1 && runs[0].count >= g.k.Panel {
 		most = streams
@@ -108,7 +103,7 @@ func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines Range, runs
 						base: base, offset: p.offset + runs[i].offset, temp: to.Temp,
 					}
 					if g.Window == nil {
-						g.move(&r, Range{0, count}, Range{0, runs[i].count})
+						g.move(&r, block.Range{To: count}, block.Range{To: runs[i].count})
 					} else {
 						g.clip(&r, &p.at, &runs[i].at, count, runs[i].count)
 					}
@@ -121,7 +116,7 @@ func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines Range, runs
 
 // clip copies the part of a rectangle that is inside the window, and zeroes the rest.
 func (g *Gatherer) clip(r *rectangle, lineAt, laneAt *ir.Spatial, lineCount, laneCount int) {
-	lines, lanes := Range{0, lineCount}, Range{0, laneCount}
+	lines, lanes := block.Range{To: lineCount}, block.Range{To: laneCount}
 	skewedAt := 0
 	for axis, limit := range &g.Window.Limit {
 		at := g.Window.Origin[axis] + lineAt[axis] + laneAt[axis]
@@ -135,35 +130,35 @@ func (g *Gatherer) clip(r *rectangle, lineAt, laneAt *ir.Spatial, lineCount, lan
 		case byLane:
 			lanes = inside(at, g.lane.Step, laneCount, limit)
 		case at < 0 || at >= limit:
-			g.zero(r, Range{0, lineCount}, Range{0, laneCount})
+			g.zero(r, block.Range{To: lineCount}, block.Range{To: laneCount})
 			return
 		}
 	}
 	g.moveAndPad(r, lines, lanes, laneCount)
-	for _, edge := range [...]Range{{0, lines.From}, {lines.To, lineCount}} {
+	for _, edge := range [...]block.Range{{To: lines.From}, {From: lines.To, To: lineCount}} {
 		if !g.skewed() {
-			g.zero(r, edge, Range{0, laneCount})
+			g.zero(r, edge, block.Range{To: laneCount})
 			continue
 		}
 		for line := edge.From; line < edge.To; line++ {
 			lanes = inside(skewedAt+line*g.line.Step, g.lane.Step, laneCount, g.Window.Limit[g.line.Along])
-			g.moveAndPad(r, Range{line, line + 1}, lanes, laneCount)
+			g.moveAndPad(r, block.Range{From: line, To: line + 1}, lanes, laneCount)
 		}
 	}
 }
 
-func (g *Gatherer) moveAndPad(r *rectangle, lines, lanes Range, laneCount int) {
-	g.zero(r, lines, Range{0, lanes.From})
+func (g *Gatherer) moveAndPad(r *rectangle, lines, lanes block.Range, laneCount int) {
+	g.zero(r, lines, block.Range{To: lanes.From})
 	g.move(r, lines, lanes)
-	g.zero(r, lines, Range{lanes.To, laneCount})
+	g.zero(r, lines, block.Range{From: lanes.To, To: laneCount})
 }
 
 // inside is the i below count for which at + i·step is from 0 to limit−1.
-func inside(at, step, count, limit int) Range {
+func inside(at, step, count, limit int) block.Range {
 	if step < 0 {
 		at, step = limit-1-at, -step
 	}
-	r := Range{0, count}
+	r := block.Range{To: count}
 	if at < 0 {
 		r.From = min((step-1-at)/step, count)
 	}

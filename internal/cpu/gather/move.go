@@ -3,6 +3,7 @@ package gather
 import (
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -67,13 +68,26 @@ func (m *mover) cycles(lines, lanes int) float64 {
 	return (total + perRectangle) / float64(lines*lanes)
 }
 
+// Mover copies rectangles that lie wholly within a tensor.
+type Mover struct{ mover }
+
+// NewMover is for elements of a type that lie so many elements apart.
+func NewMover(k *ukernel.Kernels, from ir.DType, lineStride, laneStride int) Mover {
+	return Mover{newMover(k, from, lineStride, laneStride)}
+}
+
+// Move copies lines × lanes elements, which start offset elements after base, to a target with no panels.
+func (m *Mover) Move(to *Target, base unsafe.Pointer, offset, lines, lanes int) {
+	m.move(&rectangle{dst: to.At, dstLine: to.LineBytes, temp: to.Temp, base: base, offset: offset}, block.Range{To: lines}, block.Range{To: lanes})
+}
+
 // rectangle places line 0 and lane 0 in the target and in the source, where they may be out of bounds.
 type rectangle struct {
 	dst, base, temp unsafe.Pointer
 	dstLine, offset int
 }
 
-func (m *mover) move(r *rectangle, lines, lanes Range) {
+func (m *mover) move(r *rectangle, lines, lanes block.Range) {
 	if lines.Len() <= 0 || lanes.Len() <= 0 {
 		return
 	}
@@ -128,7 +142,7 @@ func (m *mover) convert(b *ukernel.Block, temp unsafe.Pointer) {
 	}
 }
 
-func (m *mover) zero(r *rectangle, lines, lanes Range) {
+func (m *mover) zero(r *rectangle, lines, lanes block.Range) {
 	if lines.Len() > 0 && lanes.Len() > 0 {
 		m.k.Zero(unsafe.Add(r.dst, lines.From*r.dstLine+lanes.From*m.k.Size), r.dstLine, lines.Len(), lanes.Len())
 	}

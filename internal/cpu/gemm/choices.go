@@ -5,9 +5,6 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 )
 
-// CyclesPerSecond turns estimates into times.
-const CyclesPerSecond = 3.5e9
-
 // Choices lists ways to solve problems that together write one result: with
 // either factor along the vector lanes, and without a workspace if they would
 // like one. names are the factors', for the configurations.
@@ -37,7 +34,7 @@ func choiceOf(pool *workers.Pool, config string, schemes []*scheme, workspace bo
 		*k = kernel{scheme: s, pool: pool, task: s.schedule(pool.Threads(), workspace)}
 		used := k.place(&choice.Prepared)
 		choice.Workspace = max(choice.Workspace, used)
-		choice.Seconds += s.nominalCycles(workspace) / CyclesPerSecond / float64(pool.Threads())
+		choice.Seconds += Seconds(s.nominalCycles(workspace), pool.Threads())
 	}
 	prepares := choice.Prepared > 0
 	choice.Build = func() (backend.Kernel, error) {

@@ -144,7 +144,7 @@ func (d *direct) holds(column, columns int) bool {
 // rowsFrom is the number of rows left in a row's run.
 func (d *direct) rowsFrom(row int) int { return d.rowRun - row%d.rowRun }
 
-// aim points a tile at the result from (row, column) down, and appends the epilogue to its steps.
+// aim points a tile at the result from (row, column) down, and extends steps with the epilogue.
 func (d *direct) aim(t *ukernel.Tile, f *backend.Frame, row, column int, steps []ukernel.Step) []ukernel.Step {
 	t.C = d.result.matrix(f, row, column)
 	for i := range d.steps {
@@ -153,30 +153,13 @@ func (d *direct) aim(t *ukernel.Tile, f *backend.Frame, row, column int, steps [
 		if s.tensor != nil {
 			next.Matrix = s.matrix(f, row, column)
 		}
-		steps = append(steps, next)
+		steps = steps[:len(steps)+1]
+		steps[len(steps)-1] = next
 	}
 	return steps
 }
 
 func (p *port) matrix(f *backend.Frame, row, column int) ukernel.Matrix {
 	t, size := p.tensor, p.tensor.Type.Size()
-	return downwards(unsafe.Add(f.Buffers[t.Buffer], (t.Offset+p.rows.Offset(row)+p.columns.Offset(column))*size), p.rows.Inner().Stride*size)
-}
-
-// downwards is the operand of a line of tiles, each below the last.
-func downwards(at unsafe.Pointer, rowBytes int) ukernel.Matrix {
-	return ukernel.Matrix{At: at, Row: rowBytes, Next: ukernel.TileRows * rowBytes}
-}
-
-// runDown computes so many rows as a line of tiles.
-func runDown(k *ukernel.Kernels, t *ukernel.Tile, rows int) {
-	whole, rest := rows/ukernel.TileRows, rows%ukernel.TileRows
-	if whole > 0 {
-		t.Rows = ukernel.TileRows
-		k.Tiles(t, 0, whole)
-	}
-	if rest > 0 {
-		t.Rows = rest
-		k.Tiles(t, whole, whole+1)
-	}
+	return ukernel.Downwards(unsafe.Add(f.Buffers[t.Buffer], (t.Offset+p.rows.Offset(row)+p.columns.Offset(column))*size), p.rows.Inner().Stride*size)
 }

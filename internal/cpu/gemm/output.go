@@ -4,7 +4,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
-	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -47,7 +47,7 @@ func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnA
 }
 
 // Store finishes a block whose sums are in rows rowBytes apart. temp holds gather.TempBytes.
-func (o *Output) Store(f *backend.Frame, rows, columns gather.Range, sums unsafe.Pointer, rowBytes int, temp unsafe.Pointer) {
+func (o *Output) Store(f *backend.Frame, rows, columns block.Range, sums unsafe.Pointer, rowBytes int, temp unsafe.Pointer) {
 	if !o.turned || o.plain {
 		o.store(f, rows, columns, sums, rowBytes)
 		return
@@ -60,16 +60,16 @@ func (o *Output) Store(f *backend.Frame, rows, columns gather.Range, sums unsafe
 				Rows: min(turnedRows, rows.To-row), Columns: min(turnedColumns, columns.To-column),
 			}
 			o.k.Transpose(&b)
-			o.store(f, gather.Range{From: column, To: column + b.Columns}, gather.Range{From: row, To: row + b.Rows}, temp, b.DstRow)
+			o.store(f, block.Range{From: column, To: column + b.Columns}, block.Range{From: row, To: row + b.Rows}, temp, b.DstRow)
 		}
 	}
 }
 
-func (o *Output) store(f *backend.Frame, rows, columns gather.Range, sums unsafe.Pointer, rowBytes int) {
+func (o *Output) store(f *backend.Frame, rows, columns block.Range, sums unsafe.Pointer, rowBytes int) {
 	d, size := o.direct, o.k.Size
 	if d == nil {
-		block := vec.Block{Row: rows.From, Column: columns.From, Rows: rows.Len(), Columns: columns.Len()}
-		o.general.Apply(f, block, vec.Rows{At: sums, Stride: rowBytes / size})
+		part := vec.Block{Row: rows.From, Column: columns.From, Rows: rows.Len(), Columns: columns.Len()}
+		o.general.Apply(f, part, vec.Rows{At: sums, Stride: rowBytes / size})
 		return
 	}
 	transposes, columnBytes := o.turned && o.plain, size
@@ -83,7 +83,7 @@ func (o *Output) store(f *backend.Frame, rows, columns gather.Range, sums unsafe
 			from := unsafe.Add(sums, (row-rows.From)*rowBytes+(column-columns.From)*columnBytes)
 			if !o.plain {
 				width = min(width, o.k.Panel)
-				o.runSteps(f, row, column, height, width, downwards(from, rowBytes))
+				o.runSteps(f, row, column, height, width, ukernel.Downwards(from, rowBytes))
 				continue
 			}
 			to := d.result.matrix(f, row, column)
@@ -99,14 +99,8 @@ func (o *Output) store(f *backend.Frame, rows, columns gather.Range, sums unsafe
 // runSteps finishes sums with tiles that multiply nothing.
 func (o *Output) runSteps(f *backend.Frame, row, column, rows, columns int, sums ukernel.Matrix) {
 	var steps [1 + maxSteps]ukernel.Step
-	steps[0] = adding(o.k, sums)
+	steps[0] = o.k.Adding(sums)
 	tile := ukernel.Tile{Columns: columns}
 	tile.Steps = o.direct.aim(&tile, f, row, column, steps[:1])
-	runDown(o.k, &tile, rows)
-}
-
-func adding(k *ukernel.Kernels, m ukernel.Matrix) ukernel.Step {
-	s := k.Step(ukernel.AddRows, 1)
-	s.Matrix = m
-	return s
+	o.k.Down(&tile, rows)
 }

@@ -91,12 +91,3 @@ func resultAxes(sides ...[]Axis) []int {
 	}
 	return axes
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-func roundUp(a, b int) int { return ceilDiv(a, b) * b }
-
-// evenBlock is the size, a multiple of unit, of the fewest equal blocks of about most that cover total.
-func evenBlock(total, most, unit int) int {
-	total = max(total, 1)
-	return roundUp(ceilDiv(total, ceilDiv(total, max(most/unit, 1)*unit)), unit)
-}

@@ -3,6 +3,7 @@ package gemm
 import (
 	"math"
 
+	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
 	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
@@ -54,13 +55,13 @@ func newScheme(p Problem) *scheme {
 func blocked(p Problem) *scheme {
 	k := ukernel.For(p.Op.Accumulator().Size())
 	s := &scheme{Problem: p, k: k, groups: count(p.Groups), rows: count(p.Rows), columns: count(p.Columns), depth: count(p.Depth)}
-	s.depthBlock = evenBlock(s.depth, maxDepthBytes/k.Size, k.Lanes)
+	s.depthBlock = block.Even(s.depth, maxDepthBytes/k.Size, k.Lanes)
 	if p.Op.Accumulator() == ir.I32 {
-		s.depthBlock = evenBlock(s.depth, maxExactDepth, k.Lanes)
+		s.depthBlock = block.Even(s.depth, maxExactDepth, k.Lanes)
 	}
 	s.depthBlock = max(min(s.depthBlock, s.depth), 1)
 	blockBytes := min(isa.Processor().L2, 2<<20) * 3 / 8
-	s.columnBlock = evenBlock(s.columns, min(blockBytes/(s.depthBlock*k.Size), 2048), k.Panel)
+	s.columnBlock = block.Even(s.columns, min(blockBytes/(s.depthBlock*k.Size), 2048), k.Panel)
 	s.a = gather.New(k, p.A.source(p.Rows, p.Depth, strideOfA), min(bandRows, s.rows), s.depthBlock)
 	s.b = gather.New(k, p.B.source(p.Depth, p.Columns, strideOfB), s.depthBlock, k.Panel)
 	s.aInPlace = s.a.IsMatrix() && s.a.Type.Size() == k.Size && (s.a.Lanes[0].Stride == 1 || s.rows*s.depth <= 1024)
@@ -88,7 +89,7 @@ type schedule struct {
 }
 
 func (s *scheme) packedBytes() (a, b int) {
-	return s.groups * s.rows * s.depth * s.k.Size, s.groups * s.depth * roundUp(s.columns, s.k.Lanes) * s.k.Size
+	return s.groups * s.rows * s.depth * s.k.Size, s.groups * s.depth * block.RoundUp(s.columns, s.k.Lanes) * s.k.Size
 }
 
 // packings lists the ways open to a factor. Packing all of an unfolded input would be im2col, and is not one.
@@ -103,11 +104,8 @@ func packings(f Factor, packedBytes int, workspace bool) []packing {
 	return []packing{byEachTask}
 }
 
-// nominalThreads stands in for the pool's size wherever a decision could change a result's bits.
-const nominalThreads = 2
-
 func (s *scheme) nominalCycles(workspace bool) float64 {
-	return s.schedule(nominalThreads, workspace).cycles * nominalThreads
+	return s.schedule(NominalThreads, workspace).cycles
 }
 
 // schedule finds the packings and the size of task that should finish soonest.
@@ -135,13 +133,13 @@ func (s *scheme) schedule(threads int, workspace bool) schedule {
 func (s *scheme) cuts(threads int) []schedule {
 	cuts := []schedule{{groups: s.groups, rows: s.rows, columns: s.columns}}
 	for _, each := range []int{1, 2, 4, 8} {
-		groups := ceilDiv(s.groups, each*threads)
-		parts := ceilDiv(each*threads, ceilDiv(s.groups, groups))
+		groups := block.Count(s.groups, each*threads)
+		parts := block.Count(each*threads, block.Count(s.groups, groups))
 		for across := 1; across <= parts && threads > 1; across++ {
 			if parts%across == 0 {
 				cuts = append(cuts, schedule{
-					groups: groups, rows: min(s.rows, roundUp(ceilDiv(s.rows, parts/across), ukernel.TileRows)),
-					columns: min(s.columns, roundUp(ceilDiv(s.columns, across), s.k.Panel)),
+					groups: groups, rows: min(s.rows, block.RoundUp(block.Count(s.rows, parts/across), ukernel.TileRows)),
+					columns: min(s.columns, block.RoundUp(block.Count(s.columns, across), s.k.Panel)),
 				})
 			}
 		}
@@ -149,37 +147,8 @@ func (s *scheme) cuts(threads int) []schedule {
 	return cuts
 }
 
-// Costs in cycles, fitted on Zen 5.
-const (
-	// farByte is a byte brought from beyond the second-level cache.
-	farByte = 1.0 / 16
-	// handOver is starting the other threads and waiting for them.
-	handOver = 4000
-	perTask  = 400
-)
-
-// TileCycles estimates the time to multiply rows × depth by depth × columns.
-func TileCycles(k *ukernel.Kernels, rows, columns, depth int) float64 {
-	const perTile, latency = 40, 4
-	tile := func(rows, columns int) float64 {
-		if rows == 0 || columns == 0 {
-			return 0
-		}
-		vectors := ceilDiv(columns, k.Lanes)
-		cycles := max(float64(rows*vectors)/2, float64(rows+vectors+1)/2, latency)*float64(depth) + perTile
-		if k.Set == isa.Portable {
-			cycles *= float64(k.Lanes)
-		}
-		return cycles
-	}
-	strip := func(rows int) float64 {
-		return float64(columns/k.Panel)*tile(rows, k.Panel) + tile(rows, columns%k.Panel)
-	}
-	return float64(rows/ukernel.TileRows)*strip(ukernel.TileRows) + strip(rows%ukernel.TileRows)
-}
-
 func (s *scheme) cycles(c schedule, threads int) float64 {
-	depth, far := float64(s.depth), farByte*float64(s.k.Size)
+	depth, far := float64(s.depth), float64(s.k.Size)/16
 	// A block packed by its task is read from memory while nothing else is done; one packed before, during the products.
 	aCycles, bCycles := far/2, far/2
 	if c.a == byEachTask && !s.aInPlace {
@@ -188,17 +157,13 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 	if c.b == byEachTask {
 		bCycles += s.b.Cycles
 	}
-	task := TileCycles(s.k, c.rows, c.columns, s.depth) + perTask +
-		depth*(aCycles*float64(c.rows*ceilDiv(c.columns, s.columnBlock))+bCycles*float64(c.columns)) +
+	task := TileCycles(s.k, c.rows, c.columns, s.depth) +
+		depth*(aCycles*float64(c.rows*block.Count(c.columns, s.columnBlock))+bCycles*float64(c.columns)) +
 		s.storeCycles()*float64(c.rows)*float64(c.columns)
-	task *= float64(c.groups)
-	tasks := ceilDiv(s.groups, c.groups) * ceilDiv(s.rows, c.rows) * ceilDiv(s.columns, c.columns)
-	total := task * float64(ceilDiv(tasks, threads))
-	if tasks > 1 {
-		total += handOver + task/8 // threads never run quite evenly
-	}
+	tasks := block.Count(s.groups, c.groups) * block.Count(s.rows, c.rows) * block.Count(s.columns, c.columns)
+	total := Makespan(task*float64(c.groups), tasks, threads)
 	packAll := func(g *gather.Gatherer, lines int) float64 {
-		return handOver + (g.Cycles+2*far)*depth*float64(lines)*float64(s.groups)/float64(threads)
+		return Makespan((g.Cycles+2*far)*depth*float64(lines)*float64(s.groups)/float64(threads), threads, threads)
 	}
 	if c.a == byLaunch {
 		total += packAll(s.a, s.rows)

@@ -3,6 +3,7 @@ package gemm
 import (
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 )
@@ -47,7 +48,7 @@ type Right[T ukernel.Float] struct {
 const MaxLanes = 16
 
 // PackedLen is the number of elements that Pack needs, on any instruction set.
-func PackedLen(depth, columns int) int { return depth * roundUp(columns, MaxLanes) }
+func PackedLen(depth, columns int) int { return depth * block.RoundUp(columns, MaxLanes) }
 
 // Pack copies b, of depth × columns, to dst, which is best aligned to 64 bytes.
 // It is fast if either of b's strides is 1.
@@ -56,7 +57,7 @@ func (s Small[T]) Pack(dst []T, b Matrix[T], depth, columns int) Right[T] {
 	dst = dst[:PackedLen(depth, columns)]
 	for column := 0; column < columns && depth > 0; column += k.Panel {
 		width := min(k.Panel, columns-column)
-		padded := roundUp(width, k.Lanes)
+		padded := block.RoundUp(width, k.Lanes)
 		to, from := unsafe.Pointer(&dst[column*depth]), unsafe.Add(b.first(depth, columns), column*b.Column*k.Size)
 		if padded > width {
 			k.Zero(unsafe.Add(to, (padded-k.Lanes)*k.Size), padded*k.Size, depth, k.Lanes)
@@ -80,7 +81,7 @@ func Packed[T ukernel.Float](data []T, depth, columns int) Right[T] {
 
 // Unpacked uses rows that are stride apart where they lie. Each is read up to a multiple of MaxLanes.
 func Unpacked[T ukernel.Float](data []T, stride, depth, columns int) Right[T] {
-	Rows(data, stride).first(depth, roundUp(columns, MaxLanes))
+	Rows(data, stride).first(depth, block.RoundUp(columns, MaxLanes))
 	return Right[T]{data, depth, columns, max(stride, 1)}
 }
 
@@ -92,11 +93,11 @@ func (s Small[T]) Multiply(c []T, stride int, a Matrix[T], rows int, b Right[T],
 	for column := 0; column < b.columns && rows > 0; column += k.Panel {
 		width := min(k.Panel, b.columns-column)
 		tile := ukernel.Tile{
-			Columns: width, Depth: b.depth, A: downwards(a.first(rows, b.depth), a.Row*k.Size), AColumn: a.Column * k.Size,
-			C: downwards(unsafe.Add(Rows(c, stride).first(rows, b.columns), column*k.Size), stride*k.Size),
+			Columns: width, Depth: b.depth, A: ukernel.Downwards(a.first(rows, b.depth), a.Row*k.Size), AColumn: a.Column * k.Size,
+			C: ukernel.Downwards(unsafe.Add(Rows(c, stride).first(rows, b.columns), column*k.Size), stride*k.Size),
 		}
 		if b.depth > 0 && b.stride == 0 {
-			tile.B = ukernel.Matrix{At: unsafe.Pointer(&b.data[column*b.depth]), Row: roundUp(width, k.Lanes) * k.Size}
+			tile.B = ukernel.Matrix{At: unsafe.Pointer(&b.data[column*b.depth]), Row: block.RoundUp(width, k.Lanes) * k.Size}
 		} else if b.depth > 0 {
 			tile.B = ukernel.Matrix{At: unsafe.Pointer(&b.data[column]), Row: b.stride * k.Size}
 		}
@@ -109,6 +110,6 @@ func (s Small[T]) Multiply(c []T, stride int, a Matrix[T], rows int, b Right[T],
 			steps[n].Matrix, n = tile.C, n+1
 		}
 		tile.Steps = steps[:n]
-		runDown(k, &tile, rows)
+		k.Down(&tile, rows)
 	}
 }

@@ -8,12 +8,13 @@
 TEXT ·tile1AVX2F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -36,32 +37,40 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -77,8 +86,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -109,8 +116,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -163,6 +168,22 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -176,8 +197,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -204,8 +223,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -254,6 +271,22 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -265,8 +298,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -289,8 +320,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -335,6 +364,22 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -344,8 +389,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -364,8 +407,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -406,6 +447,22 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -413,8 +470,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -429,8 +484,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Y8
 	VFMADD231PS  Y8, Y6, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -465,13 +518,27 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -482,8 +549,6 @@ unrolled1:
 	VBROADCASTSS (AX)(R9*1), Y7
 	VFMADD231PS  Y7, Y6, Y0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Y7
@@ -507,7 +572,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+8
 	JLT  partial
@@ -778,6 +843,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -796,12 +862,13 @@ GLOBL multiplesOf1<>(SB), RODATA|NOPTR, $32
 TEXT ·tile2AVX2F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -824,38 +891,46 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -878,8 +953,6 @@ unrolled6:
 	VFMADD231PS  Y15, Y12, Y10
 	VFMADD231PS  Y15, Y13, Y11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -924,8 +997,6 @@ unrolled6:
 	VFMADD231PS  Y15, Y12, Y10
 	VFMADD231PS  Y15, Y13, Y11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -992,6 +1063,22 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1011,8 +1098,6 @@ unrolled5:
 	VFMADD231PS  Y14, Y12, Y8
 	VFMADD231PS  Y14, Y13, Y9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1051,8 +1136,6 @@ unrolled5:
 	VFMADD231PS  Y14, Y12, Y8
 	VFMADD231PS  Y14, Y13, Y9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1113,6 +1196,22 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1129,8 +1228,6 @@ unrolled4:
 	VFMADD231PS  Y15, Y12, Y6
 	VFMADD231PS  Y15, Y13, Y7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1163,8 +1260,6 @@ unrolled4:
 	VFMADD231PS  Y15, Y12, Y6
 	VFMADD231PS  Y15, Y13, Y7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1219,6 +1314,22 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1232,8 +1343,6 @@ unrolled3:
 	VFMADD231PS  Y14, Y12, Y4
 	VFMADD231PS  Y14, Y13, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1260,8 +1369,6 @@ unrolled3:
 	VFMADD231PS  Y14, Y12, Y4
 	VFMADD231PS  Y14, Y13, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1310,6 +1417,22 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1320,8 +1443,6 @@ unrolled2:
 	VFMADD231PS  Y15, Y12, Y2
 	VFMADD231PS  Y15, Y13, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1342,8 +1463,6 @@ unrolled2:
 	VFMADD231PS  Y15, Y12, Y2
 	VFMADD231PS  Y15, Y13, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1384,6 +1503,22 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1391,8 +1526,6 @@ unrolled1:
 	VFMADD231PS  Y14, Y12, Y0
 	VFMADD231PS  Y14, Y13, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1407,8 +1540,6 @@ unrolled1:
 	VFMADD231PS  Y14, Y12, Y0
 	VFMADD231PS  Y14, Y13, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1436,7 +1567,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+16
 	JLT  partial
@@ -1779,8 +1910,1420 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
+
+// func hoppingTileAVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·hoppingTileAVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_Hops+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+16
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y10, (AX)
+	VMOVUPS Y11, 32(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-8, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS    Y0, (AX)
+	VMASKMOVPS Y1, Y15, 32(AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y2, (AX)
+	VMASKMOVPS Y3, Y15, 32(AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y4, (AX)
+	VMASKMOVPS Y5, Y15, 32(AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y6, (AX)
+	VMASKMOVPS Y7, Y15, 32(AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y8, (AX)
+	VMASKMOVPS Y9, Y15, 32(AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y10, (AX)
+	VMASKMOVPS Y11, Y15, 32(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ $+1, R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func dots1AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dots1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Y4
+	VMOVUPS     (SI)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VMOVUPS     (R8)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VMOVUPS     (R9)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VMOVUPS     (R10)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $+32, R11
+	ADDQ        $+32, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Y4
+	VMOVUPS     (SI)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VMOVUPS     (R8)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VMOVUPS     (R9)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VMOVUPS     (R10)(R11*1), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $+32, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VMOVQ        R12, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	VMASKMOVPS   (AX)(R11*1), Y15, Y4
+	VMASKMOVPS   (SI)(R11*1), Y15, Y5
+	VFMADD231PS  Y5, Y4, Y0
+	VMASKMOVPS   (R8)(R11*1), Y15, Y5
+	VFMADD231PS  Y5, Y4, Y1
+	VMASKMOVPS   (R9)(R11*1), Y15, Y5
+	VFMADD231PS  Y5, Y4, Y2
+	VMASKMOVPS   (R10)(R11*1), Y15, Y5
+	VFMADD231PS  Y5, Y4, Y3
+
+summed:
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X5
+	VADDPS       X5, X0, X0
+	VUNPCKHPD    X0, X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSHDUP    X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X5
+	VADDPS       X5, X1, X1
+	VUNPCKHPD    X1, X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSHDUP    X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X5
+	VADDPS       X5, X2, X2
+	VUNPCKHPD    X2, X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSHDUP    X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X5
+	VADDPS       X5, X3, X3
+	VUNPCKHPD    X3, X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSHDUP    X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots2AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dots2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VMOVUPS     (SI)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VMOVUPS     (R8)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VMOVUPS     (R9)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VMOVUPS     (R10)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $+32, R11
+	ADDQ        $+32, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VMOVUPS     (SI)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VMOVUPS     (R8)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VMOVUPS     (R9)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VMOVUPS     (R10)(R11*1), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $+32, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VMOVQ        R12, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	VMASKMOVPS   (AX)(R11*1), Y15, Y8
+	VMASKMOVPS   (BX)(R11*1), Y15, Y9
+	VMASKMOVPS   (SI)(R11*1), Y15, Y10
+	VFMADD231PS  Y10, Y8, Y0
+	VFMADD231PS  Y10, Y9, Y4
+	VMASKMOVPS   (R8)(R11*1), Y15, Y10
+	VFMADD231PS  Y10, Y8, Y1
+	VFMADD231PS  Y10, Y9, Y5
+	VMASKMOVPS   (R9)(R11*1), Y15, Y10
+	VFMADD231PS  Y10, Y8, Y2
+	VFMADD231PS  Y10, Y9, Y6
+	VMASKMOVPS   (R10)(R11*1), Y15, Y10
+	VFMADD231PS  Y10, Y8, Y3
+	VFMADD231PS  Y10, Y9, Y7
+
+summed:
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X10
+	VADDPS       X10, X0, X0
+	VUNPCKHPD    X0, X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSHDUP    X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X10
+	VADDPS       X10, X1, X1
+	VUNPCKHPD    X1, X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSHDUP    X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X10
+	VADDPS       X10, X2, X2
+	VUNPCKHPD    X2, X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSHDUP    X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X10
+	VADDPS       X10, X3, X3
+	VUNPCKHPD    X3, X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSHDUP    X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF128 $0x01, Y4, X10
+	VADDPS       X10, X4, X4
+	VUNPCKHPD    X4, X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSHDUP    X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSS       X4, (AX)
+	VEXTRACTF128 $0x01, Y5, X10
+	VADDPS       X10, X5, X5
+	VUNPCKHPD    X5, X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSHDUP    X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSS       X5, 4(AX)
+	VEXTRACTF128 $0x01, Y6, X10
+	VADDPS       X10, X6, X6
+	VUNPCKHPD    X6, X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSHDUP    X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSS       X6, 8(AX)
+	VEXTRACTF128 $0x01, Y7, X10
+	VADDPS       X10, X7, X7
+	VUNPCKHPD    X7, X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSHDUP    X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSS       X7, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func spreadAVX2F32(args *struct{})
+// Requires: AVX, AVX2
+TEXT ·spreadAVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         $+4, R11
+	VMOVQ        R11, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     evenLanes<>+0(SB), Y15, Y15
+	MOVQ         Block_Columns+0(DI), R11
+	ADDQ         $-1, R11
+	ANDQ         $+3, R11
+	ADDQ         $+1, R11
+	VMOVQ        R11, X14
+	VPBROADCASTD X14, Y14
+	VPCMPGTD     evenLanes<>+0(SB), Y14, Y14
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-4, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VPMOVZXDQ  (R10), Y0
+	VMASKMOVPS Y0, Y15, (R9)
+	ADDQ       $+32, R9
+	ADDQ       $+16, R10
+	SUBQ       $+4, R8
+	JGT        vector
+
+tail:
+	VPMOVZXDQ  (R10), Y0
+	VMASKMOVPS Y0, Y14, (R9)
+	ADDQ       CX, AX
+	ADDQ       DX, BX
+	SUBQ       $+1, SI
+	JGT        row
+	VZEROUPPER
+	RET
+
+DATA evenLanes<>+0(SB)/4, $0x00000000
+DATA evenLanes<>+4(SB)/4, $0x7fffffff
+DATA evenLanes<>+8(SB)/4, $0x00000001
+DATA evenLanes<>+12(SB)/4, $0x7fffffff
+DATA evenLanes<>+16(SB)/4, $0x00000002
+DATA evenLanes<>+20(SB)/4, $0x7fffffff
+DATA evenLanes<>+24(SB)/4, $0x00000003
+DATA evenLanes<>+28(SB)/4, $0x7fffffff
+GLOBL evenLanes<>(SB), RODATA|NOPTR, $32
 
 // func copy1AVX2F32(args *struct{})
 // Requires: AVX, AVX2
@@ -1888,6 +3431,2491 @@ tail:
 	ADDQ       DX, BX
 	SUBQ       $+1, SI
 	JGT        row
+	VZEROUPPER
+	RET
+
+// func accumulateAVX2F32(args *struct{})
+// Requires: AVX, AVX2
+TEXT ·accumulateAVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         Block_Columns+0(DI), R11
+	ANDQ         $+7, R11
+	VMOVQ        R11, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-7, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VMOVUPS (R10), Y0
+	VMOVUPS (R9), Y1
+	VADDPS  Y0, Y1, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $+32, R9
+	ADDQ    $+32, R10
+	SUBQ    $+8, R8
+	JGT     vector
+
+tail:
+	CMPQ       R11, $+0
+	JEQ        copied
+	VMASKMOVPS (R10), Y15, Y0
+	VMASKMOVPS (R9), Y15, Y1
+	VADDPS     Y0, Y1, Y0
+	VMASKMOVPS Y0, Y15, (R9)
+
+copied:
+	ADDQ CX, AX
+	ADDQ DX, BX
+	SUBQ $+1, SI
+	JGT  row
+	VZEROUPPER
+	RET
+
+// func transform1AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f610000<>+0(SB), Y10
+	VBROADCASTSS bits40290000<>+0(SB), Y11
+	VBROADCASTSS bits3fb40000<>+0(SB), Y12
+	VBROADCASTSS bits40100000<>+0(SB), Y13
+	VBROADCASTSS bits3f200000<>+0(SB), Y14
+	VBROADCASTSS bits3f160000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y8
+	VFMADD231PS  Y10, Y0, Y8
+	VFNMADD231PS Y11, Y2, Y8
+	VMOVUPS      Y8, (CX)
+	VMOVAPS      Y4, Y6
+	VFNMADD231PS Y13, Y2, Y6
+	VBROADCASTSS bitsbfb40000<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y7
+	VFMADD231PS  Y14, Y3, Y7
+	VADDPS       Y7, Y6, Y8
+	VMOVUPS      Y8, 192(CX)
+	VSUBPS       Y7, Y6, Y8
+	VMOVUPS      Y8, 384(CX)
+	VMOVAPS      Y4, Y6
+	VBROADCASTSS bits3ec80000<>+0(SB), Y9
+	VFNMADD231PS Y9, Y2, Y6
+	VBROADCASTSS bitsbf160000<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y7
+	VBROADCASTSS bits3fc00000<>+0(SB), Y9
+	VFMADD231PS  Y9, Y3, Y7
+	VADDPS       Y7, Y6, Y8
+	VMOVUPS      Y8, 576(CX)
+	VSUBPS       Y7, Y6, Y8
+	VMOVUPS      Y8, 768(CX)
+	VMOVAPS      Y5, Y8
+	VFMADD231PS  Y10, Y1, Y8
+	VFNMADD231PS Y11, Y3, Y8
+	VMOVUPS      Y8, 960(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	MOVQ         CX, SI
+	VMOVAPS      Y4, Y8
+	VFMADD231PS  Y10, Y0, Y8
+	VFNMADD231PS Y11, Y2, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y6
+	VFNMADD231PS Y13, Y2, Y6
+	VBROADCASTSS bitsbfb40000<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y7
+	VFMADD231PS  Y14, Y3, Y7
+	VADDPS       Y7, Y6, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y7, Y6, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y6
+	VBROADCASTSS bits3ec80000<>+0(SB), Y9
+	VFNMADD231PS Y9, Y2, Y6
+	VBROADCASTSS bitsbf160000<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y7
+	VBROADCASTSS bits3fc00000<>+0(SB), Y9
+	VFMADD231PS  Y9, Y3, Y7
+	VADDPS       Y7, Y6, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y7, Y6, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y5, Y8
+	VFMADD231PS  Y10, Y1, Y8
+	VFNMADD231PS Y11, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f610000<>+0(SB)/4, $0x3f610000
+GLOBL bits3f610000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40290000<>+0(SB)/4, $0x40290000
+GLOBL bits40290000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fb40000<>+0(SB)/4, $0x3fb40000
+GLOBL bits3fb40000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40100000<>+0(SB)/4, $0x40100000
+GLOBL bits40100000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f200000<>+0(SB)/4, $0x3f200000
+GLOBL bits3f200000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f160000<>+0(SB)/4, $0x3f160000
+GLOBL bits3f160000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbfb40000<>+0(SB)/4, $0xbfb40000
+GLOBL bitsbfb40000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ec80000<>+0(SB)/4, $0x3ec80000
+GLOBL bits3ec80000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf160000<>+0(SB)/4, $0xbf160000
+GLOBL bitsbf160000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fc00000<>+0(SB)/4, $0x3fc00000
+GLOBL bits3fc00000<>(SB), RODATA|NOPTR, $4
+
+// func transform2AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Y7
+	VBROADCASTSS bits3f303b34<>+0(SB), Y8
+	VBROADCASTSS bits3edc4a01<>+0(SB), Y9
+	VBROADCASTSS bits3e89ae41<>+0(SB), Y10
+	VBROADCASTSS bits3df4c401<>+0(SB), Y11
+	VBROADCASTSS bits3e379301<>+0(SB), Y12
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMULPS       Y7, Y0, Y5
+	VMOVUPS      Y5, (CX)
+	VBROADCASTSS bitsbf303b34<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y3
+	VFNMADD231PS Y10, Y2, Y3
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y6
+	VMULPS       Y6, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 96(CX)
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 192(CX)
+	VMULPS       Y11, Y0, Y3
+	VFMADD231PS  Y10, Y2, Y3
+	VMULPS       Y12, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 288(CX)
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 384(CX)
+	VMOVUPS      Y2, 480(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	MOVQ         CX, SI
+	VMULPS       Y7, Y0, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf303b34<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y3
+	VFNMADD231PS Y10, Y2, Y3
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y6
+	VMULPS       Y6, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y11, Y0, Y3
+	VFMADD231PS  Y10, Y2, Y3
+	VMULPS       Y12, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y2, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+96, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f91a2b4<>+0(SB)/4, $0x3f91a2b4
+GLOBL bits3f91a2b4<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f303b34<>+0(SB)/4, $0x3f303b34
+GLOBL bits3f303b34<>(SB), RODATA|NOPTR, $4
+
+DATA bits3edc4a01<>+0(SB)/4, $0x3edc4a01
+GLOBL bits3edc4a01<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e89ae41<>+0(SB)/4, $0x3e89ae41
+GLOBL bits3e89ae41<>(SB), RODATA|NOPTR, $4
+
+DATA bits3df4c401<>+0(SB)/4, $0x3df4c401
+GLOBL bits3df4c401<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e379301<>+0(SB)/4, $0x3e379301
+GLOBL bits3e379301<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf303b34<>+0(SB)/4, $0xbf303b34
+GLOBL bitsbf303b34<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbedc4a01<>+0(SB)/4, $0xbedc4a01
+GLOBL bitsbedc4a01<>(SB), RODATA|NOPTR, $4
+
+// func transform3AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform3AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Y10
+	VBROADCASTSS bits3fc00000<>+0(SB), Y11
+	VBROADCASTSS bits3ec80000<>+0(SB), Y12
+	VBROADCASTSS bits40100000<>+0(SB), Y13
+	VBROADCASTSS bits3e7a0000<>+0(SB), Y14
+	VBROADCASTSS bits40580000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Y0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y5
+	ADDQ        R8, SI
+	VSUBPS      Y2, Y1, Y8
+	VADDPS      Y2, Y1, Y1
+	VMOVAPS     Y8, Y2
+	VSUBPS      Y4, Y3, Y8
+	VADDPS      Y4, Y3, Y3
+	VMOVAPS     Y8, Y4
+	VADDPS      Y1, Y0, Y8
+	VADDPS      Y3, Y8, Y8
+	VMOVUPS     Y8, (CX)
+	VMULPS      Y10, Y2, Y8
+	VFMADD231PS Y11, Y4, Y8
+	VMOVUPS     Y8, 192(CX)
+	VMULPS      Y12, Y1, Y8
+	VFMADD231PS Y13, Y3, Y8
+	VMOVUPS     Y8, 384(CX)
+	VMOVAPS     Y5, Y8
+	VFMADD231PS Y14, Y2, Y8
+	VFMADD231PS Y15, Y4, Y8
+	VMOVUPS     Y8, 576(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+32, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+4, R9
+
+row:
+	VMOVUPS     (DX), Y0
+	VMOVUPS     32(DX), Y1
+	VMOVUPS     64(DX), Y2
+	VMOVUPS     96(DX), Y3
+	VMOVUPS     128(DX), Y4
+	VMOVUPS     160(DX), Y5
+	MOVQ        CX, SI
+	VSUBPS      Y2, Y1, Y8
+	VADDPS      Y2, Y1, Y1
+	VMOVAPS     Y8, Y2
+	VSUBPS      Y4, Y3, Y8
+	VADDPS      Y4, Y3, Y3
+	VMOVAPS     Y8, Y4
+	VADDPS      Y1, Y0, Y8
+	VADDPS      Y3, Y8, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	VMULPS      Y10, Y2, Y8
+	VFMADD231PS Y11, Y4, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	VMULPS      Y12, Y1, Y8
+	VFMADD231PS Y13, Y3, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Y5, Y8
+	VFMADD231PS Y14, Y2, Y8
+	VFMADD231PS Y15, Y4, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+192, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+32, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+DATA bits3e7a0000<>+0(SB)/4, $0x3e7a0000
+GLOBL bits3e7a0000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40580000<>+0(SB)/4, $0x40580000
+GLOBL bits40580000<>(SB), RODATA|NOPTR, $4
+
+// func transform4AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform4AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Y8
+	VBROADCASTSS bits3ec80000<>+0(SB), Y9
+	VBROADCASTSS bits3e7a0000<>+0(SB), Y10
+	VBROADCASTSS bits3fc00000<>+0(SB), Y11
+	VBROADCASTSS bits40100000<>+0(SB), Y12
+	VBROADCASTSS bits40580000<>+0(SB), Y13
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Y0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y3
+	ADDQ        R8, SI
+	VMOVUPS     Y0, (CX)
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y9, Y2, Y4
+	VMULPS      Y8, Y1, Y5
+	VFMADD231PS Y10, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 128(CX)
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 256(CX)
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y12, Y2, Y4
+	VMULPS      Y11, Y1, Y5
+	VFMADD231PS Y13, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 384(CX)
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 512(CX)
+	VMOVUPS     Y3, 640(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+32, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+6, R9
+
+row:
+	VMOVUPS     (DX), Y0
+	VMOVUPS     32(DX), Y1
+	VMOVUPS     64(DX), Y2
+	VMOVUPS     96(DX), Y3
+	MOVQ        CX, SI
+	VMOVUPS     Y0, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y9, Y2, Y4
+	VMULPS      Y8, Y1, Y5
+	VFMADD231PS Y10, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y12, Y2, Y4
+	VMULPS      Y11, Y1, Y5
+	VFMADD231PS Y13, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y3, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+128, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+32, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform5AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform5AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Y10
+	VBROADCASTSS bits3f303b34<>+0(SB), Y11
+	VBROADCASTSS bits3df4c401<>+0(SB), Y12
+	VBROADCASTSS bits3edc4a01<>+0(SB), Y13
+	VBROADCASTSS bits3e379301<>+0(SB), Y14
+	VBROADCASTSS bits3e89ae41<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VSUBPS       Y2, Y1, Y8
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y8, Y2
+	VSUBPS       Y4, Y3, Y8
+	VADDPS       Y4, Y3, Y3
+	VMOVAPS      Y8, Y4
+	VMULPS       Y10, Y0, Y8
+	VFNMADD231PS Y11, Y1, Y8
+	VFMADD231PS  Y12, Y3, Y8
+	VMOVUPS      Y8, (CX)
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VFMADD231PS  Y14, Y4, Y8
+	VMOVUPS      Y8, 192(CX)
+	VMOVAPS      Y5, Y8
+	VFNMADD231PS Y15, Y1, Y8
+	VFMADD231PS  Y15, Y3, Y8
+	VMOVUPS      Y8, 384(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	MOVQ         CX, SI
+	VSUBPS       Y2, Y1, Y8
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y8, Y2
+	VSUBPS       Y4, Y3, Y8
+	VADDPS       Y4, Y3, Y3
+	VMOVAPS      Y8, Y4
+	VMULPS       Y10, Y0, Y8
+	VFNMADD231PS Y11, Y1, Y8
+	VFMADD231PS  Y12, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VFMADD231PS  Y14, Y4, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y5, Y8
+	VFNMADD231PS Y15, Y1, Y8
+	VFMADD231PS  Y15, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform6AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform6AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VSUBPS  Y0, Y2, Y6
+	VMOVUPS Y6, (CX)
+	VADDPS  Y1, Y2, Y6
+	VMOVUPS Y6, 128(CX)
+	VSUBPS  Y1, Y2, Y6
+	VMOVUPS Y6, 256(CX)
+	VSUBPS  Y1, Y3, Y6
+	VMOVUPS Y6, 384(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	MOVQ    CX, SI
+	VSUBPS  Y0, Y2, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y1, Y2, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y1, Y2, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y1, Y3, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+128, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform7AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform7AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Y7
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y5
+	VMOVUPS      Y5, (CX)
+	VMULPS       Y7, Y0, Y3
+	VFMADD231PS  Y7, Y2, Y3
+	VMULPS       Y7, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 96(CX)
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 192(CX)
+	VMOVUPS      Y2, 288(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+4, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y7, Y0, Y3
+	VFMADD231PS  Y7, Y2, Y3
+	VMULPS       Y7, Y1, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y2, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+96, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f000000<>+0(SB)/4, $0x3f000000
+GLOBL bits3f000000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf800000<>+0(SB)/4, $0xbf800000
+GLOBL bitsbf800000<>(SB), RODATA|NOPTR, $4
+
+// func transform8AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform8AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VSUBPS  Y2, Y1, Y6
+	VADDPS  Y2, Y1, Y1
+	VMOVAPS Y6, Y2
+	VADDPS  Y1, Y0, Y6
+	VMOVUPS Y6, (CX)
+	VADDPS  Y3, Y2, Y6
+	VMOVUPS Y6, 128(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+2, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	MOVQ    CX, SI
+	VSUBPS  Y2, Y1, Y6
+	VADDPS  Y2, Y1, Y1
+	VMOVAPS Y6, Y2
+	VADDPS  Y1, Y0, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y3, Y2, Y6
+	VMOVUPS Y6, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+128, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform9AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform9AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS Y0, (CX)
+	VADDPS  Y1, Y0, Y4
+	VMOVUPS Y4, 64(CX)
+	VSUBPS  Y1, Y0, Y4
+	VMOVUPS Y4, 128(CX)
+	VMOVUPS Y1, 192(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	MOVQ    CX, SI
+	VMOVUPS Y0, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y1, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y1, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+64, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform10AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform10AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Y8
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VSUBPS       Y2, Y1, Y6
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y6, Y2
+	VBROADCASTSS bitsbf800000<>+0(SB), Y7
+	VMULPS       Y7, Y0, Y6
+	VFMADD231PS  Y8, Y1, Y6
+	VMOVUPS      Y6, (CX)
+	VMULPS       Y8, Y2, Y6
+	VMOVUPS      Y6, 128(CX)
+	VMOVAPS      Y3, Y6
+	VFMADD231PS  Y8, Y1, Y6
+	VMOVUPS      Y6, 256(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	MOVQ         CX, SI
+	VSUBPS       Y2, Y1, Y6
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y6, Y2
+	VBROADCASTSS bitsbf800000<>+0(SB), Y7
+	VMULPS       Y7, Y0, Y6
+	VFMADD231PS  Y8, Y1, Y6
+	VMOVUPS      Y6, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y8, Y2, Y6
+	VMOVUPS      Y6, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y3, Y6
+	VFMADD231PS  Y8, Y1, Y6
+	VMOVUPS      Y6, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+128, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform11AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform11AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Y9
+	VBROADCASTSS bits3f303b34<>+0(SB), Y10
+	VBROADCASTSS bits3edc4a01<>+0(SB), Y11
+	VBROADCASTSS bits3e89ae41<>+0(SB), Y12
+	VBROADCASTSS bits3e2c19d1<>+0(SB), Y13
+	VBROADCASTSS bits3dd72045<>+0(SB), Y14
+	VBROADCASTSS bits3df4c401<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMULPS       Y9, Y0, Y7
+	VMOVUPS      Y7, (CX)
+	VBROADCASTSS bitsbf303b34<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y5
+	VFNMADD231PS Y12, Y2, Y5
+	VFNMADD231PS Y14, Y4, Y5
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y8
+	VMULPS       Y8, Y1, Y6
+	VFNMADD231PS Y13, Y3, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 160(CX)
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 320(CX)
+	VMULPS       Y15, Y0, Y5
+	VFMADD231PS  Y12, Y2, Y5
+	VBROADCASTSS bits3f1ae409<>+0(SB), Y8
+	VFMADD231PS  Y8, Y4, Y5
+	VBROADCASTSS bits3e379301<>+0(SB), Y8
+	VMULPS       Y8, Y1, Y6
+	VBROADCASTSS bits3ece8561<>+0(SB), Y8
+	VFMADD231PS  Y8, Y3, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 480(CX)
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 640(CX)
+	VMOVUPS      Y4, 800(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	MOVQ         CX, SI
+	VMULPS       Y9, Y0, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf303b34<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y5
+	VFNMADD231PS Y12, Y2, Y5
+	VFNMADD231PS Y14, Y4, Y5
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y8
+	VMULPS       Y8, Y1, Y6
+	VFNMADD231PS Y13, Y3, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y15, Y0, Y5
+	VFMADD231PS  Y12, Y2, Y5
+	VBROADCASTSS bits3f1ae409<>+0(SB), Y8
+	VFMADD231PS  Y8, Y4, Y5
+	VBROADCASTSS bits3e379301<>+0(SB), Y8
+	VMULPS       Y8, Y1, Y6
+	VBROADCASTSS bits3ece8561<>+0(SB), Y8
+	VFMADD231PS  Y8, Y3, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y4, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+160, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3e2c19d1<>+0(SB)/4, $0x3e2c19d1
+GLOBL bits3e2c19d1<>(SB), RODATA|NOPTR, $4
+
+DATA bits3dd72045<>+0(SB)/4, $0x3dd72045
+GLOBL bits3dd72045<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f1ae409<>+0(SB)/4, $0x3f1ae409
+GLOBL bits3f1ae409<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ece8561<>+0(SB)/4, $0x3ece8561
+GLOBL bits3ece8561<>(SB), RODATA|NOPTR, $4
+
+// func transform12AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform12AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Y10
+	VBROADCASTSS bits3fc00000<>+0(SB), Y11
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Y0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y5
+	ADDQ        R8, SI
+	VSUBPS      Y2, Y1, Y8
+	VADDPS      Y2, Y1, Y1
+	VMOVAPS     Y8, Y2
+	VSUBPS      Y4, Y3, Y8
+	VADDPS      Y4, Y3, Y3
+	VMOVAPS     Y8, Y4
+	VADDPS      Y1, Y0, Y8
+	VADDPS      Y3, Y8, Y8
+	VMOVUPS     Y8, (CX)
+	VMOVAPS     Y5, Y8
+	VFMADD231PS Y10, Y2, Y8
+	VFMADD231PS Y11, Y4, Y8
+	VMOVUPS     Y8, 192(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+32, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+2, R9
+
+row:
+	VMOVUPS     (DX), Y0
+	VMOVUPS     32(DX), Y1
+	VMOVUPS     64(DX), Y2
+	VMOVUPS     96(DX), Y3
+	VMOVUPS     128(DX), Y4
+	VMOVUPS     160(DX), Y5
+	MOVQ        CX, SI
+	VSUBPS      Y2, Y1, Y8
+	VADDPS      Y2, Y1, Y1
+	VMOVAPS     Y8, Y2
+	VSUBPS      Y4, Y3, Y8
+	VADDPS      Y4, Y3, Y3
+	VMOVAPS     Y8, Y4
+	VADDPS      Y1, Y0, Y8
+	VADDPS      Y3, Y8, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Y5, Y8
+	VFMADD231PS Y10, Y2, Y8
+	VFMADD231PS Y11, Y4, Y8
+	VMOVUPS     Y8, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+192, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+32, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform13AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform13AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Y6
+	VBROADCASTSS bits3fc00000<>+0(SB), Y7
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS Y0, (CX)
+	VMULPS  Y6, Y1, Y3
+	VADDPS  Y3, Y0, Y4
+	VMOVUPS Y4, 64(CX)
+	VSUBPS  Y3, Y0, Y4
+	VMOVUPS Y4, 128(CX)
+	VMULPS  Y7, Y1, Y3
+	VADDPS  Y3, Y0, Y4
+	VMOVUPS Y4, 192(CX)
+	VSUBPS  Y3, Y0, Y4
+	VMOVUPS Y4, 256(CX)
+	VMOVUPS Y1, 320(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+6, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	MOVQ    CX, SI
+	VMOVUPS Y0, (SI)
+	ADDQ    R8, SI
+	VMULPS  Y6, Y1, Y3
+	VADDPS  Y3, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y3, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VMULPS  Y7, Y1, Y3
+	VADDPS  Y3, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y3, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+64, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform14AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform14AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Y10
+	VBROADCASTSS bits3f303b34<>+0(SB), Y11
+	VBROADCASTSS bits3df4c401<>+0(SB), Y12
+	VBROADCASTSS bits3edc4a01<>+0(SB), Y13
+	VBROADCASTSS bits3e379301<>+0(SB), Y14
+	VBROADCASTSS bits3e89ae41<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VSUBPS       Y2, Y1, Y8
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y8, Y2
+	VSUBPS       Y4, Y3, Y8
+	VADDPS       Y4, Y3, Y3
+	VMOVAPS      Y8, Y4
+	VMULPS       Y10, Y0, Y8
+	VFNMADD231PS Y11, Y1, Y8
+	VFMADD231PS  Y12, Y3, Y8
+	VMOVUPS      Y8, (CX)
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VFMADD231PS  Y14, Y4, Y8
+	VMOVUPS      Y8, 192(CX)
+	VBROADCASTSS bitsbe89ae41<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y8
+	VFMADD231PS  Y15, Y3, Y8
+	VMOVUPS      Y8, 384(CX)
+	VBROADCASTSS bitsbe2c19d1<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VBROADCASTSS bits3ece8561<>+0(SB), Y9
+	VFMADD231PS  Y9, Y4, Y8
+	VMOVUPS      Y8, 576(CX)
+	VMOVAPS      Y5, Y8
+	VBROADCASTSS bits3dd72045<>+0(SB), Y9
+	VFNMADD231PS Y9, Y1, Y8
+	VBROADCASTSS bits3f1ae409<>+0(SB), Y9
+	VFMADD231PS  Y9, Y3, Y8
+	VMOVUPS      Y8, 768(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+5, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	MOVQ         CX, SI
+	VSUBPS       Y2, Y1, Y8
+	VADDPS       Y2, Y1, Y1
+	VMOVAPS      Y8, Y2
+	VSUBPS       Y4, Y3, Y8
+	VADDPS       Y4, Y3, Y3
+	VMOVAPS      Y8, Y4
+	VMULPS       Y10, Y0, Y8
+	VFNMADD231PS Y11, Y1, Y8
+	VFMADD231PS  Y12, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VFMADD231PS  Y14, Y4, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbe89ae41<>+0(SB), Y9
+	VMULPS       Y9, Y1, Y8
+	VFMADD231PS  Y15, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbe2c19d1<>+0(SB), Y9
+	VMULPS       Y9, Y2, Y8
+	VBROADCASTSS bits3ece8561<>+0(SB), Y9
+	VFMADD231PS  Y9, Y4, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y5, Y8
+	VBROADCASTSS bits3dd72045<>+0(SB), Y9
+	VFNMADD231PS Y9, Y1, Y8
+	VBROADCASTSS bits3f1ae409<>+0(SB), Y9
+	VFMADD231PS  Y9, Y3, Y8
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bitsbe89ae41<>+0(SB)/4, $0xbe89ae41
+GLOBL bitsbe89ae41<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbe2c19d1<>+0(SB)/4, $0xbe2c19d1
+GLOBL bitsbe2c19d1<>(SB), RODATA|NOPTR, $4
+
+// func transform15AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform15AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f480000<>+0(SB), Y13
+	VBROADCASTSS bits3fc80000<>+0(SB), Y14
+	VBROADCASTSS bits3f000000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y8
+	ADDQ         R8, SI
+	VMOVAPS      Y6, Y9
+	VFNMADD231PS Y14, Y2, Y9
+	VBROADCASTSS bitsbf480000<>+0(SB), Y12
+	VMULPS       Y12, Y0, Y10
+	VFMADD231PS  Y15, Y4, Y10
+	VADDPS       Y10, Y9, Y11
+	VMOVUPS      Y11, (CX)
+	VSUBPS       Y10, Y9, Y11
+	VMOVUPS      Y11, 288(CX)
+	VMOVAPS      Y6, Y9
+	VBROADCASTSS bits3e800000<>+0(SB), Y12
+	VFNMADD231PS Y12, Y2, Y9
+	VBROADCASTSS bitsbea00000<>+0(SB), Y12
+	VMULPS       Y12, Y0, Y10
+	VBROADCASTSS bits3fa00000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y4, Y10
+	VADDPS       Y10, Y9, Y11
+	VMOVUPS      Y11, 576(CX)
+	VSUBPS       Y10, Y9, Y11
+	VMOVUPS      Y11, 864(CX)
+	VMOVAPS      Y8, Y11
+	VBROADCASTSS bits3ec80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y0, Y11
+	VBROADCASTSS bits3fe80000<>+0(SB), Y12
+	VFNMADD231PS Y12, Y4, Y11
+	VMOVUPS      Y11, 1152(CX)
+	VMOVUPS      Y1, 1440(CX)
+	VMOVUPS      Y3, 1728(CX)
+	VMOVUPS      Y5, 2016(CX)
+	VMOVUPS      Y7, 2304(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VMOVUPS      256(DX), Y8
+	MOVQ         CX, SI
+	VMOVAPS      Y6, Y9
+	VFNMADD231PS Y14, Y2, Y9
+	VBROADCASTSS bitsbf480000<>+0(SB), Y12
+	VMULPS       Y12, Y0, Y10
+	VFMADD231PS  Y15, Y4, Y10
+	VADDPS       Y10, Y9, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y10, Y9, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y6, Y9
+	VBROADCASTSS bits3e800000<>+0(SB), Y12
+	VFNMADD231PS Y12, Y2, Y9
+	VBROADCASTSS bitsbea00000<>+0(SB), Y12
+	VMULPS       Y12, Y0, Y10
+	VBROADCASTSS bits3fa00000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y4, Y10
+	VADDPS       Y10, Y9, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y10, Y9, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y8, Y11
+	VBROADCASTSS bits3ec80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y0, Y11
+	VBROADCASTSS bits3fe80000<>+0(SB), Y12
+	VFNMADD231PS Y12, Y4, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y3, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+288, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f480000<>+0(SB)/4, $0x3f480000
+GLOBL bits3f480000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fc80000<>+0(SB)/4, $0x3fc80000
+GLOBL bits3fc80000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf480000<>+0(SB)/4, $0xbf480000
+GLOBL bitsbf480000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e800000<>+0(SB)/4, $0x3e800000
+GLOBL bits3e800000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbea00000<>+0(SB)/4, $0xbea00000
+GLOBL bitsbea00000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fa00000<>+0(SB)/4, $0x3fa00000
+GLOBL bits3fa00000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fe80000<>+0(SB)/4, $0x3fe80000
+GLOBL bits3fe80000<>(SB), RODATA|NOPTR, $4
+
+// func transform16AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform16AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f430c31<>+0(SB), Y7
+	VBROADCASTSS bits3ec30c31<>+0(SB), Y8
+	VBROADCASTSS bits3e9c09c1<>+0(SB), Y9
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbec30c31<>+0(SB), Y6
+	VMULPS       Y6, Y2, Y3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (CX)
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 96(CX)
+	VMULPS       Y8, Y2, Y3
+	VMULPS       Y9, Y0, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 192(CX)
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, 288(CX)
+	VMOVUPS      Y2, 384(CX)
+	VMOVUPS      Y1, 480(CX)
+	VMOVUPS      Y1, 576(CX)
+	VMOVUPS      Y1, 672(CX)
+	VMOVUPS      Y1, 768(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbec30c31<>+0(SB), Y6
+	VMULPS       Y6, Y2, Y3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y8, Y2, Y3
+	VMULPS       Y9, Y0, Y4
+	VADDPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y4, Y3, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+96, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f430c31<>+0(SB)/4, $0x3f430c31
+GLOBL bits3f430c31<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ec30c31<>+0(SB)/4, $0x3ec30c31
+GLOBL bits3ec30c31<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e9c09c1<>+0(SB)/4, $0x3e9c09c1
+GLOBL bits3e9c09c1<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbec30c31<>+0(SB)/4, $0xbec30c31
+GLOBL bitsbec30c31<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf430c31<>+0(SB)/4, $0xbf430c31
+GLOBL bitsbf430c31<>(SB), RODATA|NOPTR, $4
+
+// func transform17AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform17AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Y13
+	VBROADCASTSS bits3fa00000<>+0(SB), Y14
+	VBROADCASTSS bits3e800000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y8
+	ADDQ         R8, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VADDPS       Y2, Y0, Y11
+	VADDPS       Y5, Y11, Y11
+	VMOVUPS      Y11, (CX)
+	VMOVAPS      Y6, Y11
+	VFMADD231PS  Y13, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, 288(CX)
+	VMOVAPS      Y7, Y11
+	VFMADD231PS  Y15, Y0, Y11
+	VBROADCASTSS bits3fc80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y2, Y11
+	VMOVUPS      Y11, 576(CX)
+	VMOVAPS      Y4, Y11
+	VBROADCASTSS bits3e000000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y1, Y11
+	VBROADCASTSS bits3ffa0000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y3, Y11
+	VADDPS       Y8, Y11, Y11
+	VMOVUPS      Y11, 864(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+4, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VMOVUPS      256(DX), Y8
+	MOVQ         CX, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VADDPS       Y2, Y0, Y11
+	VADDPS       Y5, Y11, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y6, Y11
+	VFMADD231PS  Y13, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y7, Y11
+	VFMADD231PS  Y15, Y0, Y11
+	VBROADCASTSS bits3fc80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y2, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y11
+	VBROADCASTSS bits3e000000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y1, Y11
+	VBROADCASTSS bits3ffa0000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y3, Y11
+	VADDPS       Y8, Y11, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+288, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3e000000<>+0(SB)/4, $0x3e000000
+GLOBL bits3e000000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ffa0000<>+0(SB)/4, $0x3ffa0000
+GLOBL bits3ffa0000<>(SB), RODATA|NOPTR, $4
+
+// func transform18AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform18AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Y8
+	VBROADCASTSS bits3e800000<>+0(SB), Y9
+	VBROADCASTSS bits3e000000<>+0(SB), Y10
+	VBROADCASTSS bits3fa00000<>+0(SB), Y11
+	VBROADCASTSS bits3fc80000<>+0(SB), Y12
+	VBROADCASTSS bits3ffa0000<>+0(SB), Y13
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Y0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Y3
+	ADDQ        R8, SI
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y9, Y2, Y4
+	VMULPS      Y8, Y1, Y5
+	VFMADD231PS Y10, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (CX)
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 128(CX)
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y12, Y2, Y4
+	VMULPS      Y11, Y1, Y5
+	VFMADD231PS Y13, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 256(CX)
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, 384(CX)
+	VMOVUPS     Y3, 512(CX)
+	VMOVUPS     Y0, 640(CX)
+	VMOVUPS     Y1, 768(CX)
+	VMOVUPS     Y2, 896(CX)
+	VMOVUPS     Y3, 1024(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+32, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+9, R9
+
+row:
+	VMOVUPS     (DX), Y0
+	VMOVUPS     32(DX), Y1
+	VMOVUPS     64(DX), Y2
+	VMOVUPS     96(DX), Y3
+	MOVQ        CX, SI
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y9, Y2, Y4
+	VMULPS      Y8, Y1, Y5
+	VFMADD231PS Y10, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Y0, Y4
+	VFMADD231PS Y12, Y2, Y4
+	VMULPS      Y11, Y1, Y5
+	VFMADD231PS Y13, Y3, Y5
+	VADDPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Y5, Y4, Y6
+	VMOVUPS     Y6, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y3, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y0, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y1, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y2, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Y3, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+128, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+32, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform19AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform19AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f430c31<>+0(SB), Y13
+	VBROADCASTSS bits3e9c09c1<>+0(SB), Y14
+	VBROADCASTSS bits3ec30c31<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y8
+	ADDQ         R8, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Y12
+	VMULPS       Y12, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, (CX)
+	VADDPS       Y6, Y5, Y11
+	VADDPS       Y7, Y11, Y11
+	VADDPS       Y8, Y11, Y11
+	VMOVUPS      Y11, 288(CX)
+	VMOVAPS      Y4, Y11
+	VFNMADD231PS Y15, Y0, Y11
+	VFMADD231PS  Y15, Y2, Y11
+	VMOVUPS      Y11, 576(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VMOVUPS      256(DX), Y8
+	MOVQ         CX, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Y12
+	VMULPS       Y12, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VADDPS       Y6, Y5, Y11
+	VADDPS       Y7, Y11, Y11
+	VADDPS       Y8, Y11, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y11
+	VFNMADD231PS Y15, Y0, Y11
+	VFMADD231PS  Y15, Y2, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+288, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform20AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform20AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f480000<>+0(SB), Y9
+	VBROADCASTSS bits3fc80000<>+0(SB), Y10
+	VBROADCASTSS bits3f000000<>+0(SB), Y11
+	VBROADCASTSS bits3ea00000<>+0(SB), Y12
+	VBROADCASTSS bits3e800000<>+0(SB), Y13
+	VBROADCASTSS bits3fa00000<>+0(SB), Y14
+	VBROADCASTSS bits3ec80000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVAPS      Y3, Y5
+	VFNMADD231PS Y10, Y1, Y5
+	VBROADCASTSS bitsbf480000<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y6
+	VFMADD231PS  Y11, Y2, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (CX)
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 160(CX)
+	VMOVAPS      Y3, Y5
+	VFNMADD231PS Y13, Y1, Y5
+	VBROADCASTSS bitsbea00000<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y6
+	VFMADD231PS  Y14, Y2, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 320(CX)
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, 480(CX)
+	VMOVAPS      Y4, Y7
+	VFMADD231PS  Y15, Y0, Y7
+	VBROADCASTSS bits3fe80000<>+0(SB), Y8
+	VFNMADD231PS Y8, Y2, Y7
+	VMOVUPS      Y7, 640(CX)
+	VMOVUPS      Y0, 800(CX)
+	VMOVUPS      Y1, 960(CX)
+	VMOVUPS      Y2, 1120(CX)
+	VMOVUPS      Y3, 1280(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	MOVQ         CX, SI
+	VMOVAPS      Y3, Y5
+	VFNMADD231PS Y10, Y1, Y5
+	VBROADCASTSS bitsbf480000<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y6
+	VFMADD231PS  Y11, Y2, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y3, Y5
+	VFNMADD231PS Y13, Y1, Y5
+	VBROADCASTSS bitsbea00000<>+0(SB), Y8
+	VMULPS       Y8, Y0, Y6
+	VFMADD231PS  Y14, Y2, Y6
+	VADDPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Y6, Y5, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y7
+	VFMADD231PS  Y15, Y0, Y7
+	VBROADCASTSS bits3fe80000<>+0(SB), Y8
+	VFNMADD231PS Y8, Y2, Y7
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y0, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y3, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+160, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3ea00000<>+0(SB)/4, $0x3ea00000
+GLOBL bits3ea00000<>(SB), RODATA|NOPTR, $4
+
+// func transform21AVX2F32(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·transform21AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Y13
+	VBROADCASTSS bits3fa00000<>+0(SB), Y14
+	VBROADCASTSS bits3e800000<>+0(SB), Y15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y8
+	ADDQ         R8, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VMOVUPS      Y5, (CX)
+	VADDPS       Y2, Y0, Y11
+	VMOVUPS      Y11, 288(CX)
+	VMOVUPS      Y6, 576(CX)
+	VMULPS       Y13, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, 864(CX)
+	VMOVUPS      Y7, 1152(CX)
+	VMULPS       Y15, Y0, Y11
+	VBROADCASTSS bits3fc80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y2, Y11
+	VMOVUPS      Y11, 1440(CX)
+	VMOVUPS      Y8, 1728(CX)
+	VMOVAPS      Y4, Y11
+	VBROADCASTSS bits3e000000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y1, Y11
+	VBROADCASTSS bits3ffa0000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y3, Y11
+	VMOVUPS      Y11, 2016(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+8, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	VMOVUPS      96(DX), Y3
+	VMOVUPS      128(DX), Y4
+	VMOVUPS      160(DX), Y5
+	VMOVUPS      192(DX), Y6
+	VMOVUPS      224(DX), Y7
+	VMOVUPS      256(DX), Y8
+	MOVQ         CX, SI
+	VSUBPS       Y1, Y0, Y11
+	VADDPS       Y1, Y0, Y0
+	VMOVAPS      Y11, Y1
+	VSUBPS       Y3, Y2, Y11
+	VADDPS       Y3, Y2, Y2
+	VMOVAPS      Y11, Y3
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VADDPS       Y2, Y0, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y6, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y13, Y1, Y11
+	VFMADD231PS  Y14, Y3, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y7, (SI)
+	ADDQ         R8, SI
+	VMULPS       Y15, Y0, Y11
+	VBROADCASTSS bits3fc80000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y2, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Y4, Y11
+	VBROADCASTSS bits3e000000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y1, Y11
+	VBROADCASTSS bits3ffa0000<>+0(SB), Y12
+	VFMADD231PS  Y12, Y3, Y11
+	VMOVUPS      Y11, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+288, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
 	VZEROUPPER
 	RET
 

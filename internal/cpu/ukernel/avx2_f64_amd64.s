@@ -8,12 +8,13 @@
 TEXT ·tile1AVX2F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -36,32 +37,40 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -77,8 +86,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -109,8 +116,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -163,6 +168,22 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -176,8 +197,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -204,8 +223,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -254,6 +271,22 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -265,8 +298,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -289,8 +320,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -335,6 +364,22 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -344,8 +389,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -364,8 +407,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -406,6 +447,22 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -413,8 +470,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -429,8 +484,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Y8
 	VFMADD231PD  Y8, Y6, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -465,13 +518,27 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -482,8 +549,6 @@ unrolled1:
 	VBROADCASTSD (AX)(R9*1), Y7
 	VFMADD231PD  Y7, Y6, Y0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Y7
@@ -507,7 +572,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+4
 	JLT  partial
@@ -778,6 +843,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -792,12 +858,13 @@ GLOBL multiplesOf1<>(SB), RODATA|NOPTR, $32
 TEXT ·tile2AVX2F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -820,38 +887,46 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -874,8 +949,6 @@ unrolled6:
 	VFMADD231PD  Y15, Y12, Y10
 	VFMADD231PD  Y15, Y13, Y11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -920,8 +993,6 @@ unrolled6:
 	VFMADD231PD  Y15, Y12, Y10
 	VFMADD231PD  Y15, Y13, Y11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -988,6 +1059,22 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1007,8 +1094,6 @@ unrolled5:
 	VFMADD231PD  Y14, Y12, Y8
 	VFMADD231PD  Y14, Y13, Y9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1047,8 +1132,6 @@ unrolled5:
 	VFMADD231PD  Y14, Y12, Y8
 	VFMADD231PD  Y14, Y13, Y9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1109,6 +1192,22 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1125,8 +1224,6 @@ unrolled4:
 	VFMADD231PD  Y15, Y12, Y6
 	VFMADD231PD  Y15, Y13, Y7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1159,8 +1256,6 @@ unrolled4:
 	VFMADD231PD  Y15, Y12, Y6
 	VFMADD231PD  Y15, Y13, Y7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1215,6 +1310,22 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1228,8 +1339,6 @@ unrolled3:
 	VFMADD231PD  Y14, Y12, Y4
 	VFMADD231PD  Y14, Y13, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1256,8 +1365,6 @@ unrolled3:
 	VFMADD231PD  Y14, Y12, Y4
 	VFMADD231PD  Y14, Y13, Y5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1306,6 +1413,22 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1316,8 +1439,6 @@ unrolled2:
 	VFMADD231PD  Y15, Y12, Y2
 	VFMADD231PD  Y15, Y13, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1338,8 +1459,6 @@ unrolled2:
 	VFMADD231PD  Y15, Y12, Y2
 	VFMADD231PD  Y15, Y13, Y3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1380,6 +1499,22 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1387,8 +1522,6 @@ unrolled1:
 	VFMADD231PD  Y14, Y12, Y0
 	VFMADD231PD  Y14, Y13, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1403,8 +1536,6 @@ unrolled1:
 	VFMADD231PD  Y14, Y12, Y0
 	VFMADD231PD  Y14, Y13, Y1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Y12
 	VMOVUPS      32(R11), Y13
 	ADDQ         R12, R11
@@ -1432,7 +1563,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+8
 	JLT  partial
@@ -1775,6 +1906,1336 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func hoppingTileAVX2F64(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·hoppingTileAVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_Hops+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y10
+	VFMADD231PD  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y10
+	VFMADD231PD  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y10
+	VFMADD231PD  Y15, Y13, Y11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y10
+	VFMADD231PD  Y15, Y13, Y11
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y10
+	VFMADD231PD  Y15, Y13, Y11
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y8
+	VFMADD231PD  Y14, Y13, Y9
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y6
+	VFMADD231PD  Y15, Y13, Y7
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y4
+	VFMADD231PD  Y14, Y13, Y5
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PD  Y15, Y12, Y2
+	VFMADD231PD  Y15, Y13, Y3
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PD  Y14, Y12, Y0
+	VFMADD231PD  Y14, Y13, Y1
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+8
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSD Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPD       Y0, Y13, Y0
+	VMAXPD       Y1, Y13, Y1
+	VMAXPD       Y2, Y13, Y2
+	VMAXPD       Y3, Y13, Y3
+	VMAXPD       Y4, Y13, Y4
+	VMAXPD       Y5, Y13, Y5
+	VMAXPD       Y6, Y13, Y6
+	VMAXPD       Y7, Y13, Y7
+	VMAXPD       Y8, Y13, Y8
+	VMAXPD       Y9, Y13, Y9
+	VMAXPD       Y10, Y13, Y10
+	VMAXPD       Y11, Y13, Y11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPD Y12, Y0, Y0
+	VMULPD Y12, Y1, Y1
+	VMULPD Y12, Y2, Y2
+	VMULPD Y12, Y3, Y3
+	VMULPD Y12, Y4, Y4
+	VMULPD Y12, Y5, Y5
+	VMULPD Y12, Y6, Y6
+	VMULPD Y12, Y7, Y7
+	VMULPD Y12, Y8, Y8
+	VMULPD Y12, Y9, Y9
+	VMULPD Y12, Y10, Y10
+	VMULPD Y12, Y11, Y11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y0
+	VFMADD231PD  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y2
+	VFMADD231PD  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y4
+	VFMADD231PD  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y6
+	VFMADD231PD  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y8
+	VFMADD231PD  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y10
+	VFMADD231PD  Y12, Y13, Y11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y0
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y2
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y4
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y6
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y8
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y10
+	VMOVUPS     32(AX), Y13
+	VFMADD231PD Y12, Y13, Y11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y10, (AX)
+	VMOVUPS Y11, 32(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-4, R8
+	VMOVQ        R8, X15
+	VPBROADCASTQ X15, Y15
+	VPCMPGTQ     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSD Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPD       Y0, Y13, Y0
+	VMAXPD       Y1, Y13, Y1
+	VMAXPD       Y2, Y13, Y2
+	VMAXPD       Y3, Y13, Y3
+	VMAXPD       Y4, Y13, Y4
+	VMAXPD       Y5, Y13, Y5
+	VMAXPD       Y6, Y13, Y6
+	VMAXPD       Y7, Y13, Y7
+	VMAXPD       Y8, Y13, Y8
+	VMAXPD       Y9, Y13, Y9
+	VMAXPD       Y10, Y13, Y10
+	VMAXPD       Y11, Y13, Y11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPD Y12, Y0, Y0
+	VMULPD Y12, Y1, Y1
+	VMULPD Y12, Y2, Y2
+	VMULPD Y12, Y3, Y3
+	VMULPD Y12, Y4, Y4
+	VMULPD Y12, Y5, Y5
+	VMULPD Y12, Y6, Y6
+	VMULPD Y12, Y7, Y7
+	VMULPD Y12, Y8, Y8
+	VMULPD Y12, Y9, Y9
+	VMULPD Y12, Y10, Y10
+	VMULPD Y12, Y11, Y11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y0
+	VFMADD231PD  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y2
+	VFMADD231PD  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y4
+	VFMADD231PD  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y6
+	VFMADD231PD  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y8
+	VFMADD231PD  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Y13
+	VFMADD231PD  Y12, Y13, Y10
+	VFMADD231PD  Y12, Y13, Y11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y0
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y2
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y4
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y6
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y8
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PD Y12, Y13, Y10
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PD Y12, Y13, Y11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS    Y0, (AX)
+	VMASKMOVPS Y1, Y15, 32(AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y2, (AX)
+	VMASKMOVPS Y3, Y15, 32(AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y4, (AX)
+	VMASKMOVPS Y5, Y15, 32(AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y6, (AX)
+	VMASKMOVPS Y7, Y15, 32(AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y8, (AX)
+	VMASKMOVPS Y9, Y15, 32(AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y10, (AX)
+	VMASKMOVPS Y11, Y15, 32(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ $+1, R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func dots1AVX2F64(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dots1AVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-3, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Y4
+	VMOVUPS     (SI)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y0
+	VMOVUPS     (R8)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y1
+	VMOVUPS     (R9)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y2
+	VMOVUPS     (R10)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y3
+	ADDQ        $+32, R11
+	ADDQ        $+32, R13
+	SUBQ        $+4, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Y4
+	VMOVUPS     (SI)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y0
+	VMOVUPS     (R8)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y1
+	VMOVUPS     (R9)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y2
+	VMOVUPS     (R10)(R11*1), Y5
+	VFMADD231PD Y5, Y4, Y3
+	ADDQ        $+32, R11
+	SUBQ        $+4, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+3, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VMOVQ        R12, X15
+	VPBROADCASTQ X15, Y15
+	VPCMPGTQ     multiplesOf1<>+0(SB), Y15, Y15
+	VMASKMOVPS   (AX)(R11*1), Y15, Y4
+	VMASKMOVPS   (SI)(R11*1), Y15, Y5
+	VFMADD231PD  Y5, Y4, Y0
+	VMASKMOVPS   (R8)(R11*1), Y15, Y5
+	VFMADD231PD  Y5, Y4, Y1
+	VMASKMOVPS   (R9)(R11*1), Y15, Y5
+	VFMADD231PD  Y5, Y4, Y2
+	VMASKMOVPS   (R10)(R11*1), Y15, Y5
+	VFMADD231PD  Y5, Y4, Y3
+
+summed:
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X5
+	VADDPD       X5, X0, X0
+	VUNPCKHPD    X0, X0, X5
+	VADDPD       X5, X0, X0
+	VMOVSD       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X5
+	VADDPD       X5, X1, X1
+	VUNPCKHPD    X1, X1, X5
+	VADDPD       X5, X1, X1
+	VMOVSD       X1, 8(AX)
+	VEXTRACTF128 $0x01, Y2, X5
+	VADDPD       X5, X2, X2
+	VUNPCKHPD    X2, X2, X5
+	VADDPD       X5, X2, X2
+	VMOVSD       X2, 16(AX)
+	VEXTRACTF128 $0x01, Y3, X5
+	VADDPD       X5, X3, X3
+	VUNPCKHPD    X3, X3, X5
+	VADDPD       X5, X3, X3
+	VMOVSD       X3, 24(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots2AVX2F64(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·dots2AVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-3, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VMOVUPS     (SI)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y0
+	VFMADD231PD Y10, Y9, Y4
+	VMOVUPS     (R8)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y1
+	VFMADD231PD Y10, Y9, Y5
+	VMOVUPS     (R9)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y2
+	VFMADD231PD Y10, Y9, Y6
+	VMOVUPS     (R10)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y3
+	VFMADD231PD Y10, Y9, Y7
+	ADDQ        $+32, R11
+	ADDQ        $+32, R13
+	SUBQ        $+4, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VMOVUPS     (SI)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y0
+	VFMADD231PD Y10, Y9, Y4
+	VMOVUPS     (R8)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y1
+	VFMADD231PD Y10, Y9, Y5
+	VMOVUPS     (R9)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y2
+	VFMADD231PD Y10, Y9, Y6
+	VMOVUPS     (R10)(R11*1), Y10
+	VFMADD231PD Y10, Y8, Y3
+	VFMADD231PD Y10, Y9, Y7
+	ADDQ        $+32, R11
+	SUBQ        $+4, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+3, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VMOVQ        R12, X15
+	VPBROADCASTQ X15, Y15
+	VPCMPGTQ     multiplesOf1<>+0(SB), Y15, Y15
+	VMASKMOVPS   (AX)(R11*1), Y15, Y8
+	VMASKMOVPS   (BX)(R11*1), Y15, Y9
+	VMASKMOVPS   (SI)(R11*1), Y15, Y10
+	VFMADD231PD  Y10, Y8, Y0
+	VFMADD231PD  Y10, Y9, Y4
+	VMASKMOVPS   (R8)(R11*1), Y15, Y10
+	VFMADD231PD  Y10, Y8, Y1
+	VFMADD231PD  Y10, Y9, Y5
+	VMASKMOVPS   (R9)(R11*1), Y15, Y10
+	VFMADD231PD  Y10, Y8, Y2
+	VFMADD231PD  Y10, Y9, Y6
+	VMASKMOVPS   (R10)(R11*1), Y15, Y10
+	VFMADD231PD  Y10, Y8, Y3
+	VFMADD231PD  Y10, Y9, Y7
+
+summed:
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X10
+	VADDPD       X10, X0, X0
+	VUNPCKHPD    X0, X0, X10
+	VADDPD       X10, X0, X0
+	VMOVSD       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X10
+	VADDPD       X10, X1, X1
+	VUNPCKHPD    X1, X1, X10
+	VADDPD       X10, X1, X1
+	VMOVSD       X1, 8(AX)
+	VEXTRACTF128 $0x01, Y2, X10
+	VADDPD       X10, X2, X2
+	VUNPCKHPD    X2, X2, X10
+	VADDPD       X10, X2, X2
+	VMOVSD       X2, 16(AX)
+	VEXTRACTF128 $0x01, Y3, X10
+	VADDPD       X10, X3, X3
+	VUNPCKHPD    X3, X3, X10
+	VADDPD       X10, X3, X3
+	VMOVSD       X3, 24(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF128 $0x01, Y4, X10
+	VADDPD       X10, X4, X4
+	VUNPCKHPD    X4, X4, X10
+	VADDPD       X10, X4, X4
+	VMOVSD       X4, (AX)
+	VEXTRACTF128 $0x01, Y5, X10
+	VADDPD       X10, X5, X5
+	VUNPCKHPD    X5, X5, X10
+	VADDPD       X10, X5, X5
+	VMOVSD       X5, 8(AX)
+	VEXTRACTF128 $0x01, Y6, X10
+	VADDPD       X10, X6, X6
+	VUNPCKHPD    X6, X6, X10
+	VADDPD       X10, X6, X6
+	VMOVSD       X6, 16(AX)
+	VEXTRACTF128 $0x01, Y7, X10
+	VADDPD       X10, X7, X7
+	VUNPCKHPD    X7, X7, X10
+	VADDPD       X10, X7, X7
+	VMOVSD       X7, 24(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
 	VZEROUPPER
 	RET
 
@@ -1884,6 +3345,56 @@ tail:
 	ADDQ       DX, BX
 	SUBQ       $+1, SI
 	JGT        row
+	VZEROUPPER
+	RET
+
+// func accumulateAVX2F64(args *struct{})
+// Requires: AVX, AVX2
+TEXT ·accumulateAVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         Block_Columns+0(DI), R11
+	ANDQ         $+3, R11
+	VMOVQ        R11, X15
+	VPBROADCASTQ X15, Y15
+	VPCMPGTQ     multiplesOf1<>+0(SB), Y15, Y15
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-3, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VMOVUPS (R10), Y0
+	VMOVUPS (R9), Y1
+	VADDPD  Y0, Y1, Y0
+	VMOVUPS Y0, (R9)
+	ADDQ    $+32, R9
+	ADDQ    $+32, R10
+	SUBQ    $+4, R8
+	JGT     vector
+
+tail:
+	CMPQ       R11, $+0
+	JEQ        copied
+	VMASKMOVPS (R10), Y15, Y0
+	VMASKMOVPS (R9), Y15, Y1
+	VADDPD     Y0, Y1, Y0
+	VMASKMOVPS Y0, Y15, (R9)
+
+copied:
+	ADDQ CX, AX
+	ADDQ DX, BX
+	SUBQ $+1, SI
+	JGT  row
 	VZEROUPPER
 	RET
 

@@ -8,12 +8,13 @@
 TEXT ·tile1AVX512F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -36,32 +37,42 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -77,8 +88,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -94,8 +103,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -111,8 +118,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -128,8 +133,6 @@ unrolled6:
 	VBROADCASTSS (R8)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -167,6 +170,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -180,8 +201,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -195,8 +214,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -210,8 +227,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -225,8 +240,6 @@ unrolled5:
 	VBROADCASTSS (SI)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -262,6 +275,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -273,8 +304,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -286,8 +315,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -299,8 +326,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -312,8 +337,6 @@ unrolled4:
 	VBROADCASTSS (DX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -347,6 +370,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -356,8 +397,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -367,8 +406,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -378,8 +415,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -389,8 +424,6 @@ unrolled3:
 	VBROADCASTSS (CX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -422,6 +455,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -429,8 +480,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -438,8 +487,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -447,8 +494,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
@@ -456,8 +501,6 @@ unrolled2:
 	VBROADCASTSS (BX)(R9*1), Z8
 	VFMADD231PS  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -485,34 +528,44 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSS (AX)(R9*1), Z7
 	VFMADD231PS  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -531,7 +584,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+16
 	JLT  partial
@@ -801,6 +854,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -827,12 +881,13 @@ GLOBL multiplesOf1<>(SB), RODATA|NOPTR, $64
 TEXT ·tile2AVX512F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -856,38 +911,48 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -910,8 +975,6 @@ unrolled6:
 	VFMADD231PS  Z15, Z12, Z10
 	VFMADD231PS  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -934,8 +997,6 @@ unrolled6:
 	VFMADD231PS  Z15, Z12, Z10
 	VFMADD231PS  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -958,8 +1019,6 @@ unrolled6:
 	VFMADD231PS  Z15, Z12, Z10
 	VFMADD231PS  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -982,8 +1041,6 @@ unrolled6:
 	VFMADD231PS  Z15, Z12, Z10
 	VFMADD231PS  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -1028,6 +1085,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1047,8 +1122,6 @@ unrolled5:
 	VFMADD231PS  Z14, Z12, Z8
 	VFMADD231PS  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1068,8 +1141,6 @@ unrolled5:
 	VFMADD231PS  Z14, Z12, Z8
 	VFMADD231PS  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1089,8 +1160,6 @@ unrolled5:
 	VFMADD231PS  Z14, Z12, Z8
 	VFMADD231PS  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1110,8 +1179,6 @@ unrolled5:
 	VFMADD231PS  Z14, Z12, Z8
 	VFMADD231PS  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -1153,6 +1220,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1169,8 +1254,6 @@ unrolled4:
 	VFMADD231PS  Z15, Z12, Z6
 	VFMADD231PS  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1187,8 +1270,6 @@ unrolled4:
 	VFMADD231PS  Z15, Z12, Z6
 	VFMADD231PS  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1205,8 +1286,6 @@ unrolled4:
 	VFMADD231PS  Z15, Z12, Z6
 	VFMADD231PS  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1223,8 +1302,6 @@ unrolled4:
 	VFMADD231PS  Z15, Z12, Z6
 	VFMADD231PS  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -1263,6 +1340,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1276,8 +1371,6 @@ unrolled3:
 	VFMADD231PS  Z14, Z12, Z4
 	VFMADD231PS  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1291,8 +1384,6 @@ unrolled3:
 	VFMADD231PS  Z14, Z12, Z4
 	VFMADD231PS  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1306,8 +1397,6 @@ unrolled3:
 	VFMADD231PS  Z14, Z12, Z4
 	VFMADD231PS  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1321,8 +1410,6 @@ unrolled3:
 	VFMADD231PS  Z14, Z12, Z4
 	VFMADD231PS  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -1358,6 +1445,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1368,8 +1473,6 @@ unrolled2:
 	VFMADD231PS  Z15, Z12, Z2
 	VFMADD231PS  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1380,8 +1483,6 @@ unrolled2:
 	VFMADD231PS  Z15, Z12, Z2
 	VFMADD231PS  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1392,8 +1493,6 @@ unrolled2:
 	VFMADD231PS  Z15, Z12, Z2
 	VFMADD231PS  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1404,8 +1503,6 @@ unrolled2:
 	VFMADD231PS  Z15, Z12, Z2
 	VFMADD231PS  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -1436,6 +1533,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1443,8 +1558,6 @@ unrolled1:
 	VFMADD231PS  Z14, Z12, Z0
 	VFMADD231PS  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1452,8 +1565,6 @@ unrolled1:
 	VFMADD231PS  Z14, Z12, Z0
 	VFMADD231PS  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1461,8 +1572,6 @@ unrolled1:
 	VFMADD231PS  Z14, Z12, Z0
 	VFMADD231PS  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1470,8 +1579,6 @@ unrolled1:
 	VFMADD231PS  Z14, Z12, Z0
 	VFMADD231PS  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -1492,7 +1599,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+32
 	JLT  partial
@@ -1834,6 +1941,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -1842,12 +1950,13 @@ stored:
 TEXT ·tile3AVX512F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -1872,44 +1981,54 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	VXORPS X12, X12, X12
-	VXORPS X13, X13, X13
-	VXORPS X14, X14, X14
-	VXORPS X15, X15, X15
-	VXORPS X16, X16, X16
-	VXORPS X17, X17, X17
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -1939,8 +2058,6 @@ unrolled6:
 	VFMADD231PS  Z22, Z19, Z16
 	VFMADD231PS  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -1970,8 +2087,6 @@ unrolled6:
 	VFMADD231PS  Z22, Z19, Z16
 	VFMADD231PS  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2001,8 +2116,6 @@ unrolled6:
 	VFMADD231PS  Z22, Z19, Z16
 	VFMADD231PS  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2032,8 +2145,6 @@ unrolled6:
 	VFMADD231PS  Z22, Z19, Z16
 	VFMADD231PS  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -2085,6 +2196,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2110,8 +2239,6 @@ unrolled5:
 	VFMADD231PS  Z21, Z19, Z13
 	VFMADD231PS  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2137,8 +2264,6 @@ unrolled5:
 	VFMADD231PS  Z21, Z19, Z13
 	VFMADD231PS  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2164,8 +2289,6 @@ unrolled5:
 	VFMADD231PS  Z21, Z19, Z13
 	VFMADD231PS  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2191,8 +2314,6 @@ unrolled5:
 	VFMADD231PS  Z21, Z19, Z13
 	VFMADD231PS  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -2240,6 +2361,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2261,8 +2400,6 @@ unrolled4:
 	VFMADD231PS  Z22, Z19, Z10
 	VFMADD231PS  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2284,8 +2421,6 @@ unrolled4:
 	VFMADD231PS  Z22, Z19, Z10
 	VFMADD231PS  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2307,8 +2442,6 @@ unrolled4:
 	VFMADD231PS  Z22, Z19, Z10
 	VFMADD231PS  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2330,8 +2463,6 @@ unrolled4:
 	VFMADD231PS  Z22, Z19, Z10
 	VFMADD231PS  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -2375,6 +2506,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2392,8 +2541,6 @@ unrolled3:
 	VFMADD231PS  Z21, Z19, Z7
 	VFMADD231PS  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2411,8 +2558,6 @@ unrolled3:
 	VFMADD231PS  Z21, Z19, Z7
 	VFMADD231PS  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2430,8 +2575,6 @@ unrolled3:
 	VFMADD231PS  Z21, Z19, Z7
 	VFMADD231PS  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2449,8 +2592,6 @@ unrolled3:
 	VFMADD231PS  Z21, Z19, Z7
 	VFMADD231PS  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -2490,6 +2631,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2503,8 +2662,6 @@ unrolled2:
 	VFMADD231PS  Z22, Z19, Z4
 	VFMADD231PS  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2518,8 +2675,6 @@ unrolled2:
 	VFMADD231PS  Z22, Z19, Z4
 	VFMADD231PS  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2533,8 +2688,6 @@ unrolled2:
 	VFMADD231PS  Z22, Z19, Z4
 	VFMADD231PS  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2548,8 +2701,6 @@ unrolled2:
 	VFMADD231PS  Z22, Z19, Z4
 	VFMADD231PS  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -2583,6 +2734,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2592,8 +2761,6 @@ unrolled1:
 	VFMADD231PS  Z21, Z19, Z1
 	VFMADD231PS  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2603,8 +2770,6 @@ unrolled1:
 	VFMADD231PS  Z21, Z19, Z1
 	VFMADD231PS  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2614,8 +2779,6 @@ unrolled1:
 	VFMADD231PS  Z21, Z19, Z1
 	VFMADD231PS  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2625,8 +2788,6 @@ unrolled1:
 	VFMADD231PS  Z21, Z19, Z1
 	VFMADD231PS  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -2649,7 +2810,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+48
 	JLT  partial
@@ -3063,6 +3224,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -3071,12 +3233,13 @@ stored:
 TEXT ·tile4AVX512F32(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -3102,50 +3265,60 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	VXORPS X12, X12, X12
-	VXORPS X13, X13, X13
-	VXORPS X14, X14, X14
-	VXORPS X15, X15, X15
-	VXORPS X16, X16, X16
-	VXORPS X17, X17, X17
-	VXORPS X18, X18, X18
-	VXORPS X19, X19, X19
-	VXORPS X20, X20, X20
-	VXORPS X21, X21, X21
-	VXORPS X22, X22, X22
-	VXORPS X23, X23, X23
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3182,8 +3355,6 @@ unrolled6:
 	VFMADD231PS  Z29, Z26, Z22
 	VFMADD231PS  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3220,8 +3391,6 @@ unrolled6:
 	VFMADD231PS  Z29, Z26, Z22
 	VFMADD231PS  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3258,8 +3427,6 @@ unrolled6:
 	VFMADD231PS  Z29, Z26, Z22
 	VFMADD231PS  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3296,8 +3463,6 @@ unrolled6:
 	VFMADD231PS  Z29, Z26, Z22
 	VFMADD231PS  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -3356,6 +3521,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3387,8 +3570,6 @@ unrolled5:
 	VFMADD231PS  Z28, Z26, Z18
 	VFMADD231PS  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3420,8 +3601,6 @@ unrolled5:
 	VFMADD231PS  Z28, Z26, Z18
 	VFMADD231PS  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3453,8 +3632,6 @@ unrolled5:
 	VFMADD231PS  Z28, Z26, Z18
 	VFMADD231PS  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3486,8 +3663,6 @@ unrolled5:
 	VFMADD231PS  Z28, Z26, Z18
 	VFMADD231PS  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -3541,6 +3716,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3567,8 +3760,6 @@ unrolled4:
 	VFMADD231PS  Z29, Z26, Z14
 	VFMADD231PS  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3595,8 +3786,6 @@ unrolled4:
 	VFMADD231PS  Z29, Z26, Z14
 	VFMADD231PS  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3623,8 +3812,6 @@ unrolled4:
 	VFMADD231PS  Z29, Z26, Z14
 	VFMADD231PS  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3651,8 +3838,6 @@ unrolled4:
 	VFMADD231PS  Z29, Z26, Z14
 	VFMADD231PS  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -3701,6 +3886,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3722,8 +3925,6 @@ unrolled3:
 	VFMADD231PS  Z28, Z26, Z10
 	VFMADD231PS  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3745,8 +3946,6 @@ unrolled3:
 	VFMADD231PS  Z28, Z26, Z10
 	VFMADD231PS  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3768,8 +3967,6 @@ unrolled3:
 	VFMADD231PS  Z28, Z26, Z10
 	VFMADD231PS  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3791,8 +3988,6 @@ unrolled3:
 	VFMADD231PS  Z28, Z26, Z10
 	VFMADD231PS  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -3836,6 +4031,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3852,8 +4065,6 @@ unrolled2:
 	VFMADD231PS  Z29, Z26, Z6
 	VFMADD231PS  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3870,8 +4081,6 @@ unrolled2:
 	VFMADD231PS  Z29, Z26, Z6
 	VFMADD231PS  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3888,8 +4097,6 @@ unrolled2:
 	VFMADD231PS  Z29, Z26, Z6
 	VFMADD231PS  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3906,8 +4113,6 @@ unrolled2:
 	VFMADD231PS  Z29, Z26, Z6
 	VFMADD231PS  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -3944,6 +4149,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3955,8 +4178,6 @@ unrolled1:
 	VFMADD231PS  Z28, Z26, Z2
 	VFMADD231PS  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3968,8 +4189,6 @@ unrolled1:
 	VFMADD231PS  Z28, Z26, Z2
 	VFMADD231PS  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3981,8 +4200,6 @@ unrolled1:
 	VFMADD231PS  Z28, Z26, Z2
 	VFMADD231PS  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3994,8 +4211,6 @@ unrolled1:
 	VFMADD231PS  Z28, Z26, Z2
 	VFMADD231PS  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -4020,7 +4235,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+64
 	JLT  partial
@@ -4506,8 +4721,2408 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
+
+// func hoppingTileAVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·hoppingTileAVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 192(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_Hops+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+64
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z0
+	VFMADD231PS  Z24, Z25, Z1
+	VFMADD231PS  Z24, Z25, Z2
+	VFMADD231PS  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z4
+	VFMADD231PS  Z24, Z25, Z5
+	VFMADD231PS  Z24, Z25, Z6
+	VFMADD231PS  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z8
+	VFMADD231PS  Z24, Z25, Z9
+	VFMADD231PS  Z24, Z25, Z10
+	VFMADD231PS  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z12
+	VFMADD231PS  Z24, Z25, Z13
+	VFMADD231PS  Z24, Z25, Z14
+	VFMADD231PS  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z16
+	VFMADD231PS  Z24, Z25, Z17
+	VFMADD231PS  Z24, Z25, Z18
+	VFMADD231PS  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z20
+	VFMADD231PS  Z24, Z25, Z21
+	VFMADD231PS  Z24, Z25, Z22
+	VFMADD231PS  Z24, Z25, Z23
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z2
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z6
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z10
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z14
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z18
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z22
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z23
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, 192(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-48, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z0
+	VFMADD231PS  Z24, Z25, Z1
+	VFMADD231PS  Z24, Z25, Z2
+	VFMADD231PS  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z4
+	VFMADD231PS  Z24, Z25, Z5
+	VFMADD231PS  Z24, Z25, Z6
+	VFMADD231PS  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z8
+	VFMADD231PS  Z24, Z25, Z9
+	VFMADD231PS  Z24, Z25, Z10
+	VFMADD231PS  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z12
+	VFMADD231PS  Z24, Z25, Z13
+	VFMADD231PS  Z24, Z25, Z14
+	VFMADD231PS  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z16
+	VFMADD231PS  Z24, Z25, Z17
+	VFMADD231PS  Z24, Z25, Z18
+	VFMADD231PS  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z20
+	VFMADD231PS  Z24, Z25, Z21
+	VFMADD231PS  Z24, Z25, Z22
+	VFMADD231PS  Z24, Z25, Z23
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z2
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z6
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z10
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z14
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z18
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z22
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z23
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, K1, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, K1, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, K1, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, K1, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, K1, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, K1, 192(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ $+1, R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func dots1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z4
+	VMOVUPS     (SI)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VMOVUPS     (R8)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VMOVUPS     (R9)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VMOVUPS     (R10)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+16, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z4
+	VMOVUPS     (SI)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VMOVUPS     (R8)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VMOVUPS     (R9)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VMOVUPS     (R10)(R11*1), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $+64, R11
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+15, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTD R12, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPS.Z    (AX)(R11*1), K1, Z4
+	VMOVUPS.Z    (SI)(R11*1), K1, Z5
+	VFMADD231PS  Z5, Z4, Z0
+	VMOVUPS.Z    (R8)(R11*1), K1, Z5
+	VFMADD231PS  Z5, Z4, Z1
+	VMOVUPS.Z    (R9)(R11*1), K1, Z5
+	VFMADD231PS  Z5, Z4, Z2
+	VMOVUPS.Z    (R10)(R11*1), K1, Z5
+	VFMADD231PS  Z5, Z4, Z3
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y5
+	VADDPS        Y5, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X5
+	VADDPS        X5, X0, X0
+	VUNPCKHPD     X0, X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSHDUP     X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VADDPS        Y5, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X5
+	VADDPS        X5, X1, X1
+	VUNPCKHPD     X1, X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSHDUP     X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VADDPS        Y5, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X5
+	VADDPS        X5, X2, X2
+	VUNPCKHPD     X2, X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSHDUP     X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VADDPS        Y5, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X5
+	VADDPS        X5, X3, X3
+	VUNPCKHPD     X3, X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSHDUP     X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VMOVUPS     (SI)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VMOVUPS     (R8)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VMOVUPS     (R9)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VMOVUPS     (R10)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+16, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VMOVUPS     (SI)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VMOVUPS     (R8)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VMOVUPS     (R9)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VMOVUPS     (R10)(R11*1), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $+64, R11
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+15, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTD R12, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPS.Z    (AX)(R11*1), K1, Z8
+	VMOVUPS.Z    (BX)(R11*1), K1, Z9
+	VMOVUPS.Z    (SI)(R11*1), K1, Z10
+	VFMADD231PS  Z10, Z8, Z0
+	VFMADD231PS  Z10, Z9, Z4
+	VMOVUPS.Z    (R8)(R11*1), K1, Z10
+	VFMADD231PS  Z10, Z8, Z1
+	VFMADD231PS  Z10, Z9, Z5
+	VMOVUPS.Z    (R9)(R11*1), K1, Z10
+	VFMADD231PS  Z10, Z8, Z2
+	VFMADD231PS  Z10, Z9, Z6
+	VMOVUPS.Z    (R10)(R11*1), K1, Z10
+	VFMADD231PS  Z10, Z8, Z3
+	VFMADD231PS  Z10, Z9, Z7
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y10
+	VADDPS        Y10, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X10
+	VADDPS        X10, X0, X0
+	VUNPCKHPD     X0, X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSHDUP     X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y10
+	VADDPS        Y10, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X10
+	VADDPS        X10, X1, X1
+	VUNPCKHPD     X1, X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSHDUP     X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y10
+	VADDPS        Y10, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X10
+	VADDPS        X10, X2, X2
+	VUNPCKHPD     X2, X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSHDUP     X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y10
+	VADDPS        Y10, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X10
+	VADDPS        X10, X3, X3
+	VUNPCKHPD     X3, X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSHDUP     X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y10
+	VADDPS        Y10, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X10
+	VADDPS        X10, X4, X4
+	VUNPCKHPD     X4, X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSHDUP     X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y10
+	VADDPS        Y10, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X10
+	VADDPS        X10, X5, X5
+	VUNPCKHPD     X5, X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSHDUP     X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y10
+	VADDPS        Y10, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X10
+	VADDPS        X10, X6, X6
+	VUNPCKHPD     X6, X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSHDUP     X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VADDPS        Y10, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X10
+	VADDPS        X10, X7, X7
+	VUNPCKHPD     X7, X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSHDUP     X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VMOVUPS     (SI)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z0
+	VFMADD231PS Z15, Z13, Z4
+	VFMADD231PS Z15, Z14, Z8
+	VMOVUPS     (R8)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z1
+	VFMADD231PS Z15, Z13, Z5
+	VFMADD231PS Z15, Z14, Z9
+	VMOVUPS     (R9)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z2
+	VFMADD231PS Z15, Z13, Z6
+	VFMADD231PS Z15, Z14, Z10
+	VMOVUPS     (R10)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z3
+	VFMADD231PS Z15, Z13, Z7
+	VFMADD231PS Z15, Z14, Z11
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+16, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VMOVUPS     (SI)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z0
+	VFMADD231PS Z15, Z13, Z4
+	VFMADD231PS Z15, Z14, Z8
+	VMOVUPS     (R8)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z1
+	VFMADD231PS Z15, Z13, Z5
+	VFMADD231PS Z15, Z14, Z9
+	VMOVUPS     (R9)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z2
+	VFMADD231PS Z15, Z13, Z6
+	VFMADD231PS Z15, Z14, Z10
+	VMOVUPS     (R10)(R11*1), Z15
+	VFMADD231PS Z15, Z12, Z3
+	VFMADD231PS Z15, Z13, Z7
+	VFMADD231PS Z15, Z14, Z11
+	ADDQ        $+64, R11
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+15, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTD R12, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPS.Z    (AX)(R11*1), K1, Z12
+	VMOVUPS.Z    (BX)(R11*1), K1, Z13
+	VMOVUPS.Z    (CX)(R11*1), K1, Z14
+	VMOVUPS.Z    (SI)(R11*1), K1, Z15
+	VFMADD231PS  Z15, Z12, Z0
+	VFMADD231PS  Z15, Z13, Z4
+	VFMADD231PS  Z15, Z14, Z8
+	VMOVUPS.Z    (R8)(R11*1), K1, Z15
+	VFMADD231PS  Z15, Z12, Z1
+	VFMADD231PS  Z15, Z13, Z5
+	VFMADD231PS  Z15, Z14, Z9
+	VMOVUPS.Z    (R9)(R11*1), K1, Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z6
+	VFMADD231PS  Z15, Z14, Z10
+	VMOVUPS.Z    (R10)(R11*1), K1, Z15
+	VFMADD231PS  Z15, Z12, Z3
+	VFMADD231PS  Z15, Z13, Z7
+	VFMADD231PS  Z15, Z14, Z11
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y15
+	VADDPS        Y15, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X15
+	VADDPS        X15, X0, X0
+	VUNPCKHPD     X0, X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSHDUP     X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y15
+	VADDPS        Y15, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X15
+	VADDPS        X15, X1, X1
+	VUNPCKHPD     X1, X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSHDUP     X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y15
+	VADDPS        Y15, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X15
+	VADDPS        X15, X2, X2
+	VUNPCKHPD     X2, X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSHDUP     X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y15
+	VADDPS        Y15, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X15
+	VADDPS        X15, X3, X3
+	VUNPCKHPD     X3, X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSHDUP     X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y15
+	VADDPS        Y15, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X15
+	VADDPS        X15, X4, X4
+	VUNPCKHPD     X4, X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSHDUP     X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y15
+	VADDPS        Y15, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X15
+	VADDPS        X15, X5, X5
+	VUNPCKHPD     X5, X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSHDUP     X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y15
+	VADDPS        Y15, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X15
+	VADDPS        X15, X6, X6
+	VUNPCKHPD     X6, X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSHDUP     X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y15
+	VADDPS        Y15, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X15
+	VADDPS        X15, X7, X7
+	VUNPCKHPD     X7, X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSHDUP     X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y15
+	VADDPS        Y15, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X15
+	VADDPS        X15, X8, X8
+	VUNPCKHPD     X8, X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSHDUP     X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y15
+	VADDPS        Y15, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X15
+	VADDPS        X15, X9, X9
+	VUNPCKHPD     X9, X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSHDUP     X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y15
+	VADDPS        Y15, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X15
+	VADDPS        X15, X10, X10
+	VUNPCKHPD     X10, X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSHDUP     X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y15
+	VADDPS        Y15, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X15
+	VADDPS        X15, X11, X11
+	VUNPCKHPD     X11, X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSHDUP     X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   CX, DX
+	ADDQ   Dots_A+Matrix_Row+0(DI), DX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VMOVUPS     (SI)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z0
+	VFMADD231PS Z20, Z17, Z4
+	VFMADD231PS Z20, Z18, Z8
+	VFMADD231PS Z20, Z19, Z12
+	VMOVUPS     (R8)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z1
+	VFMADD231PS Z20, Z17, Z5
+	VFMADD231PS Z20, Z18, Z9
+	VFMADD231PS Z20, Z19, Z13
+	VMOVUPS     (R9)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z2
+	VFMADD231PS Z20, Z17, Z6
+	VFMADD231PS Z20, Z18, Z10
+	VFMADD231PS Z20, Z19, Z14
+	VMOVUPS     (R10)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z3
+	VFMADD231PS Z20, Z17, Z7
+	VFMADD231PS Z20, Z18, Z11
+	VFMADD231PS Z20, Z19, Z15
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+16, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VMOVUPS     (SI)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z0
+	VFMADD231PS Z20, Z17, Z4
+	VFMADD231PS Z20, Z18, Z8
+	VFMADD231PS Z20, Z19, Z12
+	VMOVUPS     (R8)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z1
+	VFMADD231PS Z20, Z17, Z5
+	VFMADD231PS Z20, Z18, Z9
+	VFMADD231PS Z20, Z19, Z13
+	VMOVUPS     (R9)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z2
+	VFMADD231PS Z20, Z17, Z6
+	VFMADD231PS Z20, Z18, Z10
+	VFMADD231PS Z20, Z19, Z14
+	VMOVUPS     (R10)(R11*1), Z20
+	VFMADD231PS Z20, Z16, Z3
+	VFMADD231PS Z20, Z17, Z7
+	VFMADD231PS Z20, Z18, Z11
+	VFMADD231PS Z20, Z19, Z15
+	ADDQ        $+64, R11
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+15, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTD R12, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPS.Z    (AX)(R11*1), K1, Z16
+	VMOVUPS.Z    (BX)(R11*1), K1, Z17
+	VMOVUPS.Z    (CX)(R11*1), K1, Z18
+	VMOVUPS.Z    (DX)(R11*1), K1, Z19
+	VMOVUPS.Z    (SI)(R11*1), K1, Z20
+	VFMADD231PS  Z20, Z16, Z0
+	VFMADD231PS  Z20, Z17, Z4
+	VFMADD231PS  Z20, Z18, Z8
+	VFMADD231PS  Z20, Z19, Z12
+	VMOVUPS.Z    (R8)(R11*1), K1, Z20
+	VFMADD231PS  Z20, Z16, Z1
+	VFMADD231PS  Z20, Z17, Z5
+	VFMADD231PS  Z20, Z18, Z9
+	VFMADD231PS  Z20, Z19, Z13
+	VMOVUPS.Z    (R9)(R11*1), K1, Z20
+	VFMADD231PS  Z20, Z16, Z2
+	VFMADD231PS  Z20, Z17, Z6
+	VFMADD231PS  Z20, Z18, Z10
+	VFMADD231PS  Z20, Z19, Z14
+	VMOVUPS.Z    (R10)(R11*1), K1, Z20
+	VFMADD231PS  Z20, Z16, Z3
+	VFMADD231PS  Z20, Z17, Z7
+	VFMADD231PS  Z20, Z18, Z11
+	VFMADD231PS  Z20, Z19, Z15
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y20
+	VADDPS        Y20, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X20
+	VADDPS        X20, X0, X0
+	VUNPCKHPD     X0, X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSHDUP     X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y20
+	VADDPS        Y20, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X20
+	VADDPS        X20, X1, X1
+	VUNPCKHPD     X1, X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSHDUP     X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y20
+	VADDPS        Y20, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X20
+	VADDPS        X20, X2, X2
+	VUNPCKHPD     X2, X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSHDUP     X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y20
+	VADDPS        Y20, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X20
+	VADDPS        X20, X3, X3
+	VUNPCKHPD     X3, X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSHDUP     X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y20
+	VADDPS        Y20, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X20
+	VADDPS        X20, X4, X4
+	VUNPCKHPD     X4, X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSHDUP     X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y20
+	VADDPS        Y20, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X20
+	VADDPS        X20, X5, X5
+	VUNPCKHPD     X5, X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSHDUP     X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y20
+	VADDPS        Y20, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X20
+	VADDPS        X20, X6, X6
+	VUNPCKHPD     X6, X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSHDUP     X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y20
+	VADDPS        Y20, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X20
+	VADDPS        X20, X7, X7
+	VUNPCKHPD     X7, X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSHDUP     X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y20
+	VADDPS        Y20, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X20
+	VADDPS        X20, X8, X8
+	VUNPCKHPD     X8, X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSHDUP     X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y20
+	VADDPS        Y20, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X20
+	VADDPS        X20, X9, X9
+	VUNPCKHPD     X9, X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSHDUP     X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y20
+	VADDPS        Y20, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X20
+	VADDPS        X20, X10, X10
+	VUNPCKHPD     X10, X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSHDUP     X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y20
+	VADDPS        Y20, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X20
+	VADDPS        X20, X11, X11
+	VUNPCKHPD     X11, X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSHDUP     X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z12, Y20
+	VADDPS        Y20, Y12, Y12
+	VEXTRACTF32X4 $0x01, Y12, X20
+	VADDPS        X20, X12, X12
+	VUNPCKHPD     X12, X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSHDUP     X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSS        X12, (AX)
+	VEXTRACTF64X4 $0x01, Z13, Y20
+	VADDPS        Y20, Y13, Y13
+	VEXTRACTF32X4 $0x01, Y13, X20
+	VADDPS        X20, X13, X13
+	VUNPCKHPD     X13, X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSHDUP     X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSS        X13, 4(AX)
+	VEXTRACTF64X4 $0x01, Z14, Y20
+	VADDPS        Y20, Y14, Y14
+	VEXTRACTF32X4 $0x01, Y14, X20
+	VADDPS        X20, X14, X14
+	VUNPCKHPD     X14, X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSHDUP     X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSS        X14, 8(AX)
+	VEXTRACTF64X4 $0x01, Z15, Y20
+	VADDPS        Y20, Y15, Y15
+	VEXTRACTF32X4 $0x01, Y15, X20
+	VADDPS        X20, X15, X15
+	VUNPCKHPD     X15, X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSHDUP     X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSS        X15, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func spreadAVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·spreadAVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         $+8, R11
+	VPBROADCASTD R11, Z31
+	VPCMPGTD     evenLanes<>+0(SB), Z31, K1
+	MOVQ         Block_Columns+0(DI), R11
+	ADDQ         $-1, R11
+	ANDQ         $+7, R11
+	ADDQ         $+1, R11
+	VPBROADCASTD R11, Z31
+	VPCMPGTD     evenLanes<>+0(SB), Z31, K2
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-8, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VPMOVZXDQ (R10), Z0
+	VMOVUPS   Z0, K1, (R9)
+	ADDQ      $+64, R9
+	ADDQ      $+32, R10
+	SUBQ      $+8, R8
+	JGT       vector
+
+tail:
+	VPMOVZXDQ (R10), Z0
+	VMOVUPS   Z0, K2, (R9)
+	ADDQ      CX, AX
+	ADDQ      DX, BX
+	SUBQ      $+1, SI
+	JGT       row
+	VZEROUPPER
+	RET
+
+DATA evenLanes<>+0(SB)/4, $0x00000000
+DATA evenLanes<>+4(SB)/4, $0x7fffffff
+DATA evenLanes<>+8(SB)/4, $0x00000001
+DATA evenLanes<>+12(SB)/4, $0x7fffffff
+DATA evenLanes<>+16(SB)/4, $0x00000002
+DATA evenLanes<>+20(SB)/4, $0x7fffffff
+DATA evenLanes<>+24(SB)/4, $0x00000003
+DATA evenLanes<>+28(SB)/4, $0x7fffffff
+DATA evenLanes<>+32(SB)/4, $0x00000004
+DATA evenLanes<>+36(SB)/4, $0x7fffffff
+DATA evenLanes<>+40(SB)/4, $0x00000005
+DATA evenLanes<>+44(SB)/4, $0x7fffffff
+DATA evenLanes<>+48(SB)/4, $0x00000006
+DATA evenLanes<>+52(SB)/4, $0x7fffffff
+DATA evenLanes<>+56(SB)/4, $0x00000007
+DATA evenLanes<>+60(SB)/4, $0x7fffffff
+GLOBL evenLanes<>(SB), RODATA|NOPTR, $64
 
 // func copy1AVX512F32(args *struct{})
 // Requires: AVX, AVX512F
@@ -4631,6 +7246,2473 @@ DATA multiplesOf2<>+52(SB)/4, $0x0000001a
 DATA multiplesOf2<>+56(SB)/4, $0x0000001c
 DATA multiplesOf2<>+60(SB)/4, $0x0000001e
 GLOBL multiplesOf2<>(SB), RODATA|NOPTR, $64
+
+// func accumulateAVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·accumulateAVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         Block_Columns+0(DI), R11
+	ANDQ         $+15, R11
+	VPBROADCASTD R11, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-15, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VMOVUPS (R10), Z0
+	VMOVUPS (R9), Z1
+	VADDPS  Z0, Z1, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $+64, R9
+	ADDQ    $+64, R10
+	SUBQ    $+16, R8
+	JGT     vector
+
+tail:
+	CMPQ      R11, $+0
+	JEQ       copied
+	VMOVUPS.Z (R10), K1, Z0
+	VMOVUPS.Z (R9), K1, Z1
+	VADDPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (R9)
+
+copied:
+	ADDQ CX, AX
+	ADDQ DX, BX
+	SUBQ $+1, SI
+	JGT  row
+	VZEROUPPER
+	RET
+
+// func transform1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f610000<>+0(SB), Z10
+	VBROADCASTSS bits40290000<>+0(SB), Z11
+	VBROADCASTSS bits3fb40000<>+0(SB), Z12
+	VBROADCASTSS bits40100000<>+0(SB), Z13
+	VBROADCASTSS bits3f200000<>+0(SB), Z14
+	VBROADCASTSS bits3f160000<>+0(SB), Z15
+	VBROADCASTSS bits3ec80000<>+0(SB), Z16
+	VBROADCASTSS bits3fc00000<>+0(SB), Z17
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z5
+	ADDQ         R8, SI
+	VMOVAPS      Z4, Z8
+	VFMADD231PS  Z10, Z0, Z8
+	VFNMADD231PS Z11, Z2, Z8
+	VMOVUPS      Z8, (CX)
+	VMOVAPS      Z4, Z6
+	VFNMADD231PS Z13, Z2, Z6
+	VBROADCASTSS bitsbfb40000<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z7
+	VFMADD231PS  Z14, Z3, Z7
+	VADDPS       Z7, Z6, Z8
+	VMOVUPS      Z8, 384(CX)
+	VSUBPS       Z7, Z6, Z8
+	VMOVUPS      Z8, 768(CX)
+	VMOVAPS      Z4, Z6
+	VFNMADD231PS Z16, Z2, Z6
+	VBROADCASTSS bitsbf160000<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z7
+	VFMADD231PS  Z17, Z3, Z7
+	VADDPS       Z7, Z6, Z8
+	VMOVUPS      Z8, 1152(CX)
+	VSUBPS       Z7, Z6, Z8
+	VMOVUPS      Z8, 1536(CX)
+	VMOVAPS      Z5, Z8
+	VFMADD231PS  Z10, Z1, Z8
+	VFNMADD231PS Z11, Z3, Z8
+	VMOVUPS      Z8, 1920(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	VMOVUPS      320(DX), Z5
+	MOVQ         CX, SI
+	VMOVAPS      Z4, Z8
+	VFMADD231PS  Z10, Z0, Z8
+	VFNMADD231PS Z11, Z2, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z4, Z6
+	VFNMADD231PS Z13, Z2, Z6
+	VBROADCASTSS bitsbfb40000<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z7
+	VFMADD231PS  Z14, Z3, Z7
+	VADDPS       Z7, Z6, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z7, Z6, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z4, Z6
+	VFNMADD231PS Z16, Z2, Z6
+	VBROADCASTSS bitsbf160000<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z7
+	VFMADD231PS  Z17, Z3, Z7
+	VADDPS       Z7, Z6, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z7, Z6, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z5, Z8
+	VFMADD231PS  Z10, Z1, Z8
+	VFNMADD231PS Z11, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+384, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f610000<>+0(SB)/4, $0x3f610000
+GLOBL bits3f610000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40290000<>+0(SB)/4, $0x40290000
+GLOBL bits40290000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fb40000<>+0(SB)/4, $0x3fb40000
+GLOBL bits3fb40000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40100000<>+0(SB)/4, $0x40100000
+GLOBL bits40100000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f200000<>+0(SB)/4, $0x3f200000
+GLOBL bits3f200000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f160000<>+0(SB)/4, $0x3f160000
+GLOBL bits3f160000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ec80000<>+0(SB)/4, $0x3ec80000
+GLOBL bits3ec80000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fc00000<>+0(SB)/4, $0x3fc00000
+GLOBL bits3fc00000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbfb40000<>+0(SB)/4, $0xbfb40000
+GLOBL bitsbfb40000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf160000<>+0(SB)/4, $0xbf160000
+GLOBL bitsbf160000<>(SB), RODATA|NOPTR, $4
+
+// func transform2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Z7
+	VBROADCASTSS bits3f303b34<>+0(SB), Z8
+	VBROADCASTSS bits3edc4a01<>+0(SB), Z9
+	VBROADCASTSS bits3e89ae41<>+0(SB), Z10
+	VBROADCASTSS bits3df4c401<>+0(SB), Z11
+	VBROADCASTSS bits3e379301<>+0(SB), Z12
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMULPS       Z7, Z0, Z5
+	VMOVUPS      Z5, (CX)
+	VBROADCASTSS bitsbf303b34<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z3
+	VFNMADD231PS Z10, Z2, Z3
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z6
+	VMULPS       Z6, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 192(CX)
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 384(CX)
+	VMULPS       Z11, Z0, Z3
+	VFMADD231PS  Z10, Z2, Z3
+	VMULPS       Z12, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 576(CX)
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 768(CX)
+	VMOVUPS      Z2, 960(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	MOVQ         CX, SI
+	VMULPS       Z7, Z0, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf303b34<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z3
+	VFNMADD231PS Z10, Z2, Z3
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z6
+	VMULPS       Z6, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Z11, Z0, Z3
+	VFMADD231PS  Z10, Z2, Z3
+	VMULPS       Z12, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z2, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f91a2b4<>+0(SB)/4, $0x3f91a2b4
+GLOBL bits3f91a2b4<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f303b34<>+0(SB)/4, $0x3f303b34
+GLOBL bits3f303b34<>(SB), RODATA|NOPTR, $4
+
+DATA bits3edc4a01<>+0(SB)/4, $0x3edc4a01
+GLOBL bits3edc4a01<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e89ae41<>+0(SB)/4, $0x3e89ae41
+GLOBL bits3e89ae41<>(SB), RODATA|NOPTR, $4
+
+DATA bits3df4c401<>+0(SB)/4, $0x3df4c401
+GLOBL bits3df4c401<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e379301<>+0(SB)/4, $0x3e379301
+GLOBL bits3e379301<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf303b34<>+0(SB)/4, $0xbf303b34
+GLOBL bitsbf303b34<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbedc4a01<>+0(SB)/4, $0xbedc4a01
+GLOBL bitsbedc4a01<>(SB), RODATA|NOPTR, $4
+
+// func transform3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Z10
+	VBROADCASTSS bits3fc00000<>+0(SB), Z11
+	VBROADCASTSS bits3ec80000<>+0(SB), Z12
+	VBROADCASTSS bits40100000<>+0(SB), Z13
+	VBROADCASTSS bits3e7a0000<>+0(SB), Z14
+	VBROADCASTSS bits40580000<>+0(SB), Z15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z5
+	ADDQ        R8, SI
+	VSUBPS      Z2, Z1, Z8
+	VADDPS      Z2, Z1, Z1
+	VMOVAPS     Z8, Z2
+	VSUBPS      Z4, Z3, Z8
+	VADDPS      Z4, Z3, Z3
+	VMOVAPS     Z8, Z4
+	VADDPS      Z1, Z0, Z8
+	VADDPS      Z3, Z8, Z8
+	VMOVUPS     Z8, (CX)
+	VMULPS      Z10, Z2, Z8
+	VFMADD231PS Z11, Z4, Z8
+	VMOVUPS     Z8, 384(CX)
+	VMULPS      Z12, Z1, Z8
+	VFMADD231PS Z13, Z3, Z8
+	VMOVUPS     Z8, 768(CX)
+	VMOVAPS     Z5, Z8
+	VFMADD231PS Z14, Z2, Z8
+	VFMADD231PS Z15, Z4, Z8
+	VMOVUPS     Z8, 1152(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+4, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	VMOVUPS     256(DX), Z4
+	VMOVUPS     320(DX), Z5
+	MOVQ        CX, SI
+	VSUBPS      Z2, Z1, Z8
+	VADDPS      Z2, Z1, Z1
+	VMOVAPS     Z8, Z2
+	VSUBPS      Z4, Z3, Z8
+	VADDPS      Z4, Z3, Z3
+	VMOVAPS     Z8, Z4
+	VADDPS      Z1, Z0, Z8
+	VADDPS      Z3, Z8, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	VMULPS      Z10, Z2, Z8
+	VFMADD231PS Z11, Z4, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	VMULPS      Z12, Z1, Z8
+	VFMADD231PS Z13, Z3, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z5, Z8
+	VFMADD231PS Z14, Z2, Z8
+	VFMADD231PS Z15, Z4, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+384, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+DATA bits3e7a0000<>+0(SB)/4, $0x3e7a0000
+GLOBL bits3e7a0000<>(SB), RODATA|NOPTR, $4
+
+DATA bits40580000<>+0(SB)/4, $0x40580000
+GLOBL bits40580000<>(SB), RODATA|NOPTR, $4
+
+// func transform4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Z8
+	VBROADCASTSS bits3ec80000<>+0(SB), Z9
+	VBROADCASTSS bits3e7a0000<>+0(SB), Z10
+	VBROADCASTSS bits3fc00000<>+0(SB), Z11
+	VBROADCASTSS bits40100000<>+0(SB), Z12
+	VBROADCASTSS bits40580000<>+0(SB), Z13
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVUPS     Z0, (CX)
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z9, Z2, Z4
+	VMULPS      Z8, Z1, Z5
+	VFMADD231PS Z10, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 256(CX)
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 512(CX)
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z12, Z2, Z4
+	VMULPS      Z11, Z1, Z5
+	VFMADD231PS Z13, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 768(CX)
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 1024(CX)
+	VMOVUPS     Z3, 1280(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+6, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	MOVQ        CX, SI
+	VMOVUPS     Z0, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z9, Z2, Z4
+	VMULPS      Z8, Z1, Z5
+	VFMADD231PS Z10, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z12, Z2, Z4
+	VMULPS      Z11, Z1, Z5
+	VFMADD231PS Z13, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z3, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+256, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform5AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform5AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Z10
+	VBROADCASTSS bits3f303b34<>+0(SB), Z11
+	VBROADCASTSS bits3df4c401<>+0(SB), Z12
+	VBROADCASTSS bits3edc4a01<>+0(SB), Z13
+	VBROADCASTSS bits3e379301<>+0(SB), Z14
+	VBROADCASTSS bits3e89ae41<>+0(SB), Z15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z5
+	ADDQ         R8, SI
+	VSUBPS       Z2, Z1, Z8
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z8, Z2
+	VSUBPS       Z4, Z3, Z8
+	VADDPS       Z4, Z3, Z3
+	VMOVAPS      Z8, Z4
+	VMULPS       Z10, Z0, Z8
+	VFNMADD231PS Z11, Z1, Z8
+	VFMADD231PS  Z12, Z3, Z8
+	VMOVUPS      Z8, (CX)
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z14, Z4, Z8
+	VMOVUPS      Z8, 384(CX)
+	VMOVAPS      Z5, Z8
+	VFNMADD231PS Z15, Z1, Z8
+	VFMADD231PS  Z15, Z3, Z8
+	VMOVUPS      Z8, 768(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	VMOVUPS      320(DX), Z5
+	MOVQ         CX, SI
+	VSUBPS       Z2, Z1, Z8
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z8, Z2
+	VSUBPS       Z4, Z3, Z8
+	VADDPS       Z4, Z3, Z3
+	VMOVAPS      Z8, Z4
+	VMULPS       Z10, Z0, Z8
+	VFNMADD231PS Z11, Z1, Z8
+	VFMADD231PS  Z12, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z14, Z4, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z5, Z8
+	VFNMADD231PS Z15, Z1, Z8
+	VFMADD231PS  Z15, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+384, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform6AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform6AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VSUBPS  Z0, Z2, Z6
+	VMOVUPS Z6, (CX)
+	VADDPS  Z1, Z2, Z6
+	VMOVUPS Z6, 256(CX)
+	VSUBPS  Z1, Z2, Z6
+	VMOVUPS Z6, 512(CX)
+	VSUBPS  Z1, Z3, Z6
+	VMOVUPS Z6, 768(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	MOVQ    CX, SI
+	VSUBPS  Z0, Z2, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z1, Z2, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z1, Z2, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z1, Z3, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+256, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform7AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform7AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Z7
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z5
+	VMOVUPS      Z5, (CX)
+	VMULPS       Z7, Z0, Z3
+	VFMADD231PS  Z7, Z2, Z3
+	VMULPS       Z7, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 192(CX)
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 384(CX)
+	VMOVUPS      Z2, 576(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+4, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Z7, Z0, Z3
+	VFMADD231PS  Z7, Z2, Z3
+	VMULPS       Z7, Z1, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z2, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f000000<>+0(SB)/4, $0x3f000000
+GLOBL bits3f000000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf800000<>+0(SB)/4, $0xbf800000
+GLOBL bitsbf800000<>(SB), RODATA|NOPTR, $4
+
+// func transform8AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform8AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VSUBPS  Z2, Z1, Z6
+	VADDPS  Z2, Z1, Z1
+	VMOVAPS Z6, Z2
+	VADDPS  Z1, Z0, Z6
+	VMOVUPS Z6, (CX)
+	VADDPS  Z3, Z2, Z6
+	VMOVUPS Z6, 256(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+2, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	MOVQ    CX, SI
+	VSUBPS  Z2, Z1, Z6
+	VADDPS  Z2, Z1, Z1
+	VMOVAPS Z6, Z2
+	VADDPS  Z1, Z0, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z3, Z2, Z6
+	VMOVUPS Z6, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+256, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform9AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform9AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS Z0, (CX)
+	VADDPS  Z1, Z0, Z4
+	VMOVUPS Z4, 128(CX)
+	VSUBPS  Z1, Z0, Z4
+	VMOVUPS Z4, 256(CX)
+	VMOVUPS Z1, 384(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	MOVQ    CX, SI
+	VMOVUPS Z0, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z1, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z1, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+128, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform10AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform10AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Z8
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VSUBPS       Z2, Z1, Z6
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z6, Z2
+	VBROADCASTSS bitsbf800000<>+0(SB), Z7
+	VMULPS       Z7, Z0, Z6
+	VFMADD231PS  Z8, Z1, Z6
+	VMOVUPS      Z6, (CX)
+	VMULPS       Z8, Z2, Z6
+	VMOVUPS      Z6, 256(CX)
+	VMOVAPS      Z3, Z6
+	VFMADD231PS  Z8, Z1, Z6
+	VMOVUPS      Z6, 512(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	MOVQ         CX, SI
+	VSUBPS       Z2, Z1, Z6
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z6, Z2
+	VBROADCASTSS bitsbf800000<>+0(SB), Z7
+	VMULPS       Z7, Z0, Z6
+	VFMADD231PS  Z8, Z1, Z6
+	VMOVUPS      Z6, (SI)
+	ADDQ         R8, SI
+	VMULPS       Z8, Z2, Z6
+	VMOVUPS      Z6, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z3, Z6
+	VFMADD231PS  Z8, Z1, Z6
+	VMOVUPS      Z6, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+256, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform11AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform11AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Z9
+	VBROADCASTSS bits3f303b34<>+0(SB), Z10
+	VBROADCASTSS bits3edc4a01<>+0(SB), Z11
+	VBROADCASTSS bits3e89ae41<>+0(SB), Z12
+	VBROADCASTSS bits3e2c19d1<>+0(SB), Z13
+	VBROADCASTSS bits3dd72045<>+0(SB), Z14
+	VBROADCASTSS bits3df4c401<>+0(SB), Z15
+	VBROADCASTSS bits3e379301<>+0(SB), Z16
+	VBROADCASTSS bits3ece8561<>+0(SB), Z17
+	VBROADCASTSS bits3f1ae409<>+0(SB), Z18
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMULPS       Z9, Z0, Z7
+	VMOVUPS      Z7, (CX)
+	VBROADCASTSS bitsbf303b34<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z5
+	VFNMADD231PS Z12, Z2, Z5
+	VFNMADD231PS Z14, Z4, Z5
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z8
+	VMULPS       Z8, Z1, Z6
+	VFNMADD231PS Z13, Z3, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 320(CX)
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 640(CX)
+	VMULPS       Z15, Z0, Z5
+	VFMADD231PS  Z12, Z2, Z5
+	VFMADD231PS  Z18, Z4, Z5
+	VMULPS       Z16, Z1, Z6
+	VFMADD231PS  Z17, Z3, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 960(CX)
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 1280(CX)
+	VMOVUPS      Z4, 1600(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+6, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	MOVQ         CX, SI
+	VMULPS       Z9, Z0, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf303b34<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z5
+	VFNMADD231PS Z12, Z2, Z5
+	VFNMADD231PS Z14, Z4, Z5
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z8
+	VMULPS       Z8, Z1, Z6
+	VFNMADD231PS Z13, Z3, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VMULPS       Z15, Z0, Z5
+	VFMADD231PS  Z12, Z2, Z5
+	VFMADD231PS  Z18, Z4, Z5
+	VMULPS       Z16, Z1, Z6
+	VFMADD231PS  Z17, Z3, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z4, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+320, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3e2c19d1<>+0(SB)/4, $0x3e2c19d1
+GLOBL bits3e2c19d1<>(SB), RODATA|NOPTR, $4
+
+DATA bits3dd72045<>+0(SB)/4, $0x3dd72045
+GLOBL bits3dd72045<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ece8561<>+0(SB)/4, $0x3ece8561
+GLOBL bits3ece8561<>(SB), RODATA|NOPTR, $4
+
+DATA bits3f1ae409<>+0(SB)/4, $0x3f1ae409
+GLOBL bits3f1ae409<>(SB), RODATA|NOPTR, $4
+
+// func transform12AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform12AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Z10
+	VBROADCASTSS bits3fc00000<>+0(SB), Z11
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z5
+	ADDQ        R8, SI
+	VSUBPS      Z2, Z1, Z8
+	VADDPS      Z2, Z1, Z1
+	VMOVAPS     Z8, Z2
+	VSUBPS      Z4, Z3, Z8
+	VADDPS      Z4, Z3, Z3
+	VMOVAPS     Z8, Z4
+	VADDPS      Z1, Z0, Z8
+	VADDPS      Z3, Z8, Z8
+	VMOVUPS     Z8, (CX)
+	VMOVAPS     Z5, Z8
+	VFMADD231PS Z10, Z2, Z8
+	VFMADD231PS Z11, Z4, Z8
+	VMOVUPS     Z8, 384(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+2, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	VMOVUPS     256(DX), Z4
+	VMOVUPS     320(DX), Z5
+	MOVQ        CX, SI
+	VSUBPS      Z2, Z1, Z8
+	VADDPS      Z2, Z1, Z1
+	VMOVAPS     Z8, Z2
+	VSUBPS      Z4, Z3, Z8
+	VADDPS      Z4, Z3, Z3
+	VMOVAPS     Z8, Z4
+	VADDPS      Z1, Z0, Z8
+	VADDPS      Z3, Z8, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z5, Z8
+	VFMADD231PS Z10, Z2, Z8
+	VFMADD231PS Z11, Z4, Z8
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+384, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform13AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform13AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f200000<>+0(SB), Z6
+	VBROADCASTSS bits3fc00000<>+0(SB), Z7
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS Z0, (CX)
+	VMULPS  Z6, Z1, Z3
+	VADDPS  Z3, Z0, Z4
+	VMOVUPS Z4, 128(CX)
+	VSUBPS  Z3, Z0, Z4
+	VMOVUPS Z4, 256(CX)
+	VMULPS  Z7, Z1, Z3
+	VADDPS  Z3, Z0, Z4
+	VMOVUPS Z4, 384(CX)
+	VSUBPS  Z3, Z0, Z4
+	VMOVUPS Z4, 512(CX)
+	VMOVUPS Z1, 640(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+6, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	MOVQ    CX, SI
+	VMOVUPS Z0, (SI)
+	ADDQ    R8, SI
+	VMULPS  Z6, Z1, Z3
+	VADDPS  Z3, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z3, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VMULPS  Z7, Z1, Z3
+	VADDPS  Z3, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z3, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+128, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform14AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform14AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f91a2b4<>+0(SB), Z10
+	VBROADCASTSS bits3f303b34<>+0(SB), Z11
+	VBROADCASTSS bits3df4c401<>+0(SB), Z12
+	VBROADCASTSS bits3edc4a01<>+0(SB), Z13
+	VBROADCASTSS bits3e379301<>+0(SB), Z14
+	VBROADCASTSS bits3e89ae41<>+0(SB), Z15
+	VBROADCASTSS bits3e2c19d1<>+0(SB), Z16
+	VBROADCASTSS bits3ece8561<>+0(SB), Z17
+	VBROADCASTSS bits3dd72045<>+0(SB), Z18
+	VBROADCASTSS bits3f1ae409<>+0(SB), Z19
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+6, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z5
+	ADDQ         R8, SI
+	VSUBPS       Z2, Z1, Z8
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z8, Z2
+	VSUBPS       Z4, Z3, Z8
+	VADDPS       Z4, Z3, Z3
+	VMOVAPS      Z8, Z4
+	VMULPS       Z10, Z0, Z8
+	VFNMADD231PS Z11, Z1, Z8
+	VFMADD231PS  Z12, Z3, Z8
+	VMOVUPS      Z8, (CX)
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z14, Z4, Z8
+	VMOVUPS      Z8, 384(CX)
+	VBROADCASTSS bitsbe89ae41<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z8
+	VFMADD231PS  Z15, Z3, Z8
+	VMOVUPS      Z8, 768(CX)
+	VBROADCASTSS bitsbe2c19d1<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z17, Z4, Z8
+	VMOVUPS      Z8, 1152(CX)
+	VMOVAPS      Z5, Z8
+	VFNMADD231PS Z18, Z1, Z8
+	VFMADD231PS  Z19, Z3, Z8
+	VMOVUPS      Z8, 1536(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+5, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	VMOVUPS      320(DX), Z5
+	MOVQ         CX, SI
+	VSUBPS       Z2, Z1, Z8
+	VADDPS       Z2, Z1, Z1
+	VMOVAPS      Z8, Z2
+	VSUBPS       Z4, Z3, Z8
+	VADDPS       Z4, Z3, Z3
+	VMOVAPS      Z8, Z4
+	VMULPS       Z10, Z0, Z8
+	VFNMADD231PS Z11, Z1, Z8
+	VFMADD231PS  Z12, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbedc4a01<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z14, Z4, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbe89ae41<>+0(SB), Z9
+	VMULPS       Z9, Z1, Z8
+	VFMADD231PS  Z15, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbe2c19d1<>+0(SB), Z9
+	VMULPS       Z9, Z2, Z8
+	VFMADD231PS  Z17, Z4, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z5, Z8
+	VFNMADD231PS Z18, Z1, Z8
+	VFMADD231PS  Z19, Z3, Z8
+	VMOVUPS      Z8, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+384, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bitsbe89ae41<>+0(SB)/4, $0xbe89ae41
+GLOBL bitsbe89ae41<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbe2c19d1<>+0(SB)/4, $0xbe2c19d1
+GLOBL bitsbe2c19d1<>(SB), RODATA|NOPTR, $4
+
+// func transform15AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform15AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f480000<>+0(SB), Z13
+	VBROADCASTSS bits3fc80000<>+0(SB), Z14
+	VBROADCASTSS bits3f000000<>+0(SB), Z15
+	VBROADCASTSS bits3ea00000<>+0(SB), Z16
+	VBROADCASTSS bits3e800000<>+0(SB), Z17
+	VBROADCASTSS bits3fa00000<>+0(SB), Z18
+	VBROADCASTSS bits3ec80000<>+0(SB), Z19
+	VBROADCASTSS bits3fe80000<>+0(SB), Z20
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z8
+	ADDQ         R8, SI
+	VMOVAPS      Z6, Z9
+	VFNMADD231PS Z14, Z2, Z9
+	VBROADCASTSS bitsbf480000<>+0(SB), Z12
+	VMULPS       Z12, Z0, Z10
+	VFMADD231PS  Z15, Z4, Z10
+	VADDPS       Z10, Z9, Z11
+	VMOVUPS      Z11, (CX)
+	VSUBPS       Z10, Z9, Z11
+	VMOVUPS      Z11, 576(CX)
+	VMOVAPS      Z6, Z9
+	VFNMADD231PS Z17, Z2, Z9
+	VBROADCASTSS bitsbea00000<>+0(SB), Z12
+	VMULPS       Z12, Z0, Z10
+	VFMADD231PS  Z18, Z4, Z10
+	VADDPS       Z10, Z9, Z11
+	VMOVUPS      Z11, 1152(CX)
+	VSUBPS       Z10, Z9, Z11
+	VMOVUPS      Z11, 1728(CX)
+	VMOVAPS      Z8, Z11
+	VFMADD231PS  Z19, Z0, Z11
+	VFNMADD231PS Z20, Z4, Z11
+	VMOVUPS      Z11, 2304(CX)
+	VMOVUPS      Z1, 2880(CX)
+	VMOVUPS      Z3, 3456(CX)
+	VMOVUPS      Z5, 4032(CX)
+	VMOVUPS      Z7, 4608(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	VMOVUPS      320(DX), Z5
+	VMOVUPS      384(DX), Z6
+	VMOVUPS      448(DX), Z7
+	VMOVUPS      512(DX), Z8
+	MOVQ         CX, SI
+	VMOVAPS      Z6, Z9
+	VFNMADD231PS Z14, Z2, Z9
+	VBROADCASTSS bitsbf480000<>+0(SB), Z12
+	VMULPS       Z12, Z0, Z10
+	VFMADD231PS  Z15, Z4, Z10
+	VADDPS       Z10, Z9, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z10, Z9, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z6, Z9
+	VFNMADD231PS Z17, Z2, Z9
+	VBROADCASTSS bitsbea00000<>+0(SB), Z12
+	VMULPS       Z12, Z0, Z10
+	VFMADD231PS  Z18, Z4, Z10
+	VADDPS       Z10, Z9, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z10, Z9, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z8, Z11
+	VFMADD231PS  Z19, Z0, Z11
+	VFNMADD231PS Z20, Z4, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z3, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+576, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f480000<>+0(SB)/4, $0x3f480000
+GLOBL bits3f480000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fc80000<>+0(SB)/4, $0x3fc80000
+GLOBL bits3fc80000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ea00000<>+0(SB)/4, $0x3ea00000
+GLOBL bits3ea00000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e800000<>+0(SB)/4, $0x3e800000
+GLOBL bits3e800000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fa00000<>+0(SB)/4, $0x3fa00000
+GLOBL bits3fa00000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3fe80000<>+0(SB)/4, $0x3fe80000
+GLOBL bits3fe80000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf480000<>+0(SB)/4, $0xbf480000
+GLOBL bitsbf480000<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbea00000<>+0(SB)/4, $0xbea00000
+GLOBL bitsbea00000<>(SB), RODATA|NOPTR, $4
+
+// func transform16AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform16AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f430c31<>+0(SB), Z7
+	VBROADCASTSS bits3ec30c31<>+0(SB), Z8
+	VBROADCASTSS bits3e9c09c1<>+0(SB), Z9
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbec30c31<>+0(SB), Z6
+	VMULPS       Z6, Z2, Z3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (CX)
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 192(CX)
+	VMULPS       Z8, Z2, Z3
+	VMULPS       Z9, Z0, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 384(CX)
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, 576(CX)
+	VMOVUPS      Z2, 768(CX)
+	VMOVUPS      Z1, 960(CX)
+	VMOVUPS      Z1, 1152(CX)
+	VMOVUPS      Z1, 1344(CX)
+	VMOVUPS      Z1, 1536(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbec30c31<>+0(SB), Z6
+	VMULPS       Z6, Z2, Z3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMULPS       Z8, Z2, Z3
+	VMULPS       Z9, Z0, Z4
+	VADDPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z4, Z3, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+DATA bits3f430c31<>+0(SB)/4, $0x3f430c31
+GLOBL bits3f430c31<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ec30c31<>+0(SB)/4, $0x3ec30c31
+GLOBL bits3ec30c31<>(SB), RODATA|NOPTR, $4
+
+DATA bits3e9c09c1<>+0(SB)/4, $0x3e9c09c1
+GLOBL bits3e9c09c1<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbec30c31<>+0(SB)/4, $0xbec30c31
+GLOBL bitsbec30c31<>(SB), RODATA|NOPTR, $4
+
+DATA bitsbf430c31<>+0(SB)/4, $0xbf430c31
+GLOBL bitsbf430c31<>(SB), RODATA|NOPTR, $4
+
+// func transform17AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform17AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Z13
+	VBROADCASTSS bits3fa00000<>+0(SB), Z14
+	VBROADCASTSS bits3e800000<>+0(SB), Z15
+	VBROADCASTSS bits3fc80000<>+0(SB), Z16
+	VBROADCASTSS bits3e000000<>+0(SB), Z17
+	VBROADCASTSS bits3ffa0000<>+0(SB), Z18
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z5
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z6
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z7
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z8
+	ADDQ        R8, SI
+	VSUBPS      Z1, Z0, Z11
+	VADDPS      Z1, Z0, Z0
+	VMOVAPS     Z11, Z1
+	VSUBPS      Z3, Z2, Z11
+	VADDPS      Z3, Z2, Z2
+	VMOVAPS     Z11, Z3
+	VADDPS      Z2, Z0, Z11
+	VADDPS      Z5, Z11, Z11
+	VMOVUPS     Z11, (CX)
+	VMOVAPS     Z6, Z11
+	VFMADD231PS Z13, Z1, Z11
+	VFMADD231PS Z14, Z3, Z11
+	VMOVUPS     Z11, 576(CX)
+	VMOVAPS     Z7, Z11
+	VFMADD231PS Z15, Z0, Z11
+	VFMADD231PS Z16, Z2, Z11
+	VMOVUPS     Z11, 1152(CX)
+	VMOVAPS     Z4, Z11
+	VFMADD231PS Z17, Z1, Z11
+	VFMADD231PS Z18, Z3, Z11
+	VADDPS      Z8, Z11, Z11
+	VMOVUPS     Z11, 1728(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+4, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	VMOVUPS     256(DX), Z4
+	VMOVUPS     320(DX), Z5
+	VMOVUPS     384(DX), Z6
+	VMOVUPS     448(DX), Z7
+	VMOVUPS     512(DX), Z8
+	MOVQ        CX, SI
+	VSUBPS      Z1, Z0, Z11
+	VADDPS      Z1, Z0, Z0
+	VMOVAPS     Z11, Z1
+	VSUBPS      Z3, Z2, Z11
+	VADDPS      Z3, Z2, Z2
+	VMOVAPS     Z11, Z3
+	VADDPS      Z2, Z0, Z11
+	VADDPS      Z5, Z11, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z6, Z11
+	VFMADD231PS Z13, Z1, Z11
+	VFMADD231PS Z14, Z3, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z7, Z11
+	VFMADD231PS Z15, Z0, Z11
+	VFMADD231PS Z16, Z2, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z4, Z11
+	VFMADD231PS Z17, Z1, Z11
+	VFMADD231PS Z18, Z3, Z11
+	VADDPS      Z8, Z11, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+576, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+DATA bits3e000000<>+0(SB)/4, $0x3e000000
+GLOBL bits3e000000<>(SB), RODATA|NOPTR, $4
+
+DATA bits3ffa0000<>+0(SB)/4, $0x3ffa0000
+GLOBL bits3ffa0000<>(SB), RODATA|NOPTR, $4
+
+// func transform18AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform18AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Z8
+	VBROADCASTSS bits3e800000<>+0(SB), Z9
+	VBROADCASTSS bits3e000000<>+0(SB), Z10
+	VBROADCASTSS bits3fa00000<>+0(SB), Z11
+	VBROADCASTSS bits3fc80000<>+0(SB), Z12
+	VBROADCASTSS bits3ffa0000<>+0(SB), Z13
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+4, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z9, Z2, Z4
+	VMULPS      Z8, Z1, Z5
+	VFMADD231PS Z10, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (CX)
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 256(CX)
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z12, Z2, Z4
+	VMULPS      Z11, Z1, Z5
+	VFMADD231PS Z13, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 512(CX)
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, 768(CX)
+	VMOVUPS     Z3, 1024(CX)
+	VMOVUPS     Z0, 1280(CX)
+	VMOVUPS     Z1, 1536(CX)
+	VMOVUPS     Z2, 1792(CX)
+	VMOVUPS     Z3, 2048(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+9, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	MOVQ        CX, SI
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z9, Z2, Z4
+	VMULPS      Z8, Z1, Z5
+	VFMADD231PS Z10, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z0, Z4
+	VFMADD231PS Z12, Z2, Z4
+	VMULPS      Z11, Z1, Z5
+	VFMADD231PS Z13, Z3, Z5
+	VADDPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VSUBPS      Z5, Z4, Z6
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z3, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z0, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z1, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z2, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z3, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+256, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform19AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform19AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f430c31<>+0(SB), Z13
+	VBROADCASTSS bits3e9c09c1<>+0(SB), Z14
+	VBROADCASTSS bits3ec30c31<>+0(SB), Z15
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z5
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z6
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z7
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z8
+	ADDQ         R8, SI
+	VSUBPS       Z1, Z0, Z11
+	VADDPS       Z1, Z0, Z0
+	VMOVAPS      Z11, Z1
+	VSUBPS       Z3, Z2, Z11
+	VADDPS       Z3, Z2, Z2
+	VMOVAPS      Z11, Z3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Z12
+	VMULPS       Z12, Z1, Z11
+	VFMADD231PS  Z14, Z3, Z11
+	VMOVUPS      Z11, (CX)
+	VADDPS       Z6, Z5, Z11
+	VADDPS       Z7, Z11, Z11
+	VADDPS       Z8, Z11, Z11
+	VMOVUPS      Z11, 576(CX)
+	VMOVAPS      Z4, Z11
+	VFNMADD231PS Z15, Z0, Z11
+	VFMADD231PS  Z15, Z2, Z11
+	VMOVUPS      Z11, 1152(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+3, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	VMOVUPS      320(DX), Z5
+	VMOVUPS      384(DX), Z6
+	VMOVUPS      448(DX), Z7
+	VMOVUPS      512(DX), Z8
+	MOVQ         CX, SI
+	VSUBPS       Z1, Z0, Z11
+	VADDPS       Z1, Z0, Z0
+	VMOVAPS      Z11, Z1
+	VSUBPS       Z3, Z2, Z11
+	VADDPS       Z3, Z2, Z2
+	VMOVAPS      Z11, Z3
+	VBROADCASTSS bitsbf430c31<>+0(SB), Z12
+	VMULPS       Z12, Z1, Z11
+	VFMADD231PS  Z14, Z3, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VADDPS       Z6, Z5, Z11
+	VADDPS       Z7, Z11, Z11
+	VADDPS       Z8, Z11, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z4, Z11
+	VFNMADD231PS Z15, Z0, Z11
+	VFMADD231PS  Z15, Z2, Z11
+	VMOVUPS      Z11, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+576, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform20AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform20AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f480000<>+0(SB), Z9
+	VBROADCASTSS bits3fc80000<>+0(SB), Z10
+	VBROADCASTSS bits3f000000<>+0(SB), Z11
+	VBROADCASTSS bits3ea00000<>+0(SB), Z12
+	VBROADCASTSS bits3e800000<>+0(SB), Z13
+	VBROADCASTSS bits3fa00000<>+0(SB), Z14
+	VBROADCASTSS bits3ec80000<>+0(SB), Z15
+	VBROADCASTSS bits3fe80000<>+0(SB), Z16
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z3
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z4
+	ADDQ         R8, SI
+	VMOVAPS      Z3, Z5
+	VFNMADD231PS Z10, Z1, Z5
+	VBROADCASTSS bitsbf480000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z6
+	VFMADD231PS  Z11, Z2, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (CX)
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 320(CX)
+	VMOVAPS      Z3, Z5
+	VFNMADD231PS Z13, Z1, Z5
+	VBROADCASTSS bitsbea00000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z6
+	VFMADD231PS  Z14, Z2, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 640(CX)
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, 960(CX)
+	VMOVAPS      Z4, Z7
+	VFMADD231PS  Z15, Z0, Z7
+	VFNMADD231PS Z16, Z2, Z7
+	VMOVUPS      Z7, 1280(CX)
+	VMOVUPS      Z0, 1600(CX)
+	VMOVUPS      Z1, 1920(CX)
+	VMOVUPS      Z2, 2240(CX)
+	VMOVUPS      Z3, 2560(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+9, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	VMOVUPS      192(DX), Z3
+	VMOVUPS      256(DX), Z4
+	MOVQ         CX, SI
+	VMOVAPS      Z3, Z5
+	VFNMADD231PS Z10, Z1, Z5
+	VBROADCASTSS bitsbf480000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z6
+	VFMADD231PS  Z11, Z2, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z3, Z5
+	VFNMADD231PS Z13, Z1, Z5
+	VBROADCASTSS bitsbea00000<>+0(SB), Z8
+	VMULPS       Z8, Z0, Z6
+	VFMADD231PS  Z14, Z2, Z6
+	VADDPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VSUBPS       Z6, Z5, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VMOVAPS      Z4, Z7
+	VFMADD231PS  Z15, Z0, Z7
+	VFNMADD231PS Z16, Z2, Z7
+	VMOVUPS      Z7, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z0, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z3, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+320, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform21AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform21AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS bits3f000000<>+0(SB), Z13
+	VBROADCASTSS bits3fa00000<>+0(SB), Z14
+	VBROADCASTSS bits3e800000<>+0(SB), Z15
+	VBROADCASTSS bits3fc80000<>+0(SB), Z16
+	VBROADCASTSS bits3e000000<>+0(SB), Z17
+	VBROADCASTSS bits3ffa0000<>+0(SB), Z18
+	MOVQ         Grid_Dst+Squares_At+0(DI), AX
+	MOVQ         Grid_Src+Squares_At+0(DI), BX
+	MOVQ         Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+9, R9
+
+column:
+	MOVQ        DX, SI
+	VMOVUPS     (SI), Z0
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z1
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z2
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z3
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z4
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z5
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z6
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z7
+	ADDQ        R8, SI
+	VMOVUPS     (SI), Z8
+	ADDQ        R8, SI
+	VSUBPS      Z1, Z0, Z11
+	VADDPS      Z1, Z0, Z0
+	VMOVAPS     Z11, Z1
+	VSUBPS      Z3, Z2, Z11
+	VADDPS      Z3, Z2, Z2
+	VMOVAPS     Z11, Z3
+	VMOVUPS     Z5, (CX)
+	VADDPS      Z2, Z0, Z11
+	VMOVUPS     Z11, 576(CX)
+	VMOVUPS     Z6, 1152(CX)
+	VMULPS      Z13, Z1, Z11
+	VFMADD231PS Z14, Z3, Z11
+	VMOVUPS     Z11, 1728(CX)
+	VMOVUPS     Z7, 2304(CX)
+	VMULPS      Z15, Z0, Z11
+	VFMADD231PS Z16, Z2, Z11
+	VMOVUPS     Z11, 2880(CX)
+	VMOVUPS     Z8, 3456(CX)
+	VMOVAPS     Z4, Z11
+	VFMADD231PS Z17, Z1, Z11
+	VFMADD231PS Z18, Z3, Z11
+	VMOVUPS     Z11, 4032(CX)
+	ADDQ        Grid_Src+Squares_Column+0(DI), DX
+	ADDQ        $+64, CX
+	SUBQ        $+1, R9
+	JGT         column
+	MOVQ        Grid_Temp+0(DI), DX
+	MOVQ        AX, CX
+	ADDQ        R12, CX
+	MOVQ        Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ        $+8, R9
+
+row:
+	VMOVUPS     (DX), Z0
+	VMOVUPS     64(DX), Z1
+	VMOVUPS     128(DX), Z2
+	VMOVUPS     192(DX), Z3
+	VMOVUPS     256(DX), Z4
+	VMOVUPS     320(DX), Z5
+	VMOVUPS     384(DX), Z6
+	VMOVUPS     448(DX), Z7
+	VMOVUPS     512(DX), Z8
+	MOVQ        CX, SI
+	VSUBPS      Z1, Z0, Z11
+	VADDPS      Z1, Z0, Z0
+	VMOVAPS     Z11, Z1
+	VSUBPS      Z3, Z2, Z11
+	VADDPS      Z3, Z2, Z2
+	VMOVAPS     Z11, Z3
+	VMOVUPS     Z5, (SI)
+	ADDQ        R8, SI
+	VADDPS      Z2, Z0, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z6, (SI)
+	ADDQ        R8, SI
+	VMULPS      Z13, Z1, Z11
+	VFMADD231PS Z14, Z3, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z7, (SI)
+	ADDQ        R8, SI
+	VMULPS      Z15, Z0, Z11
+	VFMADD231PS Z16, Z2, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	VMOVUPS     Z8, (SI)
+	ADDQ        R8, SI
+	VMOVAPS     Z4, Z11
+	VFMADD231PS Z17, Z1, Z11
+	VFMADD231PS Z18, Z3, Z11
+	VMOVUPS     Z11, (SI)
+	ADDQ        R8, SI
+	ADDQ        $+576, DX
+	ADDQ        Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ        $+1, R9
+	JGT         row
+	ADDQ        $+64, R12
+	SUBQ        $+1, R10
+	JGT         vector
+	ADDQ        Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ        Grid_Src+Squares_Next+0(DI), BX
+	SUBQ        $+1, R11
+	JGT         square
+	VZEROUPPER
+	RET
 
 // func transposeAVX512F32(args *struct{})
 // Requires: AVX, AVX512F

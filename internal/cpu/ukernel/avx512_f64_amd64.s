@@ -8,12 +8,13 @@
 TEXT ·tile1AVX512F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -36,32 +37,42 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -77,8 +88,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -94,8 +103,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -111,8 +118,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -128,8 +133,6 @@ unrolled6:
 	VBROADCASTSD (R8)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -167,6 +170,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -180,8 +201,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -195,8 +214,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -210,8 +227,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -225,8 +240,6 @@ unrolled5:
 	VBROADCASTSD (SI)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z4
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -262,6 +275,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -273,8 +304,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -286,8 +315,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -299,8 +326,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -312,8 +337,6 @@ unrolled4:
 	VBROADCASTSD (DX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -347,6 +370,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -356,8 +397,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -367,8 +406,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -378,8 +415,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -389,8 +424,6 @@ unrolled3:
 	VBROADCASTSD (CX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -422,6 +455,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -429,8 +480,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -438,8 +487,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -447,8 +494,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
@@ -456,8 +501,6 @@ unrolled2:
 	VBROADCASTSD (BX)(R9*1), Z8
 	VFMADD231PD  Z8, Z6, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -485,34 +528,44 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z6
 	ADDQ         R12, R11
 	VBROADCASTSD (AX)(R9*1), Z7
 	VFMADD231PD  Z7, Z6, Z0
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -531,7 +584,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+8
 	JLT  partial
@@ -801,6 +854,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -819,12 +873,13 @@ GLOBL multiplesOf1<>(SB), RODATA|NOPTR, $64
 TEXT ·tile2AVX512F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -848,38 +903,48 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -902,8 +967,6 @@ unrolled6:
 	VFMADD231PD  Z15, Z12, Z10
 	VFMADD231PD  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -926,8 +989,6 @@ unrolled6:
 	VFMADD231PD  Z15, Z12, Z10
 	VFMADD231PD  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -950,8 +1011,6 @@ unrolled6:
 	VFMADD231PD  Z15, Z12, Z10
 	VFMADD231PD  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -974,8 +1033,6 @@ unrolled6:
 	VFMADD231PD  Z15, Z12, Z10
 	VFMADD231PD  Z15, Z13, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -1020,6 +1077,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1039,8 +1114,6 @@ unrolled5:
 	VFMADD231PD  Z14, Z12, Z8
 	VFMADD231PD  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1060,8 +1133,6 @@ unrolled5:
 	VFMADD231PD  Z14, Z12, Z8
 	VFMADD231PD  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1081,8 +1152,6 @@ unrolled5:
 	VFMADD231PD  Z14, Z12, Z8
 	VFMADD231PD  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1102,8 +1171,6 @@ unrolled5:
 	VFMADD231PD  Z14, Z12, Z8
 	VFMADD231PD  Z14, Z13, Z9
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -1145,6 +1212,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1161,8 +1246,6 @@ unrolled4:
 	VFMADD231PD  Z15, Z12, Z6
 	VFMADD231PD  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1179,8 +1262,6 @@ unrolled4:
 	VFMADD231PD  Z15, Z12, Z6
 	VFMADD231PD  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1197,8 +1278,6 @@ unrolled4:
 	VFMADD231PD  Z15, Z12, Z6
 	VFMADD231PD  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1215,8 +1294,6 @@ unrolled4:
 	VFMADD231PD  Z15, Z12, Z6
 	VFMADD231PD  Z15, Z13, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -1255,6 +1332,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1268,8 +1363,6 @@ unrolled3:
 	VFMADD231PD  Z14, Z12, Z4
 	VFMADD231PD  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1283,8 +1376,6 @@ unrolled3:
 	VFMADD231PD  Z14, Z12, Z4
 	VFMADD231PD  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1298,8 +1389,6 @@ unrolled3:
 	VFMADD231PD  Z14, Z12, Z4
 	VFMADD231PD  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1313,8 +1402,6 @@ unrolled3:
 	VFMADD231PD  Z14, Z12, Z4
 	VFMADD231PD  Z14, Z13, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -1350,6 +1437,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1360,8 +1465,6 @@ unrolled2:
 	VFMADD231PD  Z15, Z12, Z2
 	VFMADD231PD  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1372,8 +1475,6 @@ unrolled2:
 	VFMADD231PD  Z15, Z12, Z2
 	VFMADD231PD  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1384,8 +1485,6 @@ unrolled2:
 	VFMADD231PD  Z15, Z12, Z2
 	VFMADD231PD  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1396,8 +1495,6 @@ unrolled2:
 	VFMADD231PD  Z15, Z12, Z2
 	VFMADD231PD  Z15, Z13, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -1428,6 +1525,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1435,8 +1550,6 @@ unrolled1:
 	VFMADD231PD  Z14, Z12, Z0
 	VFMADD231PD  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1444,8 +1557,6 @@ unrolled1:
 	VFMADD231PD  Z14, Z12, Z0
 	VFMADD231PD  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1453,8 +1564,6 @@ unrolled1:
 	VFMADD231PD  Z14, Z12, Z0
 	VFMADD231PD  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z12
 	VMOVUPS      64(R11), Z13
 	ADDQ         R12, R11
@@ -1462,8 +1571,6 @@ unrolled1:
 	VFMADD231PD  Z14, Z12, Z0
 	VFMADD231PD  Z14, Z13, Z1
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -1484,7 +1591,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+16
 	JLT  partial
@@ -1826,6 +1933,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -1834,12 +1942,13 @@ stored:
 TEXT ·tile3AVX512F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -1864,44 +1973,54 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	VXORPS X12, X12, X12
-	VXORPS X13, X13, X13
-	VXORPS X14, X14, X14
-	VXORPS X15, X15, X15
-	VXORPS X16, X16, X16
-	VXORPS X17, X17, X17
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -1931,8 +2050,6 @@ unrolled6:
 	VFMADD231PD  Z22, Z19, Z16
 	VFMADD231PD  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -1962,8 +2079,6 @@ unrolled6:
 	VFMADD231PD  Z22, Z19, Z16
 	VFMADD231PD  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -1993,8 +2108,6 @@ unrolled6:
 	VFMADD231PD  Z22, Z19, Z16
 	VFMADD231PD  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2024,8 +2137,6 @@ unrolled6:
 	VFMADD231PD  Z22, Z19, Z16
 	VFMADD231PD  Z22, Z20, Z17
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -2077,6 +2188,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2102,8 +2231,6 @@ unrolled5:
 	VFMADD231PD  Z21, Z19, Z13
 	VFMADD231PD  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2129,8 +2256,6 @@ unrolled5:
 	VFMADD231PD  Z21, Z19, Z13
 	VFMADD231PD  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2156,8 +2281,6 @@ unrolled5:
 	VFMADD231PD  Z21, Z19, Z13
 	VFMADD231PD  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2183,8 +2306,6 @@ unrolled5:
 	VFMADD231PD  Z21, Z19, Z13
 	VFMADD231PD  Z21, Z20, Z14
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -2232,6 +2353,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2253,8 +2392,6 @@ unrolled4:
 	VFMADD231PD  Z22, Z19, Z10
 	VFMADD231PD  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2276,8 +2413,6 @@ unrolled4:
 	VFMADD231PD  Z22, Z19, Z10
 	VFMADD231PD  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2299,8 +2434,6 @@ unrolled4:
 	VFMADD231PD  Z22, Z19, Z10
 	VFMADD231PD  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2322,8 +2455,6 @@ unrolled4:
 	VFMADD231PD  Z22, Z19, Z10
 	VFMADD231PD  Z22, Z20, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -2367,6 +2498,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2384,8 +2533,6 @@ unrolled3:
 	VFMADD231PD  Z21, Z19, Z7
 	VFMADD231PD  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2403,8 +2550,6 @@ unrolled3:
 	VFMADD231PD  Z21, Z19, Z7
 	VFMADD231PD  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2422,8 +2567,6 @@ unrolled3:
 	VFMADD231PD  Z21, Z19, Z7
 	VFMADD231PD  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2441,8 +2584,6 @@ unrolled3:
 	VFMADD231PD  Z21, Z19, Z7
 	VFMADD231PD  Z21, Z20, Z8
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -2482,6 +2623,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2495,8 +2654,6 @@ unrolled2:
 	VFMADD231PD  Z22, Z19, Z4
 	VFMADD231PD  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2510,8 +2667,6 @@ unrolled2:
 	VFMADD231PD  Z22, Z19, Z4
 	VFMADD231PD  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2525,8 +2680,6 @@ unrolled2:
 	VFMADD231PD  Z22, Z19, Z4
 	VFMADD231PD  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2540,8 +2693,6 @@ unrolled2:
 	VFMADD231PD  Z22, Z19, Z4
 	VFMADD231PD  Z22, Z20, Z5
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -2575,6 +2726,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2584,8 +2753,6 @@ unrolled1:
 	VFMADD231PD  Z21, Z19, Z1
 	VFMADD231PD  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2595,8 +2762,6 @@ unrolled1:
 	VFMADD231PD  Z21, Z19, Z1
 	VFMADD231PD  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2606,8 +2771,6 @@ unrolled1:
 	VFMADD231PD  Z21, Z19, Z1
 	VFMADD231PD  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z18
 	VMOVUPS      64(R11), Z19
 	VMOVUPS      128(R11), Z20
@@ -2617,8 +2780,6 @@ unrolled1:
 	VFMADD231PD  Z21, Z19, Z1
 	VFMADD231PD  Z21, Z20, Z2
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -2641,7 +2802,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+24
 	JLT  partial
@@ -3055,6 +3216,7 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
 	VZEROUPPER
 	RET
 
@@ -3063,12 +3225,13 @@ stored:
 TEXT ·tile4AVX512F64(SB), NOSPLIT, $0-8
 	// args points to a Tile.
 	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
 	MOVQ  Tile_done+0(DI), AX
 	IMULQ Tile_C+Matrix_Next+0(DI), AX
 	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_Rows+0(DI), CX
+	MOVQ  Tile_rows+0(DI), CX
 
 warm:
 	PREFETCHT0 (AX)
@@ -3094,50 +3257,60 @@ warm:
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_done+0(DI), R14
-	IMULQ      Tile_Ahead+Matrix_Next+0(DI), R14
-	ADDQ       Tile_Ahead+Matrix_At+0(DI), R14
-	CMPQ       R14, $+0
-	JNE        aimed
-	MOVQ       DI, R14
-
-aimed:
-	MOVQ   $+0, R9
-	MOVQ   Tile_AColumn+0(DI), R10
-	MOVQ   Tile_B+Matrix_Row+0(DI), R12
-	VXORPS X0, X0, X0
-	VXORPS X1, X1, X1
-	VXORPS X2, X2, X2
-	VXORPS X3, X3, X3
-	VXORPS X4, X4, X4
-	VXORPS X5, X5, X5
-	VXORPS X6, X6, X6
-	VXORPS X7, X7, X7
-	VXORPS X8, X8, X8
-	VXORPS X9, X9, X9
-	VXORPS X10, X10, X10
-	VXORPS X11, X11, X11
-	VXORPS X12, X12, X12
-	VXORPS X13, X13, X13
-	VXORPS X14, X14, X14
-	VXORPS X15, X15, X15
-	VXORPS X16, X16, X16
-	VXORPS X17, X17, X17
-	VXORPS X18, X18, X18
-	VXORPS X19, X19, X19
-	VXORPS X20, X20, X20
-	VXORPS X21, X21, X21
-	VXORPS X22, X22, X22
-	VXORPS X23, X23, X23
-	MOVQ   Tile_Rows+0(DI), R13
-	CMPQ   R13, $+6
-	JLT    fewerThan6
-	MOVQ   Tile_Depth+0(DI), R13
-	ADDQ   $-3, R13
-	CMPQ   R13, $+1
-	JLT    rest6
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
 
 unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3174,8 +3347,6 @@ unrolled6:
 	VFMADD231PD  Z29, Z26, Z22
 	VFMADD231PD  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3212,8 +3383,6 @@ unrolled6:
 	VFMADD231PD  Z29, Z26, Z22
 	VFMADD231PD  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3250,8 +3419,6 @@ unrolled6:
 	VFMADD231PD  Z29, Z26, Z22
 	VFMADD231PD  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3288,8 +3455,6 @@ unrolled6:
 	VFMADD231PD  Z29, Z26, Z22
 	VFMADD231PD  Z29, Z27, Z23
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled6
 
@@ -3348,6 +3513,24 @@ fewerThan6:
 	JLT  rest5
 
 unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3379,8 +3562,6 @@ unrolled5:
 	VFMADD231PD  Z28, Z26, Z18
 	VFMADD231PD  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3412,8 +3593,6 @@ unrolled5:
 	VFMADD231PD  Z28, Z26, Z18
 	VFMADD231PD  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3445,8 +3624,6 @@ unrolled5:
 	VFMADD231PD  Z28, Z26, Z18
 	VFMADD231PD  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3478,8 +3655,6 @@ unrolled5:
 	VFMADD231PD  Z28, Z26, Z18
 	VFMADD231PD  Z28, Z27, Z19
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled5
 
@@ -3533,6 +3708,24 @@ fewerThan5:
 	JLT  rest4
 
 unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3559,8 +3752,6 @@ unrolled4:
 	VFMADD231PD  Z29, Z26, Z14
 	VFMADD231PD  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3587,8 +3778,6 @@ unrolled4:
 	VFMADD231PD  Z29, Z26, Z14
 	VFMADD231PD  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3615,8 +3804,6 @@ unrolled4:
 	VFMADD231PD  Z29, Z26, Z14
 	VFMADD231PD  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3643,8 +3830,6 @@ unrolled4:
 	VFMADD231PD  Z29, Z26, Z14
 	VFMADD231PD  Z29, Z27, Z15
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled4
 
@@ -3693,6 +3878,24 @@ fewerThan4:
 	JLT  rest3
 
 unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3714,8 +3917,6 @@ unrolled3:
 	VFMADD231PD  Z28, Z26, Z10
 	VFMADD231PD  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3737,8 +3938,6 @@ unrolled3:
 	VFMADD231PD  Z28, Z26, Z10
 	VFMADD231PD  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3760,8 +3959,6 @@ unrolled3:
 	VFMADD231PD  Z28, Z26, Z10
 	VFMADD231PD  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3783,8 +3980,6 @@ unrolled3:
 	VFMADD231PD  Z28, Z26, Z10
 	VFMADD231PD  Z28, Z27, Z11
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled3
 
@@ -3828,6 +4023,24 @@ fewerThan3:
 	JLT  rest2
 
 unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3844,8 +4057,6 @@ unrolled2:
 	VFMADD231PD  Z29, Z26, Z6
 	VFMADD231PD  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3862,8 +4073,6 @@ unrolled2:
 	VFMADD231PD  Z29, Z26, Z6
 	VFMADD231PD  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3880,8 +4089,6 @@ unrolled2:
 	VFMADD231PD  Z29, Z26, Z6
 	VFMADD231PD  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3898,8 +4105,6 @@ unrolled2:
 	VFMADD231PD  Z29, Z26, Z6
 	VFMADD231PD  Z29, Z27, Z7
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled2
 
@@ -3936,6 +4141,24 @@ fewerThan2:
 	JLT  rest1
 
 unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3947,8 +4170,6 @@ unrolled1:
 	VFMADD231PD  Z28, Z26, Z2
 	VFMADD231PD  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3960,8 +4181,6 @@ unrolled1:
 	VFMADD231PD  Z28, Z26, Z2
 	VFMADD231PD  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3973,8 +4192,6 @@ unrolled1:
 	VFMADD231PD  Z28, Z26, Z2
 	VFMADD231PD  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	VMOVUPS      (R11), Z24
 	VMOVUPS      64(R11), Z25
 	VMOVUPS      128(R11), Z26
@@ -3986,8 +4203,6 @@ unrolled1:
 	VFMADD231PD  Z28, Z26, Z2
 	VFMADD231PD  Z28, Z27, Z3
 	ADDQ         R10, R9
-	PREFETCHT1   (R14)
-	ADDQ         Tile_Ahead+Matrix_Row+0(DI), R14
 	SUBQ         $+4, R13
 	JGT          unrolled1
 
@@ -4012,7 +4227,7 @@ single1:
 	JGT          single1
 
 summed:
-	MOVQ Tile_Rows+0(DI), CX
+	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+32
 	JLT  partial
@@ -4498,6 +4713,2262 @@ stored:
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
 	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func hoppingTileAVX512F64(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·hoppingTileAVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 192(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_Hops+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	VBROADCASTSD (R8)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z20
+	VFMADD231PD  Z29, Z25, Z21
+	VFMADD231PD  Z29, Z26, Z22
+	VFMADD231PD  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	VBROADCASTSD (R8)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z20
+	VFMADD231PD  Z29, Z25, Z21
+	VFMADD231PD  Z29, Z26, Z22
+	VFMADD231PD  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	VBROADCASTSD (R8)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z20
+	VFMADD231PD  Z29, Z25, Z21
+	VFMADD231PD  Z29, Z26, Z22
+	VFMADD231PD  Z29, Z27, Z23
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	VBROADCASTSD (R8)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z20
+	VFMADD231PD  Z29, Z25, Z21
+	VFMADD231PD  Z29, Z26, Z22
+	VFMADD231PD  Z29, Z27, Z23
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	VBROADCASTSD (R8)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z20
+	VFMADD231PD  Z29, Z25, Z21
+	VFMADD231PD  Z29, Z26, Z22
+	VFMADD231PD  Z29, Z27, Z23
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	VBROADCASTSD (SI)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z16
+	VFMADD231PD  Z28, Z25, Z17
+	VFMADD231PD  Z28, Z26, Z18
+	VFMADD231PD  Z28, Z27, Z19
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	VBROADCASTSD (DX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z12
+	VFMADD231PD  Z29, Z25, Z13
+	VFMADD231PD  Z29, Z26, Z14
+	VFMADD231PD  Z29, Z27, Z15
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	VBROADCASTSD (CX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z8
+	VFMADD231PD  Z28, Z25, Z9
+	VFMADD231PD  Z28, Z26, Z10
+	VFMADD231PD  Z28, Z27, Z11
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	VBROADCASTSD (BX)(R9*1), Z29
+	VFMADD231PD  Z29, Z24, Z4
+	VFMADD231PD  Z29, Z25, Z5
+	VFMADD231PD  Z29, Z26, Z6
+	VFMADD231PD  Z29, Z27, Z7
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	ADDQ         R10, R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	ADDQ         R10, R9
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         0+0(R12), R11
+	ADDQ         $+8, R12
+	VBROADCASTSD (AX)(R9*1), Z28
+	VFMADD231PD  Z28, Z24, Z0
+	VFMADD231PD  Z28, Z25, Z1
+	VFMADD231PD  Z28, Z26, Z2
+	VFMADD231PD  Z28, Z27, Z3
+	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+32
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSD Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X25, X25, X25
+	VMAXPD       Z0, Z25, Z0
+	VMAXPD       Z1, Z25, Z1
+	VMAXPD       Z2, Z25, Z2
+	VMAXPD       Z3, Z25, Z3
+	VMAXPD       Z4, Z25, Z4
+	VMAXPD       Z5, Z25, Z5
+	VMAXPD       Z6, Z25, Z6
+	VMAXPD       Z7, Z25, Z7
+	VMAXPD       Z8, Z25, Z8
+	VMAXPD       Z9, Z25, Z9
+	VMAXPD       Z10, Z25, Z10
+	VMAXPD       Z11, Z25, Z11
+	VMAXPD       Z12, Z25, Z12
+	VMAXPD       Z13, Z25, Z13
+	VMAXPD       Z14, Z25, Z14
+	VMAXPD       Z15, Z25, Z15
+	VMAXPD       Z16, Z25, Z16
+	VMAXPD       Z17, Z25, Z17
+	VMAXPD       Z18, Z25, Z18
+	VMAXPD       Z19, Z25, Z19
+	VMAXPD       Z20, Z25, Z20
+	VMAXPD       Z21, Z25, Z21
+	VMAXPD       Z22, Z25, Z22
+	VMAXPD       Z23, Z25, Z23
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPD Z24, Z0, Z0
+	VMULPD Z24, Z1, Z1
+	VMULPD Z24, Z2, Z2
+	VMULPD Z24, Z3, Z3
+	VMULPD Z24, Z4, Z4
+	VMULPD Z24, Z5, Z5
+	VMULPD Z24, Z6, Z6
+	VMULPD Z24, Z7, Z7
+	VMULPD Z24, Z8, Z8
+	VMULPD Z24, Z9, Z9
+	VMULPD Z24, Z10, Z10
+	VMULPD Z24, Z11, Z11
+	VMULPD Z24, Z12, Z12
+	VMULPD Z24, Z13, Z13
+	VMULPD Z24, Z14, Z14
+	VMULPD Z24, Z15, Z15
+	VMULPD Z24, Z16, Z16
+	VMULPD Z24, Z17, Z17
+	VMULPD Z24, Z18, Z18
+	VMULPD Z24, Z19, Z19
+	VMULPD Z24, Z20, Z20
+	VMULPD Z24, Z21, Z21
+	VMULPD Z24, Z22, Z22
+	VMULPD Z24, Z23, Z23
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z0
+	VFMADD231PD  Z24, Z25, Z1
+	VFMADD231PD  Z24, Z25, Z2
+	VFMADD231PD  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z4
+	VFMADD231PD  Z24, Z25, Z5
+	VFMADD231PD  Z24, Z25, Z6
+	VFMADD231PD  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z8
+	VFMADD231PD  Z24, Z25, Z9
+	VFMADD231PD  Z24, Z25, Z10
+	VFMADD231PD  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z12
+	VFMADD231PD  Z24, Z25, Z13
+	VFMADD231PD  Z24, Z25, Z14
+	VFMADD231PD  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z16
+	VFMADD231PD  Z24, Z25, Z17
+	VFMADD231PD  Z24, Z25, Z18
+	VFMADD231PD  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z20
+	VFMADD231PD  Z24, Z25, Z21
+	VFMADD231PD  Z24, Z25, Z22
+	VFMADD231PD  Z24, Z25, Z23
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z2
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z6
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z10
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z14
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z18
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z22
+	VMOVUPS     192(AX), Z25
+	VFMADD231PD Z24, Z25, Z23
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, 192(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-24, R8
+	VPBROADCASTQ R8, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSD Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X25, X25, X25
+	VMAXPD       Z0, Z25, Z0
+	VMAXPD       Z1, Z25, Z1
+	VMAXPD       Z2, Z25, Z2
+	VMAXPD       Z3, Z25, Z3
+	VMAXPD       Z4, Z25, Z4
+	VMAXPD       Z5, Z25, Z5
+	VMAXPD       Z6, Z25, Z6
+	VMAXPD       Z7, Z25, Z7
+	VMAXPD       Z8, Z25, Z8
+	VMAXPD       Z9, Z25, Z9
+	VMAXPD       Z10, Z25, Z10
+	VMAXPD       Z11, Z25, Z11
+	VMAXPD       Z12, Z25, Z12
+	VMAXPD       Z13, Z25, Z13
+	VMAXPD       Z14, Z25, Z14
+	VMAXPD       Z15, Z25, Z15
+	VMAXPD       Z16, Z25, Z16
+	VMAXPD       Z17, Z25, Z17
+	VMAXPD       Z18, Z25, Z18
+	VMAXPD       Z19, Z25, Z19
+	VMAXPD       Z20, Z25, Z20
+	VMAXPD       Z21, Z25, Z21
+	VMAXPD       Z22, Z25, Z22
+	VMAXPD       Z23, Z25, Z23
+	JMP          partialAdvance
+
+partialScale:
+	VMULPD Z24, Z0, Z0
+	VMULPD Z24, Z1, Z1
+	VMULPD Z24, Z2, Z2
+	VMULPD Z24, Z3, Z3
+	VMULPD Z24, Z4, Z4
+	VMULPD Z24, Z5, Z5
+	VMULPD Z24, Z6, Z6
+	VMULPD Z24, Z7, Z7
+	VMULPD Z24, Z8, Z8
+	VMULPD Z24, Z9, Z9
+	VMULPD Z24, Z10, Z10
+	VMULPD Z24, Z11, Z11
+	VMULPD Z24, Z12, Z12
+	VMULPD Z24, Z13, Z13
+	VMULPD Z24, Z14, Z14
+	VMULPD Z24, Z15, Z15
+	VMULPD Z24, Z16, Z16
+	VMULPD Z24, Z17, Z17
+	VMULPD Z24, Z18, Z18
+	VMULPD Z24, Z19, Z19
+	VMULPD Z24, Z20, Z20
+	VMULPD Z24, Z21, Z21
+	VMULPD Z24, Z22, Z22
+	VMULPD Z24, Z23, Z23
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z0
+	VFMADD231PD  Z24, Z25, Z1
+	VFMADD231PD  Z24, Z25, Z2
+	VFMADD231PD  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z4
+	VFMADD231PD  Z24, Z25, Z5
+	VFMADD231PD  Z24, Z25, Z6
+	VFMADD231PD  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z8
+	VFMADD231PD  Z24, Z25, Z9
+	VFMADD231PD  Z24, Z25, Z10
+	VFMADD231PD  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z12
+	VFMADD231PD  Z24, Z25, Z13
+	VFMADD231PD  Z24, Z25, Z14
+	VFMADD231PD  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z16
+	VFMADD231PD  Z24, Z25, Z17
+	VFMADD231PD  Z24, Z25, Z18
+	VFMADD231PD  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSD (AX), Z25
+	VFMADD231PD  Z24, Z25, Z20
+	VFMADD231PD  Z24, Z25, Z21
+	VFMADD231PD  Z24, Z25, Z22
+	VFMADD231PD  Z24, Z25, Z23
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z2
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z6
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z10
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z14
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z18
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PD Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PD Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PD Z24, Z25, Z22
+	VMOVUPD.Z   192(AX), K1, Z25
+	VFMADD231PD Z24, Z25, Z23
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPD Z3, K1, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPD Z7, K1, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPD Z11, K1, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPD Z15, K1, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPD Z19, K1, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPD Z23, K1, 192(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ $+1, R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func dots1AVX512F64(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots1AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z4
+	VMOVUPS     (SI)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z0
+	VMOVUPS     (R8)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z1
+	VMOVUPS     (R9)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z2
+	VMOVUPS     (R10)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z3
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z4
+	VMOVUPS     (SI)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z0
+	VMOVUPS     (R8)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z1
+	VMOVUPS     (R9)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z2
+	VMOVUPS     (R10)(R11*1), Z5
+	VFMADD231PD Z5, Z4, Z3
+	ADDQ        $+64, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTQ R12, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPD.Z    (AX)(R11*1), K1, Z4
+	VMOVUPD.Z    (SI)(R11*1), K1, Z5
+	VFMADD231PD  Z5, Z4, Z0
+	VMOVUPD.Z    (R8)(R11*1), K1, Z5
+	VFMADD231PD  Z5, Z4, Z1
+	VMOVUPD.Z    (R9)(R11*1), K1, Z5
+	VFMADD231PD  Z5, Z4, Z2
+	VMOVUPD.Z    (R10)(R11*1), K1, Z5
+	VFMADD231PD  Z5, Z4, Z3
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y5
+	VADDPD        Y5, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X5
+	VADDPD        X5, X0, X0
+	VUNPCKHPD     X0, X0, X5
+	VADDPD        X5, X0, X0
+	VMOVSD        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VADDPD        Y5, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X5
+	VADDPD        X5, X1, X1
+	VUNPCKHPD     X1, X1, X5
+	VADDPD        X5, X1, X1
+	VMOVSD        X1, 8(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VADDPD        Y5, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X5
+	VADDPD        X5, X2, X2
+	VUNPCKHPD     X2, X2, X5
+	VADDPD        X5, X2, X2
+	VMOVSD        X2, 16(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VADDPD        Y5, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X5
+	VADDPD        X5, X3, X3
+	VUNPCKHPD     X3, X3, X5
+	VADDPD        X5, X3, X3
+	VMOVSD        X3, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots2AVX512F64(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots2AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VMOVUPS     (SI)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z0
+	VFMADD231PD Z10, Z9, Z4
+	VMOVUPS     (R8)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z1
+	VFMADD231PD Z10, Z9, Z5
+	VMOVUPS     (R9)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z2
+	VFMADD231PD Z10, Z9, Z6
+	VMOVUPS     (R10)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z3
+	VFMADD231PD Z10, Z9, Z7
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VMOVUPS     (SI)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z0
+	VFMADD231PD Z10, Z9, Z4
+	VMOVUPS     (R8)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z1
+	VFMADD231PD Z10, Z9, Z5
+	VMOVUPS     (R9)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z2
+	VFMADD231PD Z10, Z9, Z6
+	VMOVUPS     (R10)(R11*1), Z10
+	VFMADD231PD Z10, Z8, Z3
+	VFMADD231PD Z10, Z9, Z7
+	ADDQ        $+64, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTQ R12, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPD.Z    (AX)(R11*1), K1, Z8
+	VMOVUPD.Z    (BX)(R11*1), K1, Z9
+	VMOVUPD.Z    (SI)(R11*1), K1, Z10
+	VFMADD231PD  Z10, Z8, Z0
+	VFMADD231PD  Z10, Z9, Z4
+	VMOVUPD.Z    (R8)(R11*1), K1, Z10
+	VFMADD231PD  Z10, Z8, Z1
+	VFMADD231PD  Z10, Z9, Z5
+	VMOVUPD.Z    (R9)(R11*1), K1, Z10
+	VFMADD231PD  Z10, Z8, Z2
+	VFMADD231PD  Z10, Z9, Z6
+	VMOVUPD.Z    (R10)(R11*1), K1, Z10
+	VFMADD231PD  Z10, Z8, Z3
+	VFMADD231PD  Z10, Z9, Z7
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y10
+	VADDPD        Y10, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X10
+	VADDPD        X10, X0, X0
+	VUNPCKHPD     X0, X0, X10
+	VADDPD        X10, X0, X0
+	VMOVSD        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y10
+	VADDPD        Y10, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X10
+	VADDPD        X10, X1, X1
+	VUNPCKHPD     X1, X1, X10
+	VADDPD        X10, X1, X1
+	VMOVSD        X1, 8(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y10
+	VADDPD        Y10, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X10
+	VADDPD        X10, X2, X2
+	VUNPCKHPD     X2, X2, X10
+	VADDPD        X10, X2, X2
+	VMOVSD        X2, 16(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y10
+	VADDPD        Y10, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X10
+	VADDPD        X10, X3, X3
+	VUNPCKHPD     X3, X3, X10
+	VADDPD        X10, X3, X3
+	VMOVSD        X3, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y10
+	VADDPD        Y10, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X10
+	VADDPD        X10, X4, X4
+	VUNPCKHPD     X4, X4, X10
+	VADDPD        X10, X4, X4
+	VMOVSD        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y10
+	VADDPD        Y10, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X10
+	VADDPD        X10, X5, X5
+	VUNPCKHPD     X5, X5, X10
+	VADDPD        X10, X5, X5
+	VMOVSD        X5, 8(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y10
+	VADDPD        Y10, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X10
+	VADDPD        X10, X6, X6
+	VUNPCKHPD     X6, X6, X10
+	VADDPD        X10, X6, X6
+	VMOVSD        X6, 16(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VADDPD        Y10, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X10
+	VADDPD        X10, X7, X7
+	VUNPCKHPD     X7, X7, X10
+	VADDPD        X10, X7, X7
+	VMOVSD        X7, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots3AVX512F64(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots3AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VMOVUPS     (SI)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z0
+	VFMADD231PD Z15, Z13, Z4
+	VFMADD231PD Z15, Z14, Z8
+	VMOVUPS     (R8)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z1
+	VFMADD231PD Z15, Z13, Z5
+	VFMADD231PD Z15, Z14, Z9
+	VMOVUPS     (R9)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z2
+	VFMADD231PD Z15, Z13, Z6
+	VFMADD231PD Z15, Z14, Z10
+	VMOVUPS     (R10)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z3
+	VFMADD231PD Z15, Z13, Z7
+	VFMADD231PD Z15, Z14, Z11
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VMOVUPS     (SI)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z0
+	VFMADD231PD Z15, Z13, Z4
+	VFMADD231PD Z15, Z14, Z8
+	VMOVUPS     (R8)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z1
+	VFMADD231PD Z15, Z13, Z5
+	VFMADD231PD Z15, Z14, Z9
+	VMOVUPS     (R9)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z2
+	VFMADD231PD Z15, Z13, Z6
+	VFMADD231PD Z15, Z14, Z10
+	VMOVUPS     (R10)(R11*1), Z15
+	VFMADD231PD Z15, Z12, Z3
+	VFMADD231PD Z15, Z13, Z7
+	VFMADD231PD Z15, Z14, Z11
+	ADDQ        $+64, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTQ R12, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPD.Z    (AX)(R11*1), K1, Z12
+	VMOVUPD.Z    (BX)(R11*1), K1, Z13
+	VMOVUPD.Z    (CX)(R11*1), K1, Z14
+	VMOVUPD.Z    (SI)(R11*1), K1, Z15
+	VFMADD231PD  Z15, Z12, Z0
+	VFMADD231PD  Z15, Z13, Z4
+	VFMADD231PD  Z15, Z14, Z8
+	VMOVUPD.Z    (R8)(R11*1), K1, Z15
+	VFMADD231PD  Z15, Z12, Z1
+	VFMADD231PD  Z15, Z13, Z5
+	VFMADD231PD  Z15, Z14, Z9
+	VMOVUPD.Z    (R9)(R11*1), K1, Z15
+	VFMADD231PD  Z15, Z12, Z2
+	VFMADD231PD  Z15, Z13, Z6
+	VFMADD231PD  Z15, Z14, Z10
+	VMOVUPD.Z    (R10)(R11*1), K1, Z15
+	VFMADD231PD  Z15, Z12, Z3
+	VFMADD231PD  Z15, Z13, Z7
+	VFMADD231PD  Z15, Z14, Z11
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y15
+	VADDPD        Y15, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X15
+	VADDPD        X15, X0, X0
+	VUNPCKHPD     X0, X0, X15
+	VADDPD        X15, X0, X0
+	VMOVSD        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y15
+	VADDPD        Y15, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X15
+	VADDPD        X15, X1, X1
+	VUNPCKHPD     X1, X1, X15
+	VADDPD        X15, X1, X1
+	VMOVSD        X1, 8(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y15
+	VADDPD        Y15, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X15
+	VADDPD        X15, X2, X2
+	VUNPCKHPD     X2, X2, X15
+	VADDPD        X15, X2, X2
+	VMOVSD        X2, 16(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y15
+	VADDPD        Y15, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X15
+	VADDPD        X15, X3, X3
+	VUNPCKHPD     X3, X3, X15
+	VADDPD        X15, X3, X3
+	VMOVSD        X3, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y15
+	VADDPD        Y15, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X15
+	VADDPD        X15, X4, X4
+	VUNPCKHPD     X4, X4, X15
+	VADDPD        X15, X4, X4
+	VMOVSD        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y15
+	VADDPD        Y15, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X15
+	VADDPD        X15, X5, X5
+	VUNPCKHPD     X5, X5, X15
+	VADDPD        X15, X5, X5
+	VMOVSD        X5, 8(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y15
+	VADDPD        Y15, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X15
+	VADDPD        X15, X6, X6
+	VUNPCKHPD     X6, X6, X15
+	VADDPD        X15, X6, X6
+	VMOVSD        X6, 16(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y15
+	VADDPD        Y15, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X15
+	VADDPD        X15, X7, X7
+	VUNPCKHPD     X7, X7, X15
+	VADDPD        X15, X7, X7
+	VMOVSD        X7, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y15
+	VADDPD        Y15, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X15
+	VADDPD        X15, X8, X8
+	VUNPCKHPD     X8, X8, X15
+	VADDPD        X15, X8, X8
+	VMOVSD        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y15
+	VADDPD        Y15, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X15
+	VADDPD        X15, X9, X9
+	VUNPCKHPD     X9, X9, X15
+	VADDPD        X15, X9, X9
+	VMOVSD        X9, 8(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y15
+	VADDPD        Y15, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X15
+	VADDPD        X15, X10, X10
+	VUNPCKHPD     X10, X10, X15
+	VADDPD        X15, X10, X10
+	VMOVSD        X10, 16(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y15
+	VADDPD        Y15, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X15
+	VADDPD        X15, X11, X11
+	VUNPCKHPD     X11, X11, X15
+	VADDPD        X15, X11, X11
+	VMOVSD        X11, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func dots4AVX512F64(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·dots4AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   CX, DX
+	ADDQ   Dots_A+Matrix_Row+0(DI), DX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	MOVQ   $+0, R11
+	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+	CMPQ   R13, $+0
+	JEQ    vector
+
+fetching:
+	PREFETCHT0  (SI)(R13*1)
+	PREFETCHT0  (R8)(R13*1)
+	PREFETCHT0  (R9)(R13*1)
+	PREFETCHT0  (R10)(R13*1)
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VMOVUPS     (SI)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z0
+	VFMADD231PD Z20, Z17, Z4
+	VFMADD231PD Z20, Z18, Z8
+	VFMADD231PD Z20, Z19, Z12
+	VMOVUPS     (R8)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z1
+	VFMADD231PD Z20, Z17, Z5
+	VFMADD231PD Z20, Z18, Z9
+	VFMADD231PD Z20, Z19, Z13
+	VMOVUPS     (R9)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z2
+	VFMADD231PD Z20, Z17, Z6
+	VFMADD231PD Z20, Z18, Z10
+	VFMADD231PD Z20, Z19, Z14
+	VMOVUPS     (R10)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z3
+	VFMADD231PD Z20, Z17, Z7
+	VFMADD231PD Z20, Z18, Z11
+	VFMADD231PD Z20, Z19, Z15
+	ADDQ        $+64, R11
+	ADDQ        $+64, R13
+	SUBQ        $+8, R12
+	JGT         fetching
+	JMP         tail
+
+vector:
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VMOVUPS     (SI)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z0
+	VFMADD231PD Z20, Z17, Z4
+	VFMADD231PD Z20, Z18, Z8
+	VFMADD231PD Z20, Z19, Z12
+	VMOVUPS     (R8)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z1
+	VFMADD231PD Z20, Z17, Z5
+	VFMADD231PD Z20, Z18, Z9
+	VFMADD231PD Z20, Z19, Z13
+	VMOVUPS     (R9)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z2
+	VFMADD231PD Z20, Z17, Z6
+	VFMADD231PD Z20, Z18, Z10
+	VFMADD231PD Z20, Z19, Z14
+	VMOVUPS     (R10)(R11*1), Z20
+	VFMADD231PD Z20, Z16, Z3
+	VFMADD231PD Z20, Z17, Z7
+	VFMADD231PD Z20, Z18, Z11
+	VFMADD231PD Z20, Z19, Z15
+	ADDQ        $+64, R11
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	ADDQ         $+7, R12
+	CMPQ         R12, $+0
+	JEQ          summed
+	VPBROADCASTQ R12, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+	VMOVUPD.Z    (AX)(R11*1), K1, Z16
+	VMOVUPD.Z    (BX)(R11*1), K1, Z17
+	VMOVUPD.Z    (CX)(R11*1), K1, Z18
+	VMOVUPD.Z    (DX)(R11*1), K1, Z19
+	VMOVUPD.Z    (SI)(R11*1), K1, Z20
+	VFMADD231PD  Z20, Z16, Z0
+	VFMADD231PD  Z20, Z17, Z4
+	VFMADD231PD  Z20, Z18, Z8
+	VFMADD231PD  Z20, Z19, Z12
+	VMOVUPD.Z    (R8)(R11*1), K1, Z20
+	VFMADD231PD  Z20, Z16, Z1
+	VFMADD231PD  Z20, Z17, Z5
+	VFMADD231PD  Z20, Z18, Z9
+	VFMADD231PD  Z20, Z19, Z13
+	VMOVUPD.Z    (R9)(R11*1), K1, Z20
+	VFMADD231PD  Z20, Z16, Z2
+	VFMADD231PD  Z20, Z17, Z6
+	VFMADD231PD  Z20, Z18, Z10
+	VFMADD231PD  Z20, Z19, Z14
+	VMOVUPD.Z    (R10)(R11*1), K1, Z20
+	VFMADD231PD  Z20, Z16, Z3
+	VFMADD231PD  Z20, Z17, Z7
+	VFMADD231PD  Z20, Z18, Z11
+	VFMADD231PD  Z20, Z19, Z15
+
+summed:
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y20
+	VADDPD        Y20, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X20
+	VADDPD        X20, X0, X0
+	VUNPCKHPD     X0, X0, X20
+	VADDPD        X20, X0, X0
+	VMOVSD        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y20
+	VADDPD        Y20, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X20
+	VADDPD        X20, X1, X1
+	VUNPCKHPD     X1, X1, X20
+	VADDPD        X20, X1, X1
+	VMOVSD        X1, 8(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y20
+	VADDPD        Y20, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X20
+	VADDPD        X20, X2, X2
+	VUNPCKHPD     X2, X2, X20
+	VADDPD        X20, X2, X2
+	VMOVSD        X2, 16(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y20
+	VADDPD        Y20, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X20
+	VADDPD        X20, X3, X3
+	VUNPCKHPD     X3, X3, X20
+	VADDPD        X20, X3, X3
+	VMOVSD        X3, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y20
+	VADDPD        Y20, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X20
+	VADDPD        X20, X4, X4
+	VUNPCKHPD     X4, X4, X20
+	VADDPD        X20, X4, X4
+	VMOVSD        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y20
+	VADDPD        Y20, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X20
+	VADDPD        X20, X5, X5
+	VUNPCKHPD     X5, X5, X20
+	VADDPD        X20, X5, X5
+	VMOVSD        X5, 8(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y20
+	VADDPD        Y20, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X20
+	VADDPD        X20, X6, X6
+	VUNPCKHPD     X6, X6, X20
+	VADDPD        X20, X6, X6
+	VMOVSD        X6, 16(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y20
+	VADDPD        Y20, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X20
+	VADDPD        X20, X7, X7
+	VUNPCKHPD     X7, X7, X20
+	VADDPD        X20, X7, X7
+	VMOVSD        X7, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y20
+	VADDPD        Y20, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X20
+	VADDPD        X20, X8, X8
+	VUNPCKHPD     X8, X8, X20
+	VADDPD        X20, X8, X8
+	VMOVSD        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y20
+	VADDPD        Y20, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X20
+	VADDPD        X20, X9, X9
+	VUNPCKHPD     X9, X9, X20
+	VADDPD        X20, X9, X9
+	VMOVSD        X9, 8(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y20
+	VADDPD        Y20, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X20
+	VADDPD        X20, X10, X10
+	VUNPCKHPD     X10, X10, X20
+	VADDPD        X20, X10, X10
+	VMOVSD        X10, 16(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y20
+	VADDPD        Y20, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X20
+	VADDPD        X20, X11, X11
+	VUNPCKHPD     X11, X11, X20
+	VADDPD        X20, X11, X11
+	VMOVSD        X11, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z12, Y20
+	VADDPD        Y20, Y12, Y12
+	VEXTRACTF32X4 $0x01, Y12, X20
+	VADDPD        X20, X12, X12
+	VUNPCKHPD     X12, X12, X20
+	VADDPD        X20, X12, X12
+	VMOVSD        X12, (AX)
+	VEXTRACTF64X4 $0x01, Z13, Y20
+	VADDPD        Y20, Y13, Y13
+	VEXTRACTF32X4 $0x01, Y13, X20
+	VADDPD        X20, X13, X13
+	VUNPCKHPD     X13, X13, X20
+	VADDPD        X20, X13, X13
+	VMOVSD        X13, 8(AX)
+	VEXTRACTF64X4 $0x01, Z14, Y20
+	VADDPD        Y20, Y14, Y14
+	VEXTRACTF32X4 $0x01, Y14, X20
+	VADDPD        X20, X14, X14
+	VUNPCKHPD     X14, X14, X20
+	VADDPD        X20, X14, X14
+	VMOVSD        X14, 16(AX)
+	VEXTRACTF64X4 $0x01, Z15, Y20
+	VADDPD        Y20, Y15, Y15
+	VEXTRACTF32X4 $0x01, Y15, X20
+	VADDPD        X20, X15, X15
+	VUNPCKHPD     X15, X15, X20
+	VADDPD        X20, X15, X15
+	VMOVSD        X15, 24(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
 	VZEROUPPER
 	RET
 
@@ -4615,6 +7086,55 @@ DATA multiplesOf2<>+40(SB)/8, $0x000000000000000a
 DATA multiplesOf2<>+48(SB)/8, $0x000000000000000c
 DATA multiplesOf2<>+56(SB)/8, $0x000000000000000e
 GLOBL multiplesOf2<>(SB), RODATA|NOPTR, $64
+
+// func accumulateAVX512F64(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·accumulateAVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Block.
+	MOVQ         args+0(FP), DI
+	MOVQ         Block_Dst+0(DI), AX
+	MOVQ         Block_Src+0(DI), BX
+	MOVQ         Block_DstRow+0(DI), CX
+	MOVQ         Block_SrcRow+0(DI), DX
+	MOVQ         Block_Rows+0(DI), SI
+	MOVQ         Block_Columns+0(DI), R11
+	ANDQ         $+7, R11
+	VPBROADCASTQ R11, Z31
+	VPCMPGTQ     multiplesOf1<>+0(SB), Z31, K1
+
+row:
+	MOVQ AX, R9
+	MOVQ BX, R10
+	MOVQ Block_Columns+0(DI), R8
+	ADDQ $-7, R8
+	CMPQ R8, $+1
+	JLT  tail
+
+vector:
+	VMOVUPS (R10), Z0
+	VMOVUPS (R9), Z1
+	VADDPD  Z0, Z1, Z0
+	VMOVUPS Z0, (R9)
+	ADDQ    $+64, R9
+	ADDQ    $+64, R10
+	SUBQ    $+8, R8
+	JGT     vector
+
+tail:
+	CMPQ      R11, $+0
+	JEQ       copied
+	VMOVUPD.Z (R10), K1, Z0
+	VMOVUPD.Z (R9), K1, Z1
+	VADDPD    Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (R9)
+
+copied:
+	ADDQ CX, AX
+	ADDQ DX, BX
+	SUBQ $+1, SI
+	JGT  row
+	VZEROUPPER
+	RET
 
 // func transposeAVX512F64(args *struct{})
 // Requires: AVX, AVX512F

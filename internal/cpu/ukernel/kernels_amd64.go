@@ -6,32 +6,48 @@ import "github.com/tenslet/tenslet/internal/cpu/isa"
 
 var assembled = []*Kernels{
 	{
-		Set: isa.AVX2, Size: 4, Lanes: 8, Panel: 16, DepthPerPrefetch: 2,
-		tile:      []func(*Tile){tile1AVX2F32, tile2AVX2F32},
-		copy:      []func(*Block){copy1AVX2F32, copy2AVX2F32},
-		transpose: transposeAVX2F32,
-		peak:      peakAVX2F32,
+		Set: isa.AVX2, Size: 4, Lanes: 8, Panel: 16, prefetchLines: 2,
+		tile:        []func(*Tile){tile1AVX2F32, tile2AVX2F32},
+		hoppingTile: hoppingTileAVX2F32,
+		dots:        []func(*Dots){dots1AVX2F32, dots2AVX2F32},
+		spread:      spreadAVX2F32,
+		copy:        []func(*Block){copy1AVX2F32, copy2AVX2F32},
+		accumulate:  accumulateAVX2F32,
+		transform:   []func(*Grid){transform1AVX2F32, transform2AVX2F32, transform3AVX2F32, transform4AVX2F32, transform5AVX2F32, transform6AVX2F32, transform7AVX2F32, transform8AVX2F32, transform9AVX2F32, transform10AVX2F32, transform11AVX2F32, transform12AVX2F32, transform13AVX2F32, transform14AVX2F32, transform15AVX2F32, transform16AVX2F32, transform17AVX2F32, transform18AVX2F32, transform19AVX2F32, transform20AVX2F32, transform21AVX2F32},
+		transpose:   transposeAVX2F32,
+		peak:        peakAVX2F32,
 	},
 	{
-		Set: isa.AVX512, Size: 4, Lanes: 16, Panel: 64, DepthPerPrefetch: 1,
-		tile:      []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
-		copy:      []func(*Block){copy1AVX512F32, copy2AVX512F32},
-		transpose: transposeAVX512F32,
-		peak:      peakAVX512F32,
+		Set: isa.AVX512, Size: 4, Lanes: 16, Panel: 64, prefetchLines: 4,
+		tile:        []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
+		hoppingTile: hoppingTileAVX512F32,
+		dots:        []func(*Dots){dots1AVX512F32, dots2AVX512F32, dots3AVX512F32, dots4AVX512F32},
+		spread:      spreadAVX512F32,
+		copy:        []func(*Block){copy1AVX512F32, copy2AVX512F32},
+		accumulate:  accumulateAVX512F32,
+		transform:   []func(*Grid){transform1AVX512F32, transform2AVX512F32, transform3AVX512F32, transform4AVX512F32, transform5AVX512F32, transform6AVX512F32, transform7AVX512F32, transform8AVX512F32, transform9AVX512F32, transform10AVX512F32, transform11AVX512F32, transform12AVX512F32, transform13AVX512F32, transform14AVX512F32, transform15AVX512F32, transform16AVX512F32, transform17AVX512F32, transform18AVX512F32, transform19AVX512F32, transform20AVX512F32, transform21AVX512F32},
+		transpose:   transposeAVX512F32,
+		peak:        peakAVX512F32,
 	},
 	{
-		Set: isa.AVX2, Size: 8, Lanes: 4, Panel: 8, DepthPerPrefetch: 2,
-		tile:      []func(*Tile){tile1AVX2F64, tile2AVX2F64},
-		copy:      []func(*Block){copy1AVX2F64, copy2AVX2F64},
-		transpose: transposeAVX2F64,
-		peak:      peakAVX2F64,
+		Set: isa.AVX2, Size: 8, Lanes: 4, Panel: 8, prefetchLines: 2,
+		tile:        []func(*Tile){tile1AVX2F64, tile2AVX2F64},
+		hoppingTile: hoppingTileAVX2F64,
+		dots:        []func(*Dots){dots1AVX2F64, dots2AVX2F64},
+		copy:        []func(*Block){copy1AVX2F64, copy2AVX2F64},
+		accumulate:  accumulateAVX2F64,
+		transpose:   transposeAVX2F64,
+		peak:        peakAVX2F64,
 	},
 	{
-		Set: isa.AVX512, Size: 8, Lanes: 8, Panel: 32, DepthPerPrefetch: 1,
-		tile:      []func(*Tile){tile1AVX512F64, tile2AVX512F64, tile3AVX512F64, tile4AVX512F64},
-		copy:      []func(*Block){copy1AVX512F64, copy2AVX512F64},
-		transpose: transposeAVX512F64,
-		peak:      peakAVX512F64,
+		Set: isa.AVX512, Size: 8, Lanes: 8, Panel: 32, prefetchLines: 4,
+		tile:        []func(*Tile){tile1AVX512F64, tile2AVX512F64, tile3AVX512F64, tile4AVX512F64},
+		hoppingTile: hoppingTileAVX512F64,
+		dots:        []func(*Dots){dots1AVX512F64, dots2AVX512F64, dots3AVX512F64, dots4AVX512F64},
+		copy:        []func(*Block){copy1AVX512F64, copy2AVX512F64},
+		accumulate:  accumulateAVX512F64,
+		transpose:   transposeAVX512F64,
+		peak:        peakAVX512F64,
 	},
 }
 
@@ -42,10 +58,88 @@ func tile1AVX2F32(args *Tile)
 func tile2AVX2F32(args *Tile)
 
 //go:noescape
+func hoppingTileAVX2F32(args *Tile)
+
+//go:noescape
+func dots1AVX2F32(args *Dots)
+
+//go:noescape
+func dots2AVX2F32(args *Dots)
+
+//go:noescape
+func spreadAVX2F32(args *Block)
+
+//go:noescape
 func copy1AVX2F32(args *Block)
 
 //go:noescape
 func copy2AVX2F32(args *Block)
+
+//go:noescape
+func accumulateAVX2F32(args *Block)
+
+//go:noescape
+func transform1AVX2F32(args *Grid)
+
+//go:noescape
+func transform2AVX2F32(args *Grid)
+
+//go:noescape
+func transform3AVX2F32(args *Grid)
+
+//go:noescape
+func transform4AVX2F32(args *Grid)
+
+//go:noescape
+func transform5AVX2F32(args *Grid)
+
+//go:noescape
+func transform6AVX2F32(args *Grid)
+
+//go:noescape
+func transform7AVX2F32(args *Grid)
+
+//go:noescape
+func transform8AVX2F32(args *Grid)
+
+//go:noescape
+func transform9AVX2F32(args *Grid)
+
+//go:noescape
+func transform10AVX2F32(args *Grid)
+
+//go:noescape
+func transform11AVX2F32(args *Grid)
+
+//go:noescape
+func transform12AVX2F32(args *Grid)
+
+//go:noescape
+func transform13AVX2F32(args *Grid)
+
+//go:noescape
+func transform14AVX2F32(args *Grid)
+
+//go:noescape
+func transform15AVX2F32(args *Grid)
+
+//go:noescape
+func transform16AVX2F32(args *Grid)
+
+//go:noescape
+func transform17AVX2F32(args *Grid)
+
+//go:noescape
+func transform18AVX2F32(args *Grid)
+
+//go:noescape
+func transform19AVX2F32(args *Grid)
+
+//go:noescape
+func transform20AVX2F32(args *Grid)
+
+//go:noescape
+func transform21AVX2F32(args *Grid)
 
 //go:noescape
 func transposeAVX2F32(args *Block)
@@ -66,10 +160,94 @@ func tile3AVX512F32(args *Tile)
 func tile4AVX512F32(args *Tile)
 
 //go:noescape
+func hoppingTileAVX512F32(args *Tile)
+
+//go:noescape
+func dots1AVX512F32(args *Dots)
+
+//go:noescape
+func dots2AVX512F32(args *Dots)
+
+//go:noescape
+func dots3AVX512F32(args *Dots)
+
+//go:noescape
+func dots4AVX512F32(args *Dots)
+
+//go:noescape
+func spreadAVX512F32(args *Block)
+
+//go:noescape
 func copy1AVX512F32(args *Block)
 
 //go:noescape
 func copy2AVX512F32(args *Block)
+
+//go:noescape
+func accumulateAVX512F32(args *Block)
+
+//go:noescape
+func transform1AVX512F32(args *Grid)
+
+//go:noescape
+func transform2AVX512F32(args *Grid)
+
+//go:noescape
+func transform3AVX512F32(args *Grid)
+
+//go:noescape
+func transform4AVX512F32(args *Grid)
+
+//go:noescape
+func transform5AVX512F32(args *Grid)
+
+//go:noescape
+func transform6AVX512F32(args *Grid)
+
+//go:noescape
+func transform7AVX512F32(args *Grid)
+
+//go:noescape
+func transform8AVX512F32(args *Grid)
+
+//go:noescape
+func transform9AVX512F32(args *Grid)
+
+//go:noescape
+func transform10AVX512F32(args *Grid)
+
+//go:noescape
+func transform11AVX512F32(args *Grid)
+
+//go:noescape
+func transform12AVX512F32(args *Grid)
+
+//go:noescape
+func transform13AVX512F32(args *Grid)
+
+//go:noescape
+func transform14AVX512F32(args *Grid)
+
+//go:noescape
+func transform15AVX512F32(args *Grid)
+
+//go:noescape
+func transform16AVX512F32(args *Grid)
+
+//go:noescape
+func transform17AVX512F32(args *Grid)
+
+//go:noescape
+func transform18AVX512F32(args *Grid)
+
+//go:noescape
+func transform19AVX512F32(args *Grid)
+
+//go:noescape
+func transform20AVX512F32(args *Grid)
+
+//go:noescape
+func transform21AVX512F32(args *Grid)
 
 //go:noescape
 func transposeAVX512F32(args *Block)
@@ -84,10 +262,22 @@ func tile1AVX2F64(args *Tile)
 func tile2AVX2F64(args *Tile)
 
 //go:noescape
+func hoppingTileAVX2F64(args *Tile)
+
+//go:noescape
+func dots1AVX2F64(args *Dots)
+
+//go:noescape
+func dots2AVX2F64(args *Dots)
+
+//go:noescape
 func copy1AVX2F64(args *Block)
 
 //go:noescape
 func copy2AVX2F64(args *Block)
+
+//go:noescape
+func accumulateAVX2F64(args *Block)
 
 //go:noescape
 func transposeAVX2F64(args *Block)
@@ -108,10 +298,28 @@ func tile3AVX512F64(args *Tile)
 func tile4AVX512F64(args *Tile)
 
 //go:noescape
+func hoppingTileAVX512F64(args *Tile)
+
+//go:noescape
+func dots1AVX512F64(args *Dots)
+
+//go:noescape
+func dots2AVX512F64(args *Dots)
+
+//go:noescape
+func dots3AVX512F64(args *Dots)
+
+//go:noescape
+func dots4AVX512F64(args *Dots)
+
+//go:noescape
 func copy1AVX512F64(args *Block)
 
 //go:noescape
 func copy2AVX512F64(args *Block)
+
+//go:noescape
+func accumulateAVX512F64(args *Block)
 
 //go:noescape
 func transposeAVX512F64(args *Block)

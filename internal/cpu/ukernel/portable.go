@@ -15,11 +15,15 @@ const portableLanes = 4
 
 func portableKernels[T Float]() *Kernels {
 	return &Kernels{
-		Set: isa.Portable, Size: int(unsafe.Sizeof(T(0))), Lanes: portableLanes, Panel: 2 * portableLanes, DepthPerPrefetch: 1,
-		tile:      []func(*Tile){portableTiles[T], portableTiles[T]},
-		copy:      []func(*Block){portableCopy[T], portableCopyEvens[T]},
-		transpose: portableTranspose[T],
-		peak:      portablePeak[T],
+		Set: isa.Portable, Size: int(unsafe.Sizeof(T(0))), Lanes: portableLanes, Panel: 2 * portableLanes,
+		tile:        []func(*Tile){portableTiles[T], portableTiles[T]},
+		copy:        []func(*Block){portableCopy[T], portableCopyEvens[T]},
+		hoppingTile: portableTiles[T],
+		dots:        []func(*Dots){portableDots[T]},
+		spread:      portableSpread[T],
+		accumulate:  portableAccumulate[T],
+		transpose:   portableTranspose[T],
+		peak:        portablePeak[T],
 	}
 }
 
@@ -31,12 +35,12 @@ func rowOf[T Float](base unsafe.Pointer, offset, count int) []T {
 
 func portableTiles[T Float](t *Tile) {
 	for ; t.done < -t.minusEnd; t.done++ {
-		for i := 0; i < t.Rows; i += 2 {
+		for i := 0; i < t.rows; i += 2 {
 			var sums [2][2 * portableLanes]T
 			for j := 0; j < t.Columns; j += portableLanes {
-				multiplyTwoRows(t, i, min(i+1, t.Rows-1), j, sums[0][j:], sums[1][j:])
+				multiplyTwoRows(t, i, min(i+1, t.rows-1), j, sums[0][j:], sums[1][j:])
 			}
-			for r := range min(2, t.Rows-i) {
+			for r := range min(2, t.rows-i) {
 				finishRow(t, i+r, sums[r][:t.Columns])
 			}
 		}
@@ -47,11 +51,14 @@ func multiplyTwoRows[T Float](t *Tile, first, second, column int, upper, lower [
 	var u0, u1, u2, u3, l0, l1, l2, l3 T
 	a, b := t.done*t.A.Next+first*t.A.Row, t.done*t.B.Next+column*int(unsafe.Sizeof(u0))
 	below := (second - first) * t.A.Row
-	for range t.Depth {
+	for k := range t.Depth {
 		x, y, row := *element[T](t.A.At, a), *element[T](t.A.At, a+below), element[[portableLanes]T](t.B.At, b)
 		u0, u1, u2, u3 = u0+x*row[0], u1+x*row[1], u2+x*row[2], u3+x*row[3]
 		l0, l1, l2, l3 = l0+y*row[0], l1+y*row[1], l2+y*row[2], l3+y*row[3]
 		a, b = a+t.AColumn, b+t.B.Row
+		if t.Hops != nil {
+			b += unsafe.Slice(t.Hops, t.Depth)[k] - t.B.Row
+		}
 	}
 	upper[0], upper[1], upper[2], upper[3] = u0, u1, u2, u3
 	lower[0], lower[1], lower[2], lower[3] = l0, l1, l2, l3
@@ -91,6 +98,24 @@ func portableCopyEvens[T Float](b *Block) {
 		dst, src := rowOf[T](b.Dst, i*b.DstRow, b.Columns), rowOf[T](b.Src, i*b.SrcRow, 2*b.Columns-1)
 		for j := range dst {
 			dst[j] = src[2*j]
+		}
+	}
+}
+
+func portableSpread[T Float](b *Block) {
+	for i := range b.Rows {
+		dst := rowOf[T](b.Dst, i*b.DstRow, 2*b.Columns-1)
+		for j, x := range rowOf[T](b.Src, i*b.SrcRow, b.Columns) {
+			dst[2*j] = x
+		}
+	}
+}
+
+func portableAccumulate[T Float](b *Block) {
+	for i := range b.Rows {
+		dst := rowOf[T](b.Dst, i*b.DstRow, b.Columns)
+		for j, x := range rowOf[T](b.Src, i*b.SrcRow, b.Columns) {
+			dst[j] += x
 		}
 	}
 }

@@ -21,14 +21,18 @@ type Kernels struct {
 	// Size is the bytes in an element: 4 for float32 and 8 for float64.
 	Size int
 	// Lanes is the elements in a vector, and Panel those across a whole tile.
-	Lanes, Panel int
-	// DepthPerPrefetch is how many steps of a tile's depth share one prefetch.
-	DepthPerPrefetch int
+	Lanes, Panel  int
+	prefetchLines int
 
-	tile      []func(*Tile)  // by vectors across
-	copy      []func(*Block) // by the distance between source elements
-	transpose func(*Block)
-	peak      func(*Block)
+	tile        []func(*Tile)  // by vectors across
+	copy        []func(*Block) // by the distance between source elements
+	transform   []func(*Grid)  // by Transform.id
+	accumulate  func(*Block)
+	hoppingTile func(*Tile)
+	dots        []func(*Dots) // by rows
+	spread      func(*Block)
+	transpose   func(*Block)
+	peak        func(*Block)
 }
 
 var portable = [...]*Kernels{portableKernels[float32](), portableKernels[float64]()}
@@ -49,20 +53,21 @@ type Matrix struct {
 	Row, Next int
 }
 
-// Tile is C = Steps(A·B), for a line of equal tiles. Each sum adds its products in order of depth.
+// Tile is C = Steps(A·B), for a line of tiles. Each sum adds its products in order of depth.
 type Tile struct {
-	// Rows is 1 to TileRows, and Columns 1 to Panel.
-	Rows, Columns, Depth int
+	// Columns is 1 to Panel.
+	Columns, Depth int
 	// The elements in a row of A are AColumn apart, and those of B and C are
 	// adjacent. Rows of B are read in whole vectors, past Columns if need be.
 	A, B, C Matrix
 	AColumn int
 	Steps   []Step
-	// Ahead is memory to prefetch meanwhile, one Row at a time, or is all zero.
-	// The rows may run out of bounds.
-	Ahead Matrix
+	// Hops, if not nil, gives the distance from each row of B to the next, in
+	// place of B.Row. Columns must then be a whole Panel.
+	Hops  *int
+	Ahead Prefetch
 
-	done, minusEnd int
+	rows, done, minusEnd int
 }
 
 // StepKind says what a Step does to each sum s[i, j].
@@ -83,8 +88,8 @@ type Step struct {
 	factor uint64
 }
 
-// The generator steps through them by this size.
-var _ = [1]int{}[(unsafe.Sizeof(Step{})-40)*(unsafe.Sizeof(0)/8)]
+// The generator steps through them by these sizes.
+var _ = [1]int{}[((unsafe.Sizeof(Step{})^40)|(unsafe.Sizeof(Run{})^16))*(unsafe.Sizeof(0)/8)]
 
 // Step returns a step with a factor, rounded to the element type.
 func (k *Kernels) Step(kind StepKind, factor float64) Step {
@@ -94,10 +99,32 @@ func (k *Kernels) Step(kind StepKind, factor float64) Step {
 	return Step{Kind: kind, factor: math.Float64bits(factor)}
 }
 
-// Tiles computes the tiles of a line from first up to end, at least one.
-func (k *Kernels) Tiles(t *Tile, first, end int) {
-	t.done, t.minusEnd = first, -end
-	k.tile[uint32(t.Columns-1)/uint32(k.Lanes)](onStack(t))
+// Adding returns the step that adds a matrix.
+func (k *Kernels) Adding(m Matrix) Step {
+	s := k.Step(AddRows, 1)
+	s.Matrix = m
+	return s
+}
+
+// Downwards is the operand of a line of tiles, each below the last.
+func Downwards(at unsafe.Pointer, rowBytes int) Matrix {
+	return Matrix{At: at, Row: rowBytes, Next: TileRows * rowBytes}
+}
+
+// Down computes so many rows, as a line of tiles.
+func (k *Kernels) Down(t *Tile, rows int) {
+	kernel, whole := k.tile[uint32(t.Columns-1)/uint32(k.Lanes)], rows/TileRows
+	if t.Hops != nil {
+		kernel = k.hoppingTile
+	}
+	if whole > 0 {
+		t.rows, t.done, t.minusEnd = TileRows, 0, -whole
+		kernel(onStack(t))
+	}
+	if t.rows = rows % TileRows; t.rows > 0 {
+		t.done, t.minusEnd = whole, -whole-1
+		kernel(onStack(t))
+	}
 }
 
 // Block is a rectangle of the source, at least 1 by 1, and where it goes.
@@ -112,6 +139,17 @@ func (k *Kernels) Copy(b *Block) { k.copy[0](onStack(b)) }
 
 // CopyEvens is Dst[i, j] = Src[i, 2j].
 func (k *Kernels) CopyEvens(b *Block) { k.copy[1](onStack(b)) }
+
+// Spread is Dst[i, 2j] = Src[i, j]. Rows of Src are read in whole vectors.
+func (k *Kernels) Spread(b *Block) {
+	if k.spread == nil {
+		k = portable[k.Size/8]
+	}
+	k.spread(onStack(b))
+}
+
+// Accumulate is Dst[i, j] += Src[i, j].
+func (k *Kernels) Accumulate(b *Block) { k.accumulate(onStack(b)) }
 
 // Transpose is Dst[j, i] = Src[i, j].
 func (k *Kernels) Transpose(b *Block) { k.transpose(onStack(b)) }

@@ -14,7 +14,7 @@ const (
 )
 
 func beginBlock(m machine, name string) {
-	m.begin(name, "Block", 0)
+	m.begin(name, "Block")
 	m.get(dstRow, field("Block_Dst"))
 	m.get(srcRow, field("Block_Src"))
 	m.get(dstStep, field("Block_DstRow"))
@@ -22,16 +22,20 @@ func beginBlock(m machine, name string) {
 	m.get(rowsLeft, field("Block_Rows"))
 }
 
-// emitCopy writes a copy of rows whose source elements are 1 or 2 apart. The
+// emitCopy copies or adds rows whose source elements are 1 or 2 apart. The
 // last 1 to lanes elements of a row go under a mask, so nothing is read past them.
-func emitCopy(m machine, name string, stride int) {
+func emitCopy(m machine, name string, stride int, add bool) {
 	t := m.describe()
 	lanes := t.lanes()
 	move := func(first, second, stored mask) {
 		m.load(0, address{base: src}, first)
 		if stride == 2 {
-			m.load(1, address{src, t.bytes}, second)
+			m.load(1, address{base: src, offset: t.bytes}, second)
 			m.evens(0, 1, 2)
+		}
+		if add {
+			m.load(1, address{base: dst}, stored)
+			m.sum(0, 1, 0)
 		}
 		m.store(address{base: dst}, 0, stored)
 	}
@@ -79,7 +83,7 @@ func emitCopy(m machine, name string, stride int) {
 
 // emitTranspose writes a transposition, a square of vectors at a time, along the source's rows.
 func emitTranspose(m machine, name string) {
-	const dstSquare, srcSquare gpr = 9, 10
+	const dstSquare, srcSquare = extra, extra + 1
 	t := m.describe()
 	lanes := t.lanes()
 	beginBlock(m, name)
@@ -150,4 +154,37 @@ func transposeSquare(m machine, edge bool) {
 		m.store(address{base: dst}, rows[from], stored)
 		m.add(dst, dstStep)
 	}
+}
+
+// emitSpread writes a copy of float32s to every other element of the destination.
+func emitSpread(m spreader, name string) {
+	t := m.describe()
+	half := t.lanes() / 2
+	beginBlock(m, name)
+	m.set(extra, half)
+	m.setEvenMask(mask1, extra)
+	m.get(extra, field("Block_Columns"))
+	m.addConstant(extra, -1)
+	m.andConstant(extra, half-1)
+	m.addConstant(extra, 1)
+	m.setEvenMask(mask2, extra)
+	m.label("row")
+	m.move(dst, dstRow)
+	m.move(src, srcRow)
+	m.get(columnsLeft, field("Block_Columns"))
+	m.addConstant(columnsLeft, -half)
+	m.jumpIf(columnsLeft, less, 1, "tail")
+	m.label("vector")
+	m.loadSpread(0, address{base: src})
+	m.store(address{base: dst}, 0, mask1)
+	m.addConstant(dst, t.bytes)
+	m.addConstant(src, t.bytes/2)
+	m.countDown(columnsLeft, half, "vector")
+	m.label("tail")
+	m.loadSpread(0, address{base: src})
+	m.store(address{base: dst}, 0, mask2)
+	m.add(dstRow, dstStep)
+	m.add(srcRow, srcStep)
+	m.countDown(rowsLeft, 1, "row")
+	m.end()
 }

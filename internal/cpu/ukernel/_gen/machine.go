@@ -21,10 +21,10 @@ const (
 	mask3
 )
 
-// address is base + offset bytes.
+// address is base + offset bytes, plus index unless that is left as args.
 type address struct {
-	base   gpr
-	offset int
+	base, index gpr
+	offset      int
 }
 
 // field addresses a member of the argument by its name in go_asm.h.
@@ -52,8 +52,8 @@ type target struct {
 	registers int
 	// panel is the number of vectors across the widest tile.
 	panel int
-	// depthPerPrefetch is how many steps of a product share one prefetch.
-	depthPerPrefetch int
+	// prefetchLines is the most cache lines that a tile fetches in each turn of its loop.
+	prefetchLines int
 }
 
 func (t target) lanes() int     { return t.bytes / t.size }
@@ -62,13 +62,14 @@ func (t target) suffix() string { return fmt.Sprintf("%sF%d", t.isa, 8*t.size) }
 // machine is what the kernels are written in. Destinations come first.
 type machine interface {
 	describe() target
-	// begin starts a function whose argument points to the named struct, with so many vectors of stack.
-	begin(name, argument string, spills int)
+	// begin starts a function whose argument points to the named struct.
+	begin(name, argument string)
 	end()
 
 	label(name string)
 	jump(label string)
 	jumpIf(r gpr, c condition, value int, label string)
+	jumpIfMember(r gpr, c condition, value member, label string)
 	// countDown subtracts n from r, and jumps while it stays positive.
 	countDown(r gpr, n int, label string)
 
@@ -89,8 +90,6 @@ type machine interface {
 	// load zeroes the lanes outside the mask, and does not touch their memory.
 	load(v vector, from address, k mask)
 	store(to address, v vector, k mask)
-	spill(slot int, v vector)
-	reload(v vector, slot int)
 	splat(v vector, from address)
 	splatMember(v vector, from member)
 	constant(v vector, value float64)
@@ -114,4 +113,13 @@ type machine interface {
 	evens(a, b, spare vector)
 	// storeTotal stores the sum of v's lanes as one element, and changes v and spare.
 	storeTotal(to address, v, spare vector)
+}
+
+// spreader is a machine that can store to every other element and leave those between alone.
+type spreader interface {
+	machine
+	// setEvenMask selects the first count even lanes.
+	setEvenMask(k mask, count gpr)
+	// loadSpread loads half a vector into the even lanes.
+	loadSpread(v vector, from address)
 }

@@ -12,6 +12,8 @@ type tile struct {
 	machine
 	target
 	vectors int
+	// hops says that the rows of B are not evenly spaced.
+	hops bool
 }
 
 // Registers of the product. Rows of A are 1 to 6.
@@ -37,16 +39,17 @@ const (
 func (t tile) sumOf(i, j int) vector { return vector(i*t.vectors + j) }
 func (t tile) spare(i int) vector    { return vector(tileRows*t.vectors + i) }
 
-func emitTile(m machine, name string, vectors int) {
-	t := tile{m, m.describe(), vectors}
-	t.begin(name, "Tile", 0)
+func emitTile(m machine, name string, vectors int, hops bool) {
+	t := tile{m, m.describe(), vectors, hops}
+	t.begin(name, "Tile")
+	t.get(ahead, field("Tile_Ahead+Prefetch_Run+Run_From"))
 	t.label("next")
 	t.start()
 	for rows := tileRows; rows > 0; rows-- {
 		t.multiply(rows)
 	}
 	t.label("summed")
-	t.get(rowCount, field("Tile_Rows"))
+	t.get(rowCount, field("Tile_rows"))
 	t.get(kind, field("Tile_Columns"))
 	t.jumpIf(kind, less, vectors*t.lanes(), "partial")
 	t.finish("whole", whole)
@@ -60,6 +63,7 @@ func emitTile(m machine, name string, vectors int) {
 	t.put(field("Tile_done"), remaining)
 	t.addMember(remaining, field("Tile_minusEnd"))
 	t.jumpIf(remaining, less, 0, "next")
+	t.put(field("Tile_Ahead+Prefetch_Run+Run_From"), ahead)
 	t.end()
 }
 
@@ -72,10 +76,10 @@ func (t tile) locate(r, base gpr, matrix string) {
 
 func (t tile) start() {
 	t.locate(row, args, "Tile_C")
-	t.get(rowCount, field("Tile_Rows"))
+	t.get(rowCount, field("Tile_rows"))
 	t.label("warm")
 	for offset := 0; offset < t.vectors*t.bytes; offset += 64 {
-		t.prefetch(1, address{row, offset})
+		t.prefetch(1, address{base: row, offset: offset})
 	}
 	t.addMember(row, field("Tile_C+Matrix_Row"))
 	t.countDown(rowCount, 1, "warm")
@@ -86,17 +90,17 @@ func (t tile) start() {
 		t.addMember(i, field("Tile_A+Matrix_Row"))
 	}
 	t.locate(bRow, args, "Tile_B")
-	t.locate(ahead, args, "Tile_Ahead")
-	t.jumpIf(ahead, notEqual, 0, "aimed")
-	t.move(ahead, args) // prefetching an unmapped address would walk the page tables every time
-	t.label("aimed")
 	t.set(depthOffset, 0)
 	t.get(aStep, field("Tile_AColumn"))
-	t.get(bStep, field("Tile_B+Matrix_Row"))
+	if t.hops {
+		t.get(bStep, field("Tile_Hops"))
+	} else {
+		t.get(bStep, field("Tile_B+Matrix_Row"))
+	}
 	for v := range t.spare(0) {
 		t.zero(v)
 	}
-	t.get(remaining, field("Tile_Rows"))
+	t.get(remaining, field("Tile_rows"))
 }
 
 // multiply sums the products if the tile has so many rows, and otherwise falls through.
@@ -109,15 +113,16 @@ func (t tile) multiply(rows int) {
 	t.addConstant(remaining, 1-unroll)
 	t.jumpIf(remaining, less, 1, name("rest"))
 	t.label(name("unrolled"))
-	for k := range unroll {
-		t.outerProduct(rows, k%t.depthPerPrefetch == 0)
+	t.fetchAhead(name)
+	for range unroll {
+		t.outerProduct(rows)
 	}
 	t.countDown(remaining, unroll, name("unrolled"))
 	t.label(name("rest"))
 	t.addConstant(remaining, unroll-1)
 	t.jumpIf(remaining, equal, 0, "summed")
 	t.label(name("single"))
-	t.outerProduct(rows, false)
+	t.outerProduct(rows)
 	t.countDown(remaining, 1, name("single"))
 	if rows > 1 {
 		t.jump("summed")
@@ -125,11 +130,16 @@ func (t tile) multiply(rows int) {
 	}
 }
 
-func (t tile) outerProduct(rows int, prefetch bool) {
+func (t tile) outerProduct(rows int) {
 	for j := range t.vectors {
-		t.load(t.spare(j), address{bRow, j * t.bytes}, whole)
+		t.load(t.spare(j), address{base: bRow, offset: j * t.bytes}, whole)
 	}
-	t.add(bRow, bStep)
+	if t.hops {
+		t.addMember(bRow, member{bStep, "0"})
+		t.addConstant(bStep, 8)
+	} else {
+		t.add(bRow, bStep)
+	}
 	for i := range rows {
 		factor := t.spare(t.vectors + i%2)
 		t.factor(factor, gpr(1+i), depthOffset)
@@ -138,10 +148,25 @@ func (t tile) outerProduct(rows int, prefetch bool) {
 		}
 	}
 	t.add(depthOffset, aStep)
-	if prefetch {
-		t.prefetch(2, address{base: ahead})
-		t.addMember(ahead, field("Tile_Ahead+Matrix_Row"))
+}
+
+// fetchAhead prefetches the next lines of the current run, and goes on to the next run at its end.
+func (t tile) fetchAhead(name func(string) string) {
+	next, end := field("Tile_Ahead+Prefetch_next"), field("Tile_Ahead+Prefetch_Run+Run_To")
+	t.jumpIf(ahead, equal, 0, name("fetched"))
+	for line := range t.prefetchLines {
+		t.prefetch(2, address{base: ahead, offset: 64 * line})
 	}
+	t.addMember(ahead, field("Tile_Ahead+Prefetch_step"))
+	t.jumpIfMember(ahead, less, end, name("fetched"))
+	t.get(ahead, next)
+	t.get(ahead, member{ahead, "Run_To"})
+	t.put(end, ahead)
+	t.get(ahead, next)
+	t.addConstant(ahead, runBytes)
+	t.put(next, ahead)
+	t.get(ahead, member{ahead, "Run_From-Run__size"})
+	t.label(name("fetched"))
 }
 
 // finish runs the steps and stores the tile, the last vector of each row under a mask.
@@ -184,7 +209,7 @@ func (t tile) finish(prefix string, last mask) {
 	t.jump(prefix + "Advance")
 	t.label(prefix + "AddRows")
 	t.eachRow(prefix+"Advance", func(i, j int) {
-		t.load(term, address{row, j * t.bytes}, maskOf(j))
+		t.load(term, address{base: row, offset: j * t.bytes}, maskOf(j))
 		t.multiplyAdd(t.sumOf(i, j), term, factor)
 	})
 	t.label(prefix + "Advance")
@@ -194,12 +219,12 @@ func (t tile) finish(prefix string, last mask) {
 	t.label(prefix + "Store")
 	t.locate(row, args, "Tile_C")
 	t.get(rowStep, field("Tile_C+Matrix_Row"))
-	t.eachRow("stored", func(i, j int) { t.store(address{row, j * t.bytes}, t.sumOf(i, j), maskOf(j)) })
+	t.eachRow("stored", func(i, j int) { t.store(address{base: row, offset: j * t.bytes}, t.sumOf(i, j), maskOf(j)) })
 	t.jump("stored")
 }
 
-// stepBytes is the size of a Step, which the package asserts.
-const stepBytes = 40
+// The sizes of a Step and of a Run, which the package asserts.
+const stepBytes, runBytes = 40, 16
 
 // eachRow visits the vectors of the rows that the tile has, moving row along.
 func (t tile) eachRow(done string, do func(i, j int)) {
@@ -219,11 +244,11 @@ func emitPeak(m machine, name string) {
 	const count, data gpr = 1, 2
 	t := m.describe()
 	sums := vector(tileRows * t.panel)
-	m.begin(name, "Block", 0)
+	m.begin(name, "Block")
 	m.get(count, field("Block_Rows"))
 	m.get(data, field("Block_Src"))
 	for v := range sums + 2 {
-		m.load(v, address{data, int(v) * t.bytes}, whole)
+		m.load(v, address{base: data, offset: int(v) * t.bytes}, whole)
 	}
 	m.label("round")
 	for v := range sums {

@@ -16,7 +16,6 @@ import (
 type x86 struct {
 	target
 	c      *build.Context
-	stack  operand.Mem
 	tables map[string]operand.Mem
 }
 
@@ -50,7 +49,11 @@ func (m *x86) sized(v vector, bytes int) operand.Op {
 func (m *x86) v(v vector) operand.Op { return m.sized(v, m.bytes) }
 
 func (m *x86) at(a address) operand.Mem {
-	return operand.Mem{Base: x86Registers[a.base], Disp: a.offset}
+	at := operand.Mem{Base: x86Registers[a.base], Disp: a.offset}
+	if a.index != args {
+		return at.Idx(x86Registers[a.index], 1)
+	}
+	return at
 }
 
 func (m *x86) member(f member) operand.Mem {
@@ -91,20 +94,12 @@ func (m *x86) multiplesOf(step int) operand.Mem {
 
 func (m *x86) describe() target { return m.target }
 
-func (m *x86) begin(name, argument string, spills int) {
+func (m *x86) begin(name, argument string) {
 	m.c.Function(name)
+	m.c.Attributes(attr.NOSPLIT)
 	m.c.SignatureExpr("func(args *struct{})")
 	m.c.Comment("args points to a " + argument + ".")
-	if spills > 0 {
-		m.stack = m.c.AllocLocal((spills + 1) * m.bytes)
-	} else {
-		m.c.Attributes(attr.NOSPLIT)
-	}
 	m.c.Load(m.c.Param("args"), x86Registers[args])
-	if spills > 0 { // the last register holds the stack's address, aligned
-		m.c.LEAQ(m.stack.Offset(m.bytes-1), reg.R14)
-		m.c.ANDQ(operand.I8(-m.bytes), reg.R14)
-	}
 }
 
 func (m *x86) end() {
@@ -117,6 +112,15 @@ func (m *x86) jump(label string) { m.c.JMP(operand.LabelRef(label)) }
 
 func (m *x86) jumpIf(r gpr, c condition, value int, label string) {
 	m.c.CMPQ(x86Registers[r], operand.I32(value))
+	m.branch(c, label)
+}
+
+func (m *x86) jumpIfMember(r gpr, c condition, value member, label string) {
+	m.c.CMPQ(x86Registers[r], m.member(value))
+	m.branch(c, label)
+}
+
+func (m *x86) branch(c condition, label string) {
 	[...]func(operand.Op){equal: m.c.JEQ, notEqual: m.c.JNE, less: m.c.JLT, greater: m.c.JGT}[c](operand.LabelRef(label))
 }
 
@@ -146,9 +150,21 @@ func (m *x86) mask(k mask) operand.Op {
 	return m.v(vector(16 - k))
 }
 
-// setMask compares the count with each lane's number.
-func (m *x86) setMask(k mask, count gpr) {
-	lanes, r := m.multiplesOf(1), x86Registers[count]
+func (m *x86) setMask(k mask, count gpr) { m.maskBelow(k, count, m.multiplesOf(1)) }
+
+func (m *x86) setEvenMask(k mask, count gpr) {
+	var numbers []uint64
+	for pair := range m.lanes() / 2 {
+		numbers = append(numbers, uint64(pair), math.MaxInt32)
+	}
+	m.maskBelow(k, count, m.table("evenLanes", numbers...))
+}
+
+func (m *x86) loadSpread(v vector, from address) { m.c.VPMOVZXDQ(m.at(from), m.v(v)) }
+
+// maskBelow selects the lanes whose number in a table is less than the count.
+func (m *x86) maskBelow(k mask, count gpr, lanes operand.Mem) {
+	r := x86Registers[count]
 	switch last := m.v(31); {
 	case m.wide() && m.size == 8:
 		m.c.VPBROADCASTQ(r, last)
@@ -188,9 +204,6 @@ func (m *x86) store(to address, v vector, k mask) {
 	}
 }
 
-func (m *x86) spill(slot int, v vector)  { m.store(address{12, slot * m.bytes}, v, whole) }
-func (m *x86) reload(v vector, slot int) { m.load(v, address{12, slot * m.bytes}, whole) }
-
 func (m *x86) broadcast(v vector, from operand.Mem) {
 	m.typed(m.c.VBROADCASTSS, m.c.VBROADCASTSD, from, m.v(v))
 }
@@ -207,7 +220,7 @@ func (m *x86) constant(v vector, value float64) {
 }
 
 func (m *x86) factor(v vector, base, index gpr) {
-	m.broadcast(v, m.at(address{base: base}).Idx(x86Registers[index], 1))
+	m.broadcast(v, m.at(address{base: base, index: index}))
 }
 
 func (m *x86) multiplyAddFactor(sum, x, factor vector) { m.multiplyAdd(sum, x, factor) }

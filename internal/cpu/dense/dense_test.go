@@ -1,0 +1,212 @@
+package dense_test
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/dense"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// device has only this package's solvers, so that nothing can stand in for them.
+type device struct {
+	backend.Host
+	solvers []backend.Solver
+}
+
+func (*device) Info() backend.Info          { return backend.Info{Kind: "cpu", HostMemory: true} }
+func (d *device) Solvers() []backend.Solver { return d.solvers }
+
+func newQueue(t testing.TB, threads int) *plan.Queue {
+	q, err := plan.NewQueue(&device{solvers: dense.Solvers(workers.NewPool(threads))})
+	return must(t, q, err)
+}
+
+func must[T any](t testing.TB, value T, err error) T {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return value
+}
+
+func parse(t testing.TB, problem string) ir.Op {
+	op, err := ir.Parse(problem)
+	return must(t, op, err)
+}
+
+// choices builds every choice for op, the planner's first.
+func choices(t testing.TB, q *plan.Queue, op ir.Op) []*plan.Plan {
+	best, err := plan.Sketch(q.Device, ir.GraphOf(op), plan.Options{Allow: backend.AnyNumerics})
+	var plans []*plan.Plan
+	for _, outline := range must(t, best, err).Alternatives() {
+		p, err := outline.Build()
+		plans = append(plans, must(t, p, err))
+	}
+	return plans
+}
+
+// verify holds every choice on every instruction set to one evaluation of the oracle.
+func verify(t *testing.T, q *plan.Queue, c optest.Case, data optest.Data) {
+	t.Helper()
+	op := parse(t, c.Problem)
+	trial, err := optest.NewTrial(q, op, c, data, 1)
+	must(t, trial, err)
+	for set := range isa.Each() {
+		for _, p := range choices(t, q, op) {
+			if err := trial.Check(p); err != nil {
+				t.Errorf("%v, %v: %s: %v", set, p.Pick, c.Problem, err)
+			}
+		}
+	}
+}
+
+const (
+	everyPass = "conv pass={forward|data|weights} "
+	layout    = "{:nchw|:nhwc}"
+)
+
+// edges cross each boundary of the blocking with as little work as they can.
+func edges() []optest.Case {
+	both := func(t, x, w string) string { return fmt.Sprintf("x=%s[%s]%s w=%s[%s]%s", t, x, layout, t, w, layout) }
+	return optest.Problems(optest.Large,
+		// Blocks of depth, columns and rows, with partial sums under an epilogue that reads the result.
+		"matmul a={f32|f64|f16}[9,1100]{|:t} b={f32|f64|f16}[1100,21]{|:t} c={f32|f64|f16}[9,21] program=add(mul(x0,s0),mul(x1,s1)) scalars=?,? in=@c",
+		"matmul a=f32[13,5] b=f32[5,2200]{|:const} c=f32[13,2200]{|:t} program=relu(add(add(x0,x1),x2)) in=f32[13,1],f32[2200]",
+		"matmul a=bf16[101,530]:const b=bf16[530,9]{|:const} c=f32[101,9]",
+		"matmul a=i8[7,2100] b=i8[2100,18]{|:t} c=i32[7,18]{|:t}",
+		"matmul a=f32[3,1,7,9] b=f32[5,9,70] program=relu(mul(add(x1,x0),s0)) scalars=? in=f32[3,5,1,70]",
+		"matmul a={f32|f64}[40,8,8] b={f32|f64}[40,8,8]{|:t:const}",
+		// Skinny products, and long sums that are cut into slices.
+		"matmul a={f32|f64|bf16}[{1|3|5},531] b={f32|f64|bf16}[531,{77|80|133}]{|:t}",
+		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
+		"matmul a=f32[90,211]{|:t} b=f32[211,{1|2}]",
+		"matmul a={f32|f64|i8}[5,9001]:t b={f32|f64|i8}[9001,7]",
+		"conv pass=weights "+both("f32", "3,5,40,41", "6,5,1,1")+" program=add(x0,x1) in=@w",
+		// Panels that straddle images; thinned lanes; rows of few channels; groups under an index.
+		"conv "+both("f32", "3,4,9,11", "7,4,1,1")+" program=relu(add(add(x0,x1),x2)) in=f32[7,1,1],f32[3,7,9,11]"+layout,
+		everyPass+both("{f32|f64|f16}", "1,3,4,71", "4,3,2,5")+" stride=2 pad=2 {flip|flip=false}",
+		everyPass+both("f32", "2,4,7,9", "6,2,3,2")+" groups=2 stride=2,3 pad=1 program=add(mul(x0,i1),add(i0,mul(i2,i3)))",
+		"conv pass=data "+both("{f32|f16}", "2,{3|17},{12|13},37", "5,{3|17},{1|4|7},{1|4|7}")+" stride=2 pad={0|1|3}",
+		everyPass+both("f32", "1,3,12,16", "20,3,4,4")+" stride=4",
+		// Small groups.
+		everyPass+both("f32", "2,24,6,{7|19}", "24,4,3,3")+" groups=6 pad=1 stride={1|2}",
+		everyPass+both("{f64|bf16}", "3,15,5,8", "35,3,2,3")+" groups=5 pad=0,3 dilation=2,1 stride=2,1 flip",
+		// Winograd: ragged tiles and channels, blocks of channels, filters and tiles, and any padding.
+		everyPass+both("{f32|f16}", "2,5,9,14", "19,5,3,3")+" stride={1|2} pad={0|1|4},{2|1|3} {flip|flip=false}",
+		everyPass+both("f32", "1,70,5,6", "4,70,3,3")+"{|:const} pad=1 program=relu(add(x0,s0)) scalars=?",
+		everyPass+both("f32", "1,4,6,5", "70,4,3,3")+" pad=1 stride={1|2}",
+		everyPass+both("f32", "3,4,19,75", "4,4,3,3")+" pad=1 {flip|flip=false}",
+		everyPass+both("bf16", "1,12,7,8", "10,6,5,5")+" groups=2 pad=2",
+		"conv x=f32[1,530,4,4]:nhwc w=f32[5,530,3,3]:const program=tanh(x0)",
+	)
+}
+
+func TestEdges(t *testing.T) {
+	q := newQueue(t, 3)
+	for i, c := range edges() {
+		if strings.Contains(c.Problem, "pass=weights") {
+			c.Problem = strings.ReplaceAll(c.Problem, ":const", "")
+		}
+		if !testing.Short() || i%4 == 0 {
+			verify(t, q, c, optest.Reals)
+		}
+	}
+}
+
+func TestCommonTableOnEverySet(t *testing.T) {
+	q, rng := newQueue(t, 2), rand.New(rand.NewPCG(1, 2))
+	for _, family := range optest.Families()[:2] {
+		for _, c := range family.Cases {
+			if c.Size == optest.Small {
+				verify(t, q, c, optest.Integers)
+			}
+		}
+		for range 150 {
+			verify(t, q, optest.Case{Problem: family.Random(rng)}, optest.Reals)
+		}
+	}
+}
+
+// operands holds random float32s for each of an operation's buffers.
+type operands struct {
+	plan.Args
+	result []byte
+}
+
+func randomOperands(op ir.Op) *operands {
+	o, rng := &operands{}, rand.New(rand.NewPCG(3, 4))
+	for _, operand := range ir.Operands(op) {
+		data := make([]float32, operand.Span())
+		for i := range data {
+			data[i] = 2*rng.Float32() - 1
+		}
+		if o.Buffers = append(o.Buffers, unsafe.Pointer(&data[0])); operand.Written {
+			o.result = unsafe.Slice((*byte)(unsafe.Pointer(&data[0])), operand.Bytes())
+		}
+	}
+	return o
+}
+
+// layers are large enough to be cut up among threads.
+func layers() []optest.Case {
+	return optest.Problems(optest.Large,
+		everyPass+"x=f32[3,72,20,20]"+layout+" w=f32[136,72,{1|3},{1|3}]"+layout+" pad={0|1} stride={1|2}",
+		everyPass+"x=f32[2,64,20,20]"+layout+" w=f32[64,4,3,3]"+layout+" pad=1 groups=16",
+		"matmul a=f32[{1|3|200},700] b=f32[700,450]{|:t|:const} program=relu(add(x0,x1)) in=f32[450]",
+		"matmul a=f32[30,40000] b=f32[40000,40]:t",
+	)
+}
+
+func TestSameBitsOnAnyThreads(t *testing.T) {
+	if testing.Short() {
+		t.Skip("too slow under emulation")
+	}
+	queues := []*plan.Queue{newQueue(t, 1), newQueue(t, 2), newQueue(t, 13)}
+	for _, c := range layers() {
+		op := parse(t, c.Problem)
+		o, want := randomOperands(op), map[string][]byte{}
+		for _, q := range queues {
+			for i, p := range choices(t, q, op) {
+				clear(o.result)
+				must(t, p, q.Run(p, &o.Args))
+				names := []string{p.Pick.String(), "the planner's choice"}
+				for _, name := range names[:2-min(i, 1)] {
+					if want[name] == nil {
+						want[name] = slices.Clone(o.result)
+					}
+					if !bytes.Equal(o.result, want[name]) {
+						t.Errorf("%s: %s gives other bits on other threads", c.Problem, name)
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestLaunchAllocatesNothing(t *testing.T) {
+	q := newQueue(t, 1)
+	cases := layers()
+	if testing.Short() {
+		cases = cases[:3]
+	}
+	for _, c := range cases {
+		op := parse(t, c.Problem)
+		o := randomOperands(op)
+		for _, p := range choices(t, q, op) {
+			if n := testing.AllocsPerRun(1, func() { must(t, p, q.Run(p, &o.Args)) }); n != 0 {
+				t.Errorf("%s: %v allocates %v times", c.Problem, p.Pick, n)
+			}
+		}
+	}
+}

@@ -1,0 +1,72 @@
+package main
+
+import "fmt"
+
+const dotColumns = 4
+
+// dotRows is as many as leave registers for a vector of each row, one of a column, and a mask.
+func (t target) dotRows() int { return t.registers / 8 }
+
+// emitDots writes the kernel for Dots with so many rows.
+func emitDots(m machine, name string, rows int) {
+	const firstRow, firstColumn, offset, left, ahead gpr = 1, 5, 9, 10, 11
+	t := m.describe()
+	sums := vector(rows * dotColumns)
+	column := sums + vector(rows)
+	multiply := func(k mask) {
+		for i := range rows {
+			m.load(sums+vector(i), address{base: firstRow + gpr(i), index: offset}, k)
+		}
+		for j := range dotColumns {
+			m.load(column, address{base: firstColumn + gpr(j), index: offset}, k)
+			for i := range rows {
+				m.multiplyAdd(vector(i*dotColumns+j), sums+vector(i), column)
+			}
+		}
+	}
+	m.begin(name, "Dots")
+	m.get(firstRow, field("Dots_A+Matrix_At"))
+	for i := range gpr(rows - 1) {
+		m.move(firstRow+i+1, firstRow+i)
+		m.addMember(firstRow+i+1, field("Dots_A+Matrix_Row"))
+	}
+	for j := range dotColumns {
+		m.get(firstColumn+gpr(j), field(fmt.Sprint("Dots_B+", 8*j)))
+	}
+	for v := range sums {
+		m.zero(v)
+	}
+	m.set(offset, 0)
+	m.get(ahead, field("Dots_Ahead"))
+	m.get(left, field("Dots_Depth"))
+	m.addConstant(left, 1-t.lanes())
+	m.jumpIf(left, less, 1, "tail")
+	m.jumpIf(ahead, equal, 0, "vector")
+	m.label("fetching")
+	for j := range gpr(dotColumns) {
+		m.prefetch(1, address{base: firstColumn + j, index: ahead})
+	}
+	multiply(whole)
+	m.addConstant(offset, t.bytes)
+	m.addConstant(ahead, t.bytes)
+	m.countDown(left, t.lanes(), "fetching")
+	m.jump("tail")
+	m.label("vector")
+	multiply(whole)
+	m.addConstant(offset, t.bytes)
+	m.countDown(left, t.lanes(), "vector")
+	m.label("tail")
+	m.addConstant(left, t.lanes()-1)
+	m.jumpIf(left, equal, 0, "summed")
+	m.setMask(mask1, left)
+	multiply(mask1)
+	m.label("summed")
+	m.get(firstRow, field("Dots_C+Matrix_At"))
+	for i := range rows {
+		for j := range dotColumns {
+			m.storeTotal(address{base: firstRow, offset: j * t.size}, vector(i*dotColumns+j), column)
+		}
+		m.addMember(firstRow, field("Dots_C+Matrix_Row"))
+	}
+	m.end()
+}

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"math"
+	"slices"
+)
+
+type matrix [][]float64
+
+func newMatrix(rows, columns int) matrix {
+	m := make(matrix, rows)
+	for i := range m {
+		m[i] = make([]float64, columns)
+	}
+	return m
+}
+
+func (m matrix) transposed() matrix {
+	t := newMatrix(len(m[0]), len(m))
+	for i, row := range m {
+		for j, x := range row {
+			t[j][i] = x
+		}
+	}
+	return t
+}
+
+// algorithm filters one tile along one axis: y = output·((filter·w) ⊙ (input·x)).
+type algorithm struct {
+	name                  string
+	input, filter, output matrix
+	// advance is the distance between tiles of the input.
+	advance int
+}
+
+// algorithms lists them all. The points ±5/8 and ±3/2 magnify rounding errors
+// a quarter as much as the usual ±1 and ±2, and are exact in binary.
+func algorithms() []algorithm {
+	six := []float64{0, 5. / 8, -5. / 8, 1.5, -1.5}
+	pairs := toomCook("", 4, 2, 0.5, -0.5, 1.25, -1.25)
+	return []algorithm{
+		toomCook("F4x3", 4, 3, six...),
+		toomCook("F2x3", 2, 3, 0, 1, -1),
+		toomCook("F2x5", 2, 5, six...),
+		halving(pairs),
+		doubling(pairs),
+	}
+}
+
+// toomCook evaluates at the given points and at infinity.
+func toomCook(name string, outputs, taps int, points ...float64) algorithm {
+	n := len(points) + 1
+	a := algorithm{name, newMatrix(n, n), newMatrix(n, taps), newMatrix(outputs, n), outputs}
+	for j, p := range points {
+		others := slices.Delete(slices.Clone(points), j, j+1)
+		copy(a.input[j], withRoots(others))
+		scale := 1.0
+		for _, q := range others {
+			scale *= p - q
+		}
+		for k := range taps {
+			a.filter[j][k] = math.Pow(p, float64(k)) / scale
+		}
+		for i := range outputs {
+			a.output[i][j] = math.Pow(p, float64(i))
+		}
+	}
+	a.input[n-1], a.filter[n-1][taps-1], a.output[outputs-1][n-1] = withRoots(points), 1, 1
+	return a
+}
+
+// withRoots returns the coefficients of Π(x − root), the constant first.
+func withRoots(roots []float64) []float64 {
+	p := []float64{1}
+	for _, root := range roots {
+		p = slices.Insert(p, 0, 0)
+		for i := range len(p) - 1 {
+			p[i] -= root * p[i+1]
+		}
+	}
+	return p
+}
+
+// halving is 3 taps at stride 2. The outer taps meet only the even inputs,
+// through pairs; the middle one multiplies the odd inputs as they are.
+func halving(pairs algorithm) algorithm { return twoPhases("F4x3Halving", pairs, 2, 1) }
+
+// doubling is the transpose of that: the middle tap gives the even outputs, and the outer ones the odd.
+func doubling(pairs algorithm) algorithm { return twoPhases("F4x3Doubling", pairs, 1, 2) }
+
+func twoPhases(name string, pairs algorithm, in, out int) algorithm {
+	m, n := len(pairs.output), len(pairs.input)
+	a := algorithm{name, newMatrix(n+m, in*m+1), newMatrix(n+m, 3), newMatrix(out*m, n+m), in * m}
+	for j := range n {
+		for i, x := range pairs.input[j] {
+			a.input[j][in*i] = x
+		}
+		a.filter[j][0], a.filter[j][2] = pairs.filter[j][0], pairs.filter[j][1]
+		for i := range m {
+			a.output[out*i+out-1][j] = pairs.output[i][j]
+		}
+	}
+	for i := range m {
+		a.input[n+i][in*i+in-1], a.filter[n+i][1], a.output[out*i][n+i] = 1, 1, 1
+	}
+	return a
+}

@@ -1,0 +1,37 @@
+package ukernel
+
+import "unsafe"
+
+// DotColumns is the width of Dots.
+const DotColumns = 4
+
+// Dots is C[i, j] = Σ over k of A[i, k]·B[j][k], with the vector lanes along k.
+type Dots struct {
+	A, C  Matrix
+	B     [DotColumns]unsafe.Pointer
+	Depth int
+	// Ahead, if not 0, fetches the memory that is so many bytes after each element of B.
+	Ahead int
+}
+
+// DotRows is the most rows that share each load of B.
+func (k *Kernels) DotRows() int { return len(k.dots) }
+
+// Dots computes so many rows.
+func (k *Kernels) Dots(d Dots, rows int) {
+	for a, c, row := d.A.At, d.C.At, 0; row < rows; row += len(k.dots) {
+		d.A.At, d.C.At = unsafe.Add(a, row*d.A.Row), unsafe.Add(c, row*d.C.Row)
+		k.dots[min(rows-row, len(k.dots))-1](onStack(&d))
+		d.Ahead = 0
+	}
+}
+
+func portableDots[T Float](d *Dots) {
+	var s0, s1, s2, s3 T
+	column := func(j int) []T { return rowOf[T](d.B[j], 0, d.Depth) }
+	b0, b1, b2, b3 := column(0), column(1), column(2), column(3)
+	for k, a := range rowOf[T](d.A.At, 0, d.Depth) {
+		s0, s1, s2, s3 = s0+a*b0[k], s1+a*b1[k], s2+a*b2[k], s3+a*b3[k]
+	}
+	*(*[DotColumns]T)(d.C.At) = [...]T{s0, s1, s2, s3}
+}

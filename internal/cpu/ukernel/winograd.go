@@ -1,0 +1,78 @@
+package ukernel
+
+import "unsafe"
+
+// Winograd filters a square tile with fewer multiplications than the definition takes:
+//
+//	y = Output(Filter(w) ⊙ Input(x))
+//	dw = FilterGradient(OutputGradient(dy) ⊙ Input(x))
+type Winograd struct {
+	Name string
+	// These are the sides of the squares x, w and y, and of those that are multiplied.
+	Inputs, Taps, Outputs, Points int
+	// Advance is the distance between tiles of x.
+	Advance int
+	// An algorithm for transposed convolution has no gradients.
+	Input, Filter, Output, OutputGradient, FilterGradient *Transform
+}
+
+// Transform takes a square X to Matrix·X·Matrixᵀ.
+type Transform struct {
+	Matrix [][]float64
+	id     int
+}
+
+// Squares is a line of squares, Next apart, whose entries are runs of whole vectors.
+type Squares struct {
+	At                unsafe.Pointer
+	Row, Column, Next int
+}
+
+// maxSide bounds every transform's squares.
+const maxSide = 9
+
+// GridTempBytes is the scratch memory that a Grid needs.
+const GridTempBytes = maxSide * maxSide * 64
+
+// Grid is Count squares of float32s to transform, lane by lane.
+type Grid struct {
+	Dst, Src       Squares
+	Count, Vectors int
+	Temp           unsafe.Pointer
+}
+
+// Transform applies t to at least one square of at least one vector.
+func (k *Kernels) Transform(t *Transform, g *Grid) {
+	if k.transform == nil {
+		portableTransform(t.Matrix, g)
+		return
+	}
+	k.transform[t.id](onStack(g))
+}
+
+func portableTransform(matrix [][]float64, g *Grid) {
+	type vector = [portableLanes]float32
+	combine := func(weights []float64, base unsafe.Pointer, offset, stride int) vector {
+		var s0, s1, s2, s3 float32
+		for j, weight := range weights {
+			if w, x := float32(weight), element[vector](base, offset+j*stride); w != 0 {
+				s0, s1, s2, s3 = s0+w*x[0], s1+w*x[1], s2+w*x[2], s3+w*x[3]
+			}
+		}
+		return vector{s0, s1, s2, s3}
+	}
+	const size = int(unsafe.Sizeof(vector{}))
+	half := (*[maxSide][maxSide]vector)(g.Temp)
+	for square := range g.Count {
+		for v := range g.Vectors {
+			for i, weights := range matrix {
+				for j := range weights {
+					half[i][j] = combine(weights, g.Src.At, square*g.Src.Next+v*size+j*g.Src.Column, g.Src.Row)
+				}
+				for j, across := range matrix {
+					*element[vector](g.Dst.At, square*g.Dst.Next+v*size+i*g.Dst.Row+j*g.Dst.Column) = combine(across, unsafe.Pointer(&half[i]), 0, size)
+				}
+			}
+		}
+	}
+}
