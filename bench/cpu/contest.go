@@ -1,0 +1,230 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+	"unsafe"
+
+	"gonum.org/v1/gonum/blas"
+	"gonum.org/v1/gonum/blas/gonum"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// contestant is one library's way to do a row's work.
+type contestant struct {
+	name string
+	// first does any preparation, and leaves the result in the caller's buffer. Only run is timed.
+	first, run func() error
+	close      func()
+	// thread, if not nil, is where it must run.
+	thread func(func())
+	// linger is how long its threads stay busy afterwards.
+	linger time.Duration
+	best   time.Duration
+}
+
+func (c *contestant) on(work func() error) (err error) {
+	if c.thread == nil {
+		return work()
+	}
+	c.thread(func() { err = work() })
+	return err
+}
+
+// burst times runs, at least two, for about so long, and keeps the shortest.
+func (c *contestant) burst(length time.Duration) error {
+	defer time.Sleep(c.linger)
+	return c.on(func() error {
+		for runs, began := 0, time.Now(); runs < 2 || time.Since(began) < length; runs++ {
+			start := time.Now()
+			if err := c.run(); err != nil {
+				return err
+			}
+			c.best = min(time.Since(start), cmp.Or(c.best, math.MaxInt64))
+		}
+		return nil
+	})
+}
+
+// tensletPlans gives the planner's first choice, or with every set, all choices.
+func tensletPlans(q *plan.Queue, op ir.Op, data [3][]float32, allow backend.Numerics, every bool) ([]contestant, error) {
+	best, err := plan.Sketch(q.Device, ir.GraphOf(op), plan.Options{Allow: allow})
+	if err != nil {
+		return nil, err
+	}
+	outlines := []*plan.Outline{best}
+	if every {
+		outlines = best.Alternatives()
+	}
+	args := &plan.Args{}
+	for _, d := range data {
+		args.Buffers = append(args.Buffers, unsafe.Pointer(&d[0]))
+	}
+	var plans []contestant
+	for _, o := range outlines {
+		p, err := o.Build()
+		if err != nil {
+			return nil, err
+		}
+		run := func() error { return q.Run(p, args) }
+		name := o.Pick.String()
+		if every {
+			name = fmt.Sprintf("%s (estimate %.0f µs)", name, o.Seconds*1e6)
+		}
+		plans = append(plans, contestant{name: name, first: run, run: run, linger: time.Millisecond / 2})
+	}
+	return plans, nil
+}
+
+func blasLayout(t ir.Tensor) (transpose blas.Transpose, stride int) {
+	if t.IsPacked() {
+		return blas.NoTrans, t.Dims[1]
+	}
+	return blas.Trans, t.Dims[0]
+}
+
+func gonumSgemm(m *ir.Matmul, data [3][]float32) contestant {
+	rows, columns, depth := m.Sizes()
+	transA, lda := blasLayout(m.A)
+	transB, ldb := blasLayout(m.B)
+	run := func() error {
+		gonum.Implementation{}.Sgemm(transA, transB, rows, columns, depth, 1, data[0], lda, data[1], ldb, 0, data[2], columns)
+		return nil
+	}
+	return contestant{name: "gonum", first: run, run: run}
+}
+
+// noise is random numbers from −1 to 1. Their count is prime, so that no stride lands on an equal one.
+var noise = sync.OnceValue(func() []float32 {
+	values := make([]float32, 1_000_003)
+	for i := range values {
+		values[i] = 2*rand.Float32() - 1
+	}
+	return values
+})
+
+func randomOperands(op ir.Op) (data [3][]float32, result []float32) {
+	for i, o := range ir.Operands(op) {
+		data[i] = allocate(o.Span())
+		for done := copy(data[i], noise()[1009*i:]); done < len(data[i]); {
+			done += copy(data[i][done:], noise())
+		}
+		if o.Written {
+			result = data[i]
+		}
+	}
+	return data, result
+}
+
+// agree runs each contestant on a result full of NaNs, and holds every element
+// to the first's, within a share of the largest.
+func agree(result []float32, contestants []*contestant) error {
+	const tolerance = 1e-4
+	var want []float32
+	var bound float32
+	for _, c := range contestants {
+		for i := range result {
+			result[i] = float32(math.NaN())
+		}
+		if err := c.on(c.first); err != nil {
+			return fmt.Errorf("%s: %w", c.name, err)
+		}
+		if want == nil {
+			want, bound = slices.Clone(result), tolerance*slices.Max(result)
+		}
+		for i, x := range result {
+			if d := x - want[i]; !(d <= bound && -d <= bound) {
+				return fmt.Errorf("element %d is %g from %s and %g from %s", i, x, c.name, want[i], contestants[0].name)
+			}
+		}
+	}
+	return nil
+}
+
+// outcome is the best times of a row. A library that did not take part has none.
+type outcome struct {
+	tenslet       []contestant
+	oneDNN, gonum contestant
+}
+
+func (s *settings) contest(q *plan.Queue, r *row) (o outcome, err error) {
+	data, result := randomOperands(r.op)
+	defer func() {
+		for _, d := range data {
+			release(d)
+		}
+	}()
+	if o.tenslet, err = tensletPlans(q, r.op, data, s.allow, s.every); err != nil {
+		return o, err
+	}
+	var field []*contestant
+	for i := range o.tenslet {
+		field = append(field, &o.tenslet[i])
+	}
+	if s.alone {
+		return o, s.takeTurns(field)
+	}
+	routes := oneDNNRoutes(r, data)
+	defer func() {
+		for _, route := range routes {
+			if route.close != nil {
+				route.close()
+			}
+		}
+	}()
+	if o.oneDNN, err = s.fastest(routes); err != nil {
+		return o, err
+	}
+	o.oneDNN.linger = oneDNNLinger
+	field = slices.Insert(field, 0, &o.oneDNN)
+	if m, ok := r.op.(*ir.Matmul); ok && s.gonum {
+		o.gonum = gonumSgemm(m, data)
+		field = append(field, &o.gonum)
+	}
+	if err := agree(result, field); err != nil {
+		return o, err
+	}
+	return o, s.takeTurns(field)
+}
+
+func (s *settings) takeTurns(field []*contestant) error {
+	for range s.rounds {
+		for _, c := range field {
+			if err := c.burst(s.burst); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// fastest holds heats, and returns the winner with no time yet.
+func (s *settings) fastest(routes []contestant) (contestant, error) {
+	if len(routes) == 0 {
+		return contestant{}, errors.New("oneDNN has no kernel for it")
+	}
+	byTime := func(a, b contestant) int { return cmp.Compare(a.best, b.best) }
+	for heat := range min(s.rounds, 2) {
+		for i := range routes {
+			c := &routes[i]
+			if heat > 0 && c.best > 2*slices.MinFunc(routes, byTime).best {
+				continue
+			}
+			if err := errors.Join(c.on(c.first), c.burst(s.burst)); err != nil {
+				return contestant{}, err
+			}
+		}
+	}
+	winner := slices.MinFunc(routes, byTime)
+	winner.best = 0
+	return winner, nil
+}

@@ -1,0 +1,139 @@
+// Command cpu times tenslet against oneDNN and gonum in float32, interleaved
+// in one run, after checking that their results agree. Arguments, if any, are
+// problems in tenslet's text form, to run in place of the suites.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"math"
+	"os"
+	"regexp"
+	"runtime"
+	"runtime/pprof"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+type settings struct {
+	only         *regexp.Regexp
+	rounds       int
+	burst        time.Duration
+	allow        backend.Numerics
+	every, gonum bool
+	alone        bool
+	profile      string
+}
+
+func main() {
+	s := settings{only: regexp.MustCompile(""), allow: backend.Winograd}
+	flag.TextVar(s.only, "only", s.only, "run the rows whose \"suite row\" matches this `regexp`")
+	flag.IntVar(&s.rounds, "rounds", 5, "how many turns each library gets on each row")
+	flag.DurationVar(&s.burst, "burst", 10*time.Millisecond, "the length of a turn")
+	flag.BoolVar(&s.every, "every", false, "time all of tenslet's choices, not just the planner's")
+	flag.BoolVar(&s.gonum, "gonum", true, "time gonum on the matmuls")
+	flag.BoolVar(&s.alone, "alone", false, "leave out the peers, and so the check, for profiling")
+	flag.StringVar(&s.profile, "cpuprofile", "", "write a profile to this `file`")
+	exact := flag.Bool("exact", false, "forbid Winograd")
+	if flag.Parse(); *exact {
+		s.allow = 0
+	}
+	if err := s.run(flag.Args()); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func (s *settings) run(problems []string) error {
+	list, err := allSuites()
+	if len(problems) > 0 {
+		var given suites
+		given.add("given", problems...)
+		list, err = given.list, given.err
+	}
+	if err != nil {
+		return err
+	}
+	device := cpu.New(0)
+	q, err := plan.NewQueue(device)
+	if err != nil {
+		return err
+	}
+	peak := device.MeasurePeak(ir.F32)
+	fmt.Printf("%s; FMA peak %.0f GFLOP/s\n", device.Info().Name, peak/1e9)
+	if !s.alone {
+		fmt.Printf("oneDNN %s; copy bandwidth %.1f GB/s\n", oneDNNVersion(), copyBandwidth()/1e9)
+	}
+	if s.profile != "" {
+		file, err := os.Create(s.profile)
+		if err == nil {
+			err = pprof.StartCPUProfile(file)
+		}
+		if err != nil {
+			return err
+		}
+		defer pprof.StopCPUProfile()
+	}
+	for _, suite := range list {
+		suite.rows = slices.DeleteFunc(suite.rows, func(r row) bool { return !s.only.MatchString(suite.name + " " + r.name) })
+		if len(suite.rows) == 0 {
+			continue
+		}
+		if err := s.runSuite(q, suite, peak); err != nil {
+			return fmt.Errorf("%s: %w", suite.name, err)
+		}
+	}
+	return nil
+}
+
+func (s *settings) runSuite(q *plan.Queue, suite suite, peak float64) error {
+	fmt.Printf("\n%-29s %8s %5s %8s %6s\n", suite.name, "µs", "peak", "oneDNN", "ratio")
+	var ours, theirs, flops, logs float64
+	worst := math.Inf(1)
+	for _, r := range suite.rows {
+		o, err := s.contest(q, &r)
+		if err != nil {
+			return fmt.Errorf("%s: %w", r.name, err)
+		}
+		work, peer := ir.FLOPs(r.op), o.oneDNN.best.Seconds()
+		for _, c := range o.tenslet {
+			own := c.best.Seconds()
+			fmt.Printf("%-26s ×%d %8.0f %4.0f%% %8.0f %6.2f  %s, %s", r.name, r.count, own*1e6, 100*work/own/peak, peer*1e6, peer/own, c.name, o.oneDNN.name)
+			if o.gonum.best > 0 {
+				fmt.Printf("; %.1f× gonum", o.gonum.best.Seconds()/own)
+			}
+			fmt.Println()
+		}
+		own, n := o.tenslet[0].best.Seconds(), float64(r.count)
+		ours, theirs, flops, logs, worst = ours+n*own, theirs+n*peer, flops+n*work, logs+math.Log(peer/own), min(worst, peer/own)
+	}
+	ratio, mean := theirs/ours, "of total times"
+	if suite.geometric {
+		ratio, mean = math.Exp(logs/float64(len(suite.rows))), "geometric mean"
+	}
+	fmt.Printf("= %-27s %8.0f %4.0f%% %8.0f %6.2f  %s; worst row %.2f\n", suite.name, ours*1e6, 100*flops/ours/peak, theirs*1e6, ratio, mean, worst)
+	return nil
+}
+
+// copyBandwidth is the bytes read and written each second by all threads, on buffers larger than the caches.
+func copyBandwidth() float64 {
+	const bytes = 128 << 20
+	src, dst, threads := slices.Repeat([]byte{1}, bytes), make([]byte, bytes), runtime.GOMAXPROCS(0)
+	best := 0.0
+	for range 4 {
+		var copies sync.WaitGroup
+		start := time.Now()
+		for i := range threads {
+			copies.Go(func() { copy(dst[i*bytes/threads:(i+1)*bytes/threads], src[i*bytes/threads:]) })
+		}
+		copies.Wait()
+		best = max(best, 2*bytes/time.Since(start).Seconds())
+	}
+	return best
+}
