@@ -1,10 +1,22 @@
-// Package sequence holds solvers for NVIDIA GPUs.
+// Package sequence holds recurrent layers and the CTC loss for NVIDIA GPUs.
 package sequence
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/dense"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/pointwise"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/recurrent"
 )
 
 // Solvers lists the solvers of this package.
-func Solvers(gpu.Target) []backend.Solver { return nil }
+func Solvers(t gpu.Target) []backend.Solver {
+	return []backend.Solver{
+		{Name: "cuda.fused-steps", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return proposeFused(t, op) }},
+		recurrent.Loop("cuda.recurrence", slices.Concat(dense.Solvers(t), pointwise.Solvers(t))),
+		backend.SolverOf("cuda.ctc", 1, func(c *ir.CTC) ([]backend.Choice, error) { return proposeCTC(t, c) }),
+	}
+}

@@ -1,0 +1,217 @@
+package sequence
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+	"github.com/tenslet/tenslet/internal/recurrent"
+)
+
+// fusedLayer is either pass over a layer, as stepKernel sees it.
+type fusedLayer struct {
+	ir.RecurrenceBackward
+	backward bool
+	biasR    []ir.Tensor
+	// left is [D, slot or step, B, depth], and each of right is [gate, H, depth].
+	left  ir.Tensor
+	right []ir.Tensor
+}
+
+func newFusedLayer(op ir.Op) (l fusedLayer, ok bool) {
+	switch r := op.(type) {
+	case *ir.Recurrence:
+		l.Layer, l.Gates, l.States, l.Cells, l.biasR, l.left = r.Layer, r.Gates, r.States, r.Cells, r.BiasR, r.States.Permute(2, 0, 1, 3)
+		for _, w := range r.R {
+			gates, _ := w.Reshape(r.Cell.Gates(), w.Dims[0]/r.Cell.Gates(), w.Dims[1]) // splitting an axis needs no copy
+			l.right = append(l.right, gates)
+		}
+	case *ir.RecurrenceBackward:
+		l.RecurrenceBackward, l.backward = *r, true
+		_, l.left = recurrent.Sides(r.Cell, r.DGates)
+		for _, w := range r.R {
+			l.right = append(l.right, w.Transposed().Insert(0, 1))
+		}
+	default:
+		return l, false
+	}
+	return l, true
+}
+
+func (l *fusedLayer) hidden() int { return l.States.Dims[3] }
+
+func (l *fusedLayer) check(limits *gpu.Limits) error {
+	t := l.States.Type
+	switch {
+	case limits.Arch != ptx.Hopper:
+		return errors.New("it needs Hopper")
+	case len(l.Proj) > 0 || t == ir.F64:
+		return errors.New("it takes no projection and no f64")
+	case l.hidden()*t.Size()%ir.VectorBytes != 0:
+		return fmt.Errorf("a state of %d bytes is not a multiple of %d", l.hidden()*t.Size(), ir.VectorBytes)
+	case l.Gates.Dims[2] > tileRows*gpu.MaxGridYZ:
+		return fmt.Errorf("a batch of %d needs too large a grid", l.Gates.Dims[2])
+	case slices.ContainsFunc([]ir.Tensor{l.Gates, l.States, l.Cells, l.DGates}, func(t ir.Tensor) bool { return !t.Aligned() }):
+		return errors.New("the reserve is not aligned")
+	case len(l.biasR) == 2 && l.biasR[0].Type != l.biasR[1].Type:
+		return fmt.Errorf("the directions' biases are %v and %v", l.biasR[0].Type, l.biasR[1].Type)
+	}
+	return nil
+}
+
+// readable reports whether TMA can read the weights with the depth innermost.
+func (l *fusedLayer) readable() bool {
+	return !slices.ContainsFunc(l.right, func(w ir.Tensor) bool {
+		return !w.Aligned() || w.Strides[2] != 1 || w.Strides[1] == 0 || w.Strides[1]*w.Type.Size()%ir.VectorBytes != 0
+	})
+}
+
+func proposeFused(t gpu.Target, op ir.Op) ([]backend.Choice, error) {
+	l, ok := newFusedLayer(op)
+	if !ok {
+		return nil, backend.ErrOtherOp
+	}
+	if err := l.check(t.Limits()); err != nil {
+		return nil, err
+	}
+	var numerics backend.Numerics
+	if l.States.Type == ir.F32 {
+		numerics = backend.TF32
+	}
+	if !l.readable() {
+		return []backend.Choice{{Config: "rearranged", Numerics: numerics, Expand: func(g *ir.Graph) { rearrange(g, op) }}}, nil
+	}
+	var choices []backend.Choice
+	for _, split := range []int{1, 2, 4, 8} {
+		k := l.kernel(split)
+		if k.columns() <= maxColumns && (split == 1 || split <= l.chunks()) {
+			choices = append(choices, backend.Choice{
+				Config: fmt.Sprint("split", split), Numerics: numerics, Seconds: l.estimate(t.Limits(), k),
+				Build: func() (backend.Kernel, error) { return l.build(t, k) },
+			})
+		}
+	}
+	return choices, nil
+}
+
+// maxColumns keeps a block's sums within the registers that let two blocks share a multiprocessor.
+const maxColumns = 128
+
+// rearrange copies R to the layout that a pass reads.
+func rearrange(g *ir.Graph, op ir.Op) {
+	op = ir.Clone(op)
+	var weights []ir.Tensor
+	order := []int{0, 1}
+	switch r := op.(type) {
+	case *ir.Recurrence:
+		weights = r.R
+	case *ir.RecurrenceBackward:
+		weights, order = r.R, []int{1, 0}
+	}
+	for d, w := range weights {
+		weights[d] = g.Temp(w.PackedIn(order))
+		g.Add(ir.Copy(weights[d], w))
+	}
+	g.Add(op)
+}
+
+func (l *fusedLayer) kernel(split int) stepKernel {
+	k := stepKernel{Cell: l.Cell, SwapGates: l.SwapGates, Clip: l.Clip, Backward: l.backward, Data: l.States.Type, Extra: cmp.Or(l.DY.Type, l.States.Type), Split: split}
+	if len(l.biasR) > 0 {
+		k.Extra = l.biasR[0].Type
+	}
+	return k
+}
+
+func (l *fusedLayer) chunks() int {
+	return kernel.CeilDiv(l.left.Dims[3]*l.left.Type.Size(), chunkBytes)
+}
+
+func (l *fusedLayer) turns() int {
+	if l.backward {
+		return l.Gates.Dims[1] + 1
+	}
+	return l.Gates.Dims[1]
+}
+
+func (l *fusedLayer) grid(k stepKernel) gpu.Grid {
+	return gpu.Grid{kernel.CeilDiv(l.hidden(), k.units()) * k.Split, kernel.CeilDiv(l.Gates.Dims[2], tileRows), len(l.R)}
+}
+
+// The parts of a turn's time.
+const (
+	turnSeconds    = 3e-6
+	clusterSeconds = 0.5e-6
+	// blockBandwidth is the rate in bytes a second at which one multiprocessor reads the second-level cache.
+	blockBandwidth = 50e9
+)
+
+func (l *fusedLayer) estimate(limits *gpu.Limits, k stepKernel) float64 {
+	grid := l.grid(k)
+	waves := float64(kernel.CeilDiv(grid[0]*grid[1]*grid[2], limits.Processors))
+	bytes := kernel.CeilDiv(l.chunks(), k.Split) * chunkBytes * (min(l.Gates.Dims[2], tileRows) + k.columns())
+	turn := turnSeconds + waves*float64(bytes)/blockBandwidth
+	if k.Split > 1 {
+		turn += waves * clusterSeconds
+	}
+	return turn * float64(l.turns())
+}
+
+// layoutOf describes a tensor whose last axis is the depth to TMA, with a box of the given further extents.
+func layoutOf(t ir.Tensor, box ...int) *gpu.TensorLayout {
+	size := t.Type.Size()
+	layout := &gpu.TensorLayout{ElementBytes: size, RoundToTF32: t.Type == ir.F32, Box: append([]int{chunkBytes / size}, box...), Swizzle: chunkBytes}
+	for axis := t.Rank - 1; axis >= 0; axis-- {
+		stride := t.Strides[axis] * size
+		if t.Dims[axis] == 1 {
+			stride = ir.VectorBytes
+		}
+		layout.Dims, layout.StrideBytes = append(layout.Dims, t.Dims[axis]), append(layout.StrideBytes, stride)
+	}
+	return layout
+}
+
+func (l *fusedLayer) build(t gpu.Target, k stepKernel) (backend.Kernel, error) {
+	program := &gpu.Program[stepParams]{Kernel: k, Grid: l.grid(k)}
+	program.Params = stepParams{Steps: int32(l.Gates.Dims[1]), Batch: int32(l.Gates.Dims[2]), Hidden: int32(l.hidden())}
+	err := t.EncodeTensorMap(&program.Params.Left, layoutOf(l.left, tileRows, 1, 1))
+	for d, w := range l.right {
+		err = errors.Join(err, t.EncodeTensorMap(&program.Params.Right[d], layoutOf(w, k.units(), k.sums())))
+	}
+	if err != nil {
+		return backend.Kernel{}, err
+	}
+	program.Bind = func(p *stepParams, f *backend.Frame) error { return l.bind(t, p, f) }
+	chunks := int32(kernel.CeilDiv(l.chunks(), k.Split))
+	return program.BuildRepeated(t, l.turns(), func(p *stepParams, turn int) {
+		if p.Turn, p.Chunks = int32(turn), chunks; l.backward && turn == 0 {
+			p.Chunks = 0 // there are no gradients yet
+		}
+	})
+}
+
+func (l *fusedLayer) bind(t gpu.Target, p *stepParams, f *backend.Frame) error {
+	p.Gates.Bind(f, &l.Gates)
+	p.States.Bind(f, &l.States)
+	p.Cells.Bind(f, &l.Cells)
+	p.Lengths.Bind(f, &l.Lengths)
+	p.DY.Bind(f, &l.DY)
+	p.DH.Bind(f, &l.DH)
+	p.DC.Bind(f, &l.DC)
+	p.DGates.Bind(f, &l.DGates)
+	for d := range l.biasR {
+		p.BiasR[d].Bind(f, &l.biasR[d])
+	}
+	p.ClipLow, p.ClipHigh = kernel.NewNumber(f.Scalar(l.ClipLow), ptx.F32), kernel.NewNumber(f.Scalar(l.ClipHigh), ptx.F32)
+	err := t.SetTensorAddress(&p.Left, f.Pointer(&l.left))
+	for d := range l.right {
+		err = cmp.Or(err, t.SetTensorAddress(&p.Right[d], f.Pointer(&l.right[d])))
+	}
+	return err
+}

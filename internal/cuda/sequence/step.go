@@ -1,0 +1,230 @@
+package sequence
+
+import (
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// stepKernel is one turn of a layer, in both directions, on Hopper: the product
+// with R and then the cell. Forwards the product is h·Rᵀ; backwards it is the
+// previous turn's DGates·R, and one more turn ends the pass.
+//
+// A cluster takes tileRows samples and blockUnits hidden units for each of its
+// blocks. The blocks split the depth of the product, so that each reads less of
+// its left factor, and add up their parts through each other's shared memory.
+// Then each thread has two units of one sample.
+type stepKernel struct {
+	Cell                      ir.Cell
+	SwapGates, Clip, Backward bool
+	// Extra is the type of DY, or of a GRU's BiasR.
+	Data, Extra ir.DType
+	Split       int
+}
+
+const (
+	tileRows    = 64
+	blockUnits  = 8
+	threadUnits = 2
+	stepThreads = tileRows * blockUnits / threadUnits
+	// chunkBytes is the depth of one stage of the ring.
+	chunkBytes = 128
+	// ringBytes lets the next turn's block start on a multiprocessor beside this one's.
+	ringBytes = 96 << 10
+	maxStages = 8
+)
+
+type stepParams struct {
+	// Left is [depth, B, slot or step, D], and each of Right is [depth, H, gate].
+	Left  gpu.TensorMap
+	Right [2]gpu.TensorMap
+
+	Gates, States, Cells, Lengths kernel.Strided
+	DY, DH, DC, DGates            kernel.Strided
+	BiasR                         [2]kernel.Strided
+	ClipLow, ClipHigh             kernel.Number
+
+	Turn, Steps, Batch, Hidden int32
+	// Chunks is each block's part of the depth.
+	Chunks int32
+}
+
+func (k stepKernel) Name() string {
+	if k.Backward {
+		return k.Cell.String() + "_step_backward"
+	}
+	return k.Cell.String() + "_step"
+}
+
+func (k stepKernel) units() int { return blockUnits * k.Split }
+
+// sums is the number of results that the product has for each unit.
+func (k stepKernel) sums() int {
+	if k.Backward {
+		return 1
+	}
+	return k.Cell.Gates()
+}
+
+func (k stepKernel) columns() int    { return k.sums() * k.units() }
+func (k stepKernel) stageBytes() int { return (tileRows + k.columns()) * chunkBytes }
+func (k stepKernel) stages() int     { return min(ringBytes/k.stageBytes(), maxStages) }
+
+// pitch is the distance in bytes between rows of partial sums; the padding spreads them over the banks.
+func (k stepKernel) pitch() int { return 4 * (k.columns() + 8) }
+
+// stepper holds one thread's registers.
+type stepper struct {
+	stepKernel
+	b *ptx.Builder
+	p *stepParams
+	// ring holds the stages, and afterwards the block's partial sums.
+	ring, barriers, rank ptx.Value
+	// The cluster's direction, time, first sample and first unit.
+	d, t, firstSample, firstUnit ptx.Value
+	// The thread's place in the tile, and its sample and first unit.
+	row, column, sample, unit ptx.Value
+	// inside is whether those exist, and live whether the turn has a step for them too.
+	inside, live ptx.Value
+}
+
+func (k stepKernel) Generate(b *ptx.Builder, p *stepParams) {
+	b.Threads, b.MinBlocks = stepThreads, 2
+	s := &stepper{stepKernel: k, b: b, p: p, rank: b.Int(0), d: b.Block(2)}
+	if k.Split > 1 {
+		b.Cluster, s.rank = k.Split, b.ClusterRank()
+	}
+	s.ring, s.barriers = b.AllocShared(k.stages()*k.stageBytes(), ptx.SharedAlignment), b.AllocShared(2*k.stages()*ptx.BarrierBytes, ptx.BarrierBytes)
+	s.locate()
+	b.If(b.Thread().Eq(0), s.prepare)
+	b.Sync() // the barriers are ready
+	b.WaitForPriorGrids()
+
+	chunks := b.Param(&p.Chunks)
+	b.If(b.Thread().Eq(ptx.WarpGroup), func() { s.fetch(chunks) })
+	// The cell's operands travel while the product runs.
+	finish := s.forward
+	if k.Backward {
+		finish = s.backward
+	}
+	cell := finish()
+	b.If(b.Warp().Lt(ptx.WarpGroup/kernel.WarpSize), func() { s.multiply(chunks) })
+	if k.Split == 1 {
+		b.Sync() // the sums are in shared memory
+		cell(s.collect())
+		return
+	}
+	b.SyncCluster() // every block's partial sums are in its shared memory
+	sums := s.collect()
+	b.Emit("barrier.cluster.arrive")
+	cell(sums)
+	b.Emit("barrier.cluster.wait") // no block ends while another reads its sums
+}
+
+// timeOf is the step that the cluster's direction takes on a turn.
+func (s *stepper) timeOf(turn ptx.Value) ptx.Value {
+	ascending := s.d.Eq(0)
+	if s.Backward {
+		ascending = ascending.Not()
+	}
+	return ascending.Select(turn, s.b.Param(&s.p.Steps).Sub(turn).Sub(1))
+}
+
+func (s *stepper) locate() {
+	b, perRow := s.b, s.units()/threadUnits
+	s.t, s.firstSample, s.firstUnit = s.timeOf(b.Param(&s.p.Turn)), b.Block(1).Mul(tileRows), b.Block(0).Div(s.Split).Mul(s.units())
+	s.row, s.column = s.rank.Mul(tileRows/s.Split).Add(b.Thread().Div(perRow)), b.Thread().Rem(perRow).Mul(threadUnits)
+	s.sample, s.unit = s.firstSample.Add(s.row), s.firstUnit.Add(s.column)
+	s.inside = s.sample.Lt(b.Param(&s.p.Batch)).And(s.unit.Lt(b.Param(&s.p.Hidden)))
+	s.live = s.inside.And(s.t.Within(b.Param(&s.p.Steps)))
+}
+
+// full is the barrier that a stage's loads complete, and empty the one that its product does.
+func (s *stepper) full(stage ptx.Value) ptx.Barrier {
+	return ptx.Barrier{Address: s.barriers.Add(stage.Mul(ptx.BarrierBytes))}
+}
+
+func (s *stepper) empty(stage ptx.Value) ptx.Barrier { return s.full(stage.Add(s.stages())) }
+
+func (s *stepper) rightMap() ptx.Value {
+	return s.d.Eq(0).Select(s.b.ParamAddress(&s.p.Right[0]), s.b.ParamAddress(&s.p.Right[1]))
+}
+
+func (s *stepper) prepare() {
+	for stage := range s.stages() {
+		s.full(s.b.Int(stage)).Init(1)
+		s.empty(s.b.Int(stage)).Init(ptx.WarpGroup / kernel.WarpSize)
+	}
+	s.b.FenceBarrierInit()
+	s.b.PrefetchTensorMap(s.b.ParamAddress(&s.p.Left))
+	s.b.PrefetchTensorMap(s.rightMap())
+}
+
+// eachChunk runs body with each chunk's stage, and the parity of that stage's use.
+func (s *stepper) eachChunk(chunks ptx.Value, body func(chunk, stage, parity ptx.Value)) {
+	s.b.For(s.b.Int(0), chunks, 1, func(chunk ptx.Value) { body(chunk, chunk.Rem(s.stages()), chunk.Div(s.stages()).And(1)) })
+}
+
+// fetch runs in one thread. TMA gives zeros past the samples, the units and the depth.
+func (s *stepper) fetch(chunks ptx.Value) {
+	b, source := s.b, s.t.Add(s.d.Mul(2))
+	if s.Backward {
+		source = s.timeOf(b.Param(&s.p.Turn).Sub(1))
+	}
+	s.eachChunk(chunks, func(chunk, stage, parity ptx.Value) {
+		depth, at := s.rank.Mul(chunks).Add(chunk).Mul(chunkBytes/s.Data.Size()), s.ring.Add(stage.Mul(s.stageBytes()))
+		s.empty(stage).Wait(parity.Xor(1))
+		s.full(stage).ArriveExpecting(s.stageBytes())
+		ptx.Box{Map: b.ParamAddress(&s.p.Left), At: []ptx.Value{depth, s.firstSample, source, s.d}}.Load(ptx.Shared(at), s.full(stage), 0)
+		ptx.Box{Map: s.rightMap(), At: []ptx.Value{depth, s.firstUnit, b.Int(0)}}.Load(ptx.Shared(at).Plus(tileRows*chunkBytes), s.full(stage), 0)
+	})
+}
+
+// multiply runs in the first warp group, and leaves its sums at the start of the ring.
+func (s *stepper) multiply(chunks ptx.Value) {
+	b, factor := s.b, map[ir.DType]ptx.Factor{ir.F16: ptx.F16, ir.BF16: ptx.BF16, ir.F32: ptx.TF32}[s.Data]
+	sums := b.Vars(s.columns()/2, ptx.F32, 0)
+	s.eachChunk(chunks, func(chunk, stage, parity ptx.Value) {
+		left := ptx.Tile{Address: s.ring.Add(stage.Mul(s.stageBytes())), RowBytes: chunkBytes}.Descriptor()
+		s.full(stage).Wait(parity)
+		b.FenceWGMMA()
+		for step := range chunkBytes / ptx.StepBytes {
+			b.Issue(ptx.WGMMA{TypeA: factor, TypeB: factor, Sums: sums, A: left.Step(step), B: left.Plus(tileRows * chunkBytes).Step(step), Accumulate: b.True()})
+		}
+		b.CommitWGMMA()
+		b.WaitWGMMA(1)
+		previous := s.empty(chunk.Add(s.stages() - 1).Rem(s.stages()))
+		b.When(chunk.Gt(0).And(b.Lane().Eq(0)), previous.Arrive)
+	})
+	b.WaitWGMMA(0)
+	b.SyncGroup(1, ptx.WarpGroup) // no warp is still reading the ring
+	at := ptx.Shared(s.ring.Add(b.Warp().Mul(16).Add(b.Lane().Div(4)).Mul(s.pitch())).Add(b.Lane().Rem(4).Mul(8)))
+	for i := 0; i < len(sums); i += 2 {
+		at.Plus(i/2%2*8*s.pitch()+i/4*32).Store(sums[i], sums[i+1])
+	}
+}
+
+// pair is a value for each of a thread's units.
+type pair [threadUnits]ptx.Value
+
+func (p pair) plus(q pair) pair { return pair{p[0].Add(q[0]), p[1].Add(q[1])} }
+
+// collect adds up the blocks' parts of each of the thread's sums, in the order of their ranks.
+func (s *stepper) collect() []pair {
+	own, totals := ptx.Shared(s.ring.Add(s.row.Mul(s.pitch())).Add(s.column.Mul(4))), make([]pair, s.sums())
+	for rank := range s.Split {
+		at := own
+		if s.Split > 1 {
+			at = own.InBlock(rank)
+		}
+		for gate := range totals {
+			part := pair(at.Plus(4*gate*s.units()).LoadVector(ptx.F32, threadUnits))
+			if rank > 0 {
+				part = totals[gate].plus(part)
+			}
+			totals[gate] = part
+		}
+	}
+	return totals
+}
