@@ -38,32 +38,44 @@ func Unsupportedf(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrUnsupported, fmt.Errorf(format, args...))
 }
 
+// Answer is a status that a function returns as its result, such as "not
+// ready". It is neither logged nor kept as the thread's last error.
+type Answer int32
+
+func (a Answer) Error() string { return fmt.Sprint("status ", int32(a)) }
+
 // MaxArgs is the most parameters that a C function may have.
 const MaxArgs = 64
 
-// errorBytes is TENSLET_ERROR_BYTES of cmd/libtenslet/call.h.
-const errorBytes = 1024
+// lastError fills the TENSLET_ERROR_BYTES that a stub keeps for each thread.
+type lastError struct {
+	text   [1020]byte
+	status int32
+}
 
 // Call is one call in progress. It lies on the C caller's stack, as struct
 // tenslet_call of cmd/libtenslet/call.h.
 type Call struct {
 	library, function int32
 	// Variant tells which of a library's sonames was called: 8 or 9 for cuDNN.
-	Variant   int32
-	forward   int32
-	errorText *[errorBytes]byte
-	args      *[MaxArgs]uint64
-	result    uint64
+	Variant int32
+	forward int32
+	last    *lastError
+	args    *[MaxArgs]uint64
+	result  uint64
 }
 
 // LastError returns the text of the calling thread's last error in this library.
 func (c *Call) LastError() string {
-	text, _, _ := bytes.Cut(c.errorText[:], []byte{0})
+	text, _, _ := bytes.Cut(c.last.text[:], []byte{0})
 	return string(text)
 }
 
 // ClearError forgets the calling thread's last error.
-func (c *Call) ClearError() { c.errorText[0] = 0 }
+func (c *Call) ClearError() { c.last.text[0], c.last.status = 0, 0 }
+
+// LastStatus returns the status of the calling thread's last error, or 0.
+func (c *Call) LastStatus() int32 { return c.last.status }
 
 // Return sets the result of a function that returns a number other than a status.
 func (c *Call) Return(value uint64) { c.result = value }
@@ -114,20 +126,22 @@ func Dispatch(c *Call) {
 	l := libraries[c.library]
 	f := &l.Functions[c.function]
 	err := f.guarded(c)
-	switch {
-	case err == nil:
+	switch answer, answered := errors.AsType[Answer](err); {
+	case err == nil || answered:
+		c.result |= uint64(answer)
 		report.Called(f.Name)
 	case errors.Is(err, ErrForeign):
 		c.forward, c.result = 1, uint64(l.Status(c, Badf("%w", err)))
 	default:
 		text := f.Name + ": " + err.Error()
-		c.errorText[copy(c.errorText[:errorBytes-1], text)] = 0
+		c.last.text[copy(c.last.text[:len(c.last.text)-1], text)] = 0
 		logging.Errorf("%s", text)
 		if errors.Is(err, ErrUnsupported) {
 			report.Refused(f.Name, err)
 		}
 		if !f.NoStatus {
-			c.result = uint64(l.Status(c, err))
+			c.last.status = l.Status(c, err)
+			c.result = uint64(c.last.status)
 		}
 	}
 }
