@@ -12,7 +12,7 @@ SONAMES := $(basename $(notdir $(STUBS)))
 HIP_SONAMES := $(filter libamdhip64%,$(SONAMES))
 vpath %.c $(sort $(dir $(STUBS)))
 
-.PHONY: dist libraries core headers clean
+.PHONY: dist libraries core headers hosttime clean
 dist: libraries
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags='$(GO_LDFLAGS)' -o $(DIST)/bin/tenslet ./cmd/tenslet
 
@@ -40,6 +40,16 @@ $(DIST)/lib/hip/%: %.c $(STUB_PARTS)
 
 $(DIST)/lib/%: %.c $(STUB_PARTS)
 	$(call link_stub)
+
+# A MIOpen client links to the library and, to run with no ROCm, to the HIP shim.
+MIOPEN_CLIENT = -I$(DIST)/include -L$(DIST)/lib -L$(DIST)/lib/hip -lMIOpen -lamdhip64 -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../lib/hip'
+
+$(DIST)/bin/hosttime: bench/hosttime/miopen.c libraries
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) -o $@ $< $(MIOPEN_CLIENT)
+
+hosttime: $(DIST)/bin/hosttime
+	$<
 
 clean:
 	rm -rf $(DIST)
