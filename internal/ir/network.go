@@ -16,7 +16,7 @@ const (
 	ReLUCell Cell = iota
 	// TanhCell is h′ = tanh(a + b).
 	TanhCell
-	// LSTM has gates (i, f, g, o) = a + b: c′ = clip(σ(f)·c + σ(i)·tanh g), h′ = Proj·(σ(o)·tanh c′).
+	// LSTM has gates (i, f, g, o) = a + b: c′ = σ(f)·c + σ(i)·tanh g, h′ = Proj·(σ(o)·tanh c′).
 	LSTM
 	// GRU has gates r, z, n: h′ = (1 − σ(z))·tanh(aₙ + σ(r)·bₙ) + σ(z)·h, where (r, z) = a + b.
 	GRU
@@ -40,7 +40,8 @@ type Stepping struct {
 	Cell Cell
 	// SwapGates orders the blocks i, f, o, g and z, r, n, as MIOpen does.
 	SwapGates bool
-	// Clip holds an LSTM's c′ within [ClipLow, ClipHigh].
+	// Clip holds an LSTM's c and c′ within [ClipLow, ClipHigh] where the step
+	// reads them, as cuDNN does; they are stored unclipped.
 	Clip              bool
 	ClipLow, ClipHigh Scalar
 }

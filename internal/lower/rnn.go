@@ -276,11 +276,8 @@ func (w weightPass) history(slots ir.Tensor, first int) ir.Tensor {
 func (w weightPass) unprojected() ir.Tensor {
 	cells := w.history(w.op.Cells, 1)
 	return store(w.Graph, w.Temp(cells.As(w.data).Packed()), func(m *ir.Mapper) expr.Value {
-		var gates []expr.Value
-		for _, block := range recurrent.Blocks(w.Cell, matrix(w.op.Gates.At(0, w.l).At(0, w.d))) {
-			gates = append(gates, m.Read(block))
-		}
-		return recurrent.Output(&w.Stepping, gates, m.Read(cells))
+		unit := recurrent.ReadGates(m, &w.Stepping, matrix(w.op.Gates.At(0, w.l).At(0, w.d)))
+		return recurrent.Output(&w.Stepping, unit, m.Read(cells))
 	})
 }
 

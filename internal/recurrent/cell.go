@@ -50,10 +50,25 @@ func gruGates(s *ir.Stepping, gates []expr.Value) (r, z, n expr.Value) {
 	return r, sigmoid(a[1].Add(a[4])), tanh(a[2].Add(r.Mul(a[5])))
 }
 
+func (u *Unit) clipped(s *ir.Stepping, c expr.Value) expr.Value {
+	if !s.Clip {
+		return c
+	}
+	return c.Apply(expr.Max, u.ClipLow).Apply(expr.Min, u.ClipHigh)
+}
+
+// throughClip takes the gradient of c once clipped to that of c.
+func (u *Unit) throughClip(s *ir.Stepping, c, gradient expr.Value) expr.Value {
+	if !s.Clip {
+		return gradient
+	}
+	return u.clipped(s, c).Apply(expr.Equal, c).Select(gradient, c.Const(0))
+}
+
 // Output is an LSTM's h′ before any projection, given its c′.
-func Output(s *ir.Stepping, gates []expr.Value, c expr.Value) expr.Value {
-	_, _, _, o := lstmGates(s, gates)
-	return o.Mul(tanh(c))
+func Output(s *ir.Stepping, u Unit, next expr.Value) expr.Value {
+	_, _, _, o := lstmGates(s, u.Gates)
+	return o.Mul(tanh(u.clipped(s, next)))
 }
 
 // Forward returns h′, before any projection, and an LSTM's c′.
@@ -68,11 +83,8 @@ func Forward(s *ir.Stepping, u Unit) (h, c expr.Value) {
 		return complement(z).Mul(n).Add(z.Mul(u.H)), c
 	default:
 		i, f, g, _ := lstmGates(s, u.Gates)
-		c = f.Mul(u.C).Add(i.Mul(g))
-		if s.Clip {
-			c = c.Apply(expr.Max, u.ClipLow).Apply(expr.Min, u.ClipHigh)
-		}
-		return Output(s, u.Gates, c), c
+		c = f.Mul(u.clipped(s, u.C)).Add(i.Mul(g))
+		return Output(s, u, c), c
 	}
 }
 
@@ -97,14 +109,22 @@ func Backward(s *ir.Stepping, u Unit, next, dh, dc expr.Value) Gradients {
 		return Gradients{Gates: reorder(s, dr, dz, dn, dr, dz, dn.Mul(r)), H: dh.Mul(z)}
 	default:
 		i, f, g, o := lstmGates(s, u.Gates)
-		squashed := tanh(next)
-		dc = dc.Add(dh.Mul(o).Mul(tanhSlope(squashed)))
-		if s.Clip {
-			dc = u.ClipLow.Apply(expr.Less, next).Mul(next.Apply(expr.Less, u.ClipHigh)).Select(dc, zero)
-		}
-		return Gradients{H: zero, C: dc.Mul(f), Gates: reorder(s,
-			dc.Mul(g).Mul(sigmoidSlope(i)), dc.Mul(u.C).Mul(sigmoidSlope(f)), dc.Mul(i).Mul(tanhSlope(g)), dh.Mul(squashed).Mul(sigmoidSlope(o)))}
+		squashed := tanh(u.clipped(s, next))
+		dc = dc.Add(u.throughClip(s, next, dh.Mul(o).Mul(tanhSlope(squashed))))
+		return Gradients{H: zero, C: u.throughClip(s, u.C, dc.Mul(f)), Gates: reorder(s,
+			dc.Mul(g).Mul(sigmoidSlope(i)), dc.Mul(u.clipped(s, u.C)).Mul(sigmoidSlope(f)), dc.Mul(i).Mul(tanhSlope(g)), dh.Mul(squashed).Mul(sigmoidSlope(o)))}
 	}
+}
+
+// ReadGates returns the unit at which a map over the blocks of saved gates is, but for its states.
+func ReadGates(m *ir.Mapper, s *ir.Stepping, gates ir.Tensor) (u Unit) {
+	for _, block := range Blocks(s.Cell, gates) {
+		u.Gates = append(u.Gates, m.Read(block))
+	}
+	if s.Clip {
+		u.ClipLow, u.ClipHigh = m.Scalar(s.ClipLow), m.Scalar(s.ClipHigh)
+	}
+	return u
 }
 
 // Blocks cuts the last axis of saved gates into a cell's blocks.

@@ -70,18 +70,13 @@ func reading(m *ir.Mapper, t ir.Tensor) func() expr.Value {
 }
 func nothing(m *ir.Mapper) func() expr.Value { return func() expr.Value { return m.Const(0) } }
 
-func (s step) unit(m *ir.Mapper) (u Unit) {
-	for _, block := range Blocks(s.Cell, s.now(s.allGates)) {
-		u.Gates = append(u.Gates, m.Read(block))
-	}
+func (s step) unit(m *ir.Mapper) Unit {
+	u := ReadGates(m, &s.Stepping, s.now(s.allGates))
 	if h, _ := s.around(s.states); s.Cell == ir.GRU {
 		u.H = m.Read(h)
 	}
 	if c, _ := s.around(s.cells); s.Cell == ir.LSTM {
 		u.C = m.Read(c)
-	}
-	if s.Clip {
-		u.ClipLow, u.ClipHigh = m.Scalar(s.ClipLow), m.Scalar(s.ClipHigh)
 	}
 	return u
 }

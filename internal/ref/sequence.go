@@ -192,6 +192,13 @@ func (n network) gruGates(gates []Value, j int) (r, z, candidate Value) {
 	return r, z, n.tanh(n.add(a[at[2]], n.mul(r, b[at[2]])))
 }
 
+func (n network) clipped(c Value) Value {
+	if !n.Clip {
+		return c
+	}
+	return Compute(n.compute, expr.Min, Compute(n.compute, expr.Max, c, n.scalar(n.ClipLow)), n.scalar(n.ClipHigh))
+}
+
 // advance returns h′ before any projection, and c′.
 func (n network) advance(gates, h, c []Value) (nextH, nextC []Value) {
 	nextH, nextC = make([]Value, n.Hidden), make([]Value, n.Hidden)
@@ -206,11 +213,8 @@ func (n network) advance(gates, h, c []Value) (nextH, nextC []Value) {
 			nextH[j] = n.add(n.mul(n.complement(z), candidate), n.mul(z, h[j]))
 		case ir.LSTM:
 			i, f, g, o := n.lstmGates(gates, j)
-			nextC[j] = n.add(n.mul(f, c[j]), n.mul(i, g))
-			if n.Clip {
-				nextC[j] = Compute(n.compute, expr.Min, Compute(n.compute, expr.Max, nextC[j], n.scalar(n.ClipLow)), n.scalar(n.ClipHigh))
-			}
-			nextH[j] = n.mul(o, n.tanh(nextC[j]))
+			nextC[j] = n.add(n.mul(f, n.clipped(c[j])), n.mul(i, g))
+			nextH[j] = n.mul(o, n.tanh(n.clipped(nextC[j])))
 		}
 	}
 	return nextH, nextC

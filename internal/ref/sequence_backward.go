@@ -21,6 +21,10 @@ func (n network) recall(r *ir.Reserve, l, d, t, b int) recalled {
 func (n network) sigmoidSlope(y Value) Value { return n.mul(y, n.complement(y)) }
 func (n network) tanhSlope(y Value) Value    { return n.complement(n.mul(y, y)) }
 
+func (n network) clipSlope(c Value) Value {
+	return truth(!n.Clip || n.compute.Round(n.env.Scalar(n.ClipLow)) <= c.Want && c.Want <= n.compute.Round(n.env.Scalar(n.ClipHigh)))
+}
+
 // retreat returns the gradients of a step's gates, of h by the ways other than R, and of c.
 func (n network) retreat(s recalled, dh, dc []Value) (dGates, direct, previousC []Value) {
 	dGates, direct, previousC = make([]Value, len(s.gates)), make([]Value, n.StateSize()), make([]Value, n.Hidden)
@@ -42,14 +46,11 @@ func (n network) retreat(s recalled, dh, dc []Value) (dGates, direct, previousC 
 			b[at[0]], b[at[1]], b[at[2]], direct[j] = a[at[0]], a[at[1]], n.mul(a[at[2]], r), n.mul(dh[j], z)
 		case ir.LSTM:
 			i, f, g, o := n.lstmGates(s.gates, j)
-			squashed, c := n.tanh(s.nextC[j]), s.nextC[j].Want
-			total := n.add(dc[j], n.mul(dh[j], o, n.tanhSlope(squashed)))
-			if n.Clip && !(n.compute.Round(n.env.Scalar(n.ClipLow)) < c && c < n.compute.Round(n.env.Scalar(n.ClipHigh))) {
-				total = Value{}
-			}
-			dGates[at[0]+j], dGates[at[1]+j] = n.mul(total, g, n.sigmoidSlope(i)), n.mul(total, s.c[j], n.sigmoidSlope(f))
+			squashed := n.tanh(n.clipped(s.nextC[j]))
+			total := n.add(dc[j], n.mul(dh[j], o, n.tanhSlope(squashed), n.clipSlope(s.nextC[j])))
+			dGates[at[0]+j], dGates[at[1]+j] = n.mul(total, g, n.sigmoidSlope(i)), n.mul(total, n.clipped(s.c[j]), n.sigmoidSlope(f))
 			dGates[at[2]+j], dGates[at[3]+j] = n.mul(total, i, n.tanhSlope(g)), n.mul(dh[j], squashed, n.sigmoidSlope(o))
-			previousC[j] = n.mul(total, f)
+			previousC[j] = n.mul(total, f, n.clipSlope(s.c[j]))
 		}
 	}
 	return dGates, direct, previousC
@@ -192,6 +193,6 @@ func (n network) handedUp(r *ir.Reserve, l int) sequences {
 func (n network) unprojected(s recalled) []Value {
 	return n.rounded(mapped(s.nextC, func(j int, c Value) Value {
 		_, _, _, o := n.lstmGates(s.gates, j)
-		return n.mul(o, n.tanh(c))
+		return n.mul(o, n.tanh(n.clipped(c)))
 	}))
 }
