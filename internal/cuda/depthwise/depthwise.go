@@ -7,7 +7,9 @@ import (
 	"math"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/fold"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -33,4 +35,23 @@ func proposeDepthwise(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 		return proposeWeights(t, c.In3D())
 	}
 	return proposeSliding(t, c.In3D())
+}
+
+// maxParts is how many partial filters the workspace may hold.
+func maxParts(c *ir.Conv) (int, error) {
+	const room = 32 << 20
+	parts := room / (max(c.W.Count(), 1) * c.Accumulator().Size())
+	if parts == 0 {
+		return 0, fmt.Errorf("a filter of %d elements is too large", c.W.Count())
+	}
+	return parts, nil
+}
+
+// withTotal is the choice that runs first, which leaves parts of the filter's
+// gradient in the workspace, each as [tap][filter][channel], and then adds them up.
+func withTotal(t gpu.Target, c *ir.Conv, config string, seconds float64, parts int, first gpu.Step) backend.Choice {
+	total := fold.Total{
+		Out: c.W, Epilogue: c.Formula, Sum: kernel.Compute(c.X.Type), Compute: kernel.Compute(ir.ComputeType(c)), Parts: parts, Axes: []int{1, 0, 4, 3, 2},
+	}
+	return backend.Choice{Config: config, Seconds: seconds + total.Seconds(t.Limits()), Workspace: total.Bytes(), Build: gpu.Steps(t, first, total.Step())}
 }

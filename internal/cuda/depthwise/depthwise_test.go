@@ -11,7 +11,6 @@ import (
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/cuda/depthwise"
 	"github.com/tenslet/tenslet/internal/optest"
-	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -39,41 +38,12 @@ var edges = append(optest.Problems(optest.Small,
 	Data:    map[string][]float64{"x": append([]float64{math.Inf(1)}, optest.Sequence(1, 31)...), "w": {1}},
 })
 
-// verify checks this package's choices, and returns how many there are.
-func verify(t interface{ Fatalf(string, ...any) }, d cudatest.Device, c optest.Case) int {
-	q, err := plan.NewQueue(d)
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-	defer func() { _ = q.Close() }()
-	verdicts, err := optest.Verify(q, c, 1, solvers.Suite(d).Keep)
-	if err != nil {
-		t.Fatalf("%s: %v", c.Problem, err)
-	}
-	for _, v := range verdicts {
-		if v.Err != nil {
-			t.Fatalf("%v: %s: %v", v.Pick, c.Problem, v.Err)
-		}
-	}
-	return len(verdicts)
-}
-
-func TestEdges(t *testing.T) {
-	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
-		for _, c := range edges {
-			t.Run(c.Problem, func(t *testing.T) {
-				if verify(t, d, c) == 0 {
-					t.Error("no solver of this package takes it")
-				}
-			})
-		}
-	})
-}
+func TestEdges(t *testing.T) { solvers.TestProblems(t, []ptx.Arch{ptx.Hopper}, edges) }
 
 // TestRandom needs a card: most random problems make kernels of their own.
 func TestRandom(t *testing.T) {
 	card := cudatest.Card(t, 0)
-	rapid.Check(t, func(t *rapid.T) { verify(t, card, optest.Case{Problem: randomProblem(t)}) })
+	rapid.Check(t, func(t *rapid.T) { solvers.Verify(t, card, optest.Case{Problem: randomProblem(t)}) })
 }
 
 func randomProblem(t *rapid.T) string {

@@ -29,6 +29,9 @@ type layout struct {
 	rows, terms   int
 	// byColumn says that adjacent elements in memory belong to different rows.
 	byColumn bool
+	// peeled says that rows start anywhere, so that the few terms before and
+	// after a row's aligned vectors are taken one by one.
+	peeled bool
 }
 
 func newLayout(p *Problem, limits *gpu.Limits) *layout {
@@ -54,6 +57,7 @@ func newLayout(p *Problem, limits *gpu.Limits) *layout {
 		l.kept, l.reduced = l.widest(min(l.Elements, 8), kept), l.space.Walk(1, reduced...)
 	} else {
 		l.kept, l.reduced = l.space.Walk(1, kept...), l.widest(l.Elements, reduced)
+		l.peel()
 	}
 	return l
 }
@@ -62,6 +66,30 @@ func newLayout(p *Problem, limits *gpu.Limits) *layout {
 func (l *layout) widest(limit int, axes []int) kernel.Walk {
 	leader := l.Streams[0]
 	return l.space.WidestWalk(leader, min(limit, ir.VectorBytes/l.Operands[leader].Type.Size()), axes...)
+}
+
+// peel gives full vectors to long rows of awkward lengths.
+func (l *layout) peel() {
+	leader := l.Streams[0]
+	width := min(l.Elements, ir.VectorBytes/l.Operands[leader].Type.Size())
+	if len(l.reduced.Axes) != 1 || 2*l.reduced.Width >= width || l.terms < kernel.WarpSize*width {
+		return
+	}
+	walk := l.space.Walk(width, 0)
+	for i, o := range l.space.Operands {
+		inStep := l.space.Stride(i, 0) == 1 && !o.Unaligned && o.Offset%width == 0
+		for _, axis := range l.kept.Axes {
+			inStep = inStep && (l.space.Stride(i, axis)-l.space.Stride(leader, axis))%width == 0
+		}
+		if inStep {
+			walk.Access[i] = kernel.Flat
+		} else if walk.Access[i] != kernel.Still {
+			walk.Access[i] = kernel.Gather
+		}
+	}
+	if walk.Access[leader] == kernel.Flat {
+		l.reduced, l.peeled = walk, true
+	}
 }
 
 func (l *layout) width() int { return l.kept.Width * l.reduced.Width }
@@ -117,8 +145,12 @@ func (l *layout) teams() (teams []team) {
 	if widest := min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), kernel.WarpSize); l.byColumn {
 		strides = slices.Compact([]int{widest, min(widest, 16), min(widest, 8), min(widest, 4), min(widest, 2)})
 	}
+	fewest := 1
+	if l.peeled {
+		fewest = 2 * l.width() // one for each term at the edges
+	}
 	for _, stride := range strides {
-		for count := 1; count <= min(vectors, maxThreads/stride); count *= 2 {
+		for count := fewest; count <= min(vectors, maxThreads/stride); count *= 2 {
 			for _, unroll := range slices.Compact([]int{min(max(most/2, 1), vectors/count), min(most, vectors/count)}) {
 				teams = append(teams, team{Threads: max(stride*count, minThreads), Stride: stride, Count: count, Unroll: unroll, Cluster: 1})
 			}
@@ -209,7 +241,7 @@ func (l *layout) choice(t gpu.Target, c candidate) backend.Choice {
 	partialBytes := backend.AlignUp(l.State * c.parts * l.rows * slotBytes)
 	program := func(s stage, team team, kept kernel.Walk, parts int) gpu.Step {
 		return &gpu.Program[params]{
-			Kernel: generator{l.Recipe.Name(), l.Recipe, s, team, kept, l.reduced},
+			Kernel: generator{l.Recipe.Name(), l.Recipe, s, team, kept, l.reduced, l.peeled},
 			Grid:   gpu.Grid{kernel.CeilDiv(l.rows/kept.Width, team.Threads/team.Count) * team.Cluster, parts},
 			Params: params{
 				Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(c.parts),

@@ -53,6 +53,7 @@ type generator struct {
 	Stage         stage
 	Team          team
 	Kept, Reduced kernel.Walk
+	Peeled        bool
 }
 
 func (g generator) Name() string {
@@ -69,6 +70,10 @@ type thread struct {
 	// row is the index of the thread's first row, and member its place in the
 	// team. The block is one of so many parts of the row.
 	row, member, part, parts ptx.Value
+	// The row's vectors run from term head up to end.
+	head, end ptx.Value
+	// outside holds the edges of a Peeled row.
+	outside []Vector
 	// stores holds the start of each stream's shared memory, if the chunks are Staged.
 	stores []ptx.Value
 }
@@ -76,6 +81,9 @@ type thread struct {
 func (g generator) Generate(b *ptx.Builder, p *params) {
 	t := g.start(b, p)
 	b.WaitForPriorGrids()
+	if g.Stage != merging {
+		t.outside = t.edges()
+	}
 	switch g.Stage {
 	case whole:
 		t.whole()
@@ -121,6 +129,12 @@ func (g generator) start(b *ptx.Builder, p *params) *thread {
 		leader = leader.And(t.part.Eq(0))
 	}
 	t.rows = Rows{Cursor: g.Kept.At(&p.Table, t.row), B: b, Valid: valid, Leader: leader, params: p, reduced: g.Reduced, compute: t.Compute}
+	t.head, t.end = t.index(0), g.Reduced.Index(b, &p.Terms)
+	if g.Peeled {
+		t.head = t.head.Sub(t.rows.Offsets(t.Streams[0])[0]).And(g.Reduced.Width - 1)
+		t.end = t.end.Sub(t.head).And(-g.Reduced.Width).Add(t.head)
+	}
+	t.end = valid.Select(t.end, 0)
 	return t
 }
 
@@ -151,20 +165,22 @@ func (t *thread) whole() {
 	}
 }
 
+// rewriter rewrites the edges, and returns the function for the rest.
 func (t *thread) rewriter(constants [][]ptx.Value) func([]Vector) {
 	r, ok := t.Recipe.(Rewriter)
 	if !ok {
 		t.b.Failf("%s has constants and no Rewrite", t.Kind)
 		return func([]Vector) {}
 	}
-	return r.Rewrite(t.rows, constants)
+	rewriteVectors := r.Rewrite(t.rows, constants)
+	rewriteVectors(t.outside)
+	return rewriteVectors
 }
 
 // locate gives the thread's vectors of a chunk.
 func (t *thread) locate(chunk ptx.Value) []Vector {
 	vectors := make([]Vector, t.Team.Unroll)
-	first := chunk.Mul(t.Team.Count * t.Team.Unroll).Add(t.member).Mul(t.Reduced.Width)
-	end := t.rows.Valid.Select(t.Reduced.Index(t.b, &t.p.Terms), 0)
+	first := chunk.Mul(t.Team.Count * t.Team.Unroll).Add(t.member).Mul(t.Reduced.Width).Add(t.head)
 	for u := range vectors {
 		at := first.Add(u * t.Team.Count * t.Reduced.Width)
 		term := t.Reduced.At(&t.p.Table, at)
@@ -173,7 +189,7 @@ func (t *thread) locate(chunk ptx.Value) []Vector {
 		} else {
 			vectors[u].Cursor = t.rows.Plus(term)
 		}
-		vectors[u].Valid = at.Lt(end)
+		vectors[u].Valid = at.Lt(t.end)
 	}
 	return vectors
 }
@@ -191,6 +207,20 @@ func (t *thread) load(chunk ptx.Value) []Vector {
 		}
 	}
 	return vectors
+}
+
+// edges loads the thread's one term, if any, from either side of a peeled row's vectors.
+func (t *thread) edges() []Vector {
+	if !t.Peeled {
+		return nil
+	}
+	at := t.member.Lt(t.head).Select(t.member, t.member.Sub(t.head).Add(t.end))
+	v := Vector{Cursor: t.Reduced.Scalar().At(&t.p.Table, at).Plus(t.rows.Cursor)}
+	v.Valid = t.rows.Valid.And(t.part.Eq(0)).And(at.Lt(t.Reduced.Index(t.b, &t.p.Terms)))
+	for _, operand := range t.Streams {
+		v.Packets = append(v.Packets, v.Load(operand, v.Valid))
+	}
+	return []Vector{v}
 }
 
 func (t *thread) vectorBytes(stream int) int {
@@ -242,17 +272,11 @@ func assign(variables, values []ptx.Value) {
 	}
 }
 
-// accumulate adds up the thread's own terms, and returns its last vectors too.
-func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
+// accumulate adds up the thread's own terms, and returns the vectors that are Resident too.
+func (t *thread) accumulate() (states [][]ptx.Value, held []Vector) {
 	states = t.emptyStates()
 	quantitiesOf := t.Recipe.Terms(t.rows)
-	add := func(chunk ptx.Value) {
-		if t.Team.Staged > 0 {
-			// An empty group for each chunk that is done keeps the count the same.
-			t.b.WaitCopies(t.Team.Staged - 1)
-			t.b.CommitCopies()
-		}
-		vectors = t.load(chunk)
+	add := func(vectors []Vector) {
 		terms := make([][]Term, len(states))
 		for _, v := range vectors {
 			quantities := quantitiesOf(v)
@@ -271,14 +295,23 @@ func (t *thread) accumulate() (states [][]ptx.Value, vectors []Vector) {
 		}
 	}
 	if t.Team.Resident {
-		add(t.part)
+		held = t.load(t.part)
+		add(held)
 	} else {
-		t.eachChunk(add)
+		t.eachChunk(func(chunk ptx.Value) {
+			if t.Team.Staged > 0 {
+				// An empty group for each chunk that is done keeps the count the same.
+				t.b.WaitCopies(t.Team.Staged - 1)
+				t.b.CommitCopies()
+			}
+			add(t.load(chunk))
+		})
 	}
+	add(t.outside)
 	if t.Team.Staged > 0 {
 		t.b.WaitCopies(0) // those past the row's end
 	}
-	return states, vectors
+	return states, held
 }
 
 // reduce merges the team's states, and gives each member of the state over the thread's rows.

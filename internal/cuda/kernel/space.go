@@ -15,8 +15,8 @@ import (
 const MaxOperands = ir.MaxFormulaInputs + ir.MaxMapOutputs + ir.MaxRank
 
 // narrowLimit bounds the counts and spans that 32-bit indices serve, leaving
-// room for the threads past the end.
-const narrowLimit = 1<<31 - 1<<26
+// room for the threads past the end. Tests lower it.
+var narrowLimit = 1<<31 - 1<<26
 
 // Axis is one axis of a Space, with each operand's stride along it, in elements.
 type Axis struct {
@@ -24,6 +24,9 @@ type Axis struct {
 	divisor Divisor
 	Strides [MaxOperands]int64
 }
+
+// Resize sets the size by which flat indices are split.
+func (a *Axis) Resize(size int) { a.Size, a.divisor = int64(size), NewDivisor(size) }
 
 // Table is a Space as kernel parameters. It is the last field of its struct, so
 // that the axes a kernel does not have are not sent.
@@ -62,7 +65,7 @@ func NewSpaceAsGiven(shape ir.Desc, operands ...ir.Tensor) *Space {
 	s := &Space{Operands: operands, Rank: shape.Rank, Wide: shape.Count() > narrowLimit}
 	for axis, size := range shape.Shape() {
 		a := &s.Table.Axes[axis]
-		a.Size, a.divisor = int64(size), NewDivisor(size)
+		a.Resize(size)
 		for i, o := range operands {
 			if o.Dims[axis] > 1 {
 				a.Strides[i] = int64(o.Strides[axis])
@@ -87,8 +90,7 @@ func NewSpace(shape ir.Desc, leader int, operands ...ir.Tensor) *Space {
 	for _, a := range axes {
 		if s.Rank > 0 && s.Table.Axes[s.Rank-1].runsInto(&a) {
 			last := &s.Table.Axes[s.Rank-1]
-			last.Size *= a.Size
-			last.divisor = NewDivisor(int(last.Size))
+			last.Resize(int(last.Size * a.Size))
 		} else {
 			s.Table.Axes[s.Rank] = a
 			s.Rank++

@@ -29,7 +29,7 @@ func proposeNormBackward(t gpu.Target, n *ir.NormBackward) ([]backend.Choice, er
 	case !n.InvStd.Present():
 		return nil, errors.New("the parameters and the statistics have different axes, and the statistics are not saved")
 	case n.DX.Present():
-		return []backend.Choice{{Config: "apart", Expand: func(g *ir.Graph) { expandApart(g, n) }}}, nil
+		return append(layerChoices(t, n), backend.Choice{Config: "apart", Expand: func(g *ir.Graph) { expandApart(g, n) }}), nil
 	default:
 		reduces = func(axis int) bool { return parameter.Dims[axis] == 1 }
 	}
@@ -37,17 +37,21 @@ func proposeNormBackward(t gpu.Target, n *ir.NormBackward) ([]backend.Choice, er
 		Compute: kernel.Compute(ir.ComputeType(n)), Elements: heldElements(n.X, n.Addend, n.DY),
 		RMS: n.RMS, Addend: n.Addend.Present(), Saved: n.InvStd.Present(), DX: n.DX.Present(),
 	}
-	scale := n.Scale
+	operands := backwardOperands(n)
 	if !recipe.DX {
-		scale = ir.Tensor{}
+		operands[scaleOperand] = ir.Tensor{}
 	}
 	return fold.Choices(t, &fold.Problem{
 		Recipe: recipe, Shape: n.X.Desc, Reduces: reduces, Traffic: ir.Traffic(n), Settings: []ir.Scalar{n.Epsilon},
-		Operands: []ir.Tensor{
-			xOperand: n.X, addendOperand: n.Addend, scaleOperand: scale, meanOperand: n.Mean, invStdOperand: n.InvStd,
-			dyOperand: n.DY, dxOperand: n.DX, dScaleOperand: n.DScale, dBiasOperand: n.DBias,
-		},
+		Operands: operands,
 	}), nil
+}
+
+func backwardOperands(n *ir.NormBackward) []ir.Tensor {
+	return []ir.Tensor{
+		xOperand: n.X, addendOperand: n.Addend, scaleOperand: n.Scale, meanOperand: n.Mean, invStdOperand: n.InvStd,
+		dyOperand: n.DY, dxOperand: n.DX, dScaleOperand: n.DScale, dBiasOperand: n.DBias,
+	}
 }
 
 // expandApart does the parameters first, since DX may take the place of DY.

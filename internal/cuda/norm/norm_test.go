@@ -5,6 +5,8 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/cuda/norm"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/ptx"
 )
 
 var solvers = cudatest.Solvers{Of: norm.Solvers, Families: []string{"norm"}}
@@ -13,3 +15,17 @@ func TestCases(t *testing.T) { solvers.Test(t) }
 
 // TestRandom needs a card: most random problems make a kernel of their own.
 func TestRandom(t *testing.T) { solvers.Suite(cudatest.Card(t, 0)).Random(t) }
+
+// TestEdges has rows long enough for clusters, splits, peeled edges and several turns of a ring.
+func TestEdges(t *testing.T) {
+	const layer = " axes=1 invstd=f32[83,1] scale=f32[1,520] dscale=f32[1,520]"
+	solvers.TestProblems(t, []ptx.Arch{ptx.Hopper}, optest.Problems(optest.Small,
+		"softmax x=bf16[3,17001] axes=1",
+		"softmax x=f32[5,131] y=@x axes=1",
+		"norm x=f16[3,777] addend=f32[3,777] axes=1 scale=f16[1,777] program=relu(add(x0,x1)) in=f16[3,777]",
+		"norm x=f16[130,16,8,8]:nhwc axes=0,2,3 mean=f32[1,16,1,1] invstd=f32[1,16,1,1]",
+		"norm-backward x=f32[20,2,24,24] dx=f32[20,2,24,24] axes=0,2,3 dscale=f32[1,2,1,1] dbias=f32[1,2,1,1]",
+		"norm-backward x={bf16|f32}[83,520] dy={bf16|f32}[83,520] dx=@dy mean=f32[83,1] dbias=f16[1,520]"+layer,
+		"norm-backward x=f16[83,520] addend=f16[83,520] dx=f16[83,520] rms"+layer,
+	))
+}

@@ -17,6 +17,7 @@ const (
 	outOperand = iota
 	indicesOperand
 	sourceOperand
+	imageOperand
 )
 
 const generalThreads = 256
@@ -24,7 +25,7 @@ const generalThreads = 256
 // proposeGeneral takes every pooling.
 func proposeGeneral(t gpu.Target, p pooling) ([]backend.Choice, error) {
 	image, pooled := p.sides()
-	space := kernel.NewSpaceAsGiven(p.out.Desc, p.out, p.indices, p.source)
+	space := kernel.NewSpaceAsGiven(p.out.Desc, p.out, p.indices, p.source, p.x)
 	params := generalParams{Count: int64(p.out.Count()), Table: space.Table}
 	links := 1
 	for i := range params.Axes {
@@ -48,6 +49,9 @@ func proposeGeneral(t gpu.Target, p pooling) ([]backend.Choice, error) {
 	// Each load waits for the one before, and about 1,500 threads of a multiprocessor wait together.
 	const loadSeconds = 0.4e-6
 	perThread := max(float64(links)*float64(pooled.Count())/float64(p.out.Count()), 1) + 2
+	if p.x.Present() {
+		perThread *= float64(links) / 2
+	}
 	waves := max(float64(p.out.Count()/width)/float64(1500*t.Limits().Processors), 1)
 	seconds := t.Limits().StreamingSeconds(p.traffic, 0.7) + waves*perThread*loadSeconds
 	return []backend.Choice{{Seconds: seconds, Build: gpu.Steps(t, program)}}, nil
@@ -86,6 +90,9 @@ type spatial [ir.MaxSpatial]ptx.Value
 
 func (k general) Generate(b *ptx.Builder, p *generalParams) {
 	b.Threads = generalThreads
+	if k.Backward && k.Mode == ir.PoolMax && k.Indices == 0 {
+		b.MinBlocks = 2 // left to itself, the assembler spills in the six nested loops
+	}
 	k.Walk.Trim(b)
 	index := k.Walk.IndexType()
 	first := b.Block(0).To(index).Mul(generalThreads).Add(b.Thread().To(index)).Mul(k.Walk.Width)
@@ -122,11 +129,15 @@ func (t *place) sources(a placeAxis) (low, high ptx.Value) {
 	return padded.Sub(a.size).Add(a.stride).Max(0).Div(a.stride), padded.Div(a.stride).Add(1).Min(a.pooled)
 }
 
-// eachSource loops over the sources, from the last to the first.
 func (t *place) eachSource(body func(at spatial, c kernel.Cursor)) {
+	t.eachIn(func(i int) (low, high ptx.Value) { return t.sources(t.axes[i]) }, body)
+}
+
+// eachIn loops over a box, from its last position to its first.
+func (t *place) eachIn(bounds func(axis int) (low, high ptx.Value), body func(at spatial, c kernel.Cursor)) {
 	var low, high, at spatial
-	for i, a := range t.axes {
-		low[i], high[i] = t.sources(a)
+	for i := range t.axes {
+		low[i], high[i] = bounds(i)
 	}
 	coordinates := slices.Clone(t.coordinates)
 	var loop func(axis int)
@@ -181,11 +192,12 @@ func (t *place) load(c kernel.Cursor) []ptx.Value {
 	return c.Load(sourceOperand, t.b.True()).Values(t.Compute)
 }
 
-func (t *place) maximum() {
-	values, indices := t.b.Vars(t.Walk.Width, t.Compute, math.Inf(-1)), t.b.Vars(t.Walk.Width, t.Walk.IndexType(), 0)
-	t.eachSource(func(at spatial, c kernel.Cursor) {
-		index := t.indexOf(at, t.own())
-		for j, x := range t.load(c) {
+// search finds the maxima of an operand in the window at a pooled position.
+func (t *place) search(operand int, pooled spatial) (values, indices []ptx.Value) {
+	values, indices = t.b.Vars(t.Walk.Width, t.Compute, math.Inf(-1)), t.b.Vars(t.Walk.Width, t.Walk.IndexType(), 0)
+	t.eachIn(func(i int) (low, high ptx.Value) { return t.axes[i].covered(pooled[i]) }, func(at spatial, c kernel.Cursor) {
+		index := t.indexOf(at, pooled)
+		for j, x := range c.Load(operand, t.b.True()).Values(t.Compute) {
 			if t.SkipNaN {
 				x = x.Max(math.Inf(-1))
 			}
@@ -194,6 +206,11 @@ func (t *place) maximum() {
 			indices[j].Set(best.index)
 		}
 	})
+	return values, indices
+}
+
+func (t *place) maximum() {
+	values, indices := t.search(sourceOperand, t.own())
 	t.out.Store(outOperand, t.b.True(), values...)
 	if t.Indices != 0 {
 		t.out.Store(indicesOperand, t.b.True(), indices...)
@@ -226,8 +243,14 @@ func (t *place) gradient() {
 			return
 		}
 		index := t.indexOf(t.own(), at).To(ptx.S64)
-		for j, chosen := range c.Load(indicesOperand, t.b.True()).Values(ptx.S64) {
-			sums[j].Set(sums[j].Add(chosen.Eq(index).Select(dy[j], 0)))
+		var chosen []ptx.Value
+		if t.Indices != 0 {
+			chosen = c.Load(indicesOperand, t.b.True()).Values(ptx.S64)
+		} else {
+			_, chosen = t.search(imageOperand, at)
+		}
+		for j, sum := range sums {
+			sum.Set(sum.Add(chosen[j].To(ptx.S64).Eq(index).Select(dy[j], 0)))
 		}
 	})
 	t.out.Store(outOperand, t.b.True(), sums...)

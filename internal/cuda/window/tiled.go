@@ -1,6 +1,7 @@
 package window
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -17,6 +18,9 @@ import (
 const maxTiledTaps = 49
 
 func proposeTiled(t gpu.Target, p pooling) ([]backend.Choice, error) {
+	if p.x.Present() {
+		return nil, errors.New("the maxima must be given as indices")
+	}
 	problem := &stencil.Problem{
 		Lines:    stencil.Lines(p.window.Window, p.window.Size[:], p.Backward),
 		Operands: []ir.Tensor{p.out}, Sources: []ir.Tensor{p.source}, Traffic: p.traffic, Demand: p.demand,

@@ -1,13 +1,12 @@
-// Package window computes pooling and its gradient on NVIDIA GPUs.
+// Package window computes pooling and local response normalisation, with their gradients, on NVIDIA GPUs.
 package window
 
 import (
-	"errors"
-
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/lower"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -24,6 +23,13 @@ func Solvers(t gpu.Target) []backend.Solver {
 	}
 	return []backend.Solver{
 		solver("cuda.pool", proposeGeneral), solver("cuda.pool.tiled", proposeTiled), solver("cuda.pool.global", proposeGlobal),
+		backend.SolverOf("cuda.pool.indices", 1, lower.PoolIndices),
+		backend.SolverOf("cuda.lrn", 1, func(l *ir.LRN) ([]backend.Choice, error) {
+			return proposeLRN(t, l, &l.Neighbourhood, l.Y, l.X, ir.Tensor{}), nil
+		}),
+		backend.SolverOf("cuda.lrn.backward", 1, func(l *ir.LRNBackward) ([]backend.Choice, error) {
+			return proposeLRN(t, l, &l.Neighbourhood, l.DX, l.X, l.DY), nil
+		}),
 	}
 }
 
@@ -33,7 +39,9 @@ type pooling struct {
 	rule
 	window               ir.Pooling
 	out, source, indices ir.Tensor
-	traffic              int
+	// x, if present, is where the gradient finds the maxima again.
+	x       ir.Tensor
+	traffic int
 }
 
 // rule is the part of a kernel's configuration that says what it computes.
@@ -51,10 +59,7 @@ func poolingOf(op ir.Op) (p pooling, err error) {
 		p = pooling{window: op.Pooling, out: op.Y, source: op.X, indices: op.Indices}
 		p.Compute = kernel.Compute(op.Compute())
 	case *ir.PoolBackward:
-		if op.X.Present() {
-			return p, errors.New("the maxima must be given as indices")
-		}
-		p = pooling{window: op.Pooling, out: op.DX, source: op.DY, indices: op.Indices}
+		p = pooling{window: op.Pooling, out: op.DX, source: op.DY, indices: op.Indices, x: op.X.In3D()}
 		p.Compute, p.Backward = kernel.Compute(op.Compute()), true
 	default:
 		return p, backend.ErrOtherOp

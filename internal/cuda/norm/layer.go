@@ -1,0 +1,257 @@
+package norm
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/fold"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// layerThreads is the number of threads that a multiprocessor holds.
+const layerThreads = 512
+
+// layerChoices computes a layer norm's three gradients in one pass, if its rows are contiguous and aligned.
+func layerChoices(t gpu.Target, n *ir.NormBackward) []backend.Choice {
+	limits, space := t.Limits(), kernel.NewSpace(n.X.Desc, xOperand, backwardOperands(n)...)
+	kept, reduced := space.Partition(invStdOperand)
+	columns, rows := space.Count(reduced...), space.Count(kept...)
+	if limits.Arch < ptx.Ampere || ir.ComputeType(n) != ir.F32 || space.Wide || n.X.Count() == 0 ||
+		!slices.Equal(reduced, []int{0}) || cmp.Or(n.DScale, n.DBias).Count() != columns || columns != n.Axes.Count(n.X.Desc) {
+		return nil
+	}
+	k := layer{Kept: space.Walk(1, kept...), Row: space.WidestWalk(xOperand, ir.VectorBytes/n.X.Type.Size(), 0), RMS: n.RMS}
+	for _, operand := range []int{dScaleOperand, dBiasOperand} {
+		if k.Kept.Access[operand] != kernel.Still {
+			return nil
+		}
+	}
+	if !k.fit(columns, limits.SharedBytes) {
+		return nil
+	}
+	blocks := min(kernel.CeilDiv(rows, k.threads()/k.Count), limits.Processors*layerThreads/k.threads())
+	steps := []gpu.Step{&gpu.Program[layerParams]{
+		Kernel: k, Grid: gpu.Grid{blocks},
+		Params: layerParams{Rows: int32(rows), Columns: int32(columns), Share: 1 / float32(columns), Table: space.Table},
+		Bind: func(p *layerParams, f *backend.Frame) error {
+			p.Partials = gpu.PointerOf(f.Workspace)
+			space.Bind(&p.Table, f)
+			return nil
+		},
+	}}
+	choice := backend.Choice{Config: "layer", Seconds: limits.StreamingSeconds(ir.Traffic(n), 0.9)}
+	for _, operand := range []int{dScaleOperand, dBiasOperand} {
+		out := space.Operands[operand]
+		row := ir.Desc{Type: out.Type, Rank: 1, Dims: [ir.MaxRank]int{columns}, Strides: [ir.MaxRank]int{space.Stride(operand, 0)}}
+		total := fold.Total{Out: out.With(row), Sum: ptx.F32, Compute: ptx.F32, Parts: blocks, Offset: choice.Workspace, Axes: []int{0}}
+		if choice.Workspace += total.Bytes(); out.Present() {
+			steps, choice.Seconds = append(steps, total.Step()), choice.Seconds+total.Seconds(limits)
+		}
+	}
+	choice.Build = gpu.Steps(t, steps...)
+	return []backend.Choice{choice}
+}
+
+type layerParams struct {
+	// Partials is [DScale or DBias][block][column].
+	Partials      gpu.Pointer
+	Rows, Columns int32
+	Share         float32
+	Table         kernel.Table
+}
+
+// layer gives each team of Count threads one row after another. A thread keeps
+// the same Unroll vectors of columns, and their sums for the parameters. Its
+// next rows arrive in a ring of Stages in shared memory, which no other thread reads.
+type layer struct {
+	Kept, Row             kernel.Walk
+	RMS                   bool
+	Count, Unroll, Stages int
+}
+
+func (layer) Name() string { return "layer_norm_backward" }
+
+func (k layer) threads() int { return max(k.Count, 256) }
+
+// slot is a place in a stage, for one of a thread's vectors or statistics.
+type slot struct{ operand, vector int }
+
+// slots gives the offset of each slot's first thread, in order, and the size of a stage.
+func (k layer) slots() (slots []slot, offsets map[slot]int, bytes int) {
+	offsets = map[slot]int{}
+	for _, operand := range []int{xOperand, addendOperand, dyOperand, meanOperand, invStdOperand} {
+		for u := range k.Unroll {
+			if k.Row.Types[operand] != 0 && (u == 0 || k.Row.Access[operand] != kernel.Still) {
+				slots, offsets[slot{operand, u}] = append(slots, slot{operand, u}), bytes
+				bytes += k.threads() * k.slotBytes(operand)
+			}
+		}
+	}
+	return slots, offsets, bytes
+}
+
+func (k layer) slotBytes(operand int) int {
+	if operand == meanOperand || operand == invStdOperand {
+		return k.Row.Types[operand].Size()
+	}
+	return k.Row.Types[operand].Size() * k.Row.Width
+}
+
+// fit sizes the team and the ring, and reports whether the row can have them.
+func (k *layer) fit(columns, sharedBytes int) bool {
+	const usualElements, maxElements = 24, 32
+	vectors := columns / k.Row.Width
+	k.Count = min(kernel.CeilPowerOfTwo(kernel.CeilDiv(vectors, min(usualElements/k.Row.Width, 4))), layerThreads)
+	k.Unroll = kernel.CeilDiv(vectors, k.Count)
+	if k.Unroll*k.Row.Width > maxElements || k.Unroll > 4 {
+		return false
+	}
+	slots, _, bytes := k.slots()
+	for _, s := range slots {
+		statistic := s.operand == meanOperand || s.operand == invStdOperand
+		if size := k.slotBytes(s.operand); size < 4 || size > ir.VectorBytes || !statistic && !k.Row.Access[s.operand].Contiguous() {
+			return false
+		}
+	}
+	// Some room is left for the cache that holds Scale.
+	k.Stages = min(sharedBytes*7/8*k.threads()/layerThreads/bytes, 3)
+	return k.Stages >= 2
+}
+
+// layerThread is a layer at work.
+type layerThread struct {
+	layer
+	b       *ptx.Builder
+	p       *layerParams
+	ring    ptx.Value
+	columns []ptx.Value
+	// sums is [DScale or DBias][element].
+	sums [2][]ptx.Value
+}
+
+func (k layer) Generate(b *ptx.Builder, p *layerParams) {
+	b.Threads, b.MinBlocks = k.threads(), layerThreads/k.threads()
+	k.Kept.Trim(b)
+	_, _, stageBytes := k.slots()
+	t := &layerThread{layer: k, b: b, p: p, ring: b.AllocShared(k.Stages*stageBytes, ir.VectorBytes)}
+	for u := range k.Unroll {
+		t.columns = append(t.columns, b.Thread().Rem(k.Count).Add(u*k.Count).Mul(k.Row.Width))
+	}
+	for i := range t.sums {
+		t.sums[i] = b.Vars(k.Unroll*k.Row.Width, ptx.F32, 0)
+	}
+	teams, team := b.Threads/k.Count, b.Thread().Div(k.Count)
+	step := b.Blocks(0).Mul(teams)
+	b.WaitForPriorGrids()
+	for stage := range k.Stages {
+		t.fetch(b.Block(0).MulAdd(teams, team).Add(step.Mul(stage)), b.Int(stage*stageBytes))
+	}
+	stage := b.Var(ptx.S32, 0)
+	b.For(b.Block(0).Mul(teams), b.Param(&p.Rows), step, func(first ptx.Value) {
+		b.WaitCopies(k.Stages - 1)
+		t.differentiate(first.Add(team), stage)
+		t.fetch(step.MulAdd(k.Stages, first.Add(team)), stage)
+		stage.Set(stage.Ne((k.Stages-1)*stageBytes).Select(stage.Add(stageBytes), 0))
+	})
+	b.WaitCopies(0)
+	t.addTeams(team, teams)
+}
+
+// vectors locates the thread's part of a row.
+func (t *layerThread) vectors(row ptx.Value) []fold.Vector {
+	start, end := t.Kept.At(&t.p.Table, row), row.Lt(t.b.Param(&t.p.Rows)).Select(t.b.Param(&t.p.Columns), 0)
+	vectors := make([]fold.Vector, t.Unroll)
+	for u, column := range t.columns {
+		vectors[u] = fold.Vector{Cursor: t.Row.At(&t.p.Table, column).Plus(start), Valid: column.Lt(end)}
+	}
+	return vectors
+}
+
+func (t *layerThread) at(stage ptx.Value, s slot) ptx.Address {
+	_, offsets, _ := t.slots()
+	return ptx.Shared(t.b.Thread().MulAdd(t.slotBytes(s.operand), t.ring.Add(stage))).Plus(offsets[s])
+}
+
+func (t *layerThread) fetch(row, stage ptx.Value) {
+	vectors := t.vectors(row)
+	slots, _, _ := t.slots()
+	for _, s := range slots {
+		t.b.CopyAsync(t.at(stage, s), vectors[s.vector].Address(s.operand), t.slotBytes(s.operand), vectors[s.vector].Valid)
+	}
+	t.b.CommitCopies()
+}
+
+// differentiate reads the row twice: for its two means, and then for DX.
+func (t *layerThread) differentiate(row, stage ptx.Value) {
+	b, vectors := t.b, t.vectors(row)
+	statistic := func(operand int) ptx.Value {
+		if t.Row.Types[operand] == 0 {
+			return b.Const(ptx.F32, 0)
+		}
+		return kernel.Load(t.at(stage, slot{operand, 0}), t.Row.Types[operand], 1, ptx.F32, b.True())[0]
+	}
+	mean, invStd := statistic(meanOperand), statistic(invStdOperand)
+	read := func(i int) (u, dy, g []ptx.Value) {
+		v := vectors[i]
+		packets := []kernel.Packet{v.LoadCopy(xOperand, t.at(stage, slot{xOperand, i}))}
+		if t.Row.Types[addendOperand] != 0 {
+			packets = append(packets, v.LoadCopy(addendOperand, t.at(stage, slot{addendOperand, i})))
+		}
+		x := input(packets, ptx.F32)
+		dy = v.LoadCopy(dyOperand, t.at(stage, slot{dyOperand, i})).Values(ptx.F32)
+		if g = dy; t.Row.Types[scaleOperand] != 0 {
+			scale := v.Load(scaleOperand, v.Valid).Values(ptx.F32)
+			g = each(v.Width, func(j int) ptx.Value { return dy[j].Mul(scale[j]) })
+		}
+		return each(v.Width, func(j int) ptx.Value { return x[j].Sub(mean).Mul(invStd) }), dy, g
+	}
+	plain, weighted := b.Const(ptx.F32, 0), b.Const(ptx.F32, 0)
+	for i := range vectors {
+		u, dy, g := read(i)
+		for j := range u {
+			dScale, dBias := t.sums[0][i*len(u)+j], t.sums[1][i*len(u)+j]
+			dScale.Set(dy[j].MulAdd(u[j], dScale))
+			if t.Row.Types[dBiasOperand] != 0 {
+				dBias.Set(dBias.Add(dy[j]))
+			}
+			if weighted = g[j].MulAdd(u[j], weighted); !t.RMS {
+				plain = g[j].Add(plain)
+			}
+		}
+	}
+	totals := kernel.GroupReduce(1, t.Count, kernel.Each(expr.Add), plain, weighted)
+	offset, slope := totals[0].Mul(b.Param(&t.p.Share)), totals[1].Mul(b.Param(&t.p.Share)).Unary("neg")
+	b.SyncWarp() // only so that the assembler reads again, and does not keep the row in registers
+	for i, v := range vectors {
+		u, _, g := read(i)
+		v.Store(dxOperand, v.Valid, each(v.Width, func(j int) ptx.Value { return u[j].MulAdd(slope, g[j].Sub(offset)).Mul(invStd) })...)
+	}
+}
+
+// addTeams adds up the block's sums in the ring's memory, where they take at most two stages.
+func (t *layerThread) addTeams(team ptx.Value, teams int) {
+	b, width, columns := t.b, t.Row.Width, t.b.Param(&t.p.Columns)
+	pitch := t.Count * t.Unroll * width
+	b.Sync() // the ring is free
+	for i, sums := range t.sums {
+		for u, column := range t.columns {
+			kernel.Store(ptx.Shared(team.Add(i*teams).MulAdd(pitch, column).MulAdd(4, t.ring)), ir.F32, sums[u*width:][:width]...)
+		}
+	}
+	b.Sync() // the sums are written
+	b.For(b.Thread(), columns, b.Threads, func(column ptx.Value) {
+		for i := range t.sums {
+			total := b.Var(ptx.F32, 0)
+			b.For(b.Int(i*teams), (i+1)*teams, 1, func(line ptx.Value) {
+				total.Set(total.Add(ptx.Shared(line.MulAdd(pitch, column).MulAdd(4, t.ring)).Load(ptx.F32)))
+			})
+			index := b.Blocks(0).MulAdd(i, b.Block(0)).MulAdd(columns, column)
+			ptx.Global(kernel.Advance(b.Param(&t.p.Partials), index, ir.F32)).Store(total)
+		}
+	})
+}
