@@ -46,6 +46,8 @@ func attentionFamily() Family {
 		"q=f32[1,2,3,0] v=f32[1,2,3,4]",
 	), Problems(Small,
 		"attention q={f32|bf16}[1,2,9,8] k={f32|bf16}[1,2,140,8] scale=3 logsumexp=f32[1,2,9]"+split,
+		"attention q=bf16[1,4,1,8] k=bf16[1,2,800,8] causal=bottomright keylengths=i32[1] bias=bf16[1,4,1,800] logsumexp=f32[1,4,1]",
+		"attention q=bf16[1,1,9,8] k=bf16[1,1,1100,8]{| causal=topleft} logsumexp=f32[1,1,9] max=f32[1,1,9] inversesum=f32[1,1,9]",
 		"attention q=bf16[2,1,9,8] o=f32[2,1,9,8]{|:t} logsumexp=f32[2,1,9]:(1,1,2) keylengths=i32[2]",
 		"attention q={f32|e4m3|e4m3fnuz}[1,2,9,16] devicedropout=f32[1] scaleo=f32[1] amaxo=f32[1] amaxp=f32[1]"+descales+split,
 		"attention-backward q={f32|bf16}[2,2,9,8] k={f32|bf16}[2,1,140,8] causal=topleft bias={f32|bf16}[{2,2,9,140|1,2,1,140}] dbias={f32|bf16}[{2,2,9,140|1,2,1,140}]",

@@ -1,10 +1,11 @@
 // Package attention computes attention and its gradients on NVIDIA GPUs, a tile
 // of scores at a time. The algorithm is written once, over three engines that
 // load and multiply: FMAs, mma.sync and wgmma. Each sum belongs to one thread,
-// so every kernel is deterministic.
+// so all but the fused gradient are deterministic.
 package attention
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -15,7 +16,10 @@ import (
 
 // Solvers lists the solvers of this package.
 func Solvers(t gpu.Target) []backend.Solver {
-	solvers := []backend.Solver{{Name: "attention.widen", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return widen(t, op) }}}
+	solvers := []backend.Solver{
+		{Name: "attention.widen", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return widen(t, op) }},
+		backend.SolverOf("attention.fused", 1, func(a *ir.AttentionBackward) ([]backend.Choice, error) { return proposeFused(t, a) }),
+	}
 	for _, engine := range []ptx.Arch{ptx.Hopper, ptx.Ampere, ptx.Maxwell} {
 		solvers = append(solvers, backend.Solver{
 			Name: "attention." + engineNames[engine], Revision: 1,
@@ -25,53 +29,91 @@ func Solvers(t gpu.Target) []backend.Solver {
 	return solvers
 }
 
-func propose(t gpu.Target, engine ptx.Arch, op ir.Op) ([]backend.Choice, error) {
-	var choice backend.Choice
-	var launches []launch
-	var steps []gpu.Step
+// checkBare refuses other operations, and what the planner must lower first.
+func checkBare(op ir.Op) error {
 	switch a := op.(type) {
 	case *ir.Attention:
-		if err := a.CheckBare(); err != nil {
-			return nil, err
-		}
-		launches = []launch{forwardLaunch(a, engine)}
+		return a.CheckBare()
 	case *ir.AttentionBackward:
-		if err := a.CheckBare(); err != nil {
-			return nil, err
-		}
-		launches, steps = backwardLaunches(a, engine), []gpu.Step{summaryProgram(a, engine != ptx.Maxwell && !a.Bias.Present())}
-		choice.Workspace, choice.Seconds = summaryBytes(&a.AttentionInputs), t.Limits().StreamingSeconds(a.O.Bytes()+a.DO.Bytes(), 0.8)
-	default:
-		return nil, backend.ErrOtherOp
+		return a.CheckBare()
 	}
+	return backend.ErrOtherOp
+}
+
+// sequence is a choice being put together.
+type sequence struct {
+	backend.Choice
+	target gpu.Target
+	steps  []gpu.Step
+}
+
+func (s *sequence) addStreaming(step gpu.Step, bytes int) {
+	s.steps, s.Seconds = append(s.steps, step), s.Seconds+s.target.Limits().StreamingSeconds(bytes, 0.8)
+}
+
+// addLaunches configures them in place.
+func (s *sequence) addLaunches(launches ...launch) error {
 	for i := range launches {
 		l := &launches[i]
-		if err := l.configure(t.Limits()); err != nil {
-			return nil, err
+		if err := l.configure(s.target.Limits()); err != nil {
+			return err
 		}
 		if l.heads()*l.rows() > 0 {
-			steps, choice.Seconds = append(steps, l), choice.Seconds+l.seconds(t.Limits())
+			s.steps, s.Seconds = append(s.steps, l), s.Seconds+l.seconds(s.target.Limits())
 		}
 	}
-	choice.Build = gpu.Steps(t, steps...)
-	return []backend.Choice{choice}, nil
+	return nil
+}
+
+func (s *sequence) choices(err error) ([]backend.Choice, error) {
+	if err != nil {
+		return nil, err
+	}
+	s.Build = gpu.Steps(s.target, s.steps...)
+	return []backend.Choice{s.Choice}, nil
+}
+
+func propose(t gpu.Target, engine ptx.Arch, op ir.Op) ([]backend.Choice, error) {
+	s, err := sequence{target: t}, checkBare(op)
+	if a, ok := op.(*ir.Attention); ok && err == nil {
+		return proposeForward(t, engine, groupAsQueries(a))
+	}
+	if a, ok := op.(*ir.AttentionBackward); ok && err == nil {
+		s.Workspace = summaryBytes(&a.AttentionInputs)
+		s.addStreaming(summaryProgram(a, engine != ptx.Maxwell && !a.Bias.Present(), false), a.O.Bytes()+a.DO.Bytes())
+		err = s.addLaunches(backwardLaunches(a, engine)...)
+	}
+	return s.choices(err)
+}
+
+func proposeForward(t gpu.Target, engine ptx.Arch, a *ir.Attention) ([]backend.Choice, error) {
+	s, launches := sequence{target: t}, []launch{forwardLaunch(a, engine)}
+	whole, err := s.choices(s.addLaunches(launches...))
+	if err != nil {
+		return nil, err
+	}
+	split, err := proposeSplit(t, a, launches[0])
+	return append(whole, split...), err
+}
+
+func proposeFused(t gpu.Target, a *ir.AttentionBackward) ([]backend.Choice, error) {
+	if err := cmp.Or(a.CheckBare(), checkFusable(a)); err != nil {
+		return nil, err
+	}
+	s, shares, keys := sequence{target: t}, shareBytes(&a.AttentionInputs), backwardLaunches(a, ptx.Hopper)[1]
+	s.Workspace, s.Numerics, keys.Fused = backend.AlignUp(summaryBytes(&a.AttentionInputs))+shares, backend.Nondeterministic, true
+	s.addStreaming(summaryProgram(a, !a.Bias.Present(), true), a.O.Bytes()+a.DO.Bytes()+shares)
+	err := s.addLaunches(keys)
+	s.addStreaming(gatherProgram(a), shares+a.DQ.Bytes())
+	return s.choices(err)
 }
 
 // widen copies 8-bit factors to BF16, which holds them exactly, for the tensor cores.
 func widen(t gpu.Target, op ir.Op) ([]backend.Choice, error) {
-	var err error
-	switch a := op.(type) {
-	case *ir.Attention:
-		err = a.CheckBare()
-	case *ir.AttentionBackward:
-		err = a.CheckBare()
-	default:
-		return nil, backend.ErrOtherOp
-	}
-	switch q := ir.Operands(op)[0]; {
-	case err != nil:
+	if err := checkBare(op); err != nil {
 		return nil, err
-	case !q.Type.IsFP8() || t.Limits().Arch < ptx.Ampere:
+	}
+	if q := ir.Operands(op)[0]; !q.Type.IsFP8() || t.Limits().Arch < ptx.Ampere {
 		return nil, fmt.Errorf("it is for 8-bit floats on tensor cores, and q is %v on sm_%d", q.Type, t.Limits().Arch)
 	}
 	return []backend.Choice{{Expand: func(g *ir.Graph) {

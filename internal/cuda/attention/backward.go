@@ -66,12 +66,12 @@ func (d *gradient) summaries(which int) []ptx.Value {
 }
 
 func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper) {
-	e, t, needsDS := d.engine, d.task, sums[0] != nil
+	e, t := d.engine, d.task
 	e.acquire(0, t, t.column)
 	e.compare(0, t, p)
 	e.acquire(1, t, t.column)
 	pending := 0
-	if needsDS {
+	if sums[0] != nil {
 		e.compare(1, t, dp)
 		pending = 1
 	}
@@ -79,27 +79,17 @@ func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper)
 	e.wait(pending)
 	d.probabilities(p)
 	e.wait(0)
+	if wgmma, ok := e.(*wgmmaEngine); ok && d.Fused {
+		d.combineAndShare(wgmma, sums, d.weights(p, dp, kept), d.b.Vars(d.shareColumns()/2, ptx.F32, 0))
+		return
+	}
 	e.finish(t.isLastStep())
 	if sums[1] == nil {
 		e.release(1)
 	}
-	var weights [2][]ptx.Value
-	if needsDS {
-		for i, delta := range d.summaries(deltaSummary) {
-			dp[i].Set(kept.apply(i, dp[i]).MulAdd(d.gain, delta.Unary("neg")).Mul(p[i]))
-		}
-		d.recordScoreGradients(dp)
-		weights[0] = e.weights(dp)
-	}
-	if sums[1] != nil {
-		for i := range p {
-			p[i].Set(kept.apply(i, p[i]))
-		}
-		weights[1] = e.weights(p)
-	}
-	for i := range sums {
-		if sums[i] != nil {
-			e.combine(i, t, sums[i], weights[i])
+	for i, weights := range d.weights(p, dp, kept) {
+		if weights != nil {
+			e.combine(i, t, sums[i], weights)
 		}
 	}
 	e.wait(0)
@@ -107,6 +97,39 @@ func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper)
 	if sums[1] != nil {
 		e.release(1)
 	}
+}
+
+// combineAndShare ends a fused step. The share comes last, so that the other group has time to publish.
+func (d *gradient) combineAndShare(e *wgmmaEngine, sums, weights [2][]ptx.Value, share []ptx.Value) {
+	e.combine(1, d.task, sums[1], weights[1])
+	e.publish(weights[0])
+	e.combine(0, d.task, sums[0], weights[0])
+	e.wait(1) // which frees P's registers for the share
+	e.release(1)
+	e.multiplyShare(share)
+	e.wait(1)
+	e.release(0)
+	e.wait(0)
+	e.finish(d.isLastStep())
+	e.addShare(d.task, share)
+}
+
+// weights gives dS and the kept P, each if its sum is wanted.
+func (d *gradient) weights(p, dp []ptx.Value, kept keepMask) (weights [2][]ptx.Value) {
+	if d.Outputs[0].Type != 0 {
+		for i, delta := range d.summaries(deltaSummary) {
+			dp[i].Set(kept.apply(i, dp[i]).MulAdd(d.gain, delta.Unary("neg")).Mul(p[i]))
+		}
+		d.recordScoreGradients(dp)
+		weights[0] = d.engine.weights(dp)
+	}
+	if d.Outputs[1].Type != 0 {
+		for i := range p {
+			p[i].Set(kept.apply(i, p[i]))
+		}
+		weights[1] = d.engine.weights(p)
+	}
+	return weights
 }
 
 // probabilities turns products Q·K into P.

@@ -150,21 +150,21 @@ func (s *softmax) finish(sums []ptx.Value) {
 		if s.scalesFirst() {
 			toNatural = s.real(1)
 		}
-		s.storeStatistics(s.row(half), [statisticCount]ptx.Value{
+		writes := s.row(half).Lt(s.b.Param(&s.p.Rows.Full)).And(s.quadLane().Or(s.firstSumColumn(1)).Eq(0))
+		storeStatistics(&s.p.Statistics, [statisticCount]ptx.Value{
 			logSumExp:  seesAny.Select(offset.MulAdd(toNatural, kernel.Apply(expr.Log, total)), s.hidden()),
 			rowMax:     seesAny.Select(top.Mul(toNatural), s.hidden()),
 			inverseSum: seesAny.Select(s.ratio(top, offset).Mul(inverse), 0),
-		})
+		}, writes, s.sample, s.outputHead(), s.row(half))
 	}
 	s.store(1, sums, factors)
 }
 
-func (t *task) storeStatistics(row ptx.Value, values [statisticCount]ptx.Value) {
-	writes := row.Lt(t.b.Param(&t.p.Rows.Full)).And(t.quadLane().Or(t.b.Block(1)).Eq(0))
+func storeStatistics(views *[statisticCount]view, values [statisticCount]ptx.Value, writes ptx.Value, index ...ptx.Value) {
+	b := writes.Builder()
 	for i, x := range values {
-		v := &t.p.Statistics[i]
-		at := ptx.Global(v.at(t.sample, t.head, row))
-		t.b.When(writes.And(v.present(t.b)), func() { at.Store(x) })
+		at := ptx.Global(views[i].at(index...))
+		b.When(writes.And(views[i].present(b)), func() { at.Store(x) })
 	}
 }
 

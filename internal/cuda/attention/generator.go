@@ -59,6 +59,10 @@ type config struct {
 	// Ragged says that the columns' lengths may be less than their tensors'.
 	Ragged bool
 	AmaxDS bool
+	// Fused says that a keyPass adds to DQ too.
+	Fused bool
+	// Split says that the grid's y divides the columns.
+	Split bool
 }
 
 func (c config) Name() string {

@@ -24,6 +24,7 @@ type launch struct {
 	lengths     [2]ir.Tensor // of the rows and the columns
 	descales    [descaleCount]ir.Tensor
 	amaxDS      ir.Tensor
+	parted      *parted // replaces the outputs and statistics of a split pass
 }
 
 func newLaunch(a *ir.AttentionInputs, pass pass, engine ptx.Arch) launch {
@@ -129,8 +130,11 @@ func (l *launch) units(limits *gpu.Limits) (perHead int, pairs bool) {
 	return tiles, false
 }
 
-// sumBlocks is the number of blocks across the outputs' depth.
-func (l *launch) sumBlocks() int {
+// blocksPerTask is the number of parts, or of blocks across the outputs' depth.
+func (l *launch) blocksPerTask() int {
+	if l.Split {
+		return l.parted.parts
+	}
 	blocks := 1
 	for i, out := range l.outputs {
 		blocks = max(blocks, kernel.CeilDiv(out.Dims[3], l.Depths[i]))
@@ -142,7 +146,7 @@ func (l *launch) sumBlocks() int {
 func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	s, limits := l.inputs.Sizes(), t.Limits()
 	perHead, pairs := l.units(limits)
-	program := gpu.Program[params]{Kernel: l.config, Grid: gpu.Grid{l.heads() * perHead, l.sumBlocks()}, Params: params{
+	program := gpu.Program[params]{Kernel: l.config, Grid: gpu.Grid{l.heads() * perHead, l.blocksPerTask()}, Params: params{
 		Draws:  draws{Heads: int32(s.Heads), Queries: int32(s.Queries), Keys: int32(s.Keys)},
 		Depths: [2]int32{int32(s.Depth), int32(s.ValueDepth)},
 		Units:  int32(l.heads() * perHead), Tiles: int32(kernel.CeilDiv(l.rows(), l.Rows)),
@@ -150,6 +154,9 @@ func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	}}
 	p := &program.Params
 	p.Low, p.High = l.band()
+	if l.Split {
+		p.PartColumns = int32(roundUp(kernel.CeilDiv(l.columns(), l.parted.parts), l.Columns))
+	}
 	if pairs {
 		p.Pairs = 1
 	}
@@ -187,13 +194,17 @@ func (l *launch) bind(t gpu.Target, p *params, f *backend.Frame) error {
 	for i := range l.statistics {
 		p.Statistics[i] = viewOf(&l.statistics[i], f)
 	}
+	if l.Split {
+		p.Statistics[logSumExp] = view{}
+		p.Outputs[1], p.Statistics[rowMax], p.Statistics[inverseSum] = l.parted.views(f)
+	}
 	for i := range l.descales {
 		p.Descales[i] = gpu.PointerOf(f.Pointer(&l.descales[i]))
 	}
 	p.Rows, p.Columns = extent{viewOf(&l.lengths[0], f), int32(l.rows())}, extent{viewOf(&l.lengths[1], f), int32(l.columns())}
 	p.Bias, p.DBias, p.Summaries = viewOf(&l.bias, f), viewOf(&l.dBias, f), summaryView(l.inputs, f)
 	p.AmaxDS, p.Scale64 = gpu.PointerOf(f.Pointer(&l.amaxDS)), f.Scalar(l.inputs.Scale)
-	p.Scale32 = float32(p.Scale64)
+	p.Scale32, p.Shares = float32(p.Scale64), shareView(l.inputs, f)
 	p.Draws.bind(l.inputs, f)
 	return nil
 }

@@ -14,8 +14,10 @@ type view struct {
 	Strides [4]int64 // in bytes
 }
 
-func viewOf(t *ir.Tensor, f *backend.Frame) view {
-	v := view{Address: gpu.PointerOf(f.Pointer(t))}
+func viewOf(t *ir.Tensor, f *backend.Frame) view { return viewAt(gpu.PointerOf(f.Pointer(t)), &t.Desc) }
+
+func viewAt(address gpu.Pointer, t *ir.Desc) view {
+	v := view{Address: address}
 	for axis, size := range t.Dims[:t.Rank] {
 		if size > 1 {
 			v.Strides[axis] = int64(t.Strides[axis] * t.Type.Size())
@@ -93,6 +95,7 @@ type params struct {
 	Statistics  [statisticCount]view
 	Bias, DBias view // with the pass's rows and columns
 	Summaries   view
+	Shares      view
 	Descales    descales
 	AmaxDS      gpu.Pointer
 	Scale64     float64
@@ -104,6 +107,8 @@ type params struct {
 	// A row sees the columns that lie Low to High to the right of it, both moved
 	// by the difference of the two lengths if Follows is 1.
 	Low, High, Follows int32
+	// PartColumns is the width of a part, if the pass is split.
+	PartColumns int32
 	// A unit of work is one tile of rows, or if Pairs is 1 also its mirror image
 	// in the head, which evens out a causal mask.
 	Units, Tiles, Pairs int32

@@ -8,7 +8,11 @@ import (
 // needsMask reports whether any of the warp's scores in this step is hidden.
 func (t *task) needsMask() ptx.Value {
 	offset := t.column.Sub(t.warpRow())
-	return t.column.Add(t.Columns).Gt(t.columnLimit).Or(offset.Add(t.Columns - 1).Gt(t.high)).Or(offset.Sub(warpRows - 1).Lt(t.low))
+	needs := t.column.Add(t.Columns).Gt(t.columnLimit).Or(offset.Add(t.Columns - 1).Gt(t.high)).Or(offset.Sub(warpRows - 1).Lt(t.low))
+	if t.Fused { // otherwise nothing sums over the rows, and those past the limit do no harm
+		needs = needs.Or(t.warpRow().Add(warpRows).Gt(t.rowLimit))
+	}
+	return needs
 }
 
 // mask replaces hidden scores.
@@ -17,6 +21,9 @@ func (t *task) mask(scores []ptx.Value, with ptx.Value) {
 	for half := range first {
 		from, to := t.row(half).Add(t.low), t.row(half).Add(t.high).Add(1).Min(t.columnLimit)
 		first[half], count[half] = t.laneColumn().Sub(from), to.Sub(from).Max(0)
+		if t.Fused {
+			count[half] = t.row(half).Lt(t.rowLimit).Select(count[half], 0)
+		}
 	}
 	for i, s := range scores {
 		s.Set(first[halfOf(i)].Add(columnOf(i)).Within(count[halfOf(i)]).Select(s, with))

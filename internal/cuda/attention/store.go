@@ -19,7 +19,7 @@ func (g *generator) firstSumColumn(i int) ptx.Value {
 // store writes sums, times a factor for each of the lane's rows, to output i.
 // Rows past the sample's length get zeros.
 func (t *task) store(i int, sums []ptx.Value, factors [2]ptx.Value) {
-	out, head := &t.p.Outputs[i], t.p.Outputs[i].at(t.sample, t.head)
+	out, head := &t.p.Outputs[i], t.p.Outputs[i].at(t.sample, t.outputHead())
 	for half, factor := range factors {
 		row := t.row(half)
 		var values []ptx.Value

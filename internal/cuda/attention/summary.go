@@ -39,7 +39,7 @@ func summaryAt(v *view, which int, sample, head, query ptx.Value) ptx.Address {
 	return ptx.Global(v.at(sample, head, sample.Builder().Int(which), query))
 }
 
-// summarise is the kernel that writes the summaries, and zeroes AmaxDS.
+// summarise is the kernel that writes the summaries, and zeroes AmaxDS and any shares.
 type summarise struct {
 	O, DO ir.DType
 	Width int // of a load, in elements
@@ -48,12 +48,12 @@ type summarise struct {
 }
 
 type summariseParams struct {
-	O, DO, LogSumExp, Summaries view
-	Descales                    descales
-	AmaxDS                      gpu.Pointer
-	Queries                     extent
-	Depth                       int32
-	BlocksPerHead, Heads        kernel.Divisor
+	O, DO, LogSumExp, Summaries, Shares view
+	Descales                            descales
+	AmaxDS                              gpu.Pointer
+	Queries                             extent
+	Depth, Slabs                        int32
+	BlocksPerHead, Heads                kernel.Divisor
 }
 
 const (
@@ -83,6 +83,10 @@ func (k summarise) Generate(b *ptx.Builder, p *summariseParams) {
 	if k.Binary {
 		offset = offset.Mul(math.Log2E)
 	}
+	patch, zero := block.Mul(summaryRows/patchQueries).Add(b.Thread().Shr(5).And(1)), b.Int(0)
+	b.For(b.Thread().Shr(6), patch.Mul(patchQueries).Lt(b.Param(&p.Queries.Full)).Select(b.Param(&p.Slabs), 0), 2, func(slab ptx.Value) {
+		ptx.Global(p.Shares.at(sample, head, slab, patch).Add(b.Lane().MulWide(16))).Store(zero, zero, zero, zero)
+	})
 	b.If(lane.Eq(0), func() {
 		summaryAt(&p.Summaries, offsetSummary, sample, head, query).Store(offset.Ne(math.Inf(-1)).Select(offset, math.Inf(1)))
 		summaryAt(&p.Summaries, deltaSummary, sample, head, query).Store(delta)
@@ -91,7 +95,7 @@ func (k summarise) Generate(b *ptx.Builder, p *summariseParams) {
 	})
 }
 
-func summaryProgram(a *ir.AttentionBackward, binary bool) gpu.Step {
+func summaryProgram(a *ir.AttentionBackward, binary, fused bool) gpu.Step {
 	s, blocks := a.Sizes(), summaryLength(&a.AttentionInputs)/summaryRows
 	k := summarise{O: a.O.Type, DO: a.DO.Type, Width: 1, Binary: binary}
 	if hasVectorRows(a.O, 8) && hasVectorRows(a.DO, 8) {
@@ -105,6 +109,9 @@ func summaryProgram(a *ir.AttentionBackward, binary bool) gpu.Step {
 			p.Summaries, p.Queries = summaryView(&a.AttentionInputs, f), extent{viewOf(&a.QueryLengths, f), int32(s.Queries)}
 			p.Descales[descaleO], p.Descales[descaleDO] = gpu.PointerOf(f.Pointer(&a.DescaleO)), gpu.PointerOf(f.Pointer(&a.DescaleDO))
 			p.AmaxDS = gpu.PointerOf(f.Pointer(&a.AmaxDS))
+			if fused {
+				p.Shares, p.Slabs = shareView(&a.AttentionInputs, f), int32(slabs(&a.AttentionInputs))
+			}
 			return nil
 		},
 	}

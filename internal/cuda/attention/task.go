@@ -43,6 +43,11 @@ func (t *task) findColumns() {
 	t.low, t.high = shift.Add(b.Param(&p.Low)), shift.Add(b.Param(&p.High))
 	start := t.firstRow.Add(t.low).Max(0).And(-columnAlignment)
 	end := t.firstRow.Add(t.Rows).Min(t.rowLimit).Add(t.high).Min(t.columnLimit)
+	if t.Split { // a part that sees nothing hides its one step by its limit
+		first := b.Block(1).Mul(b.Param(&p.PartColumns))
+		start, end = start.Max(first), end.Min(first.Add(b.Param(&p.PartColumns)))
+		t.columnLimit = start.Lt(end).Select(t.columnLimit, 0)
+	}
 	seesAny := start.Lt(end).And(t.firstRow.Lt(t.rowLimit))
 	t.start, t.end = seesAny.Select(start, 0), seesAny.Select(end, 1)
 	if t.DBias.Type != 0 { // it has zeros to be written
@@ -86,6 +91,14 @@ func (t *task) eachStep(body func()) {
 func (t *task) queryHead() ptx.Value {
 	if t.Pass == keyPass {
 		return t.columnHead
+	}
+	return t.head
+}
+
+// outputHead is where the task's results go.
+func (t *task) outputHead() ptx.Value {
+	if t.Split {
+		return t.head.Mul(t.b.Blocks(1)).Add(t.b.Block(1))
 	}
 	return t.head
 }

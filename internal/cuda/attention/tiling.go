@@ -95,7 +95,7 @@ func (c config) spareRegisters() int {
 		spare += 16
 	}
 	if c.Dropout != noDropout {
-		spare += 32
+		spare += 40
 	}
 	return spare
 }
@@ -140,7 +140,14 @@ func (l *launch) seconds(limits *gpu.Limits) float64 {
 	if l.Pass == keyPass {
 		depth += l.outputs[1].Dims[3]
 	}
-	tasks := l.heads() * kernel.CeilDiv(l.rows(), l.Rows) * l.sumBlocks()
-	columns := l.inputs.Pairs()/float64(max(l.heads()*l.rows(), 1)) + float64(l.Columns)
+	if l.Fused {
+		depth, rate = depth+l.depth(0), 0.9*rate
+	}
+	tasks := l.heads() * kernel.CeilDiv(l.rows(), l.Rows) * l.blocksPerTask()
+	columns := l.inputs.Pairs() / float64(max(l.heads()*l.rows(), 1))
+	if l.Split {
+		columns /= float64(l.parted.parts)
+	}
+	columns += float64(l.Columns)
 	return gpu.LaunchSeconds + float64(roundUp(tasks, limits.Processors))*float64(l.Rows)*columns*2*float64(depth)/rate
 }

@@ -37,7 +37,7 @@ func (c config) summaryTileBytes() int {
 
 // stages is how many tiles of columns fit shared memory beside the rows.
 func (c config) stages(sharedBytes int) int {
-	room := sharedBytes - controlBytes - c.operandBytes(c.residents(), c.Rows)
+	room := sharedBytes - controlBytes - c.fusedBytes() - c.operandBytes(c.residents(), c.Rows)
 	return min(room/(c.operandBytes(2, c.Columns)+c.summaryTileBytes()), maxStages)
 }
 
@@ -52,6 +52,7 @@ func (c config) factor() ptx.Factor {
 type ring struct {
 	tiles, barriers   ptx.Value
 	stages, tileBytes int
+	fillers           int       // arrivals that make a stage full
 	stage, parity     ptx.Value // the thread's place
 }
 
@@ -85,22 +86,35 @@ type wgmmaEngine struct {
 	resident  ring
 	streamed  [2]ring
 	summaries ptx.Value // a tile for each stage of streamed[0]
+	// A fused pass has dS, which the computing warps fill, and their shares of DQ.
+	gradients ring
+	shares    ptx.Value
 }
 
 func (e *wgmmaEngine) groups() int { return e.Rows / groupRows }
 
 func (e *wgmmaEngine) group() ptx.Value { return e.warp.Shr(2) }
 
-func (e *wgmmaEngine) rings() []*ring { return []*ring{&e.resident, &e.streamed[0], &e.streamed[1]} }
+func (e *wgmmaEngine) rings() []*ring {
+	rings := []*ring{&e.resident, &e.streamed[0], &e.streamed[1]}
+	if e.Fused {
+		rings = append(rings, &e.gradients)
+	}
+	return rings
+}
 
 func (e *wgmmaEngine) allocate() {
 	b := e.b
-	e.resident = ring{stages: 1, tileBytes: e.operandBytes(e.residents(), e.Rows)}
+	e.resident = ring{stages: 1, fillers: 1, tileBytes: e.operandBytes(e.residents(), e.Rows)}
+	e.gradients = ring{stages: 2, fillers: e.Rows / warpRows, tileBytes: e.gradientTileBytes()}
 	for i := range e.streamed {
-		e.streamed[i] = ring{stages: e.Stages, tileBytes: e.panels(i) * e.Columns * rowBytes}
+		e.streamed[i] = ring{stages: e.Stages, fillers: 1, tileBytes: e.panels(i) * e.Columns * rowBytes}
 	}
 	for _, r := range e.rings() {
 		r.tiles = b.AllocShared(r.stages*r.tileBytes, ptx.SharedAlignment)
+	}
+	if e.Fused {
+		e.shares = b.AllocShared(e.Rows/warpRows*e.warpShareBytes(), rowBytes)
 	}
 	e.summaries = b.AllocShared(e.Stages*e.summaryTileBytes(), 16)
 	for _, r := range e.rings() {
@@ -109,7 +123,7 @@ func (e *wgmmaEngine) allocate() {
 	b.If(b.Thread().Eq(0), func() {
 		for _, r := range e.rings() {
 			for stage := range r.stages {
-				r.barrier(b.Int(stage), 0).Init(1)
+				r.barrier(b.Int(stage), 0).Init(r.fillers)
 				r.barrier(b.Int(stage), 1).Init(e.Rows / warpRows)
 			}
 		}
@@ -139,7 +153,9 @@ func (e *wgmmaEngine) run(work func(warp ptx.Value)) {
 		if e.warp = warp.Sub(4); e.Pass == forward {
 			b.If(e.group().Eq(e.groups()-1), e.passTurn)
 		}
-		work(e.warp)
+		if work(e.warp); e.Fused {
+			b.WaitStoresRead(0)
+		}
 	})
 }
 
