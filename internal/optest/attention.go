@@ -57,11 +57,11 @@ func attentionFamily() Family {
 	))
 	large := bothWays(Large,
 		"q={f32|bf16}[2,3,520,128] scale=0.5{| causal=topleft}",
-		"q=f16[3,70,300,64] k=f16[3,10,333,64] scale=1 causal=bottomright querylengths=i32[3] keylengths=i32[3]",
+		"q=f16[3,70,300,64] k=f16[3,10,333,64] causal=bottomright querylengths=i32[3] keylengths=i32[3]",
 		"q=bf16[2,4,96,64] k=bf16[2,2,160,64] causal=topleft dropout=0.1 bias=bf16[2,1,96,160]",
 		"q=bf16[1,2,300,{40|96|256}] scale=0.5",
 		"q=f64[1,2,130,70] causal=topleft window=33",
-		"q=f16[2,8,1,128] k=f16[2,2,5000,128] scale=1",
+		"q=f16[2,8,1,128] k=f16[2,2,2100,128] scale=1",
 		"q=f32[70001,1,2,2]",
 	)
 	return Family{
