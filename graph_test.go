@@ -1,6 +1,7 @@
 package tenslet_test
 
 import (
+	"errors"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -220,6 +221,8 @@ func TestTensorViews(t *testing.T) {
 	_, err := tenslet.FromSlice(f.dev, []float32{1, 2, 3}, 2, 2)
 	f.refused("shape [2 2] has 4", err)
 	_, err = f.dev.NewTensor(f32(1<<22, 1<<22))
-	f.refused(tenslet.ErrOutOfMemory.Error(), err)
+	if !errors.Is(err, tenslet.ErrOutOfMemory) {
+		t.Errorf("for 64 TB, got %v", err)
+	}
 	f.want("after running out of memory", f.vector(1), 1)
 }

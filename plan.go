@@ -146,7 +146,7 @@ type graphKey struct {
 // Store. Its plan is kept for later graphs with the same operations and
 // layouts, whatever their tensors and numbers.
 //
-// Describing a graph costs tens of microseconds; [Device.Compile] pays that only once.
+// Each call describes and validates the graph again; [Device.Compile] does that only once.
 func (s *Stream) Do(build func(g *Graph)) error {
 	if err := s.check(); err != nil {
 		return err

@@ -152,7 +152,7 @@ func (pr *product) auxiliaryMatrix() ir.Tensor {
 	return pr.auxiliaryIn(pr.typeOr(pr.auxiliaryType, pr.d.Type, "the auxiliary type"), 1)
 }
 
-// ReLU's mask has a bit for each element, set where x > 0. Row 8i+j is bit j of byte i of its column.
+// ReLU's mask has a bit for each element, set where x ≥ 0, as the vendor's is. Row 8i+j is bit j of byte i of its column.
 const maskBits = 8
 
 // byBytes views count groups of size rows, from row first, as [batch, column, group, row in the group].
@@ -176,7 +176,7 @@ func (pr *product) packMask(x ir.Tensor) {
 	pack := func(firstByte, bytes, bits int) {
 		rows := byBytes(x, firstByte*maskBits, bytes, bits)
 		m := ir.NewMapper(rows.Desc)
-		bit := m.Const(0).Apply(expr.Less, m.Read(rows)).Mul(placeValue(m))
+		bit := m.Const(0).Apply(expr.LessEqual, m.Read(rows)).Mul(placeValue(m))
 		pr.g.Add(m.Reduce(ir.Sum, byBytes(mask, firstByte, bytes, 1), bit))
 	}
 	pack(0, pr.m/maskBits, maskBits)

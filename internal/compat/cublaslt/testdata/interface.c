@@ -117,8 +117,8 @@ static void algorithms_by_id(void) {
     OK(cublasLtMatmulAlgoInit(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, CUDA_R_32F, ids[0], &algo));
     OK(cublasLtMatmulAlgoCapGetAttribute(&algo, CUBLASLT_ALGO_CAP_CUSTOM_OPTION_MAX, &options, sizeof options, &size));
     CHECK(options >= 0 && size == sizeof options);
+    if (vendor) return; /* its algorithms need configuring */
     OK(cublasLtMatmulAlgoCheck(lt, &small.desc, l, l, l, l, &algo, &result));
-    if (vendor) return;
     OK(multiply(lt, &small.desc, l, &algo));
     CHECK(at(download(small.d), 1) == 2);
     ATTRIBUTE(MatmulAlgoConfig, &algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, uint16_t, 0, 2);
@@ -139,8 +139,8 @@ static void library(void) {
     CHECK(*cublasLtGetStatusString(CUBLAS_STATUS_ALLOC_FAILED) && dlsym(RTLD_DEFAULT, "cublasLtCtxInit"));
     OK(cublasLtHeuristicsCacheSetCapacity(5));
     OK(cublasLtHeuristicsCacheGetCapacity(&capacity));
-    cublasLtDisableCpuInstructionsSetMask(1);
-    CHECK(capacity == 5 && cublasLtDisableCpuInstructionsSetMask(0) == 1);
+    CHECK(capacity == 5);
+    if (!vendor) CHECK(cublasLtDisableCpuInstructionsSetMask(1) == 0 && cublasLtDisableCpuInstructionsSetMask(0) == 1);
     OK(cublasLtLoggerForceDisable());
 }
 

@@ -148,7 +148,7 @@ static bool check(const trial *t) {
                 double x = before_activation(t, batch, i, j), y = e & relu ? fmax(x, 0) : e & gelu ? gelu_of(x) : x, slack = error * (1 + fabs(x));
                 if (e & relu_slope) y = bit ? x : 0;
                 if (e & gelu_slope) y = x * (gelu_of(at(t->aux, aux) + 1e-5) - gelu_of(at(t->aux, aux) - 1e-5)) / 2e-5;
-                if (e & with_aux && e & relu && bit != (x > 0)) return FAIL("problem %d: mask bit %zu is %d for %g", t->number, aux, bit, x), false;
+                if (e & with_aux && e & relu && bit != (x >= 0)) return FAIL("problem %d: mask bit %zu is %d for %g", t->number, aux, bit, x), false;
                 if (e & with_aux && e & gelu && !compare(t, "aux", t->aux, aux, p->scale_d ? x * at(t->scale_d, 0) : x, 0)) return false;
                 if (!compare(t, "D", t->d, place(t->sd, CUBLAS_OP_N, batch, i, j), p->scale_d ? y * at(t->scale_d, 0) : y, slack)) return false;
                 row_sum += y, row_slack += slack, amax = fmax(amax, fabs(y)), aux_amax = fmax(aux_amax, fabs(x));
@@ -231,6 +231,7 @@ static bool multiply(trial *t, const cublasLtMatmulAlgo_t *algo, void *workspace
 static void run(int number, buffer workspace) {
     trial t = {.p = problems[number], .number = number};
     problem *p = &t.p;
+    if (vendor && p->zero_alpha) return; /* it reads A even so */
     if (!p->m) p->m = 48, p->n = 32, p->k = 64;
     if (!p->batches) p->batches = 1;
     if (!p->alpha && !p->zero_alpha) p->alpha = 0.5;

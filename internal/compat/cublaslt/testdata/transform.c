@@ -16,8 +16,14 @@ static void run(cudaDataType from, cudaDataType to, cublasLtOrder_t order_a, cub
     OK(cublasLtMatrixTransformDescCreate(&desc, CUDA_R_32F));
     SET(MatrixTransformDesc, desc, CUBLASLT_MATRIX_TRANSFORM_DESC_TRANSA, int32_t, op);
     SET(MatrixTransformDesc, desc, CUBLASLT_MATRIX_TRANSFORM_DESC_POINTER_MODE, int32_t, on_device);
-    OK(cublasLtMatrixTransform(lt, desc, f, a.device, sa.layout, f + 1, beta != 0 ? b.device : NULL, beta != 0 ? sb.layout : NULL, c.device, sc.layout, stream));
+    cublasStatus_t status = cublasLtMatrixTransform(lt, desc, f, a.device, sa.layout, f + 1, beta != 0 ? b.device : NULL,
+                                                    beta != 0 ? sb.layout : NULL, c.device, sc.layout, stream);
     OK(cublasLtMatrixTransformDescDestroy(desc));
+    if (vendor && status == CUBLAS_STATUS_NOT_SUPPORTED) {
+        printf("order %d to %d is refused\n", order_a, order_c);
+        return;
+    }
+    OK(status);
     download(c);
     for (int e = 0; e < batches * rows * columns; e++) {
         int batch = e / (rows * columns), i = e / columns % rows, j = e % columns;
