@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/tenslet/tenslet/internal/cpu"
-	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
@@ -48,8 +47,8 @@ func run(pattern string, rounds int, check bool, lines []string) error {
 			list = append(list, problem{line, line})
 		}
 	}
-	fmt.Printf("%s, %v; medians of %d rounds\n\n| Problem | MB | ms | GB/s | Copy, GB/s | Of copy |\n|---|--:|--:|--:|--:|--:|\n",
-		q.Device.Info().Name, isa.Active(), rounds)
+	fmt.Printf("%s; best of %d rounds\n\n| Problem | MB | ms | GB/s | Copy, GB/s | Of copy |\n|---|--:|--:|--:|--:|--:|\n",
+		q.Device.Info().Name, rounds)
 	b := bench{queue: q, rounds: rounds, check: check, threads: workers.NewPool(0).Threads()}
 	for _, p := range list {
 		if selected.MatchString(p.name) {
@@ -96,7 +95,7 @@ func (b *bench) measure(p problem) (err error) {
 		copies = append(copies, seconds(func() { b.copy(traffic / 2) }))
 		ours = append(ours, seconds(func() { err = errors.Join(err, b.queue.Run(compiled, trial.Args())) }))
 	}
-	took, copyTook, gigabytes := median(ours[1:]), median(copies[1:]), float64(traffic)/1e9
+	took, copyTook, gigabytes := slices.Min(ours[1:]), slices.Min(copies[1:]), float64(traffic)/1e9
 	fmt.Printf("| %s | %.0f | %.2f | %.1f | %.1f | %.0f%% |\n", p.name, 1e3*gigabytes, 1e3*took, gigabytes/took, gigabytes/copyTook, 100*copyTook/took)
 	return err
 }
@@ -116,5 +115,3 @@ func seconds(work func()) float64 {
 	work()
 	return time.Since(start).Seconds()
 }
-
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }

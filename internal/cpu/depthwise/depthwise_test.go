@@ -28,7 +28,7 @@ func TestSeveralTasks(t *testing.T) {
 func TestRandomWindows(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	for range 300 {
-		solvers.Verify(t, randomProblem(r))
+		solvers.Verify(t, optest.Case{Problem: randomProblem(r)})
 	}
 }
 
@@ -36,11 +36,11 @@ func randomProblem(r *rand.Rand) string {
 	t, channels, multiplier := optest.OneOf(r, ir.F32, ir.F32, ir.F64, ir.BF16), optest.OneOf(r, 3, 16, 20, 32, 72), optest.OneOf(r, 1, 1, 1, 2)
 	x, w, y := []int{1 + r.IntN(2), channels}, []int{channels * multiplier, 1}, []int{0, channels * multiplier}
 	y[0] = x[0]
-	axes, stride, dilation, pad := 1+r.IntN(3), 1+r.IntN(4), 1+r.IntN(3), r.IntN(5)
+	axes, stride, dilation, pad := 1+r.IntN(3), optest.OneOf(r, 1, 1, 2, 2, 3, 4), optest.OneOf(r, 1, 1, 2, 3), r.IntN(5)
 	for range axes {
-		size := 1 + r.IntN(9/axes)
+		size := optest.OneOf(r, 3, 1+r.IntN(9/axes))
 		reach := (size-1)*dilation + 1
-		input := max(reach-2*pad, 1) + r.IntN(18/axes/axes)
+		input := max(reach-2*pad, 1) + r.IntN(48/axes/axes)
 		x, w, y = append(x, input), append(w, size), append(y, (input+2*pad-reach)/stride+1)
 	}
 	return fmt.Sprintf("conv pass=%v x=%s w=%s y=%s groups=%d stride=%d dilation=%d pad=%d flip=%v", ir.Pass(r.IntN(3)),

@@ -1,6 +1,7 @@
 package stencil
 
 import (
+	"cmp"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -41,8 +42,7 @@ type gatherer[T vec.Float] struct {
 	*tiling
 	set              isa.Set
 	in, out, indices *stage[T]
-	// codes has each tap's part of an index.
-	codes []T
+	codes            []T
 	// windows, if not nil, is the forward view of a backward average that has windows of unequal divisors.
 	windows *tiling
 	rescale *vec.Kernel
@@ -58,32 +58,49 @@ func (g Gather) Build(pool *workers.Pool, compute ir.DType) backend.Kernel {
 }
 
 func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
+	if problem.suitsPlanes(vec.TypeOf[T]()) {
+		return buildPlanar[T](pool, problem)
+	}
 	g := &gatherer[T]{Gather: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
 	g.makeStages()
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
 	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
-	task, pack := g.task, func(*backend.Frame) error { return nil }
-	var kernel backend.Kernel
-	if g.Op == Weighted {
-		if pack = g.packer(); g.Weights.Constant {
-			kernel.Prepare, pack = pack, func(*backend.Frame) error { return nil }
+	return problem.kernel(pool, vec.TypeOf[T](), false, g.tasks.Count(), g.task)
+}
+
+// kernel runs the tasks, once any weights are packed: as [channels][taps] for planes, and otherwise as [taps][channels].
+func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks int, task workers.Task) backend.Kernel {
+	launch := func(f *backend.Frame) error {
+		pool.Run(f, tasks, task)
+		return nil
+	}
+	if g.Op != Weighted {
+		return backend.Kernel{Launch: launch}
+	}
+	layout := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}
+	block, pitch := vec.Block{Rows: g.Taps(), Columns: g.Image.Dims[1]}, weightPitch(g.Image)
+	if planar {
+		layout.Rows, layout.Columns = layout.Columns, layout.Rows
+		block.Rows, block.Columns, pitch = block.Columns, block.Rows, g.Taps()
+	}
+	grid := vec.NewGrid(expr.Copy(), compute, layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{{Access: vec.Dense(compute)}})
+	pack := func(f *backend.Frame) error {
+		if pitch > block.Columns {
+			clear(unsafe.Slice((*byte)(g.packedWeights(f)), g.WeightBytes(compute)))
 		}
+		grid.Run(f, block, nil, vec.Rows{At: g.packedWeights(f), Stride: pitch})
+		return nil
 	}
-	kernel.Launch = func(f *backend.Frame) error {
-		err := pack(f)
-		pool.Run(f, g.tasks.Count(), task)
-		return err
+	if g.Weights.Constant {
+		return backend.Kernel{Prepare: pack, Launch: launch}
 	}
-	return kernel
+	return backend.Kernel{Launch: func(f *backend.Frame) error { return cmp.Or(pack(f), launch(f)) }}
 }
 
 func (g *gatherer[T]) makeStages() {
-	in, out := g.Image, g.Windows
-	if g.Backward {
-		in, out = out, in
-	}
+	in, out := g.sides()
 	g.in, g.out = newStage[T](in, g.pitch, nil, false), newStage[T](out, g.pitch, &g.Epilogue, g.Stream)
-	g.in.direct, g.out.direct = usableInPlace[T](in), usableInPlace[T](out) && g.Epilogue.Program.Empty() && !g.Stream
+	g.in.direct, g.out.direct = usableInPlace[T](in), usableInPlace[T](out) && g.Epilogue.Program.Empty()
 	switch g.Op {
 	case Matched:
 		g.in.direct, g.indices = false, newStage[T](g.Indices, g.pitch, nil, false)
@@ -98,7 +115,7 @@ func (g *gatherer[T]) makeStages() {
 		}
 	}
 	if g.indices != nil {
-		g.makeCodes()
+		g.codes = makeCodes[T](&g.Gather)
 	}
 	if _, last := g.channels.Piece(g.channels.Count() - 1); last*vec.TypeOf[T]().Size() < vectorBytes {
 		g.in.direct, g.out.direct = false, false
@@ -114,40 +131,27 @@ func (t *tiling) clipsAny(size ir.Spatial) bool {
 	return false
 }
 
-func (g *gatherer[T]) makeCodes() {
-	g.codes = make([]T, g.Taps())
-	for tap := range g.codes {
+// makeCodes returns each tap's part of an index.
+func makeCodes[T vec.Float](g *Gather) []T {
+	codes := make([]T, g.Taps())
+	for tap := range codes {
 		switch d, h, w := tap/g.Size[2]/g.Size[1], tap/g.Size[2]%g.Size[1], tap%g.Size[2]; {
 		case !g.ImageIndices:
-			g.codes[tap] = T(tap)
+			codes[tap] = T(tap)
 		case !g.Backward:
-			g.codes[tap] = T(g.position(d, h, w))
+			codes[tap] = T(g.position(d, h, w))
 		}
 	}
+	return codes
 }
 
-func (g *gatherer[T]) position(d, h, w int) int { return (d*g.Image.Dims[3]+h)*g.Image.Dims[4] + w }
+func (g *Gather) position(d, h, w int) int { return (d*g.Image.Dims[3]+h)*g.Image.Dims[4] + w }
 
-func (g *gatherer[T]) packedWeights(f *backend.Frame) unsafe.Pointer {
+func (g *Gather) packedWeights(f *backend.Frame) unsafe.Pointer {
 	if g.Weights.Constant {
 		return f.Prepared
 	}
 	return f.Workspace
-}
-
-// packer returns the function that lays the weights out as [taps][channels].
-func (g *gatherer[T]) packer() func(*backend.Frame) error {
-	channels, pitch, size := g.Image.Dims[1], weightPitch(g.Image), vec.TypeOf[T]().Size()
-	layout, local := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}, vec.Port{Access: vec.Dense(vec.TypeOf[T]())}
-	grid := vec.NewGrid(expr.Copy(), vec.TypeOf[T](), layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{local})
-	return func(f *backend.Frame) error {
-		packed := unsafe.Slice((*byte)(g.packedWeights(f)), g.Taps()*pitch*size)
-		if pitch > channels {
-			clear(packed)
-		}
-		grid.Run(f, vec.Block{Rows: g.Taps(), Columns: channels}, nil, vec.RowsOf(packed, pitch))
-		return nil
-	}
 }
 
 // scratch is a task's memory.
@@ -209,13 +213,41 @@ func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *bo
 		g.weighWindows(&in, inputs)
 	}
 	c.bytes = max(c.bytes, vectorBytes)
+	g.aim(f, &c, results, inputs)
 	for p := range g.patches(results) {
-		g.doPatch(c, &p, &in, &out, s.runs, weightStep)
+		g.doPatch(&c, &p, &in, &out, s.runs, weightStep)
 	}
 	if g.out.move(f, results, s.out, s.spare); g.indices != nil && !g.Backward {
 		g.indices.move(f, results, s.indices, s.spare)
 	}
 }
+
+// aim points the prefetcher at the input that will be new, where that is consecutive
+// in memory: some rows on for a tensor that is used in place, and otherwise the next box's.
+func (g *gatherer[T]) aim(f *backend.Frame, c *call, results, inputs *box) {
+	t, rows := g.in.tensor, inputs.space[1]
+	if t.Bytes() < leastFetched || inputs.pixels() == 0 {
+		return
+	}
+	start, lines := inputs.image*t.Strides[0]+inputs.channels.start*t.Strides[1], g.axes[1].inStep*g.axes[2].inStep
+	switch {
+	case g.in.planar && inputs.pixels() == t.Strides[1]:
+		start += inputs.channels.count * t.Strides[1]
+	case g.in.planar || g.channels.Count() > 1 || results.space[2].count < g.space[2].Total:
+		return
+	case g.in.direct:
+		start += inputs.space[0].start*t.Strides[2] + (rows.start+min(rows.count, g.axes[1].mostTaps()))*t.Strides[3]
+	default:
+		start += inputs.space[0].start*t.Strides[2] + (rows.start+rows.count)*t.Strides[3]
+	}
+	c.ahead, c.aheadLines = uintptr(f.Pointer(t))+uintptr(start*t.Type.Size()), min(ceilDivide(lines*t.Type.Size(), vec.TypeOf[T]().Size()), 4)
+	if g.Backward && g.axes[1].outStep > 1 {
+		c.aheadLines = 0
+	}
+}
+
+// leastFetched is the size in bytes from which a tensor is unlikely to be in a level 2 cache.
+const leastFetched = 1 << 20
 
 func distance[T any](from, to []T) int {
 	return int(uintptr(unsafe.Pointer(unsafe.SliceData(to))) - uintptr(unsafe.Pointer(unsafe.SliceData(from))))
@@ -235,11 +267,11 @@ func (g *gatherer[T]) weighWindows(in *view, inputs *box) {
 	}
 }
 
-func (g *gatherer[T]) doPatch(c call, p *patch, in, out *view, runs []run, weightStep int) {
+func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weightStep int) {
 	d, h, w := &g.axes[0], &g.axes[1], &g.axes[2]
 	c.y, c.rows, c.pixels = out.pixel(p[0].out, p[1].out, p[2].out), p[1].count, p[2].count
 	c.yRow, c.yPixel = h.outStep*out.steps[1], w.outStep*out.steps[2]
-	if c.x = c.y; p.taps() > 0 {
+	if c.x, c.runCount, c.taps, c.origin = c.y, 0, 0, 0; p.taps() > 0 {
 		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in), h.inStep*in.steps[1], w.inStep*in.steps[2]
 		c.runCount, c.taps, c.xTap, c.wTap = p[0].taps*p[1].taps, p[2].taps, w.inPerTap*in.steps[2], w.tapStep*weightStep
 	}
@@ -261,5 +293,6 @@ func (g *gatherer[T]) doPatch(c call, p *patch, in, out *view, runs []run, weigh
 		}
 		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
 	}
-	runKernel[T](g.set, g.Op, &c)
+	c.stream = g.Stream && g.out.direct && c.aligned()
+	runKernel[T](g.set, g.Op, c)
 }

@@ -4,6 +4,7 @@
 // Its kernels have channels along their vectors, so padding is taps left out,
 // and any stride or dilation costs the same. A tensor that is channels-last in
 // the compute type is used where it lies; any other passes through a cache, a tile at a time.
+// Small windows on row-major planes run the same kernels with rows along the vectors.
 package stencil
 
 import (
@@ -26,6 +27,10 @@ const (
 	ArgMax                  // also gives code + origin of the first greatest, or the first NaN
 	ArgMaxSkipNaN           // likewise, with NaN read as −Inf
 	Matched                 // Σ x over the taps whose index is code + origin
+
+	broadcast // Weighted with one weight for all lanes
+	// In float32 assembly, Weighted and broadcast have forms for runs of 3 taps whose pixels lie 1 or 2 taps apart.
+	firstSliding
 )
 
 // run is where a run of taps starts, in bytes from a pixel's input and from the weights.
@@ -33,12 +38,12 @@ type run struct{ x, w int }
 
 // call is the arguments of a kernel: rows × pixels results, each of so many bytes
 // of channels, and each from runCount × taps inputs. Steps are in bytes. The
-// kernel uses up x, y, rows and origin.
+// kernel uses up x, w, y, rows and origin.
 type call struct {
 	x, w, y                    unsafe.Pointer
 	runs                       *run
 	runCount, taps, xTap, wTap int
-	rows, xRow, yRow           int
+	rows, xRow, wRow, yRow     int
 	pixels, xPixel, yPixel     int
 	bytes                      int
 	// indices is the distance to the indices: from x for Matched, and otherwise from y.
@@ -47,6 +52,11 @@ type call struct {
 	start, scale, origin, originPixel, originRow uint64
 	// accumulate makes Weighted add to y. bytes must then be whole vectors.
 	accumulate bool
+	// stream writes y past the caches. Every vector of it must be aligned.
+	stream bool
+	// For each vector of results, the kernel fetches aheadLines vectors at ahead, and moves that on.
+	ahead      uintptr
+	aheadLines int
 }
 
 func cell[T vec.Float](x T) (c uint64) {
@@ -63,22 +73,31 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	if c.start = 0; Max <= op && op <= ArgMaxSkipNaN {
 		c.start = cell(T(math.Inf(-1)))
 	}
-	switch set {
-	case isa.AVX2:
-		runNative(op, 32, vec.TypeOf[T]().Size(), c)
-	case isa.AVX512:
-		runNative(op, 64, vec.TypeOf[T]().Size(), c)
-	default:
-		for row := range c.rows {
-			for pixel := range c.pixels {
-				origin := fromCell[T](c.origin) + T(row)*fromCell[T](c.originRow) + T(pixel)*fromCell[T](c.originPixel)
-				portablePixel(op, c, row*c.xRow+pixel*c.xPixel, row*c.yRow+pixel*c.yPixel, origin)
+	size := vec.TypeOf[T]().Size()
+	if width := nativeBytes(set); width > 0 {
+		if (op == Weighted || op == broadcast) && size == 4 && c.taps == 3 && !c.accumulate && (c.xPixel == c.xTap || c.xPixel == 2*c.xTap) {
+			if op = firstSliding + 2*min(op, 1); c.xPixel != c.xTap {
+				op++
 			}
+		}
+		runNative(op, width, size, c)
+		return
+	}
+	for row := range c.rows {
+		for pixel := range c.pixels {
+			origin := fromCell[T](c.origin) + T(row)*fromCell[T](c.originRow) + T(pixel)*fromCell[T](c.originPixel)
+			portablePixel(op, c, row*c.xRow+pixel*c.xPixel, row*c.wRow, row*c.yRow+pixel*c.yPixel, origin)
 		}
 	}
 }
 
-func portablePixel[T vec.Float](op Op, c *call, x, y int, origin T) {
+// nativeBytes is the width of a set's assembly kernels, or 0 if it has none.
+func nativeBytes(set isa.Set) int { return [...]int{isa.AVX2: 32, isa.AVX512: 64, isa.NEON: 0}[set] }
+
+// aligned reports whether all of c's results are whole cache lines.
+func (c *call) aligned() bool { return (int(uintptr(c.y))|c.yRow|c.yPixel|c.bytes)%vectorBytes == 0 }
+
+func portablePixel[T vec.Float](op Op, c *call, x, weights, y int, origin T) {
 	channels := func(base unsafe.Pointer, offset int) []T {
 		return unsafe.Slice((*T)(unsafe.Add(base, offset)), c.bytes/vec.TypeOf[T]().Size())
 	}
@@ -88,10 +107,12 @@ func portablePixel[T vec.Float](op Op, c *call, x, y int, origin T) {
 	}
 	for i, r := range unsafe.Slice(c.runs, c.runCount) {
 		for tap := range c.taps {
-			in, w := x+r.x+tap*c.xTap, r.w+tap*c.wTap
+			in, w := x+r.x+tap*c.xTap, weights+r.w+tap*c.wTap
 			switch op {
 			case Weighted:
 				addProducts(result, channels(c.x, in), channels(c.w, w))
+			case broadcast:
+				addMultiples(result, channels(c.x, in), *(*T)(unsafe.Add(c.w, w)))
 			case Matched:
 				addMatches(result, channels(c.x, in), channels(c.x, in+c.indices), origin+*(*T)(unsafe.Add(c.w, w)))
 			case ArgMax, ArgMaxSkipNaN:
@@ -113,6 +134,12 @@ func portablePixel[T vec.Float](op Op, c *call, x, y int, origin T) {
 func addProducts[T vec.Float](sums, x, w []T) {
 	for i := range sums {
 		sums[i] += x[i] * w[i]
+	}
+}
+
+func addMultiples[T vec.Float](sums, x []T, w T) {
+	for i := range sums {
+		sums[i] += x[i] * w
 	}
 }
 

@@ -20,6 +20,16 @@ func runNative(op Op, bytes, size int, c *call) {
 			argMaxSkipNaNAVX2F32(c)
 		case 6:
 			matchedAVX2F32(c)
+		case 7:
+			broadcastAVX2F32(c)
+		case 8:
+			weighted3By1AVX2F32(c)
+		case 9:
+			weighted3By2AVX2F32(c)
+		case 10:
+			broadcast3By1AVX2F32(c)
+		case 11:
+			broadcast3By2AVX2F32(c)
 		}
 	case bytes == 32 && size == 8:
 		switch op {
@@ -37,6 +47,8 @@ func runNative(op Op, bytes, size int, c *call) {
 			argMaxSkipNaNAVX2F64(c)
 		case 6:
 			matchedAVX2F64(c)
+		case 7:
+			broadcastAVX2F64(c)
 		}
 	case bytes == 64 && size == 4:
 		switch op {
@@ -54,6 +66,16 @@ func runNative(op Op, bytes, size int, c *call) {
 			argMaxSkipNaNAVX512F32(c)
 		case 6:
 			matchedAVX512F32(c)
+		case 7:
+			broadcastAVX512F32(c)
+		case 8:
+			weighted3By1AVX512F32(c)
+		case 9:
+			weighted3By2AVX512F32(c)
+		case 10:
+			broadcast3By1AVX512F32(c)
+		case 11:
+			broadcast3By2AVX512F32(c)
 		}
 	case bytes == 64 && size == 8:
 		switch op {
@@ -71,7 +93,30 @@ func runNative(op Op, bytes, size int, c *call) {
 			argMaxSkipNaNAVX512F64(c)
 		case 6:
 			matchedAVX512F64(c)
+		case 7:
+			broadcastAVX512F64(c)
 		}
+	}
+}
+
+func padNative(bytes, size, phases int, p *padding) {
+	switch {
+	case bytes == 32 && size == 4 && phases == 1:
+		pad1AVX2F32(p)
+	case bytes == 32 && size == 4 && phases == 2:
+		pad2AVX2F32(p)
+	case bytes == 32 && size == 8 && phases == 1:
+		pad1AVX2F64(p)
+	case bytes == 32 && size == 8 && phases == 2:
+		pad2AVX2F64(p)
+	case bytes == 64 && size == 4 && phases == 1:
+		pad1AVX512F32(p)
+	case bytes == 64 && size == 4 && phases == 2:
+		pad2AVX512F32(p)
+	case bytes == 64 && size == 8 && phases == 1:
+		pad1AVX512F64(p)
+	case bytes == 64 && size == 8 && phases == 2:
+		pad2AVX512F64(p)
 	}
 }
 
@@ -97,6 +142,27 @@ func argMaxSkipNaNAVX2F32(args *call)
 func matchedAVX2F32(args *call)
 
 //go:noescape
+func broadcastAVX2F32(args *call)
+
+//go:noescape
+func weighted3By1AVX2F32(args *call)
+
+//go:noescape
+func weighted3By2AVX2F32(args *call)
+
+//go:noescape
+func broadcast3By1AVX2F32(args *call)
+
+//go:noescape
+func broadcast3By2AVX2F32(args *call)
+
+//go:noescape
+func pad1AVX2F32(args *padding)
+
+//go:noescape
+func pad2AVX2F32(args *padding)
+
+//go:noescape
 func weightedAVX2F64(args *call)
 
 //go:noescape
@@ -116,6 +182,15 @@ func argMaxSkipNaNAVX2F64(args *call)
 
 //go:noescape
 func matchedAVX2F64(args *call)
+
+//go:noescape
+func broadcastAVX2F64(args *call)
+
+//go:noescape
+func pad1AVX2F64(args *padding)
+
+//go:noescape
+func pad2AVX2F64(args *padding)
 
 //go:noescape
 func weightedAVX512F32(args *call)
@@ -139,6 +214,27 @@ func argMaxSkipNaNAVX512F32(args *call)
 func matchedAVX512F32(args *call)
 
 //go:noescape
+func broadcastAVX512F32(args *call)
+
+//go:noescape
+func weighted3By1AVX512F32(args *call)
+
+//go:noescape
+func weighted3By2AVX512F32(args *call)
+
+//go:noescape
+func broadcast3By1AVX512F32(args *call)
+
+//go:noescape
+func broadcast3By2AVX512F32(args *call)
+
+//go:noescape
+func pad1AVX512F32(args *padding)
+
+//go:noescape
+func pad2AVX512F32(args *padding)
+
+//go:noescape
 func weightedAVX512F64(args *call)
 
 //go:noescape
@@ -158,3 +254,12 @@ func argMaxSkipNaNAVX512F64(args *call)
 
 //go:noescape
 func matchedAVX512F64(args *call)
+
+//go:noescape
+func broadcastAVX512F64(args *call)
+
+//go:noescape
+func pad1AVX512F64(args *padding)
+
+//go:noescape
+func pad2AVX512F64(args *padding)

@@ -21,20 +21,35 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	VMOVAPS      Y8, Y4
-	VMOVAPS      Y8, Y5
-	VMOVAPS      Y8, Y6
-	VMOVAPS      Y8, Y7
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -67,7 +82,7 @@ tap6:
 
 taps7:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain8
+	JEQ    plain10
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	VADDPD 32(R14), Y1, Y1
@@ -81,7 +96,24 @@ taps7:
 	VADDPD (R14), Y6, Y6
 	VADDPD 32(R14), Y7, Y7
 
-plain8:
+plain10:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached11
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	VMOVNTPS Y7, 32(R14)
+	JMP      stored12
+
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -94,25 +126,40 @@ plain8:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels4
+
+stored12:
+	ADDQ $+64, R9
+	JMP  channels4
 
 channelsEnd3:
-channels10:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd9
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	TESTQ        R13, R13
-	JEQ          taps13
+channels14:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd13
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched19
+	MOVQ  call_ahead+0(DI), R14
 
-run11:
+prefetch18:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch18
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched19:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps17
+
+run15:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -120,7 +167,7 @@ run11:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap12:
+tap16:
 	VMOVUPS     (BX), Y8
 	VFMADD231PD (AX), Y8, Y0
 	VFMADD231PD (AX)(R11*1), Y8, Y1
@@ -129,14 +176,14 @@ tap12:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap12
+	JNE         tap16
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run11
+	JNE         run15
 
-taps13:
+taps17:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain14
+	JEQ    plain20
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
@@ -146,7 +193,20 @@ taps13:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPD (R14), Y3, Y3
 
-plain14:
+plain20:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached21
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored22
+
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -155,17 +215,19 @@ plain14:
 	VMOVUPS Y2, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
-	ADDQ    $+32, R9
-	JMP     channels10
 
-channelsEnd9:
+stored22:
+	ADDQ $+32, R9
+	JMP  channels14
+
+channelsEnd13:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole15
+	JEQ  whole23
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels10
+	JMP  channels14
 
-whole15:
+whole23:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -174,28 +236,42 @@ whole15:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels16:
+pixels24:
 	CMPQ R10, $+3
-	JLT  pixelsEnd17
+	JLT  pixelsEnd25
 	XORL R9, R9
 
-channels19:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd18
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	VMOVAPS      Y8, Y4
-	VMOVAPS      Y8, Y5
-	TESTQ        R13, R13
-	JEQ          taps22
+channels27:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd26
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched32
+	MOVQ  call_ahead+0(DI), R14
 
-run20:
+prefetch31:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	ADDQ       $+192, R14
+	DECQ       CX
+	JNE        prefetch31
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched32:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps30
+
+run28:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -203,7 +279,7 @@ run20:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap21:
+tap29:
 	VMOVUPS     (BX), Y8
 	VMOVUPS     32(BX), Y9
 	VFMADD231PD (AX), Y8, Y0
@@ -215,14 +291,14 @@ tap21:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap21
+	JNE         tap29
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run20
+	JNE         run28
 
-taps22:
+taps30:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain23
+	JEQ    plain33
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	VADDPD 32(R14), Y1, Y1
@@ -233,7 +309,21 @@ taps22:
 	VADDPD (R14), Y4, Y4
 	VADDPD 32(R14), Y5, Y5
 
-plain23:
+plain33:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached34
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	JMP      stored35
+
+cached34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -243,24 +333,39 @@ plain23:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y4, (R14)
 	VMOVUPS Y5, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels19
 
-channelsEnd18:
-channels25:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
+stored35:
+	ADDQ $+64, R9
+	JMP  channels27
+
+channelsEnd26:
+channels37:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd36
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch41:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+96, R14
+	DECQ       CX
+	JNE        prefetch41
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched42:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps40
 
-run26:
+run38:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -268,7 +373,7 @@ run26:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap39:
 	VMOVUPS     (BX), Y8
 	VFMADD231PD (AX), Y8, Y0
 	VFMADD231PD (AX)(R11*1), Y8, Y1
@@ -276,14 +381,14 @@ tap27:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap27
+	JNE         tap39
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run26
+	JNE         run38
 
-taps28:
+taps40:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain29
+	JEQ    plain43
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
@@ -291,52 +396,78 @@ taps28:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPD (R14), Y2, Y2
 
-plain29:
+plain43:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached44
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	JMP      stored45
+
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y2, (R14)
-	ADDQ    $+32, R9
-	JMP     channels25
 
-channelsEnd24:
+stored45:
+	ADDQ $+32, R9
+	JMP  channels37
+
+channelsEnd36:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole46
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels25
+	JMP  channels37
 
-whole30:
+whole46:
 	IMUL3Q $+3, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+3, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+3, R10
-	JMP    pixels16
+	JMP    pixels24
 
-pixelsEnd17:
-pixels31:
+pixelsEnd25:
+pixels47:
 	CMPQ R10, $+2
-	JLT  pixelsEnd32
+	JLT  pixelsEnd48
 	XORL R9, R9
 
-channels34:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd33
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	TESTQ        R13, R13
-	JEQ          taps37
+channels50:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd49
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched55
+	MOVQ  call_ahead+0(DI), R14
 
-run35:
+prefetch54:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch54
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched55:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps53
+
+run51:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -344,7 +475,7 @@ run35:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap52:
 	VMOVUPS     (BX), Y8
 	VMOVUPS     32(BX), Y9
 	VFMADD231PD (AX), Y8, Y0
@@ -354,14 +485,14 @@ tap36:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap36
+	JNE         tap52
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run35
+	JNE         run51
 
-taps37:
+taps53:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain38
+	JEQ    plain56
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	VADDPD 32(R14), Y1, Y1
@@ -369,30 +500,55 @@ taps37:
 	VADDPD (R14), Y2, Y2
 	VADDPD 32(R14), Y3, Y3
 
-plain38:
+plain56:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached57
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored58
+
+cached57:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels34
 
-channelsEnd33:
-channels40:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd39
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
+stored58:
+	ADDQ $+64, R9
+	JMP  channels50
+
+channelsEnd49:
+channels60:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd59
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched65
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch64:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch64
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched65:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps43
+	JEQ          taps63
 
-run41:
+run61:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -400,68 +556,91 @@ run41:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap42:
+tap62:
 	VMOVUPS     (BX), Y8
 	VFMADD231PD (AX), Y8, Y0
 	VFMADD231PD (AX)(R11*1), Y8, Y1
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap42
+	JNE         tap62
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run41
+	JNE         run61
 
-taps43:
+taps63:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain44
+	JEQ    plain66
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPD (R14), Y1, Y1
 
-plain44:
+plain66:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached67
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored68
+
+cached67:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
-	ADDQ    $+32, R9
-	JMP     channels40
 
-channelsEnd39:
+stored68:
+	ADDQ $+32, R9
+	JMP  channels60
+
+channelsEnd59:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole45
+	JEQ  whole69
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels40
+	JMP  channels60
 
-whole45:
+whole69:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels31
+	JMP    pixels47
 
-pixelsEnd32:
-pixels46:
+pixelsEnd48:
+pixels70:
 	CMPQ R10, $+1
-	JLT  pixelsEnd47
+	JLT  pixelsEnd71
 	XORL R9, R9
 
-channels49:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd48
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps52
+channels73:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd72
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
 
-run50:
+prefetch77:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch77
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched78:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -469,7 +648,7 @@ run50:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap51:
+tap75:
 	VMOVUPS     (BX), Y8
 	VMOVUPS     32(BX), Y9
 	VFMADD231PD (AX), Y8, Y0
@@ -477,38 +656,60 @@ tap51:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap51
+	JNE         tap75
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run50
+	JNE         run74
 
-taps52:
+taps76:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain53
+	JEQ    plain79
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 	VADDPD 32(R14), Y1, Y1
 
-plain53:
+plain79:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached80
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored81
+
+cached80:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels49
 
-channelsEnd48:
-channels55:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd54
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+stored81:
+	ADDQ $+64, R9
+	JMP  channels73
+
+channelsEnd72:
+channels83:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd82
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched88
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch87:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch87
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched88:
+	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps86
 
-run56:
+run84:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -516,49 +717,60 @@ run56:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap85:
 	VMOVUPS     (BX), Y8
 	VFMADD231PD (AX), Y8, Y0
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap57
+	JNE         tap85
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run56
+	JNE         run84
 
-taps58:
+taps86:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain59
+	JEQ    plain89
 	LEAQ   (R8)(R9*1), R14
 	VADDPD (R14), Y0, Y0
 
-plain59:
+plain89:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached90
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored91
+
+cached90:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
-	ADDQ    $+32, R9
-	JMP     channels55
 
-channelsEnd54:
+stored91:
+	ADDQ $+32, R9
+	JMP  channels83
+
+channelsEnd82:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole92
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels55
+	JMP  channels83
 
-whole60:
+whole92:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels46
+	JMP    pixels70
 
-pixelsEnd47:
+pixelsEnd71:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -584,20 +796,35 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	VMOVAPS      Y8, Y4
-	VMOVAPS      Y8, Y5
-	VMOVAPS      Y8, Y6
-	VMOVAPS      Y8, Y7
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -635,44 +862,76 @@ taps7:
 	VMULPD       Y8, Y5, Y5
 	VMULPD       Y8, Y6, Y6
 	VMULPD       Y8, Y7, Y7
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached10
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	VMOVUPS      Y1, 32(R14)
+	VMOVNTPS     Y0, (R14)
+	VMOVNTPS     Y1, 32(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
-	VMOVUPS      Y3, 32(R14)
+	VMOVNTPS     Y2, (R14)
+	VMOVNTPS     Y3, 32(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y4, (R14)
-	VMOVUPS      Y5, 32(R14)
+	VMOVNTPS     Y4, (R14)
+	VMOVNTPS     Y5, 32(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y6, (R14)
-	VMOVUPS      Y7, 32(R14)
-	ADDQ         $+64, R9
-	JMP          channels4
+	VMOVNTPS     Y6, (R14)
+	VMOVNTPS     Y7, 32(R14)
+	JMP          stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	VMOVUPS Y7, 32(R14)
+
+stored11:
+	ADDQ $+64, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VADDPD (AX), Y0, Y0
 	VADDPD (AX)(R11*1), Y1, Y1
 	VADDPD (AX)(R11*2), Y2, Y2
@@ -680,36 +939,51 @@ tap11:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap11
+	JNE    tap15
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run10
+	JNE    run14
 
-taps12:
+taps16:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
 	VMULPD       Y8, Y1, Y1
 	VMULPD       Y8, Y2, Y2
 	VMULPD       Y8, Y3, Y3
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached19
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
+	VMOVNTPS     Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
+	VMOVNTPS     Y1, (R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
+	VMOVNTPS     Y2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y3, (R14)
-	ADDQ         $+32, R9
-	JMP          channels9
+	VMOVNTPS     Y3, (R14)
+	JMP          stored20
 
-channelsEnd8:
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored20:
+	ADDQ $+32, R9
+	JMP  channels13
+
+channelsEnd12:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole21
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels13
 
-whole13:
+whole21:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -718,108 +992,153 @@ whole13:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels14:
+pixels22:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd23
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps20
+channels25:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
 
-run18:
+prefetch29:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap27:
 	VADDPD (AX), Y0, Y0
 	VADDPD 32(AX), Y1, Y1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap19
+	JNE    tap27
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run18
+	JNE    run26
 
-taps20:
+taps28:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
 	VMULPD       Y8, Y1, Y1
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached31
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	VMOVUPS      Y1, 32(R14)
-	ADDQ         $+64, R9
-	JMP          channels17
+	VMOVNTPS     Y0, (R14)
+	VMOVNTPS     Y1, 32(R14)
+	JMP          stored32
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+cached31:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+
+stored32:
+	ADDQ $+64, R9
+	JMP  channels25
+
+channelsEnd24:
+channels34:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps37
 
-run23:
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap36:
 	VADDPD (AX), Y0, Y0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap24
+	JNE    tap36
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run23
+	JNE    run35
 
-taps25:
+taps37:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached40
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         $+32, R9
-	JMP          channels22
+	VMOVNTPS     Y0, (R14)
+	JMP          stored41
 
-channelsEnd21:
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+
+stored41:
+	ADDQ $+32, R9
+	JMP  channels34
+
+channelsEnd33:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels34
 
-whole26:
+whole42:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels14
+	JMP    pixels22
 
-pixelsEnd15:
+pixelsEnd23:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -845,20 +1164,35 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	VMOVAPS      Y8, Y4
-	VMOVAPS      Y8, Y5
-	VMOVAPS      Y8, Y6
-	VMOVAPS      Y8, Y7
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -903,6 +1237,23 @@ tap6:
 	JNE    run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	VMOVNTPS Y7, 32(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -915,32 +1266,47 @@ taps7:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+64, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VCMPPD $+3, Y0, Y0, Y9
 	VMAXPD (AX), Y0, Y0
 	VORPS  Y9, Y0, Y0
@@ -956,12 +1322,25 @@ tap11:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap11
+	JNE    tap15
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run10
+	JNE    run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -970,17 +1349,19 @@ taps12:
 	VMOVUPS Y2, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
-	ADDQ    $+32, R9
-	JMP     channels9
 
-channelsEnd8:
+stored20:
+	ADDQ $+32, R9
+	JMP  channels13
+
+channelsEnd12:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole21
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels13
 
-whole13:
+whole21:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -989,31 +1370,43 @@ whole13:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels14:
+pixels22:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd23
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps20
+channels25:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
 
-run18:
+prefetch29:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap27:
 	VCMPPD $+3, Y0, Y0, Y9
 	VMAXPD (AX), Y0, Y0
 	VORPS  Y9, Y0, Y0
@@ -1023,75 +1416,108 @@ tap19:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap19
+	JNE    tap27
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run18
+	JNE    run26
 
-taps20:
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored32
+
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels17
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+stored32:
+	ADDQ $+64, R9
+	JMP  channels25
+
+channelsEnd24:
+channels34:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps37
 
-run23:
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap36:
 	VCMPPD $+3, Y0, Y0, Y9
 	VMAXPD (AX), Y0, Y0
 	VORPS  Y9, Y0, Y0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap24
+	JNE    tap36
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run23
+	JNE    run35
 
-taps25:
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored41
+
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
-	ADDQ    $+32, R9
-	JMP     channels22
 
-channelsEnd21:
+stored41:
+	ADDQ $+32, R9
+	JMP  channels34
+
+channelsEnd33:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels34
 
-whole26:
+whole42:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels14
+	JMP    pixels22
 
-pixelsEnd15:
+pixelsEnd23:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -1117,20 +1543,35 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	VMOVAPS      Y8, Y4
-	VMOVAPS      Y8, Y5
-	VMOVAPS      Y8, Y6
-	VMOVAPS      Y8, Y7
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -1167,6 +1608,23 @@ tap6:
 	JNE     run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	VMOVNTPS Y7, 32(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1179,32 +1637,47 @@ taps7:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+64, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	VMOVUPS (AX)(R11*1), Y8
@@ -1216,12 +1689,25 @@ tap11:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap11
+	JNE     tap15
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run10
+	JNE     run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1230,17 +1716,19 @@ taps12:
 	VMOVUPS Y2, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
-	ADDQ    $+32, R9
-	JMP     channels9
 
-channelsEnd8:
+stored20:
+	ADDQ $+32, R9
+	JMP  channels13
+
+channelsEnd12:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole21
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels13
 
-whole13:
+whole21:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1249,31 +1737,43 @@ whole13:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels14:
+pixels22:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd23
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps20
+channels25:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
 
-run18:
+prefetch29:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap27:
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -1281,74 +1781,107 @@ tap19:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap19
+	JNE     tap27
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run18
+	JNE     run26
 
-taps20:
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored32
+
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels17
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+stored32:
+	ADDQ $+64, R9
+	JMP  channels25
+
+channelsEnd24:
+channels34:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps37
 
-run23:
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap36:
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap24
+	JNE     tap36
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run23
+	JNE     run35
 
-taps25:
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored41
+
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
-	ADDQ    $+32, R9
-	JMP     channels22
 
-channelsEnd21:
+stored41:
+	ADDQ $+32, R9
+	JMP  channels34
+
+channelsEnd33:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels34
 
-whole26:
+whole42:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels14
+	JMP    pixels22
 
-pixelsEnd15:
+pixelsEnd23:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -1375,16 +1908,29 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y4
@@ -1460,30 +2006,42 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
+channels11:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd10
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched16
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch15:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch15
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched16:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps12
+	JEQ          taps14
 
-run10:
+run12:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap13:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -1500,12 +2058,12 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap13
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run12
 
-taps12:
+taps14:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1521,16 +2079,16 @@ taps12:
 	VADDPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels9
+	JMP          channels11
 
-channelsEnd8:
+channelsEnd10:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole17
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels11
 
-whole13:
+whole17:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -1542,35 +2100,47 @@ whole13:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels14:
+pixels18:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd19
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
+channels21:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd20
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched26
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch25:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch25
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched26:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps20
+	JEQ          taps24
 
-run18:
+run22:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap23:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -1587,12 +2157,12 @@ tap19:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap19
+	JNE          tap23
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run18
+	JNE          run22
 
-taps20:
+taps24:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1604,31 +2174,43 @@ taps20:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels17
+	JMP     channels21
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+channelsEnd20:
+channels28:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd27
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch32:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch32
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched33:
+	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps31
 
-run23:
+run29:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap30:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -1639,12 +2221,12 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap30
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run29
 
-taps25:
+taps31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -1653,16 +2235,16 @@ taps25:
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels22
+	JMP     channels28
 
-channelsEnd21:
+channelsEnd27:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole34
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels28
 
-whole26:
+whole34:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -1670,13 +2252,15 @@ whole26:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels14
+	JMP          pixels18
 
-pixelsEnd15:
+pixelsEnd19:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSD call_origin+0(DI), X0
@@ -1706,16 +2290,29 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y4
@@ -1783,30 +2380,42 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
+channels11:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd10
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched16
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch15:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch15
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched16:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps12
+	JEQ          taps14
 
-run10:
+run12:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap13:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -1819,12 +2428,12 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap13
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run12
 
-taps12:
+taps14:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1840,16 +2449,16 @@ taps12:
 	VADDPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels9
+	JMP          channels11
 
-channelsEnd8:
+channelsEnd10:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole17
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels11
 
-whole13:
+whole17:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -1861,35 +2470,47 @@ whole13:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels14:
+pixels18:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd19
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
+channels21:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd20
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched26
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch25:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch25
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched26:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps20
+	JEQ          taps24
 
-run18:
+run22:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap23:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -1902,12 +2523,12 @@ tap19:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap19
+	JNE          tap23
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run18
+	JNE          run22
 
-taps20:
+taps24:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1919,31 +2540,43 @@ taps20:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels17
+	JMP     channels21
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+channelsEnd20:
+channels28:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd27
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch32:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch32
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched33:
+	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps31
 
-run23:
+run29:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap30:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -1952,12 +2585,12 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap30
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run29
 
-taps25:
+taps31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -1966,16 +2599,16 @@ taps25:
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels22
+	JMP     channels28
 
-channelsEnd21:
+channelsEnd27:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole34
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels28
 
-whole26:
+whole34:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -1983,13 +2616,15 @@ whole26:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels14
+	JMP          pixels18
 
-pixelsEnd15:
+pixelsEnd19:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSD call_origin+0(DI), X0
@@ -2019,16 +2654,29 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	VMOVAPS      Y8, Y2
-	VMOVAPS      Y8, Y3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -2067,36 +2715,61 @@ tap6:
 	JNE          run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+64, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Y8
@@ -2112,27 +2785,38 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap15
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
-	ADDQ    $+32, R9
-	JMP     channels9
 
-channelsEnd8:
+stored20:
+	ADDQ $+32, R9
+	JMP  channels13
+
+channelsEnd12:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole13
+	JEQ  whole21
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels9
+	JMP  channels13
 
-whole13:
+whole21:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2144,31 +2828,43 @@ whole13:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels14:
+pixels22:
 	CMPQ R10, $+1
-	JLT  pixelsEnd15
+	JLT  pixelsEnd23
 	XORL R9, R9
 
-channels17:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
-	VMOVAPS      Y8, Y1
-	TESTQ        R13, R13
-	JEQ          taps20
+channels25:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
 
-run18:
+prefetch29:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap19:
+tap27:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Y8
@@ -2182,38 +2878,60 @@ tap19:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap19
+	JNE          tap27
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run18
+	JNE          run26
 
-taps20:
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored32
+
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
-	ADDQ    $+64, R9
-	JMP     channels17
 
-channelsEnd16:
-channels22:
-	LEAQ         32(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSD call_start+0(DI), Y8
-	VMOVAPS      Y8, Y0
+stored32:
+	ADDQ $+64, R9
+	JMP  channels25
+
+channelsEnd24:
+channels34:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps37
 
-run23:
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap36:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Y8
@@ -2224,25 +2942,34 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap36
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run35
 
-taps25:
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored41
+
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
-	ADDQ    $+32, R9
-	JMP     channels22
 
-channelsEnd21:
+stored41:
+	ADDQ $+32, R9
+	JMP  channels34
+
+channelsEnd33:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole26
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels22
+	JMP  channels34
 
-whole26:
+whole42:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2250,13 +2977,15 @@ whole26:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels14
+	JMP          pixels22
 
-pixelsEnd15:
+pixelsEnd23:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSD call_origin+0(DI), X0
@@ -2265,5 +2994,450 @@ pixelsEnd15:
 	JMP    row
 
 done:
+	VZEROUPPER
+	RET
+
+// func broadcastAVX2F64(args *struct{})
+TEXT ·broadcastAVX2F64(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap6:
+	VBROADCASTSD (BX), Y8
+	VFMADD231PD  (AX), Y8, Y0
+	VFMADD231PD  32(AX), Y8, Y1
+	VFMADD231PD  (AX)(R11*1), Y8, Y2
+	VFMADD231PD  32(AX)(R11*1), Y8, Y3
+	VFMADD231PD  (AX)(R11*2), Y8, Y4
+	VFMADD231PD  32(AX)(R11*2), Y8, Y5
+	VFMADD231PD  (AX)(R12*1), Y8, Y6
+	VFMADD231PD  32(AX)(R12*1), Y8, Y7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap6
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	VMOVNTPS Y7, 32(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	VMOVUPS Y7, 32(R14)
+
+stored11:
+	ADDQ $+64, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap15:
+	VBROADCASTSD (BX), Y8
+	VFMADD231PD  (AX), Y8, Y0
+	VFMADD231PD  (AX)(R11*1), Y8, Y1
+	VFMADD231PD  (AX)(R11*2), Y8, Y2
+	VFMADD231PD  (AX)(R12*1), Y8, Y3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored20:
+	ADDQ $+32, R9
+	JMP  channels13
+
+channelsEnd12:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole21
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels13
+
+whole21:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels22:
+	CMPQ R10, $+1
+	JLT  pixelsEnd23
+	XORL R9, R9
+
+channels25:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch29:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap27:
+	VBROADCASTSD (BX), Y8
+	VFMADD231PD  (AX), Y8, Y0
+	VFMADD231PD  32(AX), Y8, Y1
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap27
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run26
+
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored32
+
+cached31:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+
+stored32:
+	ADDQ $+64, R9
+	JMP  channels25
+
+channelsEnd24:
+channels34:
+	LEAQ  32(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	ADDQ       $+32, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSD call_start+0(DI), Y0
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap36:
+	VBROADCASTSD (BX), Y8
+	VFMADD231PD  (AX), Y8, Y0
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap36
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+
+stored41:
+	ADDQ $+32, R9
+	JMP  channels34
+
+channelsEnd33:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole42
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels34
+
+whole42:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels22
+
+pixelsEnd23:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func pad1AVX2F64(args *struct{})
+TEXT ·pad1AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	MOVQ         padding_srcRow+0(DI), R11
+	MOVQ         padding_dstRow+0(DI), R12
+	MOVQ         padding_dstPhase+0(DI), R13
+	VBROADCASTSD padding_value+0(DI), Y4
+	XORL         AX, AX
+
+column:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    padding_src+0(DI), R8
+	SUBQ    padding_before+0(DI), R8
+	LEAQ    (R8)(AX*1), R8
+	MOVQ    padding_dst+0(DI), R9
+	ADDQ    AX, R9
+	MOVQ    padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	VMASKMOVPS (SI), Y5, Y0
+	VBLENDVPS  Y5, Y0, Y4, Y0
+	VMOVUPS    Y0, (BX)
+	ADDQ       R11, SI
+	ADDQ       R12, BX
+	DECQ       CX
+	JNE        row
+	ADDQ       padding_srcPlane+0(DI), R8
+	ADDQ       padding_dstPlane+0(DI), R9
+	DECQ       DX
+	JNE        plane
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        column
+	VZEROUPPER
+	RET
+
+// func pad2AVX2F64(args *struct{})
+TEXT ·pad2AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	MOVQ         padding_srcRow+0(DI), R11
+	MOVQ         padding_dstRow+0(DI), R12
+	MOVQ         padding_dstPhase+0(DI), R13
+	VBROADCASTSD padding_value+0(DI), Y4
+	XORL         AX, AX
+
+column:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    padding_src+0(DI), R8
+	SUBQ    padding_before+0(DI), R8
+	LEAQ    (R8)(AX*2), R8
+	MOVQ    padding_dst+0(DI), R9
+	ADDQ    AX, R9
+	MOVQ    padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	VMASKMOVPS (SI), Y5, Y0
+	VBLENDVPS  Y5, Y0, Y4, Y0
+	VMASKMOVPS 32(SI), Y6, Y1
+	VBLENDVPS  Y6, Y1, Y4, Y1
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (BX)(R13*1)
+	VMOVUPS    Y0, (BX)
+	ADDQ       R11, SI
+	ADDQ       R12, BX
+	DECQ       CX
+	JNE        row
+	ADDQ       padding_srcPlane+0(DI), R8
+	ADDQ       padding_dstPlane+0(DI), R9
+	DECQ       DX
+	JNE        plane
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        column
 	VZEROUPPER
 	RET

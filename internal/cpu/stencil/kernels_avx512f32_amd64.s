@@ -21,28 +21,55 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	VMOVAPS      Z16, Z8
-	VMOVAPS      Z16, Z9
-	VMOVAPS      Z16, Z10
-	VMOVAPS      Z16, Z11
-	VMOVAPS      Z16, Z12
-	VMOVAPS      Z16, Z13
-	VMOVAPS      Z16, Z14
-	VMOVAPS      Z16, Z15
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -85,7 +112,7 @@ tap6:
 
 taps7:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain8
+	JEQ    plain10
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -107,7 +134,32 @@ taps7:
 	VADDPS 128(R14), Z14, Z14
 	VADDPS 192(R14), Z15, Z15
 
-plain8:
+plain10:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached11
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored12
+
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -128,29 +180,50 @@ plain8:
 	VMOVUPS Z13, 64(R14)
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels4
+
+stored12:
+	ADDQ $+256, R9
+	JMP  channels4
 
 channelsEnd3:
-channels10:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd9
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	TESTQ        R13, R13
-	JEQ          taps13
+channels14:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd13
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched19
+	MOVQ  call_ahead+0(DI), R14
 
-run11:
+prefetch18:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch18
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched19:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps17
+
+run15:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -158,7 +231,7 @@ run11:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap12:
+tap16:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VFMADD231PS (AX), Z16, Z0
@@ -172,14 +245,14 @@ tap12:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap12
+	JNE         tap16
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run11
+	JNE         run15
 
-taps13:
+taps17:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain14
+	JEQ    plain20
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -193,7 +266,24 @@ taps13:
 	VADDPS (R14), Z6, Z6
 	VADDPS 64(R14), Z7, Z7
 
-plain14:
+plain20:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached21
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored22
+
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -206,25 +296,42 @@ plain14:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels10
 
-channelsEnd9:
-channels16:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd15
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+stored22:
+	ADDQ $+128, R9
+	JMP  channels14
+
+channelsEnd13:
+channels24:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd23
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched29
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch28:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch28
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched29:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps27
 
-run17:
+run25:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -232,7 +339,7 @@ run17:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap26:
 	VMOVUPS     (BX), Z16
 	VFMADD231PS (AX), Z16, Z0
 	VFMADD231PS (AX)(R11*1), Z16, Z1
@@ -241,14 +348,14 @@ tap18:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap18
+	JNE         tap26
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run17
+	JNE         run25
 
-taps19:
+taps27:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain20
+	JEQ    plain30
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
@@ -258,7 +365,20 @@ taps19:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z3, Z3
 
-plain20:
+plain30:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored32
+
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -267,17 +387,19 @@ plain20:
 	VMOVUPS Z2, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
-	ADDQ    $+64, R9
-	JMP     channels16
 
-channelsEnd15:
+stored32:
+	ADDQ $+64, R9
+	JMP  channels24
+
+channelsEnd23:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels16
+	JMP  channels24
 
-whole21:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -286,34 +408,57 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels34:
 	CMPQ R10, $+3
-	JLT  pixelsEnd23
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels25:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	VMOVAPS      Z16, Z8
-	VMOVAPS      Z16, Z9
-	VMOVAPS      Z16, Z10
-	VMOVAPS      Z16, Z11
-	TESTQ        R13, R13
-	JEQ          taps28
+channels37:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd36
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
 
-run26:
+prefetch41:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	ADDQ       $+768, R14
+	DECQ       CX
+	JNE        prefetch41
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched42:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps40
+
+run38:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -321,7 +466,7 @@ run26:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap39:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VMOVUPS     128(BX), Z18
@@ -341,14 +486,14 @@ tap27:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap27
+	JNE         tap39
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run26
+	JNE         run38
 
-taps28:
+taps40:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain29
+	JEQ    plain43
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -365,7 +510,27 @@ taps28:
 	VADDPS 128(R14), Z10, Z10
 	VADDPS 192(R14), Z11, Z11
 
-plain29:
+plain43:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached44
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	JMP      stored45
+
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -381,27 +546,46 @@ plain29:
 	VMOVUPS Z9, 64(R14)
 	VMOVUPS Z10, 128(R14)
 	VMOVUPS Z11, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels25
 
-channelsEnd24:
-channels31:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd30
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
+stored45:
+	ADDQ $+256, R9
+	JMP  channels37
+
+channelsEnd36:
+channels47:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd46
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched52
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch51:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	ADDQ       $+384, R14
+	DECQ       CX
+	JNE        prefetch51
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched52:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps50
 
-run32:
+run48:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -409,7 +593,7 @@ run32:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap49:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VFMADD231PS (AX), Z16, Z0
@@ -421,14 +605,14 @@ tap33:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap33
+	JNE         tap49
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run32
+	JNE         run48
 
-taps34:
+taps50:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain35
+	JEQ    plain53
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -439,7 +623,21 @@ taps34:
 	VADDPS (R14), Z4, Z4
 	VADDPS 64(R14), Z5, Z5
 
-plain35:
+plain53:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached54
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	JMP      stored55
+
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -449,24 +647,40 @@ plain35:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z4, (R14)
 	VMOVUPS Z5, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels31
 
-channelsEnd30:
-channels37:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd36
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
+stored55:
+	ADDQ $+128, R9
+	JMP  channels47
+
+channelsEnd46:
+channels57:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd56
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched62
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch61:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	ADDQ       $+192, R14
+	DECQ       CX
+	JNE        prefetch61
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched62:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps60
 
-run38:
+run58:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -474,7 +688,7 @@ run38:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap59:
 	VMOVUPS     (BX), Z16
 	VFMADD231PS (AX), Z16, Z0
 	VFMADD231PS (AX)(R11*1), Z16, Z1
@@ -482,14 +696,14 @@ tap39:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap39
+	JNE         tap59
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run38
+	JNE         run58
 
-taps40:
+taps60:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain41
+	JEQ    plain63
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
@@ -497,56 +711,88 @@ taps40:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z2, Z2
 
-plain41:
+plain63:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached64
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	JMP      stored65
+
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
-	ADDQ    $+64, R9
-	JMP     channels37
 
-channelsEnd36:
+stored65:
+	ADDQ $+64, R9
+	JMP  channels57
+
+channelsEnd56:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels37
+	JMP  channels57
 
-whole42:
+whole66:
 	IMUL3Q $+3, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+3, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+3, R10
-	JMP    pixels22
+	JMP    pixels34
 
-pixelsEnd23:
-pixels43:
+pixelsEnd35:
+pixels67:
 	CMPQ R10, $+2
-	JLT  pixelsEnd44
+	JLT  pixelsEnd68
 	XORL R9, R9
 
-channels46:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd45
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	TESTQ        R13, R13
-	JEQ          taps49
+channels70:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd69
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched75
+	MOVQ  call_ahead+0(DI), R14
 
-run47:
+prefetch74:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch74
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched75:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps73
+
+run71:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -554,7 +800,7 @@ run47:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap48:
+tap72:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VMOVUPS     128(BX), Z18
@@ -570,14 +816,14 @@ tap48:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap48
+	JNE         tap72
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run47
+	JNE         run71
 
-taps49:
+taps73:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain50
+	JEQ    plain76
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -589,7 +835,22 @@ taps49:
 	VADDPS 128(R14), Z6, Z6
 	VADDPS 192(R14), Z7, Z7
 
-plain50:
+plain76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached77
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored78
+
+cached77:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -600,25 +861,42 @@ plain50:
 	VMOVUPS Z5, 64(R14)
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels46
 
-channelsEnd45:
-channels52:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd51
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+stored78:
+	ADDQ $+256, R9
+	JMP  channels70
+
+channelsEnd69:
+channels80:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd79
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched85
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch84:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch84
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched85:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps83
 
-run53:
+run81:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -626,7 +904,7 @@ run53:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap54:
+tap82:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VFMADD231PS (AX), Z16, Z0
@@ -636,14 +914,14 @@ tap54:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap54
+	JNE         tap82
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run53
+	JNE         run81
 
-taps55:
+taps83:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain56
+	JEQ    plain86
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -651,30 +929,56 @@ taps55:
 	VADDPS (R14), Z2, Z2
 	VADDPS 64(R14), Z3, Z3
 
-plain56:
+plain86:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached87
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored88
+
+cached87:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels52
 
-channelsEnd51:
-channels58:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd57
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+stored88:
+	ADDQ $+128, R9
+	JMP  channels80
+
+channelsEnd79:
+channels90:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd89
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched95
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch94:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch94
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched95:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps93
 
-run59:
+run91:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -682,70 +986,96 @@ run59:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap60:
+tap92:
 	VMOVUPS     (BX), Z16
 	VFMADD231PS (AX), Z16, Z0
 	VFMADD231PS (AX)(R11*1), Z16, Z1
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap60
+	JNE         tap92
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run59
+	JNE         run91
 
-taps61:
+taps93:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain62
+	JEQ    plain96
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z1, Z1
 
-plain62:
+plain96:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached97
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored98
+
+cached97:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
-	ADDQ    $+64, R9
-	JMP     channels58
 
-channelsEnd57:
+stored98:
+	ADDQ $+64, R9
+	JMP  channels90
+
+channelsEnd89:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole63
+	JEQ  whole99
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels58
+	JMP  channels90
 
-whole63:
+whole99:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels43
+	JMP    pixels67
 
-pixelsEnd44:
-pixels64:
+pixelsEnd68:
+pixels100:
 	CMPQ R10, $+1
-	JLT  pixelsEnd65
+	JLT  pixelsEnd101
 	XORL R9, R9
 
-channels67:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd66
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	TESTQ        R13, R13
-	JEQ          taps70
+channels103:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd102
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched108
+	MOVQ  call_ahead+0(DI), R14
 
-run68:
+prefetch107:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch107
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched108:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps106
+
+run104:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -753,7 +1083,7 @@ run68:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap69:
+tap105:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VMOVUPS     128(BX), Z18
@@ -765,43 +1095,68 @@ tap69:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap69
+	JNE         tap105
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run68
+	JNE         run104
 
-taps70:
+taps106:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain71
+	JEQ    plain109
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
 	VADDPS 128(R14), Z2, Z2
 	VADDPS 192(R14), Z3, Z3
 
-plain71:
+plain109:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached110
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored111
+
+cached110:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels67
 
-channelsEnd66:
-channels73:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd72
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+stored111:
+	ADDQ $+256, R9
+	JMP  channels103
+
+channelsEnd102:
+channels113:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd112
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched118
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch117:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch117
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched118:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps76
+	JEQ          taps116
 
-run74:
+run114:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -809,7 +1164,7 @@ run74:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap75:
+tap115:
 	VMOVUPS     (BX), Z16
 	VMOVUPS     64(BX), Z17
 	VFMADD231PS (AX), Z16, Z0
@@ -817,38 +1172,60 @@ tap75:
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap75
+	JNE         tap115
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run74
+	JNE         run114
 
-taps76:
+taps116:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain77
+	JEQ    plain119
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
 
-plain77:
+plain119:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached120
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored121
+
+cached120:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels73
 
-channelsEnd72:
-channels79:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd78
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+stored121:
+	ADDQ $+128, R9
+	JMP  channels113
+
+channelsEnd112:
+channels123:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd122
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched128
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch127:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch127
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched128:
+	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps82
+	JEQ          taps126
 
-run80:
+run124:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -856,49 +1233,60 @@ run80:
 	ADDQ R9, BX
 	MOVQ call_taps+0(DI), CX
 
-tap81:
+tap125:
 	VMOVUPS     (BX), Z16
 	VFMADD231PS (AX), Z16, Z0
 	ADDQ        call_xTap+0(DI), AX
 	ADDQ        call_wTap+0(DI), BX
 	DECQ        CX
-	JNE         tap81
+	JNE         tap125
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run80
+	JNE         run124
 
-taps82:
+taps126:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain83
+	JEQ    plain129
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 
-plain83:
+plain129:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached130
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored131
+
+cached130:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	ADDQ    $+64, R9
-	JMP     channels79
 
-channelsEnd78:
+stored131:
+	ADDQ $+64, R9
+	JMP  channels123
+
+channelsEnd122:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole84
+	JEQ  whole132
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels79
+	JMP  channels123
 
-whole84:
+whole132:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels64
+	JMP    pixels100
 
-pixelsEnd65:
+pixelsEnd101:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -924,28 +1312,55 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	VMOVAPS      Z16, Z8
-	VMOVAPS      Z16, Z9
-	VMOVAPS      Z16, Z10
-	VMOVAPS      Z16, Z11
-	VMOVAPS      Z16, Z12
-	VMOVAPS      Z16, Z13
-	VMOVAPS      Z16, Z14
-	VMOVAPS      Z16, Z15
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -999,56 +1414,102 @@ taps7:
 	VMULPS       Z16, Z13, Z13
 	VMULPS       Z16, Z14, Z14
 	VMULPS       Z16, Z15, Z15
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached10
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	VMOVUPS      Z2, 128(R14)
-	VMOVUPS      Z3, 192(R14)
+	VMOVNTPS     Z0, (R14)
+	VMOVNTPS     Z1, 64(R14)
+	VMOVNTPS     Z2, 128(R14)
+	VMOVNTPS     Z3, 192(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
-	VMOVUPS      Z6, 128(R14)
-	VMOVUPS      Z7, 192(R14)
+	VMOVNTPS     Z4, (R14)
+	VMOVNTPS     Z5, 64(R14)
+	VMOVNTPS     Z6, 128(R14)
+	VMOVNTPS     Z7, 192(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z8, (R14)
-	VMOVUPS      Z9, 64(R14)
-	VMOVUPS      Z10, 128(R14)
-	VMOVUPS      Z11, 192(R14)
+	VMOVNTPS     Z8, (R14)
+	VMOVNTPS     Z9, 64(R14)
+	VMOVNTPS     Z10, 128(R14)
+	VMOVNTPS     Z11, 192(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z12, (R14)
-	VMOVUPS      Z13, 64(R14)
-	VMOVUPS      Z14, 128(R14)
-	VMOVUPS      Z15, 192(R14)
-	ADDQ         $+256, R9
-	JMP          channels4
+	VMOVNTPS     Z12, (R14)
+	VMOVNTPS     Z13, 64(R14)
+	VMOVNTPS     Z14, 128(R14)
+	VMOVNTPS     Z15, 192(R14)
+	JMP          stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS (AX)(R11*1), Z2, Z2
@@ -1060,12 +1521,12 @@ tap11:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap11
+	JNE    tap15
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run10
+	JNE    run14
 
-taps12:
+taps16:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
@@ -1075,105 +1536,67 @@ taps12:
 	VMULPS       Z16, Z5, Z5
 	VMULPS       Z16, Z6, Z6
 	VMULPS       Z16, Z7, Z7
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached19
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
+	VMOVNTPS     Z0, (R14)
+	VMOVNTPS     Z1, 64(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
+	VMOVNTPS     Z2, (R14)
+	VMOVNTPS     Z3, 64(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
+	VMOVNTPS     Z4, (R14)
+	VMOVNTPS     Z5, 64(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z6, (R14)
-	VMOVUPS      Z7, 64(R14)
-	ADDQ         $+128, R9
-	JMP          channels9
+	VMOVNTPS     Z6, (R14)
+	VMOVNTPS     Z7, 64(R14)
+	JMP          stored20
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	TESTQ        R13, R13
-	JEQ          taps17
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
 
-run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_taps+0(DI), CX
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
 
-tap16:
-	VADDPS (AX), Z0, Z0
-	VADDPS (AX)(R11*1), Z1, Z1
-	VADDPS (AX)(R11*2), Z2, Z2
-	VADDPS (AX)(R12*1), Z3, Z3
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap16
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run15
-
-taps17:
-	VBROADCASTSS call_scale+0(DI), Z16
-	VMULPS       Z16, Z0, Z0
-	VMULPS       Z16, Z1, Z1
-	VMULPS       Z16, Z2, Z2
-	VMULPS       Z16, Z3, Z3
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z3, (R14)
-	ADDQ         $+64, R9
-	JMP          channels14
-
-channelsEnd13:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels14
-
-whole18:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels19:
-	CMPQ R10, $+1
-	JLT  pixelsEnd20
-	XORL R9, R9
-
+channelsEnd12:
 channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps25
 
@@ -1186,9 +1609,9 @@ run23:
 
 tap24:
 	VADDPS (AX), Z0, Z0
-	VADDPS 64(AX), Z1, Z1
-	VADDPS 128(AX), Z2, Z2
-	VADDPS 192(AX), Z3, Z3
+	VADDPS (AX)(R11*1), Z1, Z1
+	VADDPS (AX)(R11*2), Z2, Z2
+	VADDPS (AX)(R12*1), Z3, Z3
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
@@ -1203,112 +1626,272 @@ taps25:
 	VMULPS       Z16, Z1, Z1
 	VMULPS       Z16, Z2, Z2
 	VMULPS       Z16, Z3, Z3
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached28
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	VMOVUPS      Z2, 128(R14)
-	VMOVUPS      Z3, 192(R14)
-	ADDQ         $+256, R9
-	JMP          channels22
+	VMOVNTPS     Z0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVNTPS     Z1, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVNTPS     Z2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVNTPS     Z3, (R14)
+	JMP          stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
 
 channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	TESTQ        R13, R13
-	JEQ          taps30
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
 
-run28:
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap36:
+	VADDPS (AX), Z0, Z0
+	VADDPS 64(AX), Z1, Z1
+	VADDPS 128(AX), Z2, Z2
+	VADDPS 192(AX), Z3, Z3
+	ADDQ   call_xTap+0(DI), AX
+	ADDQ   call_wTap+0(DI), BX
+	DECQ   CX
+	JNE    tap36
+	ADDQ   $run__size, DX
+	DECQ   R13
+	JNE    run35
+
+taps37:
+	VBROADCASTSS call_scale+0(DI), Z16
+	VMULPS       Z16, Z0, Z0
+	VMULPS       Z16, Z1, Z1
+	VMULPS       Z16, Z2, Z2
+	VMULPS       Z16, Z3, Z3
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached40
+	LEAQ         (R8)(R9*1), R14
+	VMOVNTPS     Z0, (R14)
+	VMOVNTPS     Z1, 64(R14)
+	VMOVNTPS     Z2, 128(R14)
+	VMOVNTPS     Z3, 192(R14)
+	JMP          stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap45:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap29
+	JNE    tap45
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run28
+	JNE    run44
 
-taps30:
+taps46:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached49
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         $+128, R9
-	JMP          channels27
+	VMOVNTPS     Z0, (R14)
+	VMOVNTPS     Z1, 64(R14)
+	JMP          stored50
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps55
 
-run33:
+run53:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap54:
 	VADDPS (AX), Z0, Z0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap34
+	JNE    tap54
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run33
+	JNE    run53
 
-taps35:
+taps55:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
+	CMPB         call_stream+0(DI), $+0
+	JEQ          cached58
 	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         $+64, R9
-	JMP          channels32
+	VMOVNTPS     Z0, (R14)
+	JMP          stored59
 
-channelsEnd31:
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole60
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels52
 
-whole36:
+whole60:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels19
+	JMP    pixels31
 
-pixelsEnd20:
+pixelsEnd32:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -1334,28 +1917,55 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	VMOVAPS      Z16, Z8
-	VMOVAPS      Z16, Z9
-	VMOVAPS      Z16, Z10
-	VMOVAPS      Z16, Z11
-	VMOVAPS      Z16, Z12
-	VMOVAPS      Z16, Z13
-	VMOVAPS      Z16, Z14
-	VMOVAPS      Z16, Z15
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -1408,6 +2018,31 @@ tap6:
 	JNE    run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1428,36 +2063,57 @@ taps7:
 	VMOVUPS Z13, 64(R14)
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VCMPPS $+7, Z0, Z0, K5
 	VMAXPS (AX), Z0, K5, Z0
 	VCMPPS $+7, Z1, Z1, K5
@@ -1477,12 +2133,29 @@ tap11:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap11
+	JNE    tap15
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run10
+	JNE    run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1495,92 +2168,38 @@ taps12:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels9
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	TESTQ        R13, R13
-	JEQ          taps17
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
 
-run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_taps+0(DI), CX
-
-tap16:
-	VCMPPS $+7, Z0, Z0, K5
-	VMAXPS (AX), Z0, K5, Z0
-	VCMPPS $+7, Z1, Z1, K5
-	VMAXPS (AX)(R11*1), Z1, K5, Z1
-	VCMPPS $+7, Z2, Z2, K5
-	VMAXPS (AX)(R11*2), Z2, K5, Z2
-	VCMPPS $+7, Z3, Z3, K5
-	VMAXPS (AX)(R12*1), Z3, K5, Z3
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap16
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run15
-
-taps17:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
-	ADDQ    $+64, R9
-	JMP     channels14
-
-channelsEnd13:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels14
-
-whole18:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels19:
-	CMPQ R10, $+1
-	JLT  pixelsEnd20
-	XORL R9, R9
-
+channelsEnd12:
 channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps25
 
@@ -1595,11 +2214,11 @@ tap24:
 	VCMPPS $+7, Z0, Z0, K5
 	VMAXPS (AX), Z0, K5, Z0
 	VCMPPS $+7, Z1, Z1, K5
-	VMAXPS 64(AX), Z1, K5, Z1
+	VMAXPS (AX)(R11*1), Z1, K5, Z1
 	VCMPPS $+7, Z2, Z2, K5
-	VMAXPS 128(AX), Z2, K5, Z2
+	VMAXPS (AX)(R11*2), Z2, K5, Z2
 	VCMPPS $+7, Z3, Z3, K5
-	VMAXPS 192(AX), Z3, K5, Z3
+	VMAXPS (AX)(R12*1), Z3, K5, Z3
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
@@ -1609,35 +2228,161 @@ tap24:
 	JNE    run23
 
 taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels22
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
 
 channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	TESTQ        R13, R13
-	JEQ          taps30
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
 
-run28:
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap36:
+	VCMPPS $+7, Z0, Z0, K5
+	VMAXPS (AX), Z0, K5, Z0
+	VCMPPS $+7, Z1, Z1, K5
+	VMAXPS 64(AX), Z1, K5, Z1
+	VCMPPS $+7, Z2, Z2, K5
+	VMAXPS 128(AX), Z2, K5, Z2
+	VCMPPS $+7, Z3, Z3, K5
+	VMAXPS 192(AX), Z3, K5, Z3
+	ADDQ   call_xTap+0(DI), AX
+	ADDQ   call_wTap+0(DI), BX
+	DECQ   CX
+	JNE    tap36
+	ADDQ   $run__size, DX
+	DECQ   R13
+	JNE    run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap45:
 	VCMPPS $+7, Z0, Z0, K5
 	VMAXPS (AX), Z0, K5, Z0
 	VCMPPS $+7, Z1, Z1, K5
@@ -1645,74 +2390,107 @@ tap29:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap29
+	JNE    tap45
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run28
+	JNE    run44
 
-taps30:
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored50
+
+cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels27
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps55
 
-run33:
+run53:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap54:
 	VCMPPS $+7, Z0, Z0, K5
 	VMAXPS (AX), Z0, K5, Z0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap34
+	JNE    tap54
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run33
+	JNE    run53
 
-taps35:
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored59
+
+cached58:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	ADDQ    $+64, R9
-	JMP     channels32
 
-channelsEnd31:
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole60
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels52
 
-whole36:
+whole60:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels19
+	JMP    pixels31
 
-pixelsEnd20:
+pixelsEnd32:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -1738,28 +2516,55 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	VMOVAPS      Z16, Z8
-	VMOVAPS      Z16, Z9
-	VMOVAPS      Z16, Z10
-	VMOVAPS      Z16, Z11
-	VMOVAPS      Z16, Z12
-	VMOVAPS      Z16, Z13
-	VMOVAPS      Z16, Z14
-	VMOVAPS      Z16, Z15
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -1812,6 +2617,31 @@ tap6:
 	JNE     run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1832,36 +2662,57 @@ taps7:
 	VMOVUPS Z13, 64(R14)
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -1881,12 +2732,29 @@ tap11:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap11
+	JNE     tap15
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run10
+	JNE     run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1899,92 +2767,38 @@ taps12:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels9
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	TESTQ        R13, R13
-	JEQ          taps17
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
 
-run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_taps+0(DI), CX
-
-tap16:
-	VMOVUPS (AX), Z16
-	VMAXPS  Z0, Z16, Z0
-	VMOVUPS (AX)(R11*1), Z16
-	VMAXPS  Z1, Z16, Z1
-	VMOVUPS (AX)(R11*2), Z16
-	VMAXPS  Z2, Z16, Z2
-	VMOVUPS (AX)(R12*1), Z16
-	VMAXPS  Z3, Z16, Z3
-	ADDQ    call_xTap+0(DI), AX
-	ADDQ    call_wTap+0(DI), BX
-	DECQ    CX
-	JNE     tap16
-	ADDQ    $run__size, DX
-	DECQ    R13
-	JNE     run15
-
-taps17:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
-	ADDQ    $+64, R9
-	JMP     channels14
-
-channelsEnd13:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels14
-
-whole18:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels19:
-	CMPQ R10, $+1
-	JLT  pixelsEnd20
-	XORL R9, R9
-
+channelsEnd12:
 channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps25
 
@@ -1998,11 +2812,11 @@ run23:
 tap24:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
-	VMOVUPS 64(AX), Z16
+	VMOVUPS (AX)(R11*1), Z16
 	VMAXPS  Z1, Z16, Z1
-	VMOVUPS 128(AX), Z16
+	VMOVUPS (AX)(R11*2), Z16
 	VMAXPS  Z2, Z16, Z2
-	VMOVUPS 192(AX), Z16
+	VMOVUPS (AX)(R12*1), Z16
 	VMAXPS  Z3, Z16, Z3
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
@@ -2013,35 +2827,161 @@ tap24:
 	JNE     run23
 
 taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels22
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
 
 channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	TESTQ        R13, R13
-	JEQ          taps30
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
 
-run28:
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap36:
+	VMOVUPS (AX), Z16
+	VMAXPS  Z0, Z16, Z0
+	VMOVUPS 64(AX), Z16
+	VMAXPS  Z1, Z16, Z1
+	VMOVUPS 128(AX), Z16
+	VMAXPS  Z2, Z16, Z2
+	VMOVUPS 192(AX), Z16
+	VMAXPS  Z3, Z16, Z3
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap36
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap45:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2049,74 +2989,107 @@ tap29:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap29
+	JNE     tap45
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run28
+	JNE     run44
 
-taps30:
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored50
+
+cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels27
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps55
 
-run33:
+run53:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap54:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap34
+	JNE     tap54
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run33
+	JNE     run53
 
-taps35:
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored59
+
+cached58:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	ADDQ    $+64, R9
-	JMP     channels32
 
-channelsEnd31:
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole60
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels52
 
-whole36:
+whole60:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels19
+	JMP    pixels31
 
-pixelsEnd20:
+pixelsEnd32:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
 	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
 	MOVQ call_yRow+0(DI), R14
 	ADDQ R14, call_y+0(DI)
 	JMP  row
@@ -2143,20 +3116,39 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z8
@@ -2264,17 +3256,32 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+channels11:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd10
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched16
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch15:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch15
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched16:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z4
@@ -2282,16 +3289,16 @@ channels9:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps12
+	JEQ          taps14
 
-run10:
+run12:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap13:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -2316,12 +3323,12 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap13
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run12
 
-taps12:
+taps14:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
@@ -2343,33 +3350,46 @@ taps12:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels9
+	JMP          channels11
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+channelsEnd10:
+channels18:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd17
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched23
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch22:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch22
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched23:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps21
 
-run15:
+run19:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap20:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -2384,12 +3404,12 @@ tap16:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap16
+	JNE          tap20
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run15
+	JNE          run19
 
-taps17:
+taps21:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -2405,16 +3425,16 @@ taps17:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels14
+	JMP          channels18
 
-channelsEnd13:
+channelsEnd17:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
+	JEQ  whole24
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels14
+	JMP  channels18
 
-whole18:
+whole24:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2426,22 +3446,37 @@ whole18:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels19:
+pixels25:
 	CMPQ R10, $+1
-	JLT  pixelsEnd20
+	JLT  pixelsEnd26
 	XORL R9, R9
 
-channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+channels28:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd27
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch32:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch32
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched33:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z4
@@ -2449,16 +3484,16 @@ channels22:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps31
 
-run23:
+run29:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap30:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -2483,12 +3518,12 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap30
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run29
 
-taps25:
+taps31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2506,33 +3541,46 @@ taps25:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels22
+	JMP     channels28
 
-channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+channelsEnd27:
+channels35:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd34
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched40
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch39:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch39
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched40:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps30
+	JEQ          taps38
 
-run28:
+run36:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap37:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -2547,12 +3595,12 @@ tap29:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap29
+	JNE          tap37
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run28
+	JNE          run36
 
-taps30:
+taps38:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2564,31 +3612,43 @@ taps30:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels27
+	JMP     channels35
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+channelsEnd34:
+channels42:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd41
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched47
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch46:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch46
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched47:
+	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps45
 
-run33:
+run43:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap44:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -2598,12 +3658,12 @@ tap34:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap34
+	JNE          tap44
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run33
+	JNE          run43
 
-taps35:
+taps45:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -2612,16 +3672,16 @@ taps35:
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels32
+	JMP     channels42
 
-channelsEnd31:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole48
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels42
 
-whole36:
+whole48:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2629,13 +3689,15 @@ whole36:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels19
+	JMP          pixels25
 
-pixelsEnd20:
+pixelsEnd26:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSS call_origin+0(DI), X0
@@ -2665,20 +3727,39 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z8
@@ -2778,17 +3859,32 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+channels11:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd10
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched16
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch15:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch15
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched16:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z4
@@ -2796,16 +3892,16 @@ channels9:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps12
+	JEQ          taps14
 
-run10:
+run12:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap13:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -2826,12 +3922,12 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap13
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run12
 
-taps12:
+taps14:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
@@ -2853,33 +3949,46 @@ taps12:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels9
+	JMP          channels11
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+channelsEnd10:
+channels18:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd17
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched23
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch22:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch22
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched23:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps21
 
-run15:
+run19:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap20:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -2892,12 +4001,12 @@ tap16:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap16
+	JNE          tap20
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run15
+	JNE          run19
 
-taps17:
+taps21:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -2913,16 +4022,16 @@ taps17:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels14
+	JMP          channels18
 
-channelsEnd13:
+channelsEnd17:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
+	JEQ  whole24
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels14
+	JMP  channels18
 
-whole18:
+whole24:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2934,22 +4043,37 @@ whole18:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels19:
+pixels25:
 	CMPQ R10, $+1
-	JLT  pixelsEnd20
+	JLT  pixelsEnd26
 	XORL R9, R9
 
-channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+channels28:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd27
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch32:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch32
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched33:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z4
@@ -2957,16 +4081,16 @@ channels22:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps31
 
-run23:
+run29:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap30:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -2987,12 +4111,12 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap30
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run29
 
-taps25:
+taps31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3010,33 +4134,46 @@ taps25:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels22
+	JMP     channels28
 
-channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
+channelsEnd27:
+channels35:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd34
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched40
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch39:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch39
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched40:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps30
+	JEQ          taps38
 
-run28:
+run36:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap37:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -3049,12 +4186,12 @@ tap29:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap29
+	JNE          tap37
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run28
+	JNE          run36
 
-taps30:
+taps38:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3066,31 +4203,43 @@ taps30:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels27
+	JMP     channels35
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+channelsEnd34:
+channels42:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd41
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched47
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch46:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch46
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched47:
+	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps45
 
-run33:
+run43:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap44:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -3099,12 +4248,12 @@ tap34:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap34
+	JNE          tap44
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run33
+	JNE          run43
 
-taps35:
+taps45:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -3113,16 +4262,16 @@ taps35:
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels32
+	JMP     channels42
 
-channelsEnd31:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole48
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels42
 
-whole36:
+whole48:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3130,13 +4279,15 @@ whole36:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels19
+	JMP          pixels25
 
-pixelsEnd20:
+pixelsEnd26:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSS call_origin+0(DI), X0
@@ -3166,20 +4317,39 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd3
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	VMOVAPS      Z16, Z4
-	VMOVAPS      Z16, Z5
-	VMOVAPS      Z16, Z6
-	VMOVAPS      Z16, Z7
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -3222,6 +4392,21 @@ tap6:
 	JNE          run5
 
 taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored11
+
+cached10:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3232,32 +4417,49 @@ taps7:
 	VMOVUPS Z5, 64(R14)
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels4
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
 
 channelsEnd3:
-channels9:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd8
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
-	TESTQ        R13, R13
-	JEQ          taps12
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
 
-run10:
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap11:
+tap15:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Z16
@@ -3275,103 +4477,57 @@ tap11:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap11
+	JNE          tap15
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run10
+	JNE          run14
 
-taps12:
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored20
+
+cached19:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels9
 
-channelsEnd8:
-channels14:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd13
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	TESTQ        R13, R13
-	JEQ          taps17
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
 
-run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_taps+0(DI), CX
-
-tap16:
-	MOVQ         call_indices+0(DI), R14
-	ADDQ         AX, R14
-	VBROADCASTSS (BX), Z16
-	VADDPS       Z23, Z16, Z16
-	VCMPPS       $+0, (R14), Z16, K1
-	VADDPS       (AX), Z0, K1, Z0
-	VBROADCASTSS call_originPixel+0(DI), Z17
-	VADDPS       Z17, Z16, Z16
-	VCMPPS       $+0, (R14)(R11*1), Z16, K1
-	VADDPS       (AX)(R11*1), Z1, K1, Z1
-	ADDQ         call_xTap+0(DI), AX
-	ADDQ         call_wTap+0(DI), BX
-	DECQ         CX
-	JNE          tap16
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run15
-
-taps17:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    $+64, R9
-	JMP     channels14
-
-channelsEnd13:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole18
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels14
-
-whole18:
-	IMUL3Q       $+2, R11, R14
-	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
-	ADDQ         R14, R8
-	VBROADCASTSS call_originPixel+0(DI), Z16
-	VADDPS       Z16, Z23, Z23
-	VADDPS       Z16, Z23, Z23
-	SUBQ         $+2, R10
-	JMP          pixels1
-
-pixelsEnd2:
-pixels19:
-	CMPQ R10, $+1
-	JLT  pixelsEnd20
-	XORL R9, R9
-
+channelsEnd12:
 channels22:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd21
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	VMOVAPS      Z16, Z2
-	VMOVAPS      Z16, Z3
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
 	JEQ          taps25
 
@@ -3389,12 +4545,10 @@ tap24:
 	VADDPS       Z23, Z16, Z16
 	VCMPPS       $+0, (R14), Z16, K1
 	VADDPS       (AX), Z0, K1, Z0
-	VCMPPS       $+0, 64(R14), Z16, K1
-	VADDPS       64(AX), Z1, K1, Z1
-	VCMPPS       $+0, 128(R14), Z16, K1
-	VADDPS       128(AX), Z2, K1, Z2
-	VCMPPS       $+0, 192(R14), Z16, K1
-	VADDPS       192(AX), Z3, K1, Z3
+	VBROADCASTSS call_originPixel+0(DI), Z17
+	VADDPS       Z17, Z16, Z16
+	VCMPPS       $+0, (R14)(R11*1), Z16, K1
+	VADDPS       (AX)(R11*1), Z1, K1, Z1
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -3404,35 +4558,160 @@ tap24:
 	JNE          run23
 
 taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored29
+
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels22
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
 
 channelsEnd21:
-channels27:
-	LEAQ         128(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd26
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
-	VMOVAPS      Z16, Z1
-	TESTQ        R13, R13
-	JEQ          taps30
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
 
-run28:
+whole30:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSS call_originPixel+0(DI), Z16
+	VADDPS       Z16, Z23, Z23
+	VADDPS       Z16, Z23, Z23
+	SUBQ         $+2, R10
+	JMP          pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap36:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSS (BX), Z16
+	VADDPS       Z23, Z16, Z16
+	VCMPPS       $+0, (R14), Z16, K1
+	VADDPS       (AX), Z0, K1, Z0
+	VCMPPS       $+0, 64(R14), Z16, K1
+	VADDPS       64(AX), Z1, K1, Z1
+	VCMPPS       $+0, 128(R14), Z16, K1
+	VADDPS       128(AX), Z2, K1, Z2
+	VCMPPS       $+0, 192(R14), Z16, K1
+	VADDPS       192(AX), Z3, K1, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap36
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap45:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Z16
@@ -3444,38 +4723,60 @@ tap29:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap29
+	JNE          tap45
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run28
+	JNE          run44
 
-taps30:
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored50
+
+cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	ADDQ    $+128, R9
-	JMP     channels27
 
-channelsEnd26:
-channels32:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd31
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z16
-	VMOVAPS      Z16, Z0
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps35
+	JEQ          taps55
 
-run33:
+run53:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap34:
+tap54:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Z16
@@ -3485,25 +4786,34 @@ tap34:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap34
+	JNE          tap54
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run33
+	JNE          run53
 
-taps35:
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored59
+
+cached58:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	ADDQ    $+64, R9
-	JMP     channels32
 
-channelsEnd31:
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole36
+	JEQ  whole60
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels32
+	JMP  channels52
 
-whole36:
+whole60:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3511,13 +4821,15 @@ whole36:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels19
+	JMP          pixels31
 
-pixelsEnd20:
+pixelsEnd32:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
 	ADDQ   R14, call_x+0(DI)
+	MOVQ   call_wRow+0(DI), R14
+	ADDQ   R14, call_w+0(DI)
 	MOVQ   call_yRow+0(DI), R14
 	ADDQ   R14, call_y+0(DI)
 	VMOVSS call_origin+0(DI), X0
@@ -3526,5 +4838,4853 @@ pixelsEnd20:
 	JMP    row
 
 done:
+	VZEROUPPER
+	RET
+
+// func broadcastAVX512F32(args *struct{})
+TEXT ·broadcastAVX512F32(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap6:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	VFMADD231PS  64(AX), Z16, Z1
+	VFMADD231PS  128(AX), Z16, Z2
+	VFMADD231PS  192(AX), Z16, Z3
+	VFMADD231PS  (AX)(R11*1), Z16, Z4
+	VFMADD231PS  64(AX)(R11*1), Z16, Z5
+	VFMADD231PS  128(AX)(R11*1), Z16, Z6
+	VFMADD231PS  192(AX)(R11*1), Z16, Z7
+	VFMADD231PS  (AX)(R11*2), Z16, Z8
+	VFMADD231PS  64(AX)(R11*2), Z16, Z9
+	VFMADD231PS  128(AX)(R11*2), Z16, Z10
+	VFMADD231PS  192(AX)(R11*2), Z16, Z11
+	VFMADD231PS  (AX)(R12*1), Z16, Z12
+	VFMADD231PS  64(AX)(R12*1), Z16, Z13
+	VFMADD231PS  128(AX)(R12*1), Z16, Z14
+	VFMADD231PS  192(AX)(R12*1), Z16, Z15
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap6
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap15:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	VFMADD231PS  64(AX), Z16, Z1
+	VFMADD231PS  (AX)(R11*1), Z16, Z2
+	VFMADD231PS  64(AX)(R11*1), Z16, Z3
+	VFMADD231PS  (AX)(R11*2), Z16, Z4
+	VFMADD231PS  64(AX)(R11*2), Z16, Z5
+	VFMADD231PS  (AX)(R12*1), Z16, Z6
+	VFMADD231PS  64(AX)(R12*1), Z16, Z7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
+
+channelsEnd12:
+channels22:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps25
+
+run23:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap24:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	VFMADD231PS  (AX)(R11*1), Z16, Z1
+	VFMADD231PS  (AX)(R11*2), Z16, Z2
+	VFMADD231PS  (AX)(R12*1), Z16, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap24
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run23
+
+taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
+
+channelsEnd21:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
+
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap36:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	VFMADD231PS  64(AX), Z16, Z1
+	VFMADD231PS  128(AX), Z16, Z2
+	VFMADD231PS  192(AX), Z16, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap36
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap45:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	VFMADD231PS  64(AX), Z16, Z1
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap45
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps55
+
+run53:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap54:
+	VBROADCASTSS (BX), Z16
+	VFMADD231PS  (AX), Z16, Z0
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap54
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run53
+
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored59
+
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole60
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels52
+
+whole60:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels31
+
+pixelsEnd32:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func weighted3By1AVX512F32(args *struct{})
+TEXT ·weighted3By1AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VFMADD231PS Z16, Z23, Z6
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	VFMADD231PS Z16, Z26, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z24, Z6
+	VFMADD231PS Z16, Z23, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	VFMADD231PS Z16, Z27, Z7
+	VFMADD231PS Z16, Z26, Z11
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z9
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VFMADD231PS Z16, Z24, Z10
+	VFMADD231PS Z16, Z23, Z14
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z28, Z7
+	VFMADD231PS Z16, Z27, Z11
+	VFMADD231PS Z16, Z26, Z15
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z21, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z10
+	VFMADD231PS Z16, Z24, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z11
+	VFMADD231PS Z16, Z27, Z15
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z13
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z25, Z14
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z28, Z15
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
+
+channelsEnd12:
+channels22:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps25
+
+run23:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run23
+
+taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
+
+channelsEnd21:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
+
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+2
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VFMADD231PS Z16, Z23, Z6
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	VFMADD231PS Z16, Z26, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z24, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	VFMADD231PS Z16, Z27, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z28, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps55
+
+run53:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run53
+
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored59
+
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole60
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels52
+
+whole60:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels31
+
+pixelsEnd32:
+pixels61:
+	CMPQ R10, $+1
+	JLT  pixelsEnd62
+	XORL R9, R9
+
+channels64:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd63
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched69
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch68:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch68
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched69:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps67
+
+run65:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run65
+
+taps67:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached70
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored71
+
+cached70:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored71:
+	ADDQ $+256, R9
+	JMP  channels64
+
+channelsEnd63:
+channels73:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd72
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch77:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch77
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched78:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored80:
+	ADDQ $+128, R9
+	JMP  channels73
+
+channelsEnd72:
+channels82:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd81
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched87
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch86:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch86
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched87:
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps85
+
+run83:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run83
+
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached88
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored89
+
+cached88:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored89:
+	ADDQ $+64, R9
+	JMP  channels82
+
+channelsEnd81:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole90
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels82
+
+whole90:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels61
+
+pixelsEnd62:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func weighted3By2AVX512F32(args *struct{})
+TEXT ·weighted3By2AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z23, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	VFMADD231PS Z16, Z26, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z6
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VFMADD231PS Z16, Z23, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z7
+	VFMADD231PS Z16, Z26, Z11
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z9
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z10
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z11
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z10
+	VFMADD231PS Z16, Z23, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z11
+	VFMADD231PS Z16, Z26, Z15
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z13
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z14
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z15
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z15
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
+
+channelsEnd12:
+channels22:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps25
+
+run23:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run23
+
+taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
+
+channelsEnd21:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
+
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+2
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z23, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	VFMADD231PS Z16, Z26, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z6
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps55
+
+run53:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run53
+
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored59
+
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole60
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels52
+
+whole60:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels31
+
+pixelsEnd32:
+pixels61:
+	CMPQ R10, $+1
+	JLT  pixelsEnd62
+	XORL R9, R9
+
+channels64:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd63
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched69
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch68:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch68
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched69:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps67
+
+run65:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run65
+
+taps67:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached70
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored71
+
+cached70:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored71:
+	ADDQ $+256, R9
+	JMP  channels64
+
+channelsEnd63:
+channels73:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd72
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch77:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch77
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched78:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored80:
+	ADDQ $+128, R9
+	JMP  channels73
+
+channelsEnd72:
+channels82:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd81
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched87
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch86:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch86
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched87:
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps85
+
+run83:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run83
+
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached88
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored89
+
+cached88:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored89:
+	ADDQ $+64, R9
+	JMP  channels82
+
+channelsEnd81:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole90
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels82
+
+whole90:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels61
+
+pixelsEnd62:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func broadcast3By1AVX512F32(args *struct{})
+TEXT ·broadcast3By1AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z15
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z18, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z18, Z15
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z14
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
+
+channelsEnd12:
+channels22:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps25
+
+run23:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run23
+
+taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
+
+channelsEnd21:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
+
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+2
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps55
+
+run53:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run53
+
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored59
+
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole60
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels52
+
+whole60:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels31
+
+pixelsEnd32:
+pixels61:
+	CMPQ R10, $+1
+	JLT  pixelsEnd62
+	XORL R9, R9
+
+channels64:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd63
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched69
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch68:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch68
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched69:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps67
+
+run65:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run65
+
+taps67:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached70
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored71
+
+cached70:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored71:
+	ADDQ $+256, R9
+	JMP  channels64
+
+channelsEnd63:
+channels73:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd72
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch77:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch77
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched78:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored80:
+	ADDQ $+128, R9
+	JMP  channels73
+
+channelsEnd72:
+channels82:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd81
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched87
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch86:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch86
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched87:
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps85
+
+run83:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run83
+
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached88
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored89
+
+cached88:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored89:
+	ADDQ $+64, R9
+	JMP  channels82
+
+channelsEnd81:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole90
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels82
+
+whole90:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels61
+
+pixelsEnd62:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func broadcast3By2AVX512F32(args *struct{})
+TEXT ·broadcast3By2AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ call_xPixel+0(DI), R11
+	LEAQ (R11)(R11*2), R12
+
+row:
+	MOVQ call_x+0(DI), SI
+	MOVQ call_y+0(DI), R8
+	MOVQ call_pixels+0(DI), R10
+
+pixels1:
+	CMPQ R10, $+4
+	JLT  pixelsEnd2
+	XORL R9, R9
+
+channels4:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd3
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch8:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch8
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched9:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps7
+
+run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z17, Z15
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
+
+stored11:
+	ADDQ $+256, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored20:
+	ADDQ $+128, R9
+	JMP  channels13
+
+channelsEnd12:
+channels22:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd21
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched27
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch26:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch26
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched27:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps25
+
+run23:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run23
+
+taps25:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored29:
+	ADDQ $+64, R9
+	JMP  channels22
+
+channelsEnd21:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels22
+
+whole30:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels31:
+	CMPQ R10, $+2
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd33
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched39
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch38:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch38
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched39:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
+	ADDQ $+256, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored50:
+	ADDQ $+128, R9
+	JMP  channels43
+
+channelsEnd42:
+channels52:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd51
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched57
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch56:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch56
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched57:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps55
+
+run53:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run53
+
+taps55:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached58
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored59
+
+cached58:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored59:
+	ADDQ $+64, R9
+	JMP  channels52
+
+channelsEnd51:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole60
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels52
+
+whole60:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels31
+
+pixelsEnd32:
+pixels61:
+	CMPQ R10, $+1
+	JLT  pixelsEnd62
+	XORL R9, R9
+
+channels64:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd63
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched69
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch68:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch68
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched69:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps67
+
+run65:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run65
+
+taps67:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached70
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored71
+
+cached70:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored71:
+	ADDQ $+256, R9
+	JMP  channels64
+
+channelsEnd63:
+channels73:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd72
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch77:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch77
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched78:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored80:
+	ADDQ $+128, R9
+	JMP  channels73
+
+channelsEnd72:
+channels82:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd81
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched87
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch86:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch86
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched87:
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps85
+
+run83:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run83
+
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached88
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored89
+
+cached88:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored89:
+	ADDQ $+64, R9
+	JMP  channels82
+
+channelsEnd81:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole90
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels82
+
+whole90:
+	IMUL3Q $+1, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+1, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+1, R10
+	JMP    pixels61
+
+pixelsEnd62:
+	DECQ call_rows+0(DI)
+	JEQ  done
+	MOVQ call_xRow+0(DI), R14
+	ADDQ R14, call_x+0(DI)
+	MOVQ call_wRow+0(DI), R14
+	ADDQ R14, call_w+0(DI)
+	MOVQ call_yRow+0(DI), R14
+	ADDQ R14, call_y+0(DI)
+	JMP  row
+
+done:
+	VZEROUPPER
+	RET
+
+// func pad1AVX512F32(args *struct{})
+TEXT ·pad1AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	MOVQ         padding_srcRow+0(DI), R11
+	MOVQ         padding_dstRow+0(DI), R12
+	MOVQ         padding_dstPhase+0(DI), R13
+	VBROADCASTSS padding_value+0(DI), Z4
+	XORL         AX, AX
+
+column:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVD2M Z5, K1
+	MOVQ     padding_src+0(DI), R8
+	SUBQ     padding_before+0(DI), R8
+	LEAQ     (R8)(AX*1), R8
+	MOVQ     padding_dst+0(DI), R9
+	ADDQ     AX, R9
+	MOVQ     padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	VBLENDMPS (SI), Z4, K1, Z0
+	VMOVUPS   Z0, (BX)
+	ADDQ      R11, SI
+	ADDQ      R12, BX
+	DECQ      CX
+	JNE       row
+	ADDQ      padding_srcPlane+0(DI), R8
+	ADDQ      padding_dstPlane+0(DI), R9
+	DECQ      DX
+	JNE       plane
+	ADDQ      $+64, AX
+	CMPQ      AX, padding_bytes+0(DI)
+	JLT       column
+	VZEROUPPER
+	RET
+
+// func pad2AVX512F32(args *struct{})
+TEXT ·pad2AVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	MOVQ         padding_srcRow+0(DI), R11
+	MOVQ         padding_dstRow+0(DI), R12
+	MOVQ         padding_dstPhase+0(DI), R13
+	VBROADCASTSS padding_value+0(DI), Z4
+	MOVQ         padding_picks+0(DI), AX
+	VMOVUPS      (AX), Z7
+	VMOVUPS      64(AX), Z8
+	XORL         AX, AX
+
+column:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVD2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVD2M Z6, K2
+	MOVQ     padding_src+0(DI), R8
+	SUBQ     padding_before+0(DI), R8
+	LEAQ     (R8)(AX*2), R8
+	MOVQ     padding_dst+0(DI), R9
+	ADDQ     AX, R9
+	MOVQ     padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	VBLENDMPS (SI), Z4, K1, Z0
+	VBLENDMPS 64(SI), Z4, K2, Z1
+	VMOVAPS   Z0, Z2
+	VPERMT2PS Z1, Z8, Z2
+	VPERMT2PS Z1, Z7, Z0
+	VMOVUPS   Z2, (BX)(R13*1)
+	VMOVUPS   Z0, (BX)
+	ADDQ      R11, SI
+	ADDQ      R12, BX
+	DECQ      CX
+	JNE       row
+	ADDQ      padding_srcPlane+0(DI), R8
+	ADDQ      padding_dstPlane+0(DI), R9
+	DECQ      DX
+	JNE       plane
+	ADDQ      $+64, AX
+	CMPQ      AX, padding_bytes+0(DI)
+	JLT       column
 	VZEROUPPER
 	RET

@@ -2,5 +2,8 @@
 
 package stencil
 
-// runNative is never called: only amd64 has the instruction sets that lead here.
+// These are never called: only amd64 has the instruction sets that lead here.
+
 func runNative(Op, int, int, *call) {}
+
+func padNative(int, int, int, *padding) {}

@@ -1,6 +1,8 @@
 package stencil
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -45,6 +47,8 @@ func newTiling[T vec.Float](s *Shape, backward bool) *tiling {
 		if t.axes[i] = newAxis(&s.Window, i, s.Size[i], in.Dims[2+i], out.Dims[2+i]); s.Flip {
 			t.axes[i].flip(s.Size[i])
 		}
+		// The interior goes first, since it fetches ahead for the edges.
+		slices.SortStableFunc(t.axes[i].segments, func(a, b segment) int { return b.count - a.count })
 	}
 	lanes, height, width := vectorBytes/vec.TypeOf[T]().Size(), out.Dims[3], out.Dims[4]
 	shrink := t.axes[1].inStep * t.axes[2].inStep

@@ -14,6 +14,7 @@ package vec
 
 import (
 	"math"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -81,6 +82,8 @@ type Kernel struct {
 	compute ir.DType
 	set     isa.Set
 	code    []instruction
+	// accesses is the inputs, then the outputs; nil if rows may never be joined.
+	accesses []Access
 	// Rows that fit one AVX2 tile take the narrow variant, even with AVX-512.
 	narrow, wide variant
 	// A run's room holds two fixed tiles, the image, and the slots for values in waiting.
@@ -111,7 +114,7 @@ const (
 
 const (
 	narrowTileBytes = 256
-	stackRoomBytes  = 8 << 10
+	stackRoomBytes  = 24 << 10 // as the generator has it
 )
 
 // Compile returns the kernel that stores result k of p in out[k], computing in
@@ -123,6 +126,9 @@ func Compile(p expr.Program, compute ir.DType, in, out []Access) *Kernel {
 
 func compile(p expr.Program, compute ir.DType, in, out []Access, rowAxis, columnAxis int) *Kernel {
 	k := &Kernel{compute: compute, set: nativeSet()}
+	if !p.Uses(expr.Index) && len(in)+len(out) <= MaxPorts {
+		k.accesses = slices.Concat(in, out)
+	}
 	g := &graph{compute: compute, native: k.set != isa.Portable, known: map[node]value{}}
 	schedule(k, g, g.lower(p, in, out, rowAxis, columnAxis), in, out)
 	return k
@@ -133,17 +139,14 @@ func (k *Kernel) Run(rows, columns int, scalars []float64, operands ...Rows) {
 	if rows <= 0 || columns <= 0 {
 		return
 	}
-	r := run{k, &k.wide, scalars, operands, state{operands: &operands[0], rows: rows, columns: columns}}
-	if columns <= k.narrow.tile {
-		r.variant = &k.narrow
-	}
-	if k.roomBytes <= stackRoomBytes {
+	r := run{kernel: k, scalars: scalars, operands: operands, rows: rows, columns: columns}
+	if k.roomBytes+joinBytes <= stackRoomBytes {
 		withStackRoom(&r)
 		return
 	}
 	room, ok := k.spare.Get().(*[]byte)
 	if !ok {
-		room = new(make([]byte, k.roomBytes))
+		room = new(make([]byte, k.roomBytes+joinBytes))
 	}
 	runInRoom(&r, unsafe.Pointer(&(*room)[0]))
 	k.spare.Put(room)
@@ -151,11 +154,11 @@ func (k *Kernel) Run(rows, columns int, scalars []float64, operands ...Rows) {
 
 // run is a call of Run.
 type run struct {
-	kernel   *Kernel
-	variant  *variant
-	scalars  []float64
-	operands []Rows
-	state    state
+	kernel        *Kernel
+	variant       *variant
+	scalars       []float64
+	operands      []Rows
+	rows, columns int
 }
 
 // state is the part of a run that the assembly sees.
@@ -169,32 +172,36 @@ type state struct {
 }
 
 func runInRoom(r *run, room unsafe.Pointer) {
-	k, s := r.kernel, r.state
-	s.code, s.room = &r.variant.code[0], unsafe.Add(room, -uintptr(room)%roomAlign)
-	copy(unsafe.Slice((*byte)(unsafe.Add(s.room, imageOffset)), len(k.image)), k.image)
-	if k.compute == ir.F32 {
-		execute[float32](r, &s)
+	room = unsafe.Add(room, -uintptr(room)%roomAlign)
+	if r.kernel.compute == ir.F32 {
+		runJoined[float32](r, room)
 	} else {
-		execute[float64](r, &s)
+		runJoined[float64](r, room)
 	}
 }
 
-func execute[T Float](r *run, s *state) {
-	for _, placed := range r.kernel.scalars {
-		*(*T)(unsafe.Add(s.room, placed.offset)) = T(r.scalars[placed.slot])
+func execute[T Float](r run, room unsafe.Pointer) {
+	k := r.kernel
+	copy(unsafe.Slice((*byte)(unsafe.Add(room, imageOffset)), len(k.image)), k.image)
+	for _, placed := range k.scalars {
+		*(*T)(unsafe.Add(room, placed.offset)) = T(r.scalars[placed.slot])
+	}
+	if r.variant = &k.wide; r.columns <= k.narrow.tile {
+		r.variant = &k.narrow
 	}
 	v := r.variant
+	s := &state{code: &v.code[0], operands: &r.operands[0], room: room, rows: r.rows, columns: r.columns}
 	if v.set != isa.Portable {
 		const size = int(unsafe.Sizeof(instruction{}))
-		for ; resume(v.set, r.kernel.compute, s); s.pc += size {
-			step[T](&v.code[s.pc/size], r, s)
+		for ; resume(v.set, k.compute, s); s.pc += size {
+			step[T](&v.code[s.pc/size], &r, s)
 		}
 		return
 	}
 	for s.row = 0; s.row < s.rows; s.row++ {
 		for s.column = 0; s.column < s.columns; s.column += v.tile {
 			for i := range v.code[:len(v.code)-1] {
-				step[T](&v.code[i], r, s)
+				step[T](&v.code[i], &r, s)
 			}
 		}
 	}

@@ -29,6 +29,9 @@ func move[T uint8 | uint16 | uint32 | uint64](dst Rows, dstStep int, src Rows, s
 	if columns < min(rows, 8) { // the longer loop goes inside
 		dst.Stride, dstStep, src.Stride, srcStep, rows, columns = dstStep, dst.Stride, srcStep, src.Stride, columns, rows
 	}
+	if dstStep == 1 && srcStep == 1 && dst.Stride == columns && src.Stride == columns {
+		rows, columns = 1, rows*columns
+	}
 	for r := range rows {
 		to, from := unsafe.Add(dst.At, r*dst.Stride*size), unsafe.Add(src.At, r*src.Stride*size)
 		if dstStep == 1 && srcStep == 1 {

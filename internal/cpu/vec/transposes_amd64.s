@@ -1109,7 +1109,7 @@ TEXT ·fence(SB), NOSPLIT, $0-8
 	RET
 
 // func withStackRoom(args *struct{})
-TEXT ·withStackRoom(SB), $8208-8
+TEXT ·withStackRoom(SB), $24592-8
 	NO_LOCAL_POINTERS
 	MOVQ args+0(FP), AX
 	MOVQ AX, (SP)

@@ -107,18 +107,18 @@ func (s Solvers) outputs(t *testing.T, op ir.Op, threads int) [][]byte {
 }
 
 // Verify requires that one of the solvers takes a problem, and holds it to the oracle on every instruction set.
-func (s Solvers) Verify(t *testing.T, problem string) {
+func (s Solvers) Verify(t *testing.T, c optest.Case) {
 	t.Helper()
 	q, err := plan.NewQueue(cpu.New(1))
 	must(t, err)
 	for set := range isa.Each() {
-		verdicts, err := optest.Verify(q, optest.Case{Problem: problem}, 1, s.keep)
+		verdicts, err := optest.Verify(q, c, 1, s.keep)
 		if err != nil || len(verdicts) == 0 {
-			t.Fatalf("%s: no solver took it: %v", problem, err)
+			t.Fatalf("%s: no solver took it: %v", c.Problem, err)
 		}
 		for _, v := range verdicts {
 			if v.Err != nil {
-				t.Fatalf("%v on %v: %s: %v", v.Pick, set, problem, v.Err)
+				t.Fatalf("%v on %v: %s: %v", v.Pick, set, c.Problem, v.Err)
 			}
 		}
 	}

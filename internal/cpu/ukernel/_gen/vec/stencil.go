@@ -9,31 +9,56 @@ import (
 )
 
 // stencilOps are in the order of package stencil's Op.
-var stencilOps = []string{"weighted", "scaled", "max", "maxSkipNaN", "argMax", "argMaxSkipNaN", "matched"}
+var stencilOps = []string{
+	"weighted", "scaled", "max", "maxSkipNaN", "argMax", "argMaxSkipNaN", "matched",
+	"broadcast", "weighted3By1", "weighted3By2", "broadcast3By1", "broadcast3By2",
+}
 
 func generateStencils() error {
-	var table, declarations strings.Builder
+	var table, pads, declarations strings.Builder
 	for _, t := range targets {
 		e := newEmitter(t)
 		fmt.Fprintf(&table, "case bytes == %d && size == %d:\nswitch op {\n", t.bytes, t.size)
 		for i, op := range stencilOps {
-			(&stencil{emitter: e, op: op}).emit()
+			kind, step, slides := strings.Cut(op, "3By")
+			if slides && t.size == 8 {
+				continue
+			}
+			(&stencil{emitter: e, op: kind, slide: map[string]int{"1": 1, "2": 2}[step]}).emit(op + t.name())
 			fmt.Fprintf(&table, "case %d:\n%s%s(c)\n", i, op, t.name())
 			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s%s(args *call)\n\n", op, t.name())
+		}
+		for step := 1; step <= 2; step++ {
+			name := fmt.Sprint("pad", step, t.name())
+			e.pad(name, step)
+			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *padding)\n\n", name)
+			fmt.Fprintf(&pads, "case bytes == %d && size == %d && phases == %d:\n%s(p)\n", t.bytes, t.size, step, name)
 		}
 		table.WriteString("}\n")
 		if err := e.write("stencil", "kernels_"+t.name()); err != nil {
 			return err
 		}
 	}
-	return writeGo("stencil", "kernels", fmt.Sprintf("func runNative(op Op, bytes, size int, c *call) {\nswitch {\n%s}\n}\n\n%s", &table, &declarations))
+	return writeGo("stencil", "kernels", fmt.Sprintf(`func runNative(op Op, bytes, size int, c *call) {
+switch {
+%s}
+}
+
+func padNative(bytes, size, phases int, p *padding) {
+switch {
+%s}
+}
+
+%s`, &table, &pads, &declarations))
 }
 
 // stencil emits one kernel: loops over rows, pixels and channels around tiles
 // of pixels × vectors, each of which loops over the taps.
 type stencil struct {
 	*emitter
-	op     string
+	op string
+	// slide, if not 0, says that a run is 3 taps, and that pixels lie so many taps apart. They then share loads.
+	slide  int
 	labels int
 }
 
@@ -69,15 +94,17 @@ func (s *stencil) free(i int) reg.Register { return s.v(s.bytes/4 + i) }
 
 func (s *stencil) origin() reg.Register { return s.free(7) }
 
-func (s *stencil) emit() {
+func (s *stencil) emit(name string) {
 	heights := []int{4, 1}
 	switch {
+	case s.slide > 0:
+		heights = []int{4, 2, 1}
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
 		heights = []int{4, 3, 2, 1}
 	case s.indexed():
 		heights = []int{2, 1}
 	}
-	s.function(s.op+s.name(), args)
+	s.function(name, args)
 	s.do("MOVQ", field("xPixel"), xPixel)
 	s.do("LEAQ", at(xPixel, 0).Idx(xPixel, 2), xPixel3)
 	s.c.Label("row")
@@ -92,7 +119,7 @@ func (s *stencil) emit() {
 	}
 	s.do("DECQ", field("rows"))
 	s.do("JEQ", "done")
-	for _, name := range []string{"x", "y"} {
+	for _, name := range []string{"x", "w", "y"} {
 		s.do("MOVQ", field(name+"Row"), cursor)
 		s.do("ADDQ", cursor, field(name))
 	}
@@ -173,6 +200,7 @@ func (s *stencil) tile(pixels, vectors int) {
 	t, run, tap, end := tile{s, pixels, vectors}, s.label("run"), s.label("tap"), s.label("taps")
 	s.do("MOVQ", field("runs"), nextRun)
 	s.do("MOVQ", field("runCount"), runsLeft)
+	t.prefetch()
 	t.start()
 	s.do("TESTQ", runsLeft, runsLeft)
 	s.do("JEQ", end)
@@ -184,13 +212,17 @@ func (s *stencil) tile(pixels, vectors int) {
 	if s.op == "weighted" {
 		s.do("ADDQ", channel, wTap)
 	}
-	s.do("MOVQ", field("taps"), tapsLeft)
-	s.c.Label(tap)
-	t.tap()
-	s.do("ADDQ", field("xTap"), xTap)
-	s.do("ADDQ", field("wTap"), wTap)
-	s.do("DECQ", tapsLeft)
-	s.do("JNE", tap)
+	if s.slide > 0 {
+		t.slideOver()
+	} else {
+		s.do("MOVQ", field("taps"), tapsLeft)
+		s.c.Label(tap)
+		t.tap()
+		s.do("ADDQ", field("xTap"), xTap)
+		s.do("ADDQ", field("wTap"), wTap)
+		s.do("DECQ", tapsLeft)
+		s.do("JNE", tap)
+	}
 	s.do("ADDQ", symbol("$run__size"), nextRun)
 	s.do("DECQ", runsLeft)
 	s.do("JNE", run)
@@ -198,9 +230,71 @@ func (s *stencil) tile(pixels, vectors int) {
 	t.store()
 }
 
+// prefetch moves a cursor on by some lines for each vector of the tile.
+func (t tile) prefetch() {
+	again, done := t.label("prefetch"), t.label("prefetched")
+	t.do("MOVQ", field("aheadLines"), tapsLeft)
+	t.do("TESTQ", tapsLeft, tapsLeft)
+	t.do("JEQ", done)
+	t.do("MOVQ", field("ahead"), cursor)
+	t.c.Label(again)
+	bytes := t.pixels * t.vectors * t.bytes
+	for offset := 0; offset < bytes; offset += 64 {
+		t.do("PREFETCHT1", at(cursor, offset))
+	}
+	t.do("ADDQ", bytes, cursor)
+	t.do("DECQ", tapsLeft)
+	t.do("JNE", again)
+	t.do("MOVQ", cursor, field("ahead"))
+	t.c.Label(done)
+}
+
+// slideOver loads each input of a run once, and adds it to every pixel that has it as a tap.
+func (t tile) slideOver() {
+	const taps = 3
+	weight := func(tap, v int) reg.Register {
+		if t.op == "broadcast" {
+			v = 0
+		}
+		return t.free(1 + v*taps + tap)
+	}
+	for tap := range taps {
+		if tap > 0 {
+			t.do("ADDQ", field("wTap"), wTap)
+		}
+		if t.op == "broadcast" {
+			t.do("VBROADCASTS#", at(wTap, 0), weight(tap, 0))
+			continue
+		}
+		for v := range t.vectors {
+			t.do("VMOVUPS", at(wTap, v*t.bytes), weight(tap, v))
+		}
+	}
+	t.do("MOVQ", field("xTap"), tapsLeft)
+	for i := range (t.pixels-1)*t.slide + taps {
+		if i > 0 && i%2 == 0 {
+			t.do("LEAQ", at(xTap, 0).Idx(tapsLeft, 2), xTap)
+		}
+		for v := range t.vectors {
+			from := at(xTap, v*t.bytes)
+			if i%2 == 1 {
+				from = from.Idx(tapsLeft, 1)
+			}
+			t.do("VMOVUPS", from, t.free(0))
+			for p := range t.pixels {
+				if tap := i - p*t.slide; 0 <= tap && tap < taps {
+					t.do("VFMADD231P#", t.free(0), weight(tap, v), t.sum(p, v))
+				}
+			}
+		}
+	}
+}
+
 func (t tile) start() {
-	t.do("VBROADCASTS#", field("start"), t.free(0))
-	t.each(func(p, v int) { t.do("VMOVAPS", t.free(0), t.sum(p, v)) })
+	t.do("VBROADCASTS#", field("start"), t.sum(0, 0))
+	for i := 1; i < t.pixels*t.vectors; i++ {
+		t.do("VMOVAPS", t.sum(0, 0), t.v(i))
+	}
 	if t.locates() {
 		t.do("MOVQ", field("w"), wTap)
 		t.do("ADDQ", member(nextRun, "run_w"), wTap)
@@ -215,6 +309,9 @@ func (t tile) tap() {
 			t.do("VMOVUPS", at(wTap, v*t.bytes), t.free(v))
 		}
 		t.each(func(p, v int) { t.do("VFMADD231P#", t.input(xTap, p, v), t.free(v), t.sum(p, v)) })
+	case "broadcast":
+		t.do("VBROADCASTS#", at(wTap, 0), t.free(0))
+		t.each(func(p, v int) { t.do("VFMADD231P#", t.input(xTap, p, v), t.free(0), t.sum(p, v)) })
 	case "scaled":
 		t.each(func(p, v int) { t.do("VADDP#", t.input(xTap, p, v), t.sum(p, v), t.sum(p, v)) })
 	case "max":
@@ -300,21 +397,30 @@ func (t tile) toOutputs(distance any, body func(p, v int, y operand.Mem)) {
 }
 
 func (t tile) store() {
-	switch t.op {
-	case "weighted":
+	switch {
+	case t.op == "weighted" && t.slide == 0:
 		plain := t.label("plain")
 		t.do("CMPB", field("accumulate"), 0)
 		t.do("JEQ", plain)
 		t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do("VADDP#", y, t.sum(p, v), t.sum(p, v)) })
 		t.c.Label(plain)
-	case "scaled":
+	case t.op == "scaled":
 		t.do("VBROADCASTS#", field("scale"), t.free(0))
 		t.each(func(p, v int) { t.do("VMULP#", t.free(0), t.sum(p, v), t.sum(p, v)) })
 	}
-	t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do("VMOVUPS", t.sum(p, v), y) })
+	storeAll := func(name string) { t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do(name, t.sum(p, v), y) }) }
 	if !t.locates() {
+		cached, stored := t.label("cached"), t.label("stored")
+		t.do("CMPB", field("stream"), 0)
+		t.do("JEQ", cached)
+		storeAll("VMOVNTPS")
+		t.do("JMP", stored)
+		t.c.Label(cached)
+		storeAll("VMOVUPS")
+		t.c.Label(stored)
 		return
 	}
+	storeAll("VMOVUPS")
 	t.do("VMOVAPS", t.origin(), t.free(0))
 	t.toOutputs(field("indices"), func(p, v int, y operand.Mem) {
 		if p > 0 && v == 0 {

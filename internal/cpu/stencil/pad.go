@@ -1,0 +1,71 @@
+package stencil
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+)
+
+// padding is the arguments of the assembly that pads rows. Distances are in bytes.
+type padding struct {
+	src, dst unsafe.Pointer
+	// masks has an element for each padded column, all ones where it is the input's.
+	// picks has the numbers of the even lanes of two vectors, then of the odd ones.
+	masks, picks               unsafe.Pointer
+	before, bytes, dstPhase    int
+	rows, srcRow, dstRow       int
+	planes, srcPlane, dstPlane int
+	value                      uint64
+}
+
+// padder copies rows of width elements to padded ones, where column j·phases + φ is element j of phase φ.
+type padder[T vec.Float] struct {
+	set                        isa.Set
+	left, width, phases, pitch int
+	value                      T
+	masks, picks               []T
+}
+
+func newPadder[T vec.Float](set isa.Set, left, width, phases, pitch int, value T) padder[T] {
+	p := padder[T]{set: set, left: left, width: width, phases: phases, pitch: pitch, value: value}
+	p.masks = make([]T, phases*pitch)
+	for i := max(left, 0); i < min(left+width, len(p.masks)); i++ {
+		p.masks[i] = fromCell[T](math.MaxUint64)
+	}
+	lanes := vectorBytes / vec.TypeOf[T]().Size()
+	for i := range 2 * lanes {
+		p.picks = append(p.picks, fromCell[T](uint64(2*(i%lanes)+i/lanes)))
+	}
+	return p
+}
+
+func (p *padder[T]) fill(s []T) {
+	if p.value == 0 {
+		clear(s)
+	} else {
+		vec.Fill(s, p.value)
+	}
+}
+
+// copy takes so many rows of so many planes. Distances are in elements.
+func (p *padder[T]) copy(dst []T, dstPlane int, src unsafe.Pointer, srcRow, srcPlane, rows, planes int) {
+	size, dstRow := vec.TypeOf[T]().Size(), p.phases*p.pitch
+	if width := nativeBytes(p.set); width > 0 {
+		padNative(width, size, p.phases, &padding{
+			src: src, dst: unsafe.Pointer(&dst[0]), masks: unsafe.Pointer(&p.masks[0]), picks: unsafe.Pointer(&p.picks[0]),
+			before: p.left * size, bytes: p.pitch * size, dstPhase: p.pitch * size, value: cell(p.value),
+			rows: rows, srcRow: srcRow * size, dstRow: dstRow * size, planes: planes, srcPlane: srcPlane * size, dstPlane: dstPlane * size,
+		})
+		return
+	}
+	for i := range planes * rows {
+		from := unsafe.Slice((*T)(unsafe.Add(src, (i/rows*srcPlane+i%rows*srcRow)*size)), p.width)
+		to := dst[i/rows*dstPlane+i%rows*dstRow:][:dstRow]
+		p.fill(to)
+		for column := max(p.left, 0); column < min(p.left+p.width, dstRow); column++ {
+			to[column%p.phases*p.pitch+column/p.phases] = from[column-p.left]
+		}
+	}
+}

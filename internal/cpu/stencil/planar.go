@@ -1,0 +1,275 @@
+package stencil
+
+import (
+	"math"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// suitsPlanes reports whether a small window slides over row-major planes, which are then better not transposed.
+func (g *Gather) suitsPlanes(compute ir.DType) bool {
+	const mostTaps, mostReach, widest, mostPixels = 25, 64, 8 << 10, 4 << 20
+	in, out := g.sides()
+	reach := max(g.Size[1]*g.Dilation[1], g.Size[2]*g.Dilation[2], g.Stride[1], g.Pad[1], g.Pad[2])
+	taps := g.Taps() <= mostTaps && reach <= mostReach || in.Dims[1]*compute.Size() < vectorBytes && reach <= 4*mostReach
+	flat := in.Dims[2] == 1 && out.Dims[2] == 1 && g.Size[0] == 1 && g.Pad[0] == 0
+	steps := g.Stride[2] <= 2 && (!g.Backward || g.Op == Weighted && g.Stride[1] == 1 && g.Stride[2] == 1)
+	wide := out.Dims[4]*compute.Size() >= 24 && out.Dims[4] <= widest && out.Dims[3]*out.Dims[4] <= mostPixels
+	return taps && flat && steps && wide && in.Strides[4] == 1 && !channelsLast(out)
+}
+
+func (g *Gather) sides() (in, out *ir.Tensor) {
+	if g.Backward {
+		return g.Windows, g.Image
+	}
+	return g.Image, g.Windows
+}
+
+// planar computes bands of rows, of one plane or of several whole ones. It pads
+// each in scratch memory, with its columns sorted by phase of the stride, so that every tap is a plain load.
+type planar[T vec.Float] struct {
+	Gather
+	set     isa.Set
+	in, out *ir.Tensor
+	// top and left are the padding, which is negative where a backward pass crops.
+	top, left       int
+	channels, bands vec.Split
+	tasks           vec.Split
+	// A padded plane has height rows, each of phases × pitch elements.
+	height, pitch int
+	padder        padder[T]
+	// template has the kernel's arguments that never change.
+	template call
+	codes    []T
+	// table has a number for each result of a plane: an average's correction for clipping, or an index's origin.
+	table               []T
+	read, write, report *vec.Grid
+	direct              bool
+}
+
+// planarBand is the padded elements in a band, which stay in a level 1 cache.
+const planarBand = 5 << 10
+
+func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
+	p := &planar[T]{Gather: problem, set: isa.Active(), top: problem.Pad[1], left: problem.Pad[2]}
+	p.in, p.out = p.sides()
+	reachDown, reachAcross := (p.Size[1]-1)*p.Dilation[1], (p.Size[2]-1)*p.Dilation[2]
+	if p.Backward {
+		p.top, p.left, p.Flip = reachDown-p.top, reachAcross-p.left, !p.Flip
+	}
+	phases, lanes := p.Stride[2], vectorBytes/vec.TypeOf[T]().Size()
+	p.pitch = ceilDivide(p.out.Dims[4]+reachAcross/phases, lanes) * lanes
+	perRow := phases * p.pitch * p.Stride[1]
+	p.bands = vec.Evenly(p.out.Dims[3], max(planarBand/perRow, 2*reachDown), 4)
+	p.height = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
+	if p.channels = vec.Evenly(p.out.Dims[1], planarBand/p.planeElements(), 1); p.bands.Count() > 1 {
+		p.channels.Size = 1
+	}
+	p.tasks = vec.Evenly(p.out.Dims[0]*p.channels.Count()*p.bands.Count(), 2*vec.TaskElements/(p.channels.Size*p.planeElements()), 1)
+	filler := T(0)
+	if Max <= p.Op && p.Op <= ArgMaxSkipNaN {
+		filler = T(math.Inf(-1))
+	}
+	p.padder = newPadder(p.set, p.left, p.in.Dims[4], phases, p.pitch, filler)
+	p.makeTemplate()
+	p.makeGrids()
+	return problem.kernel(pool, vec.TypeOf[T](), true, p.tasks.Count(), p.task)
+}
+
+func (p *planar[T]) rowElements() int   { return p.Stride[2] * p.pitch }
+func (p *planar[T]) planeElements() int { return p.height * p.rowElements() }
+func (p *planar[T]) locates() bool      { return p.Op == ArgMax || p.Op == ArgMaxSkipNaN }
+
+// makeTemplate gives the kernel planes for its rows, and rows for its pixels. A run of
+// taps goes down a column of the window, unless ties make their order matter.
+func (p *planar[T]) makeTemplate() {
+	size, phases := vec.TypeOf[T]().Size(), p.Stride[2]
+	c := call{taps: p.Size[1], xTap: p.Dilation[1] * p.rowElements() * size, wTap: p.Size[2] * size, scale: cell(1 / T(p.Taps()))}
+	c.xPixel, c.xRow, c.bytes = p.Stride[1]*p.rowElements()*size, p.planeElements()*size, max(p.out.Dims[4]*size, vectorBytes)
+	starts := p.Size[2]
+	if p.locates() {
+		starts, c.taps, p.codes = p.Taps(), 1, makeCodes[T](&p.Gather)
+	}
+	runs := make([]run, starts)
+	for tap := range runs {
+		column := tap % p.Size[2] * p.Dilation[2]
+		if runs[tap] = (run{tap/p.Size[2]*c.xTap + (column%phases*p.pitch+column/phases)*size, tap * size}); p.Flip {
+			runs[tap].w = (p.Taps() - 1 - tap) * size
+		}
+	}
+	if p.Flip {
+		c.wTap = -c.wTap
+	}
+	if p.Op == Weighted {
+		c.wRow = p.Taps() * size
+	}
+	c.runs, c.runCount = &runs[0], len(runs)
+	p.template = c
+}
+
+// inside returns the first row or column of a window that lies in the image, and how many do.
+func (p *planar[T]) inside(axis, result int) (first, count int) {
+	start := result*p.Stride[axis] - p.Pad[axis]
+	return max(-start, 0), min(start+p.Size[axis], p.in.Dims[2+axis]) - max(start, 0)
+}
+
+func (p *planar[T]) makeTable(entry func(h, w int) float64) {
+	p.table = make([]T, p.out.Dims[3]*p.out.Dims[4])
+	for i := range p.table {
+		p.table[i] = T(entry(i/p.out.Dims[4], i%p.out.Dims[4]))
+	}
+}
+
+func (p *planar[T]) makeGrids() {
+	compute := vec.TypeOf[T]()
+	local := vec.Port{Access: vec.Dense(compute)}
+	grid := func(program expr.Program, t *ir.Tensor, in, out []vec.Port) *vec.Grid {
+		return vec.NewGrid(program, compute, vec.Layout{Shape: t.Shape(), Rows: []int{0, 1}, Columns: []int{2, 3, 4}}, in, out)
+	}
+	withTable := func(op expr.Op) expr.Program {
+		var b expr.Builder
+		return b.Program(b.Apply(op, b.Input(0), b.Input(1)))
+	}
+	if p.in.Type != compute {
+		p.read = grid(expr.Copy(), p.in, []vec.Port{{Tensor: p.in}}, []vec.Port{local})
+	}
+	program, in := expr.Copy(), append([]vec.Port{local}, vec.Ports(p.Epilogue.In)...)
+	switch {
+	case !p.Epilogue.Program.Empty():
+		program = p.Epilogue.Program
+	case p.ByTapsInside && newTiling[T](&p.Shape, false).clipsAny(p.Size):
+		program, in = withTable(expr.Mul), append(in, local)
+		p.makeTable(func(h, w int) float64 {
+			_, rows := p.inside(1, h)
+			_, columns := p.inside(2, w)
+			return float64(p.Taps()) / float64(rows*columns)
+		})
+	case p.locates():
+		if p.ImageIndices {
+			p.makeTable(func(h, w int) float64 { return float64(p.position(0, h*p.Stride[1]-p.top, w*p.Stride[2]-p.left)) })
+			p.report = grid(withTable(expr.Add), p.out, []vec.Port{local, local}, []vec.Port{{Tensor: p.Indices}})
+		} else {
+			p.report = grid(expr.Copy(), p.out, []vec.Port{local}, []vec.Port{{Tensor: p.Indices}})
+		}
+	default:
+		rowBytes := p.out.Dims[4] * compute.Size()
+		p.direct = p.out.Type == compute && p.out.Strides[4] == 1 && rowBytes >= vectorBytes && (!p.Stream || rowBytes%vectorBytes == 0)
+	}
+	vec.FetchAhead(in)
+	p.write = grid(program, p.out, in, []vec.Port{{Tensor: p.out, Access: vec.Access{Stream: p.Stream}}})
+}
+
+// band is some rows of the results in some planes, and the rows of the input that lie under them.
+type band struct {
+	image           int
+	channels        interval
+	results, inputs interval
+	// above is the number of rows of padding before the inputs.
+	above int
+}
+
+func (p *planar[T]) band(i int) band {
+	group := i / p.bands.Count()
+	b := band{image: group / p.channels.Count(), channels: pieceOf(p.channels, group%p.channels.Count()), results: pieceOf(p.bands, i%p.bands.Count())}
+	start := b.results.start*p.Stride[1] - p.top
+	b.inputs.start, b.above = max(start, 0), min(max(-start, 0), p.height)
+	b.inputs.count = max(min(start+p.height, p.in.Dims[3])-b.inputs.start, 0)
+	return b
+}
+
+func (p *planar[T]) task(f *backend.Frame, w *workers.Worker, task int) {
+	// Loads run up to two vectors past the padded planes, and stores one past the results.
+	padded, results := p.channels.Size*p.planeElements()+32, vec.Padded(p.channels.Size*p.bands.Size*p.out.Dims[4]+16)
+	converted := 0
+	if p.read != nil {
+		converted = p.channels.Size * p.height * p.in.Dims[4]
+	}
+	spare := vec.Scratch[T](w, vec.Padded(padded)+2*results+converted)
+	planes, values, indices := vec.Take(&spare, padded), vec.Take(&spare, results), vec.Take(&spare, results)
+	first, count := p.tasks.Piece(task)
+	for i := first; i < first+count; i++ {
+		b := p.band(i)
+		if i == first || p.bands.Count() > 1 {
+			p.padRows(planes, &b)
+		}
+		p.copyRows(f, planes, spare, &b)
+		p.compute(f, planes, values, indices, &b)
+	}
+	if p.Stream {
+		vec.Fence()
+	}
+}
+
+// padRows fills the rows above and below the inputs.
+func (p *planar[T]) padRows(planes []T, b *band) {
+	for i := range p.channels.Size {
+		plane := planes[i*p.planeElements():][:p.planeElements()]
+		p.padder.fill(plane[:b.above*p.rowElements()])
+		p.padder.fill(plane[(b.above+b.inputs.count)*p.rowElements():])
+	}
+}
+
+func offset(t *ir.Tensor, image, channel, row int) int {
+	return (image*t.Strides[0] + channel*t.Strides[1] + row*t.Strides[3]) * t.Type.Size()
+}
+
+func (p *planar[T]) copyRows(f *backend.Frame, planes, spare []T, b *band) {
+	if b.inputs.count == 0 {
+		return
+	}
+	src, row, plane := unsafe.Add(f.Pointer(p.in), offset(p.in, b.image, b.channels.start, b.inputs.start)), p.in.Strides[3], p.in.Strides[1]
+	if p.read != nil {
+		src, row, plane = unsafe.Pointer(&spare[0]), p.in.Dims[4], p.in.Dims[4]*b.inputs.count
+		p.read.Run(f, vec.Block{Row: b.image*p.in.Dims[1] + b.channels.start, Column: b.inputs.start * row, Rows: b.channels.count, Columns: plane}, nil, vec.RowsOf(spare, plane))
+	}
+	p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), src, row, plane, b.inputs.count, b.channels.count)
+}
+
+func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *band) {
+	size, width, op := vec.TypeOf[T]().Size(), p.out.Dims[4], p.Op
+	c, length := p.template, b.results.count*width
+	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Pointer(unsafe.SliceData(p.codes)), unsafe.Pointer(&values[0])
+	c.rows, c.pixels, c.yPixel, c.yRow, c.indices = b.channels.count, b.results.count, width*size, length*size, distance(values, indices)
+	if op == Weighted {
+		op, c.w = broadcast, unsafe.Add(p.packedWeights(f), b.channels.start*c.wRow)
+	}
+	if p.direct {
+		c.y = unsafe.Add(f.Pointer(p.out), offset(p.out, b.image, b.channels.start, b.results.start))
+		c.yPixel, c.yRow = p.out.Strides[3]*size, p.out.Strides[1]*size
+		c.stream = p.Stream && c.aligned()
+	}
+	if p.in.Bytes() >= leastFetched {
+		c.ahead = uintptr(f.Pointer(p.in)) + uintptr(offset(p.in, b.image, b.channels.start+b.channels.count-1, b.inputs.start+b.inputs.count))
+		c.aheadLines = min(ceilDivide(p.Stride[1]*p.Stride[2]*p.in.Type.Size(), size), 4)
+	}
+	if runKernel[T](p.set, op, &c); p.direct {
+		return
+	}
+	block := vec.Block{Row: b.image*p.out.Dims[1] + b.channels.start, Column: b.results.start * width, Rows: b.channels.count, Columns: length}
+	table := vec.RowsOf(p.table[min(block.Column, len(p.table)):], 0)
+	if p.write.Run(f, block, p.Epilogue.Scalars, vec.RowsOf(values, length), table); p.locates() {
+		p.keepIndicesInside(values[:block.Rows*length], indices, b)
+		p.report.Run(f, block, nil, vec.RowsOf(indices, length), table)
+	}
+}
+
+// keepIndicesInside corrects the windows of only −Inf, whose first tap may be padding.
+func (p *planar[T]) keepIndicesInside(values, indices []T, b *band) {
+	least := [1]T{0}
+	if vec.FoldRows(ir.Min, least[:], values, 0, len(values)); least[0] > T(math.Inf(-1)) {
+		return
+	}
+	for i, v := range values {
+		if width := p.out.Dims[4]; math.IsInf(float64(v), -1) {
+			row, _ := p.inside(1, b.results.start+i/width%b.results.count)
+			column, _ := p.inside(2, i%width)
+			indices[i] = p.codes[row*p.Size[2]+column]
+		}
+	}
+}
