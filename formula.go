@@ -66,6 +66,7 @@ func pointwise(name string, typing typing, build func(x []expr.Value) expr.Value
 		return Value{g: g, number: onHost(build, operands)}
 	}
 	operands = slices.Clone(operands)
+	along := takeSharedAxis(operands)
 	out, ok := g.lineUp(name, operands)
 	if !ok {
 		return Value{g: g}
@@ -81,7 +82,26 @@ func pointwise(name string, typing typing, build func(x []expr.Value) expr.Value
 	}
 	result := g.temp(out.As(typing.result(operands)))
 	g.add(f.store(result, build(x)))
-	return g.value(result)
+	v := g.value(result)
+	v.along = along
+	return v
+}
+
+// takeSharedAxis unmarks the tensors among operands if they are all vectors
+// along one axis, and returns that axis, along which their result lies too.
+func takeSharedAxis(operands []Value) (axis *int) {
+	for _, v := range operands {
+		if v.number == nil {
+			if v.along == nil || axis != nil && *axis != *v.along {
+				return nil
+			}
+			axis = v.along
+		}
+	}
+	for i := range operands {
+		operands[i].along = nil
+	}
+	return axis
 }
 
 // lineUp broadcasts the tensors among operands to one shape, and returns the layout for their result.

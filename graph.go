@@ -149,6 +149,9 @@ func (g *Graph) optional(op string, values ...Value) bool {
 	if g.own(values...) && slices.ContainsFunc(values, func(v Value) bool { return v.number != nil }) {
 		g.failf("%s: a number was given where a tensor is needed", op)
 	}
+	if slices.ContainsFunc(values, func(v Value) bool { return v.along != nil }) {
+		g.failf("%s: Along is only for the operands of pointwise operations", op)
+	}
 	return g.own()
 }
 
@@ -163,13 +166,12 @@ func (g *Graph) require(op, name string, v Value) bool {
 // temp returns a tensor for an operation's result.
 func (g *Graph) temp(d ir.Desc) ir.Tensor { return g.program.Temp(d) }
 
-// add validates and appends an operation, and reports whether g is still sound.
-func (g *Graph) add(op ir.Op) bool {
+// add validates and appends an operation.
+func (g *Graph) add(op ir.Op) {
 	if g.err == nil {
 		g.err = ir.Validate(op)
 		g.program.Add(op)
 	}
-	return g.err == nil
 }
 
 // value wraps a tensor. An absent one gives the zero Value.

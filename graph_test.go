@@ -136,7 +136,7 @@ func TestResultTypesAndLayouts(t *testing.T) {
 		{of(tenslet.F16).Scale(2), "f16[2]"}, {of(tenslet.F16).Add(of(tenslet.BF16)), "f32[2]"}, {of(tenslet.I32).Mul(of(tenslet.F16)), "f16[2]"},
 		{of(tenslet.I32).Add(of(tenslet.I32)), "i32[2]"}, {of(tenslet.U8).Scale(0.5), "f32[2]"}, {of(tenslet.E4M3).Neg(), "f32[2]"},
 		{of(tenslet.F64).Less(g.Const(0)).Select(of(tenslet.F16), g.Const(0)), "f16[2]"}, {of(tenslet.Bool).Sum(), "i64[1]"},
-		{g.Input(f32(3)).Along(1).Add(image), "f32[2 3 4 5] channels last"}, {image.Reshape(2, -1), "f32[2 60]"},
+		{g.Input(f32(3)).Along(1).Scale(2).Add(image), "f32[2 3 4 5] channels last"}, {image.Reshape(2, -1), "f32[2 60]"},
 	} {
 		if c.v.String() != c.want {
 			t.Errorf("got %v, want %s", c.v, c.want)
@@ -179,6 +179,7 @@ func TestBadGraphsNameTheirFirstFault(t *testing.T) {
 		"cannot become [4 -1]":        func(g *graph, x value) { g.Output(x.Reshape(4, -1)) },
 		"not an order of 2 axes":      func(g *graph, x value) { g.Output(x.Permute(0, 0)) },
 		"axis 2 is out of range":      func(g *graph, x value) { g.Output(x.Add(g.Var(w).Along(2))) },
+		"Along is only for":           func(g *graph, x value) { g.Store(x, g.Var(w).Along(0)) },
 		"name axis 1 twice":           func(g *graph, x value) { g.Output(x.Sum(1, -1)) },
 		"does not join":               func(g *graph, x value) { g.Output(g.Concat(0, x, x.T())) },
 		"more than 2^46":              func(g *graph, _ value) { g.Output(g.Input(f32(1<<32, 1<<32).ChannelsLast())) },

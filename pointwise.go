@@ -25,7 +25,8 @@ func (v Value) Along(axis int) Value {
 // Add is v + w. As in all pointwise operations, shapes broadcast by NumPy's
 // rule and the wider type wins. Numbers do not widen a float, but make F32 of
 // an integer. A chain of these fuses into one kernel, or into the convolution
-// or matmul before it, and may skip the roundings in between.
+// or matmul before it, and may skip the roundings in between. Integers are
+// computed in floating point, and so exactly only up to 2⁵³.
 func (v Value) Add(w Value) Value { return apply(expr.Add, closed, v, w) }
 
 // Sub is v − w.

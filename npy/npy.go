@@ -54,7 +54,7 @@ func Read(d *tenslet.Device, r io.Reader) (tenslet.Tensor, error) {
 		return tenslet.Tensor{}, err
 	}
 	order, code := h.descr[0], h.descr[1:]
-	if !strings.Contains("<>=|", h.descr[:1]) {
+	if !strings.ContainsAny(h.descr[:1], "<>=|") {
 		order, code = '=', h.descr
 	}
 	read := readers[code]
