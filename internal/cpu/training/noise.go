@@ -21,6 +21,7 @@ const (
 type noiseKernel struct {
 	noise.Formula
 	kernel *vec.Kernel
+	fill   filler
 	count  int
 }
 
@@ -30,7 +31,7 @@ func proposeNoise(pool *workers.Pool, op ir.Op) ([]backend.Choice, error) {
 		return nil, err
 	}
 	count := formula.Out[0].Count()
-	return []backend.Choice{{Seconds: 1e-9 * float64(count) / float64(pool.Threads()), Build: func() (backend.Kernel, error) {
+	return []backend.Choice{{Seconds: 0.6e-9 * float64(count) / float64(pool.Threads()), Build: func() (backend.Kernel, error) {
 		in := []vec.Access{vec.Dense(ir.F32), vec.Dense(ir.F32)}
 		if formula.X.Present() {
 			in[noise.Operand] = vec.Dense(formula.X.Type)
@@ -39,7 +40,7 @@ func proposeNoise(pool *workers.Pool, op ir.Op) ([]backend.Choice, error) {
 		for _, t := range formula.Out {
 			out = append(out, vec.Dense(t.Type))
 		}
-		k := &noiseKernel{formula, vec.Compile(formula.Program, formula.Compute, in, out), count}
+		k := &noiseKernel{formula, vec.Compile(formula.Program, formula.Compute, in, out), activeFiller(), count}
 		task := workers.Task(k.task)
 		return backend.Kernel{Launch: func(f *backend.Frame) error {
 			if _, err := k.Scalars(f); err != nil {
@@ -70,7 +71,7 @@ func (k *noiseKernel) task(f *backend.Frame, w *workers.Worker, item int) {
 	for start := item * taskElements; start < min((item+1)*taskElements, k.count); start += stripElements {
 		n := min(stripElements, k.count-start)
 		at := func(t *ir.Tensor) vec.Rows { return vec.Rows{At: unsafe.Add(f.Pointer(t), start*t.Type.Size())} }
-		fillUniform(draws[:(n+fillGroup-1)/fillGroup*fillGroup], stream, uint64(start/4))
+		k.fill(draws[:(n+fillGroup-1)/fillGroup*fillGroup], stream, uint64(start/4))
 		operands := [4]vec.Rows{vec.RowsOf(draws, 0), vec.RowsOf(seconds, 0)}
 		if k.X.Present() {
 			operands[noise.Operand] = at(&k.X)
