@@ -2685,25 +2685,54 @@ var abiFunctions = []cabi.Function{
 		return groupNormForward(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a.Size(8), float64(a.Float(9)), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15))
 	}},
 	{Name: "miopenBackendCreateDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a1 := (*cabi.Handle)(a.Required(1, "descriptor"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return backendCreateDescriptor(int32(a.Word(0)), a1)
 	}},
 	{Name: "miopenBackendSetAttribute", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[backendDesc](&a, 0, "descriptor")
+		if a.Err != nil {
+			return a.Err
+		}
+		return backendSetAttribute(a0, attribute(a.Word(1)), valueType(a.Word(2)), int(a.Word(3)), a.Address(4))
 	}},
 	{Name: "miopenBackendFinalize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[backendDesc](&a, 0, "descriptor")
+		if a.Err != nil {
+			return a.Err
+		}
+		return backendFinalize(a0)
 	}},
 	{Name: "miopenBackendGetAttribute", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[backendDesc](&a, 0, "descriptor")
+		if a.Err != nil {
+			return a.Err
+		}
+		return backendGetAttribute(a0, attribute(a.Word(1)), valueType(a.Word(2)), int(a.Word(3)), (*int64)(a.Address(4)), a.Address(5))
 	}},
 	{Name: "miopenBackendExecute", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[backendDesc](&a, 1, "executionPlan")
+		a2 := cabi.Object[backendDesc](&a, 2, "variantPack")
+		if a.Err != nil {
+			return a.Err
+		}
+		return backendExecute(a0, a1, a2)
 	}},
 	{Name: "miopenBackendDestroyDescriptor", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return backendDestroyDescriptor(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "miopenBackendInitialize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "this function is not implemented")
+		a := c.Args()
+		return backendInitialize(cabi.Handle(a.Word(0)), int32(a.Word(1)), a.Size(2))
 	}},
 	{Name: "miopenFusedAdam", Call: func(c *cabi.Call) error {
 		a := c.Args()

@@ -196,6 +196,9 @@ func (g *geometry) outputShape(x, w ir.Desc) ([]int, error) {
 	return shape, nil
 }
 
+// transposedPasses gives the pass of the ordinary convolution, from y to x, that does each of a transposed one's.
+var transposedPasses = [...]ir.Pass{ir.Forward: ir.BackwardData, ir.BackwardData: ir.Forward, ir.BackwardWeights: ir.BackwardWeights}
+
 // op returns the operation that computes one of the forward pass's three tensors, or its gradient, from the others.
 func (g *geometry) op(pass ir.Pass, x, w, y ir.Tensor) (*ir.Conv, error) {
 	shape, err := g.outputShape(x.Desc, w.Desc)
@@ -205,7 +208,7 @@ func (g *geometry) op(pass ir.Pass, x, w, y ir.Tensor) (*ir.Conv, error) {
 	c := &ir.Conv{Pass: pass, X: x, W: w, Y: y, Window: g.window(x.Desc, w.Desc), Groups: g.Groups}
 	if g.Transposed {
 		c.X, c.Y = y, x
-		c.Pass = [...]ir.Pass{ir.Forward: ir.BackwardData, ir.BackwardData: ir.Forward, ir.BackwardWeights: ir.BackwardWeights}[pass]
+		c.Pass = transposedPasses[pass]
 		for axis := range g.Axes {
 			// Only an output that was clamped to one element changes this.
 			c.PadAfter[axis] = (x.Dims[2+axis]-1)*g.Stride[axis] + g.reach(w.Desc, axis) - g.Pad[axis] - shape[2+axis]

@@ -11,8 +11,12 @@ import (
 	"github.com/tenslet/tenslet/internal/compat/front"
 )
 
-// errVersion is wrapped by the error for a solution that another version saved.
-var errVersion = errors.New("version mismatch")
+var (
+	// errVersion is wrapped by the error for what another version, or another kind of device, saved.
+	errVersion = errors.New("version mismatch")
+	// errNotReady is wrapped by the error for using a backend descriptor before it is finalized.
+	errNotReady = errors.New("not initialized")
+)
 
 var faultStatuses = map[front.Fault]status{
 	front.BadParam:    statusBadParm,
@@ -24,8 +28,11 @@ var faultStatuses = map[front.Fault]status{
 }
 
 func statusOf(_ *cabi.Call, err error) int32 {
-	if errors.Is(err, errVersion) {
+	switch {
+	case errors.Is(err, errVersion):
 		return int32(statusVersionMismatch)
+	case errors.Is(err, errNotReady):
+		return int32(statusNotInitialized)
 	}
 	return int32(faultStatuses[front.Classify(err)])
 }
