@@ -13,10 +13,12 @@ import (
 // slot is an index into a warp's registers, which also hold constants and special registers.
 type slot int32
 
+const noSlot slot = -1
+
+// The targets of instructions that do not branch to a label.
 const (
-	noSlot     slot = -1
-	noTarget        = -1
-	exitTarget      = -2
+	noTarget   = -1
+	exitTarget = -2
 )
 
 // laneOp computes all lanes of d from the same lanes of up to three sources.
@@ -247,7 +249,7 @@ func parseType(mod string) (t valueType, ok bool) {
 		return valueType{bits: 1}, true
 	}
 	size, err := strconv.Atoi(mod[1:])
-	return valueType{bits: size, signed: mod[0] == 's'}, err == nil && strings.Contains("bsu", mod[:1])
+	return valueType{bits: size, signed: mod[0] == 's'}, err == nil && (mod[0] == 'b' || mod[0] == 's' || mod[0] == 'u')
 }
 
 func (d *decoder) takeType() valueType {
