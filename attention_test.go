@@ -84,7 +84,7 @@ func TestAttentionRefusesBadInputAndWritesNothing(t *testing.T) {
 		t.Errorf("a length past the tensor: %v", err)
 	}
 	for want, err := range map[string]error{
-		"3 heads, which is not a multiple of k's 2": attend(2, 1, tenslet.Attention{}),
+		"3 heads, which is not a positive multiple of k's 2": attend(2, 1, tenslet.Attention{}),
 		"window is 4":    attend(1, 1, tenslet.Attention{Window: 4}),
 		"dropout is 1.5": attend(1, 1, tenslet.Attention{Dropout: 1.5}),
 	} {

@@ -39,8 +39,7 @@ def median_seconds(run: Callable[[], object]) -> float:
 
 def time_cudnn(shape: list[int], causal: bool) -> list[float]:
     q, k, v, dy = (
-        torch.empty(shape, device="cuda", dtype=torch.bfloat16).uniform_(-1, 1).requires_grad_()
-        for _ in range(4)
+        torch.empty(shape, device="cuda", dtype=torch.bfloat16).uniform_(-1, 1).requires_grad_() for _ in range(4)
     )
 
     def forward() -> torch.Tensor:

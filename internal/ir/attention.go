@@ -108,8 +108,8 @@ func (a *AttentionInputs) checkFactors() error {
 		return fmt.Errorf("q %v, k %v and v %v must each be [batch, heads, length, depth]", a.Q.Shape(), a.K.Shape(), a.V.Shape())
 	}
 	s := a.Sizes()
-	if s.Group()*s.KeyHeads != s.Heads {
-		return fmt.Errorf("q has %d heads, which is not a multiple of k's %d", s.Heads, s.KeyHeads)
+	if s.Group()*s.KeyHeads != s.Heads || s.KeyHeads > s.Heads {
+		return fmt.Errorf("q has %d heads, which is not a positive multiple of k's %d", s.Heads, s.KeyHeads)
 	}
 	if err := a.ScoresDesc().Validate(); err != nil {
 		return fmt.Errorf("the scores: %w", err)

@@ -51,6 +51,7 @@ func attentionFamily() Family {
 		"attention q=bf16[2,1,9,8] o=f32[2,1,9,8]{|:t} logsumexp=f32[2,1,9]:(1,1,2) keylengths=i32[2]",
 		"attention q={f32|e4m3|e4m3fnuz}[1,2,9,16] devicedropout=f32[1] scaleo=f32[1] amaxo=f32[1] amaxp=f32[1]"+descales+split,
 		"attention-backward q={f32|bf16}[2,2,9,8] k={f32|bf16}[2,1,140,8] causal=topleft bias={f32|bf16}[{2,2,9,140|1,2,1,140}] dbias={f32|bf16}[{2,2,9,140|1,2,1,140}]",
+		"attention-backward q=f32[0,2,9,16] amaxds=f32[1]",
 		"attention-backward q=f32[1,2,9,16] amaxds=f32[1]"+descales+split,
 		"attention-backward q=e4m3[1,2,9,16] do=e5m2[1,2,9,16] dq=e5m2[1,2,9,16] descaleo=f32[1] descaledo=f32[1] "+
 			"scaledq=f32[1] scaledk=f32[1] scaledv=f32[1] amaxdq=f32[1] amaxdk=f32[1] amaxdv=f32[1] amaxds=f32[1]"+descales+split,
@@ -86,6 +87,10 @@ func maskedRowCases() (cases []Case) {
 		}, Case{
 			Name: t + " attention gradient of a masked row", Problem: "attention-backward" + rows,
 			Data: map[string][]float64{"bias": {hide}}, Want: map[string][]float64{"dq": {0}, "dk": {0}, "dv": {0}},
+		}, Case{
+			Name: t + " attention with enormous scores", Problem: strings.ReplaceAll("attention q=T[1,1,1,8] k=T[1,1,200,8] scale=0.7", "T", t),
+			Data: map[string][]float64{"q": {3e5}, "k": append(slices.Repeat([]float64{1e5}, 199*8), slices.Repeat([]float64{3e5}, 8)...), "v": Sequence(1, 16)},
+			Want: map[string][]float64{"o": Sequence(9, 16)}, Within: 1e-5,
 		}, Case{
 			Name: t + " attention to the last of 2049 keys", Problem: strings.ReplaceAll("attention q=T[1,1,1,8] k=T[1,1,2049,8] bias=T[1,1,1,2049]", "T", t),
 			Data: map[string][]float64{"bias": append(slices.Repeat([]float64{hide}, 2048), 0), "v": append(make([]float64, 2048*8), Sequence(1, 8)...)},

@@ -6,6 +6,7 @@ package attention
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -74,6 +75,11 @@ func (s *sequence) choices(err error) ([]backend.Choice, error) {
 }
 
 func propose(t gpu.Target, engine ptx.Arch, op ir.Op) ([]backend.Choice, error) {
+	if engine == ptx.Maxwell {
+		if _, err := propose(t, ptx.Ampere, op); err == nil {
+			return nil, errors.New("tensor cores take the problem, and are ten times as fast")
+		}
+	}
 	s, err := sequence{target: t}, checkBare(op)
 	if a, ok := op.(*ir.Attention); ok && err == nil {
 		return proposeForward(t, engine, groupAsQueries(a))

@@ -1,6 +1,8 @@
 package attention
 
 import (
+	"fmt"
+
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
@@ -35,11 +37,15 @@ type draws struct {
 	Heads, Queries, Keys                        int32
 }
 
-func (d *draws) bind(a *ir.AttentionInputs, f *backend.Frame) {
+func (d *draws) bind(a *ir.AttentionInputs, f *backend.Frame) error {
 	stream := a.HostStream(f.Scalars)
 	d.Seed, d.Offset, d.Probability = stream.Seed, stream.Offset, f.Scalar(a.Dropout)
 	d.DeviceSeed, d.DeviceOffset = gpu.PointerOf(f.Pointer(&a.DeviceSeed)), gpu.PointerOf(f.Pointer(&a.DeviceOffset))
 	d.DeviceProbability = gpu.PointerOf(f.Pointer(&a.DeviceDropout))
+	if !(0 <= d.Probability && d.Probability <= 1) {
+		return fmt.Errorf("attention: %w: dropout is %g; it must lie in [0, 1]", ir.ErrBadData, d.Probability)
+	}
+	return nil
 }
 
 func (g *generator) dropProbability() ptx.Value {

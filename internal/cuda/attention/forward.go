@@ -9,7 +9,7 @@ import (
 )
 
 // headroom is how far, as a power of two, exponentials may exceed 1 before a
-// row's offset moves. So the sums are seldom rescaled after the first tile.
+// row's anchor moves. So the sums are seldom rescaled after the first tile.
 const headroom = 8
 
 // softmax is the running state of a lane's two rows.
@@ -18,8 +18,9 @@ type softmax struct {
 	scoreUnits
 	// top and total cover only the lane's own columns.
 	top, total [2]ptx.Value
-	// offset is subtracted in the exponent. It moves when a score passes limit.
-	offset, limit [2]ptx.Value
+	// Exponentials are relative to the score anchor, which moves when one passes
+	// limit. offset is anchor in the form that each step subtracts.
+	anchor, limit, offset [2]ptx.Value
 	// correction is what the sums are still to be multiplied by, where stale holds.
 	correction [2]ptx.Value
 	stale      ptx.Value
@@ -44,36 +45,35 @@ func (g *generator) newScoreUnits() scoreUnits {
 	return u
 }
 
+// toNatural takes a score, as the softmax holds it, to S.
+func (s *softmax) toNatural() ptx.Value {
+	if s.scalesFirst() {
+		return s.real(1)
+	}
+	return s.needsScale.Select(s.real(1), s.scale)
+}
+
 func (t *task) newSoftmax(units scoreUnits) *softmax {
 	s := &softmax{task: t, scoreUnits: units, stale: t.b.Var(ptx.Pred, 0)}
 	for half := range 2 {
 		s.top[half], s.limit[half] = t.b.Var(t.compute, t.hidden()), t.b.Var(t.compute, t.hidden())
-		s.total[half], s.offset[half], s.correction[half] = t.b.Var(t.compute, 0), t.b.Var(t.compute, 0), t.b.Var(t.compute, 1)
+		s.anchor[half], s.offset[half] = t.b.Var(t.compute, 0), t.b.Var(t.compute, 0)
+		s.total[half], s.correction[half] = t.b.Var(t.compute, 0), t.b.Var(t.compute, 1)
 	}
 	return s
 }
 
-// offsetAt is the offset that makes a score's exponential 1.
-func (s *softmax) offsetAt(score ptx.Value) ptx.Value {
-	if !s.scalesFirst() {
-		score = score.Mul(s.toBinary)
-	}
-	return score
+// ratio is exp(score)/exp(anchor).
+func (s *softmax) ratio(score, anchor ptx.Value) ptx.Value {
+	return s.exp2(score.Sub(anchor).Mul(s.toBinary))
 }
 
-func (s *softmax) exponential(score, offset ptx.Value) ptx.Value {
+// exponential is ratio to a row's anchor, in one instruction less if it can.
+func (s *softmax) exponential(score ptx.Value, half int) ptx.Value {
 	if s.scalesFirst() {
-		return s.exp2(score.Sub(offset).Mul(math.Log2E))
+		return s.ratio(score, s.anchor[half])
 	}
-	return s.exp2(score.MulAdd(s.toBinary, offset.Unary("neg")))
-}
-
-// ratio is how exponentials change when one offset gives way to another.
-func (s *softmax) ratio(from, to ptx.Value) ptx.Value {
-	if s.scalesFirst() {
-		return s.exponential(from, to)
-	}
-	return s.exp2(from.Sub(to))
+	return s.exp2(score.MulAdd(s.toBinary, s.offset[half].Unary("neg")))
 }
 
 func (s *softmax) quadMax(x ptx.Value) ptx.Value {
@@ -106,9 +106,9 @@ func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
 	}
 	foldRows(s.top, scores, ptx.Value.Max)
 	s.stale.Set(s.top[0].Gt(s.limit[0]).Or(s.top[1].Gt(s.limit[1])).Any())
-	b.If(s.stale, s.moveOffsets)
+	b.If(s.stale, func() { s.moveAnchors(scores) })
 	for i, score := range scores {
-		score.Set(s.exponential(score, s.offset[halfOf(i)]))
+		score.Set(s.exponential(score, halfOf(i)))
 	}
 	foldRows(s.total, scores, ptx.Value.Add)
 	for i, score := range scores {
@@ -116,15 +116,34 @@ func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
 	}
 }
 
-func (s *softmax) moveOffsets() {
+// largestOffset is where an offset's own rounding error starts to matter.
+const largestOffset = 1 << 8
+
+func (s *softmax) moveAnchors(scores []ptx.Value) {
+	var isHuge [2]ptx.Value
 	for half := range 2 {
 		top := s.quadMax(s.top[half])
-		offset := top.Eq(s.hidden()).Select(s.real(0), s.offsetAt(top))
-		s.correction[half].Set(s.ratio(s.offset[half], offset).Min(1)) // more only from the first offset, when the sums are 0
+		anchor := top.Eq(s.hidden()).Select(s.real(0), top)
+		s.correction[half].Set(s.ratio(s.anchor[half], anchor).Min(1)) // more only from the first anchor, when the sums are 0
 		s.total[half].Set(s.total[half].Mul(s.correction[half]))
-		s.offset[half].Set(offset)
+		s.anchor[half].Set(anchor)
 		s.limit[half].Set(top.Add(s.reach))
+		s.offset[half].Set(anchor.Mul(s.toBinary))
+		isHuge[half] = s.offset[half].Unary("abs").Gt(largestOffset)
 	}
+	if s.scalesFirst() {
+		return
+	}
+	// Huge anchors are subtracted here, exactly; a limit of −∞ brings every later step here too.
+	s.b.If(isHuge[0].Or(isHuge[1]), func() {
+		for i, score := range scores {
+			score.Set(score.Sub(s.anchor[halfOf(i)]))
+		}
+		for half := range 2 {
+			s.offset[half].Set(0)
+			s.limit[half].Set(s.hidden())
+		}
+	})
 }
 
 func (s *softmax) rescale(sums []ptx.Value) {
@@ -145,16 +164,12 @@ func (s *softmax) finish(sums []ptx.Value) {
 		seesAny := total.Ne(0).And(s.row(half).Lt(s.rowLimit))
 		inverse := seesAny.Select(kernel.Reciprocal(total), 0)
 		factors[half] = inverse.Mul(scale)
-		top, offset := s.offsetAt(s.quadMax(s.top[half])), s.offset[half]
-		toNatural := s.real(math.Ln2)
-		if s.scalesFirst() {
-			toNatural = s.real(1)
-		}
+		top, anchor := s.quadMax(s.top[half]), s.anchor[half]
 		writes := s.row(half).Lt(s.b.Param(&s.p.Rows.Full)).And(s.quadLane().Or(s.firstSumColumn(1)).Eq(0))
 		storeStatistics(&s.p.Statistics, [statisticCount]ptx.Value{
-			logSumExp:  seesAny.Select(offset.MulAdd(toNatural, kernel.Apply(expr.Log, total)), s.hidden()),
-			rowMax:     seesAny.Select(top.Mul(toNatural), s.hidden()),
-			inverseSum: seesAny.Select(s.ratio(top, offset).Mul(inverse), 0),
+			logSumExp:  seesAny.Select(anchor.MulAdd(s.toNatural(), kernel.Apply(expr.Log, total)), s.hidden()),
+			rowMax:     seesAny.Select(top.Mul(s.toNatural()), s.hidden()),
+			inverseSum: seesAny.Select(s.ratio(top, anchor).Mul(inverse), 0),
 		}, writes, s.sample, s.outputHead(), s.row(half))
 	}
 	s.store(1, sums, factors)

@@ -205,6 +205,5 @@ func (l *launch) bind(t gpu.Target, p *params, f *backend.Frame) error {
 	p.Bias, p.DBias, p.Summaries = viewOf(&l.bias, f), viewOf(&l.dBias, f), summaryView(l.inputs, f)
 	p.AmaxDS, p.Scale64 = gpu.PointerOf(f.Pointer(&l.amaxDS)), f.Scalar(l.inputs.Scale)
 	p.Scale32, p.Shares = float32(p.Scale64), shareView(l.inputs, f)
-	p.Draws.bind(l.inputs, f)
-	return nil
+	return p.Draws.bind(l.inputs, f)
 }

@@ -20,6 +20,11 @@ func (g *generator) firstSumColumn(i int) ptx.Value {
 // Rows past the sample's length get zeros.
 func (t *task) store(i int, sums []ptx.Value, factors [2]ptx.Value) {
 	out, head := &t.p.Outputs[i], t.p.Outputs[i].at(t.sample, t.outputHead())
+	t.b.If(t.warpRow().Add(warpRows).Gt(t.rowLimit), func() {
+		for j, sum := range sums {
+			sum.Set(t.row(halfOf(j)).Lt(t.rowLimit).Select(sum, 0))
+		}
+	})
 	for half, factor := range factors {
 		row := t.row(half)
 		var values []ptx.Value
@@ -28,14 +33,11 @@ func (t *task) store(i int, sums []ptx.Value, factors [2]ptx.Value) {
 				values = append(values, sum.Mul(factor))
 			}
 		}
-		address, isReal := out.step(head, 2, row), row.Lt(t.rowLimit)
+		address := out.step(head, 2, row)
 		limit := row.Lt(t.b.Param(&t.p.Rows.Full)).Select(t.b.Param(&t.p.Depths[i]), 0)
 		if how := t.Outputs[i]; how.Vector && how.Type.IsHalf() {
-			t.storeHalves(kernel.Pack(how.Type, values...), address, isReal, limit)
+			t.storeHalves(kernel.Pack(how.Type, values...), address, limit)
 			continue
-		}
-		for j, x := range values {
-			values[j] = isReal.Select(x, 0)
 		}
 		t.storeRow(out, t.Outputs[i], values, address, t.firstSumColumn(i).Add(t.quadLane().Mul(2)), limit)
 	}
@@ -59,14 +61,11 @@ func (t *task) storeRow(out *view, how access, values []ptx.Value, row, first, l
 }
 
 // storeHalves transposes words among the lanes of a quad, so that each writes 16 bytes.
-func (t *task) storeHalves(words []ptx.Value, row, isReal, limit ptx.Value) {
+func (t *task) storeHalves(words []ptx.Value, row, limit ptx.Value) {
 	first := t.quadLane().Mul(8)
 	start, room := ptx.Global(row.Add(first.MulWide(2))), limit.Sub(first)
 	for at := 0; at < len(words); at += 4 {
 		w := words[at : at+4]
-		for j := range w {
-			w[j] = isReal.Select(w[j], 0)
-		}
 		for _, pair := range [][2]int{{0, 1}, {2, 3}, {0, 2}, {1, 3}} {
 			low, high := pair[0], pair[1]
 			isLow := t.quadLane().And(high - low).Eq(0)

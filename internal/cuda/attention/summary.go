@@ -52,7 +52,7 @@ type summariseParams struct {
 	Descales                            descales
 	AmaxDS                              gpu.Pointer
 	Queries                             extent
-	Depth, Slabs                        int32
+	Blocks, Depth, Slabs                int32
 	BlocksPerHead, Heads                kernel.Divisor
 }
 
@@ -66,6 +66,9 @@ func (summarise) Name() string { return "attention_summarise" }
 func (k summarise) Generate(b *ptx.Builder, p *summariseParams) {
 	b.Threads = summaryLanes * summaryRows
 	b.WaitForPriorGrids()
+	amax := b.Param(&p.AmaxDS)
+	b.When(amax.Ne(0).And(b.Block(0).Or(b.Thread()).Eq(0)), func() { ptx.Global(amax).Store(b.Int(0)) })
+	b.ReturnIf(b.Param(&p.Blocks).Eq(0))
 	compute, lane := kernel.Compute(k.O), b.Thread().Rem(summaryLanes)
 	heads, block := p.BlocksPerHead.DivMod(b.Block(0))
 	sample, head := p.Heads.DivMod(heads)
@@ -90,8 +93,6 @@ func (k summarise) Generate(b *ptx.Builder, p *summariseParams) {
 	b.If(lane.Eq(0), func() {
 		summaryAt(&p.Summaries, offsetSummary, sample, head, query).Store(offset.Ne(math.Inf(-1)).Select(offset, math.Inf(1)))
 		summaryAt(&p.Summaries, deltaSummary, sample, head, query).Store(delta)
-		amax := b.Param(&p.AmaxDS)
-		b.When(amax.Ne(0).And(b.Block(0).Or(b.Thread()).Eq(0)), func() { ptx.Global(amax).Store(b.Int(0)) })
 	})
 }
 
@@ -103,7 +104,10 @@ func summaryProgram(a *ir.AttentionBackward, binary, fused bool) gpu.Step {
 	}
 	return &gpu.Program[summariseParams]{
 		Kernel: k, Grid: gpu.Grid{s.Batch * s.Heads * blocks},
-		Params: summariseParams{Depth: int32(s.ValueDepth), BlocksPerHead: kernel.NewDivisor(blocks), Heads: kernel.NewDivisor(s.Heads)},
+		Params: summariseParams{
+			Blocks: int32(s.Batch * s.Heads * blocks), Depth: int32(s.ValueDepth),
+			BlocksPerHead: kernel.NewDivisor(blocks), Heads: kernel.NewDivisor(s.Heads),
+		},
 		Bind: func(p *summariseParams, f *backend.Frame) error {
 			p.O, p.DO, p.LogSumExp = viewOf(&a.O, f), viewOf(&a.DO, f), viewOf(&a.LogSumExp, f)
 			p.Summaries, p.Queries = summaryView(&a.AttentionInputs, f), extent{viewOf(&a.QueryLengths, f), int32(s.Queries)}

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -75,18 +76,29 @@ func (s *Simulator) assembleLoaded(t *testing.T) {
 		}
 		t.Skip(err)
 	}
+	var group sync.WaitGroup
+	turns := make(chan struct{}, runtime.GOMAXPROCS(0))
 	for key, k := range s.Kernels() {
-		report, err := Assemble(k)
-		if err != nil {
-			t.Errorf("%s: %v", key, err)
+		turns <- struct{}{}
+		group.Go(func() {
+			checkAssembly(t, key, k)
+			<-turns
+		})
+	}
+	group.Wait()
+}
+
+func checkAssembly(t *testing.T, key string, k *ptx.Kernel) {
+	report, err := Assemble(k)
+	if err != nil {
+		t.Errorf("%s: %v", key, err)
+	}
+	if folder := os.Getenv("TENSLET_TEST_PTX"); folder != "" {
+		hash := sha256.Sum256([]byte(key))
+		path := filepath.Join(folder, fmt.Sprintf("%s-sm%d-%x.ptx", k.Name, k.Arch, hash[:3]))
+		if err := diskcache.WriteFile(path, k.Text()); err != nil {
+			t.Error(err)
 		}
-		if folder := os.Getenv("TENSLET_TEST_PTX"); folder != "" {
-			hash := sha256.Sum256([]byte(key))
-			path := filepath.Join(folder, fmt.Sprintf("%s-sm%d-%x.ptx", k.Name, k.Arch, hash[:3]))
-			if err := diskcache.WriteFile(path, k.Text()); err != nil {
-				t.Error(err)
-			}
-			t.Logf("%s: %s\n%s", path, key, report)
-		}
+		t.Logf("%s: %s\n%s", path, key, report)
 	}
 }
