@@ -78,6 +78,24 @@ func dropout(d *ir.Dropout) Formula {
 	return f
 }
 
+// cosineOfTurns is cos 2πv. An angle in turns reduces exactly, so a short series with no branches does.
+func cosineOfTurns(v expr.Value, compute ir.DType) expr.Value {
+	terms := 7
+	if compute == ir.F64 {
+		terms = 11
+	}
+	// cos 2πv = sin 2πw, with |w| ≤ ¼.
+	w := v.Const(0.25).Sub(v.Sub(v.Add(v.Const(0.5)).Apply(expr.Floor)).Apply(expr.Abs))
+	coefficient := func(k int) expr.Value {
+		return v.Const(math.Pow(-4*math.Pi*math.Pi, float64(k)) * 2 * math.Pi / math.Gamma(float64(2*k+2)))
+	}
+	sum := coefficient(terms - 1)
+	for k := terms - 2; k >= 0; k-- {
+		sum = sum.Mul(w.Mul(w)).Add(coefficient(k))
+	}
+	return sum.Mul(w)
+}
+
 func random(r *ir.Random) Formula {
 	var b expr.Builder
 	u, first, second := b.Input(Draw), b.Scalar(0), b.Scalar(1)
@@ -90,7 +108,7 @@ func random(r *ir.Random) Formula {
 		f.Program = b.Program(first.Add(second.Sub(first).Mul(u)))
 	case ir.Normal:
 		radius := u.Apply(expr.Neg).Apply(expr.Log1p).Mul(b.Const(-2)).Apply(expr.Sqrt)
-		f.Program = b.Program(first.Add(second.Mul(radius).Mul(b.Input(Operand).Mul(b.Const(2 * math.Pi)).Apply(expr.Cos))))
+		f.Program = b.Program(first.Add(second.Mul(radius).Mul(cosineOfTurns(b.Input(Operand), f.Compute))))
 	default:
 		f.Program = b.Program(u.Apply(expr.Less, first))
 		f.Scalars = func(frame *backend.Frame) ([2]float64, error) {

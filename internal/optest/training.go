@@ -105,7 +105,7 @@ func gridCases() []Case {
 			"grid-sample-backward x=f32[2,{0|3},5,6] grid=f32[2,{4|0},7,2]"),
 		Problems(Large,
 			"{affine-grid grid|affine-grid-backward dgrid}=f32[3,100,130,2]",
-			"{grid-sample|grid-sample-backward} x=f32[3,20,40,50]{|:nhwc} grid=f32[3,45,47,2]"),
+			"{grid-sample|grid-sample-backward} x=f32[3,20,40,50]{|:nhwc} grid=f32[3,7,300,2]"),
 		given("the identity", "affine-grid grid=f32[1,2,3,2]", operands{"theta": {1, 0, 0, 0, 1, 0}},
 			operands{"grid": {-1, -1, 0, -1, 1, -1, -1, 1, 0, 1, 1, 1}}, 1e-6),
 		given("points outside the image", "grid-sample x=f32[1,1,2,2] grid=f32[1,1,8,2]", edges, operands{"y": {2.5, 2, 2, 0.25, 0, 0, 0, 0}}, 1e-6),

@@ -34,7 +34,8 @@ func proposeNoise(pool *workers.Pool, op ir.Op) ([]backend.Choice, error) {
 	return []backend.Choice{{Seconds: 0.6e-9 * float64(count) / float64(pool.Threads()), Build: func() (backend.Kernel, error) {
 		in := []vec.Access{vec.Dense(ir.F32), vec.Dense(ir.F32)}
 		if formula.X.Present() {
-			in[noise.Operand] = vec.Dense(formula.X.Type)
+			// The next strip arrives while its numbers are drawn.
+			in[noise.Operand] = vec.Access{Type: formula.X.Type, Step: 1, Ahead: stripElements * formula.X.Type.Size()}
 		}
 		var out []vec.Access
 		for _, t := range formula.Out {

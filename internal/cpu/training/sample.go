@@ -49,7 +49,7 @@ const (
 	scatterChannels = 64
 )
 
-// sampler works a point at a time, along the channels.
+// sampler locates each point once, for all its channels.
 type sampler[T vec.Float] struct {
 	sampling
 	// addScaled is y += s·x, and dot is sum += x·y.
@@ -129,61 +129,91 @@ func (s *sampler[T]) point(grid image[T], n, p, q int) (rows, columns reach[T]) 
 	return s.reach(grid.from(n, p, q, 1)[0], s.x.Dims[2]), s.reach(grid.from(n, p, q, 0)[0], s.x.Dims[3])
 }
 
-// accumulate adds weight times count channels of src to those of dst.
-func (s *sampler[T]) accumulate(dst []T, dstStep int, src []T, srcStep, count int, weight T) {
-	if dstStep == 1 && srcStep == 1 && count >= vectorChannels {
-		s.addScaled.Run(1, count, []float64{float64(weight)}, vec.RowsOf(src, 0), vec.RowsOf(dst, 0))
+// tap is one pixel's part in one point, as offsets in the image and in the row of points.
+type tap[T vec.Float] struct {
+	pixel, point int
+	weight       T
+}
+
+// runPoints is how many points are located before their channels are visited.
+const runPoints = 256
+
+// taps lists, in the worker's memory, the taps of a run of points that starts at column first of a row.
+func (s *sampler[T]) taps(w *workers.Worker, grid, x, y image[T], n, p, first int) []tap[T] {
+	taps := (*[4 * runPoints]tap[T])(w.Scratch(4 * runPoints * int(unsafe.Sizeof(tap[T]{}))))[:0]
+	for q := first; q < min(first+runPoints, s.grid.Dims[2]); q++ {
+		rows, columns := s.point(grid, n, p, q)
+		for i := range rows.count {
+			for j := range columns.count {
+				taps = append(taps, tap[T]{(rows.first+i)*x.strides[2] + (columns.first+j)*x.strides[3], q * y.strides[3], rows.weights[i] * columns.weights[j]})
+			}
+		}
+	}
+	return taps
+}
+
+// apply adds each tap's share of the pixels to the points, or backwards that of
+// the points to the pixels, in so many channels from c on.
+func (s *sampler[T]) apply(taps []tap[T], x, y image[T], n, p, c, channels int) {
+	if x.strides[1] == 1 && y.strides[1] == 1 && channels >= vectorChannels {
+		for _, t := range taps {
+			from, to := x.from(n, c, 0, 0)[t.pixel:], y.from(n, c, p, 0)[t.point:]
+			if s.backward {
+				from, to = to, from
+			}
+			s.addScaled.Run(1, channels, []float64{float64(t.weight)}, vec.RowsOf(from, 0), vec.RowsOf(to, 0))
+		}
 		return
 	}
-	for c := range count {
-		dst[c*dstStep] += weight * src[c*srcStep]
+	for channel := c; channel < c+channels && len(taps) > 0; channel++ {
+		pixels, points := x.from(n, channel, 0, 0), y.from(n, channel, p, 0)
+		if s.backward {
+			for _, t := range taps {
+				pixels[t.pixel] += t.weight * points[t.point]
+			}
+			continue
+		}
+		for _, t := range taps {
+			points[t.point] += t.weight * pixels[t.pixel]
+		}
 	}
 }
 
-func clearChannels[T vec.Float](dst []T, step, count int) {
-	if step == 1 {
-		clear(dst[:count])
-		return
+// clearRow zeroes so many channels, from c on, of one row of a given width.
+func (m image[T]) clearRow(n, c, channels, h, width int) {
+	outer, outerStep, inner, innerStep := channels, m.strides[1], width, m.strides[3]
+	if outerStep < innerStep {
+		outer, outerStep, inner, innerStep = inner, innerStep, outer, outerStep
 	}
-	for c := range count {
-		dst[c*step] = 0
+	for i := range outer {
+		run := m.from(n, c, h, 0)[i*outerStep:]
+		for j := range inner {
+			run[j*innerStep] = 0
+		}
 	}
 }
 
 // gather computes one row of points.
-func (s *sampler[T]) gather(f *backend.Frame, _ *workers.Worker, item int) {
+func (s *sampler[T]) gather(f *backend.Frame, w *workers.Worker, item int) {
 	x, grid, y := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y)
 	n, p, channels := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1]
-	for q := range s.grid.Dims[2] {
-		out := y.from(n, 0, p, q)
-		clearChannels(out, y.strides[1], channels)
-		rows, columns := s.point(grid, n, p, q)
-		for i := range rows.count {
-			for j := range columns.count {
-				s.accumulate(out, y.strides[1], x.from(n, 0, rows.first+i, columns.first+j), x.strides[1], channels, rows.weights[i]*columns.weights[j])
-			}
-		}
+	y.clearRow(n, 0, channels, p, s.grid.Dims[2])
+	for first := 0; first < s.grid.Dims[2]; first += runPoints {
+		s.apply(s.taps(w, grid, x, y, n, p, first), x, y, n, p, 0, channels)
 	}
 }
 
 // scatter computes a group of one image's channels, so that no two tasks add to one element.
-func (s *sampler[T]) scatter(f *backend.Frame, _ *workers.Worker, item int) {
+func (s *sampler[T]) scatter(f *backend.Frame, w *workers.Worker, item int) {
 	dx, grid, dy := s.open(f, &s.dx), s.open(f, &s.grid), s.open(f, &s.y)
 	n, c := item/s.channelGroups(), item%s.channelGroups()*scatterChannels
 	channels := min(scatterChannels, s.x.Dims[1]-c)
 	for h := range s.x.Dims[2] {
-		for w := range s.x.Dims[3] {
-			clearChannels(dx.from(n, c, h, w), dx.strides[1], channels)
-		}
+		dx.clearRow(n, c, channels, h, s.x.Dims[3])
 	}
 	for p := range s.grid.Dims[1] {
-		for q := range s.grid.Dims[2] {
-			rows, columns := s.point(grid, n, p, q)
-			for i := range rows.count {
-				for j := range columns.count {
-					s.accumulate(dx.from(n, c, rows.first+i, columns.first+j), dx.strides[1], dy.from(n, c, p, q), dy.strides[1], channels, rows.weights[i]*columns.weights[j])
-				}
-			}
+		for first := 0; first < s.grid.Dims[2]; first += runPoints {
+			s.apply(s.taps(w, grid, dx, dy, n, p, first), dx, dy, n, p, c, channels)
 		}
 	}
 }
