@@ -47,6 +47,12 @@ func (d Descriptor) Plus(bytes Operand) Descriptor {
 	return d
 }
 
+// WithPanelBytes sets, for a Transposed tile made with no PanelBytes, a distance known only at run time.
+func (d Descriptor) WithPanelBytes(bytes Value) Descriptor {
+	d.low = d.low.And(0xffff).Or(bytes.Shl(16 - 4).As(U32))
+	return d
+}
+
 // Step moves d along k by n instructions' depth, staying within the row unless Transposed.
 func (d Descriptor) Step(n int) Descriptor {
 	if d.tile.Transposed {

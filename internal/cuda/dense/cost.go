@@ -3,92 +3,174 @@ package dense
 import (
 	"math"
 
-	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// cycle is the length in seconds of a multiprocessor's cycle under load.
-func (s solvers) cycle() float64 { return 256 * float64(s.Processors) / s.FMARate / 0.85 }
+// The cost model counts a multiprocessor's cycles: for each step the slowest of
+// multiplying and loading, then the epilogue, times the waves of units; memory
+// bandwidth bounds the whole. Its constants are a least-squares fit of the
+// logarithms of the times that `bench/gpu -v -choices 8` prints on an H200.
+var (
+	//FIT
+	launchMicroseconds = 1.5
+	clockShare         = 0.85 // of the top clock, under load
+	bandwidthShare     = 1.0
 
-// memorySeconds is the time to move each tensor once.
-func (s solvers) memorySeconds(c *contraction) float64 {
-	return float64(ir.Traffic(c.op)) / s.Bandwidth
+	// For each result: stored in quads, singly along a line, or scattered; through TMA; as a split's sum.
+	quadCycles         = 0.12
+	lineCycles         = 0.12
+	scatterCycles      = 1.2
+	boxCyclesPerByte   = 0.02
+	partialCycles      = 0.2
+	finishMicroseconds = 2.0
+	finishBandwidth    = 1.5 // relative to memory's, since the sums are in L2
+
+	// wgmma reads shared memory at 128 bytes a cycle, of which TMA's writes take a share.
+	sharedCyclesPerLine = 0.25
+	writeCyclesPerLine  = 0.3
+	loneGroupFactor     = 1.1 // with one multiplying warp group, nothing fills its gaps
+	lineLoadCycles      = 2.2 // for TMA to bring one line of 128 bytes
+	sharedLineShare     = 0.8 // of that for a line that a cluster shares
+	outsideLineCycles   = 7.0 // more for one outside the tensor
+	boxCycles           = 20.0
+	loadLatencyCycles   = 1200.0
+	unitCycles          = 400.0
+	clusterMicroseconds = 0.4
+
+	pieceCycles       = 1100.0 // for a warp to load and transpose a piece of an image
+	rowCycles         = 1400.0 // likewise a whole row
+	fmaShare          = 0.7    // of the peak that the gather kernels' inner loops reach
+	mmaShare          = 0.55
+	gatherLoadCycles  = 4.0 // for each load by a warp,
+	gatherGuardCycles = 1.0 // each of its guards,
+	gatherGapCycles   = 1.0 // and each element between its lanes
+	gatherStepCycles  = 100.0
+	gatherUnitCycles  = 3000.0
+	gatherLatency     = 700.0
+	//END
+)
+
+// problemCosts are the parts of an estimate that no tile changes.
+type problemCosts struct {
+	memorySeconds float64 // to move each tensor once
+	storeCycles   float64 // for each result that goes through writeStrip or writeQuads
+	depthShare    float64 // of the longest sum's terms in the mean one
 }
 
-// softMax is the time of two activities that mostly overlap.
-func softMax(a, b float64) float64 { return math.Pow(math.Pow(a, 4)+math.Pow(b, 4), 0.25) }
-
-// storeCycles is a multiprocessor's time for each result that goes through writeStrip or writeQuads.
-func storeCycles(c *contraction) float64 {
+func (s solvers) costsOf(c *contraction) problemCosts {
+	costs := problemCosts{
+		memorySeconds: float64(ir.Traffic(c.op)) / (bandwidthShare * s.Bandwidth), storeCycles: scatterCycles,
+		depthShare: c.meanDepth() / float64(max(c.count(depth), 1)),
+	}
 	switch {
 	case c.contiguous(c.out, columns, quad):
-		return 0.12
+		costs.storeCycles = quadCycles
 	case c.innerStep(c.out, columns) == 1:
-		return 0.2
+		costs.storeCycles = lineCycles
+	case c.phases != nil:
+		costs.storeCycles *= 4 // parts of sectors, whose rest comes much later
 	}
-	return 1.2
+	return costs
 }
 
-// meanSteps is the number of steps in a unit, averaged over the phases.
-func meanSteps(c *contraction, t tiling) float64 {
-	return float64(t.stepsPerSplit) * c.meanDepth() / float64(max(c.count(depth), 1))
+// seconds is the time of a kernel whose busiest multiprocessor takes so many cycles.
+func (s solvers) seconds(costs problemCosts, cycles float64) float64 {
+	return launchMicroseconds*1e-6 + softMax(cycles*s.cycle(), costs.memorySeconds)
 }
 
-func (s solvers) finishSeconds(c *contraction, t tiling) float64 {
-	results := float64(c.out.tensor.Count())
-	return gpu.LaunchSeconds + float64(partialBytes(c, t))/(1.5*s.Bandwidth) + results*storeCycles(c)*s.cycle()/float64(s.Processors)
+// cycle is the length in seconds of a multiprocessor's cycle under load.
+func (s solvers) cycle() float64 { return 256 * float64(s.Processors) / s.FMARate / clockShare }
+
+// softMax is the time of two activities that mostly overlap.
+func softMax(a, b float64) float64 { return math.Sqrt(math.Hypot(a*a, b*b)) }
+
+func waves(t tiling, slots int) float64 { return float64(kernel.CeilDiv(t.units(), slots)) }
+
+func (t tileShape) area() float64 { return float64(t.Rows * t.Columns) }
+
+func (s solvers) finishSeconds(c *contraction, costs problemCosts, t tiling) float64 {
+	storing := float64(c.out.tensor.Count()) * costs.storeCycles * s.cycle() / float64(s.Processors)
+	return finishMicroseconds*1e-6 + float64(partialBytes(c, t))/(finishBandwidth*s.Bandwidth) + storing
 }
 
-func (s solvers) gatherSeconds(c *contraction, k gatherKernel, t tiling) float64 {
-	area := float64(k.Tile.Rows * k.Tile.Columns)
-	flops := 2 * area * float64(k.Tile.Depth) * float64(s.Processors) / s.cycle()
-	step := flops / (0.7 * s.FMARate) * float64(k.Sum.Size()/4)
+func (s solvers) gatherSeconds(c *contraction, costs problemCosts, k gatherKernel, t tiling) float64 {
+	flops := 2 * k.Tile.area() * float64(k.Tile.Depth) * float64(s.Processors) / s.cycle()
+	step := flops / (fmaShare * s.FMARate) * float64(k.Sum.Size()/4)
 	if k.Factor != "" {
-		step = flops / (0.55 * s.TensorRate) * float64(k.Factor.Size()) / 2
+		step = flops / (mmaShare * s.TensorRate) * float64(k.Factor.Size()) / 2
 	}
-	for _, side := range []struct {
-		loading
-		operand
-		space
-		extent int
-	}{{k.A, c.a, rows, k.Tile.Rows}, {k.B, c.b, columns, k.Tile.Columns}} {
-		loads := float64(side.extent*k.Tile.Depth) / float64(side.Vector*kernel.WarpSize)
-		perLoad := 4 + float64(side.View.Guards)
-		if side.Vector == 1 {
-			perLoad += float64(min(c.innerStep(side.operand, depth), c.innerStep(side.operand, side.space), 16))
+	loading := func(l loading, extent int, gap func() int) float64 {
+		perLoad := gatherLoadCycles + gatherGuardCycles*float64(l.View.Guards)
+		if l.Vector == 1 {
+			perLoad += gatherGapCycles * float64(min(gap(), 16))
 		}
-		step += loads * perLoad
+		return perLoad * float64(extent*k.Tile.Depth) / float64(l.Vector*kernel.WarpSize)
 	}
-	unit := meanSteps(c, t)*(step+100) + area*storeCycles(c) + 3000/float64(k.blocks())
-	waves := float64(kernel.CeilDiv(t.units(), s.Processors))
-	latency := meanSteps(c, t) * 700
-	return gpu.LaunchSeconds + softMax(max(waves*unit, latency)*s.cycle(), s.memorySeconds(c))
+	step += loading(k.A, k.Tile.Rows, func() int { return min(c.innerStep(c.a, depth), c.innerStep(c.a, rows)) })
+	step += loading(k.B, k.Tile.Columns, func() int { return min(c.innerStep(c.b, depth), c.innerStep(c.b, columns)) })
+	steps := float64(t.stepsPerSplit) * costs.depthShare
+	unit := steps*(step+gatherStepCycles) + k.Tile.area()*costs.storeCycles
+	// Blocks that share a multiprocessor hide each other's waits.
+	waiting := waves(t, s.Processors*k.blocks()) * (steps*gatherLatency + gatherUnitCycles)
+	return s.seconds(costs, softMax(waves(t, s.Processors)*unit, waiting))
+}
+
+// multiplyCycles is one step's wgmmas, each of 64 rows by width. Each takes a cycle for two columns, unless shared memory holds it up.
+func multiplyCycles(tile tileShape, width int) float64 {
+	instructions := tile.area() / float64(width*wgmmaRows) * rowBytes / ptx.StepBytes
+	reading := instructions*float64(wgmmaRows+width)*sharedCyclesPerLine + float64(tile.Rows+tile.Columns)*writeCyclesPerLine
+	return max(instructions*float64(width)/2, reading)
+}
+
+// loadCycles is TMA's time over one step of a factor with count lines in all.
+func loadCycles(f feed, extent, count int) float64 {
+	lines := f.lines(extent, count)
+	outside := 0.0
+	if tiles := kernel.CeilDiv(count, extent); !f.Transposed && f.Taps == 0 {
+		outside = float64(tiles*lines-count) / float64(tiles)
+	}
+	cycles := float64(lines)*lineLoadCycles + outside*outsideLineCycles + float64(extent/f.span(extent))*boxCycles
+	if f.Shared {
+		return cycles * sharedLineShare
+	}
+	return cycles
 }
 
 func (s solvers) hopperSeconds(m *mapped, k hopperKernel, t tiling) float64 {
-	height, width := float64(k.Tile.Rows), float64(k.Tile.Columns)
-	instructions := height / wgmmaRows * rowBytes / ptx.StepBytes
-	// An instruction takes a cycle for 2 columns, and reads both factors from shared memory at 128 bytes a cycle.
-	multiply := instructions * max(width/2, (wgmmaRows+width)/4)
-	loaded := func(f feed, extent float64, s space) float64 {
-		extent = min(extent, float64(m.count(s)))
-		if f.Shared {
-			extent *= 0.6
-		}
-		return extent * rowBytes
+	multiply := multiplyCycles(k.Tile, k.Tile.Columns)
+	if k.Groups == 1 {
+		multiply *= loneGroupFactor
 	}
-	slots := s.Processors / k.clusterSize()
-	busy := min(float64(t.units())/float64(slots), 1)
-	load := (loaded(k.A, height, rows) + loaded(k.B, width, columns)) / min(60, 42/busy)
-	store := height * width * 0.04 * float64(m.out.tensor.Type.Size()) / 2
+	load := loadCycles(k.A, k.Tile.Rows, m.count(rows)) + loadCycles(k.B, k.Tile.Columns, m.count(columns))
+	step := max(softMax(multiply, load), loadLatencyCycles/float64(k.Stages-1))
+	store := k.Tile.area() * boxCyclesPerByte * float64(m.out.tensor.Type.Size())
 	if k.Output.Partial {
-		store = min(height, float64(m.count(rows))) * width * 0.2
+		store = float64(min(k.Tile.Rows, m.count(rows))*k.Tile.Columns) * partialCycles
 	} else if k.Store.Buffers == 0 {
-		store = height * width * storeCycles(m.contraction) * 2 / float64(k.Groups)
+		store = k.Tile.area() * m.storeCycles * 2 / float64(k.Groups)
 	}
-	unit := meanSteps(m.contraction, t)*max(softMax(multiply, load), 150) + store + 400
-	waves := float64(kernel.CeilDiv(t.units(), slots))
-	return gpu.LaunchSeconds + float64(k.clusterSize()-1)*0.3e-6 + softMax(waves*unit*s.cycle(), s.memorySeconds(m.contraction))
+	unit := float64(t.stepsPerSplit)*m.depthShare*step + store + unitCycles
+	// The last tile's stores overlap nothing.
+	return s.seconds(m.problemCosts, waves(t, s.Processors/k.clusterSize())*unit+store) + float64(k.clusterSize()-1)*clusterMicroseconds*1e-6
+}
+
+func (s solvers) patchSeconds(costs problemCosts, k patchKernel, t tiling, p patchParams) float64 {
+	width := k.Tile.Columns
+	if k.Across {
+		width /= 2
+	}
+	multiply := float64(p.Taps) * softMax(multiplyCycles(k.Tile, width), float64(k.Tile.Rows)*lineLoadCycles)
+	transpose := float64(int(p.Strips)*k.Tile.Depth/pieceChannels) / transposers * pieceCycles
+	blocks := float64(t.stepsPerSplit) / float64(p.Taps)
+	unit := softMax(blocks*multiply+k.Tile.area()*costs.storeCycles, blocks*transpose)
+	return s.seconds(costs, waves(t, s.Processors)*unit+max(transpose, pieceCycles))
+}
+
+func (s solvers) patchWeightsSeconds(costs problemCosts, t tiling, strips int) float64 {
+	multiply := float64(weightsTile.Columns / 2 * weightsPixels / 16)
+	transpose := float64(kernel.CeilDiv(strips, 4)+weightsPixels/ptx.WarpGroup) * rowCycles
+	unit := float64(t.stepsPerSplit)*softMax(multiply, transpose) + multiply + weightsTile.area()*partialCycles
+	return s.seconds(costs, waves(t, s.Processors)*unit)
 }

@@ -26,6 +26,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 		contractionSolver("dense.wgmma", s.proposeHopper),
 		contractionSolver("dense.mma", s.proposeMMA),
 		contractionSolver("dense.fma", s.proposeFMA),
+		backend.SolverOf("dense.patch", 1, s.proposePatch),
 		backend.SolverOf("dense.fold", 1, s.proposeFold),
 		backend.SolverOf("dense.relayout", 1, s.proposeRelayout),
 	}
@@ -132,14 +133,14 @@ func affordable(c *contraction, t tiling) bool {
 }
 
 // withFinish completes a candidate whose main kernel is known.
-func (s solvers) withFinish(c *contraction, t tiling, config string, seconds float64, main func() (gpu.Step, error)) candidate {
-	if t.splits > 1 {
+func (s solvers) withFinish(c *contraction, costs problemCosts, t tiling, config string, seconds float64, main func() (gpu.Step, error)) candidate {
+	if t.finished {
 		config += fmt.Sprintf(",split%d", t.splits)
-		seconds += s.finishSeconds(c, t)
+		seconds += s.finishSeconds(c, costs, t)
 	}
 	return candidate{config: config, seconds: seconds, workspace: partialBytes(c, t), target: s.target, programs: func() ([]gpu.Step, error) {
 		step, err := main()
-		if t.splits > 1 {
+		if t.finished {
 			return []gpu.Step{step, finishProgram(c, t)}, err
 		}
 		return []gpu.Step{step}, err

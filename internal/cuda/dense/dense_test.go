@@ -22,7 +22,7 @@ func withChoices(t *testing.T, n int) {
 func TestInterpreted(t *testing.T) {
 	withChoices(t, 1)
 	for solver, tier := range map[string]ptx.Arch{
-		"fma": ptx.Maxwell, "mma": ptx.Ampere, "wgmma": ptx.Hopper, "fold": ptx.Hopper, "relayout": ptx.Hopper,
+		"fma": ptx.Maxwell, "mma": ptx.Ampere, "wgmma": ptx.Hopper, "fold": ptx.Hopper, "patch": ptx.Hopper, "relayout": ptx.Hopper,
 	} {
 		t.Run(solver, func(t *testing.T) {
 			one := table

@@ -29,7 +29,7 @@ const finishThreads = 256
 
 // partialBytes is the workspace that holds a tiling's splits.
 func partialBytes(c *contraction, t tiling) int {
-	if t.splits == 1 {
+	if !t.finished {
 		return 0
 	}
 	return t.splits * t.products * c.count(rows) * t.pitch() * sumType(c.op).Size()

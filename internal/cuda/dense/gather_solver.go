@@ -43,6 +43,7 @@ func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backe
 	base.Indexing = table.indexing
 	base.A, base.B = newLoading(c, table, c.a, rows, vector, onlyAlongDepth), newLoading(c, table, c.b, columns, vector, onlyAlongDepth)
 	base.Output = newOutput(c, table)
+	costs := s.costsOf(c)
 	var candidates []candidate
 	for _, base.Tile = range tiles {
 		for _, splits := range newTiling(c, base.Tile, 1).splitsToFill(s.Processors * base.blocks()) {
@@ -50,10 +51,10 @@ func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backe
 			if !affordable(c, t) {
 				continue
 			}
-			if t.splits > 1 {
+			if t.finished {
 				k.Output = output{Partial: true}
 			}
-			one := s.withFinish(c, t, k.Tile.String(), s.gatherSeconds(c, k, t), func() (gpu.Step, error) { return gatherProgram(c, k, t, table), nil })
+			one := s.withFinish(c, costs, t, k.Tile.String(), s.gatherSeconds(c, costs, k, t), func() (gpu.Step, error) { return gatherProgram(c, k, t, table), nil })
 			one.numerics = numerics
 			candidates = appendDistinct(candidates, one)
 		}

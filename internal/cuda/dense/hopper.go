@@ -1,6 +1,8 @@
 package dense
 
 import (
+	"cmp"
+
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -33,8 +35,11 @@ type feed struct {
 type hopperParams struct {
 	A, B, Result gpu.TensorMap
 	Schedule     scheduleParams
-	Output       outputParams
-	Index        indexParams
+	// Lines is how many of a tile's rows and columns are loaded. The sums of the rest are rubbish, and dropped.
+	Lines  [spaces]int32
+	Patch  patchParams
+	Output outputParams
+	Index  indexParams
 }
 
 // wgmmaRows is the height of one instruction.
@@ -78,7 +83,12 @@ func (k hopperKernel) clusterTile() tileShape {
 	return t
 }
 
-func (k hopperKernel) stageBytes() int { return (k.Tile.Rows + k.Tile.Columns) * rowBytes }
+func (k hopperKernel) stageBytes() int {
+	if k.B.Rank == 0 { // a patchKernel's image has a ring of its own
+		return k.Tile.Rows * rowBytes
+	}
+	return (k.Tile.Rows + k.Tile.Columns) * rowBytes
+}
 
 func (k hopperKernel) warps() int { return k.Groups * ptx.WarpGroup / kernel.WarpSize }
 
@@ -105,17 +115,28 @@ type hopperBlock struct {
 	stages, staging, full, empty ptx.Value
 }
 
-func (k hopperKernel) Generate(b *ptx.Builder, p *hopperParams) {
-	b.Threads, b.MinBlocks = (k.Groups+1)*ptx.WarpGroup, 1
+// newBlock lays out shared memory, for stages that so many threads fill. A Sync must follow.
+func (k hopperKernel) newBlock(b *ptx.Builder, p *hopperParams, producers int) *hopperBlock {
 	h := &hopperBlock{hopperKernel: k, b: b, p: p, x: &indexer{indexing: k.Indexing, b: b, p: &p.Index}}
 	h.stages = b.AllocShared(k.Stages*k.stageBytes(), ptx.SharedAlignment)
 	h.staging = b.AllocShared(k.warps()*k.warpStagingBytes(), ptx.SharedAlignment)
-	h.full, h.empty = b.AllocShared(k.Stages*ptx.BarrierBytes, ptx.BarrierBytes), b.AllocShared(k.Stages*ptx.BarrierBytes, ptx.BarrierBytes)
-	b.If(b.Thread().Lt(k.Stages), func() {
-		barrierAt(h.full, b.Thread()).Init(2)
-		barrierAt(h.empty, b.Thread()).Init(k.warps() * k.clusterSize())
+	h.full, h.empty = newBarriers(b, k.Stages, producers), newBarriers(b, k.Stages, k.warps()*k.clusterSize())
+	return h
+}
+
+// newBarriers returns the first of a row of barriers.
+func newBarriers(b *ptx.Builder, count, arrivals int) ptx.Value {
+	first := b.AllocShared(count*ptx.BarrierBytes, ptx.BarrierBytes)
+	b.If(b.Thread().Lt(count), func() {
+		barrierAt(first, b.Thread()).Init(arrivals)
 		b.FenceBarrierInit()
 	})
+	return first
+}
+
+func (k hopperKernel) Generate(b *ptx.Builder, p *hopperParams) {
+	b.Threads, b.MinBlocks = (k.Groups+1)*ptx.WarpGroup, 1
+	h := k.newBlock(b, p, 2)
 	b.If(b.Thread().Eq(kernel.WarpSize), func() {
 		b.PrefetchTensorMap(b.ParamAddress(&p.A))
 		b.PrefetchTensorMap(b.ParamAddress(&p.B))
@@ -151,16 +172,15 @@ func barrierAt(first, stage ptx.Value) ptx.Barrier {
 
 // ring is a warp's place in the stages.
 type ring struct {
-	stage, parity ptx.Value
-	stages        int
+	stage, parity, stages ptx.Value
 }
 
-func newRing(b *ptx.Builder, stages, parity int) ring {
+func newRing(b *ptx.Builder, stages ptx.Value, parity int) ring {
 	return ring{b.Var(ptx.S32, 0), b.Var(ptx.S32, parity), stages}
 }
 
 func (r ring) advance() {
-	wraps := r.stage.Eq(r.stages - 1)
+	wraps := r.stage.Eq(r.stages.Sub(1))
 	r.parity.Set(r.parity.Xor(wraps.To(ptx.S32)))
 	r.stage.Set(wraps.Select(r.stage.Builder().Int(0), r.stage.Add(1)))
 }
@@ -192,7 +212,7 @@ func (h *hopperBlock) produce(f feed, tensorMap *gpu.TensorMap, s space) {
 		boxes, first, receivers = boxes/2, b.ClusterRank().Mul(extent/2), 0b11
 	}
 	b.If(b.Elect(), func() {
-		r := newRing(b, h.Stages, 1)
+		r := newRing(b, b.Int(h.Stages), 1)
 		b.WaitForPriorGrids()
 		h.eachUnit(func(unit work) {
 			start := map[space]ptx.Value{rows: unit.row, columns: unit.column}[s].Add(first)
@@ -205,7 +225,7 @@ func (h *hopperBlock) produce(f feed, tensorMap *gpu.TensorMap, s space) {
 				}
 				barrierAt(h.empty, r.stage).Wait(r.parity)
 				full := barrierAt(h.full, r.stage)
-				full.ArriveExpecting(extent * rowBytes)
+				full.ArriveExpecting(b.Param(&h.p.Lines[s]).Mul(rowBytes))
 				to := ptx.Shared(r.stage.MulAdd(h.stageBytes(), destination).Add(first.Mul(rowBytes)))
 				for i, corner := range corners {
 					at := addEach(corner, moved)
@@ -249,62 +269,72 @@ func (h *hopperBlock) consume(warp ptx.Value) {
 	firstRow := warp.Shr(2).Mul(rowsPerGroup)
 	tileA := h.A.tile(firstRow.MulAdd(rowBytes, h.stages), h.Tile.Rows)
 	tileB := h.B.tile(h.stages.Add(h.Tile.Rows*rowBytes), h.Tile.Columns)
-	w := writer{h.Output, h.x, &h.p.Output}
-	staging := warp.MulAdd(h.warpStagingBytes(), h.staging)
-	r := newRing(b, h.Stages, 0)
+	r := newRing(b, b.Int(h.Stages), 0)
 	b.WaitForPriorGrids()
 	h.eachUnit(func(unit work) {
-		strips := make([][]ptx.Value, rowsPerGroup/wgmmaRows)
-		for i := range strips {
-			strips[i] = b.Vars(h.Tile.Columns/2, h.A.Factor.Sum(), 0)
-		}
-		h.multiply(unit, r, tileA, tileB, strips)
-		for i, strip := range strips {
-			row := unit.row.Add(firstRow).Add(warp.And(3).Mul(stripRows)).Add(i * wgmmaRows)
-			if h.Store.Buffers > 0 {
-				h.Store.write(w, &h.p.Result, row, unit.column, strip, i, staging)
-			} else {
-				w.writeStrip(unit, row, unit.column, strip, staging)
-			}
-		}
+		strips, used := h.newStrips(rowsPerGroup, h.Tile.Columns), b.Var(ptx.S32, -1)
+		b.For(unit.firstStep, unit.endStep, 1, func(ptx.Value) {
+			barrierAt(h.full, r.stage).Wait(r.parity)
+			offset := r.stage.Mul(h.stageBytes())
+			h.step(tileA.Plus(offset), tileB.Plus(offset), strips)
+			h.release(h.empty, used)
+			used.Set(r.stage)
+			r.advance()
+		})
+		b.WaitWGMMA(0)
+		h.release(h.empty, used)
+		h.writeStrips(unit, warp, unit.row.Add(firstRow), unit.column, strips)
 	})
 	if h.Store.Buffers > 0 {
 		b.WaitStoresRead(0) // shared memory must outlive the stores
 	}
 }
 
-// multiply keeps one step's instructions in flight while it waits for the next stage.
-func (h *hopperBlock) multiply(unit work, r ring, tileA, tileB ptx.Descriptor, strips [][]ptx.Value) {
-	b := h.b
-	previous := b.Var(ptx.S32, -1)
-	release := func() {
-		b.When(previous.Ge(0).And(b.Lane().Lt(h.clusterSize())), func() {
-			if h.clusterSize() > 1 {
-				barrierAt(h.empty, previous).ArriveIn(b.Lane())
-			} else {
-				barrierAt(h.empty, previous).Arrive()
-			}
-		})
+// newStrips returns zeroed sums for a warp group's rows and columns, by instruction.
+func (h *hopperBlock) newStrips(height, width int) [][]ptx.Value {
+	strips := make([][]ptx.Value, height/wgmmaRows)
+	for i := range strips {
+		strips[i] = h.b.Vars(width/2, h.A.Factor.Sum(), 0)
 	}
-	b.For(unit.firstStep, unit.endStep, 1, func(ptx.Value) {
-		barrierAt(h.full, r.stage).Wait(r.parity)
-		offset := r.stage.Mul(h.stageBytes())
-		a, c := tileA.Plus(offset), tileB.Plus(offset)
-		b.FenceWGMMA()
-		for step := range rowBytes / ptx.StepBytes {
-			for i, strip := range strips {
-				b.Issue(ptx.WGMMA{
-					TypeA: h.A.Factor, TypeB: h.B.Factor, Sums: strip, Accumulate: b.True(),
-					A: a.Plus(i * wgmmaRows * rowBytes).Step(step), B: c.Step(step),
-				})
-			}
+	return strips
+}
+
+// step starts one stage's products, and waits for the previous step's, whose stage is then free.
+func (h *hopperBlock) step(tileA, tileB ptx.Descriptor, strips [][]ptx.Value) {
+	h.b.FenceWGMMA()
+	for k := range rowBytes / ptx.StepBytes {
+		for i, strip := range strips {
+			h.b.Issue(ptx.WGMMA{
+				TypeA: h.A.Factor, TypeB: cmp.Or(h.B.Factor, h.A.Factor), Sums: strip, Accumulate: h.b.True(),
+				A: tileA.Plus(i * wgmmaRows * rowBytes).Step(k), B: tileB.Step(k),
+			})
 		}
-		b.CommitWGMMA()
-		b.WaitWGMMA(1)
-		release()
-		previous.Set(r.stage)
-		r.advance()
+	}
+	h.b.CommitWGMMA()
+	h.b.WaitWGMMA(1)
+}
+
+// release counts the warp at a stage's barrier in each block of the cluster, unless the stage is -1.
+func (h *hopperBlock) release(barriers, stage ptx.Value) {
+	b := h.b
+	b.When(stage.Ge(0).And(b.Lane().Lt(h.clusterSize())), func() {
+		if h.clusterSize() > 1 {
+			barrierAt(barriers, stage).ArriveIn(b.Lane())
+		} else {
+			barrierAt(barriers, stage).Arrive()
+		}
 	})
-	b.WaitWGMMA(0)
-	release()
+}
+
+// writeStrips stores a warp's share of the sums of its group, whose first is at row and column.
+func (h *hopperBlock) writeStrips(unit work, warp, row, column ptx.Value, strips [][]ptx.Value) {
+	w, staging := writer{h.Output, h.x, &h.p.Output}, warp.MulAdd(h.warpStagingBytes(), h.staging)
+	for i, strip := range strips {
+		own := row.Add(warp.And(3).Mul(stripRows)).Add(i * wgmmaRows)
+		if h.Store.Buffers > 0 {
+			h.Store.write(w, &h.p.Result, own, column, strip, i, staging)
+		} else {
+			w.writeStrip(unit, own, column, strip, staging)
+		}
+	}
 }

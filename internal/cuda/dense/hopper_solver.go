@@ -24,6 +24,7 @@ type mapped struct {
 	result   *mapping // nil unless TMA can store it
 	flipped  bool
 	numerics backend.Numerics
+	problemCosts
 }
 
 // mapAll readies a contraction for TMA, or says why it cannot.
@@ -75,7 +76,7 @@ func (s solvers) proposeHopper(c *contraction) ([]candidate, error) {
 		if err != nil {
 			return nil, err
 		}
-		m.flipped, m.numerics = flip == 1, numerics
+		m.flipped, m.numerics, m.problemCosts = flip == 1, numerics, s.costsOf(m.contraction)
 		for _, k := range s.hopperKernels(m) {
 			for _, splits := range newTiling(m.contraction, k.clusterTile(), 1).splitsToFill(s.Processors / k.clusterSize()) {
 				if t := newTiling(m.contraction, k.clusterTile(), splits); affordable(m.contraction, t) {
@@ -87,12 +88,13 @@ func (s solvers) proposeHopper(c *contraction) ([]candidate, error) {
 	return candidates, nil
 }
 
+func newFeed(from mapping) feed {
+	factor, _ := factorOf(from.tensor.Type)
+	return feed{Factor: factor, Rank: len(from.axes), Taps: len(from.taps), Transposed: from.transposed}
+}
+
 // hopperKernels lists the tiles and clusters that suit a problem.
 func (s solvers) hopperKernels(m *mapped) []hopperKernel {
-	newFeed := func(from mapping) feed {
-		factor, _ := factorOf(from.tensor.Type)
-		return feed{Factor: factor, Rank: len(from.axes), Taps: len(from.taps), Transposed: from.transposed}
-	}
 	var kernels []hopperKernel
 	for _, tile := range hopperTiles {
 		k := hopperKernel{Groups: tile[2], A: newFeed(m.a), B: newFeed(m.b)}
@@ -123,8 +125,8 @@ func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate 
 	stagesLeft := func() int {
 		return min((s.SharedBytes-k.warps()*k.warpStagingBytes())/(k.stageBytes()+2*ptx.BarrierBytes), maxStages)
 	}
-	k.Output.Partial = t.splits > 1
-	if m.result != nil && t.splits == 1 {
+	k.Output.Partial = t.finished
+	if m.result != nil && !t.finished {
 		lineBytes := k.Tile.Columns * m.out.tensor.Type.Size()
 		k.Store.LineBytes = gcd(lineBytes, rowBytes)
 		// A buffer for every box frees the warps at once, but not at the price of too few stages.
@@ -143,7 +145,7 @@ func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate 
 			config += word.text
 		}
 	}
-	one := s.withFinish(m.contraction, t, config, s.hopperSeconds(m, k, t), func() (gpu.Step, error) { return s.hopperProgram(m, k, t) })
+	one := s.withFinish(m.contraction, m.problemCosts, t, config, s.hopperSeconds(m, k, t), func() (gpu.Step, error) { return s.hopperProgram(m, k, t) })
 	one.numerics = m.numerics
 	return one
 }
@@ -155,7 +157,7 @@ func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, e
 		k.Output = newOutput(m.contraction, table)
 	}
 	params := hopperParams{Schedule: t.schedule(), Output: outputParams{Pitch: int32(t.pitch())}}
-	err := errors.Join(s.encodeFactor(&params.A, m.a, k.A, k.Tile.Rows), s.encodeFactor(&params.B, m.b, k.B, k.Tile.Columns))
+	err := errors.Join(s.encodeFactor(&params, m.contraction, k, m.a, rows), s.encodeFactor(&params, m.contraction, k, m.b, columns))
 	if k.Store.Buffers > 0 {
 		k.Store.First, k.Store.Rank, k.Output.Vector = m.result.addTo(table), len(m.result.axes), 0
 		layout := m.result.layout(k.Store.LineBytes, stripRows)
@@ -176,11 +178,26 @@ func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, e
 	}, err
 }
 
-func (s solvers) encodeFactor(to *gpu.TensorMap, m mapping, f feed, extent int) error {
-	layout := m.layout(rowBytes, f.span(extent))
+// lines is how many of a tile's rows or columns TMA loads. It fills a line
+// outside the tensor four times more slowly than it loads one, so a lone box stops at the tensor's end.
+func (f feed) lines(extent, count int) int {
+	if f.Transposed || f.Shared || f.Taps > 0 {
+		return extent
+	}
+	return min(extent, count)
+}
+
+// encodeFactor fills in the tensor map of the factor that spans a space, and its lines.
+func (s solvers) encodeFactor(p *hopperParams, c *contraction, k hopperKernel, m mapping, over space) error {
+	to, f, extent := &p.A, k.A, k.Tile.Rows
+	if over == columns {
+		to, f, extent = &p.B, k.B, k.Tile.Columns
+	}
+	lines := f.lines(extent, c.count(over))
+	layout := m.layout(rowBytes, min(f.span(extent), lines))
 	if f.Transposed {
 		layout = m.layout(f.span(extent)*f.Factor.Size(), rowBytes/f.Factor.Size())
 	}
-	layout.RoundToTF32 = f.Factor == ptx.TF32
+	p.Lines[over], layout.RoundToTF32 = int32(lines), f.Factor == ptx.TF32
 	return s.target.EncodeTensorMap(to, &layout)
 }

@@ -42,9 +42,13 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 		offer("gradient", adjacent[:1], false)
 	case !isConv || s.foldable(conv) != nil:
 		offer("factors", adjacent, false)
-		if weights && conv.W.Strides[1] != 1 && conv.W.Dims[1] > 1 {
+		// Channels-last products scatter single elements over a weight gradient or a strided data gradient in another layout.
+		if scatters := weights || isConv && conv.Pass == ir.BackwardData && slices.Max(conv.Stride[:]) > 1; scatters && op.Result().Strides[1] != 1 && op.Result().Dims[1] > 1 {
 			offer("all", adjacent, true)
 		}
+	}
+	if isConv && !weights && s.patchable(conv, factors[0]) == nil && s.foldable(conv) != nil {
+		offer("filter", [][]int{nil, adjacent[1]}, false)
 	}
 	if choices == nil {
 		return nil, errors.New("the factors' layouts are as good as any")
@@ -55,7 +59,7 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 // movesTo lists the copies that give each factor lines along one of its axes.
 func movesTo(factors []*ir.Tensor, adjacent [][]int) (moves []move) {
 	for i, axes := range adjacent {
-		if t := *factors[i]; !slices.ContainsFunc(axes, func(axis int) bool { return hasVectorLines(t, axis) }) {
+		if t := *factors[i]; axes != nil && !slices.ContainsFunc(axes, func(axis int) bool { return hasVectorLines(t, axis) }) {
 			moves = append(moves, move{i, inLines(t, nearest(t, axes))})
 		}
 	}

@@ -17,6 +17,8 @@ type tiling struct {
 	tileShape
 	rowTiles, columnTiles, products int
 	splits, stepsPerSplit           int
+	// finished says that the sums go through the workspace and finishKernel, as split ones must.
+	finished bool
 }
 
 // newTiling makes at most so many splits, none of them empty.
@@ -25,7 +27,7 @@ func newTiling(c *contraction, tile tileShape, splits int) tiling {
 	perSplit := kernel.CeilDiv(steps, splits)
 	return tiling{
 		tile, kernel.CeilDiv(c.count(rows), tile.Rows), kernel.CeilDiv(c.count(columns), tile.Columns), c.count(batch),
-		kernel.CeilDiv(steps, perSplit), perSplit,
+		kernel.CeilDiv(steps, perSplit), perSplit, perSplit < steps,
 	}
 }
 
