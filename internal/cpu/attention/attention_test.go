@@ -13,7 +13,7 @@ func TestTable(t *testing.T) { solvers.Table(t) }
 // These shapes have several chunks of queries and tiles of keys, whose sizes depend on the threads and the depth.
 func TestSeveralTasks(t *testing.T) {
 	solvers.Check(t,
-		"{attention|attention-backward} q=f32[1,2,500,8] k=f32[1,1,600,8]{| causal=bottomright window=100}",
+		"{attention|attention-backward} q=f32[1,2,500,8] k=f32[1,1,600,8]{| causal=bottomright window=100 dropout=0.2}",
 		"{attention|attention-backward} q=f32[1,1,50,1500] k=f32[1,1,70,1500] v=f32[1,1,70,8]",
 	)
 }

@@ -40,7 +40,7 @@ func (k *backward[T]) state(s *sample[T], head, first int) queryState[T] {
 type backwardScratch[T any] struct {
 	k, v, keysTransposed, valuesTransposed, dk, dv []T
 	q, do, o                                       []T
-	p, ds, mask, factor                            []T
+	p, ds, draws, spare, factor                    []T
 }
 
 func (k *backward[T]) carve(a *arena[T]) backwardScratch[T] {
@@ -49,7 +49,7 @@ func (k *backward[T]) carve(a *arena[T]) backwardScratch[T] {
 		k: a.take(keys), v: a.take(values), keysTransposed: a.take(k.Depth * k.scorePitch), valuesTransposed: a.take(k.ValueDepth * k.scorePitch),
 		dk: a.take(keys), dv: a.take(values),
 		q: a.take(blockRows * k.depthPitch), do: a.take(blockRows * k.valuePitch), o: a.take(blockRows * k.valuePitch),
-		p: a.take(block), ds: a.take(block), mask: a.take(block), factor: a.take(1),
+		p: a.take(block), ds: a.take(block), draws: a.take(block), spare: a.take(k.tileKeys + drawSlack), factor: a.take(1),
 	}
 }
 
@@ -70,7 +70,7 @@ func (k *backward[T]) compileKernels() {
 		p, dp := b.Input(0).Sub(b.Input(1)).Apply(expr.Exp), b.Input(2)
 		w := p
 		if k.Drops() {
-			w, dp = w.Mul(b.Input(4)), dp.Mul(b.Input(4))
+			w, dp = keep(b.Input(4), w), keep(b.Input(4), dp)
 		}
 		return []expr.Value{w, p.Mul(dp.Sub(b.Input(3)))}
 	}, []vec.Access{dense, perRow, dense, perRow, dense}, []vec.Access{dense, dense})
@@ -236,11 +236,11 @@ func (j *job[T]) scoreGradients(b block, state *queryState[T]) {
 	j.score(j.p, j.q, j.keysTransposed, b)
 	j.compare(j.ds, j.do, j.valuesTransposed, j.ValueDepth, b, j.keptScale*T(single(j.f, &j.DescaleV, 1)*single(j.f, &op.DescaleDO, 1)))
 	if j.Drops() {
-		j.drawMask(j.mask, b)
+		j.draw(j.draws, j.spare, b)
 	}
 	p, ds := vec.RowsOf(j.p, j.scorePitch), vec.RowsOf(j.ds, j.scorePitch)
-	j.kernel.gradient.Run(b.queries.count, b.keys.count, nil,
-		p, vec.RowsOf(state.offset, 1), ds, vec.RowsOf(state.delta, 1), vec.RowsOf(j.mask, j.scorePitch), p, ds)
+	j.kernel.gradient.Run(b.queries.count, b.keys.count, j.threshold[:],
+		p, vec.RowsOf(state.offset, 1), ds, vec.RowsOf(state.delta, 1), vec.RowsOf(j.draws, j.scorePitch), p, ds)
 }
 
 func (j *job[T]) addToQueries(b block, state *queryState[T]) {

@@ -20,9 +20,9 @@ type forward[T vec.Float] struct {
 
 // forwardScratch holds a chunk of queries with their running softmax, a tile of keys, and a block of scores.
 type forwardScratch[T any] struct {
-	q, sums, top, total              []T
-	k, keysTransposed, v             []T
-	scores, mask, offset, correction []T
+	q, sums, top, total                      []T
+	k, keysTransposed, v                     []T
+	scores, draws, spare, offset, correction []T
 }
 
 func (k *forward[T]) carve(a *arena[T]) forwardScratch[T] {
@@ -30,7 +30,8 @@ func (k *forward[T]) carve(a *arena[T]) forwardScratch[T] {
 	return forwardScratch[T]{
 		q: a.take(rows * k.depthPitch), sums: a.take(rows * k.valuePitch), top: a.take(rows), total: a.take(rows),
 		k: a.take(k.tileKeys * k.depthPitch), keysTransposed: a.take(k.Depth * k.scorePitch), v: a.take(k.tileKeys * k.valuePitch),
-		scores: a.take(block), mask: a.take(block), offset: a.take(blockRows), correction: a.take(blockRows),
+		scores: a.take(block), draws: a.take(block), spare: a.take(k.tileKeys + drawSlack),
+		offset: a.take(blockRows), correction: a.take(blockRows),
 	}
 }
 
@@ -40,7 +41,7 @@ func newForward[T vec.Float](pool *workers.Pool, a *ir.Attention) backend.Kernel
 	k.exponentiate = compile[T](func(b *expr.Builder) []expr.Value {
 		e := b.Input(0).Sub(b.Input(1)).Apply(expr.Exp)
 		if a.Drops() {
-			return []expr.Value{e.Mul(b.Input(2)), e}
+			return []expr.Value{keep(b.Input(2), e), e}
 		}
 		return []expr.Value{e, e}
 	}, []vec.Access{dense, perRow, dense}, []vec.Access{dense, perRow.Folding(ir.Sum)})
@@ -102,10 +103,10 @@ func (k *forward[T]) absorb(s *sample[T], m *forwardScratch[T], b block, row int
 	}
 	s.scaleBy(sums, n, k.ValueDepth, correction, 1)
 	if k.Drops() {
-		s.drawMask(m.mask, b)
+		s.draw(m.draws, m.spare, b)
 	}
 	scores := vec.RowsOf(m.scores, k.scorePitch)
-	k.exponentiate.Run(n, b.keys.count, nil, scores, vec.RowsOf(m.offset, 1), vec.RowsOf(m.mask, k.scorePitch), scores, vec.RowsOf(total, 1))
+	k.exponentiate.Run(n, b.keys.count, s.threshold[:], scores, vec.RowsOf(m.offset, 1), vec.RowsOf(m.draws, k.scorePitch), scores, vec.RowsOf(total, 1))
 	s.accumulate(sums, gemm.Rows(m.scores, k.scorePitch), n, b.keys.count, m.v[b.skipped*k.valuePitch:], k.ValueDepth)
 }
 

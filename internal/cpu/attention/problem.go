@@ -7,6 +7,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/gemm"
+	"github.com/tenslet/tenslet/internal/cpu/training"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -33,6 +34,7 @@ type problem[T vec.Float] struct {
 	bias               ir.Tensor // broadcast
 	gemm               gemm.Small[T]
 	addBias, scaleRows *vec.Kernel
+	fill               func(draws []float32, s philox.Stream, block uint64)
 	tileKeys           int
 	chunks             vec.Split // of the queries
 	// The pitches of rows of Q's depth, of V's, and of scores.
@@ -49,7 +51,7 @@ func newProblem[T vec.Float](a *ir.AttentionInputs, threads int) problem[T] {
 	p := problem[T]{AttentionInputs: a, AttentionSizes: s, gemm: gemm.NewSmall[T](), depthPitch: pitch(s.Depth), valuePitch: pitch(s.ValueDepth)}
 	affordable := max(tileElements/max(s.Depth, s.ValueDepth, 1), 16)
 	p.tileKeys = max(min(maxTileKeys, affordable&^15, s.Keys), 1)
-	p.scorePitch = pitch(p.tileKeys)
+	p.scorePitch, p.fill = pitch(p.tileKeys), training.NewFiller()
 	// Chunks are whole blocks, so that how many there are changes no sum.
 	perThread := s.Queries * s.Batch * s.Heads / (4 * threads)
 	p.chunks = vec.Evenly(s.Queries, max(min(maxTaskRows, affordable, perThread), blockRows), blockRows)
@@ -125,7 +127,7 @@ type sample[T vec.Float] struct {
 	// scale takes Q·K to a score, and keptScale is dropout's.
 	scale, keptScale T
 	stream           philox.Stream
-	threshold        uint32
+	threshold        [1]float64
 }
 
 func (p *problem[T]) sample(f *backend.Frame, index int) sample[T] {
@@ -135,7 +137,7 @@ func (p *problem[T]) sample(f *backend.Frame, index int) sample[T] {
 		scale: T(f.Scalar(p.Scale) * single(f, &p.DescaleQ, 1) * single(f, &p.DescaleK, 1)),
 	}
 	drop := p.dropProbability(f)
-	if s.threshold = philox.Threshold(drop); drop < 1 {
+	if s.threshold[0] = float64(philox.Threshold(drop)) / (1 << philox.UniformBits); drop < 1 {
 		s.keptScale = T(1 / (1 - drop))
 	}
 	if p.DeviceSeed.Present() {
@@ -257,20 +259,22 @@ func (s *sample[T]) score(scores, q, keysTransposed []T, b block) {
 	}
 }
 
-// drawMask sets a block of mask to 1 where dropout keeps a weight, and 0 elsewhere.
-func (s *sample[T]) drawMask(mask []T, b block) {
+// draw fills a block with dropout's uniform draws. spare has room for a row of them as float32s, and drawSlack more.
+func (s *sample[T]) draw(draws, spare []T, b block) {
+	row := unsafe.Slice((*float32)(unsafe.Pointer(&spare[0])), len(spare))
 	for i := range b.queries.count {
-		row := mask[i*s.scorePitch:][:b.keys.count]
-		position := uint64(((s.index*s.Heads+b.head)*s.Queries+b.queries.first+i)*s.Keys + b.keys.first)
-		for len(row) > 0 {
-			words := s.stream.Block(position / 4)
-			n := min(4-int(position%4), len(row))
-			for j, word := range words[position%4:][:n] {
-				row[j] = T(int32(s.threshold-1-word>>(32-philox.UniformBits)) >> 31 & 1)
-			}
-			row, position = row[n:], position+uint64(n)
-		}
+		position := ((s.index*s.Heads+b.head)*s.Queries+b.queries.first+i)*s.Keys + b.keys.first
+		groups := vec.Split{Total: position%4 + b.keys.count, Size: training.FillGroup}.Count()
+		s.fill(row[:groups*training.FillGroup], s.stream, uint64(position/4))
+		vec.Load(draws[i*s.scorePitch:][:b.keys.count], unsafe.Pointer(&row[position%4]), ir.F32, 1)
 	}
+}
+
+const drawSlack = training.FillGroup + 4
+
+// keep is x where a draw reaches the threshold, scalar 0, and 0 elsewhere.
+func keep(draw, x expr.Value) expr.Value {
+	return draw.Builder().Scalar(0).Apply(expr.LessEqual, draw).Select(x, x.Const(0))
 }
 
 // arena deals out scratch memory. With none, it only counts what is asked of it.

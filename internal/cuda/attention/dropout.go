@@ -31,16 +31,15 @@ func dropoutOf(a *ir.AttentionInputs) dropout {
 }
 
 type draws struct {
-	Seed, Offset                                uint64
-	DeviceSeed, DeviceOffset, DeviceProbability gpu.Pointer
-	Probability                                 float64
-	Heads, Queries, Keys                        int32
+	kernel.Draws
+	DeviceProbability    gpu.Pointer
+	Probability          float64
+	Heads, Queries, Keys int32
 }
 
 func (d *draws) bind(a *ir.AttentionInputs, f *backend.Frame) error {
-	stream := a.HostStream(f.Scalars)
-	d.Seed, d.Offset, d.Probability = stream.Seed, stream.Offset, f.Scalar(a.Dropout)
-	d.DeviceSeed, d.DeviceOffset = gpu.PointerOf(f.Pointer(&a.DeviceSeed)), gpu.PointerOf(f.Pointer(&a.DeviceOffset))
+	d.Bind(f, &a.Draws)
+	d.Probability = f.Scalar(a.Dropout)
 	d.DeviceProbability = gpu.PointerOf(f.Pointer(&a.DeviceDropout))
 	if !(0 <= d.Probability && d.Probability <= 1) {
 		return fmt.Errorf("attention: %w: dropout is %g; it must lie in [0, 1]", ir.ErrBadData, d.Probability)
@@ -64,35 +63,22 @@ func (g *generator) keptScale() ptx.Value {
 
 // dropper draws dropout's mask.
 type dropper struct {
-	seed, offset, threshold ptx.Value
+	stream    kernel.Stream
+	threshold ptx.Value
 }
 
 func (g *generator) newDropper() (d dropper) {
 	if g.Dropout == noDropout {
 		return d
 	}
-	sum := func(host *uint64, device *gpu.Pointer) ptx.Value {
-		address := g.b.Param(device)
-		return g.b.Param(host).Add(ptx.Global(address).LoadOr(ptx.U64, 1, address.Ne(0), 0)[0])
-	}
-	p := &g.p.Draws
 	threshold := g.b.Op("cvt.rpi.u32.f64", ptx.U32, g.dropProbability().Mul(1<<philox.UniformBits))
-	return dropper{sum(&p.Seed, &p.DeviceSeed), sum(&p.Offset, &p.DeviceOffset), threshold}
+	return dropper{g.p.Draws.Read(g.b), threshold}
 }
 
 // keepBits has a bit for each word of a block.
 func (d dropper) keepBits(block ptx.Value) ptx.Value {
-	c0, c1 := block.Halves()
-	c2, c3 := d.offset.Halves()
-	k0, k1 := d.seed.Halves()
-	for range philox.Rounds {
-		low0, high0 := c0.MulWide(uint32(philox.Multiplier0)).Halves()
-		low1, high1 := c2.MulWide(uint32(philox.Multiplier1)).Halves()
-		c0, c1, c2, c3 = high1.Xor(c1).Xor(k0), low1, high0.Xor(c3).Xor(k1), low0
-		k0, k1 = k0.Add(uint32(philox.KeyStep0)), k1.Add(uint32(philox.KeyStep1))
-	}
 	bits := block.Builder().Const(ptx.U32, 0)
-	for i, word := range []ptx.Value{c0, c1, c2, c3} {
+	for i, word := range d.stream.Block(block) {
 		bits = word.Shr(32-philox.UniformBits).Ge(d.threshold).Select(bits.Or(1<<i), bits)
 	}
 	return bits
