@@ -40,7 +40,7 @@ func statusOf(c *cabi.Call, err error) int32 {
 		s = f.status
 	}
 	number := s.numberIn(c)
-	notify(number, c.LastError())
+	notify(c, number)
 	return number
 }
 
@@ -115,7 +115,7 @@ type debugRecord struct {
 }
 
 // notify passes an error to the caller's callback, if it asked for errors.
-func notify(number int32, text string) {
+func notify(c *cabi.Call, number int32) {
 	l := currentListener.Load()
 	if l == nil || l.function == 0 || l.mask&(1<<sevError) == 0 {
 		return
@@ -123,6 +123,6 @@ func notify(number int32, text string) {
 	now := time.Now()
 	record := debugRecord{status: number, seconds: uint32(now.Unix()), microseconds: uint32(now.Nanosecond() / 1000), process: uint64(os.Getpid())}
 	// The message is a list of lines, each ended by a zero, and an empty line ends it.
-	message := append([]byte(text), 0, 0)
+	message := append([]byte(c.LastError()), 0, 0)
 	dynlib.Func{Address: l.function}.Call(uintptr(sevError), l.data, uintptr(unsafe.Pointer(&record)), uintptr(unsafe.Pointer(&message[0])))
 }

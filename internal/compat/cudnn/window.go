@@ -7,6 +7,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
 )
@@ -105,21 +106,44 @@ func (p poolProblem) describe(g *ir.Graph) error {
 		return err
 	}
 	// y's size sets the number of windows, which is how callers round that up.
+	overhangs := false
 	for axis := range p.x.Rank - 2 {
 		if size, err := p.OutputSize(axis, p.x.Dims[2+axis], p.Size[axis]); err != nil || size != p.y.Dims[2+axis] {
 			p.PadAfter[axis] = (p.y.Dims[2+axis]-1)*p.Stride[axis] + p.Size[axis] - p.Pad[axis] - p.x.Dims[2+axis]
+			overhangs = overhangs || p.Mode == ir.PoolAveragePadded && p.PadAfter[axis] > p.Pad[axis]
 		}
 	}
 	x, y, dx := g.External(p.x), g.External(p.y), g.External(p.dx)
-	if !dx.Present() {
+	switch {
+	case !dx.Present() && overhangs:
+		whole := wideLike(g, p.y)
+		p.blend.Write(g, y, func(dst ir.Tensor) { g.Add(&ir.Pool{X: x, Y: whole, Pooling: p.Pooling}, p.recount(dst, whole)) })
+		return nil
+	case !dx.Present():
 		p.blend.Write(g, y, func(dst ir.Tensor) { g.Add(&ir.Pool{X: x, Y: dst, Pooling: p.Pooling}) })
 		return nil
+	case overhangs:
+		dy := y
+		y = wideLike(g, p.y)
+		g.Add(p.recount(y, dy))
 	}
 	if p.Mode != ir.PoolMax {
 		x = ir.Tensor{}
 	}
 	p.blend.Write(g, dx, func(dst ir.Tensor) { g.Add(&ir.PoolBackward{X: x, DY: y, DX: dst, Pooling: p.Pooling}) })
 	return nil
+}
+
+// recount turns averages over whole windows into averages over the part that lies within the padding.
+func (p *poolProblem) recount(dst, src ir.Tensor) *ir.Map {
+	m := ir.NewMapper(p.y)
+	v, number := m.Read(src), func(n int) expr.Value { return m.Scalar(ir.Fixed(float64(n))) }
+	for axis := range p.x.Rank - 2 {
+		size, left := number(p.Size[axis]), number(p.x.Dims[2+axis]+2*p.Pad[axis]).Sub(m.Index(2+axis).Mul(number(p.Stride[axis])))
+		v = v.Mul(size.Div(size.Apply(expr.Min, left)))
+	}
+	m.Write(dst, v)
+	return m.Map()
 }
 
 func poolingForward(h *handle, d *poolDesc, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {

@@ -24,6 +24,8 @@ static void pool_resized(int mode, int size) {
   cudnnSetPooling2dDescriptor(d, mode, 0, 2, 2, 0, 0, 2, 2);
   Tensor x = tensor(F32, NCHW, DIMS(1, 1, 5, 5)), y = tensor(F32, NCHW, DIMS(1, 1, size, size));
   result("y", cudnnPoolingForward(handle, d, scalar(F32, 1), x.d, x.p, scalar(F32, 0), y.d, y.p), y);
+  Tensor dy = like(y), dx = like(x);
+  result("dx", cudnnPoolingBackward(handle, d, scalar(F32, 1), y.d, y.p, y.d, dy.p, x.d, x.p, scalar(F32, 0), x.d, dx.p), dx);
 }
 
 static void lrn(int n) {

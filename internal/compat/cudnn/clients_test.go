@@ -1,0 +1,97 @@
+package cudnn
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/cabi/ctest"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+// headers8 names the directory of release 8's headers, which share their names with release 9's.
+const headers8 = "TENSLET_TEST_CUDNN8_INCLUDE"
+
+func flagsFor(t *testing.T, release string) []string {
+	flags := append(ctest.VendorFlags(t, "cudnn.h"), "-Wno-deprecated-declarations")
+	directory := os.Getenv(headers8)
+	switch {
+	case release == "9":
+		return flags
+	case directory == "" && os.Getenv("CI") == "true":
+		t.Fatal(headers8 + " is not set")
+	case directory == "":
+		t.Skip(headers8 + " is not set")
+	}
+	return slices.Concat([]string{"-isystem", directory}, flags)
+}
+
+// TestClients runs C programs compiled against the vendor's headers, none of which prints to standard output.
+func TestClients(t *testing.T) {
+	for _, release := range []string{"9", "8"} {
+		for _, name := range []string{"faults", "legacy", "hosting"} {
+			t.Run(name+release, func(t *testing.T) {
+				client := ctest.Client{
+					Sources: []string{filepath.Join("testdata", name+".c")}, Libraries: []string{"libcudnn.so." + release}, Flags: flagsFor(t, release),
+				}
+				if out, log, err := ctest.Exec(t, ctest.Compile(t, client), client); err != nil || out != "" {
+					t.Errorf("%v\nstandard output: %q\n%s", err, out, log)
+				}
+			})
+		}
+	}
+}
+
+func TestVersionCanBeRaised(t *testing.T) {
+	source := filepath.Join(t.TempDir(), "version.c")
+	program := "#include <stdio.h>\nsize_t cudnnGetVersion(void);\nint main(void) { printf(\"%zu\", cudnnGetVersion()); }\n"
+	if err := os.WriteFile(source, []byte(program), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for release, want := range map[string]string{"9": "92301", "8": "8907"} {
+		client := ctest.Client{Sources: []string{source}, Libraries: []string{"libcudnn.so." + release}, Env: []string{versionVariable + "=9.23.1"}}
+		if got := ctest.Run(t, client); got != want {
+			t.Errorf("release %s reports %s, not %s", release, got, want)
+		}
+	}
+}
+
+// TestEveryFaultHasAStatus is D23: whatever goes wrong beneath the library is one of each release's statuses.
+func TestEveryFaultHasAStatus(t *testing.T) {
+	for want, err := range map[string]error{
+		"BAD_PARAM": errors.New("invalid"), "NOT_SUPPORTED": plan.ErrUnsupported, "ALLOC": backend.ErrOutOfMemory,
+		"NOT_INITIALIZED": front.ErrNoDevice, "EXECUTION_FAILED": front.ErrExecution, "INTERNAL_ERROR": cabi.ErrInternal,
+		"VERSION_MISMATCH": failf(statusSerializationVersionMismatch, "old"),
+	} {
+		for _, release := range []int32{8, 9} {
+			c := &cabi.Call{Variant: release}
+			if name := getErrorString(c, statusOf(c, fmt.Errorf("wrapped: %w", err))); !strings.Contains(name, want) {
+				t.Errorf("release %d calls %q %s", release, err, name)
+			}
+		}
+	}
+}
+
+func TestSavedPlansAreChecked(t *testing.T) {
+	for text, want := range map[string]status{
+		`nonsense`:            statusBadParam,
+		`{"schemaVersion":4}`: statusSerializationVersionMismatch,
+		`{"tenslet":1}`:       statusBadParam,
+		`{"tenslet":1,"operations":[{"kind":999}]}`:                                                         statusBadParam,
+		`{"tenslet":1,"operations":[{"kind":17,"attributes":[{"name":902,"type":3,"data":"AA=="}]}]}`:       statusBadParam,
+		`{"tenslet":1,"operations":[{"kind":21,"attributes":[{"name":1600,"type":18,"data":"/wAAAA=="}]}]}`: statusBadParam,
+	} {
+		p := &record{kind: backendExecutionPlanDescriptor}
+		p.putText(attrExecutionPlanJsonRepresentation, []byte(text))
+		if err := p.finalize(); err == nil || status(statusOf(&cabi.Call{Variant: 9}, err)) != want {
+			t.Errorf("%s: %v, which is not %v", text, err, want)
+		}
+	}
+}
