@@ -90,7 +90,9 @@ def attention_dropout(module: Mixed, x: Tensor, want: Tensor) -> None:
     if abs(float(kept.float().mean()) - 0.75) > 0.02:
         raise AssertionError(f"dropout kept {float(kept.float().mean())} of the weights")
     exact = ((q.double() @ k.double().mT / 8).softmax(-1) * kept / 0.75) @ v.double()
-    for got, wanted in zip(torch.autograd.grad(o, leaves, do), torch.autograd.grad(exact, leaves, do.double()), strict=True):
+    for got, wanted in zip(
+        torch.autograd.grad(o, leaves, do), torch.autograd.grad(exact, leaves, do.double()), strict=True
+    ):
         expect_close(got.double(), wanted.double())
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from models import Task, ctc_loss, regression
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from models import Task, ctc_loss, regression
 
 
 class Function(nn.Module):
@@ -54,7 +55,9 @@ def attention(key_heads: int = 4, depth: int = 64, causal: bool = False, biased:
 def spatial_transformer() -> Task:
     def sample(x: Tensor, theta: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            grid = torch.cudnn_affine_grid_generator(theta, 2, 3, 7, 9) if x.is_cuda and x.dtype == torch.float32 else None
+            grid = (
+                torch.cudnn_affine_grid_generator(theta, 2, 3, 7, 9) if x.is_cuda and x.dtype == torch.float32 else None
+            )
             grid = F.affine_grid(theta, [2, 3, 7, 9], align_corners=True) if grid is None else grid
             return F.grid_sample(x, grid, align_corners=True)
 
@@ -84,9 +87,9 @@ LAYERS: dict[str, Callable[[], Task]] = {
     "conv_transposed": lambda: regression(nn.ConvTranspose2d(24, 10, 3, 2, 1, 1), torch.randn(2, 24, 9, 11)),
     "conv3d": lambda: regression(nn.Conv3d(8, 16, 3, (1, 2, 2), 1), torch.randn(2, 8, 5, 12, 12)),
     "batch_norm1d": lambda: regression(nn.BatchNorm1d(20), torch.randn(33, 20) + 3),
-    "batch_norm2d": lambda: regression(nn.BatchNorm2d(24), torch.randn(5, 24, 9, 7) + 3),
-    "batch_norm_frozen": lambda: regression(Frozen(24), torch.randn(5, 24, 9, 7)),
-    "instance_norm": lambda: regression(nn.InstanceNorm2d(8, affine=True), torch.randn(3, 8, 9, 7)),
+    "batch_norm2d": lambda: regression(nn.BatchNorm2d(24), torch.randn(5, 24, 9, 11) + 3),
+    "batch_norm_frozen": lambda: regression(Frozen(24), torch.randn(5, 24, 9, 11)),
+    "instance_norm": lambda: regression(nn.InstanceNorm2d(8, affine=True), torch.randn(3, 8, 9, 11)),
     "rnn": lambda: recurrent(nn.RNN(24, 40, bias=False)),
     "gru_packed": lambda: recurrent(nn.GRU(24, 40, 2, bidirectional=True), [9, 7, 7, 2]),
     "lstm_projected": lambda: recurrent(nn.LSTM(24, 40, 2, batch_first=True, proj_size=16)),

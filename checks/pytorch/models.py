@@ -91,7 +91,9 @@ class Block(nn.Module):
         self.dropout = 0.1
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mix = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
@@ -105,7 +107,9 @@ class GPT(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(tokens, width)
         self.position = nn.Parameter(torch.randn(length, width) / 50)
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width), nn.Linear(width, tokens))
+        self.blocks = nn.Sequential(
+            *(Block(width) for _ in range(depth)), nn.LayerNorm(width), nn.Linear(width, tokens)
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.blocks(self.embedding(tokens) + self.position)
@@ -121,7 +125,9 @@ def resnet3d(full: bool) -> Task:
 
 
 def unet(full: bool) -> Task:
-    return regression(UNet(64), torch.randn(16, 3, 256, 256)) if full else regression(UNet(16), torch.randn(2, 3, 40, 56))
+    return (
+        regression(UNet(64), torch.randn(16, 3, 256, 256)) if full else regression(UNet(16), torch.randn(2, 3, 40, 56))
+    )
 
 
 def lstm_ctc(full: bool) -> Task:
@@ -134,11 +140,13 @@ def gpt(full: bool) -> Task:
     return classification(GPT(tokens, length, width, depth), torch.randint(tokens, (batch, length)))
 
 
-# Each takes whether to be of full size, for timing.
+# Each takes whether to be of full size, for timing. ConvNeXt's own layer scale would hide its blocks.
 MODELS: dict[str, Callable[[bool], Task]] = {
     "resnet50": lambda full: classification(torchvision.models.resnet50(num_classes=10), images(full)),
     "mobilenet_v3": lambda full: classification(torchvision.models.mobilenet_v3_large(num_classes=10), images(full)),
-    "convnext": lambda full: classification(torchvision.models.convnext_tiny(num_classes=10), images(full)),
+    "convnext": lambda full: classification(
+        torchvision.models.convnext_tiny(num_classes=10, layer_scale=0.1), images(full)
+    ),
     "resnet3d": resnet3d,
     "unet": unet,
     "lstm_ctc": lstm_ctc,

@@ -1,6 +1,8 @@
 """Trains tasks on whichever cuDNN is loaded, and prints a line of JSON for each task and setting.
 
-The first step, with dropout off, is compared with the same step in float64 without cuDNN.
+The first step, with dropout off, is compared with the same step in float64 without cuDNN. In a
+network with ReLUs one rounding can flip a unit and swamp the gradients' error, so there each
+layer's gradients are compared with float64 on that layer's own inputs.
 """
 
 import argparse
@@ -15,9 +17,10 @@ import traceback
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
+
 from layers import LAYERS
 from models import MODELS, Task
-from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = 20
@@ -51,14 +54,18 @@ class Run:
     def __init__(self, task: Task, setting: Setting, dropout: bool) -> None:
         setting.apply()
         self.setting, self.loss = setting, task.loss
-        self.module = copy.deepcopy(task.module).to(DEVICE, torch.float64 if setting.precision == "f64" else None).train()
+        self.module = (
+            copy.deepcopy(task.module).to(DEVICE, torch.float64 if setting.precision == "f64" else None).train()
+        )
         for layer in self.module.modules():
             if isinstance(layer, nn.modules.conv._ConvNd):
                 layer.weight.data = setting.place(layer.weight.data)
             for rate in ("p", "dropout"):
                 if not dropout and isinstance(getattr(layer, rate, None), float):
                     setattr(layer, rate, 0.0)
-        self.inputs = [setting.place(t).detach().requires_grad_(t.is_floating_point() and not dropout) for t in task.inputs]
+        self.inputs = [
+            setting.place(t).detach().requires_grad_(t.is_floating_point() and not dropout) for t in task.inputs
+        ]
         self.optimiser = torch.optim.Adam(self.module.parameters(), lr=1e-3, fused=DEVICE == "cuda")
 
     def gradient(self) -> tuple[Tensor, Tensor]:
@@ -85,12 +92,45 @@ def worst_error(got: list[Tensor], want: list[Tensor]) -> float:
     """The greatest relative error of a tensor. Those that should vanish are measured against the typical size."""
     sizes = torch.stack([w.square().mean().sqrt() for w in want])
     errors = torch.stack([(g.double() - w).square().mean().sqrt() for g, w in zip(got, want, strict=True)])
-    return float((errors / sizes.clamp_min(sizes.median() / 10)).nan_to_num(math.inf).max())
+    return float((errors / sizes.clamp_min(sizes.median() / 10 + 1e-300)).nan_to_num(math.inf).max())
+
+
+class Tap:
+    """Records what enters and leaves a layer, in both directions."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer, self.twin = layer, copy.deepcopy(layer).double()
+        self.seen: dict[str, Tensor] = {}
+        layer.register_forward_pre_hook(lambda _, inputs: self.watch("x", inputs[0].view_as(inputs[0])))
+        layer.register_forward_hook(lambda _, inputs, y: self.watch("y", y))
+
+    def watch(self, name: str, t: Tensor) -> Tensor:
+        self.seen[name] = t.detach().double()
+        t.register_hook(lambda gradient: self.seen.update({"d" + name: gradient.double()}))
+        return t
+
+    def error(self) -> float:
+        x = self.seen["x"].requires_grad_()
+        with torch.backends.cudnn.flags(enabled=False):
+            y = self.twin(x)
+            dx, dw = torch.autograd.grad(y, [x, self.twin.weight], self.seen["dy"])
+        pairs = [(self.seen["y"], y.detach()), (self.seen["dx"], dx), (self.layer.weight.grad, dw)]
+        return max(worst_error([got], [want]) for got, want in pairs)
+
+
+def layer_error(task: Task, setting: Setting) -> float:
+    run = Run(task, setting, dropout=False)
+    served = (nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm)
+    taps = [Tap(layer) for layer in run.module.modules() if isinstance(layer, served)]
+    run.gradient()
+    return max(tap.error() for tap in taps)
 
 
 def check(task: Task, setting: Setting, truth: dict[str, list[Tensor]], steps: int) -> dict[str, object]:
     got = Run(task, setting, dropout=False).first_step()
     result: dict[str, object] = {part: worst_error(got[part], truth[part]) for part in got}
+    if any(isinstance(layer, nn.ReLU) for layer in task.module.modules()):
+        result["gradient"] = layer_error(task, setting)
     if setting.mode == "deterministic":
         again = Run(task, setting, dropout=False).first_step()
         result["repeats"] = all(torch.equal(a, b) for part in got for a, b in zip(got[part], again[part], strict=True))
@@ -127,7 +167,7 @@ def main() -> None:
             steps = STEPS if name in MODELS else 0
             result = measure(tasks[name], setting) if args.time else check(tasks[name], setting, truths[name], steps)
         except RuntimeError:
-            result = {"error": traceback.format_exc(limit=-2)}
+            result = {"error": traceback.format_exc(limit=-1)}
         print(json.dumps({"task": name, "setting": text, "seconds": time.perf_counter() - start, **result}), flush=True)
 
 

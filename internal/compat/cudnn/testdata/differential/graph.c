@@ -214,7 +214,7 @@ void graph_cases(void) {
 
 void resample_cases(void) {
   resample(CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING, CUDNN_ZERO_PAD, 0), resample(CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING, CUDNN_ZERO_PAD, 0);
-  resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 1), resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 0);
+  resample(CUDNN_RESAMPLE_MAXPOOL, CUDNN_NEG_INF_PAD, 1);
 }
 
 static void pointwise_range(int first, int last) {

@@ -1,0 +1,238 @@
+package opgraph
+
+import (
+	"errors"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/reduction"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+// builder makes graphs of packed tensors, and keeps the real ones' values.
+type builder struct {
+	*testing.T
+	nodes  []Node
+	real   []*Tensor
+	values map[int64][]float64
+}
+
+func newBuilder(t *testing.T) *builder { return &builder{T: t, values: map[int64][]float64{}} }
+
+func (b *builder) virtual(dims ...int) *Tensor {
+	uid := int64(len(b.values))
+	b.values[uid] = nil
+	return &Tensor{Desc: ir.Packed(ir.F32, dims...), UID: uid, Virtual: true}
+}
+
+// input has the given values, or random ones.
+func (b *builder) input(element ir.DType, dims []int, values ...float64) *Tensor {
+	t := b.virtual(dims...)
+	t.Type, t.Virtual = element, false
+	for random := rand.New(rand.NewPCG(2, uint64(t.UID))); len(values) < t.Count(); {
+		values = append(values, random.NormFloat64())
+	}
+	b.real, b.values[t.UID] = append(b.real, t), values
+	return t
+}
+
+func (b *builder) floats(dims ...int) *Tensor { return b.input(ir.F32, dims) }
+
+func (b *builder) number(x float64) *Tensor {
+	t := b.input(ir.F32, []int{1, 1, 1, 1}, x)
+	t.ByValue = true
+	return t
+}
+
+func (b *builder) add(nodes ...Node) { b.nodes = append(b.nodes, nodes...) }
+
+func (b *builder) apply(op Operator, in ...*Tensor) *Tensor {
+	shape := in[0].Shape()
+	for _, t := range in {
+		shape, _ = ir.BroadcastShape(shape, t.Shape())
+	}
+	in = append(in, nil, nil)
+	p := &Pointwise{Op: op, X: in[0], B: in[1], T: in[2], Y: b.virtual(shape...), Alpha1: 1, Alpha2: 1}
+	b.add(p)
+	return p.Y
+}
+
+func (b *builder) index(like *Tensor, axis int) *Tensor {
+	y := b.virtual(like.Shape()...)
+	y.Type = ir.I32
+	b.add(&Pointwise{Op: Index, X: like, Y: y, Axis: axis, Alpha1: 1, Alpha2: 1})
+	return y
+}
+
+func (b *builder) reduce(kind reduction.Kind, x, y *Tensor) *Tensor {
+	b.add(&Reduction{kind, x, y})
+	return y
+}
+
+func (b *builder) transposed(x *Tensor) *Tensor {
+	y := b.virtual()
+	y.Desc = x.transpose().Desc
+	b.add(&Reshape{x, y})
+	return y
+}
+
+// output makes a virtual tensor real.
+func (b *builder) output(t *Tensor) *Tensor {
+	t.Virtual, b.real, b.values[t.UID] = false, append(b.real, t), make([]float64, t.Count())
+	return t
+}
+
+func (b *builder) translate() *Program {
+	b.Helper()
+	nodes := slices.Clone(b.nodes)
+	slices.Reverse(nodes)
+	p, err := Translate(nodes)
+	if err != nil {
+		b.Fatal(err)
+	}
+	return p
+}
+
+func (b *builder) pack() *Pack {
+	pack := &Pack{}
+	for _, t := range b.real {
+		at := unsafe.Pointer(&make([]uint64, t.Count())[0])
+		for i, v := range b.values[t.UID] {
+			t.Type.Store(unsafe.Add(at, i*t.Type.Size()), v)
+		}
+		pack.UIDs, pack.Pointers = append(pack.UIDs, t.UID), append(pack.Pointers, at)
+	}
+	return pack
+}
+
+// run returns the real tensors' values after the oracle has run p.
+func (b *builder) run(p *Program) map[int64][]float64 {
+	b.Helper()
+	pack, device := b.pack(), ref.Device()
+	buffers, scalars, errBind := p.Bind(pack, nil, nil)
+	built, errPlan := plan.Compile(device, p.Graph, plan.Options{})
+	queue, errQueue := plan.NewQueue(device)
+	if err := errors.Join(errBind, errPlan, errQueue); err != nil {
+		b.Fatal(err)
+	}
+	if err := queue.Run(built, &plan.Args{Buffers: buffers, Scalars: scalars}); err != nil {
+		b.Fatal(err)
+	}
+	after := map[int64][]float64{}
+	for i, t := range b.real {
+		for j := range t.Count() {
+			after[t.UID] = append(after[t.UID], t.Type.Load(unsafe.Add(pack.Pointers[i], j*t.Type.Size())))
+		}
+	}
+	return after
+}
+
+func (b *builder) expect(what string, got, want []float64) {
+	b.Helper()
+	if !slices.EqualFunc(got, want, func(g, w float64) bool { return g == w || math.Abs(g-w) < 1e-4 }) {
+		b.Errorf("%s is\n%.4g, not\n%.4g", what, got, want)
+	}
+}
+
+func TestSmallGraphs(t *testing.T) {
+	row := func(b *builder, values ...float64) *Tensor { return b.input(ir.F32, []int{1, len(values)}, values...) }
+	for name, c := range map[string]struct {
+		build func(b *builder) *Tensor
+		want  []float64
+	}{
+		"concat": {func(b *builder) *Tensor {
+			y := b.virtual(1, 3)
+			b.add(&Concat{In: []*Tensor{b.apply(Neg, row(b, 1)), row(b, 2, 3)}, Y: y, Axis: 1})
+			return y
+		}, []float64{-1, 2, 3}},
+		"transpose": {func(b *builder) *Tensor {
+			return b.apply(Identity, b.transposed(b.input(ir.F32, []int{2, 3}, 1, 2, 3, 4, 5, 6)))
+		}, []float64{1, 4, 2, 5, 3, 6}},
+		"reshape with gaps": {func(b *builder) *Tensor {
+			gaps, y := *b.input(ir.F32, []int{2, 3}, 1, 2, 3, 4, 5, 6), b.virtual(4)
+			gaps.Dims[1] = 2
+			b.add(&Reshape{&gaps, y})
+			return y
+		}, []float64{1, 2, 4, 5}},
+		"grouped sum": {func(b *builder) *Tensor { return b.reduce(reduction.Sum, row(b, 1, 2, 3, 4), b.virtual(1, 2)) }, []float64{3, 7}},
+		"integer division": {func(b *builder) *Tensor {
+			y := b.virtual(1, 3)
+			b.add(&Pointwise{Op: Div, X: row(b, 7, -7, 6), B: row(b, 2), Y: y, Alpha1: 1, Alpha2: 1, Integer: true})
+			return y
+		}, []float64{3, -3, 3}},
+		"scaled inputs": {func(b *builder) *Tensor {
+			y := b.virtual(1, 2)
+			b.add(&Pointwise{Op: AddSquare, X: row(b, 1, 2), B: b.number(3), Y: y, Alpha1: 10, Alpha2: 2})
+			return y
+		}, []float64{46, 56}},
+		"logic": {func(b *builder) *Tensor {
+			x, y := row(b, 0, 0, 2, 3), row(b, 0, 5, 0, 7)
+			return b.apply(Add, b.apply(And, x, y), b.apply(Add, b.apply(Or, x, y), b.apply(Not, x)))
+		}, []float64{1, 2, 1, 2}},
+		"true sizes of a product": {func(b *builder) *Tensor {
+			one, c := b.input(ir.I32, []int{1, 1}, 1), b.virtual(2, 2)
+			a := b.input(ir.F16, []int{2, 2}, 1, math.NaN(), 3, 4)
+			b.add(&Matmul{A: a, B: b.input(ir.F32, []int{2, 2}, 5, 6, 7, 8), C: c, Rows: one, Depth: one, Padding: -1})
+			return c
+		}, []float64{5, 6, -1, -1}},
+		"moments": {func(b *builder) *Tensor {
+			sum, squares := b.virtual(1, 1), b.virtual(1, 1)
+			b.add(&Moments{row(b, 1, 2, 3), sum, squares})
+			return b.apply(Sub, squares, sum)
+		}, []float64{8}},
+		"group norm": {func(b *builder) *Tensor {
+			y := b.virtual(1, 4, 1)
+			b.add(&Norm{Kind: GroupNorm, X: b.input(ir.F32, []int{1, 4, 1}, 1, 3, 20, 10), Y: y, InvStd: b.virtual(1, 2, 1)})
+			return y
+		}, []float64{-1, 1, 1, -1}},
+		"blended convolution": {func(b *builder) *Tensor {
+			y := b.input(ir.F32, []int{1, 1, 2}, 100, 200)
+			b.add(&Conv{
+				X: b.input(ir.F32, []int{1, 1, 3}, 1, 2, 3), W: b.input(ir.F32, []int{1, 1, 2}, 1, 10), Y: y,
+				Window: ir.Window{Stride: ir.Spatial{1}, Dilation: ir.Spatial{1}}, Alpha: 2, Beta: 0.5,
+			})
+			return b.apply(Identity, y)
+		}, []float64{92, 164}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := newBuilder(t)
+			y := b.output(c.build(b))
+			b.expect("the result", b.run(b.translate())[y.UID], c.want)
+		})
+	}
+}
+
+func TestBadGraphs(t *testing.T) {
+	copyOf := func(x, y *Tensor) Node { return &Pointwise{X: x, Y: y, Alpha1: 1} }
+	b := newBuilder(t)
+	x, y, u, v := b.floats(2, 3), b.floats(2, 3), b.virtual(2, 3), b.virtual(2, 3)
+	twin := *u
+	twin.Dims[0] = 1
+	for want, nodes := range map[string][]Node{
+		"0 operations":        nil,
+		"cycle":               {copyOf(u, v), copyOf(v, u)},
+		"writes virtual":      {copyOf(u, y)},
+		"written twice":       {copyOf(x, y), copyOf(x, y)},
+		"two different":       {copyOf(x, u), copyOf(&twin, y)},
+		"does not broadcast":  {copyOf(b.floats(2, 2), y)},
+		"b is missing":        {&Pointwise{Op: Add, X: x, Y: y}},
+		"numbers of elements": {&Reshape{x, b.floats(5)}},
+		"columns":             {&Matmul{A: x, B: x, C: y}},
+		"add up to":           {&Concat{In: []*Tensor{x}, Y: b.floats(3, 3)}},
+		"passed by value":     {&Norm{X: x, Y: y, Epsilon: b.floats(1)}},
+	} {
+		if _, err := Translate(nodes); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%v does not say %q", err, want)
+		}
+	}
+	b.add(copyOf(x, y))
+	if _, _, err := b.translate().Bind(&Pack{}, nil, nil); !errors.Is(err, plan.ErrBadArgument) {
+		t.Errorf("an empty pack gives %v", err)
+	}
+}

@@ -1,0 +1,185 @@
+package opgraph
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/reduction"
+)
+
+const batch, heads, queries, keys, depth = 2, 2, 3, 5, 4
+
+// spelling is one way to write attention, after the vendor's graph builder.
+type spelling struct {
+	mask               func(a *attention, scores *Tensor) *Tensor
+	lengths, bias      bool
+	dropout, oneNode   bool
+	keepsWeights       bool
+	unraised, fallback bool
+}
+
+type attention struct {
+	*builder
+	spelling
+	q, k, v, scale, biasValues, queryLengths, keyLengths, seed *Tensor
+}
+
+func spell(t *testing.T, s spelling) *attention {
+	b := newBuilder(t)
+	a := &attention{builder: b, spelling: s, q: b.floats(batch, heads, queries, depth), scale: b.number(0.5)}
+	a.k, a.v, a.seed = b.floats(batch, 1, keys, depth), b.floats(batch, 1, keys, depth), b.input(ir.I64, []int{1}, 77)
+	if s.bias {
+		a.biasValues = b.floats(1, heads, queries, keys)
+	}
+	if s.lengths {
+		a.queryLengths, a.keyLengths = b.input(ir.I32, []int{batch, 1, 1, 1}, 3, 2), b.input(ir.I32, []int{batch, 1, 1, 1}, 4, 5)
+	}
+	return a
+}
+
+func (a *attention) product(x, y, rows, columns, along *Tensor) *Tensor {
+	c := a.virtual(batch, heads, x.Dims[2], y.Dims[3])
+	a.add(&Matmul{A: x, B: y, C: c, Rows: rows, Columns: columns, Depth: along})
+	return c
+}
+
+func (a *attention) hide(scores, seen *Tensor) *Tensor {
+	return a.apply(Select, scores, a.number(math.Inf(-1)), seen)
+}
+
+func (a *attention) scores() *Tensor {
+	s := a.apply(Mul, a.product(a.q, a.k.transpose(), a.queryLengths, a.keyLengths, nil), a.scale)
+	if a.bias {
+		s = a.apply(Add, a.biasValues, s)
+	}
+	return s
+}
+
+func (a *attention) masked(s *Tensor) *Tensor {
+	if a.lengths {
+		s = a.hide(s, a.apply(And, a.apply(Less, a.index(s, 2), a.queryLengths), a.apply(Less, a.index(s, 3), a.keyLengths)))
+	}
+	if a.mask != nil {
+		s = a.mask(a, s)
+	}
+	return s
+}
+
+func (a *attention) kept() *Tensor {
+	mask := a.virtual(batch, heads, queries, keys)
+	a.add(&Random{From: ir.Bernoulli, A: 0.5, SeedTensor: a.seed, Y: mask})
+	return mask
+}
+
+func (a *attention) row() *Tensor { return a.virtual(batch, heads, queries, 1) }
+
+func (a *attention) forward() (o, stats *Tensor) {
+	s, p := a.masked(a.scores()), a.virtual(batch, heads, queries, keys)
+	if stats = a.row(); a.oneNode {
+		a.add(&Softmax{X: s, Y: p, Stats: stats})
+	} else {
+		peak := a.reduce(reduction.Max, s, a.row())
+		terms := a.apply(Exp, a.apply(Sub, s, peak))
+		sum := a.reduce(reduction.Sum, terms, a.row())
+		p, stats = a.apply(Mul, a.apply(Reciprocal, sum), terms), a.apply(Add, a.apply(Log, sum), peak)
+	}
+	if a.keepsWeights {
+		a.output(p)
+	}
+	if a.dropout {
+		p = a.apply(Mul, a.apply(Mul, p, a.number(2)), a.kept())
+	}
+	return a.output(a.product(p, a.v, a.queryLengths, nil, a.keyLengths)), a.output(stats)
+}
+
+func (a *attention) backward(o, stats *Tensor) {
+	do, lq, lk := a.floats(batch, heads, queries, depth), a.queryLengths, a.keyLengths
+	p := a.apply(Exp, a.masked(a.apply(Sub, a.scores(), stats)))
+	sums, slopes, weights := a.reduce(reduction.Sum, a.apply(Mul, o, do), a.row()), a.product(do, a.v.transpose(), lq, lk, nil), p
+	rescale := a.number(1)
+	if a.dropout {
+		mask := a.kept()
+		rescale = a.number(2)
+		sums, slopes, weights = a.apply(Mul, sums, a.number(0.5)), a.apply(Mul, slopes, mask), a.apply(Mul, a.apply(Mul, p, mask), rescale)
+	}
+	ds := a.apply(Mul, a.apply(Mul, a.apply(Sub, slopes, sums), p), rescale)
+	if a.bias {
+		a.output(a.reduce(reduction.Sum, ds, a.virtual(a.biasValues.Shape()...)))
+	}
+	ds = a.apply(Mul, ds, a.scale)
+	a.output(a.product(ds, a.k, lq, nil, lk))
+	a.output(a.reduce(reduction.Sum, a.product(a.transposed(ds), a.q, lk, nil, lq), a.virtual(a.k.Shape()...)))
+	a.output(a.reduce(reduction.Sum, a.product(a.transposed(weights), do, lk, nil, lq), a.virtual(a.v.Shape()...)))
+}
+
+// check compares the raised graph with the one as written, and returns its results.
+func (a *attention) check(name string) map[int64][]float64 {
+	a.Helper()
+	p := a.translate()
+	if raised := p.Literal != nil; raised == a.unraised {
+		a.Fatalf("%s: raised is %v", name, raised)
+	} else if !raised {
+		return a.run(p)
+	}
+	if holds := p.Holds(a.pack()); holds == a.fallback {
+		a.Fatalf("%s: that its assumptions hold is %v", name, holds)
+	} else if !holds {
+		return a.run(p.Literal)
+	}
+	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsWeights {
+		a.Errorf("%s: the graph has %d operations, starting with %s", name, len(ops), ir.Format(ops[0]))
+	}
+	got, want := a.run(p), a.run(p.Literal)
+	for uid, values := range want {
+		for i, v := range values {
+			if math.IsNaN(v) { // as written, a padded row's statistic is −∞ + NaN
+				values[i] = math.Inf(-1)
+			}
+		}
+		a.expect(name, got[uid], values)
+	}
+	return got
+}
+
+func shifted(by func(a *attention) (more, less *Tensor)) func(*attention, *Tensor) *Tensor {
+	return func(a *attention, s *Tensor) *Tensor {
+		more, less := by(a)
+		return a.hide(s, a.apply(GreaterEqual, a.apply(Sub, a.apply(Add, a.index(s, 2), more), less), a.index(s, 3)))
+	}
+}
+
+func TestRaising(t *testing.T) {
+	topLeft := func(a *attention, s *Tensor) *Tensor {
+		return a.hide(s, a.apply(LessEqual, a.index(s, 3), a.index(s, 2)))
+	}
+	for name, s := range map[string]spelling{
+		"plain":            {},
+		"softmax node":     {oneNode: true, mask: topLeft},
+		"bias and dropout": {bias: true, dropout: true},
+		"weights kept":     {keepsWeights: true, oneNode: true},
+		"lengths":          {lengths: true, mask: topLeft},
+		"bottom right":     {mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(keys), a.number(queries) })},
+		"ragged bottom right": {lengths: true, dropout: true, mask: shifted(func(a *attention) (_, _ *Tensor) {
+			return a.keyLengths, a.queryLengths
+		})},
+		"another diagonal": {fallback: true, mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(1), a.number(0) })},
+		"soft mask": {fallback: true, mask: func(a *attention, s *Tensor) *Tensor {
+			return a.apply(Select, s, a.number(-1), a.apply(GreaterEqual, a.index(s, 2), a.index(s, 3)))
+		}},
+		"future only": {unraised: true, mask: func(a *attention, s *Tensor) *Tensor {
+			return a.hide(s, a.apply(GreaterEqual, a.index(s, 3), a.index(s, 2)))
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := spell(t, s)
+			o, stats := a.forward()
+			results := a.check("attention")
+			a.nodes, a.keepsWeights = nil, false
+			a.values[o.UID], a.values[stats.UID] = results[o.UID], results[stats.UID]
+			a.backward(o, stats)
+			a.check("attention-backward")
+		})
+	}
+}
