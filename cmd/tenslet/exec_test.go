@@ -91,7 +91,7 @@ func TestReportIsInputToVerify(t *testing.T) {
 		Processes: 1, Calls: map[string]int{"cudnnCreate": 1},
 		Refusals: map[string]report.Refusal{ir.Format(op): {Reason: "two\nlines", Count: 1}, "cudnnIm2Col": {Reason: "why", Count: 1}},
 	})
-	if status := run([]string{"--device", "cpu", "verify", "-f", "-"}, &text, &out, &log); status != 0 || !strings.Contains(out.String(), "conv") {
+	if status := run([]string{"--device", "cpu", "verify", "-f", "-"}, &text, &out, &log); status != 0 || !strings.Contains(out.String(), "1 problems") {
 		t.Errorf("status %d\n%s%s", status, &out, &log)
 	}
 }

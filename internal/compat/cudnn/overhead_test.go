@@ -1,0 +1,76 @@
+package cudnn
+
+import (
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// These time the host's side of a cached call, on tensors too small to matter.
+
+func hostHandle(b *testing.B) *handle {
+	h := &handle{must(front.NewSession())}
+	if !h.Device.Info().HostMemory {
+		b.Skip("the tensors are in the host's memory; set TENSLET_DEVICE=cpu")
+	}
+	return h
+}
+
+// BenchmarkExecute makes the seven calls of one execution in PyTorch.
+func BenchmarkExecute(b *testing.B) {
+	h, cell := hostHandle(b), ir.Packed(ir.F32, 1)
+	g := &operationGraph{device: h.Device, Program: must(opgraph.Translate([]opgraph.Node{&opgraph.Pointwise{
+		Op: opgraph.Add, X: &opgraph.Tensor{Desc: cell, UID: 1}, B: &opgraph.Tensor{Desc: cell, UID: 2}, Y: &opgraph.Tensor{Desc: cell, UID: 3}, Alpha1: 1, Alpha2: 1,
+	}}))}
+	check := func(err error) {
+		if err != nil {
+			b.Fatal(err)
+		}
+	}
+	check(g.listEngines())
+	p := cabi.New(&backendDesc{&record{finalized: true, meaning: &executionPlan{engine: engine{g, g.engines[0]}, built: must(g.engines[0].Build())}}})
+	data, uids := make([]float32, 3), []int64{1, 2, 3}
+	pointers := memory{unsafe.Pointer(&data[0]), unsafe.Pointer(&data[1]), unsafe.Pointer(&data[2]), nil}
+	var pack cabi.Handle
+	b.ReportAllocs()
+	for b.Loop() {
+		check(backendCreateDescriptor(int32(backendVariantPackDescriptor), &pack))
+		check(backendSetAttribute(pack, int32(attrVariantPackDataPointers), int32(typeVoidPtr), 3, unsafe.Pointer(&pointers[0])))
+		check(backendSetAttribute(pack, int32(attrVariantPackUniqueIds), int32(typeInt64), 3, unsafe.Pointer(&uids[0])))
+		check(backendSetAttribute(pack, int32(attrVariantPackWorkspace), int32(typeVoidPtr), 1, unsafe.Pointer(&pointers[3])))
+		check(backendFinalize(pack))
+		check(backendExecute(h, p, pack))
+		check(backendDestroyDescriptor(pack))
+	}
+}
+
+func BenchmarkLegacy(b *testing.B) {
+	h, t, one, zero := hostHandle(b), &tensorDesc{ir.Packed(ir.F32, 1, 1, 1, 1)}, float32(1), float32(0)
+	data := make([]float32, 8)
+	at := func(i int) unsafe.Pointer { return unsafe.Pointer(&data[i]) }
+	alpha, beta := unsafe.Pointer(&one), unsafe.Pointer(&zero)
+	w, d := &filterDesc{Desc: t.Desc}, &convDesc{groups: 1, Window: ir.Window{Stride: ir.Spatial{1, 1}, Dilation: ir.Spatial{1, 1}}}
+	for name, call := range map[string]func() error{
+		"convolution": func() error { return convolutionForward(h, alpha, t, at(0), w, at(1), d, 1, nil, 0, beta, t, at(2)) },
+		"batch norm": func() error {
+			return batchNormalizationForwardTraining(h, batchnormSpatial, alpha, beta, t, at(0), t, at(1), t, at(2), at(3), 0.1, at(4), at(5), 1, at(6), at(7))
+		},
+		"descriptor": func() error {
+			dims := [...]int32{1, 1, 1, 1}
+			return setTensorNdDescriptor(t, dataFloat, 4, &dims[0], &dims[0])
+		},
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				if err := call(); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
+	}
+}
