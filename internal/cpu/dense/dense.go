@@ -5,6 +5,7 @@ package dense
 import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/gemm"
+	"github.com/tenslet/tenslet/internal/cpu/planar"
 	"github.com/tenslet/tenslet/internal/cpu/winograd"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -19,6 +20,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 		backend.SolverOf("cpu.conv", 1, func(c *ir.Conv) ([]backend.Choice, error) {
 			return gemm.Choices(pool, factorNames[c.Pass], convProblems(c)...), nil
 		}),
+		planar.Solver(pool),
 		winograd.Solver(pool),
 	}
 }

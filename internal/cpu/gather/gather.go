@@ -38,7 +38,7 @@ func New(k *ukernel.Kernels, source Source, lines, lanes int) *Gatherer {
 	for axis, spacing := len(source.Lines)-1, 1; axis >= 0; axis-- {
 		g := &Gatherer{Source: source, axis: axis, spacing: spacing, line: source.Lines[axis], lane: source.Lanes.Inner()}
 		g.mover = newMover(k, source.Type, g.line.Stride, g.lane.Stride)
-		g.Cycles = g.cycles(max(min(g.line.Size, lines/max(spacing, 1)), 1), max(min(g.lane.Size, lanes), 1))
+		g.Cycles = g.mover.Cycles(max(min(g.line.Size, lines/max(spacing, 1)), 1), max(min(g.lane.Size, lanes), 1))
 		if g.skewed() {
 			g.Cycles *= 1.25
 		}

@@ -51,8 +51,8 @@ func newMover(k *ukernel.Kernels, from ir.DType, lineStride, laneStride int) mov
 	return m
 }
 
-// cycles estimates the time for each element of a rectangle.
-func (m *mover) cycles(lines, lanes int) float64 {
+// Cycles estimates the time for each element of a rectangle.
+func (m *mover) Cycles(lines, lanes int) float64 {
 	const perRectangle = 50
 	width := m.k.Lanes
 	vectors := func(n int) float64 { return float64((n + width - 1) / width) }

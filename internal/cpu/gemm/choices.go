@@ -1,6 +1,8 @@
 package gemm
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 )
@@ -11,30 +13,33 @@ import (
 func Choices(pool *workers.Pool, names [2]string, problems ...Problem) []backend.Choice {
 	var choices []backend.Choice
 	for side, name := range names {
-		schemes := make([]*scheme, len(problems))
-		for i, p := range problems {
-			if side == 0 {
-				p = p.transposed()
-			}
-			schemes[i] = newScheme(p)
+		oriented := slices.Clone(problems)
+		for i := 0; side == 0 && i < len(oriented); i++ {
+			oriented[i] = oriented[i].transposed()
 		}
-		choices = append(choices, choiceOf(pool, "pack-"+name, schemes, true))
+		choices = append(choices, choiceOf(pool, "pack-"+name, oriented, true))
 		if choices[len(choices)-1].Workspace > 0 {
-			choices = append(choices, choiceOf(pool, "pack-"+name+",lean", schemes, false))
+			choices = append(choices, choiceOf(pool, "pack-"+name+",lean", oriented, false))
+		}
+		if len(oriented) > 1 {
+			continue
+		}
+		if choice, ok := dotsChoice(pool, "dots-"+name, oriented[0]); ok {
+			choices = append(choices, choice)
 		}
 	}
 	return choices
 }
 
-func choiceOf(pool *workers.Pool, config string, schemes []*scheme, workspace bool) backend.Choice {
+func choiceOf(pool *workers.Pool, config string, problems []Problem, workspace bool) backend.Choice {
 	choice := backend.Choice{Config: config}
-	kernels := make([]kernel, len(schemes))
-	for i, s := range schemes {
-		k := &kernels[i]
-		*k = kernel{scheme: s, pool: pool, task: s.schedule(pool.Threads(), workspace)}
+	kernels := make([]kernel, len(problems))
+	for i, p := range problems {
+		k, s := &kernels[i], newScheme(p, workspace)
+		*k = kernel{scheme: s, pool: pool, task: s.schedule(pool.Threads())}
 		used := k.place(&choice.Prepared)
 		choice.Workspace = max(choice.Workspace, used)
-		choice.Seconds += Seconds(s.nominalCycles(workspace), pool.Threads())
+		choice.Seconds += Seconds(s.nominalCycles(), pool.Threads())
 	}
 	prepares := choice.Prepared > 0
 	choice.Build = func() (backend.Kernel, error) {

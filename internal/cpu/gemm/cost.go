@@ -39,6 +39,14 @@ func FetchCycles(bytes, workingSet int) float64 {
 	return float64(bytes) / 6
 }
 
+// slowness is the instructions that stand for one on a whole vector.
+func slowness(k *ukernel.Kernels) float64 {
+	if k.Set == isa.Portable {
+		return float64(k.Lanes)
+	}
+	return 1
+}
+
 // TileCycles estimates the time to multiply rows × depth by depth × columns.
 func TileCycles(k *ukernel.Kernels, rows, columns, depth int) float64 {
 	const perTile, latency = 40, 4
@@ -47,11 +55,7 @@ func TileCycles(k *ukernel.Kernels, rows, columns, depth int) float64 {
 			return 0
 		}
 		vectors := block.Count(columns, k.Lanes)
-		cycles := max(float64(rows*vectors)/2, float64(rows+vectors+1)/2, latency)*float64(depth) + perTile
-		if k.Set == isa.Portable {
-			cycles *= float64(k.Lanes)
-		}
-		return cycles
+		return (max(float64(rows*vectors)/2, float64(rows+vectors+1)/2, latency)*float64(depth) + perTile) * slowness(k)
 	}
 	strip := func(rows int) float64 {
 		return float64(columns/k.Panel)*tile(rows, k.Panel) + tile(rows, columns%k.Panel)

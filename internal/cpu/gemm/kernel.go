@@ -6,6 +6,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -24,25 +25,40 @@ type kernel struct {
 
 	aGroups, bGroups gather.Space
 	output           *Output
-	// wraps says that the sums are 32-bit integers, because a float32 could not hold them.
-	wraps bool
-	// rowBlock rows of sums wait in scratch memory between blocks of depth.
-	rowBlock                int
-	scratch                 layout
-	multiply, packA, packB  workers.Task
-	aTasks, bTasks, cTasks  int
+	// integers says that the sums are 32-bit integers, because a float32 could not hold them.
+	integers bool
+	// A block is blockWidth columns, and rowBlock rows whose sums wait between blocks of depth.
+	blockWidth, rowBlock int
+	// fetchesA and fetchesB say that a factor is too large to stay in the cache.
+	fetchesA, fetchesB bool
+	scratch            layout
+
+	multiply, packA, packB job
+	addSlices              func(*backend.Frame)
+	// A task of the other jobs takes so many rows or columns.
 	aTaskRows, bTaskColumns int
 }
 
+// job is tasks to share among the threads.
+type job struct {
+	count int
+	task  workers.Task
+}
+
+func (k *kernel) run(f *backend.Frame, j job) { k.pool.Run(f, j.count, j.task) }
+
 // layout is offsets in a thread's scratch memory, and the bytes between rows there.
 type layout struct {
-	a, b, sums, fresh, temp int
-	bytes                   block.Layout
-	aRow, sumsRow           int
+	a, b, sums, fresh, temp, footprint int
+	aRow, sumsRow                      int
+	bytes                              block.Layout
 }
 
 // place gives the packed factors their offsets, and returns the workspace that they need.
 func (k *kernel) place(prepared *int) (workspace int) {
+	if k.slices.Count > 1 {
+		workspace = backend.AlignUp(k.slices.Bytes())
+	}
 	take := func(p packing, bytes int) (offset int) {
 		if used := [...]*int{byLaunch: &workspace, byPrepare: prepared}[p]; used != nil {
 			offset, *used = *used, *used+backend.AlignUp(bytes)
@@ -55,49 +71,58 @@ func (k *kernel) place(prepared *int) (workspace int) {
 }
 
 func (k kernel) build() *kernel {
-	size, sums := k.k.Size, k.Op.Accumulator()
-	if k.wraps = sums == ir.I32 && k.depth > k.depthBlock; sums == ir.I32 && !k.wraps {
+	sums := k.Op.Accumulator()
+	if k.integers = sums == ir.I32 && k.depth > k.depthBlock; sums == ir.I32 && !k.integers {
 		sums = ir.F32
 	}
 	k.aGroups, k.bGroups = spaceOf(k.Groups, strideOfA).Merged(), spaceOf(k.Groups, strideOfB).Merged()
 	k.output = NewOutput(k.k, k.Op, sums, resultAxes(k.Groups, k.Rows), resultAxes(k.Columns))
+	// A block with little work would spend longer listing what to fetch than waiting for it.
+	worthwhile := min(k.rows, bandRows)*k.depthBlock*min(k.columns, k.columnBlock) >= 1<<15 && k.depth > 0
+	k.fetchesA = worthwhile && k.A.Tensor.Bytes() > isa.Processor().L2/4
+	k.fetchesB = worthwhile && k.B.Tensor.Bytes() > isa.Processor().L2/4
+	k.layOutScratch()
 
-	width := block.Even(k.task.columns, k.columnBlock, k.k.Panel)
-	l := &k.scratch
-	l.aRow, l.sumsRow = block.OddLines(k.depthBlock*size), block.OddLines(width*size)
-	waiting := bandRows
-	if k.rowBlock = k.task.rows; k.depth > k.depthBlock {
+	parts, blocks := 4*k.pool.Threads(), k.slices.Count*block.Count(k.sliceDepth, k.depthBlock)
+	k.aTaskRows, k.bTaskColumns = block.RoundUp(block.Count(k.rows, parts), bandRows), k.columnBlock
+	if k.groups*blocks < parts {
+		k.bTaskColumns = block.RoundUp(block.Count(k.columns, parts), k.k.Panel)
+	}
+	k.packA = job{k.groups * block.Count(k.rows, k.aTaskRows), k.packPartOfA}
+	k.packB = job{k.groups * blocks * block.Count(k.columns, k.bTaskColumns), k.packPartOfB}
+	k.addSlices = k.slices.Adder(k.pool, k.output)
+	k.multiply = job{k.tasks(k.task), k.multiplyPart}
+	return &k
+}
+
+func (k *kernel) layOutScratch() {
+	l, size, waiting := &k.scratch, k.k.Size, bandRows
+	k.blockWidth, k.rowBlock = block.Even(k.task.columns, k.columnBlock, k.k.Panel), k.task.rows
+	l.aRow, l.sumsRow = block.OddLines(k.depthBlock*size), block.OddLines(k.blockWidth*size)
+	if k.depth > k.depthBlock && k.slices.Count == 1 {
 		k.rowBlock = block.Even(k.task.rows, maxSumBytes/l.sumsRow, bandRows)
 		waiting = k.rowBlock
 	}
-	l.a, l.b, l.sums = l.bytes.Take(bandRows*l.aRow), l.bytes.Take(k.depthBlock*width*size), l.bytes.Take(waiting*l.sumsRow)
+	l.a, l.b, l.sums = l.bytes.Take(bandRows*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
 	l.fresh, l.temp = l.bytes.Take(bandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
-
-	parts := 4 * k.pool.Threads()
-	k.aTaskRows, k.bTaskColumns = block.RoundUp(block.Count(k.rows, parts), bandRows), k.columnBlock
-	if k.groups*block.Count(k.depth, k.depthBlock) < parts {
-		k.bTaskColumns = block.RoundUp(block.Count(k.columns, parts), k.k.Panel)
-	}
-	k.aTasks = k.groups * block.Count(k.rows, k.aTaskRows)
-	k.bTasks = k.groups * block.Count(k.depth, k.depthBlock) * block.Count(k.columns, k.bTaskColumns)
-	k.cTasks = block.Count(k.groups, k.task.groups) * block.Count(k.rows, k.task.rows) * block.Count(k.columns, k.task.columns)
-	k.multiply, k.packA, k.packB = k.multiplyPart, k.packPartOfA, k.packPartOfB
-	return &k
+	l.footprint = l.bytes.Take(int(unsafe.Sizeof(gather.Footprint{})))
 }
 
 func (k *kernel) prepare(f *backend.Frame) { k.packWhole(f, byPrepare) }
 
 func (k *kernel) launch(f *backend.Frame) {
 	k.packWhole(f, byLaunch)
-	k.pool.Run(f, k.cTasks, k.multiply)
+	if k.run(f, k.multiply); k.slices.Count > 1 {
+		k.addSlices(f)
+	}
 }
 
 func (k *kernel) packWhole(f *backend.Frame, when packing) {
 	if k.task.a == when {
-		k.pool.Run(f, k.aTasks, k.packA)
+		k.run(f, k.packA)
 	}
 	if k.task.b == when {
-		k.pool.Run(f, k.bTasks, k.packB)
+		k.run(f, k.packB)
 	}
 }
 
@@ -124,7 +149,11 @@ func (k *kernel) packPartOfA(f *backend.Frame, w *workers.Worker, i int) {
 
 func (k *kernel) packPartOfB(f *backend.Frame, w *workers.Worker, i int) {
 	columns, i := block.Pick(i, k.columns, k.bTaskColumns)
-	depth, group := block.Pick(i, k.depth, k.depthBlock)
+	depth, i := block.Pick(i, k.sliceDepth, k.depthBlock)
+	slice, group := block.Pick(i, k.depth, k.sliceDepth)
+	if depth = block.UpTo(slice.From+depth.From, depth.Len(), slice.To); depth.Len() <= 0 {
+		return
+	}
 	packPanels(k.k, k.b, k.packedB(f, group, depth, columns.From), w.Scratch(gather.TempBytes),
 		f.Pointer(k.B.Tensor), k.bGroups.Offset(group), depth, columns)
 }

@@ -18,7 +18,7 @@ type Output struct {
 	turned  bool
 	direct  *direct
 	general *vec.Epilogue
-	// plain says that direct only copies.
+	// plain says that direct only copies. If it has no steps and is not plain, its columns are 2 apart.
 	plain bool
 }
 
@@ -38,15 +38,20 @@ func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnA
 	if o.turned {
 		rowAxes, columnAxes = columnAxes, rowAxes
 	}
-	if o.direct = newDirect(k, op, rowAxes, columnAxes); o.direct == nil {
-		o.general = vec.NewEpilogue(op, sums, rowAxes, columnAxes)
-	} else {
+	result := port{op.Result(), matrixSide(op.Result(), rowAxes), matrixSide(op.Result(), columnAxes)}
+	switch o.direct = newDirect(k, op, rowAxes, columnAxes); {
+	case o.direct != nil:
 		o.plain = len(o.direct.steps) == 0
+	case result.columns.Inner().Stride == 2 && result.tensor.Type == sums && op.Epilogue().Program.Empty():
+		o.direct = &direct{k: k, result: result, rowRun: result.rows.Inner().Size, columnRun: result.columns.Inner().Size}
+	default:
+		o.general = vec.NewEpilogue(op, sums, rowAxes, columnAxes)
 	}
 	return o
 }
 
-// Store finishes a block whose sums are in rows rowBytes apart. temp holds gather.TempBytes.
+// Store finishes a block whose sums are in rows rowBytes apart, and can
+// be read in whole vectors. temp holds gather.TempBytes.
 func (o *Output) Store(f *backend.Frame, rows, columns block.Range, sums unsafe.Pointer, rowBytes int, temp unsafe.Pointer) {
 	if !o.turned || o.plain {
 		o.store(f, rows, columns, sums, rowBytes)
@@ -66,13 +71,13 @@ func (o *Output) Store(f *backend.Frame, rows, columns block.Range, sums unsafe.
 }
 
 func (o *Output) store(f *backend.Frame, rows, columns block.Range, sums unsafe.Pointer, rowBytes int) {
-	d, size := o.direct, o.k.Size
-	if d == nil {
+	size := o.k.Size
+	if o.general != nil {
 		part := vec.Block{Row: rows.From, Column: columns.From, Rows: rows.Len(), Columns: columns.Len()}
 		o.general.Apply(f, part, vec.Rows{At: sums, Stride: rowBytes / size})
 		return
 	}
-	transposes, columnBytes := o.turned && o.plain, size
+	d, transposes, columnBytes := o.direct, o.turned && o.plain, size
 	if transposes {
 		rows, columns, rowBytes, columnBytes = columns, rows, size, rowBytes
 	}
@@ -81,16 +86,21 @@ func (o *Output) store(f *backend.Frame, rows, columns block.Range, sums unsafe.
 		for column, width := columns.From, 0; column < columns.To; column += width {
 			width = min(columns.To-column, d.columnRun-column%d.columnRun)
 			from := unsafe.Add(sums, (row-rows.From)*rowBytes+(column-columns.From)*columnBytes)
-			if !o.plain {
+			if len(d.steps) > 0 {
 				width = min(width, o.k.Panel)
 				o.runSteps(f, row, column, height, width, ukernel.Downwards(from, rowBytes))
 				continue
 			}
 			to := d.result.matrix(f, row, column)
-			if transposes {
-				o.k.Transpose(&ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: columnBytes, Rows: width, Columns: height})
-			} else {
-				o.k.Copy(&ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: rowBytes, Rows: height, Columns: width})
+			b := ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: rowBytes, Rows: height, Columns: width}
+			switch {
+			case transposes:
+				b.SrcRow, b.Rows, b.Columns = columnBytes, width, height
+				o.k.Transpose(&b)
+			case o.plain:
+				o.k.Copy(&b)
+			default:
+				o.k.Spread(&b)
 			}
 		}
 	}

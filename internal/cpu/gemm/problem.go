@@ -62,6 +62,13 @@ func (p Problem) transposed() Problem {
 	return Problem{p.Op, p.B, p.A, swap(p.Groups), swap(p.Columns), swap(p.Rows), swap(p.Depth)}
 }
 
+// inResultOrder nests the loops over the result as its memory does.
+func (p Problem) inResultOrder() Problem {
+	stride := func(a Axis) int { return p.Op.Result().Strides[a.Result] }
+	p.Groups, p.Rows, p.Columns = inMemoryOrder(p.Groups, stride), inMemoryOrder(p.Rows, stride), inMemoryOrder(p.Columns, stride)
+	return p
+}
+
 // inMemoryOrder sorts axes by a stride, the longest first.
 func inMemoryOrder(axes []Axis, stride func(Axis) int) []Axis {
 	axes = slices.Clone(axes)

@@ -19,6 +19,10 @@ const (
 	maxExactDepth = 1024
 	// maxSumBytes bounds a thread's unfinished sums.
 	maxSumBytes = 2 << 20
+	// With fewRows of A, memory is the limit, and streamedRows of B are read side by side.
+	fewRows, streamedRows = 24, 64
+	// Slices are long enough that adding them up costs a few percent.
+	minSliceDepth, maxSliceBytes = 1536, 2 << 20
 )
 
 // scheme is how a problem is blocked, whatever the number of threads.
@@ -27,22 +31,25 @@ type scheme struct {
 	k                            *ukernel.Kernels
 	groups, rows, columns, depth int
 	a, b                         *gather.Gatherer
-	// aInPlace says that the kernels read A where it is.
-	aInPlace bool
+	// aInPlace and bInPlace say that the kernels read a factor where it is.
+	aInPlace, bInPlace bool
 	// direct is nil unless tiles can go from registers to the result.
 	direct                  *direct
 	depthBlock, columnBlock int
+	// Long sums are cut into slices, which threads take side by side and leave in the workspace.
+	slices     Slices
+	sliceDepth int
+	// workspace says whether there may be one.
+	workspace bool
 }
 
 // newScheme sums in the memory order of whichever factor that makes cheaper.
-func newScheme(p Problem) *scheme {
-	result := p.Op.Result()
-	byResult := func(a Axis) int { return result.Strides[a.Result] }
-	p.Groups, p.Rows, p.Columns = inMemoryOrder(p.Groups, byResult), inMemoryOrder(p.Rows, byResult), inMemoryOrder(p.Columns, byResult)
+func newScheme(p Problem, workspace bool) *scheme {
+	p = p.inResultOrder()
 	var best *scheme
 	for _, stride := range []func(Axis) int{strideOfA, strideOfB} {
 		p.Depth = inMemoryOrder(p.Depth, stride)
-		if s := blocked(p); best == nil || s.nominalCycles(true) < best.nominalCycles(true) {
+		if s := blocked(p, workspace); best == nil || s.nominalCycles() < best.nominalCycles() {
 			best = s
 		}
 		if len(p.Depth) < 2 {
@@ -52,23 +59,59 @@ func newScheme(p Problem) *scheme {
 	return best
 }
 
-func blocked(p Problem) *scheme {
+func blocked(p Problem, workspace bool) *scheme {
 	k := ukernel.For(p.Op.Accumulator().Size())
-	s := &scheme{Problem: p, k: k, groups: count(p.Groups), rows: count(p.Rows), columns: count(p.Columns), depth: count(p.Depth)}
-	s.depthBlock = block.Even(s.depth, maxDepthBytes/k.Size, k.Lanes)
-	if p.Op.Accumulator() == ir.I32 {
-		s.depthBlock = block.Even(s.depth, maxExactDepth, k.Lanes)
-	}
-	s.depthBlock = max(min(s.depthBlock, s.depth), 1)
-	blockBytes := min(isa.Processor().L2, 2<<20) * 3 / 8
-	s.columnBlock = block.Even(s.columns, min(blockBytes/(s.depthBlock*k.Size), 2048), k.Panel)
-	s.a = gather.New(k, p.A.source(p.Rows, p.Depth, strideOfA), min(bandRows, s.rows), s.depthBlock)
-	s.b = gather.New(k, p.B.source(p.Depth, p.Columns, strideOfB), s.depthBlock, k.Panel)
-	s.aInPlace = s.a.IsMatrix() && s.a.Type.Size() == k.Size && (s.a.Lanes[0].Stride == 1 || s.rows*s.depth <= 1024)
+	s := &scheme{Problem: p, k: k, workspace: workspace, groups: count(p.Groups), rows: count(p.Rows), columns: count(p.Columns), depth: count(p.Depth)}
+	a, b := p.A.source(p.Rows, p.Depth, strideOfA).Simplified(), p.B.source(p.Depth, p.Columns, strideOfB).Simplified()
+	s.bInPlace = s.readsInPlace(b)
+	s.cutBlocks()
+	s.aInPlace = a.IsMatrix() && a.Type.Size() == k.Size &&
+		(a.Lanes[0].Stride == 1 || s.rows*s.depth <= 1024 || a.Lines[0].Stride == 1 && s.columns <= 128)
+	s.a, s.b = gather.New(k, a, min(bandRows, s.rows), s.depthBlock), gather.New(k, b, s.depthBlock, k.Panel)
 	if d := newDirect(k, p.Op, resultAxes(p.Groups, p.Rows), resultAxes(p.Columns)); d != nil && d.rowRun >= min(s.rows, 2*ukernel.TileRows) {
 		s.direct = d
 	}
 	return s
+}
+
+// readsInPlace reports whether B's panels are better read where they are.
+// Packing costs about as much as multiplying 12 rows, and repays that only if
+// there are many more, or if B's rows straddle cache lines or crowd a few sets.
+func (s *scheme) readsInPlace(b gather.Source) bool {
+	run := b.Lanes.Inner()
+	if b.Window != nil || len(b.Lines) > 1 || b.Type.Size() != s.k.Size || run.Stride != 1 || s.depth == 0 ||
+		s.B.Tensor.Constant || run.Size < min(s.columns, 2*s.k.Panel) {
+		return false
+	}
+	switch stride := b.Lines[0].Stride * s.k.Size; {
+	case stride%2048 == 0 && s.depth > streamedRows:
+		return s.rows <= fewRows
+	case stride%(s.k.Lanes*s.k.Size) != 0:
+		return s.rows <= 128
+	}
+	return s.rows <= 512
+}
+
+func (s *scheme) cutBlocks() {
+	k, deepest := s.k, maxDepthBytes/s.k.Size
+	switch {
+	case s.Op.Accumulator() == ir.I32:
+		deepest = maxExactDepth
+	case s.bInPlace && s.rows <= fewRows && s.columns > k.Panel:
+		deepest = streamedRows
+	}
+	s.depthBlock = max(min(block.Even(s.depth, deepest, k.Lanes), s.depth), 1)
+	blockBytes := min(isa.Processor().L2, 2<<20) * 4 / 16
+	s.columnBlock = block.Even(s.columns, min(blockBytes/(s.depthBlock*k.Size), 4096), k.Panel)
+
+	most := 1
+	if s.workspace && s.Op.Accumulator().IsFloat() {
+		most = s.depth / minSliceDepth
+	}
+	s.slices = NewSlices(k, s.groups*s.rows, s.columns, most, maxSliceBytes)
+	if s.sliceDepth = s.slices.Cut(s.depth, k.Lanes); s.slices.Count > 1 {
+		s.depthBlock = block.Even(s.sliceDepth, s.depthBlock, k.Lanes)
+	}
 }
 
 // packing says when a factor is put in the kernels' form.
@@ -93,31 +136,27 @@ func (s *scheme) packedBytes() (a, b int) {
 }
 
 // packings lists the ways open to a factor. Packing all of an unfolded input would be im2col, and is not one.
-func packings(f Factor, packedBytes int, workspace bool) []packing {
-	small := packedBytes <= 16*max(f.Tensor.Span(), 1<<12) && packedBytes > 0
+func (s *scheme) packings(f Factor, packedBytes int, inPlace bool) []packing {
+	small := packedBytes <= 16*max(f.Tensor.Span(), 1<<12) && packedBytes > 0 && !inPlace
 	switch {
 	case small && f.Tensor.Constant:
 		return []packing{byPrepare}
-	case small && workspace && f.Window == nil && packedBytes <= 64<<20:
+	case small && s.workspace && f.Window == nil && packedBytes <= 64<<20:
 		return []packing{byEachTask, byLaunch}
 	}
 	return []packing{byEachTask}
 }
 
-func (s *scheme) nominalCycles(workspace bool) float64 {
-	return s.schedule(NominalThreads, workspace).cycles
+func (s *scheme) nominalCycles() float64 {
+	return s.schedule(NominalThreads).cycles
 }
 
 // schedule finds the packings and the size of task that should finish soonest.
-func (s *scheme) schedule(threads int, workspace bool) schedule {
+func (s *scheme) schedule(threads int) schedule {
 	aBytes, bBytes := s.packedBytes()
-	ofA := packings(s.A, aBytes, workspace)
-	if s.aInPlace {
-		ofA = []packing{byEachTask}
-	}
 	best := schedule{cycles: math.Inf(1)}
-	for _, a := range ofA {
-		for _, b := range packings(s.B, bBytes, workspace) {
+	for _, a := range s.packings(s.A, aBytes, s.aInPlace) {
+		for _, b := range s.packings(s.B, bBytes, s.bInPlace) {
 			for _, c := range s.cuts(threads) {
 				c.a, c.b = a, b
 				if c.cycles = s.cycles(c, threads); c.cycles < best.cycles {
@@ -133,8 +172,9 @@ func (s *scheme) schedule(threads int, workspace bool) schedule {
 func (s *scheme) cuts(threads int) []schedule {
 	cuts := []schedule{{groups: s.groups, rows: s.rows, columns: s.columns}}
 	for _, each := range []int{1, 2, 4, 8} {
-		groups := block.Count(s.groups, each*threads)
-		parts := block.Count(each*threads, block.Count(s.groups, groups))
+		tasks := block.Count(each*threads, s.slices.Count)
+		groups := block.Count(s.groups, tasks)
+		parts := block.Count(tasks, block.Count(s.groups, groups))
 		for across := 1; across <= parts && threads > 1; across++ {
 			if parts%across == 0 {
 				cuts = append(cuts, schedule{
@@ -147,23 +187,26 @@ func (s *scheme) cuts(threads int) []schedule {
 	return cuts
 }
 
+func (s *scheme) tasks(c schedule) int {
+	return s.slices.Count * block.Count(s.groups, c.groups) * block.Count(s.rows, c.rows) * block.Count(s.columns, c.columns)
+}
+
 func (s *scheme) cycles(c schedule, threads int) float64 {
-	depth, far := float64(s.depth), float64(s.k.Size)/16
+	depth, far := float64(min(s.sliceDepth, s.depth)), float64(s.k.Size)/16
 	// A block packed by its task is read from memory while nothing else is done; one packed before, during the products.
 	aCycles, bCycles := far/2, far/2
 	if c.a == byEachTask && !s.aInPlace {
 		aCycles += s.a.Cycles
 	}
-	if c.b == byEachTask {
+	if c.b == byEachTask && !s.bInPlace {
 		bCycles += s.b.Cycles
 	}
-	task := TileCycles(s.k, c.rows, c.columns, s.depth) +
+	task := TileCycles(s.k, c.rows, c.columns, s.depthBlock)*max(depth/float64(s.depthBlock), 1) +
 		depth*(aCycles*float64(c.rows*block.Count(c.columns, s.columnBlock))+bCycles*float64(c.columns)) +
 		s.storeCycles()*float64(c.rows)*float64(c.columns)
-	tasks := block.Count(s.groups, c.groups) * block.Count(s.rows, c.rows) * block.Count(s.columns, c.columns)
-	total := Makespan(task*float64(c.groups), tasks, threads)
+	total := Makespan(task*float64(c.groups), s.tasks(c), threads)
 	packAll := func(g *gather.Gatherer, lines int) float64 {
-		return Makespan((g.Cycles+2*far)*depth*float64(lines)*float64(s.groups)/float64(threads), threads, threads)
+		return Makespan((g.Cycles+2*far)*float64(s.depth)*float64(lines)*float64(s.groups)/float64(threads), threads, threads)
 	}
 	if c.a == byLaunch {
 		total += packAll(s.a, s.rows)
@@ -186,7 +229,9 @@ func (s *scheme) storeCycles() float64 {
 		cycles, columns = 10/lanes, rows
 	}
 	inner := matrixSide(s.Op.Result(), columns).Inner()
-	if inner.Stride != 1 {
+	if inner.Stride == 2 {
+		cycles += 6 / lanes
+	} else if inner.Stride != 1 {
 		cycles += 1.5
 	}
 	return cycles + 4/float64(inner.Size)

@@ -10,132 +10,217 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 )
 
-// cursor is the part of a product that a thread is at.
+// box is part of a product's loops.
+type box struct{ groups, rows, columns, depth block.Range }
+
+// cursor walks a task's part of a product, one block of B at a time.
 type cursor struct {
 	*kernel
-	f                    *backend.Frame
-	memory               unsafe.Pointer
-	group                int
-	rows, columns, depth block.Range
+	f      *backend.Frame
+	memory unsafe.Pointer
+	// now and next are blocks of part, in one group each. After the last, next has no group.
+	part, now, next box
+	slice           int
 	// panels is the block of B, packed.
 	panels unsafe.Pointer
 }
 
 func (k *kernel) multiplyPart(f *backend.Frame, w *workers.Worker, i int) {
-	rows, i := block.Pick(i, k.rows, k.task.rows)
-	columns, i := block.Pick(i, k.columns, k.task.columns)
-	groups, _ := block.Pick(i, k.groups, k.task.groups)
-	width := block.Even(k.task.columns, k.columnBlock, k.k.Panel)
 	c := cursor{kernel: k, f: f, memory: w.Scratch(int(k.scratch.bytes))}
-	for c.group = groups.From; c.group < groups.To; c.group++ {
-		for column := columns.From; column < columns.To; column += width {
-			for row := rows.From; row < rows.To; row += k.rowBlock {
-				c.rows, c.columns = block.UpTo(row, k.rowBlock, rows.To), block.UpTo(column, width, columns.To)
-				for depth := 0; depth < max(k.depth, 1); depth += k.depthBlock {
-					c.depth = block.UpTo(depth, k.depthBlock, k.depth)
-					c.multiplyBlock()
-				}
-			}
-		}
+	c.part.rows, i = block.Pick(i, k.rows, k.task.rows)
+	c.part.columns, i = block.Pick(i, k.columns, k.task.columns)
+	c.part.groups, c.slice = block.Pick(i, k.groups, k.task.groups)
+	c.part.depth = block.UpTo(c.slice*k.sliceDepth, k.sliceDepth, k.depth)
+	c.next = box{
+		block.Span(c.part.groups.From, 1), firstOf(c.part.rows, k.rowBlock),
+		firstOf(c.part.columns, k.blockWidth), firstOf(c.part.depth, k.depthBlock),
 	}
+	for c.next.groups.Len() > 0 {
+		c.now = c.next
+		if wraps(&c.next.depth, c.part.depth, k.depthBlock) && wraps(&c.next.rows, c.part.rows, k.rowBlock) &&
+			wraps(&c.next.columns, c.part.columns, k.blockWidth) && wraps(&c.next.groups, c.part.groups, 1) {
+			c.next.groups = block.Range{}
+		}
+		c.multiplyBlock()
+	}
+}
+
+func firstOf(r block.Range, most int) block.Range { return block.UpTo(r.From, most, r.To) }
+
+// wraps moves r to the next block of within, and reports whether that is the first again.
+func wraps(r *block.Range, within block.Range, size int) bool {
+	if r.To == within.To {
+		*r = firstOf(within, size)
+		return true
+	}
+	*r = block.UpTo(r.To, size, within.To)
+	return false
 }
 
 func (c *cursor) at(offset int) unsafe.Pointer { return unsafe.Add(c.memory, offset) }
 
 func (c *cursor) multiplyBlock() {
+	group, columns := c.now.groups.From, c.now.columns
 	switch c.panels = c.at(c.scratch.b); {
-	case c.depth.Len() == 0:
+	case c.depth == 0:
+	case c.bInPlace:
+		for column := columns.From; column < columns.To; column += c.k.Panel {
+			if panel := block.UpTo(column, c.k.Panel, columns.To); !c.liesInPlace(panel) {
+				c.pack(panel)
+			}
+		}
 	case c.task.b == byEachTask:
-		packPanels(c.k, c.b, c.panels, c.at(c.scratch.temp), c.f.Pointer(c.B.Tensor), c.bGroups.Offset(c.group), c.depth, c.columns)
+		c.pack(columns)
 	default:
-		c.panels = c.packedB(c.f, c.group, c.depth, c.columns.From)
+		c.panels = c.packedB(c.f, group, c.now.depth, columns.From)
 	}
-	for row := c.rows.From; row < c.rows.To; row += bandRows {
-		c.multiplyBand(block.UpTo(row, bandRows, c.rows.To))
+	for row := c.now.rows.From; row < c.now.rows.To; row += bandRows {
+		c.multiplyBand(block.UpTo(row, bandRows, c.now.rows.To))
 	}
+}
+
+// liesInPlace reports whether a panel of B is whole vectors within one run.
+func (c *cursor) liesInPlace(panel block.Range) bool {
+	run := c.b.Lanes.Inner().Size
+	return panel.Len()%c.k.Lanes == 0 && panel.From%run+panel.Len() <= run
+}
+
+func (c *cursor) packedPanel(column int) unsafe.Pointer {
+	return unsafe.Add(c.panels, (column-c.now.columns.From)*c.now.depth.Len()*c.k.Size)
+}
+
+func (c *cursor) pack(columns block.Range) {
+	packPanels(c.k, c.b, c.packedPanel(columns.From), c.at(c.scratch.temp),
+		c.f.Pointer(c.B.Tensor), c.bGroups.Offset(c.now.groups.From), c.now.depth, columns)
+}
+
+// inPlace is the address of an element of a factor that has no window.
+func (c *cursor) inPlace(f Factor, g *gather.Gatherer, groups gather.Space, line, lane int) unsafe.Pointer {
+	offset := g.Offset + groups.Offset(c.now.groups.From) + g.Lines.Offset(line) + g.Lanes.Offset(lane)
+	return unsafe.Add(c.f.Pointer(f.Tensor), offset*c.k.Size)
 }
 
 // bandOfA returns rows of A for the block's depth, and the bytes between their elements.
 func (c *cursor) bandOfA(rows block.Range) (a ukernel.Matrix, columnBytes int) {
-	size := c.k.Size
+	size, group, depth := c.k.Size, c.now.groups.From, c.now.depth
 	switch {
-	case c.depth.Len() == 0:
+	case c.depth == 0:
 		return ukernel.Downwards(c.memory, 0), 0
 	case c.aInPlace:
-		row, column := c.a.Lines[0].Stride, c.a.Lanes[0].Stride
-		offset := c.a.Offset + c.aGroups.Offset(c.group) + rows.From*row + c.depth.From*column
-		return ukernel.Downwards(unsafe.Add(c.f.Pointer(c.A.Tensor), offset*size), row*size), column * size
+		return ukernel.Downwards(c.inPlace(c.A, c.a, c.aGroups, rows.From, depth.From), c.a.Lines[0].Stride*size), c.a.Lanes[0].Stride * size
 	case c.task.a != byEachTask:
-		return ukernel.Downwards(c.packedA(c.f, c.group, rows.From, c.depth.From), c.scheme.depth*size), size
+		return ukernel.Downwards(c.packedA(c.f, group, rows.From, depth.From), c.depth*size), size
 	}
 	to := gather.Target{At: c.at(c.scratch.a), LineBytes: c.scratch.aRow, Temp: c.at(c.scratch.temp)}
-	c.a.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(c.group), rows, c.depth)
+	c.a.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, depth)
 	return ukernel.Downwards(to.At, to.LineBytes), size
 }
 
-func (c *cursor) multiplyBand(rows block.Range) {
-	k, last := c.k, c.depth.To == c.scheme.depth
-	a, columnBytes := c.bandOfA(rows)
-	sums := c.at(c.scratch.sums)
-	if c.scheme.depth > c.depthBlock {
-		sums = unsafe.Add(sums, (rows.From-c.rows.From)*c.scratch.sumsRow)
+func (c *cursor) panelOfB(column, width int) ukernel.Matrix {
+	if c.bInPlace && c.liesInPlace(block.Span(column, width)) {
+		return ukernel.Matrix{At: c.inPlace(c.B, c.b, c.bGroups, c.now.depth.From, column), Row: c.b.Lines[0].Stride * c.k.Size}
 	}
-	// The result's rows count through the groups too.
-	resultRows := block.Range{From: c.group*c.scheme.rows + rows.From, To: c.group*c.scheme.rows + rows.To}
-	unstored := c.columns.From
+	return ukernel.Matrix{At: c.packedPanel(column), Row: block.RoundUp(width, c.k.Lanes) * c.k.Size}
+}
+
+// sumsOf is where a band's sums wait, from the block's first column. The rows count through the groups too.
+func (c *cursor) sumsOf(rows block.Range) (at unsafe.Pointer, rowBytes int) {
+	if c.slices.Count > 1 {
+		return c.slices.At(c.f, c.slice, rows.From, c.now.columns.From), c.slices.RowBytes
+	}
+	at = c.at(c.scratch.sums)
+	if c.depth > c.depthBlock {
+		at = unsafe.Add(at, (rows.From-c.now.groups.From*c.rows-c.now.rows.From)*c.scratch.sumsRow)
+	}
+	return at, c.scratch.sumsRow
+}
+
+func (c *cursor) multiplyBand(band block.Range) {
+	k, columns, rows := c.k, c.now.columns, band.Shifted(c.now.groups.From*c.rows)
+	last, earlier := c.slices.Count == 1 && c.now.depth.To == c.depth, min(c.now.depth.From-c.part.depth.From, 1)
+	sums, rowBytes := c.sumsOf(rows)
+	unstored := columns.From
 	storeUpTo := func(column int) {
 		if last && unstored < column {
-			from := unsafe.Add(sums, (unstored-c.columns.From)*k.Size)
-			c.output.Store(c.f, resultRows, block.Range{From: unstored, To: column}, from, c.scratch.sumsRow, c.at(c.scratch.temp))
+			from := unsafe.Add(sums, (unstored-columns.From)*k.Size)
+			c.output.Store(c.f, rows, block.Range{From: unstored, To: column}, from, rowBytes, c.at(c.scratch.temp))
 		}
 	}
-	for column := c.columns.From; column < c.columns.To; column += k.Panel {
-		width, offset := min(k.Panel, c.columns.To-column), (column-c.columns.From)*k.Size
-		tile := ukernel.Tile{
-			Columns: width, Depth: c.depth.Len(), A: a, AColumn: columnBytes,
-			B: ukernel.Matrix{At: unsafe.Add(c.panels, offset*c.depth.Len()), Row: block.RoundUp(width, k.Lanes) * k.Size},
-			C: ukernel.Downwards(unsafe.Add(sums, offset), c.scratch.sumsRow),
-		}
+	var steps [1 + maxSteps]ukernel.Step
+	tile := ukernel.Tile{Depth: c.now.depth.Len()}
+	a, aColumn := c.bandOfA(band)
+	tile.AColumn, tile.Ahead = aColumn, c.foresee(band)
+	for column := columns.From; column < columns.To; column += k.Panel {
+		width := min(k.Panel, columns.To-column)
+		waiting := ukernel.Downwards(unsafe.Add(sums, (column-columns.From)*k.Size), rowBytes)
+		tile.Columns, tile.A, tile.B, tile.C = width, a, c.panelOfB(column, width), waiting
 		switch {
-		case c.wraps:
+		case c.integers:
 			c.addIntegers(&tile, rows.Len())
 		case last && c.direct.holds(column, width):
 			storeUpTo(column)
-			c.storeDirectly(tile, resultRows, column)
+			for row, height := rows.From, 0; row < rows.To; row += height {
+				height = min(rows.To-row, c.direct.rowsFrom(row))
+				tile.A.At = unsafe.Add(a.At, (row-rows.From)*a.Row)
+				steps[0] = k.Adding(ukernel.Downwards(unsafe.Add(waiting.At, (row-rows.From)*rowBytes), rowBytes))
+				tile.Steps = c.direct.aim(&tile, c.f, row, column, steps[:earlier])
+				k.Down(&tile, height)
+			}
 			unstored = column + width
 		default:
-			steps := [...]ukernel.Step{k.Adding(tile.C)}
-			tile.Steps = steps[:min(c.depth.From, 1)]
+			steps[0], tile.Steps = k.Adding(waiting), steps[:earlier]
 			k.Down(&tile, rows.Len())
 		}
 	}
-	storeUpTo(c.columns.To)
+	storeUpTo(columns.To)
 }
 
-// storeDirectly computes the last block of depth for a panel, whose earlier sums are at tile.C.
-func (c *cursor) storeDirectly(tile ukernel.Tile, rows block.Range, column int) {
-	a, sums := tile.A, tile.C
-	var steps [1 + maxSteps]ukernel.Step
-	for row, height := rows.From, 0; row < rows.To; row += height {
-		height = min(rows.To-row, c.direct.rowsFrom(row))
-		tile.A.At = unsafe.Add(a.At, (row-rows.From)*a.Row)
-		steps[0] = c.k.Adding(ukernel.Downwards(unsafe.Add(sums.At, (row-rows.From)*sums.Row), sums.Row))
-		tile.Steps = c.direct.aim(&tile, c.f, row, column, steps[:min(c.depth.From, 1)])
-		c.k.Down(&tile, height)
+// foresee lists what to fetch during a band: the next band of A, and a share of the next block of B.
+func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
+	if !c.fetchesA && !c.fetchesB {
+		return ukernel.Prefetch{}
 	}
+	f := (*gather.Footprint)(c.at(c.scratch.footprint))
+	f.Reset()
+	size, next := c.k.Size, &c.now
+	rows := block.UpTo(band.To, bandRows, next.rows.To)
+	if rows.Len() == 0 {
+		next = &c.next
+		rows = firstOf(next.rows, bandRows)
+	}
+	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 {
+		if c.task.a == byEachTask {
+			c.a.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, next.depth, 0, 1)
+		} else {
+			f.Add(uintptr(c.packedA(c.f, group, rows.From, next.depth.From)), next.depth.Len()*size, rows.Len(), c.depth*size)
+		}
+	}
+	// The last few bands share it, so that it is still there when it is needed.
+	const lastBands = 16
+	parts := min(block.Count(c.now.rows.Len(), bandRows), lastBands)
+	part := parts - block.Count(c.now.rows.To-band.From, bandRows)
+	if next, group := &c.next, c.next.groups.From; c.fetchesB && part >= 0 && next.groups.Len() > 0 {
+		if c.task.b == byEachTask {
+			c.b.Foresee(f, c.f.Pointer(c.B.Tensor), c.bGroups.Offset(group), next.depth, next.columns, part, parts)
+		} else {
+			share := next.depth.Len() * block.RoundUp(next.columns.Len(), c.k.Lanes) * size / parts
+			f.Add(uintptr(c.packedB(c.f, group, next.depth, next.columns.From))+uintptr(part*share), share, 1, 0)
+		}
+	}
+	return f.Prefetch(c.k, band.Len(), c.now.depth.Len()*block.Count(c.now.columns.Len(), c.k.Panel))
 }
 
 // addIntegers adds a panel's products, exact as float32s, to the 32-bit sums at tile.C.
 func (c *cursor) addIntegers(tile *ukernel.Tile, rows int) {
-	sums := tile.C
-	tile.C = ukernel.Downwards(c.at(c.scratch.fresh), c.k.Panel*c.k.Size)
+	sums, fresh, freshRow := tile.C, c.at(c.scratch.fresh), c.k.Panel*c.k.Size
+	tile.C = ukernel.Downwards(fresh, freshRow)
 	c.k.Down(tile, rows)
 	for i := range rows {
 		totals := unsafe.Slice((*int32)(unsafe.Add(sums.At, i*sums.Row)), tile.Columns)
-		if c.depth.From == 0 {
+		if c.now.depth.From == 0 {
 			clear(totals)
 		}
-		for j, x := range unsafe.Slice((*float32)(unsafe.Add(tile.C.At, i*tile.C.Row)), len(totals)) {
+		for j, x := range unsafe.Slice((*float32)(unsafe.Add(fresh, i*freshRow)), len(totals)) {
 			totals[j] += int32(x)
 		}
 	}

@@ -7,6 +7,7 @@ package ukernel
 
 import (
 	"math"
+	"math/bits"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cpu/isa"
@@ -113,17 +114,23 @@ func Downwards(at unsafe.Pointer, rowBytes int) Matrix {
 
 // Down computes so many rows, as a line of tiles.
 func (k *Kernels) Down(t *Tile, rows int) {
-	kernel, whole := k.tile[uint32(t.Columns-1)/uint32(k.Lanes)], rows/TileRows
-	if t.Hops != nil {
-		kernel = k.hoppingTile
+	whole := rows / TileRows
+	k.tiles(t, TileRows, 0, whole)
+	if rest := rows % TileRows; rest > 0 {
+		k.tiles(t, rest, whole, whole+1)
 	}
-	if whole > 0 {
-		t.rows, t.done, t.minusEnd = TileRows, 0, -whole
-		kernel(onStack(t))
-	}
-	if t.rows = rows % TileRows; t.rows > 0 {
-		t.done, t.minusEnd = whole, -whole-1
-		kernel(onStack(t))
+}
+
+// Line computes count tiles of 1 to TileRows rows.
+func (k *Kernels) Line(t *Tile, rows, count int) { k.tiles(t, rows, 0, count) }
+
+func (k *Kernels) tiles(t *Tile, rows, first, end int) {
+	switch t.rows, t.done, t.minusEnd = rows, first, -end; {
+	case first == end:
+	case t.Hops != nil:
+		k.hoppingTile(onStack(t))
+	default:
+		k.tile[(t.Columns-1)>>bits.TrailingZeros(uint(k.Lanes))](onStack(t))
 	}
 }
 

@@ -2,7 +2,6 @@ package winograd
 
 import (
 	"math"
-	"math/bits"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -23,44 +22,42 @@ type gradient struct {
 	x, dy *reader
 	// These cuts set the order of the sums, so they depend only on the problem.
 	sliceTiles, blockTiles int
+	slices                 gemm.Slices
 	// A task takes a slice, and so many filters and channels.
 	taskFilters, taskChannels int
 
-	output                  *gemm.Output
-	xAt, dyAt, productsAt   int
-	scratch                 block.Layout
-	rowBytes, finishFilters int
+	output                *gemm.Output
+	xAt, dyAt, productsAt int
+	scratch               block.Layout
 }
 
 const (
 	// bandFilters × widestBlock channels of products are transformed back at once.
 	bandFilters = 24
-	// mostSlices is enough to keep a large processor busy, and slicesBytes bounds their sums.
-	mostSlices, slicesBytes = 16, 5 << 20
+	// slicesBytes bounds the slices' sums, so that they stay in the last-level cache.
+	slicesBytes = 5 << 20
 )
 
 func weightsChoice(p *problem) backend.Choice {
-	g := &gradient{problem: *p, rowBytes: p.padded(p.channels) * size}
+	g := &gradient{problem: *p}
 	g.cover(p.Y.Dims[0], p.Y.Dims[2], p.Y.Dims[3])
 	g.x = g.newReader(&p.X, p.channels, p.Input, [2]int{-p.Pad[0], -p.Pad[1]}, p.Advance)
 	g.dy = g.newReader(&p.Y, p.filters, p.OutputGradient, [2]int{}, p.Outputs)
 	const tiles = 64
-	slices := max(min(mostSlices, slicesBytes/g.sliceBytes(), block.Count(g.tiles, tiles)), 1)
-	g.sliceTiles = block.Count(g.tiles, 1<<(bits.Len(uint(slices))-1))
+	g.slices = gemm.NewSlices(p.k, p.W.Dims[0]*p.Conv.Taps(), p.channels, block.Count(g.tiles, tiles), slicesBytes)
+	g.sliceTiles = g.slices.Cut(g.tiles, 1)
 	g.blockTiles = block.Even(g.sliceTiles, tiles, 1)
 	choice := g.choice("", g.schedule(gemm.NominalThreads))
 	if choice.Build = g.build; !g.lone() {
-		choice.Workspace = g.slices() * g.sliceBytes()
+		choice.Workspace = g.slices.Bytes()
 	}
 	return choice
 }
 
-func (g *gradient) lone() bool      { return g.blockTiles == g.tiles }
-func (g *gradient) slices() int     { return block.Count(g.tiles, g.sliceTiles) }
-func (g *gradient) sliceBytes() int { return g.W.Dims[0] * g.Conv.Taps() * g.rowBytes }
+func (g *gradient) lone() bool { return g.blockTiles == g.tiles }
 
 func (g *gradient) tasks(filters, channels int) int {
-	return g.Groups * g.slices() * block.Count(g.filters, filters) * block.Count(g.channels, channels)
+	return g.Groups * g.slices.Count * block.Count(g.filters, filters) * block.Count(g.channels, channels)
 }
 
 // schedule sets the size of a task, which changes no result, and estimates the cycles that a launch takes.
@@ -78,8 +75,7 @@ func (g *gradient) schedule(threads int) float64 {
 		}
 	}
 	if !g.lone() {
-		bytes := g.slices() * g.sliceBytes()
-		best += gemm.Makespan(gemm.FetchCycles(bytes+g.sliceBytes(), bytes)/float64(threads), threads, threads)
+		best += g.slices.Cycles(threads)
 	}
 	return best
 }
@@ -90,7 +86,7 @@ func (g *gradient) taskCycles(filters, channels, held int) float64 {
 		float64(tiles)*(g.transformCycles(g.Input, channels)+g.transformCycles(g.OutputGradient, filters)) +
 		float64(filters)*g.transformCycles(g.FilterGradient, channels) +
 		gemm.FetchCycles(tiles*(g.Advance*g.Advance*channels+g.Outputs*g.Outputs*filters)*size, g.X.Bytes()+g.Y.Bytes()) +
-		gemm.FetchCycles(2*held, held) + gemm.FetchCycles(sums, g.slices()*g.sliceBytes())
+		gemm.FetchCycles(2*held, held) + gemm.FetchCycles(sums, g.slices.Bytes())
 	return cycles * float64(block.Count(g.sliceTiles, tiles))
 }
 
@@ -103,12 +99,10 @@ func (g *gradient) build() (backend.Kernel, error) {
 	g.xAt = g.scratch.Take(g.points * g.pointsOfX(nil).point)
 	g.dyAt = g.scratch.Take(g.points * g.pointsOfDy(nil).point)
 	g.productsAt = g.scratch.Take(g.points * g.products(nil).point)
-	g.finishFilters = block.Count(g.W.Dims[0], 4*g.pool.Threads())
-	tasks, finishes := g.tasks(g.taskFilters, g.taskChannels), block.Count(g.W.Dims[0], g.finishFilters)
-	sum, finish := workers.Task(g.sumPart), workers.Task(g.finishPart)
+	tasks, sum, finish := g.tasks(g.taskFilters, g.taskChannels), workers.Task(g.sumPart), g.slices.Adder(g.pool, g.output)
 	return backend.Kernel{Launch: func(f *backend.Frame) error {
 		if g.pool.Run(f, tasks, sum); !g.lone() {
-			g.pool.Run(f, finishes, finish)
+			finish(f)
 		}
 		return nil
 	}}, nil
@@ -164,11 +158,6 @@ func (g *gradient) multiply(t *thread, x points, filters block.Range, channels, 
 	}
 }
 
-// sumsAt is where a slice's sums for a filter start.
-func (g *gradient) sumsAt(f *backend.Frame, slice, filter, channel int) unsafe.Pointer {
-	return unsafe.Add(f.Workspace, slice*g.sliceBytes()+filter*g.Conv.Taps()*g.rowBytes+channel*size)
-}
-
 // transformBack turns a band's products into taps, and stores them or adds them to the slice's.
 func (g *gradient) transformBack(t *thread, filters, channels block.Range, slice int, add bool) {
 	const tapBytes = widestBlock * size
@@ -177,7 +166,7 @@ func (g *gradient) transformBack(t *thread, filters, channels block.Range, slice
 		some := block.UpTo(filter, stageBytes/4/(taps*tapBytes), filters.To)
 		to, tap := t.stage, tapBytes
 		if !g.lone() && !add {
-			to, tap = g.sumsAt(t.f, slice, filter, channels.From), g.rowBytes
+			to, tap = g.slices.At(t.f, slice, filter*taps, channels.From), g.slices.RowBytes
 		}
 		grid := ukernel.Grid{
 			Dst:   ukernel.Squares{At: to, Row: side * tap, Column: tap, Next: taps * tap},
@@ -192,21 +181,8 @@ func (g *gradient) transformBack(t *thread, filters, channels block.Range, slice
 			g.output.Store(t.f, rows, channels, to, tap, t.temp)
 		} else if add {
 			g.k.Accumulate(&ukernel.Block{
-				Dst: g.sumsAt(t.f, slice, filter, channels.From), DstRow: g.rowBytes, Src: to, SrcRow: tap, Rows: rows.Len(), Columns: channels.Len(),
+				Dst: g.slices.At(t.f, slice, filter*taps, channels.From), DstRow: g.slices.RowBytes, Src: to, SrcRow: tap, Rows: rows.Len(), Columns: channels.Len(),
 			})
 		}
-	}
-}
-
-// finishPart adds up the slices in order, and stores the result.
-func (g *gradient) finishPart(f *backend.Frame, worker *workers.Worker, i int) {
-	filters, _ := block.Pick(i, g.W.Dims[0], g.finishFilters)
-	t, taps := newThread(f, worker.Scratch(commonBytes)), g.Conv.Taps()
-	for filter := filters.From; filter < filters.To; filter++ {
-		sums := g.sumsAt(f, 0, filter, 0)
-		for slice := 1; slice < g.slices(); slice++ {
-			g.k.Accumulate(&ukernel.Block{Dst: sums, Src: g.sumsAt(f, slice, filter, 0), Rows: 1, Columns: taps * g.rowBytes / size})
-		}
-		g.output.Store(f, block.Span(filter*taps, taps), block.Span(0, g.channels), sums, g.rowBytes, t.temp)
 	}
 }

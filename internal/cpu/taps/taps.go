@@ -1,0 +1,162 @@
+// Package taps states a convolution's forward and backward-data passes as
+// correlations, in which every tap that is listed is needed.
+package taps
+
+import (
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// A result's axes, once its channels are split into groups and the channels of a group.
+const (
+	BatchAxis, GroupAxis, ChannelAxis       = 0, 1, 2 // of X or Y
+	FilterGroupAxis, FilterAxis, InputsAxis = 0, 1, 2 // of W
+	FirstSpatialAxis                        = 3
+)
+
+// Correlation slides a filter over an input, to give the positions of one or more phases.
+type Correlation struct {
+	Input, Filter *ir.Tensor
+	// Each group has so many channels of the input, and filters.
+	Groups, Channels, Filters int
+	// These are the filter's strides.
+	GroupStride, ChannelStride, FilterStride int
+	Phases                                   []Phase
+}
+
+// Phase is evenly spaced positions of a result, and the taps that reach them.
+type Phase struct {
+	// Op's result is those positions, as [N, G, K/G, D, H, W].
+	Op    *ir.Conv
+	Along [ir.MaxSpatial]Line
+}
+
+// Of takes a convolution with three spatial axes. The backward-data pass has a
+// phase for each remainder of its positions modulo the stride.
+func Of(c *ir.Conv) *Correlation {
+	filters := c.W.Dims[0] / c.Groups
+	r := &Correlation{
+		Input: &c.X, Filter: &c.W, Groups: c.Groups, Channels: c.W.Dims[1], Filters: filters,
+		GroupStride: filters * c.W.Strides[0], ChannelStride: c.W.Strides[1], FilterStride: c.W.Strides[0],
+	}
+	if c.Pass != ir.BackwardData {
+		r.Phases = []Phase{{WithGroups(c), [...]Line{Forward(c, 0), Forward(c, 1), Forward(c, 2)}}}
+		return r
+	}
+	r.Input, r.Channels, r.Filters, r.ChannelStride, r.FilterStride = &c.Y, r.Filters, r.Channels, r.FilterStride, r.ChannelStride
+	r.split(c, Phase{Op: WithGroups(c)}, 0)
+	return r
+}
+
+func (r *Correlation) split(c *ir.Conv, p Phase, axis int) {
+	switch {
+	case axis == ir.MaxSpatial:
+		r.Phases = append(r.Phases, p)
+	case axis > 0 && p.Along[axis-1].Count == 0: // nothing reaches these positions, so they need not be told apart
+		p.Along[axis] = p.Along[axis-1]
+		r.split(c, p, axis+1)
+	default:
+		for phase := range min(c.Stride[axis], c.X.Dims[2+axis]) {
+			p.Along[axis] = reaching(Forward(c, axis), phase)
+			r.split(c, Phase{thinned(p.Op, FirstSpatialAxis+axis, phase, c.Stride[axis]), p.Along}, axis+1)
+		}
+	}
+}
+
+// Line is filter positions along one axis that are evenly spaced in both the
+// filter and the tensor that it slides over.
+type Line struct {
+	Count int
+	// First and Step index the filter.
+	First, Step int
+	// For output position p, tap t reads position Origin + p·Stride + t·Dilation.
+	Origin, Stride, Dilation int
+}
+
+// Forward is the taps of the forward pass.
+func Forward(c *ir.Conv, axis int) Line {
+	t := Line{Count: c.W.Dims[2+axis], Step: 1, Origin: -c.Pad[axis], Stride: c.Stride[axis], Dilation: c.Dilation[axis]}
+	if c.Flip {
+		t.First, t.Step = t.Count-1, -1
+	}
+	return t
+}
+
+// reaching returns the forward taps that read positions phase + q·stride, as
+// taps that slide over the output with q. The last forward tap comes first.
+func reaching(forward Line, phase int) Line {
+	line := Line{Stride: 1, Dilation: 1}
+	for t := forward.Count - 1; t >= 0; t-- {
+		shift, index := phase-forward.Origin-t*forward.Dilation, forward.First+t*forward.Step
+		if shift%forward.Stride != 0 {
+			continue
+		}
+		switch line.Count++; line.Count {
+		case 1:
+			line.First, line.Origin = index, shift/forward.Stride
+		case 2:
+			line.Step, line.Dilation = index-line.First, shift/forward.Stride-line.Origin
+		}
+	}
+	return line
+}
+
+// WithGroups splits the result's channels or filters into the groups and what each has.
+func WithGroups(c *ir.Conv) *ir.Conv {
+	axis := 1
+	if c.Pass == ir.BackwardWeights {
+		axis = 0
+	}
+	each := c.Result().Dims[axis] / c.Groups
+	return viewResult(c, func(t *ir.Tensor) {
+		*t = t.Insert(axis, c.Groups)
+		t.Dims[axis+1], t.Strides[axis] = each, each*t.Strides[axis+1]
+	}, func(b *expr.Builder, old int) expr.Value {
+		switch {
+		case old < axis:
+			return b.Index(old)
+		case old > axis:
+			return b.Index(old + 1)
+		}
+		return b.Index(axis).Mul(b.Const(float64(each))).Add(b.Index(axis + 1))
+	})
+}
+
+// thinned keeps the positions phase + q·stride along an axis of the result.
+func thinned(c *ir.Conv, axis, phase, stride int) *ir.Conv {
+	if stride == 1 {
+		return c
+	}
+	return viewResult(c, func(t *ir.Tensor) {
+		*t = t.Slice(axis, phase, (t.Dims[axis]-phase+stride-1)/stride)
+		t.Strides[axis] *= stride
+	}, func(b *expr.Builder, old int) expr.Value {
+		if old != axis {
+			return b.Index(old)
+		}
+		return b.Index(axis).Mul(b.Const(float64(stride))).Add(b.Const(float64(phase)))
+	})
+}
+
+// viewResult changes the view of the result and of the epilogue's inputs.
+// coordinate gives an old coordinate in terms of the new.
+func viewResult(c *ir.Conv, view func(*ir.Tensor), coordinate func(b *expr.Builder, old int) expr.Value) *ir.Conv {
+	c = ir.Clone(c)
+	view(c.Result())
+	for i := range c.In {
+		view(&c.In[i])
+	}
+	if c.Program.Uses(expr.Index) {
+		b := &expr.Builder{}
+		c.Program = b.Program(b.Inline(c.Program, func(n expr.Node) expr.Value {
+			if n.Op == expr.Index {
+				return coordinate(b, n.Slot)
+			}
+			if n.Op == expr.Scalar {
+				return b.Scalar(n.Slot)
+			}
+			return b.Input(n.Slot)
+		})...)
+	}
+	return c
+}
