@@ -50,7 +50,7 @@ type RNN struct {
 // their gradients. One that is left out is zeros.
 type RNNState struct{ H, C Value }
 
-// RNNSaved is what RNNTrain keeps for RNNBackward; docs/operations.md has the formats.
+// RNNSaved is what RNNTrain keeps for RNNBackward; docs/formulas.md has the formats.
 type RNNSaved struct{ Gates, States, Cells, Mask Value }
 
 // network reads the sizes from the weights.

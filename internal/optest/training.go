@@ -38,6 +38,7 @@ func noiseCases() []Case {
 		Problems(Large,
 			"dropout x={f32|bf16}[1000,1003] mask=u8[1000,1003] p=0.1"+draws,
 			"random out=f32[700001] from={uniform|normal|bernoulli} a=0.5 b=1"+draws),
+		Problems(Huge, "dropout x=f16[32769,65536] y=@x p=0.5"+draws),
 		given("the generator's known answers", "random out=f32[4] b=1", nil, operands{"out": first}, 0),
 		given("a draw equal to p is kept", "dropout x=f32[4] mask=u8[4] p=0.60548180341720581",
 			operands{"x": {math.NaN(), 0, 0, 0}}, operands{"mask": {0, 1, 1, 1}, "y": {0}}, 0))
@@ -58,6 +59,7 @@ func adamCases() []Case {
 			"adam param=f32[0] steps=i64[] nextsteps=i64[]"+adamScalars,
 			"adam param=f32[2,1,100]:(100,100,1) grad=f32[2,1,100]:(100,1,1) m=f32[2,1,100]:(1,1,2) step=1"+adamScalars),
 		Problems(Large, "adam param=f32[301,1003] step=10 rule=adamw"+adamScalars),
+		Problems(Huge, "adam param=f16[32769,65536]:(0,1) grad=f16[32769,65536]:(1,0) m=@param v=f16[32769,65536]:(0,1) step=2"+adamScalars),
 		given("the first step has the size of the rate", "adam param=f32[2] step=1 learningrate=0.5 beta1=0.9 beta2=0.999",
 			operands{"param": {1}, "grad": {3, -1e-3}, "m": {0}, "v": {0}}, operands{"nextparam": {0.5, 1.5}, "nextm": {0.3, -1e-4}}, 1e-5),
 		given("an overflow skips the step", "adam param=f32[3] maxv=f32[3] paramcopy=f16[3] steps=i32[1] nextsteps=i32[1] foundinf=f32[1]"+adamScalars,
@@ -74,8 +76,13 @@ func fillAdam(op ir.Op, env ref.Env, fixed map[string][]float64, _ *rand.Rand) e
 		if fixed[o.Name] != nil || !slices.Contains([]string{"v", "maxv", "steps", "gradscale", "foundinf"}, o.Name) {
 			continue
 		}
-		v := env.View(o.Tensor)
-		for index := range ref.Indices(o.Shape()) {
+		v, distinct := env.View(o.Tensor), slices.Clone(o.Shape())
+		for axis := range distinct {
+			if o.Strides[axis] == 0 {
+				distinct[axis] = min(distinct[axis], 1)
+			}
+		}
+		for index := range ref.Indices(distinct) {
 			x := math.Abs(v.Get(index...))
 			switch o.Name {
 			case "steps", "gradscale":
