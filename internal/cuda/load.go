@@ -1,9 +1,9 @@
 package cuda
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,7 +28,7 @@ type kernel struct {
 
 var compiled, compileNanoseconds atomic.Int64
 
-// Compiled reports how many kernels this process has had to compile, and the time that took.
+// Compiled reports how many kernels this process has given the driver as PTX, and the time that took.
 func Compiled() (kernels int, spent time.Duration) {
 	return int(compiled.Load()), time.Duration(compileNanoseconds.Load())
 }
@@ -78,7 +78,7 @@ func (d *Device) load(k *kernel, generate func() (*ptx.Kernel, error)) error {
 // loadModule keys machine code on the PTX itself, so that no change to a generator can meet stale code.
 func (d *Device) loadModule(text []byte) (driver.Module, error) {
 	key := append([]byte(d.codeKey), text...)
-	if code, ok := diskcache.Code.Get(key); ok {
+	if code, ok := diskcache.Code.Get(key); ok && !setsRegisters(text) {
 		if module, err := driver.LoadModule(code); err == nil {
 			return module, nil
 		}
@@ -87,7 +87,7 @@ func (d *Device) loadModule(text []byte) (driver.Module, error) {
 		compiled.Add(1)
 		compileNanoseconds.Add(int64(time.Since(start)))
 	}(time.Now())
-	if os.Getenv("TENSLET_TRIAL_NOLINK") != "" {
+	if setsRegisters(text) {
 		return driver.LoadModule(text)
 	}
 	code, err := driver.Compile(text)
@@ -101,6 +101,11 @@ func (d *Device) loadModule(text []byte) (driver.Module, error) {
 	_ = diskcache.Code.Put(key, code) // a cache that cannot be written costs only time
 	return driver.LoadModule(code)
 }
+
+// setsRegisters reports whether a kernel moves registers between warp groups.
+// The driver hands out machine code only from its linker, which compiles
+// relocatably and then ignores that, so such kernels rely on the driver's own cache.
+func setsRegisters(text []byte) bool { return bytes.Contains(text, []byte("setmaxnreg")) }
 
 // Launch implements gpu.Function.
 func (k *kernel) Launch(stream gpu.Stream, grid gpu.Grid) error {

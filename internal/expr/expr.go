@@ -151,7 +151,8 @@ var binary = [opCount]func(a, b float64) float64{
 	Div: func(a, b float64) float64 { return a / b },
 	Min: func(a, b float64) float64 { return nanOr(a, b, min(a, b)) },
 	Max: func(a, b float64) float64 { return nanOr(a, b, max(a, b)) },
-	Pow: pow, Mod: math.Mod, Atan2: math.Atan2,
+	Pow: pow, Mod: math.Mod,
+	Atan2:     func(a, b float64) float64 { return math.Copysign(math.Atan2(a, b), a) }, // math loses the sign when a/b underflows
 	Less:      func(a, b float64) float64 { return truth(a < b) },
 	LessEqual: func(a, b float64) float64 { return truth(a <= b) },
 	Equal:     func(a, b float64) float64 { return truth(a == b) },
