@@ -13,8 +13,10 @@ import (
 	"slices"
 	"sync"
 	"time"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cpu"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
@@ -87,8 +89,14 @@ func (b *bench) measure(p problem) (err error) {
 		}
 	}
 	traffic := ir.Traffic(op)
+	// The copy's memory comes from the device too, so that both have the same size of page.
 	if len(b.memory) < traffic {
-		b.memory = slices.Repeat([]byte{1}, traffic)
+		memory, err := b.queue.Device.Alloc(traffic)
+		if err != nil {
+			return err
+		}
+		b.memory = unsafe.Slice((*byte)(memory), traffic)
+		vec.Fill(b.memory, 1)
 	}
 	var ours, copies []float64
 	for range b.rounds + 1 {

@@ -72,6 +72,7 @@ func mapShapes() []Case {
 	small := Problems(Small,
 		"map program=relu(x0) in={f32|f16}[{0|1|7|64|65|1031}]",
 		"map program=exp(x0) in=f32[]",
+		"map program=mul(x0,select(lt(s0,1),exp(s1),div(1,add(s0,s1)))) scalars=?,? in={f32|f64}[70]",
 		"map program=add(x0,x1) in=f32[3,0,2],f32[2]",
 		"map program=s0 scalars=? out={f32|f16|i8|f64}[3,50]{:nchw|:(61,1)|:(1,4)}",
 		"map program=add(mul(x0,s0),mul(x1,s1)) scalars=?,? in="+float+"[5,67],@out[0] out="+float+"[5,67]",

@@ -12,7 +12,8 @@ import (
 func Solvers(pool *workers.Pool) []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("map", 1, func(m *ir.Map) ([]backend.Choice, error) {
-			return []backend.Choice{{Seconds: vec.Seconds(m), Build: func() (backend.Kernel, error) { return buildMap(pool, m), nil }}}, nil
+			seconds := vec.Seconds(m) + vec.ProgramSeconds(m.Program, m.Out[0].Count())
+			return []backend.Choice{{Seconds: seconds, Build: func() (backend.Kernel, error) { return buildMap(pool, m), nil }}}, nil
 		}),
 		backend.SolverOf("reduce", 1, func(r *ir.Reduce) ([]backend.Choice, error) {
 			if r.Compute() == ir.F64 {

@@ -41,7 +41,7 @@ func proposeReduce[T vec.Float](pool *workers.Pool, op *ir.Reduce) []backend.Cho
 	r := reduction[T]{Reduce: ir.Clone(op), locates: op.Indices.Present() || op.SkipNaN && op.By >= ir.Min}
 	r.chooseAxes()
 	r.split()
-	choice := backend.Choice{Seconds: vec.Seconds(op)}
+	choice := backend.Choice{Seconds: vec.Seconds(op) + vec.ProgramSeconds(op.Program, op.In[0].Count())}
 	if r.parts.Count() > 1 {
 		choice.Workspace = r.parts.Count() * r.groups.Total * (8 + vec.TypeOf[T]().Size())
 	}

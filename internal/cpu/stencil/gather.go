@@ -246,8 +246,8 @@ func (g *gatherer[T]) aim(f *backend.Frame, c *call, results, inputs *box) {
 	}
 }
 
-// leastFetched is the size in bytes from which a tensor is unlikely to be in a level 2 cache.
-const leastFetched = 1 << 20
+// leastFetched is the size in bytes from which a tensor is unlikely to be in a cache.
+const leastFetched = 8 << 20
 
 func distance[T any](from, to []T) int {
 	return int(uintptr(unsafe.Pointer(unsafe.SliceData(to))) - uintptr(unsafe.Pointer(unsafe.SliceData(from))))
@@ -294,5 +294,22 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
 	}
 	c.stream = g.Stream && g.out.direct && c.aligned()
-	runKernel[T](g.set, g.Op, c)
+	if c.bytes < 4*sliceBytes || c.aheadLines > 0 || c.xPixel != c.xTap {
+		runKernel[T](g.set, g.Op, c)
+		return
+	}
+	for done := 0; done < c.bytes; {
+		slice := *c
+		if slice.bytes -= done; slice.bytes >= sliceBytes+vectorBytes {
+			slice.bytes = sliceBytes
+		}
+		if slice.x, slice.y = unsafe.Add(c.x, done), unsafe.Add(c.y, done); g.Op == Weighted {
+			slice.w = unsafe.Add(c.w, done)
+		}
+		done += slice.bytes
+		runKernel[T](g.set, g.Op, &slice)
+	}
 }
+
+// Many channels go a slice at a time, so that the rows which windows share stay in a level 1 cache.
+const sliceBytes = 256

@@ -169,3 +169,13 @@ func combine[T vec.Float](op Op, result, x []T) {
 		}
 	}
 }
+
+// SumShifted sets dst[i] to scale · Σ src[i + tap·step] over the taps. dst holds at least 16 elements.
+func SumShifted[T vec.Float](dst, src []T, taps, step int, scale T) {
+	size := vec.TypeOf[T]().Size()
+	src = src[:len(dst)+(taps-1)*step]
+	runKernel[T](isa.Active(), Scaled, &call{
+		x: unsafe.Pointer(&src[0]), y: unsafe.Pointer(&dst[0]), runs: &run{}, runCount: 1, taps: taps, xTap: step * size,
+		rows: 1, pixels: 1, bytes: len(dst) * size, scale: cell(scale),
+	})
+}

@@ -3362,12 +3362,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -3400,6 +3400,157 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y10, Y5
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y11, Y5
+	VFMADD231PS Y8, Y10, Y6
+	VFMADD231PS Y8, Y9, Y7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y6
+	VFMADD231PS Y8, Y10, Y7
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y11, Y7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y7, (R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y7, (R14)
+
+stored11:
+	ADDQ $+32, R9
+	JMP  channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole12
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole12:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels13:
+	CMPQ R10, $+4
+	JLT  pixelsEnd14
+	XORL R9, R9
+
+channels16:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd15
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch20:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch20
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched21:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps19
+
+run17:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -3454,11 +3605,11 @@ run5:
 	VFMADD231PS Y8, Y14, Y7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run5
+	JNE         run17
 
-taps7:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached22
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -3471,9 +3622,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored23
 
-cached10:
+cached22:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -3487,39 +3638,39 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored23:
 	ADDQ $+64, R9
-	JMP  channels4
+	JMP  channels16
 
-channelsEnd3:
-channels13:
+channelsEnd15:
+channels25:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
+	JGT   channelsEnd24
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched30
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch17:
+prefetch29:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch29
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched18:
+prefetched30:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps28
 
-run14:
+run26:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -3553,11 +3704,11 @@ run14:
 	VFMADD231PS Y8, Y11, Y3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run14
+	JNE         run26
 
-taps16:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -3566,9 +3717,9 @@ taps16:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored20
+	JMP      stored32
 
-cached19:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -3578,59 +3729,59 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored32:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels25
 
-channelsEnd12:
+channelsEnd24:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels25
 
-whole21:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels1
+	JMP    pixels13
 
-pixelsEnd2:
-pixels22:
+pixelsEnd14:
+pixels34:
 	CMPQ R10, $+2
-	JLT  pixelsEnd23
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels25:
+channels37:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
+	JGT   channelsEnd36
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched42
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch29:
+prefetch41:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch41
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched30:
+prefetched42:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps40
 
-run26:
+run38:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -3668,20 +3819,20 @@ run26:
 	VFMADD231PS Y8, Y14, Y3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run26
+	JNE         run38
 
-taps28:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -3689,104 +3840,13 @@ cached31:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored32:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels37
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	TESTQ        R13, R13
-	JEQ          taps37
-
-run35:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
-	VMOVUPS     (BX), Y9
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Y10
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
-	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
-	VFMADD231PS Y8, Y10, Y0
-	VFMADD231PS Y8, Y9, Y1
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y11, Y0
-	VFMADD231PS Y8, Y10, Y1
-	VMOVUPS     (AX)(CX*1), Y8
-	VFMADD231PS Y8, Y11, Y1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run35
-
-taps37:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	JMP      stored41
-
-cached40:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-
-stored41:
-	ADDQ $+32, R9
-	JMP  channels34
-
-channelsEnd33:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels34
-
-whole42:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels22
-
-pixelsEnd23:
-pixels43:
-	CMPQ R10, $+1
-	JLT  pixelsEnd44
-	XORL R9, R9
-
+channelsEnd36:
 channels46:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd45
 	MOVQ  call_runs+0(DI), DX
@@ -3816,6 +3876,97 @@ run47:
 	ADDQ        run_w+0(DX), BX
 	ADDQ        R9, BX
 	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y1
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y11, Y1
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run47
+
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached52
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored53
+
+cached52:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored53:
+	ADDQ $+32, R9
+	JMP  channels46
+
+channelsEnd45:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole54
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels46
+
+whole54:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels34
+
+pixelsEnd35:
+pixels55:
+	CMPQ R10, $+1
+	JLT  pixelsEnd56
+	XORL R9, R9
+
+channels58:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd57
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch62:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch62
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched63:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -3839,50 +3990,50 @@ run47:
 	VFMADD231PS Y8, Y14, Y1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run47
+	JNE         run59
 
-taps49:
+taps61:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored53
+	JMP      stored65
 
-cached52:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored53:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels58
 
-channelsEnd45:
-channels55:
+channelsEnd57:
+channels67:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd54
+	JGT   channelsEnd66
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch59:
+prefetch71:
 	PREFETCHT1 (R14)
 	ADDQ       $+32, R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch71
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched60:
+prefetched72:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps70
 
-run56:
+run68:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -3903,39 +4054,39 @@ run56:
 	VFMADD231PS Y8, Y11, Y0
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run56
+	JNE         run68
 
-taps58:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored62
+	JMP      stored74
 
-cached61:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored62:
+stored74:
 	ADDQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-channelsEnd54:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole63
+	JEQ  whole75
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-whole63:
+whole75:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels43
+	JMP    pixels55
 
-pixelsEnd44:
+pixelsEnd56:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -3962,12 +4113,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -4000,6 +4151,168 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y1
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y9, Y3
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y9, Y5
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y5
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y6
+	VFMADD231PS Y8, Y9, Y7
+	VMOVUPS     (AX)(CX*1), Y8
+	VFMADD231PS Y8, Y10, Y7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y7, (R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y7, (R14)
+
+stored11:
+	ADDQ $+32, R9
+	JMP  channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole12
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole12:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels13:
+	CMPQ R10, $+4
+	JLT  pixelsEnd14
+	XORL R9, R9
+
+channels16:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd15
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch20:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch20
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched21:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps19
+
+run17:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4062,11 +4375,11 @@ run5:
 	VFMADD231PS Y8, Y14, Y7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run5
+	JNE         run17
 
-taps7:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached22
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -4079,9 +4392,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored23
 
-cached10:
+cached22:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4095,39 +4408,39 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored23:
 	ADDQ $+64, R9
-	JMP  channels4
+	JMP  channels16
 
-channelsEnd3:
-channels13:
+channelsEnd15:
+channels25:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
+	JGT   channelsEnd24
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched30
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch17:
+prefetch29:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch29
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched18:
+prefetched30:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps28
 
-run14:
+run26:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4166,11 +4479,11 @@ run14:
 	VFMADD231PS Y8, Y11, Y3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run14
+	JNE         run26
 
-taps16:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4179,9 +4492,9 @@ taps16:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored20
+	JMP      stored32
 
-cached19:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4191,59 +4504,59 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored32:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels25
 
-channelsEnd12:
+channelsEnd24:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels25
 
-whole21:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels1
+	JMP    pixels13
 
-pixelsEnd2:
-pixels22:
+pixelsEnd14:
+pixels34:
 	CMPQ R10, $+2
-	JLT  pixelsEnd23
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels25:
+channels37:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
+	JGT   channelsEnd36
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched42
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch29:
+prefetch41:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch41
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched30:
+prefetched42:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps40
 
-run26:
+run38:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4284,20 +4597,20 @@ run26:
 	VFMADD231PS Y8, Y14, Y3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run26
+	JNE         run38
 
-taps28:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4305,36 +4618,36 @@ cached31:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored32:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels37
 
-channelsEnd24:
-channels34:
+channelsEnd36:
+channels46:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
+	JGT   channelsEnd45
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched39
+	JEQ   prefetched51
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch38:
+prefetch50:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch38
+	JNE        prefetch50
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched39:
+prefetched51:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps49
 
-run35:
+run47:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4361,73 +4674,73 @@ run35:
 	VFMADD231PS Y8, Y11, Y1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run35
+	JNE         run47
 
-taps37:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored41
+	JMP      stored53
 
-cached40:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored41:
+stored53:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels46
 
-channelsEnd33:
+channelsEnd45:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels46
 
-whole42:
+whole54:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels22
+	JMP    pixels34
 
-pixelsEnd23:
-pixels43:
+pixelsEnd35:
+pixels55:
 	CMPQ R10, $+1
-	JLT  pixelsEnd44
+	JLT  pixelsEnd56
 	XORL R9, R9
 
-channels46:
+channels58:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd45
+	JGT   channelsEnd57
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched51
+	JEQ   prefetched63
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch50:
+prefetch62:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch50
+	JNE        prefetch62
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched51:
+prefetched63:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps61
 
-run47:
+run59:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4457,50 +4770,50 @@ run47:
 	VFMADD231PS Y8, Y14, Y1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run47
+	JNE         run59
 
-taps49:
+taps61:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored53
+	JMP      stored65
 
-cached52:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored53:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels58
 
-channelsEnd45:
-channels55:
+channelsEnd57:
+channels67:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd54
+	JGT   channelsEnd66
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch59:
+prefetch71:
 	PREFETCHT1 (R14)
 	ADDQ       $+32, R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch71
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched60:
+prefetched72:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps70
 
-run56:
+run68:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -4521,39 +4834,39 @@ run56:
 	VFMADD231PS Y8, Y11, Y0
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run56
+	JNE         run68
 
-taps58:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored62
+	JMP      stored74
 
-cached61:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored62:
+stored74:
 	ADDQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-channelsEnd54:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole63
+	JEQ  whole75
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-whole63:
+whole75:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels43
+	JMP    pixels55
 
-pixelsEnd44:
+pixelsEnd56:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -4580,12 +4893,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -4618,6 +4931,156 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y8, Y9, Y7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y8, Y10, Y7
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y7, (R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y7, (R14)
+
+stored11:
+	ADDQ $+32, R9
+	JMP  channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole12
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole12:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels13:
+	CMPQ R10, $+4
+	JLT  pixelsEnd14
+	XORL R9, R9
+
+channels16:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd15
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch20:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch20
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched21:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps19
+
+run17:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -4668,11 +5131,11 @@ run5:
 	VFMADD231PS  Y8, Y11, Y7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run17
 
-taps7:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached22
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -4685,9 +5148,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored23
 
-cached10:
+cached22:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4701,123 +5164,13 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored23:
 	ADDQ $+64, R9
-	JMP  channels4
+	JMP  channels16
 
-channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	VMOVAPS      Y0, Y2
-	VMOVAPS      Y0, Y3
-	TESTQ        R13, R13
-	JEQ          taps16
-
-run14:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run14
-
-taps16:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y3, (R14)
-	JMP      stored20
-
-cached19:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y3, (R14)
-
-stored20:
-	ADDQ $+32, R9
-	JMP  channels13
-
-channelsEnd12:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels13
-
-whole21:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels22:
-	CMPQ R10, $+2
-	JLT  pixelsEnd23
-	XORL R9, R9
-
+channelsEnd15:
 channels25:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd24
 	MOVQ  call_runs+0(DI), DX
@@ -4856,6 +5209,116 @@ run26:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y3
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run26
+
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored32
+
+cached31:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored32:
+	ADDQ $+32, R9
+	JMP  channels25
+
+channelsEnd24:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole33
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels25
+
+whole33:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels13
+
+pixelsEnd14:
+pixels34:
+	CMPQ R10, $+2
+	JLT  pixelsEnd35
+	XORL R9, R9
+
+channels37:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd36
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch41:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch41
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched42:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps40
+
+run38:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(CX*1), Y8
@@ -4877,20 +5340,20 @@ run26:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run38
 
-taps28:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4898,103 +5361,13 @@ cached31:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored32:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels37
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	TESTQ        R13, R13
-	JEQ          taps37
-
-run35:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run35
-
-taps37:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	JMP      stored41
-
-cached40:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-
-stored41:
-	ADDQ $+32, R9
-	JMP  channels34
-
-channelsEnd33:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels34
-
-whole42:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels22
-
-pixelsEnd23:
-pixels43:
-	CMPQ R10, $+1
-	JLT  pixelsEnd44
-	XORL R9, R9
-
+channelsEnd36:
 channels46:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd45
 	MOVQ  call_runs+0(DI), DX
@@ -5030,6 +5403,96 @@ run47:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run47
+
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached52
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored53
+
+cached52:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored53:
+	ADDQ $+32, R9
+	JMP  channels46
+
+channelsEnd45:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole54
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels46
+
+whole54:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels34
+
+pixelsEnd35:
+pixels55:
+	CMPQ R10, $+1
+	JLT  pixelsEnd56
+	XORL R9, R9
+
+channels58:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd57
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch62:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch62
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched63:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(CX*1), Y8
@@ -5043,50 +5506,50 @@ run47:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run59
 
-taps49:
+taps61:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored53
+	JMP      stored65
 
-cached52:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored53:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels58
 
-channelsEnd45:
-channels55:
+channelsEnd57:
+channels67:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd54
+	JGT   channelsEnd66
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch59:
+prefetch71:
 	PREFETCHT1 (R14)
 	ADDQ       $+32, R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch71
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched60:
+prefetched72:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps70
 
-run56:
+run68:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5106,39 +5569,39 @@ run56:
 	VFMADD231PS  Y8, Y11, Y0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run56
+	JNE          run68
 
-taps58:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored62
+	JMP      stored74
 
-cached61:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored62:
+stored74:
 	ADDQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-channelsEnd54:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole63
+	JEQ  whole75
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-whole63:
+whole75:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels43
+	JMP    pixels55
 
-pixelsEnd44:
+pixelsEnd56:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -5165,12 +5628,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -5203,6 +5666,167 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	VFMADD231PS  Y8, Y9, Y7
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y7, (R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y7, (R14)
+
+stored11:
+	ADDQ $+32, R9
+	JMP  channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole12
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole12:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels13:
+	CMPQ R10, $+4
+	JLT  pixelsEnd14
+	XORL R9, R9
+
+channels16:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd15
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch20:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch20
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched21:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps19
+
+run17:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5261,11 +5885,11 @@ run5:
 	VFMADD231PS  Y8, Y11, Y7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run17
 
-taps7:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached22
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5278,9 +5902,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored23
 
-cached10:
+cached22:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5294,128 +5918,13 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored23:
 	ADDQ $+64, R9
-	JMP  channels4
+	JMP  channels16
 
-channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	VMOVAPS      Y0, Y2
-	VMOVAPS      Y0, Y3
-	TESTQ        R13, R13
-	JEQ          taps16
-
-run14:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y2
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y2
-	VFMADD231PS  Y8, Y9, Y3
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run14
-
-taps16:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y3, (R14)
-	JMP      stored20
-
-cached19:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y3, (R14)
-
-stored20:
-	ADDQ $+32, R9
-	JMP  channels13
-
-channelsEnd12:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels13
-
-whole21:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels22:
-	CMPQ R10, $+2
-	JLT  pixelsEnd23
-	XORL R9, R9
-
+channelsEnd15:
 channels25:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd24
 	MOVQ  call_runs+0(DI), DX
@@ -5454,6 +5963,121 @@ run26:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run26
+
+taps28:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached31
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored32
+
+cached31:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored32:
+	ADDQ $+32, R9
+	JMP  channels25
+
+channelsEnd24:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole33
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels25
+
+whole33:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels13
+
+pixelsEnd14:
+pixels34:
+	CMPQ R10, $+2
+	JLT  pixelsEnd35
+	XORL R9, R9
+
+channels37:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd36
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch41:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch41
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched42:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps40
+
+run38:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(CX*1), Y8
@@ -5478,20 +6102,20 @@ run26:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run38
 
-taps28:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5499,105 +6123,13 @@ cached31:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored32:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels37
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	TESTQ        R13, R13
-	JEQ          taps37
-
-run35:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run35
-
-taps37:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	JMP      stored41
-
-cached40:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-
-stored41:
-	ADDQ $+32, R9
-	JMP  channels34
-
-channelsEnd33:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels34
-
-whole42:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels22
-
-pixelsEnd23:
-pixels43:
-	CMPQ R10, $+1
-	JLT  pixelsEnd44
-	XORL R9, R9
-
+channelsEnd36:
 channels46:
-	LEAQ  64(R9), R14
+	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd45
 	MOVQ  call_runs+0(DI), DX
@@ -5633,6 +6165,98 @@ run47:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(CX*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run47
+
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached52
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored53
+
+cached52:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored53:
+	ADDQ $+32, R9
+	JMP  channels46
+
+channelsEnd45:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole54
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels46
+
+whole54:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels34
+
+pixelsEnd35:
+pixels55:
+	CMPQ R10, $+1
+	JLT  pixelsEnd56
+	XORL R9, R9
+
+channels58:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd57
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch62:
+	PREFETCHT1 (R14)
+	ADDQ       $+64, R14
+	DECQ       CX
+	JNE        prefetch62
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched63:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(CX*1), Y8
@@ -5646,50 +6270,50 @@ run47:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run59
 
-taps49:
+taps61:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored53
+	JMP      stored65
 
-cached52:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored53:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels58
 
-channelsEnd45:
-channels55:
+channelsEnd57:
+channels67:
 	LEAQ  32(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd54
+	JGT   channelsEnd66
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch59:
+prefetch71:
 	PREFETCHT1 (R14)
 	ADDQ       $+32, R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch71
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched60:
+prefetched72:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps70
 
-run56:
+run68:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5709,39 +6333,39 @@ run56:
 	VFMADD231PS  Y8, Y11, Y0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run56
+	JNE          run68
 
-taps58:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored62
+	JMP      stored74
 
-cached61:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored62:
+stored74:
 	ADDQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-channelsEnd54:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole63
+	JEQ  whole75
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels55
+	JMP  channels67
 
-whole63:
+whole75:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels43
+	JMP    pixels55
 
-pixelsEnd44:
+pixelsEnd56:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

@@ -5423,12 +5423,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -5481,6 +5481,365 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z7
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z21, Z9
+	VFMADD231PS Z16, Z20, Z11
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z18, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z21, Z11
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VFMADD231PS Z16, Z18, Z12
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z11
+	VFMADD231PS Z16, Z21, Z13
+	VFMADD231PS Z16, Z20, Z15
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VFMADD231PS Z16, Z18, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z13
+	VFMADD231PS Z16, Z21, Z15
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z14
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z22, Z15
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z14, (R14)
+	VMOVNTPS Z15, 64(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z14, (R14)
+	VMOVUPS Z15, 64(R14)
+
+stored11:
+	ADDQ $+128, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z5
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z18, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z19, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z7, (R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z7, (R14)
+
+stored20:
+	ADDQ $+64, R9
+	JMP  channels13
+
+channelsEnd12:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole21
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels13
+
+whole21:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels22:
+	CMPQ R10, $+4
+	JLT  pixelsEnd23
+	XORL R9, R9
+
+channels25:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch29:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -5577,11 +5936,11 @@ run5:
 	VFMADD231PS Z16, Z28, Z15
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run5
+	JNE         run26
 
-taps7:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -5602,9 +5961,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored32
 
-cached10:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -5626,23 +5985,23 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored32:
 	ADDQ $+256, R9
-	JMP  channels4
+	JMP  channels25
 
-channelsEnd3:
-channels13:
+channelsEnd24:
+channels34:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
+	JGT   channelsEnd33
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch17:
+prefetch38:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
@@ -5653,10 +6012,10 @@ prefetch17:
 	PREFETCHT1 448(R14)
 	ADDQ       $+512, R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch38
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched18:
+prefetched39:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5666,9 +6025,9 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps37
 
-run14:
+run35:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -5723,11 +6082,11 @@ run14:
 	VFMADD231PS Z16, Z22, Z7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run14
+	JNE         run35
 
-taps16:
+taps37:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -5740,9 +6099,9 @@ taps16:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
+	JMP      stored41
 
-cached19:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -5756,41 +6115,41 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored41:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels34
 
-channelsEnd12:
-channels22:
+channelsEnd33:
+channels43:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
+	JGT   channelsEnd42
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched27
+	JEQ   prefetched48
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch26:
+prefetch47:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch26
+	JNE        prefetch47
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched27:
+prefetched48:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps46
 
-run23:
+run44:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -5824,11 +6183,11 @@ run23:
 	VFMADD231PS Z16, Z19, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run23
+	JNE         run44
 
-taps25:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached49
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5837,9 +6196,9 @@ taps25:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored29
+	JMP      stored50
 
-cached28:
+cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5849,43 +6208,43 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored50:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels43
 
-channelsEnd21:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole51
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels43
 
-whole30:
+whole51:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels1
+	JMP    pixels22
 
-pixelsEnd2:
-pixels31:
+pixelsEnd23:
+pixels52:
 	CMPQ R10, $+2
-	JLT  pixelsEnd32
+	JLT  pixelsEnd53
 	XORL R9, R9
 
-channels34:
+channels55:
 	LEAQ  256(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
+	JGT   channelsEnd54
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched39
+	JEQ   prefetched60
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch38:
+prefetch59:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
@@ -5896,10 +6255,10 @@ prefetch38:
 	PREFETCHT1 448(R14)
 	ADDQ       $+512, R14
 	DECQ       CX
-	JNE        prefetch38
+	JNE        prefetch59
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched39:
+prefetched60:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5909,9 +6268,9 @@ prefetched39:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps58
 
-run35:
+run56:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -5975,11 +6334,11 @@ run35:
 	VFMADD231PS Z16, Z28, Z7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run35
+	JNE         run56
 
-taps37:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached61
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -5990,9 +6349,9 @@ taps37:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored41
+	JMP      stored62
 
-cached40:
+cached61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6004,41 +6363,41 @@ cached40:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored41:
+stored62:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels55
 
-channelsEnd33:
-channels43:
+channelsEnd54:
+channels64:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
+	JGT   channelsEnd63
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched69
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch47:
+prefetch68:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch68
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched48:
+prefetched69:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps67
 
-run44:
+run65:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6076,20 +6435,20 @@ run44:
 	VFMADD231PS Z16, Z22, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run44
+	JNE         run65
 
-taps46:
+taps67:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached70
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored50
+	JMP      stored71
 
-cached49:
+cached70:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6097,37 +6456,37 @@ cached49:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored50:
+stored71:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels64
 
-channelsEnd42:
-channels52:
+channelsEnd63:
+channels73:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
+	JGT   channelsEnd72
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched57
+	JEQ   prefetched78
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch56:
+prefetch77:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch56
+	JNE        prefetch77
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched57:
+prefetched78:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps76
 
-run53:
+run74:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6152,78 +6511,78 @@ run53:
 	VFMADD231PS Z16, Z19, Z1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run53
+	JNE         run74
 
-taps55:
+taps76:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached79
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored59
+	JMP      stored80
 
-cached58:
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored59:
+stored80:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels73
 
-channelsEnd51:
+channelsEnd72:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole81
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels73
 
-whole60:
+whole81:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels31
+	JMP    pixels52
 
-pixelsEnd32:
-pixels61:
+pixelsEnd53:
+pixels82:
 	CMPQ R10, $+1
-	JLT  pixelsEnd62
+	JLT  pixelsEnd83
 	XORL R9, R9
 
-channels64:
+channels85:
 	LEAQ  256(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd63
+	JGT   channelsEnd84
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched69
+	JEQ   prefetched90
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch68:
+prefetch89:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch68
+	JNE        prefetch89
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched69:
+prefetched90:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps67
+	JEQ          taps88
 
-run65:
+run86:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6271,56 +6630,56 @@ run65:
 	VFMADD231PS Z16, Z28, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run65
+	JNE         run86
 
-taps67:
+taps88:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached70
+	JEQ      cached91
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored71
+	JMP      stored92
 
-cached70:
+cached91:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored71:
+stored92:
 	ADDQ $+256, R9
-	JMP  channels64
+	JMP  channels85
 
-channelsEnd63:
-channels73:
+channelsEnd84:
+channels94:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd72
+	JGT   channelsEnd93
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched78
+	JEQ   prefetched99
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch77:
+prefetch98:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch77
+	JNE        prefetch98
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched78:
+prefetched99:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps76
+	JEQ          taps97
 
-run74:
+run95:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6350,50 +6709,50 @@ run74:
 	VFMADD231PS Z16, Z22, Z1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run74
+	JNE         run95
 
-taps76:
+taps97:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached100
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored80
+	JMP      stored101
 
-cached79:
+cached100:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored80:
+stored101:
 	ADDQ $+128, R9
-	JMP  channels73
+	JMP  channels94
 
-channelsEnd72:
-channels82:
+channelsEnd93:
+channels103:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd81
+	JGT   channelsEnd102
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched87
+	JEQ   prefetched108
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch86:
+prefetch107:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch86
+	JNE        prefetch107
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched87:
+prefetched108:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps106
 
-run83:
+run104:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6414,39 +6773,39 @@ run83:
 	VFMADD231PS Z16, Z19, Z0
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run83
+	JNE         run104
 
-taps85:
+taps106:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached88
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored89
+	JMP      stored110
 
-cached88:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored89:
+stored110:
 	ADDQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-channelsEnd81:
+channelsEnd102:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole90
+	JEQ  whole111
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-whole90:
+whole111:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels61
+	JMP    pixels82
 
-pixelsEnd62:
+pixelsEnd83:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -6473,12 +6832,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -6531,6 +6890,394 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z9
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z20, Z11
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z11
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z11
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z13
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z13
+	VFMADD231PS Z16, Z20, Z15
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z14
+	VMOVUPS     64(AX)(CX*1), Z16
+	VFMADD231PS Z16, Z21, Z15
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z15
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z14, (R14)
+	VMOVNTPS Z15, 64(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z14, (R14)
+	VMOVUPS Z15, 64(R14)
+
+stored11:
+	ADDQ $+128, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ        (SI)(R9*1), AX
+	ADDQ        run_x+0(DX), AX
+	MOVQ        call_w+0(DI), BX
+	ADDQ        run_w+0(DX), BX
+	ADDQ        R9, BX
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z3
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z5
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z17, Z7
+	VMOVUPS     (AX)(CX*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z7
+	ADDQ        $run__size, DX
+	DECQ        R13
+	JNE         run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z7, (R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z7, (R14)
+
+stored20:
+	ADDQ $+64, R9
+	JMP  channels13
+
+channelsEnd12:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole21
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels13
+
+whole21:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels22:
+	CMPQ R10, $+4
+	JLT  pixelsEnd23
+	XORL R9, R9
+
+channels25:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch29:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6641,11 +7388,11 @@ run5:
 	VFMADD231PS Z16, Z28, Z15
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run5
+	JNE         run26
 
-taps7:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -6666,9 +7413,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored32
 
-cached10:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6690,23 +7437,23 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored32:
 	ADDQ $+256, R9
-	JMP  channels4
+	JMP  channels25
 
-channelsEnd3:
-channels13:
+channelsEnd24:
+channels34:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
+	JGT   channelsEnd33
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch17:
+prefetch38:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
@@ -6717,10 +7464,10 @@ prefetch17:
 	PREFETCHT1 448(R14)
 	ADDQ       $+512, R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch38
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched18:
+prefetched39:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -6730,9 +7477,9 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps37
 
-run14:
+run35:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6795,11 +7542,11 @@ run14:
 	VFMADD231PS Z16, Z22, Z7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run14
+	JNE         run35
 
-taps16:
+taps37:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -6812,9 +7559,9 @@ taps16:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
+	JMP      stored41
 
-cached19:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6828,41 +7575,41 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored41:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels34
 
-channelsEnd12:
-channels22:
+channelsEnd33:
+channels43:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
+	JGT   channelsEnd42
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched27
+	JEQ   prefetched48
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch26:
+prefetch47:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch26
+	JNE        prefetch47
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched27:
+prefetched48:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps46
 
-run23:
+run44:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -6901,11 +7648,11 @@ run23:
 	VFMADD231PS Z16, Z19, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run23
+	JNE         run44
 
-taps25:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached49
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6914,9 +7661,9 @@ taps25:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored29
+	JMP      stored50
 
-cached28:
+cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6926,43 +7673,43 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored50:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels43
 
-channelsEnd21:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole51
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels43
 
-whole30:
+whole51:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels1
+	JMP    pixels22
 
-pixelsEnd2:
-pixels31:
+pixelsEnd23:
+pixels52:
 	CMPQ R10, $+2
-	JLT  pixelsEnd32
+	JLT  pixelsEnd53
 	XORL R9, R9
 
-channels34:
+channels55:
 	LEAQ  256(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
+	JGT   channelsEnd54
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched39
+	JEQ   prefetched60
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch38:
+prefetch59:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
@@ -6973,10 +7720,10 @@ prefetch38:
 	PREFETCHT1 448(R14)
 	ADDQ       $+512, R14
 	DECQ       CX
-	JNE        prefetch38
+	JNE        prefetch59
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched39:
+prefetched60:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -6986,9 +7733,9 @@ prefetched39:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps58
 
-run35:
+run56:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7057,11 +7804,11 @@ run35:
 	VFMADD231PS Z16, Z28, Z7
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run35
+	JNE         run56
 
-taps37:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached61
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7072,9 +7819,9 @@ taps37:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored41
+	JMP      stored62
 
-cached40:
+cached61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7086,41 +7833,41 @@ cached40:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored41:
+stored62:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels55
 
-channelsEnd33:
-channels43:
+channelsEnd54:
+channels64:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
+	JGT   channelsEnd63
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched69
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch47:
+prefetch68:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch68
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched48:
+prefetched69:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps67
 
-run44:
+run65:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7161,20 +7908,20 @@ run44:
 	VFMADD231PS Z16, Z22, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run44
+	JNE         run65
 
-taps46:
+taps67:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached70
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored50
+	JMP      stored71
 
-cached49:
+cached70:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7182,37 +7929,37 @@ cached49:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored50:
+stored71:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels64
 
-channelsEnd42:
-channels52:
+channelsEnd63:
+channels73:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
+	JGT   channelsEnd72
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched57
+	JEQ   prefetched78
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch56:
+prefetch77:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch56
+	JNE        prefetch77
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched57:
+prefetched78:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps76
 
-run53:
+run74:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7239,78 +7986,78 @@ run53:
 	VFMADD231PS Z16, Z19, Z1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run53
+	JNE         run74
 
-taps55:
+taps76:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached79
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored59
+	JMP      stored80
 
-cached58:
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored59:
+stored80:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels73
 
-channelsEnd51:
+channelsEnd72:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole81
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels73
 
-whole60:
+whole81:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels31
+	JMP    pixels52
 
-pixelsEnd32:
-pixels61:
+pixelsEnd53:
+pixels82:
 	CMPQ R10, $+1
-	JLT  pixelsEnd62
+	JLT  pixelsEnd83
 	XORL R9, R9
 
-channels64:
+channels85:
 	LEAQ  256(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd63
+	JGT   channelsEnd84
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched69
+	JEQ   prefetched90
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch68:
+prefetch89:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	PREFETCHT1 128(R14)
 	PREFETCHT1 192(R14)
 	ADDQ       $+256, R14
 	DECQ       CX
-	JNE        prefetch68
+	JNE        prefetch89
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched69:
+prefetched90:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps67
+	JEQ          taps88
 
-run65:
+run86:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7358,56 +8105,56 @@ run65:
 	VFMADD231PS Z16, Z28, Z3
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run65
+	JNE         run86
 
-taps67:
+taps88:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached70
+	JEQ      cached91
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored71
+	JMP      stored92
 
-cached70:
+cached91:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored71:
+stored92:
 	ADDQ $+256, R9
-	JMP  channels64
+	JMP  channels85
 
-channelsEnd63:
-channels73:
+channelsEnd84:
+channels94:
 	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd72
+	JGT   channelsEnd93
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched78
+	JEQ   prefetched99
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch77:
+prefetch98:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
 	ADDQ       $+128, R14
 	DECQ       CX
-	JNE        prefetch77
+	JNE        prefetch98
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched78:
+prefetched99:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps76
+	JEQ          taps97
 
-run74:
+run95:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7437,50 +8184,50 @@ run74:
 	VFMADD231PS Z16, Z22, Z1
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run74
+	JNE         run95
 
-taps76:
+taps97:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached100
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored80
+	JMP      stored101
 
-cached79:
+cached100:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored80:
+stored101:
 	ADDQ $+128, R9
-	JMP  channels73
+	JMP  channels94
 
-channelsEnd72:
-channels82:
+channelsEnd93:
+channels103:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd81
+	JGT   channelsEnd102
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched87
+	JEQ   prefetched108
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch86:
+prefetch107:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch86
+	JNE        prefetch107
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched87:
+prefetched108:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps106
 
-run83:
+run104:
 	LEAQ        (SI)(R9*1), AX
 	ADDQ        run_x+0(DX), AX
 	MOVQ        call_w+0(DI), BX
@@ -7501,39 +8248,39 @@ run83:
 	VFMADD231PS Z16, Z19, Z0
 	ADDQ        $run__size, DX
 	DECQ        R13
-	JNE         run83
+	JNE         run104
 
-taps85:
+taps106:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached88
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored89
+	JMP      stored110
 
-cached88:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored89:
+stored110:
 	ADDQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-channelsEnd81:
+channelsEnd102:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole90
+	JEQ  whole111
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-whole90:
+whole111:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels61
+	JMP    pixels82
 
-pixelsEnd62:
+pixelsEnd83:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -7560,12 +8307,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -7618,6 +8365,360 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z18, Z13
+	VFMADD231PS  Z16, Z17, Z15
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	VFMADD231PS  Z16, Z18, Z15
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z14
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z14, (R14)
+	VMOVNTPS Z15, 64(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z14, (R14)
+	VMOVUPS Z15, 64(R14)
+
+stored11:
+	ADDQ $+128, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z7, (R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z7, (R14)
+
+stored20:
+	ADDQ $+64, R9
+	JMP  channels13
+
+channelsEnd12:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole21
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels13
+
+whole21:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels22:
+	CMPQ R10, $+4
+	JLT  pixelsEnd23
+	XORL R9, R9
+
+channels25:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch29:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -7704,11 +8805,11 @@ run5:
 	VFMADD231PS  Z16, Z19, Z15
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run26
 
-taps7:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7729,9 +8830,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored32
 
-cached10:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7753,251 +8854,13 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored32:
 	ADDQ $+256, R9
-	JMP  channels4
+	JMP  channels25
 
-channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z0, Z7
-	TESTQ        R13, R13
-	JEQ          taps16
-
-run14:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z3
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z4
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z4
-	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z5
-	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run14
-
-taps16:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z4, (R14)
-	VMOVNTPS Z5, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z6, (R14)
-	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
-
-cached19:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z4, (R14)
-	VMOVUPS Z5, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z6, (R14)
-	VMOVUPS Z7, 64(R14)
-
-stored20:
-	ADDQ $+128, R9
-	JMP  channels13
-
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps25
-
-run23:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z3
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run23
-
-taps25:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z3, (R14)
-	JMP      stored29
-
-cached28:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
-
-stored29:
-	ADDQ $+64, R9
-	JMP  channels22
-
-channelsEnd21:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels22
-
-whole30:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels31:
-	CMPQ R10, $+2
-	JLT  pixelsEnd32
-	XORL R9, R9
-
+channelsEnd24:
 channels34:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd33
 	MOVQ  call_runs+0(DI), DX
@@ -8048,42 +8911,39 @@ run35:
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
 	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z4
+	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	VFMADD231PS  Z16, Z17, Z7
+	VFMADD231PS  Z16, Z17, Z3
 	LEAQ         (AX)(CX*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z5
-	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z18, Z7
 	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
 	ADDQ         $run__size, DX
 	DECQ         R13
@@ -8095,34 +8955,38 @@ taps37:
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z4, (R14)
 	VMOVNTPS Z5, 64(R14)
-	VMOVNTPS Z6, 128(R14)
-	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
 	JMP      stored41
 
 cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z4, (R14)
 	VMOVUPS Z5, 64(R14)
-	VMOVUPS Z6, 128(R14)
-	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
 
 stored41:
-	ADDQ $+256, R9
+	ADDQ $+128, R9
 	JMP  channels34
 
 channelsEnd33:
 channels43:
-	LEAQ  128(R9), R14
+	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd42
 	MOVQ  call_runs+0(DI), DX
@@ -8163,24 +9027,23 @@ run44:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
 	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z3
+	VFMADD231PS  Z16, Z17, Z1
 	LEAQ         (AX)(CX*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z18, Z3
 	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	ADDQ         $run__size, DX
 	DECQ         R13
@@ -8191,51 +9054,87 @@ taps46:
 	JEQ      cached49
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
 	JMP      stored50
 
 cached49:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
 
 stored50:
-	ADDQ $+128, R9
+	ADDQ $+64, R9
 	JMP  channels43
 
 channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole51
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels43
+
+whole51:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels22
+
+pixelsEnd23:
+pixels52:
+	CMPQ R10, $+2
+	JLT  pixelsEnd53
+	XORL R9, R9
+
+channels55:
+	LEAQ  256(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
+	JGT   channelsEnd54
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched57
+	JEQ   prefetched60
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch56:
+prefetch59:
 	PREFETCHT1 (R14)
 	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
 	DECQ       CX
-	JNE        prefetch56
+	JNE        prefetch59
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched57:
+prefetched60:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps58
 
-run53:
+run56:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -8248,61 +9147,83 @@ run53:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
 	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z1
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
 	LEAQ         (AX)(CX*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run53
+	JNE          run56
 
-taps55:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached61
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
 	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	JMP      stored59
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored62
 
-cached58:
+cached61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
 	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
 
-stored59:
-	ADDQ $+64, R9
-	JMP  channels52
+stored62:
+	ADDQ $+256, R9
+	JMP  channels55
 
-channelsEnd51:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels52
-
-whole60:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels31
-
-pixelsEnd32:
-pixels61:
-	CMPQ R10, $+1
-	JLT  pixelsEnd62
-	XORL R9, R9
-
+channelsEnd54:
 channels64:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd63
 	MOVQ  call_runs+0(DI), DX
@@ -8345,26 +9266,22 @@ run65:
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
 	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z3
 	LEAQ         (AX)(CX*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      192(AX), Z16
+	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	ADDQ         $run__size, DX
 	DECQ         R13
@@ -8376,24 +9293,26 @@ taps67:
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
 	JMP      stored71
 
 cached70:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 
 stored71:
-	ADDQ $+256, R9
+	ADDQ $+128, R9
 	JMP  channels64
 
 channelsEnd63:
 channels73:
-	LEAQ  128(R9), R14
+	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd72
 	MOVQ  call_runs+0(DI), DX
@@ -8430,6 +9349,188 @@ run74:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored80:
+	ADDQ $+64, R9
+	JMP  channels73
+
+channelsEnd72:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole81
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels73
+
+whole81:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels52
+
+pixelsEnd53:
+pixels82:
+	CMPQ R10, $+1
+	JLT  pixelsEnd83
+	XORL R9, R9
+
+channels85:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd84
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched90
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch89:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch89
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched90:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps88
+
+run86:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run86
+
+taps88:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached91
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored92
+
+cached91:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored92:
+	ADDQ $+256, R9
+	JMP  channels85
+
+channelsEnd84:
+channels94:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd93
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched99
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch98:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch98
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched99:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps97
+
+run95:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
 	VMOVUPS      (AX)(CX*1), Z16
@@ -8443,50 +9544,50 @@ run74:
 	VFMADD231PS  Z16, Z19, Z1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run74
+	JNE          run95
 
-taps76:
+taps97:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached100
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored80
+	JMP      stored101
 
-cached79:
+cached100:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored80:
+stored101:
 	ADDQ $+128, R9
-	JMP  channels73
+	JMP  channels94
 
-channelsEnd72:
-channels82:
+channelsEnd93:
+channels103:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd81
+	JGT   channelsEnd102
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched87
+	JEQ   prefetched108
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch86:
+prefetch107:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch86
+	JNE        prefetch107
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched87:
+prefetched108:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps106
 
-run83:
+run104:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -8506,39 +9607,39 @@ run83:
 	VFMADD231PS  Z16, Z19, Z0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run83
+	JNE          run104
 
-taps85:
+taps106:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached88
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored89
+	JMP      stored110
 
-cached88:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored89:
+stored110:
 	ADDQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-channelsEnd81:
+channelsEnd102:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole90
+	JEQ  whole111
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-whole90:
+whole111:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels61
+	JMP    pixels82
 
-pixelsEnd62:
+pixelsEnd83:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -8565,12 +9666,12 @@ row:
 	MOVQ call_pixels+0(DI), R10
 
 pixels1:
-	CMPQ R10, $+4
+	CMPQ R10, $+8
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd3
 	MOVQ  call_runs+0(DI), DX
@@ -8623,6 +9724,389 @@ prefetched9:
 	JEQ          taps7
 
 run5:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	VFMADD231PS  Z16, Z17, Z15
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z15
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached10
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z14, (R14)
+	VMOVNTPS Z15, 64(R14)
+	JMP      stored11
+
+cached10:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z14, (R14)
+	VMOVUPS Z15, 64(R14)
+
+stored11:
+	ADDQ $+128, R9
+	JMP  channels4
+
+channelsEnd3:
+channels13:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd12
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch17:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch17
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched18:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps16
+
+run14:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run14
+
+taps16:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached19
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z7, (R14)
+	JMP      stored20
+
+cached19:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z7, (R14)
+
+stored20:
+	ADDQ $+64, R9
+	JMP  channels13
+
+channelsEnd12:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole21
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels13
+
+whole21:
+	IMUL3Q $+8, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+8, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+8, R10
+	JMP    pixels1
+
+pixelsEnd2:
+pixels22:
+	CMPQ R10, $+4
+	JLT  pixelsEnd23
+	XORL R9, R9
+
+channels25:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd24
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch29:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	PREFETCHT1 512(R14)
+	PREFETCHT1 576(R14)
+	PREFETCHT1 640(R14)
+	PREFETCHT1 704(R14)
+	PREFETCHT1 768(R14)
+	PREFETCHT1 832(R14)
+	PREFETCHT1 896(R14)
+	PREFETCHT1 960(R14)
+	ADDQ       $+1024, R14
+	DECQ       CX
+	JNE        prefetch29
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched30:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
+	TESTQ        R13, R13
+	JEQ          taps28
+
+run26:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -8723,11 +10207,11 @@ run5:
 	VFMADD231PS  Z16, Z19, Z15
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run26
 
-taps7:
+taps28:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8748,9 +10232,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored32
 
-cached10:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8772,264 +10256,13 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored32:
 	ADDQ $+256, R9
-	JMP  channels4
+	JMP  channels25
 
-channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z0, Z7
-	TESTQ        R13, R13
-	JEQ          taps16
-
-run14:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z5
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z4
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z5
-	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run14
-
-taps16:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z4, (R14)
-	VMOVNTPS Z5, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z6, (R14)
-	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
-
-cached19:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z4, (R14)
-	VMOVUPS Z5, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z6, (R14)
-	VMOVUPS Z7, 64(R14)
-
-stored20:
-	ADDQ $+128, R9
-	JMP  channels13
-
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps25
-
-run23:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run23
-
-taps25:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z3, (R14)
-	JMP      stored29
-
-cached28:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
-
-stored29:
-	ADDQ $+64, R9
-	JMP  channels22
-
-channelsEnd21:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels22
-
-whole30:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels1
-
-pixelsEnd2:
-pixels31:
-	CMPQ R10, $+2
-	JLT  pixelsEnd32
-	XORL R9, R9
-
+channelsEnd24:
 channels34:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd33
 	MOVQ  call_runs+0(DI), DX
@@ -9080,6 +10313,257 @@ run35:
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored41:
+	ADDQ $+128, R9
+	JMP  channels34
+
+channelsEnd33:
+channels43:
+	LEAQ  64(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd42
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched48
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch47:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch47
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched48:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps46
+
+run44:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run44
+
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached49
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored50
+
+cached49:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored50:
+	ADDQ $+64, R9
+	JMP  channels43
+
+channelsEnd42:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole51
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels43
+
+whole51:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels22
+
+pixelsEnd23:
+pixels52:
+	CMPQ R10, $+2
+	JLT  pixelsEnd53
+	XORL R9, R9
+
+channels55:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd54
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched60
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch59:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	PREFETCHT1 256(R14)
+	PREFETCHT1 320(R14)
+	PREFETCHT1 384(R14)
+	PREFETCHT1 448(R14)
+	ADDQ       $+512, R14
+	DECQ       CX
+	JNE        prefetch59
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched60:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps58
+
+run56:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
 	VMOVUPS      128(AX), Z16
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
@@ -9124,11 +10608,11 @@ run35:
 	VFMADD231PS  Z16, Z19, Z7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run56
 
-taps37:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached61
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -9139,9 +10623,9 @@ taps37:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored41
+	JMP      stored62
 
-cached40:
+cached61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9153,198 +10637,13 @@ cached40:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored41:
+stored62:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels55
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps46
-
-run44:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run44
-
-taps46:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	JMP      stored50
-
-cached49:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-
-stored50:
-	ADDQ $+128, R9
-	JMP  channels43
-
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch56:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	TESTQ        R13, R13
-	JEQ          taps55
-
-run53:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run53
-
-taps55:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	JMP      stored59
-
-cached58:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-
-stored59:
-	ADDQ $+64, R9
-	JMP  channels52
-
-channelsEnd51:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels52
-
-whole60:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels31
-
-pixelsEnd32:
-pixels61:
-	CMPQ R10, $+1
-	JLT  pixelsEnd62
-	XORL R9, R9
-
+channelsEnd54:
 channels64:
-	LEAQ  256(R9), R14
+	LEAQ  128(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd63
 	MOVQ  call_runs+0(DI), DX
@@ -9387,26 +10686,25 @@ run65:
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
 	VMOVUPS      (AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VMOVUPS      64(AX)(CX*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
 	LEAQ         (AX)(CX*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      192(AX), Z16
+	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	ADDQ         $run__size, DX
 	DECQ         R13
@@ -9418,24 +10716,26 @@ taps67:
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
 	JMP      stored71
 
 cached70:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 
 stored71:
-	ADDQ $+256, R9
+	ADDQ $+128, R9
 	JMP  channels64
 
 channelsEnd63:
 channels73:
-	LEAQ  128(R9), R14
+	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
 	JGT   channelsEnd72
 	MOVQ  call_runs+0(DI), DX
@@ -9472,6 +10772,190 @@ run74:
 	MOVQ         call_xTap+0(DI), CX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run74
+
+taps76:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored80:
+	ADDQ $+64, R9
+	JMP  channels73
+
+channelsEnd72:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole81
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels73
+
+whole81:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels52
+
+pixelsEnd53:
+pixels82:
+	CMPQ R10, $+1
+	JLT  pixelsEnd83
+	XORL R9, R9
+
+channels85:
+	LEAQ  256(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd84
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched90
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch89:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       $+256, R14
+	DECQ       CX
+	JNE        prefetch89
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched90:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps88
+
+run86:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(CX*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(CX*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run86
+
+taps88:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached91
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored92
+
+cached91:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored92:
+	ADDQ $+256, R9
+	JMP  channels85
+
+channelsEnd84:
+channels94:
+	LEAQ  128(R9), R14
+	CMPQ  R14, call_bytes+0(DI)
+	JGT   channelsEnd93
+	MOVQ  call_runs+0(DI), DX
+	MOVQ  call_runCount+0(DI), R13
+	MOVQ  call_aheadLines+0(DI), CX
+	TESTQ CX, CX
+	JEQ   prefetched99
+	MOVQ  call_ahead+0(DI), R14
+
+prefetch98:
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       $+128, R14
+	DECQ       CX
+	JNE        prefetch98
+	MOVQ       R14, call_ahead+0(DI)
+
+prefetched99:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps97
+
+run95:
+	LEAQ         (SI)(R9*1), AX
+	ADDQ         run_x+0(DX), AX
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	MOVQ         call_xTap+0(DI), CX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
 	VMOVUPS      (AX)(CX*1), Z16
@@ -9485,50 +10969,50 @@ run74:
 	VFMADD231PS  Z16, Z19, Z1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run74
+	JNE          run95
 
-taps76:
+taps97:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached100
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored80
+	JMP      stored101
 
-cached79:
+cached100:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored80:
+stored101:
 	ADDQ $+128, R9
-	JMP  channels73
+	JMP  channels94
 
-channelsEnd72:
-channels82:
+channelsEnd93:
+channels103:
 	LEAQ  64(R9), R14
 	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd81
+	JGT   channelsEnd102
 	MOVQ  call_runs+0(DI), DX
 	MOVQ  call_runCount+0(DI), R13
 	MOVQ  call_aheadLines+0(DI), CX
 	TESTQ CX, CX
-	JEQ   prefetched87
+	JEQ   prefetched108
 	MOVQ  call_ahead+0(DI), R14
 
-prefetch86:
+prefetch107:
 	PREFETCHT1 (R14)
 	ADDQ       $+64, R14
 	DECQ       CX
-	JNE        prefetch86
+	JNE        prefetch107
 	MOVQ       R14, call_ahead+0(DI)
 
-prefetched87:
+prefetched108:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps106
 
-run83:
+run104:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -9548,39 +11032,39 @@ run83:
 	VFMADD231PS  Z16, Z19, Z0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run83
+	JNE          run104
 
-taps85:
+taps106:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached88
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored89
+	JMP      stored110
 
-cached88:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored89:
+stored110:
 	ADDQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-channelsEnd81:
+channelsEnd102:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole90
+	JEQ  whole111
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels82
+	JMP  channels103
 
-whole90:
+whole111:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels61
+	JMP    pixels82
 
-pixelsEnd62:
+pixelsEnd83:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

@@ -20,7 +20,7 @@ func (g *Gather) suitsPlanes(compute ir.DType) bool {
 	taps := g.Taps() <= mostTaps && reach <= mostReach || in.Dims[1]*compute.Size() < vectorBytes && reach <= 4*mostReach
 	flat := in.Dims[2] == 1 && out.Dims[2] == 1 && g.Size[0] == 1 && g.Pad[0] == 0
 	steps := g.Stride[2] <= 2 && (!g.Backward || g.Op == Weighted && g.Stride[1] == 1 && g.Stride[2] == 1)
-	wide := out.Dims[4]*compute.Size() >= 24 && out.Dims[4] <= widest && out.Dims[3]*out.Dims[4] <= mostPixels
+	wide := out.Dims[4]*compute.Size() >= 48 && out.Dims[4] <= widest && out.Dims[3]*out.Dims[4] <= mostPixels
 	return taps && flat && steps && wide && in.Strides[4] == 1 && !channelsLast(out)
 }
 
@@ -50,7 +50,9 @@ type planar[T vec.Float] struct {
 	// table has a number for each result of a plane: an average's correction for clipping, or an index's origin.
 	table               []T
 	read, write, report *vec.Grid
-	direct              bool
+	// direct says that the kernel writes the results where they belong. spills says that it may
+	// when the task's next band will overwrite what a row narrower than a vector leaves behind it.
+	direct, spills bool
 }
 
 // planarBand is the padded elements in a band, which stay in a level 1 cache.
@@ -66,7 +68,7 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	phases, lanes := p.Stride[2], vectorBytes/vec.TypeOf[T]().Size()
 	p.pitch = ceilDivide(p.out.Dims[4]+reachAcross/phases, lanes) * lanes
 	perRow := phases * p.pitch * p.Stride[1]
-	p.bands = vec.Evenly(p.out.Dims[3], max(planarBand/perRow, 2*reachDown), 4)
+	p.bands = vec.Evenly(p.out.Dims[3], max(planarBand/perRow, 2*reachDown), 8)
 	p.height = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
 	if p.channels = vec.Evenly(p.out.Dims[1], planarBand/p.planeElements(), 1); p.bands.Count() > 1 {
 		p.channels.Size = 1
@@ -160,6 +162,7 @@ func (p *planar[T]) makeGrids() {
 	default:
 		rowBytes := p.out.Dims[4] * compute.Size()
 		p.direct = p.out.Type == compute && p.out.Strides[4] == 1 && rowBytes >= vectorBytes && (!p.Stream || rowBytes%vectorBytes == 0)
+		p.spills = p.out.Type == compute && p.out.IsPacked() && !p.Stream
 	}
 	vec.FetchAhead(in)
 	p.write = grid(program, p.out, in, []vec.Port{{Tensor: p.out, Access: vec.Access{Stream: p.Stream}}})
@@ -199,7 +202,7 @@ func (p *planar[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 			p.padRows(planes, &b)
 		}
 		p.copyRows(f, planes, spare, &b)
-		p.compute(f, planes, values, indices, &b)
+		p.compute(f, planes, values, indices, &b, p.direct || p.spills && i+1 < first+count)
 	}
 	if p.Stream {
 		vec.Fence()
@@ -231,7 +234,7 @@ func (p *planar[T]) copyRows(f *backend.Frame, planes, spare []T, b *band) {
 	p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), src, row, plane, b.inputs.count, b.channels.count)
 }
 
-func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *band) {
+func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *band, direct bool) {
 	size, width, op := vec.TypeOf[T]().Size(), p.out.Dims[4], p.Op
 	c, length := p.template, b.results.count*width
 	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Pointer(unsafe.SliceData(p.codes)), unsafe.Pointer(&values[0])
@@ -239,16 +242,16 @@ func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *ba
 	if op == Weighted {
 		op, c.w = broadcast, unsafe.Add(p.packedWeights(f), b.channels.start*c.wRow)
 	}
-	if p.direct {
+	if direct {
 		c.y = unsafe.Add(f.Pointer(p.out), offset(p.out, b.image, b.channels.start, b.results.start))
 		c.yPixel, c.yRow = p.out.Strides[3]*size, p.out.Strides[1]*size
 		c.stream = p.Stream && c.aligned()
 	}
-	if p.in.Bytes() >= leastFetched {
+	if p.in.Bytes() >= leastFetched/8 {
 		c.ahead = uintptr(f.Pointer(p.in)) + uintptr(offset(p.in, b.image, b.channels.start+b.channels.count-1, b.inputs.start+b.inputs.count))
 		c.aheadLines = min(ceilDivide(p.Stride[1]*p.Stride[2]*p.in.Type.Size(), size), 4)
 	}
-	if runKernel[T](p.set, op, &c); p.direct {
+	if runKernel[T](p.set, op, &c); direct {
 		return
 	}
 	block := vec.Block{Row: b.image*p.out.Dims[1] + b.channels.start, Column: b.results.start * width, Rows: b.channels.count, Columns: length}

@@ -33,7 +33,7 @@ type tiling struct {
 // Sizes in elements, of the larger of a box and its inputs.
 const (
 	planarTile       = 12 << 10
-	interleavedTile  = 32 << 10
+	interleavedTile  = 64 << 10
 	mostTileChannels = 1024
 )
 

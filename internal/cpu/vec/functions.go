@@ -27,6 +27,12 @@ func (g *graph) expand(op expr.Op, a, b value) (value, bool) {
 		return a.withTable(opOddSpline, erfSpline()), true
 	case op == expr.Pow && b == g.constant(2):
 		return a.with(opMul, a), true
+	case op == expr.Pow:
+		return g.pow(a, b), true
+	case op == expr.Sin, op == expr.Cos, op == expr.Tan:
+		return g.trigonometric(op, a), true
+	case op == expr.Atan2:
+		return g.atan2(a, b), true
 	}
 	return value{}, false
 }
@@ -90,27 +96,91 @@ func (g *graph) tanh(x value) value {
 	return size.by(opLess, 0.55).choose(x.with(opMul, x).polynomial(taylor).with(opMul, x), far)
 }
 
-// log splits x into 2ᵉ·(1+f) with 1+f between 1/√2 and √2. With s = f/(2+f),
-// log(1+f) = 2 atanh s = f − s·(f − s²·(2/3 + 2s²/5 + …)).
-func (g *graph) log(x value) value {
+// logConstants is what opLogTimes reads; the generator names each.
+func (g *graph) logConstants() []float64 {
 	const lift = 54 // makes subnormals normal
-	fractionBits, bias := pick(g, 23, 52), pick(g, 127.0, 1023.0)
+	fromBits := func(bits uint64) float64 {
+		return pick(g, float64(math.Float32frombits(uint32(bits))), math.Float64frombits(bits))
+	}
+	high, low := g.ln2()
+	fractionBits, bias := pick(g, 23, 52), pick(g, 127, 1023)
 	whole := math.Ldexp(1, fractionBits) // its last bit counts 1
-	tiny := x.by(opLess, math.Ldexp(1, 1-int(bias)))
-	normal := tiny.by(opAnd, 1<<lift).by(opMax, 1).with(opMul, x)
-	m := normal.with(opAnd, g.pattern(1<<fractionBits-1)).by(opOr, 1)
-	halved := m.by(opGreater, math.Sqrt2).by(opAnd, 1)
-	e := normal.unary(opExponent).by(opOr, whole).by(opSub, whole+bias).with(opAdd, halved).with(opSub, tiny.by(opAnd, lift))
-	f := halved.by(opMul, -0.5).by(opAdd, 1).with(opMul, m).by(opSub, 1)
-	s := f.by(opAdd, 2).with(opDivInto, f)
-	atanh := series(pick(g, 5, 11), func(i int) float64 { return 2 * float64(min(i, 1)) / float64(2*i+1) })
-	logM := s.with(opMul, s).polynomial(atanh).with(opSub, f).with(opMul, s).with(opAdd, f)
-	ln2High, ln2Low := g.ln2()
-	finite := e.by(opMul, ln2Low).with(opAdd, logM).with(opAdd, e.by(opMul, ln2High))
-	// Outside (0, ∞): x + (−∞ at 0) is right for 0, ∞ and NaN, and a set mask is NaN.
-	special := x.by(opEqual, 0).by(opAnd, math.Inf(-1)).with(opAdd, x).with(opOr, x.by(opLess, 0))
-	return positiveAndFinite(x).choose(finite, special)
+	atanh := series(pick(g, 5, 12), func(i int) float64 { return 2 / float64(2*i+3) })
+	return append([]float64{
+		1, 2, high, low, math.Ldexp(1, 1-bias), 1 << lift, lift,
+		fromBits(g.bitsOf(1) - g.bitsOf(1/math.Sqrt2)), fromBits(1<<fractionBits - 1), 1 / math.Sqrt2, whole, whole + float64(bias), math.Inf(1),
+	}, highestFirst(atanh)...)
 }
+
+// inSlot makes v an operand for the instructions that take only slots.
+func (v value) inSlot() value {
+	if v.g.nodes[v.id].mode != inNowhere {
+		return v.unary(opLoad)
+	}
+	return v
+}
+
+func (g *graph) log(x value) value { return x.with(opLogTimes, g.constant(1).inSlot()) }
+
+// pow is ±exp(b·log|a|), with the special cases of C's.
+func (g *graph) pow(a, b value) value {
+	huge := pick(g, 1e30, 1e300) // as good as infinite, but no product with a logarithm overflows
+	size := a.abs().with(opLogTimes, b.by(opMin, huge).by(opMax, -huge)).exp()
+	half, fractional := b.by(opMul, 0.5), b.unary(opFloor).with(opLess, b)
+	even := fractional.with(opOr, half.unary(opFloor).with(opEqual, half))
+	undefined := a.by(opLess, 0).with(opAnd, a.by(opGreater, math.Inf(-1))).with(opAnd, fractional)
+	signed := size.withSignOf(even.with(opAndNot, a)).with(opOr, undefined)
+	return b.by(opEqual, 0).with(opOr, a.by(opEqual, 1)).choose(g.constant(1), signed)
+}
+
+// trigonometric leaves to Go the arguments too large for a short reduction.
+func (g *graph) trigonometric(op expr.Op, x value) value {
+	turns := x.by(opMul, 1/math.Pi)
+	sine := func() value { return g.sineAfter(x, turns.by(opAdd, 0.5).unary(opFloor), 0) }
+	cosine := func() value { return g.sineAfter(x, turns.unary(opFloor).by(opAdd, 1), 0.5) }
+	var near value
+	switch op {
+	case expr.Sin:
+		near = sine()
+	case expr.Cos:
+		near = cosine()
+	default:
+		near = sine().with(opDiv, cosine())
+	}
+	far := x.abs().by(opGreater, pick(g, 4096.0, 1<<20)).with(opAnd, x)
+	return g.add(node{instruction: instruction{op: opPatch, function: op}, a: near, b: far})
+}
+
+// sineAfter is (−1)ⁿ·sin(x − (n − back)·π). π is in three parts, the first two so short that their products are exact.
+func (g *graph) sineAfter(x, n value, back float64) value {
+	const single1, single2, double1, double2 = 0x1.92p+1, 0x1.fb4p-11, 0x1.921fb54p+1, 0x1.10b461p-29
+	turns, r := n, x
+	if back != 0 {
+		turns = n.by(opSub, back)
+	}
+	for _, part := range pick(g, []float64{single1, single2, math.Pi - single1 - single2}, []float64{double1, double2, math.Pi - double1 - double2}) {
+		r = r.with(opSub, turns.by(opMul, part))
+	}
+	taylor := series(pick(g, 7, 11), func(i int) float64 { return float64(1-i%2*2) / math.Gamma(float64(2*i+2)) })
+	half := n.by(opMul, 0.5)
+	odd := half.unary(opFloor).with(opLess, half).with(opAnd, g.pattern(g.signBit()))
+	return r.with(opMul, r).polynomial(taylor).with(opMul, r).with(opXor, odd)
+}
+
+// atan2 folds the plane into the first octant, and its upper half about π/4, where Taylor's series serves.
+func (g *graph) atan2(y, x value) value {
+	low, high := y.abs().with(opMin, x.abs()), y.abs().with(opMax, x.abs())
+	ratio := low.with(opEqual, high).choose(high.by(opGreater, 0).by(opAnd, 1), low.with(opDiv, high))
+	upper := ratio.by(opGreater, math.Sqrt2-1)
+	t := upper.choose(ratio.by(opSub, 1).with(opDiv, ratio.by(opAdd, 1)), ratio)
+	taylor := series(pick(g, 9, 20), func(i int) float64 { return float64(1-i%2*2) / float64(2*i+1) })
+	angle := t.with(opMul, t).polynomial(taylor).with(opMul, t).with(opAdd, upper.by(opAnd, math.Pi/4))
+	angle = y.abs().with(opGreater, x.abs()).choose(angle.by(opSubFrom, math.Pi/2), angle)
+	return x.negative().choose(angle.by(opSubFrom, math.Pi), angle).withSignOf(y)
+}
+
+// negative is the mask of the sign bit, which −0 has too.
+func (v value) negative() value { return v.g.constant(1).withSignOf(v).by(opLess, 0) }
 
 func positiveAndFinite(x value) value {
 	return x.by(opGreater, 0).with(opAnd, x.by(opLess, math.Inf(1)))

@@ -30,6 +30,8 @@ type node struct {
 	a, b   value
 	bits   uint64 // of a constant
 	scalar int    // a run-time scalar's number, plus 1
+	// from has the arguments of a constant that each run works out once, by function.
+	from [3]value
 }
 
 func (g *graph) add(n node) value {
@@ -57,21 +59,30 @@ func (g *graph) constant(x float64) value { return g.pattern(g.bitsOf(x)) }
 func (g *graph) signBit() uint64 { return 1 << (8*g.compute.Size() - 1) }
 
 func transfer(op opcode, operand int, a Access) instruction {
-	if a.Type == ir.Bool {
-		a.Type = ir.U8
-	}
 	return instruction{op: op, operand: int64(16 * operand), storage: a.Type, step: int64(a.Step), by: a.By}
 }
 
 func (g *graph) input(operand int, a Access) value {
+	if stored := g.storedAs(a.Type); stored != a.Type {
+		t := a.Type
+		if a.Type = stored; t == ir.Bool {
+			return g.input(operand, a).by(opMin, 1)
+		}
+		return g.input(operand, a).fromFP8(t)
+	}
 	in := transfer(opRead, operand, a)
 	if a.Type == g.compute && a.Step <= 1 {
 		in.mode = [...]mode{inElement, inRow}[a.Step]
 	}
-	if a.Type == ir.Bool {
-		return g.add(node{instruction: in}).by(opMin, 1)
-	}
 	return g.add(node{instruction: in})
+}
+
+// storedAs is the type that instructions read and write for t: a byte, where the graph does the rest.
+func (g *graph) storedAs(t ir.DType) ir.DType {
+	if t == ir.Bool || t.IsFP8() && g.native && g.compute == ir.F32 {
+		return ir.U8
+	}
+	return t
 }
 
 // inRangeOf brings v into an integer type's range as storing does, so that assembly need only round.
@@ -79,6 +90,8 @@ func (v value) inRangeOf(t ir.DType) value {
 	switch {
 	case t == ir.Bool:
 		return v.by(opNotEqual, 0).by(opAnd, 1)
+	case v.g.storedAs(t) != t:
+		return v.toFP8(t)
 	case t == ir.I8, t == ir.U8, t == ir.I32 && v.g.compute == ir.F64:
 		return v.with(opEqual, v).with(opAnd, v).by(opMax, t.Round(math.Inf(-1))).by(opMin, t.Round(math.Inf(1)))
 	}
@@ -147,11 +160,14 @@ const originSlot = ir.MaxFormulaScalars
 func (g *graph) lower(p expr.Program, in, out []Access, rowAxis, columnAxis int) []value {
 	values := make([]value, len(p.Nodes))
 	masks := make([]value, len(p.Nodes)) // of the comparisons
+	isUniform := uniformNodes(p)
 	for i, n := range p.Nodes {
 		a, b := values[n.Args[0]], values[n.Args[1]]
 		switch compare, isComparison := comparisons[n.Op]; {
 		case n.Op.Arity() == 0:
 			values[i] = g.leaf(n, in, rowAxis, columnAxis)
+		case isUniform[i]:
+			values[i] = g.derive(n, values)
 		case isComparison:
 			masks[i] = a.with(compare, b)
 			values[i] = masks[i].by(opAnd, 1)
@@ -173,6 +189,24 @@ func (g *graph) lower(p expr.Program, in, out []Access, rowAxis, columnAxis int)
 		results[k] = results[k].inRangeOf(o.Type)
 	}
 	return results
+}
+
+// uniformNodes marks the nodes that are the same for every element.
+func uniformNodes(p expr.Program) []bool {
+	uniform := make([]bool, len(p.Nodes))
+	for i, n := range p.Nodes {
+		varies := slices.ContainsFunc(n.Args[:n.Op.Arity()], func(arg int) bool { return !uniform[arg] })
+		uniform[i] = n.Op != expr.Input && n.Op != expr.Index && !varies
+	}
+	return uniform
+}
+
+func (g *graph) derive(n expr.Node, values []value) value {
+	derived := node{instruction: instruction{mode: inConstant, function: n.Op}}
+	for i := range derived.from {
+		derived.from[i] = values[n.Args[min(i, n.Op.Arity()-1)]]
+	}
+	return g.add(derived)
 }
 
 func (g *graph) leaf(n expr.Node, in []Access, rowAxis, columnAxis int) value {

@@ -1,6 +1,8 @@
 package vec
 
 import (
+	"fmt"
+
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -33,10 +35,13 @@ const (
 	opFloor
 	opCeil
 	opExp
-	opExponent   // a's bits, shifted down past the fraction
+	opShiftLeft // on the bits, by count
+	opShiftRight
+	opLogTimes   // b·log a, with constants at count
 	opPolynomial // in a, with count coefficients at offset, the highest first
 	opOddSpline  // an odd function of a, by a polynomial for each of 8 ranges
 	opCall       // function(a, b), one element at a time
+	opPatch      // function(b) where b is not 0, and a elsewhere
 
 	opIndex    // a coordinate
 	opRead     // converts an input
@@ -50,7 +55,7 @@ const (
 var opcodeNames = [...]string{
 	"load", "add", "sub", "subFrom", "mul", "div", "divInto", "min", "max", "and", "or", "xor", "andNot",
 	"less", "lessEqual", "greater", "greaterEqual", "equal", "notEqual",
-	"sqrt", "floor", "ceil", "exp", "exponent", "polynomial", "oddSpline", "call",
+	"sqrt", "floor", "ceil", "exp", "shiftLeft", "shiftRight", "logTimes", "polynomial", "oddSpline", "call", "patch",
 	"index", "read", "prefetch", "spill", "write", "fold", "end",
 }
 
@@ -61,7 +66,7 @@ func (o opcode) reversed() (opcode, bool) {
 			return pair[0] + pair[1] - o, true
 		}
 	}
-	return o, o != opAndNot && o != opCall
+	return o, o != opAndNot && o <= opNotEqual
 }
 
 // mode is where an instruction's operand is.
@@ -95,13 +100,20 @@ type instruction struct {
 	step              int64
 }
 
+// What lies further ahead than this is fetched to the level 2 cache only.
+const nearBytes = 8 << 10
+
 // handlerName names the assembly that runs in, if there is any.
 func (in *instruction) handlerName() string {
 	name := opcodeNames[in.op]
 	switch {
 	case in.op == opFold:
 		return name + "_" + in.by.String()
-	case in.op != opRead && in.op != opWrite && in.op != opPrefetch:
+	case in.op == opPrefetch && in.count > nearBytes:
+		return fmt.Sprint(name, "Far_", in.storage.Size())
+	case in.op == opPrefetch:
+		return fmt.Sprint(name, "_", in.storage.Size())
+	case in.op != opRead && in.op != opWrite:
 		return name + modeNames[in.mode]
 	case in.step == 0:
 		name += "Element"

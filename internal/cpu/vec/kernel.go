@@ -101,7 +101,13 @@ type variant struct {
 	tile int
 }
 
-type placedScalar struct{ slot, offset int }
+// placedScalar is a constant that each run sets: to one of its scalars, or to a function of earlier constants.
+type placedScalar struct {
+	offset   int32
+	slot     int
+	function expr.Op
+	from     [3]int32
+}
 
 // The start of the room. The generator has the same numbers.
 const (
@@ -183,8 +189,13 @@ func runInRoom(r *run, room unsafe.Pointer) {
 func execute[T Float](r run, room unsafe.Pointer) {
 	k := r.kernel
 	copy(unsafe.Slice((*byte)(unsafe.Add(room, imageOffset)), len(k.image)), k.image)
-	for _, placed := range k.scalars {
-		*(*T)(unsafe.Add(room, placed.offset)) = T(r.scalars[placed.slot])
+	constant := func(offset int32) *T { return (*T)(unsafe.Add(room, offset)) }
+	for _, s := range k.scalars {
+		if s.function.Arity() == 0 {
+			*constant(s.offset) = T(r.scalars[s.slot])
+		} else {
+			*constant(s.offset) = T(s.function.Apply(float64(*constant(s.from[0])), float64(*constant(s.from[1])), float64(*constant(s.from[2]))))
+		}
 	}
 	if r.variant = &k.wide; r.columns <= k.narrow.tile {
 		r.variant = &k.narrow

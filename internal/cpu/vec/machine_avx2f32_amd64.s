@@ -1866,18 +1866,524 @@ TEXT ·ceil<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
 
-// func exponent<>()
-TEXT ·exponent<>(SB), NOSPLIT|NOFRAME, $0
-	VPSRLD $+23, Y0, Y0
-	VPSRLD $+23, Y1, Y1
-	VPSRLD $+23, Y2, Y2
-	VPSRLD $+23, Y3, Y3
-	VPSRLD $+23, Y4, Y4
-	VPSRLD $+23, Y5, Y5
-	VPSRLD $+23, Y6, Y6
-	VPSRLD $+23, Y7, Y7
+// func shiftLeft<>()
+TEXT ·shiftLeft<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSLLD X8, Y0, Y0
+	VPSLLD X8, Y1, Y1
+	VPSLLD X8, Y2, Y2
+	VPSLLD X8, Y3, Y3
+	VPSLLD X8, Y4, Y4
+	VPSLLD X8, Y5, Y5
+	VPSLLD X8, Y6, Y6
+	VPSLLD X8, Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+// func shiftRight<>()
+TEXT ·shiftRight<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSRLD X8, Y0, Y0
+	VPSRLD X8, Y1, Y1
+	VPSRLD X8, Y2, Y2
+	VPSRLD X8, Y3, Y3
+	VPSRLD X8, Y4, Y4
+	VPSRLD X8, Y5, Y5
+	VPSRLD X8, Y6, Y6
+	VPSRLD X8, Y7, Y7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
+
+// func logTimesSlot<>()
+TEXT ·logTimesSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL         instruction_offset+0(R13), DX
+	MOVL         instruction_count+0(R13), AX
+	ADDQ         BX, AX
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y0, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y0, Y11
+	VBLENDVPS    Y10, Y11, Y0, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y0, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y0, Y8
+	VCMPPS       $+17, Y9, Y0, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y0, Y11
+	VCMPPS       $+17, Y10, Y0, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       (BX)(DX*1), Y12, Y0
+	VFMADD231PS  (BX)(DX*1), Y13, Y0
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y1, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y1, Y11
+	VBLENDVPS    Y10, Y11, Y1, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y1, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y1, Y8
+	VCMPPS       $+17, Y9, Y1, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y1, Y11
+	VCMPPS       $+17, Y10, Y1, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       32(BX)(DX*1), Y12, Y1
+	VFMADD231PS  32(BX)(DX*1), Y13, Y1
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y2, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y2, Y11
+	VBLENDVPS    Y10, Y11, Y2, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y2, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y2, Y8
+	VCMPPS       $+17, Y9, Y2, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y2, Y11
+	VCMPPS       $+17, Y10, Y2, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       64(BX)(DX*1), Y12, Y2
+	VFMADD231PS  64(BX)(DX*1), Y13, Y2
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y3, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y3, Y11
+	VBLENDVPS    Y10, Y11, Y3, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y3, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y3, Y8
+	VCMPPS       $+17, Y9, Y3, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y3, Y11
+	VCMPPS       $+17, Y10, Y3, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       96(BX)(DX*1), Y12, Y3
+	VFMADD231PS  96(BX)(DX*1), Y13, Y3
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y4, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y4, Y11
+	VBLENDVPS    Y10, Y11, Y4, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y4, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y4, Y8
+	VCMPPS       $+17, Y9, Y4, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y4, Y11
+	VCMPPS       $+17, Y10, Y4, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       128(BX)(DX*1), Y12, Y4
+	VFMADD231PS  128(BX)(DX*1), Y13, Y4
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y5, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y5, Y11
+	VBLENDVPS    Y10, Y11, Y5, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y5, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y5, Y8
+	VCMPPS       $+17, Y9, Y5, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y5, Y11
+	VCMPPS       $+17, Y10, Y5, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       160(BX)(DX*1), Y12, Y5
+	VFMADD231PS  160(BX)(DX*1), Y13, Y5
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y6, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y6, Y11
+	VBLENDVPS    Y10, Y11, Y6, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y6, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y6, Y8
+	VCMPPS       $+17, Y9, Y6, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y6, Y11
+	VCMPPS       $+17, Y10, Y6, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       192(BX)(DX*1), Y12, Y6
+	VFMADD231PS  192(BX)(DX*1), Y13, Y6
+	VBROADCASTSS 16(AX), Y10
+	VCMPPS       $+17, Y10, Y7, Y10
+	VBROADCASTSS 20(AX), Y15
+	VMULPS       Y15, Y7, Y11
+	VBLENDVPS    Y10, Y11, Y7, Y9
+	VBROADCASTSS 28(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VPSRLD       $+23, Y9, Y8
+	VBROADCASTSS 32(AX), Y15
+	VANDPS       Y15, Y9, Y9
+	VBROADCASTSS 36(AX), Y15
+	VPADDD       Y15, Y9, Y9
+	VBROADCASTSS 40(AX), Y15
+	VORPS        Y15, Y8, Y8
+	VBROADCASTSS 44(AX), Y15
+	VSUBPS       Y15, Y8, Y8
+	VBROADCASTSS 24(AX), Y15
+	VANDPS       Y15, Y10, Y10
+	VSUBPS       Y10, Y8, Y8
+	VBROADCASTSS (AX), Y15
+	VSUBPS       Y15, Y9, Y9
+	VBROADCASTSS 4(AX), Y15
+	VADDPS       Y15, Y9, Y10
+	VDIVPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y11
+	VBROADCASTSS 52(AX), Y12
+	VBROADCASTSS 56(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 60(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 64(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VBROADCASTSS 68(AX), Y15
+	VFMADD213PS  Y15, Y11, Y12
+	VFMSUB213PS  Y9, Y11, Y12
+	VMULPS       Y10, Y12, Y12
+	VBROADCASTSS 12(AX), Y15
+	VFMADD231PS  Y15, Y8, Y12
+	VBROADCASTSS 8(AX), Y15
+	VMULPS       Y15, Y8, Y8
+	VADDPS       Y9, Y8, Y13
+	VSUBPS       Y13, Y8, Y11
+	VADDPS       Y9, Y11, Y11
+	VADDPS       Y11, Y12, Y12
+	VXORPS       Y9, Y9, Y9
+	VBROADCASTSS 48(AX), Y10
+	VCMPPS       $+0, Y9, Y7, Y8
+	VANDPS       Y10, Y8, Y8
+	VSUBPS       Y8, Y7, Y8
+	VCMPPS       $+17, Y9, Y7, Y11
+	VORPS        Y11, Y8, Y8
+	VCMPPS       $+30, Y9, Y7, Y11
+	VCMPPS       $+17, Y10, Y7, Y10
+	VANDPS       Y10, Y11, Y11
+	VBLENDVPS    Y11, Y13, Y8, Y13
+	VANDPS       Y11, Y12, Y12
+	VMULPS       224(BX)(DX*1), Y12, Y7
+	VFMADD231PS  224(BX)(DX*1), Y13, Y7
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+// func patchSlot<>()
+TEXT ·patchSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL    instruction_offset+0(R13), DX
+	VMOVAPS (BX)(DX*1), Y8
+	VORPS   32(BX)(DX*1), Y8, Y8
+	VORPS   64(BX)(DX*1), Y8, Y8
+	VORPS   96(BX)(DX*1), Y8, Y8
+	VORPS   128(BX)(DX*1), Y8, Y8
+	VORPS   160(BX)(DX*1), Y8, Y8
+	VORPS   192(BX)(DX*1), Y8, Y8
+	VORPS   224(BX)(DX*1), Y8, Y8
+	VPTEST  Y8, Y8
+	JEQ     clear
+	JMP     ·escape<>(SB)
+
+clear:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
 
 // func spillSlot<>()
 TEXT ·spillSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -2358,8 +2864,62 @@ TEXT ·oddSpline<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
-// func prefetch_f32<>()
-TEXT ·prefetch_f32<>(SB), NOSPLIT|NOFRAME, $0
+// func prefetch_1<>()
+TEXT ·prefetch_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_1<>()
+TEXT ·prefetchFar_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_2<>()
+TEXT ·prefetch_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_2<>()
+TEXT ·prefetchFar_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_4<>()
+TEXT ·prefetch_4<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ       instruction_operand+0(R13), CX
 	MOVQ       8(R8)(CX*1), AX
 	MOVQ       (R8)(CX*1), CX
@@ -2371,6 +2931,62 @@ TEXT ·prefetch_f32<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT0 64(AX)(CX*1)
 	PREFETCHT0 128(AX)(CX*1)
 	PREFETCHT0 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_4<>()
+TEXT ·prefetchFar_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*4), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_8<>()
+TEXT ·prefetch_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	PREFETCHT0 256(AX)(CX*1)
+	PREFETCHT0 320(AX)(CX*1)
+	PREFETCHT0 384(AX)(CX*1)
+	PREFETCHT0 448(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_8<>()
+TEXT ·prefetchFar_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	PREFETCHT1 256(AX)(CX*1)
+	PREFETCHT1 320(AX)(CX*1)
+	PREFETCHT1 384(AX)(CX*1)
+	PREFETCHT1 448(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -2535,20 +3151,6 @@ after8:
 after4:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_f16<>()
-TEXT ·prefetch_f16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*2), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_f16<>()
 TEXT ·read_f16<>(SB), NOSPLIT|NOFRAME, $0
@@ -2779,20 +3381,6 @@ after4:
 after2:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_bf16<>()
-TEXT ·prefetch_bf16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*2), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_bf16<>()
 TEXT ·read_bf16<>(SB), NOSPLIT|NOFRAME, $0
@@ -3173,19 +3761,6 @@ after2:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
-// func prefetch_i8<>()
-TEXT ·prefetch_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*1), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
-
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -3457,19 +4032,6 @@ after1:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
-// func prefetch_u8<>()
-TEXT ·prefetch_u8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*1), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
-
 // func read_u8<>()
 TEXT ·read_u8<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -3740,22 +4302,6 @@ after2:
 after1:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_i32<>()
-TEXT ·prefetch_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*4), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
@@ -4203,39 +4749,44 @@ DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
 DATA handlers<>+632(SB)/8, $·floor<>(SB)
 DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·exponent<>(SB)
-DATA handlers<>+656(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+664(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+672(SB)/8, $·exp<>(SB)
-DATA handlers<>+680(SB)/8, $·oddSpline<>(SB)
-DATA handlers<>+688(SB)/8, $·prefetch_f32<>(SB)
-DATA handlers<>+696(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+704(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_f16<>(SB)
-DATA handlers<>+720(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+728(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+736(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+744(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetch_bf16<>(SB)
-DATA handlers<>+760(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+768(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+776(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+792(SB)/8, $·prefetch_i8<>(SB)
-DATA handlers<>+800(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+808(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+816(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+824(SB)/8, $·prefetch_u8<>(SB)
-DATA handlers<>+832(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+840(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+848(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+856(SB)/8, $·prefetch_i32<>(SB)
-DATA handlers<>+864(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+872(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+880(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+888(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+896(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $904
+DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+696(SB)/8, $·exp<>(SB)
+DATA handlers<>+704(SB)/8, $·oddSpline<>(SB)
+DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+776(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+784(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+792(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+800(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+808(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+816(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+824(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+832(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+840(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+848(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+856(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+864(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+872(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+880(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+888(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+896(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+912(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+920(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+928(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+936(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $944
 
 // func handlersAVX2F32() *uintptr
 TEXT ·handlersAVX2F32(SB), NOSPLIT, $0-8

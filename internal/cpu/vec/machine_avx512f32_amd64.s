@@ -1928,18 +1928,261 @@ TEXT ·ceil<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ        $instruction__size, R13
 	JMP         (R13)
 
-// func exponent<>()
-TEXT ·exponent<>(SB), NOSPLIT|NOFRAME, $0
-	VPSRLD $+23, Z0, Z0
-	VPSRLD $+23, Z1, Z1
-	VPSRLD $+23, Z2, Z2
-	VPSRLD $+23, Z3, Z3
-	VPSRLD $+23, Z4, Z4
-	VPSRLD $+23, Z5, Z5
-	VPSRLD $+23, Z6, Z6
-	VPSRLD $+23, Z7, Z7
+// func shiftLeft<>()
+TEXT ·shiftLeft<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSLLD X8, Z0, Z0
+	VPSLLD X8, Z1, Z1
+	VPSLLD X8, Z2, Z2
+	VPSLLD X8, Z3, Z3
+	VPSLLD X8, Z4, Z4
+	VPSLLD X8, Z5, Z5
+	VPSLLD X8, Z6, Z6
+	VPSLLD X8, Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+// func shiftRight<>()
+TEXT ·shiftRight<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSRLD X8, Z0, Z0
+	VPSRLD X8, Z1, Z1
+	VPSRLD X8, Z2, Z2
+	VPSRLD X8, Z3, Z3
+	VPSRLD X8, Z4, Z4
+	VPSRLD X8, Z5, Z5
+	VPSRLD X8, Z6, Z6
+	VPSRLD X8, Z7, Z7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
+
+// func logTimesSlot<>()
+TEXT ·logTimesSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL             instruction_offset+0(R13), DX
+	MOVL             instruction_count+0(R13), AX
+	ADDQ             BX, AX
+	VGETMANTPS       $+15, Z0, Z9
+	VGETEXPPS        Z0, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           (BX)(DX*1), Z12, Z0
+	VFMADD231PS      (BX)(DX*1), Z13, Z0
+	VGETMANTPS       $+15, Z1, Z9
+	VGETEXPPS        Z1, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           64(BX)(DX*1), Z12, Z1
+	VFMADD231PS      64(BX)(DX*1), Z13, Z1
+	VGETMANTPS       $+15, Z2, Z9
+	VGETEXPPS        Z2, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           128(BX)(DX*1), Z12, Z2
+	VFMADD231PS      128(BX)(DX*1), Z13, Z2
+	VGETMANTPS       $+15, Z3, Z9
+	VGETEXPPS        Z3, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           192(BX)(DX*1), Z12, Z3
+	VFMADD231PS      192(BX)(DX*1), Z13, Z3
+	VGETMANTPS       $+15, Z4, Z9
+	VGETEXPPS        Z4, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           256(BX)(DX*1), Z12, Z4
+	VFMADD231PS      256(BX)(DX*1), Z13, Z4
+	VGETMANTPS       $+15, Z5, Z9
+	VGETEXPPS        Z5, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           320(BX)(DX*1), Z12, Z5
+	VFMADD231PS      320(BX)(DX*1), Z13, Z5
+	VGETMANTPS       $+15, Z6, Z9
+	VGETEXPPS        Z6, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           384(BX)(DX*1), Z12, Z6
+	VFMADD231PS      384(BX)(DX*1), Z13, Z6
+	VGETMANTPS       $+15, Z7, Z9
+	VGETEXPPS        Z7, Z8
+	VGETEXPPS        Z9, Z11
+	VSUBPS           Z11, Z8, Z8
+	VSUBPS.BCST      (AX), Z9, Z9
+	VADDPS.BCST      4(AX), Z9, Z10
+	VDIVPS           Z10, Z9, Z10
+	VMULPS           Z10, Z10, Z11
+	VBROADCASTSS     52(AX), Z12
+	VFMADD213PS.BCST 56(AX), Z11, Z12
+	VFMADD213PS.BCST 60(AX), Z11, Z12
+	VFMADD213PS.BCST 64(AX), Z11, Z12
+	VFMADD213PS.BCST 68(AX), Z11, Z12
+	VFMSUB213PS      Z9, Z11, Z12
+	VMULPS           Z10, Z12, Z12
+	VFMADD231PS.BCST 12(AX), Z8, Z12
+	VMULPS.BCST      8(AX), Z8, Z8
+	VADDPS           Z9, Z8, Z13
+	VSUBPS           Z13, Z8, Z11
+	VADDPS           Z9, Z11, Z11
+	VADDPS           Z11, Z12, Z12
+	VCMPPS           $+7, Z12, Z12, K1
+	VMOVAPS.Z        Z12, K1, Z12
+	VMULPS           448(BX)(DX*1), Z12, Z7
+	VFMADD231PS      448(BX)(DX*1), Z13, Z7
+	ADDQ             $instruction__size, R13
+	JMP              (R13)
+
+// func patchSlot<>()
+TEXT ·patchSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL     instruction_offset+0(R13), DX
+	VMOVAPS  (BX)(DX*1), Z8
+	VORPS    64(BX)(DX*1), Z8, Z8
+	VORPS    128(BX)(DX*1), Z8, Z8
+	VORPS    192(BX)(DX*1), Z8, Z8
+	VORPS    256(BX)(DX*1), Z8, Z8
+	VORPS    320(BX)(DX*1), Z8, Z8
+	VORPS    384(BX)(DX*1), Z8, Z8
+	VORPS    448(BX)(DX*1), Z8, Z8
+	VPTESTMD Z8, Z8, K1
+	KORTESTW K1, K1
+	JEQ      clear
+	JMP      ·escape<>(SB)
+
+clear:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
 
 // func spillSlot<>()
 TEXT ·spillSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -2348,8 +2591,68 @@ TEXT ·oddSpline<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
-// func prefetch_f32<>()
-TEXT ·prefetch_f32<>(SB), NOSPLIT|NOFRAME, $0
+// func prefetch_1<>()
+TEXT ·prefetch_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_1<>()
+TEXT ·prefetchFar_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_2<>()
+TEXT ·prefetch_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_2<>()
+TEXT ·prefetchFar_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_4<>()
+TEXT ·prefetch_4<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ       instruction_operand+0(R13), CX
 	MOVQ       8(R8)(CX*1), AX
 	MOVQ       (R8)(CX*1), CX
@@ -2365,6 +2668,82 @@ TEXT ·prefetch_f32<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT0 320(AX)(CX*1)
 	PREFETCHT0 384(AX)(CX*1)
 	PREFETCHT0 448(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_4<>()
+TEXT ·prefetchFar_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*4), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	PREFETCHT1 256(AX)(CX*1)
+	PREFETCHT1 320(AX)(CX*1)
+	PREFETCHT1 384(AX)(CX*1)
+	PREFETCHT1 448(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_8<>()
+TEXT ·prefetch_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	PREFETCHT0 256(AX)(CX*1)
+	PREFETCHT0 320(AX)(CX*1)
+	PREFETCHT0 384(AX)(CX*1)
+	PREFETCHT0 448(AX)(CX*1)
+	PREFETCHT0 512(AX)(CX*1)
+	PREFETCHT0 576(AX)(CX*1)
+	PREFETCHT0 640(AX)(CX*1)
+	PREFETCHT0 704(AX)(CX*1)
+	PREFETCHT0 768(AX)(CX*1)
+	PREFETCHT0 832(AX)(CX*1)
+	PREFETCHT0 896(AX)(CX*1)
+	PREFETCHT0 960(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_8<>()
+TEXT ·prefetchFar_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	PREFETCHT1 256(AX)(CX*1)
+	PREFETCHT1 320(AX)(CX*1)
+	PREFETCHT1 384(AX)(CX*1)
+	PREFETCHT1 448(AX)(CX*1)
+	PREFETCHT1 512(AX)(CX*1)
+	PREFETCHT1 576(AX)(CX*1)
+	PREFETCHT1 640(AX)(CX*1)
+	PREFETCHT1 704(AX)(CX*1)
+	PREFETCHT1 768(AX)(CX*1)
+	PREFETCHT1 832(AX)(CX*1)
+	PREFETCHT1 896(AX)(CX*1)
+	PREFETCHT1 960(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -2527,22 +2906,6 @@ partial:
 written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_f16<>()
-TEXT ·prefetch_f16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*2), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_f16<>()
 TEXT ·read_f16<>(SB), NOSPLIT|NOFRAME, $0
@@ -2771,22 +3134,6 @@ partial:
 written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_bf16<>()
-TEXT ·prefetch_bf16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*2), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_bf16<>()
 TEXT ·read_bf16<>(SB), NOSPLIT|NOFRAME, $0
@@ -3149,20 +3496,6 @@ written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
-// func prefetch_i8<>()
-TEXT ·prefetch_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*1), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
-
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -3396,20 +3729,6 @@ written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
-// func prefetch_u8<>()
-TEXT ·prefetch_u8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*1), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
-
 // func read_u8<>()
 TEXT ·read_u8<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -3642,26 +3961,6 @@ partial:
 written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_i32<>()
-TEXT ·prefetch_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*4), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	PREFETCHT0 256(AX)(CX*1)
-	PREFETCHT0 320(AX)(CX*1)
-	PREFETCHT0 384(AX)(CX*1)
-	PREFETCHT0 448(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
@@ -4127,39 +4426,44 @@ DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
 DATA handlers<>+632(SB)/8, $·floor<>(SB)
 DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·exponent<>(SB)
-DATA handlers<>+656(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+664(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+672(SB)/8, $·exp<>(SB)
-DATA handlers<>+680(SB)/8, $·oddSpline<>(SB)
-DATA handlers<>+688(SB)/8, $·prefetch_f32<>(SB)
-DATA handlers<>+696(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+704(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_f16<>(SB)
-DATA handlers<>+720(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+728(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+736(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+744(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetch_bf16<>(SB)
-DATA handlers<>+760(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+768(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+776(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+792(SB)/8, $·prefetch_i8<>(SB)
-DATA handlers<>+800(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+808(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+816(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+824(SB)/8, $·prefetch_u8<>(SB)
-DATA handlers<>+832(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+840(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+848(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+856(SB)/8, $·prefetch_i32<>(SB)
-DATA handlers<>+864(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+872(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+880(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+888(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+896(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $904
+DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+696(SB)/8, $·exp<>(SB)
+DATA handlers<>+704(SB)/8, $·oddSpline<>(SB)
+DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+776(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+784(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+792(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+800(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+808(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+816(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+824(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+832(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+840(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+848(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+856(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+864(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+872(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+880(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+888(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+896(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+912(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+920(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+928(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+936(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $944
 
 // func handlersAVX512F32() *uintptr
 TEXT ·handlersAVX512F32(SB), NOSPLIT, $0-8

@@ -1928,18 +1928,317 @@ TEXT ·ceil<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ        $instruction__size, R13
 	JMP         (R13)
 
-// func exponent<>()
-TEXT ·exponent<>(SB), NOSPLIT|NOFRAME, $0
-	VPSRLQ $+52, Z0, Z0
-	VPSRLQ $+52, Z1, Z1
-	VPSRLQ $+52, Z2, Z2
-	VPSRLQ $+52, Z3, Z3
-	VPSRLQ $+52, Z4, Z4
-	VPSRLQ $+52, Z5, Z5
-	VPSRLQ $+52, Z6, Z6
-	VPSRLQ $+52, Z7, Z7
+// func shiftLeft<>()
+TEXT ·shiftLeft<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSLLQ X8, Z0, Z0
+	VPSLLQ X8, Z1, Z1
+	VPSLLQ X8, Z2, Z2
+	VPSLLQ X8, Z3, Z3
+	VPSLLQ X8, Z4, Z4
+	VPSLLQ X8, Z5, Z5
+	VPSLLQ X8, Z6, Z6
+	VPSLLQ X8, Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+// func shiftRight<>()
+TEXT ·shiftRight<>(SB), NOSPLIT|NOFRAME, $0
+	VMOVD  instruction_count+0(R13), X8
+	VPSRLQ X8, Z0, Z0
+	VPSRLQ X8, Z1, Z1
+	VPSRLQ X8, Z2, Z2
+	VPSRLQ X8, Z3, Z3
+	VPSRLQ X8, Z4, Z4
+	VPSRLQ X8, Z5, Z5
+	VPSRLQ X8, Z6, Z6
+	VPSRLQ X8, Z7, Z7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
+
+// func logTimesSlot<>()
+TEXT ·logTimesSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL             instruction_offset+0(R13), DX
+	MOVL             instruction_count+0(R13), AX
+	ADDQ             BX, AX
+	VGETMANTPD       $+15, Z0, Z9
+	VGETEXPPD        Z0, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           (BX)(DX*1), Z12, Z0
+	VFMADD231PD      (BX)(DX*1), Z13, Z0
+	VGETMANTPD       $+15, Z1, Z9
+	VGETEXPPD        Z1, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           64(BX)(DX*1), Z12, Z1
+	VFMADD231PD      64(BX)(DX*1), Z13, Z1
+	VGETMANTPD       $+15, Z2, Z9
+	VGETEXPPD        Z2, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           128(BX)(DX*1), Z12, Z2
+	VFMADD231PD      128(BX)(DX*1), Z13, Z2
+	VGETMANTPD       $+15, Z3, Z9
+	VGETEXPPD        Z3, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           192(BX)(DX*1), Z12, Z3
+	VFMADD231PD      192(BX)(DX*1), Z13, Z3
+	VGETMANTPD       $+15, Z4, Z9
+	VGETEXPPD        Z4, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           256(BX)(DX*1), Z12, Z4
+	VFMADD231PD      256(BX)(DX*1), Z13, Z4
+	VGETMANTPD       $+15, Z5, Z9
+	VGETEXPPD        Z5, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           320(BX)(DX*1), Z12, Z5
+	VFMADD231PD      320(BX)(DX*1), Z13, Z5
+	VGETMANTPD       $+15, Z6, Z9
+	VGETEXPPD        Z6, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           384(BX)(DX*1), Z12, Z6
+	VFMADD231PD      384(BX)(DX*1), Z13, Z6
+	VGETMANTPD       $+15, Z7, Z9
+	VGETEXPPD        Z7, Z8
+	VGETEXPPD        Z9, Z11
+	VSUBPD           Z11, Z8, Z8
+	VSUBPD.BCST      (AX), Z9, Z9
+	VADDPD.BCST      8(AX), Z9, Z10
+	VDIVPD           Z10, Z9, Z10
+	VMULPD           Z10, Z10, Z11
+	VBROADCASTSD     104(AX), Z12
+	VFMADD213PD.BCST 112(AX), Z11, Z12
+	VFMADD213PD.BCST 120(AX), Z11, Z12
+	VFMADD213PD.BCST 128(AX), Z11, Z12
+	VFMADD213PD.BCST 136(AX), Z11, Z12
+	VFMADD213PD.BCST 144(AX), Z11, Z12
+	VFMADD213PD.BCST 152(AX), Z11, Z12
+	VFMADD213PD.BCST 160(AX), Z11, Z12
+	VFMADD213PD.BCST 168(AX), Z11, Z12
+	VFMADD213PD.BCST 176(AX), Z11, Z12
+	VFMADD213PD.BCST 184(AX), Z11, Z12
+	VFMADD213PD.BCST 192(AX), Z11, Z12
+	VFMSUB213PD      Z9, Z11, Z12
+	VMULPD           Z10, Z12, Z12
+	VFMADD231PD.BCST 24(AX), Z8, Z12
+	VMULPD.BCST      16(AX), Z8, Z8
+	VADDPD           Z9, Z8, Z13
+	VSUBPD           Z13, Z8, Z11
+	VADDPD           Z9, Z11, Z11
+	VADDPD           Z11, Z12, Z12
+	VCMPPD           $+7, Z12, Z12, K1
+	VMOVAPD.Z        Z12, K1, Z12
+	VMULPD           448(BX)(DX*1), Z12, Z7
+	VFMADD231PD      448(BX)(DX*1), Z13, Z7
+	ADDQ             $instruction__size, R13
+	JMP              (R13)
+
+// func patchSlot<>()
+TEXT ·patchSlot<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL     instruction_offset+0(R13), DX
+	VMOVAPS  (BX)(DX*1), Z8
+	VORPS    64(BX)(DX*1), Z8, Z8
+	VORPS    128(BX)(DX*1), Z8, Z8
+	VORPS    192(BX)(DX*1), Z8, Z8
+	VORPS    256(BX)(DX*1), Z8, Z8
+	VORPS    320(BX)(DX*1), Z8, Z8
+	VORPS    384(BX)(DX*1), Z8, Z8
+	VORPS    448(BX)(DX*1), Z8, Z8
+	VPTESTMD Z8, Z8, K1
+	KORTESTW K1, K1
+	JEQ      clear
+	JMP      ·escape<>(SB)
+
+clear:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
 
 // func spillSlot<>()
 TEXT ·spillSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -2216,8 +2515,94 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
-// func prefetch_f64<>()
-TEXT ·prefetch_f64<>(SB), NOSPLIT|NOFRAME, $0
+// func prefetch_1<>()
+TEXT ·prefetch_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_1<>()
+TEXT ·prefetchFar_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_2<>()
+TEXT ·prefetch_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_2<>()
+TEXT ·prefetchFar_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_4<>()
+TEXT ·prefetch_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*4), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_4<>()
+TEXT ·prefetchFar_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*4), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetch_8<>()
+TEXT ·prefetch_8<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ       instruction_operand+0(R13), CX
 	MOVQ       8(R8)(CX*1), AX
 	MOVQ       (R8)(CX*1), CX
@@ -2233,6 +2618,26 @@ TEXT ·prefetch_f64<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT0 320(AX)(CX*1)
 	PREFETCHT0 384(AX)(CX*1)
 	PREFETCHT0 448(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchFar_8<>()
+TEXT ·prefetchFar_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	PREFETCHT1 (AX)(CX*1)
+	PREFETCHT1 64(AX)(CX*1)
+	PREFETCHT1 128(AX)(CX*1)
+	PREFETCHT1 192(AX)(CX*1)
+	PREFETCHT1 256(AX)(CX*1)
+	PREFETCHT1 320(AX)(CX*1)
+	PREFETCHT1 384(AX)(CX*1)
+	PREFETCHT1 448(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -2381,22 +2786,6 @@ partial:
 written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_f32<>()
-TEXT ·prefetch_f32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*4), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_f32<>()
 TEXT ·read_f32<>(SB), NOSPLIT|NOFRAME, $0
@@ -2593,22 +2982,6 @@ written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
-// func prefetch_i32<>()
-TEXT ·prefetch_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*4), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	PREFETCHT0 64(AX)(CX*1)
-	PREFETCHT0 128(AX)(CX*1)
-	PREFETCHT0 192(AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
-
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -2803,19 +3176,6 @@ partial:
 written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
-
-// func prefetch_i8<>()
-TEXT ·prefetch_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ       instruction_operand+0(R13), CX
-	MOVQ       8(R8)(CX*1), AX
-	MOVQ       (R8)(CX*1), CX
-	IMULQ      R9, AX
-	ADDQ       R10, AX
-	LEAQ       (CX)(AX*1), AX
-	MOVL       instruction_count+0(R13), CX
-	PREFETCHT0 (AX)(CX*1)
-	ADDQ       $instruction__size, R13
-	JMP        (R13)
 
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
@@ -3251,28 +3611,35 @@ DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
 DATA handlers<>+632(SB)/8, $·floor<>(SB)
 DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·exponent<>(SB)
-DATA handlers<>+656(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+664(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+672(SB)/8, $·exp<>(SB)
-DATA handlers<>+680(SB)/8, $·prefetch_f64<>(SB)
-DATA handlers<>+688(SB)/8, $·write_f64<>(SB)
-DATA handlers<>+696(SB)/8, $·writeStreaming_f64<>(SB)
-DATA handlers<>+704(SB)/8, $·prefetch_f32<>(SB)
-DATA handlers<>+712(SB)/8, $·read_f32<>(SB)
-DATA handlers<>+720(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+728(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetch_i32<>(SB)
-DATA handlers<>+744(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+752(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+760(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetch_i8<>(SB)
-DATA handlers<>+776(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+784(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+792(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+800(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+808(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $816
+DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+696(SB)/8, $·exp<>(SB)
+DATA handlers<>+704(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+712(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+768(SB)/8, $·write_f64<>(SB)
+DATA handlers<>+776(SB)/8, $·writeStreaming_f64<>(SB)
+DATA handlers<>+784(SB)/8, $·read_f32<>(SB)
+DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+816(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+824(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+832(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+840(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+848(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+856(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+864(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $872
 
 // func handlersAVX512F64() *uintptr
 TEXT ·handlersAVX512F64(SB), NOSPLIT, $0-8

@@ -62,6 +62,12 @@ func calculate[T Float](in *instruction, a, b []T) {
 		bitwise(op, wordsOf(a), wordsOf(b))
 	case op <= opNotEqual:
 		compare(op, a, b)
+	case op == opPatch:
+		for i, x := range b {
+			if x != 0 {
+				a[i] = T(in.function.Apply(float64(x), 0, 0))
+			}
+		}
 	case op == opSqrt:
 		for i, x := range a {
 			a[i] = T(math.Sqrt(float64(x)))
@@ -177,6 +183,14 @@ func readElements[T Float](dst []T, src unsafe.Pointer, t ir.DType, step int) {
 		gather[int8](dst, src, step)
 	case t == ir.I32:
 		gather[int32](dst, src, step)
+	case t == ir.U8:
+		gather[uint8](dst, src, step)
+	case t == ir.U16:
+		gather[uint16](dst, src, step)
+	case t == ir.U32:
+		gather[uint32](dst, src, step)
+	case t == ir.I64:
+		gather[int64](dst, src, step)
 	default:
 		step *= t.Size()
 		for i := range dst {
@@ -185,7 +199,11 @@ func readElements[T Float](dst []T, src unsafe.Pointer, t ir.DType, step int) {
 	}
 }
 
-func gather[S Float | int8 | int32, T Float](dst []T, src unsafe.Pointer, step int) {
+type number interface {
+	Float | int8 | uint8 | uint16 | int32 | uint32 | int64
+}
+
+func gather[S number, T Float](dst []T, src unsafe.Pointer, step int) {
 	step *= int(unsafe.Sizeof(S(0)))
 	for i := range dst {
 		dst[i] = T(*(*S)(unsafe.Add(src, i*step)))
@@ -193,14 +211,34 @@ func gather[S Float | int8 | int32, T Float](dst []T, src unsafe.Pointer, step i
 }
 
 func writeElements[T Float](dst unsafe.Pointer, t ir.DType, step int, src []T) {
-	step *= t.Size()
-	if t == TypeOf[T]() {
+	switch t {
+	case TypeOf[T]():
+		scatter[T](dst, t, step, src)
+	case ir.U8:
+		scatter[uint8](dst, t, step, src)
+	case ir.U16:
+		scatter[uint16](dst, t, step, src)
+	case ir.I32:
+		scatter[int32](dst, t, step, src)
+	case ir.U32:
+		scatter[uint32](dst, t, step, src)
+	case ir.I64:
+		scatter[int64](dst, t, step, src)
+	default:
 		for i, x := range src {
-			*(*T)(unsafe.Add(dst, i*step)) = x
+			t.Store(unsafe.Add(dst, i*step*t.Size()), float64(x))
 		}
-		return
 	}
+}
+
+// scatter leaves to t, which names S, the numbers that S cannot hold exactly.
+func scatter[S number, T Float](dst unsafe.Pointer, t ir.DType, step int, src []T) {
+	step *= int(unsafe.Sizeof(S(0)))
 	for i, x := range src {
-		t.Store(unsafe.Add(dst, i*step), float64(x))
+		if at := unsafe.Add(dst, i*step); T(S(x)) == x {
+			*(*S)(at) = S(x)
+		} else {
+			t.Store(at, float64(x))
+		}
 	}
 }

@@ -31,9 +31,7 @@ func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
 	// An output may be an input too, so all results are in hand before the first is written.
 	last := len(results) - 1
 	for i, r := range results[:last] {
-		if g.nodes[r.id].mode != inNowhere {
-			results[i] = r.unary(opLoad)
-		}
+		results[i] = r.inSlot()
 	}
 	s.uses = make([]int, len(g.nodes))
 	for _, r := range results {
@@ -126,10 +124,7 @@ func (s *scheduler) unary(n node) {
 	}
 	if n.op == opPolynomial || n.op == opExp || n.op == opOddSpline {
 		table := s.g.tables[n.offset]
-		n.offset, n.count = int32(imageOffset+len(s.k.image)), int32(len(table))
-		for _, c := range table {
-			s.place(s.g.bitsOf(c))
-		}
+		n.offset, n.count = s.placeAll(table), int32(len(table))
 	}
 	if n.op != opLoad {
 		s.k.code = append(s.k.code, n.instruction)
@@ -141,12 +136,16 @@ func (s *scheduler) binary(n node) {
 	if canReverse && s.addressable(n.a) && (s.held == n.b || !s.addressable(n.b)) {
 		n.op, n.a, n.b = reversed, n.b, n.a
 	}
+	if n.op == opLogTimes {
+		n.count = s.placeAll(s.g.logConstants())
+	}
 	s.makeAddressable(n.b)
 	s.evaluate(n.a)
 	s.emitOn(n.instruction, n.b)
 }
 
 func (s *scheduler) write(operand int, a Access) {
+	a.Type = s.g.storedAs(a.Type)
 	in := transfer(opWrite, operand, a)
 	in.stream = a.Stream && !a.Fold
 	if a.Fold && a.Step == 0 {
@@ -167,14 +166,26 @@ func (s *scheduler) emitOn(in instruction, v value) {
 	if slot, waiting := s.slots[v]; waiting {
 		in.mode, in.offset = inSlot, int32(slot*tileBytes)
 	} else if n.mode == inConstant {
-		if _, placed := s.constants[v]; !placed {
-			if s.constants[v] = s.place(n.bits); n.scalar > 0 {
-				s.k.scalars = append(s.k.scalars, placedScalar{n.scalar - 1, int(s.constants[v])})
-			}
-		}
-		in.offset = s.constants[v]
+		in.offset = s.placeConstant(v)
 	}
 	s.k.code = append(s.k.code, in)
+}
+
+func (s *scheduler) placeConstant(v value) int32 {
+	offset, placed := s.constants[v]
+	if placed {
+		return offset
+	}
+	n := &s.g.nodes[v.id]
+	offset = s.place(n.bits)
+	switch s.constants[v] = offset; {
+	case n.scalar > 0:
+		s.k.scalars = append(s.k.scalars, placedScalar{offset: offset, slot: n.scalar - 1})
+	case n.from[0].g != nil:
+		from := [...]int32{s.placeConstant(n.from[0]), s.placeConstant(n.from[1]), s.placeConstant(n.from[2])}
+		s.k.scalars = append(s.k.scalars, placedScalar{offset: offset, function: n.function, from: from})
+	}
+	return offset
 }
 
 // place adds one element to the image, and returns its offset in the room.
@@ -184,6 +195,14 @@ func (s *scheduler) place(bits uint64) int32 {
 		s.k.image = binary.NativeEndian.AppendUint32(s.k.image, uint32(bits))
 	} else {
 		s.k.image = binary.NativeEndian.AppendUint64(s.k.image, bits)
+	}
+	return int32(offset)
+}
+
+func (s *scheduler) placeAll(table []float64) int32 {
+	offset := imageOffset + len(s.k.image)
+	for _, c := range table {
+		s.place(s.g.bitsOf(c))
 	}
 	return int32(offset)
 }

@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -13,6 +14,21 @@ const TaskElements = 32 << 10
 
 // Seconds estimates the time of an operation that memory bandwidth bounds.
 func Seconds(op ir.Op) float64 { return 2e-7 + float64(ir.Traffic(op))/30e9 }
+
+// ProgramSeconds estimates the arithmetic of p on so many elements: 0.01 ns an instruction, and 15 for a function.
+func ProgramSeconds(p expr.Program, elements int) float64 {
+	instructions := 0
+	for i, uniform := range uniformNodes(p) {
+		switch op := p.Nodes[i].Op; {
+		case uniform:
+		case expr.Sqrt <= op && op <= expr.Tan, expr.Pow <= op && op <= expr.Atan2:
+			instructions += 15
+		default:
+			instructions++
+		}
+	}
+	return 1e-11 * float64(instructions) * float64(elements)
+}
 
 // streamingTraffic is where an operation's tensors stop fitting a level 3 cache, so that keeping its output there gains nothing.
 const streamingTraffic = 24 << 20

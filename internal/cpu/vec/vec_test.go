@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"testing"
 	"unsafe"
 
@@ -38,22 +37,21 @@ func arguments[T Float](seed uint64) []T {
 			x = append(x, T(edge*(1+ulps*ref.Roundoff(TypeOf[T]())/2)))
 		}
 	}
-	// On amd64, package math's Log is wrong for subnormals and its Exp overflows early.
-	x = slices.DeleteFunc(x, func(v T) bool {
-		return TypeOf[T]() == ir.F64 && (v > 0 && float64(v) < 0x1p-1022 || v > 709.4 && v < 709.8)
-	})
 	rng.Shuffle(len(x), func(i, j int) { x[i], x[j] = x[j], x[i] })
 	return x
 }
 
 func functionsMeetTheirBounds[T Float](t *testing.T) {
 	a, b := arguments[T](1), arguments[T](2)
-	a = a[:min(len(a), len(b))]
 	got := make([]T, len(a))
 	for op := expr.Neg; op < expr.Select; op++ {
 		Apply(op, got, a, b)
 		wrong := 0
 		for i := 0; i < len(a) && wrong < 3; i++ {
+			// Package math's Pow squares repeatedly, and its Atan2 loses the sign of a ratio that underflows.
+			if TypeOf[T]() == ir.F64 && (op == expr.Pow && math.Abs(float64(b[i])) > 8 || op == expr.Atan2 && a[i]/b[i] == 0) {
+				continue
+			}
 			want := ref.Compute(TypeOf[T](), op, ref.Value{Want: float64(a[i])}, ref.Value{Want: float64(b[i])})
 			if !want.Accepts(float64(got[i]), TypeOf[T]()) {
 				t.Errorf("%v %v(%v, %v) is %v, want %v ± %.2g", TypeOf[T](), op, a[i], b[i], got[i], want.Want, want.Slack)
@@ -88,7 +86,18 @@ func conversionsMatchTheDefinition[T Float](t *testing.T) {
 	for i := range 2048 { // ties of the narrow types
 		values = append(values, T(i-1024)/2, 1+T(i)/2048)
 	}
+	var everyByte [256]uint8
+	for i := range everyByte {
+		everyByte[i] = uint8(i)
+	}
 	for storage := ir.F32; storage <= ir.Bool; storage++ {
+		decoded := make([]T, len(everyByte)/storage.Size())
+		Load(decoded, unsafe.Pointer(&everyByte), storage, 1)
+		for i, x := range decoded {
+			if want := T(storage.Load(unsafe.Pointer(&everyByte[i*storage.Size()]))); !same(float64(x), float64(want)) {
+				t.Fatalf("%v at byte %d reads as %v, want %v", storage, i*storage.Size(), x, want)
+			}
+		}
 		for _, stride := range []int{1, 3} {
 			memory, back := make([]uint64, len(values)*stride), make([]T, len(values))
 			Store(unsafe.Pointer(&memory[0]), storage, stride, values)

@@ -12,5 +12,11 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("pool", 1, func(p *ir.Pool) ([]backend.Choice, error) { return proposePool(pool, p) }),
 		backend.SolverOf("pool-backward", 1, func(p *ir.PoolBackward) ([]backend.Choice, error) { return proposePoolBackward(pool, p) }),
+		backend.SolverOf("lrn", 1, func(l *ir.LRN) ([]backend.Choice, error) {
+			return proposeLRN(pool, l, lrnOperands{l.Neighbourhood, l.X, ir.Tensor{}, l.Y})
+		}),
+		backend.SolverOf("lrn-backward", 1, func(l *ir.LRNBackward) ([]backend.Choice, error) {
+			return proposeLRN(pool, l, lrnOperands{l.Neighbourhood, l.X, l.DY, l.DX})
+		}),
 	}
 }

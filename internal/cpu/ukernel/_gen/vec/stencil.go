@@ -98,7 +98,7 @@ func (s *stencil) emit(name string) {
 	heights := []int{4, 1}
 	switch {
 	case s.slide > 0:
-		heights = []int{4, 2, 1}
+		heights = []int{8, 4, 2, 1}
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
 		heights = []int{4, 3, 2, 1}
 	case s.indexed():
@@ -140,7 +140,7 @@ func (s *stencil) pixelLoop(pixels int) {
 	s.do("CMPQ", pixelsLeft, pixels)
 	s.do("JLT", end)
 	s.do("XORL", channel.As32(), channel.As32())
-	for vectors := s.bytes / 16; vectors > 0; vectors /= 2 {
+	for vectors := s.bytes / 4 / max(pixels, 4); vectors > 0; vectors /= 2 {
 		fewer := s.label("channelsEnd")
 		last = s.label("channels")
 		s.c.Label(last)

@@ -91,14 +91,18 @@ func (m *machine) narrowByte(i int, pack string) {
 }
 
 func (m *machine) transfers() {
+	for size := 1; size <= 8; size *= 2 {
+		for level, name := range []string{"prefetch", "prefetchFar"} {
+			m.handler(fmt.Sprint(name, "_", size), func() {
+				m.locate(size, true)
+				m.do("MOVL", member(pc, "instruction_count"), reg.ECX)
+				for offset := 0; offset < m.tile()*size; offset += 64 {
+					m.do(fmt.Sprint("PREFETCHT", level), at(reg.RAX, offset).Idx(reg.RCX, 1))
+				}
+			})
+		}
+	}
 	for _, s := range m.storages() {
-		m.handler("prefetch_"+s.name, func() {
-			m.locate(s.size, true)
-			m.do("MOVL", member(pc, "instruction_count"), reg.ECX)
-			for offset := 0; offset < m.tile()*s.size; offset += 64 {
-				m.do("PREFETCHT0", at(reg.RAX, offset).Idx(reg.RCX, 1))
-			}
-		})
 		if s.load != "" {
 			m.handler("read_"+s.name, func() { m.readTile(s) })
 		}

@@ -18,7 +18,14 @@ func (m *machine) unaries() {
 	simple("sqrt", func(a reg.Register) { m.do("VSQRTP#", a, a) })
 	simple("floor", func(a reg.Register) { m.round(down, a) })
 	simple("ceil", func(a reg.Register) { m.round(up, a) })
-	simple("exponent", func(a reg.Register) { m.do("VPSRL@", m.fractionBits(), a, a) })
+	for i, shift := range [...]string{"VPSLL@", "VPSRL@"} {
+		m.handler([]string{"shiftLeft", "shiftRight"}[i], func() {
+			m.do("VMOVD", member(pc, "instruction_count"), sized(t0, 16))
+			m.each(func(_ int, a reg.Register) { m.do(shift, sized(t0, 16), a, a) })
+		})
+	}
+	m.handler("logTimesSlot", m.logTimes)
+	m.handler("patchSlot", m.patch)
 	m.handler("spillSlot", func() {
 		slot := m.inRoom()
 		m.each(func(i int, a reg.Register) { m.do("VMOVAPS", a, slot.Offset(i*m.bytes)) })
@@ -145,4 +152,130 @@ func (m *machine) exp() {
 			m.do("VANDPS", keep, x, x)
 		})
 	}
+}
+
+// patch goes to Go if any bit of the slot is set.
+func (m *machine) patch() {
+	slot, all := m.inRoom(), m.v(t0)
+	m.do("VMOVAPS", slot, all)
+	for i := 1; i < m.vectors(); i++ {
+		m.do("VORPS", slot.Offset(i*m.bytes), all, all)
+	}
+	if m.wide() {
+		m.do("VPTESTMD", all, all, opmask(1))
+		m.do("KORTESTW", opmask(1), opmask(1))
+	} else {
+		m.do("VPTEST", all, all)
+	}
+	m.do("JEQ", "clear")
+	m.do("JMP", symbol("·escape<>(SB)"))
+	m.c.Label("clear")
+}
+
+// The constants of logTimes, as package vec's logConstants lists them.
+const (
+	logOne = iota
+	logTwo
+	logLn2High
+	logLn2Low
+	logLeastNormal
+	logLift
+	logLiftExponent
+	logCarry
+	logFraction
+	logRootHalf
+	logWhole
+	logWholePlusBias
+	logInfinity
+	logCoefficients
+)
+
+// withConstant emits an instruction whose last source is one of the constants at AX.
+func (m *machine) withConstant(name string, constant int, operands ...any) {
+	var from any = at(reg.RAX, constant*m.size)
+	if m.wide() {
+		name += ".BCST"
+	} else {
+		m.do("VBROADCASTS#", from, m.lastRegister())
+		from = m.lastRegister()
+	}
+	m.do(name, append([]any{from}, operands...)...)
+}
+
+// logTimes is b·log a, rounded once. With a = 2ᵉ·(1+f) and s = f/(2+f),
+// log a = e·ln 2 + f − s·(f − s²·(2/3 + 2s²/5 + …)), which is summed as a high and a low part.
+func (m *machine) logTimes() {
+	slot, terms := m.inRoom(), map[int]int{4: 5, 8: 12}[m.size]
+	m.do("MOVL", member(pc, "instruction_count"), reg.EAX)
+	m.do("ADDQ", room, reg.RAX)
+	e, f, s, z, low, high := m.v(t0), m.v(t0+1), m.v(t0+2), m.v(t0+3), m.v(t0+4), m.v(t0+5)
+	m.each(func(i int, a reg.Register) {
+		m.splitExponent(a, e, f)
+		m.withConstant("VSUBP#", logOne, f, f)
+		m.withConstant("VADDP#", logTwo, f, s)
+		m.do("VDIVP#", s, f, s)
+		m.do("VMULP#", s, s, z)
+		m.do("VBROADCASTS#", at(reg.RAX, logCoefficients*m.size), low)
+		for term := 1; term < terms; term++ {
+			m.withConstant("VFMADD213P#", logCoefficients+term, z, low)
+		}
+		m.do("VFMSUB213P#", f, z, low)
+		m.do("VMULP#", s, low, low)
+		m.withConstant("VFMADD231P#", logLn2Low, e, low)
+		m.withConstant("VMULP#", logLn2High, e, e)
+		m.do("VADDP#", f, e, high)
+		m.do("VSUBP#", high, e, z)
+		m.do("VADDP#", f, z, z)
+		m.do("VADDP#", z, low, low)
+		m.takeLogSpecials(a, e, high, low)
+		m.do("VMULP#", slot.Offset(i*m.bytes), low, a)
+		m.do("VFMADD231P#", slot.Offset(i*m.bytes), high, a)
+	})
+}
+
+// splitExponent gives a as 2ᵉ·fraction, with a fraction near 1. It uses registers t0+2 and t0+3.
+func (m *machine) splitExponent(a, e, fraction reg.Register) {
+	tiny, t := m.v(t0+2), m.v(t0+3)
+	if m.wide() {
+		const threeQuartersUpOrNaN = 0x0f
+		m.do("VGETMANTP#", threeQuartersUpOrNaN, a, fraction)
+		m.do("VGETEXPP#", a, e)
+		m.do("VGETEXPP#", fraction, t)
+		m.do("VSUBP#", t, e, e)
+		return
+	}
+	m.do("VBROADCASTS#", at(reg.RAX, logLeastNormal*m.size), tiny)
+	m.do("VCMPP#", less, tiny, a, tiny)
+	m.withConstant("VMULP#", logLift, a, t)
+	m.do("VBLENDVPS", tiny, t, a, fraction)
+	m.withConstant("VPADD@", logCarry, fraction, fraction)
+	m.do("VPSRL@", m.fractionBits(), fraction, e)
+	m.withConstant("VANDPS", logFraction, fraction, fraction)
+	m.withConstant("VPADD@", logRootHalf, fraction, fraction)
+	m.withConstant("VORPS", logWhole, e, e)
+	m.withConstant("VSUBP#", logWholePlusBias, e, e)
+	m.withConstant("VANDPS", logLiftExponent, tiny, tiny)
+	m.do("VSUBP#", tiny, e, e)
+}
+
+// takeLogSpecials makes high the logarithm, and low 0, where a is not positive and finite.
+func (m *machine) takeLogSpecials(a, t, high, low reg.Register) {
+	if m.wide() { // high is right already
+		m.do("VCMPP#", ordered, low, low, opmask(1))
+		m.do("VMOVAP#.Z", low, opmask(1), low)
+		return
+	}
+	zero, infinity, mask := m.v(t0+1), m.v(t0+2), m.v(t0+3)
+	m.do("VXORPS", zero, zero, zero)
+	m.do("VBROADCASTS#", at(reg.RAX, logInfinity*m.size), infinity)
+	m.do("VCMPP#", equal, zero, a, t)
+	m.do("VANDPS", infinity, t, t)
+	m.do("VSUBP#", t, a, t)
+	m.do("VCMPP#", less, zero, a, mask)
+	m.do("VORPS", mask, t, t)
+	m.do("VCMPP#", greater, zero, a, mask)
+	m.do("VCMPP#", less, infinity, a, infinity)
+	m.do("VANDPS", infinity, mask, mask)
+	m.do("VBLENDVPS", mask, high, t, high)
+	m.do("VANDPS", mask, low, low)
 }

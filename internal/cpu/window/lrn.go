@@ -1,0 +1,128 @@
+package window
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/stencil"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// lrnOperands is an LRN, or with dy its gradient.
+type lrnOperands struct {
+	ir.Neighbourhood
+	x, dy, out ir.Tensor
+}
+
+// lrn takes all the channels of some pixels at a time. Their terms lie in scratch
+// memory with zeros on either side of the channels, so a neighbourhood's sum is one of shifted copies.
+type lrn[T vec.Float] struct {
+	lrnOperands
+	// planar says that the grids' rows are channels, and their columns an image's pixels.
+	// Otherwise the rows are the pixels of all images.
+	planar        bool
+	pixels, tasks vec.Split
+	scalars       []ir.Scalar
+	fast, general lrnGrids
+	// In scratch memory, rows are pitch apart and channels step apart, and a block takes length elements.
+	pitch, step, length int
+}
+
+type lrnGrids struct{ square, spread, write *vec.Grid }
+
+func proposeLRN(pool *workers.Pool, op ir.Op, o lrnOperands) ([]backend.Choice, error) {
+	if o.Within {
+		return nil, errors.New("the neighbourhood is within a channel")
+	}
+	return []backend.Choice{{Seconds: vec.Seconds(op), Build: func() (backend.Kernel, error) {
+		if ir.ComputeType(op) == ir.F64 {
+			return buildLRN[float64](pool, op, o), nil
+		}
+		return buildLRN[float32](pool, op, o), nil
+	}}}, nil
+}
+
+func buildLRN[T vec.Float](pool *workers.Pool, op ir.Op, o lrnOperands) backend.Kernel {
+	const blockElements = 8 << 10
+	l := &lrn[T]{lrnOperands: o, scalars: []ir.Scalar{o.Alpha, o.Beta, o.K}}
+	shape, space := o.x.Shape(), []int{2, 3, 4}[:o.x.Rank-2]
+	channels, layout := shape[1], vec.Layout{Shape: shape, Rows: []int{0, 1}, Columns: space}
+	images, perImage := shape[0], vec.Count(shape, space)
+	if l.planar = o.x.Strides[1] > 1 && perImage > 1; l.planar {
+		l.pixels = vec.Evenly(perImage, max(blockElements/channels, 128), 128)
+		l.pitch = vec.Padded(l.pixels.Size)
+		l.step, l.length = l.pitch, channels*l.pitch
+	} else {
+		layout.Rows, layout.Columns = slices.Concat([]int{0}, space), []int{1}
+		l.pitch, l.step = vec.Padded(channels+o.Size-1), 1
+		l.pixels, images = vec.Evenly(images*perImage, blockElements/l.pitch, 1), 1
+		l.length = l.pixels.Size * l.pitch
+	}
+	l.tasks = vec.Evenly(images*l.pixels.Count(), 2*vec.TaskElements/l.length, 1)
+	stream := vec.Streams(op, &l.out)
+	l.general = l.compile(layout, stream, func(s, exponent expr.Value) expr.Value { return s.Apply(expr.Pow, exponent) })
+	l.fast = l.compile(layout, stream, func(s, exponent expr.Value) expr.Value { return s.Apply(expr.Log).Mul(exponent).Apply(expr.Exp) })
+	task := l.task
+	return backend.Kernel{Launch: func(f *backend.Frame) error {
+		pool.Run(f, l.tasks.Count(), task)
+		return nil
+	}}
+}
+
+func (l *lrn[T]) compile(layout vec.Layout, stream bool, raise func(s, exponent expr.Value) expr.Value) (g lrnGrids) {
+	var b expr.Builder
+	local, x, dy := vec.Port{Access: vec.Dense(vec.TypeOf[T]())}, vec.Port{Tensor: &l.x}, vec.Port{Tensor: &l.dy}
+	out := []vec.Port{{Tensor: &l.out, Access: vec.Access{Stream: stream}}}
+	grid := func(in, out []vec.Port, results ...expr.Value) *vec.Grid {
+		return vec.NewGrid(b.Program(results...), vec.TypeOf[T](), layout, in, out)
+	}
+	g.square = grid([]vec.Port{x}, []vec.Port{local}, b.Input(0).Mul(b.Input(0)))
+	// The next block is fetched during the slow pass.
+	next := x
+	if next.Ahead = l.pixels.Size * l.x.Strides[l.x.Rank-1] * l.x.Type.Size(); next.Ahead > 1<<20 {
+		next.Ahead = 0
+	}
+	alpha, beta := b.Scalar(0), b.Scalar(1)
+	s := b.Input(1).Mul(alpha).Add(b.Scalar(2))
+	power := raise(s, beta.Apply(expr.Neg))
+	if !l.dy.Present() {
+		g.write = grid([]vec.Port{next, local}, out, b.Input(0).Mul(power))
+		return g
+	}
+	direct := b.Input(2).Mul(power)
+	g.spread = grid([]vec.Port{next, local, dy}, []vec.Port{local, local}, direct, direct.Mul(b.Input(0)).Div(s))
+	g.write = grid([]vec.Port{x, local, local}, out, b.Input(2).Sub(b.Input(0).Mul(b.Input(1)).Mul(alpha).Mul(beta).Mul(b.Const(2))))
+	return g
+}
+
+func (l *lrn[T]) task(f *backend.Frame, w *workers.Worker, task int) {
+	g := &l.general
+	if f.Scalar(l.K) > 0 && f.Scalar(l.Alpha) >= 0 && f.Scalar(l.Beta) != 0 { // so that the power has no special cases
+		g = &l.fast
+	}
+	margin := vec.Padded(l.Size / 2 * l.step)
+	scratch := vec.Scratch[T](w, 3*l.length+2*margin)
+	terms, means, direct := vec.Take(&scratch, l.length+2*margin), vec.Take(&scratch, l.length), scratch
+	clear(terms)
+	average := func(before int) { stencil.SumShifted(means, terms[margin-before*l.step:], l.Size, l.step, 1/T(l.Size)) }
+	termRows, meanRows, directRows := vec.RowsOf(terms[margin:], l.pitch), vec.RowsOf(means, l.pitch), vec.RowsOf(direct, l.pitch)
+	first, count := l.tasks.Piece(task)
+	for i := first; i < first+count; i++ {
+		start, pixels := l.pixels.Piece(i % l.pixels.Count())
+		b := vec.Block{Row: start, Rows: pixels, Columns: l.x.Dims[1]}
+		if l.planar {
+			b = vec.Block{Row: i / l.pixels.Count() * b.Columns, Column: start, Rows: b.Columns, Columns: pixels}
+		}
+		g.square.Run(f, b, nil, termRows)
+		if average((l.Size - 1) / 2); g.spread != nil {
+			g.spread.Run(f, b, l.scalars, meanRows, directRows, termRows)
+			average(l.Size / 2)
+		}
+		g.write.Run(f, b, l.scalars, meanRows, directRows)
+	}
+	vec.Fence()
+}
