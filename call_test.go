@@ -2,6 +2,7 @@ package tenslet_test
 
 import (
 	"math"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -145,6 +146,26 @@ func TestCachedRunsAllocateNothing(t *testing.T) {
 			t.Errorf("%s allocates %v times", name, n)
 		}
 	}
+}
+
+func TestChangingShapesLeaveMemoryFlat(t *testing.T) {
+	dev := tenslet.NewCPU(1)
+	f := fixture{T: t, dev: dev, s: dev.Stream()}
+	const shapes = 4096 // the cache's bound
+	x, y := f.tensor(f32(3*shapes)), f.tensor(f32(3*shapes))
+	var heap [3]runtime.MemStats
+	for round := range heap {
+		for size := round * shapes; size < (round+1)*shapes; size++ {
+			f.ok(f.s.Copy(y.Slice(0, 0, size), x.Slice(0, 0, size)))
+		}
+		runtime.GC()
+		runtime.ReadMemStats(&heap[round])
+	}
+	if second, third := heap[1].HeapAlloc, heap[2].HeapAlloc; third > second+second/10 {
+		t.Errorf("the heap grew from %d to %d bytes", second, third)
+	}
+	f.ok(dev.Close())
+	f.refused("closed", f.s.Copy(y, x))
 }
 
 func TestStreamsRaceOnFirstUse(t *testing.T) {

@@ -19,7 +19,7 @@ const (
 	LeakyReLU               // x if x > 0, else αx
 	ClippedReLU             // min(max(x, 0), α); slope 1 on (0, α]
 	Clamp                   // max(α, min(β, x)); slope 1 on (α, β]
-	LeakyClamp              // min(x, β) if x > α, else α + γ(x − α)
+	LeakyClamp              // min(x, β) if x > α, else α + γ(x − α); slope 1 on (α, β)
 	ELU                     // x if x > 0, else α(eˣ − 1)
 	Sigmoid                 // 1/(1 + e⁻ˣ)
 	Tanh                    // tanh x
@@ -104,7 +104,7 @@ func (k Kind) Gradient(x, dy expr.Value, p ...expr.Value) expr.Value {
 	case Clamp:
 		return above(x, p[0]).Select(above(x, p[1]).Select(zero, dy), zero)
 	case LeakyClamp:
-		return above(x, p[0]).Select(above(x, p[1]).Select(zero, dy), p[2].Select(dy.Mul(p[2]), zero))
+		return above(x, p[0]).Select(above(p[1], x).Select(dy, zero), p[2].Select(dy.Mul(p[2]), zero))
 	case ELU:
 		return above(x, zero).Select(dy, dy.Mul(x.Apply(expr.Exp).Mul(p[0])))
 	case Sigmoid:
