@@ -1,0 +1,90 @@
+package miopendriver
+
+import (
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/reduction"
+)
+
+var convFlags = []flag{
+	{"batchsize", "n", "100"}, {"in_channels", "c", "3"}, {"out_channels", "k", "32"}, {"group_count", "g", "1"}, {"spatial_dim", "_", "2"},
+	{"in_d", "!", "32"}, {"in_h", "H", "32"}, {"in_w", "W", "32"}, {"fil_d", "@", "3"}, {"fil_h", "y", "3"}, {"fil_w", "x", "3"},
+	{"pad_d", "$", "0"}, {"pad_h", "p", "0"}, {"pad_w", "q", "0"}, {"dilation_d", "^", "1"}, {"dilation_h", "l", "1"}, {"dilation_w", "j", "1"},
+	{"conv_stride_d", "#", "1"}, {"conv_stride_h", "u", "1"}, {"conv_stride_w", "v", "1"},
+	{"trans_output_pad_d", "%", "0"}, {"trans_output_pad_h", "Y", "0"}, {"trans_output_pad_w", "X", "0"},
+	{"mode", "m", "conv"}, {"pad_mode", "z", "default"}, {"forw", "F", "0"}, {"bias", "b", "0"}, {"search", "s", "0"},
+	{"in_layout", "I", ""}, {"fil_layout", "f", ""}, {"out_layout", "O", ""},
+	// These name MIOpen's own kernels and files.
+	{"solution", "S", ""}, {"math_type", "M", ""}, {"printconv", "P", ""}, {"verification_cache", "C", ""},
+}
+
+func convOps(v *values, element ir.DType) []ir.Op {
+	c, transposed := convGeometry(v, element)
+	passes, biased := v.choice("forw", "0", "1", "2", "3", "4", "5", "6", "7"), v.boolean("bias")
+	if passes == 0 {
+		passes = 7
+	}
+	// The command's y, which is the ordinary convolution's x if it is transposed.
+	y := map[bool]ir.Tensor{false: c.Y, true: c.X}[transposed]
+	bias := ir.Tensor{Desc: (^ir.AxesOf(1)).Reduced(y.Desc)}
+	var ops []ir.Op
+	for i, pass := range []ir.Pass{ir.Forward, ir.BackwardData, ir.BackwardWeights} {
+		if passes&(1<<i) == 0 {
+			continue
+		}
+		op := ir.Clone(c)
+		if op.Pass = pass; transposed && pass != ir.BackwardWeights {
+			op.Pass = ir.BackwardData - pass
+		}
+		if op.Result().Type = ir.ProductType(element); biased && pass == ir.Forward {
+			var b expr.Builder
+			op.Formula = ir.Formula{Program: b.Program(b.Input(0).Add(b.Input(1))), In: []ir.Tensor{bias.Over(y.Desc)}}
+		}
+		if ops = append(ops, op); biased && pass == ir.BackwardWeights {
+			ops = append(ops, reduction.Sum.Of(bias, y))
+		}
+	}
+	return ops
+}
+
+// convGeometry returns the ordinary convolution of which the command's passes are passes.
+func convGeometry(v *values, element ir.DType) (c *ir.Conv, transposed bool) {
+	axes := 2 + v.choice("spatial_dim", "2", "3")
+	// group and dw are old names of conv.
+	transposed = v.choice("mode", "conv", "trans", "group", "dw") == 1
+	batch, in, out, groups := v.integer("batchsize", 1), v.integer("in_channels", 1), v.integer("out_channels", 1), v.integer("group_count", 1)
+	if transposed && v.logged {
+		out *= groups // a log counts the outputs of one group
+	}
+	if in%groups != 0 || out%groups != 0 {
+		v.fail(fmt.Errorf("%d groups do not divide %d input and %d output channels", groups, in, out))
+	}
+	image, filter, outputPad := v.spatial("in_", axes, 1), v.spatial("fil_", axes, 1), v.spatial("trans_output_pad_", axes, 0)
+	c = &ir.Conv{Groups: groups, Window: ir.Window{Stride: v.spatial("conv_stride_", axes, 1), Dilation: v.spatial("dilation_", axes, 1), Pad: v.spatial("pad_", axes, 0)}}
+	c.PadAfter = c.Pad
+	padding := v.choice("pad_mode", "default", "same", "valid")
+	var other ir.Spatial
+	for axis := range axes {
+		reach := c.Dilation[axis]*(filter[axis]-1) + 1
+		if padding != 0 && !transposed {
+			total := max((image[axis]-1)/c.Stride[axis]*c.Stride[axis]+reach-image[axis], 0) * (2 - padding)
+			c.Pad[axis], c.PadAfter[axis] = total/2, total-total/2
+		}
+		var err error
+		if transposed {
+			other[axis], c.PadAfter[axis] = (image[axis]-1)*c.Stride[axis]-2*c.Pad[axis]+reach+outputPad[axis], c.Pad[axis]-outputPad[axis]
+		} else {
+			other[axis], err = c.OutputSize(axis, image[axis], filter[axis])
+		}
+		v.fail(err)
+	}
+	c.X = v.laidOut("in_layout", v.shaped(element, batch, in, image[:axes]))
+	c.Y = v.laidOut("out_layout", v.shaped(element, batch, out, other[:axes]))
+	if transposed {
+		c.X, c.Y, in, out = c.Y, c.X, out, in
+	}
+	c.W = v.laidOut("fil_layout", v.shaped(element, out, in/groups, filter[:axes]))
+	return c, transposed
+}

@@ -1,0 +1,81 @@
+package miopendriver
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func problemsIn(t *testing.T, text string) (problems []string) {
+	t.Helper()
+	for _, line := range Read(text) {
+		if line.Err != nil {
+			t.Errorf("%q: %v", text, line.Err)
+		}
+		for _, op := range line.Ops {
+			problems = append(problems, ir.Format(op))
+		}
+	}
+	return problems
+}
+
+func TestCommands(t *testing.T) {
+	for command, want := range map[string]string{
+		"conv -F 1": "conv x=f32[100,3,32,32] w=f32[32,3,3,3] y=f32[100,32,30,30]",
+		"convbfp16 -n 1 -c 4 -k 6 -g 2 -H 5 -W 7 -y 1 -x 3 -q 1 -u 2 -j 2 -F 4": "conv pass=weights x=bf16[1,4,5,7] w=bf16[6,2,1,3] y=bf16[1,6,3,5] stride=2,1 dilation=1,2 pad=0,1 groups=2",
+		"conv -n 1 -c 4 -k 6 -g 2 -H 2 -W 2 -u 2 -Y 1 -m trans -F 2":            "conv x=f32[1,6,6,4] w=f32[4,3,3,3] y=f32[1,4,2,2] stride=2,1 padafter=-1,0 groups=2",
+		"convint8 -n 1 -H 4 -W 4 -z same -F 1":                                  "conv x=i8[1,3,4,4] w=i8[32,3,3,3] y=i32[1,32,4,4] pad=1,1",
+		"pool --input 1x2x6x9,NHWC -v 1 -u 3 -m avg_in -F 1":                    "pool x=f32[1,2,6,9]:nhwc y=f32[1,2,4,3]:nhwc mode=average-padded size=3,3 stride=1,3",
+		"bnormfp16fp32 -n 2 -H 1 -W 4 -F 0 -b 1":                                "norm-backward x=f16[2,3,1,4] dy=f16[2,3,1,4] scale=f32[1,3,1,4] dx=f16[2,3,1,4] dscale=f32[1,3,1,4] dbias=f32[1,3,1,4] axes=0 epsilon=1e-05",
+		"gemm -m 2 -n 3 -k 4 -v 1":                                              "matmul a=f32[1,2,4] b=f32[1,4,3]:nhwc c=f32[1,2,3]",
+	} {
+		if got := problemsIn(t, command); !slices.Equal(got, []string{want}) {
+			t.Errorf("%s gave %q, not %q", command, got, want)
+		}
+	}
+}
+
+func TestPastedForms(t *testing.T) {
+	want := problemsIn(t, "conv -n 2 -F 1")
+	for _, text := range []string{
+		"$ /opt/rocm/bin/MIOpenDriver conv -n 2 -F 1 # slow", `"C:\Program Files\MIOpenDriver.exe" conv -n 2 -F 1`,
+		"MIOpenDriver conv \\\n  -n 2 \\\n  -F 1", "\x1b[32mMIOpenDriver\x1b[0m conv \u2013n\u00a02 \u2014forw 1",
+		`{"cmd": "MIOpenDriver conv -n 2 -F 1",`, "`MIOpenDriver conv -n 2 -F 1`", "MIOpenDriver conv -n 2 -F 1 2>&1 | tee log",
+		"# MIOpenDriver conv -n 9\nconv layers are slow\nMIOpenDriver is a tool\nconv -n 2 -F 1",
+	} {
+		if got := problemsIn(t, text); !slices.Equal(got, want) {
+			t.Errorf("%q gave %q", text, got)
+		}
+	}
+}
+
+func TestLog(t *testing.T) {
+	text, err := os.ReadFile("testdata/training.log")
+	if err != nil {
+		t.Fatal(err)
+	}
+	lines := Read(string(text))
+	if len(lines) != 5 || lines[0].Number != 2 || lines[0].Count != 2 || !errors.Is(lines[2].Err, ErrOtherOperation) {
+		t.Fatalf("the lines are %+v", lines)
+	}
+	if got := ir.Format(lines[4].Ops[0]); !strings.HasPrefix(got, "conv pass=data x=f32[1,6,6,6]:nhwc w=f32[4,3,2,2]:nhwc") {
+		t.Errorf("a logged transposed convolution, whose -k counts one group, gave %s", got)
+	}
+}
+
+func TestMistakes(t *testing.T) {
+	for command, want := range map[string]string{
+		"conv -n 0": "-n (--batchsize)", "conv -n 4294967297": "-n (--batchsize)", "conv -n": "needs an argument", "conv -n 1 2": "belongs to no flag",
+		"conv -g 2": "2 groups", "conv -H 2": "filter spans", "conv --in_layout NCDHW": "NCHW, NHWC", "conv -Q 1": "unknown",
+		"conv -n 2000000000 -c 2000000000": "2^46", "conv -m trans -H 1 -p 5": "negative", "convfp8 -n 1": "suffix",
+		"pool --input 3x3": "--input", "pool -p 3": "misses", "bnorm -F 0": "nothing to do", "gemm -A nan": "a number",
+	} {
+		if lines := Read("MIOpenDriver " + command); len(lines) != 1 || lines[0].Err == nil || !strings.Contains(lines[0].Err.Error(), want) {
+			t.Errorf("%s gave %+v, with no %q", command, lines, want)
+		}
+	}
+}
