@@ -102,7 +102,7 @@ func (p *Pooling) checkSides(xName string, x Tensor, yName string, y, indices Te
 // completeFrom fills in the window and, if it is absent, y.
 func (p *Pooling) completeFrom(x Tensor, y *Tensor) error {
 	axes := min(max(x.Rank-2, 0), MaxSpatial)
-	p.Window.complete(axes)
+	p.complete(axes)
 	clear(p.Size[axes:])
 	shape, err := p.OutputShape(x.Desc)
 	if err == nil {

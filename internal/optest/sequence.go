@@ -109,7 +109,7 @@ func featuredNetworks(t ir.DType, hidden int) []network {
 		padded(ir.TanhCell).deep(2, 4, 0).with(func(n *network) { n.biases, n.layout = "w", batchMajor }),
 		padded(ir.LSTM).deep(4, 1, 3).with(func(n *network) { n.extra = " swapgates dropout=0.3" }),
 		padded(ir.LSTM).deep(3, 0, 4).with(func(n *network) { n.Projection, n.biases = 3, "r" }),
-		padded(ir.LSTM).with(func(n *network) { n.Projection, n.extra = hidden % 4, " clip cliplow=-0.2 cliphigh=0.3" }),
+		padded(ir.LSTM).with(func(n *network) { n.Projection, n.extra = hidden%4, " clip cliplow=-0.2 cliphigh=0.3" }),
 		plainNetwork(ir.GRU, t, hidden, 9, 5).deep(4, 4, 1, 0).with(func(n *network) { n.extra = " swapgates" }),
 		plainNetwork(ir.GRU, t, hidden, 3, 2, hidden).deep().with(func(n *network) { n.SkipInput, n.biases = true, "w" }),
 	}

@@ -7,9 +7,11 @@ import "math"
 
 // The generator's constants, for the kernels that spell it out.
 const (
-	Rounds                   = 10
-	Multiplier0, Multiplier1 = 0xD2511F53, 0xCD9E8D57
-	KeyStep0, KeyStep1       = 0x9E3779B9, 0xBB67AE85
+	Rounds      = 10
+	Multiplier0 = 0xD2511F53
+	Multiplier1 = 0xCD9E8D57
+	KeyStep0    = 0x9E3779B9
+	KeyStep1    = 0xBB67AE85
 )
 
 // Stream is one sequence of 32-bit words. Each offset gives an unrelated

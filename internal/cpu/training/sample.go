@@ -115,7 +115,7 @@ func (s *sampler[T]) reach(coordinate T, size int) reach[T] {
 		stretch = T(size) / 2
 	}
 	at := coordinate*stretch + middle
-	if !(at >= -1 && at < T(size)) || size == 0 {
+	if inside := at >= -1 && at < T(size); !inside || size == 0 { // NaN too lies outside
 		return reach[T]{}
 	}
 	floor := T(math.Floor(float64(at)))
