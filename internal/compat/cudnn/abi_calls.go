@@ -1935,88 +1935,332 @@ var abiFunctions = []cabi.Function{
 		return rnnBackwardWeightsV8(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a.Size(10), a.Address(11), a.Size(12), a.Address(13), a.Size(14), a.Address(15))
 	}},
 	{Name: "cudnnSetRNNDescriptor_v6", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a5 := rnnInputMode(a.Word(5))
+		a.Check(a5.valid(), 5, "inputMode", "cudnnRNNInputMode_t")
+		a6 := directionMode(a.Word(6))
+		a.Check(a6.valid(), 6, "direction", "cudnnDirectionMode_t")
+		a7 := rnnMode(a.Word(7))
+		a.Check(a7.valid(), 7, "cellMode", "cudnnRNNMode_t")
+		a8 := rnnAlgo(a.Word(8))
+		a.Check(a8.valid(), 8, "algo", "cudnnRNNAlgo_t")
+		a9 := dataType(a.Word(9))
+		a.Check(a9.valid(), 9, "mathPrec", "cudnnDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNDescriptorV6(a0, a1, int(a.Word(2)), int(a.Word(3)), cabi.Handle(a.Word(4)), a5, a6, a7, a8, a9)
 	}},
 	{Name: "cudnnGetRNNDescriptor_v6", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNDescriptorV6(a0, a1, (*int32)(a.Address(2)), (*int32)(a.Address(3)), (*cabi.Handle)(a.Address(4)), (*rnnInputMode)(a.Address(5)), (*directionMode)(a.Address(6)), (*rnnMode)(a.Address(7)), (*rnnAlgo)(a.Address(8)), (*dataType)(a.Address(9)))
 	}},
 	{Name: "cudnnSetRNNMatrixMathType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := mathType(a.Word(1))
+		a.Check(a1.valid(), 1, "mType", "cudnnMathType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNMatrixMathType(a0, a1)
 	}},
 	{Name: "cudnnGetRNNMatrixMathType", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := (*mathType)(a.Required(1, "mType"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNMatrixMathType(a0, a1)
 	}},
 	{Name: "cudnnSetRNNBiasMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := rnnBiasMode(a.Word(1))
+		a.Check(a1.valid(), 1, "biasMode", "cudnnRNNBiasMode_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNBiasMode(a0, a1)
 	}},
 	{Name: "cudnnGetRNNBiasMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := (*rnnBiasMode)(a.Required(1, "biasMode"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNBiasMode(a0, a1)
 	}},
 	{Name: "cudnnRNNSetClip", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := rnnClipMode(a.Word(2))
+		a.Check(a2.valid(), 2, "clipMode", "cudnnRNNClipMode_t")
+		a3 := nanPropagation(a.Word(3))
+		a.Check(a3.valid(), 3, "clipNanOpt", "cudnnNanPropagation_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnSetClip(a0, a1, a2, a3, float64(a.Float(4)), float64(a.Float(5)))
 	}},
 	{Name: "cudnnRNNGetClip", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnGetClip(a0, a1, (*rnnClipMode)(a.Address(2)), (*nanPropagation)(a.Address(3)), (*float64)(a.Address(4)), (*float64)(a.Address(5)))
 	}},
 	{Name: "cudnnSetRNNProjectionLayers", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNProjectionLayers(a0, a1, int(a.Word(2)), int(a.Word(3)))
 	}},
 	{Name: "cudnnGetRNNProjectionLayers", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.ObjectOrNil[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNProjectionLayers(a0, a1, (*int32)(a.Address(2)), (*int32)(a.Address(3)))
 	}},
 	{Name: "cudnnCreatePersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a2 := dataType(a.Word(2))
+		a.Check(a2.valid(), 2, "dataType", "cudnnDataType_t")
+		a3 := (*cabi.Handle)(a.Required(3, "plan"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return createPersistentRNNPlan(a0, int(a.Word(1)), a2, a3)
 	}},
 	{Name: "cudnnDestroyPersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		return destroyPersistentRNNPlan(cabi.Handle(a.Word(0)))
 	}},
 	{Name: "cudnnSetPersistentRNNPlan", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := cabi.Object[persistentPlan](&a, 1, "plan")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setPersistentRNNPlan(a0, a1)
 	}},
 	{Name: "cudnnGetRNNWorkspaceSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNWorkspaceSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "cudnnGetRNNTrainingReserveSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a4 := (*int)(a.Required(4, "sizeInBytes"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNTrainingReserveSize(a0, a1, int(a.Word(2)), a3, a4)
 	}},
 	{Name: "cudnnGetRNNParamsSize", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[tensorDesc](&a, 2, "xDesc")
+		a3 := (*int)(a.Required(3, "sizeInBytes"))
+		a4 := dataType(a.Word(4))
+		a.Check(a4.valid(), 4, "dataType", "cudnnDataType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNParamsSize(a0, a1, a2, a3, a4)
 	}},
 	{Name: "cudnnGetRNNLinLayerMatrixParams", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[filterDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[filterDesc](&a, 7, "linLayerMatDesc")
+		a8 := (*uintptr)(a.Required(8, "linLayerMat"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLinLayerMatrixParams(a0, a1, int(a.Word(2)), a3, a4, uintptr(a.Word(5)), int(a.Word(6)), a7, a8)
 	}},
 	{Name: "cudnnGetRNNLinLayerBiasParams", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := cabi.Object[tensorDesc](&a, 3, "xDesc")
+		a4 := cabi.Object[filterDesc](&a, 4, "wDesc")
+		a7 := cabi.Object[filterDesc](&a, 7, "linLayerBiasDesc")
+		a8 := (*uintptr)(a.Required(8, "linLayerBias"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNLinLayerBiasParams(a0, a1, int(a.Word(2)), a3, a4, uintptr(a.Word(5)), int(a.Word(6)), a7, a8)
 	}},
 	{Name: "cudnnRNNForwardInference", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hxDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "cxDesc")
+		a9 := cabi.Object[filterDesc](&a, 9, "wDesc")
+		a11 := (*cabi.Handle)(a.Required(11, "yDesc"))
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "hyDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardInference(a0, a1, int(a.Word(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a.Address(17), a.Size(18))
 	}},
 	{Name: "cudnnSetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return setRNNPaddingMode(a0, uint32(a.Word(1)))
 	}},
 	{Name: "cudnnGetRNNPaddingMode", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[rnnDesc](&a, 0, "rnnDesc")
+		a1 := (*uint32)(a.Required(1, "paddingMode"))
+		if a.Err != nil {
+			return a.Err
+		}
+		return getRNNPaddingMode(a0, a1)
 	}},
 	{Name: "cudnnRNNForwardInferenceEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[sequenceDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "hxDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "cxDesc")
+		a8 := cabi.Object[filterDesc](&a, 8, "wDesc")
+		a10 := cabi.Object[sequenceDesc](&a, 10, "yDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "hyDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardInferenceEx(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15), uintptr(a.Word(16)), uintptr(a.Word(17)), uintptr(a.Word(18)), uintptr(a.Word(19)), uintptr(a.Word(20)), uintptr(a.Word(21)), uintptr(a.Word(22)), uintptr(a.Word(23)), a.Address(24), a.Size(25))
 	}},
 	{Name: "cudnnRNNForwardTraining", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a5 := cabi.ObjectOrNil[tensorDesc](&a, 5, "hxDesc")
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "cxDesc")
+		a9 := cabi.Object[filterDesc](&a, 9, "wDesc")
+		a11 := (*cabi.Handle)(a.Required(11, "yDesc"))
+		a13 := cabi.ObjectOrNil[tensorDesc](&a, 13, "hyDesc")
+		a15 := cabi.ObjectOrNil[tensorDesc](&a, 15, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardTraining(a0, a1, int(a.Word(2)), a3, a.Address(4), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), a13, a.Address(14), a15, a.Address(16), a.Address(17), a.Size(18), a.Address(19), a.Size(20))
 	}},
 	{Name: "cudnnRNNBackwardData", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a5 := (*cabi.Handle)(a.Required(5, "dyDesc"))
+		a7 := cabi.ObjectOrNil[tensorDesc](&a, 7, "dhyDesc")
+		a9 := cabi.ObjectOrNil[tensorDesc](&a, 9, "dcyDesc")
+		a11 := cabi.Object[filterDesc](&a, 11, "wDesc")
+		a17 := (*cabi.Handle)(a.Required(17, "dxDesc"))
+		a19 := cabi.ObjectOrNil[tensorDesc](&a, 19, "dhxDesc")
+		a21 := cabi.ObjectOrNil[tensorDesc](&a, 21, "dcxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardData(a0, a1, int(a.Word(2)), uintptr(a.Word(3)), uintptr(a.Word(4)), a5, a.Address(6), a7, a.Address(8), a9, a.Address(10), a11, a.Address(12), uintptr(a.Word(13)), uintptr(a.Word(14)), uintptr(a.Word(15)), uintptr(a.Word(16)), a17, a.Address(18), a19, a.Address(20), a21, a.Address(22), a.Address(23), a.Size(24), a.Address(25), a.Size(26))
 	}},
 	{Name: "cudnnRNNBackwardWeights", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a3 := (*cabi.Handle)(a.Required(3, "xDesc"))
+		a7 := (*cabi.Handle)(a.Required(7, "yDesc"))
+		a11 := cabi.Object[filterDesc](&a, 11, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardWeights(a0, a1, int(a.Word(2)), a3, a.Address(4), uintptr(a.Word(5)), uintptr(a.Word(6)), a7, uintptr(a.Word(8)), a.Address(9), a.Size(10), a11, a.Address(12), a.Address(13), a.Size(14))
 	}},
 	{Name: "cudnnRNNForwardTrainingEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[sequenceDesc](&a, 2, "xDesc")
+		a4 := cabi.ObjectOrNil[tensorDesc](&a, 4, "hxDesc")
+		a6 := cabi.ObjectOrNil[tensorDesc](&a, 6, "cxDesc")
+		a8 := cabi.Object[filterDesc](&a, 8, "wDesc")
+		a10 := cabi.Object[sequenceDesc](&a, 10, "yDesc")
+		a12 := cabi.ObjectOrNil[tensorDesc](&a, 12, "hyDesc")
+		a14 := cabi.ObjectOrNil[tensorDesc](&a, 14, "cyDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnForwardTrainingEx(a0, a1, a2, a.Address(3), a4, a.Address(5), a6, a.Address(7), a8, a.Address(9), a10, a.Address(11), a12, a.Address(13), a14, a.Address(15), uintptr(a.Word(16)), uintptr(a.Word(17)), uintptr(a.Word(18)), uintptr(a.Word(19)), uintptr(a.Word(20)), uintptr(a.Word(21)), uintptr(a.Word(22)), uintptr(a.Word(23)), a.Address(24), a.Size(25), a.Address(26), a.Size(27))
 	}},
 	{Name: "cudnnRNNBackwardDataEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a4 := cabi.Object[sequenceDesc](&a, 4, "dyDesc")
+		a8 := cabi.ObjectOrNil[tensorDesc](&a, 8, "dhyDesc")
+		a10 := cabi.ObjectOrNil[tensorDesc](&a, 10, "dcyDesc")
+		a12 := cabi.Object[filterDesc](&a, 12, "wDesc")
+		a18 := cabi.Object[sequenceDesc](&a, 18, "dxDesc")
+		a20 := cabi.ObjectOrNil[tensorDesc](&a, 20, "dhxDesc")
+		a22 := cabi.ObjectOrNil[tensorDesc](&a, 22, "dcxDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardDataEx(a0, a1, uintptr(a.Word(2)), uintptr(a.Word(3)), a4, a.Address(5), uintptr(a.Word(6)), uintptr(a.Word(7)), a8, a.Address(9), a10, a.Address(11), a12, a.Address(13), uintptr(a.Word(14)), uintptr(a.Word(15)), uintptr(a.Word(16)), uintptr(a.Word(17)), a18, a.Address(19), a20, a.Address(21), a22, a.Address(23), uintptr(a.Word(24)), uintptr(a.Word(25)), a.Address(26), a.Size(27), a.Address(28), a.Size(29))
 	}},
 	{Name: "cudnnRNNBackwardWeightsEx", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "release 9 removed it; the _v8 recurrent calls are implemented")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[rnnDesc](&a, 1, "rnnDesc")
+		a2 := cabi.Object[sequenceDesc](&a, 2, "xDesc")
+		a6 := cabi.Object[sequenceDesc](&a, 6, "yDesc")
+		a10 := cabi.Object[filterDesc](&a, 10, "dwDesc")
+		if a.Err != nil {
+			return a.Err
+		}
+		return rnnBackwardWeightsEx(a0, a1, a2, a.Address(3), uintptr(a.Word(4)), uintptr(a.Word(5)), a6, uintptr(a.Word(7)), a.Address(8), a.Size(9), a10, a.Address(11), a.Address(12), a.Size(13))
 	}},
 	{Name: "cudnnBackendCreateDescriptor", Call: func(c *cabi.Call) error {
 		a := c.Args()

@@ -35,8 +35,8 @@ func flagsFor(t *testing.T, release string) []string {
 
 // TestClients runs C programs compiled against the vendor's headers, none of which prints to standard output.
 func TestClients(t *testing.T) {
-	for _, release := range []string{"9", "8"} {
-		for _, name := range []string{"faults", "legacy", "hosting"} {
+	for release, names := range map[string][]string{"9": {"faults", "legacy", "hosting"}, "8": {"faults", "legacy", "recurrent"}} {
+		for _, name := range names {
 			t.Run(name+release, func(t *testing.T) {
 				client := ctest.Client{
 					Sources: []string{filepath.Join("testdata", name+".c")}, Libraries: []string{"libcudnn.so." + release}, Flags: flagsFor(t, release),

@@ -192,8 +192,39 @@ func (r *reader) engineConfig() engineConfig {
 type executionPlan struct {
 	engine
 	built *plan.Plan
-	// literal runs the graph as written, when a run's numbers are not those of attention.
-	literal func() (*plan.Plan, error)
+
+	// refits serve the runs whose numbers, passed by value, are not those that raising attention assumed.
+	mu     sync.Mutex
+	refits []refit
+}
+
+type refit struct {
+	program *opgraph.Program
+	built   *plan.Plan
+}
+
+// maxRefits bounds the plans kept for a caller whose window keeps changing.
+const maxRefits = 16
+
+func (p *executionPlan) refit(pack *opgraph.Pack) (refit, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// The literal program holds for any pack, so it must not hide a fused one.
+	if i := slices.IndexFunc(p.refits, func(r refit) bool { return r.program != p.graph.Literal && r.program.Holds(pack) }); i >= 0 {
+		return p.refits[i], nil
+	}
+	r := refit{program: p.graph.Refit(pack)}
+	if i := slices.IndexFunc(p.refits, func(old refit) bool { return old.program == r.program }); i >= 0 {
+		return p.refits[i], nil
+	}
+	outline, err := front.Sketch(p.graph.device, r.program.Graph, plan.Options{Allow: p.Numerics})
+	if err != nil {
+		return r, err
+	}
+	if r.built, err = front.Build(outline); err == nil {
+		p.refits = append(p.refits[max(len(p.refits)+1-maxRefits, 0):], r)
+	}
+	return r, err
 }
 
 func (r *reader) executionPlan() *executionPlan {
@@ -207,13 +238,6 @@ func (r *reader) executionPlan() *executionPlan {
 	if r.err != nil {
 		return nil
 	}
-	p.literal = sync.OnceValues(func() (*plan.Plan, error) {
-		outline, err := front.Sketch(p.graph.device, p.graph.Literal.Graph, plan.Options{Allow: p.Numerics})
-		if err != nil {
-			return nil, err
-		}
-		return front.Build(outline)
-	})
 	r.putIntegers(attrExecutionPlanWorkspaceSize, typeInt64, p.Workspace)
 	return p
 }
@@ -265,17 +289,16 @@ func backendExecute(h *handle, planHandle, packHandle cabi.Handle) error {
 	if err != nil {
 		return err
 	}
-	program, built := p.graph.Program, p.built
-	if !program.Holds(&pack.Pack) {
-		program = program.Literal
-		if built, err = p.literal(); err != nil {
+	r := refit{p.graph.Program, p.built}
+	if !r.program.Holds(&pack.Pack) {
+		if r, err = p.refit(&pack.Pack); err != nil {
 			return err
 		}
 	}
 	const usual = 16
 	args := plan.Args{Workspace: pack.workspace, WorkspaceBytes: p.Workspace}
-	if args.Buffers, args.Scalars, err = program.Bind(&pack.Pack, make(memory, 0, usual), make([]float64, 0, usual)); err != nil {
+	if args.Buffers, args.Scalars, err = r.program.Bind(&pack.Pack, make(memory, 0, usual), make([]float64, 0, usual)); err != nil {
 		return err
 	}
-	return h.Run(built, &args)
+	return h.Run(r.built, &args)
 }

@@ -37,7 +37,7 @@ type rnnDesc struct {
 }
 
 func createRNNDescriptor(out *cabi.Handle) error {
-	return issue(out, rnnDesc{clipNaN: propagateNan, clipLow: math.Inf(-1), clipHigh: math.Inf(1)})
+	return issue(out, rnnDesc{rnnForm: rnnForm{bias: rnnDoubleBias}, clipNaN: propagateNan, clipLow: math.Inf(-1), clipHigh: math.Inf(1)})
 }
 
 func destroyRNNDescriptor(d cabi.Handle) error { return retire[rnnDesc](d) }

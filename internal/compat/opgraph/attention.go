@@ -13,6 +13,7 @@ type Attending struct {
 	Q, K, V, Scale, Bias     *Tensor
 	QueryLengths, KeyLengths *Tensor
 	Causal                   ir.Causality
+	Window                   int
 
 	// dropout is the Bernoulli node whose ones are the kept weights.
 	dropout *Random
@@ -34,7 +35,7 @@ func (a *Attending) read(t *translator, stats *Tensor) (in ir.AttentionInputs, e
 		return in, fmt.Errorf("attention: the statistics have shape %v, not [batch, heads, queries, 1]", stats.Shape())
 	}
 	in = ir.AttentionInputs{
-		Q: t.read(a.Q), K: t.read(a.K), V: t.read(a.V), Bias: t.read(a.Bias), Scale: ir.Fixed(1), Causal: a.Causal,
+		Q: t.read(a.Q), K: t.read(a.K), V: t.read(a.V), Bias: t.read(a.Bias), Scale: ir.Fixed(1), Causal: a.Causal, Window: a.Window,
 		QueryLengths: vector(t.read(a.QueryLengths)), KeyLengths: vector(t.read(a.KeyLengths)),
 	}
 	if a.Scale != nil && a.Scale.ByValue {

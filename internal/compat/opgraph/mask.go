@@ -1,6 +1,7 @@
 package opgraph
 
 import (
+	"math"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/ir"
@@ -71,7 +72,7 @@ func (m *matcher) conditions(t, scores *Tensor, depth int) ([]linear, bool) {
 	return []linear{f}, ok
 }
 
-// masks reads conditions on the scores as lengths and a causal mask.
+// masks reads conditions on the scores as lengths, a causal mask and a window.
 func (m *matcher) masks(a *Attending, masks []*Tensor, scores *Tensor) bool {
 	var diagonals []linear
 	for _, mask := range masks {
@@ -90,7 +91,14 @@ func (m *matcher) masks(a *Attending, masks []*Tensor, scores *Tensor) bool {
 			}
 		}
 	}
-	return len(diagonals) == 0 || len(diagonals) == 1 && m.causal(a, diagonals[0])
+	slices.SortFunc(diagonals, func(f, g linear) int { return g.row - f.row })
+	switch len(diagonals) {
+	case 0:
+		return true
+	case 1:
+		return m.causal(a, diagonals[0])
+	}
+	return len(diagonals) == 2 && m.causal(a, diagonals[0]) && m.window(a, diagonals[0].plus(diagonals[1]))
 }
 
 // length returns n if the form, but for its indices, is n − 1 for one n in each sample.
@@ -104,42 +112,84 @@ func (f *linear) length() *Tensor {
 	return nil
 }
 
-// causal reads i − j + shift ≥ 0. With no shift that is the top-left mask. Any
-// other is taken to be keys − queries, which each run checks.
+// plus is f + g, without the terms that cancel.
+func (f linear) plus(g linear) linear {
+	f.row, f.column, f.constant, f.terms = f.row+g.row, f.column+g.column, f.constant+g.constant, slices.Clone(f.terms)
+	for _, t := range g.terms {
+		if i := slices.IndexFunc(f.terms, func(u term) bool { return same(u.Tensor, t.Tensor) && u.sign == -t.sign }); i >= 0 {
+			f.terms = slices.Delete(f.terms, i, i+1)
+		} else {
+			f.terms = append(f.terms, t)
+		}
+	}
+	return f
+}
+
+// passed lists the form's terms, if all are numbers passed by value.
+func (f linear) passed() (tensors []*Tensor, ok bool) {
+	for _, t := range f.terms {
+		if tensors = append(tensors, t.Tensor); !t.ByValue {
+			return nil, false
+		}
+	}
+	return tensors, len(tensors) <= len(numbers{})
+}
+
+// offset is the form without its indices, given the values of its terms.
+func (f linear) offset(values numbers) float64 {
+	total := float64(f.constant)
+	for i, t := range f.terms {
+		total += float64(t.sign) * values[i]
+	}
+	return total
+}
+
+// known returns the form's offset, if it is the same for every run or for this pack's.
+func (m *matcher) known(f linear) (float64, bool) {
+	tensors, ok := f.passed()
+	if !ok || m.pack == nil {
+		return float64(f.constant), ok && len(tensors) == 0
+	}
+	values, ok := m.pack.read(tensors)
+	return f.offset(values), ok
+}
+
+// assumeOffset reports whether each run can check the form's offset.
+func (m *matcher) assumeOffset(f linear, offset float64) bool {
+	tensors, ok := f.passed()
+	m.assumptions = append(m.assumptions, assumption{tensors, func(values numbers) bool { return f.offset(values) == offset }})
+	return ok && (len(tensors) > 0 || float64(f.constant) == offset)
+}
+
+// causal reads i − j + shift ≥ 0. A shift of 0 is the top-left mask, and any
+// other is taken to be keys − queries.
 func (m *matcher) causal(a *Attending, f linear) bool {
 	if f.row != 1 || f.column != -1 {
 		return false
 	}
-	if len(f.terms) == 0 {
+	if shift, ok := m.known(f); ok && shift == 0 {
 		a.Causal = ir.TopLeft
-		return f.constant == 0
+		return m.assumeOffset(f, 0)
 	}
 	a.Causal = ir.BottomRight
-	rest := 0 // what the numbers passed by value must add up to
-	for _, side := range []struct {
-		lengths    *Tensor
-		size, sign int
-	}{{a.KeyLengths, f.shape[3], 1}, {a.QueryLengths, f.shape[2], -1}} {
-		i := slices.IndexFunc(f.terms, func(t term) bool { return same(t.Tensor, side.lengths) && t.sign == side.sign })
-		switch {
-		case side.lengths == nil:
-			rest += side.sign * side.size
-		case i < 0:
-			return false
-		default:
-			f.terms = slices.Delete(f.terms, i, i+1)
-		}
+	return m.assumeOffset(f.plus(lengthOf(a.QueryLengths, f.shape[2], 1)).plus(lengthOf(a.KeyLengths, f.shape[3], -1)), 0)
+}
+
+// lengthOf is sign times each sample's length, which without lengths is whole.
+func lengthOf(lengths *Tensor, whole, sign int) linear {
+	if lengths == nil {
+		return linear{constant: sign * whole}
 	}
-	numbers := make([]*Tensor, len(f.terms))
-	for i, t := range f.terms {
-		numbers[i] = t.Tensor
+	return linear{terms: []term{{lengths, sign}}}
+}
+
+// window reads the sum of a band's two edges, which is its width less 1. Until
+// a run gives the width any will do, since kernels take it as an argument.
+func (m *matcher) window(a *Attending, edges linear) bool {
+	width, ok := m.known(edges)
+	if !ok {
+		width = float64(edges.shape[3] / 2)
 	}
-	m.assumptions = append(m.assumptions, assumption{numbers, func(values [maxAssumed]float64) bool {
-		total := float64(f.constant)
-		for i, t := range f.terms {
-			total += float64(t.sign) * values[i]
-		}
-		return total == float64(rest)
-	}})
-	return len(numbers) <= maxAssumed && !slices.ContainsFunc(numbers, func(t *Tensor) bool { return !t.ByValue })
+	a.Window = int(min(width, math.MaxInt32)) + 1
+	return edges.row == 0 && edges.column == 0 && width >= 0 && m.assumeOffset(edges, float64(a.Window-1))
 }

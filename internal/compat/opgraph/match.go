@@ -11,6 +11,7 @@ import (
 type matcher struct {
 	nodes   []Node
 	writers map[int64]Node
+	pack    *Pack // nil until a run gives the numbers passed by value
 	// The attempt in progress collects what it takes for granted, and the real
 	// tensors that are only the vendor's scratch space.
 	assumptions []assumption
@@ -124,7 +125,7 @@ type product struct {
 func (m *matcher) factorise(t *Tensor) product {
 	p := product{base: m.source(t)}
 	for {
-		if rest, number := m.either(p.base, Mul, isNumber); rest != nil && len(p.numbers) < maxAssumed/2 {
+		if rest, number := m.either(p.base, Mul, isNumber); rest != nil && len(p.numbers) < len(numbers{})/2 {
 			p.base, p.numbers = rest, append(p.numbers, number)
 		} else if rest, mask := m.either(p.base, Mul, m.isMask); rest != nil && p.mask == nil && mask.SameShape(rest.Desc) {
 			p.base = rest

@@ -70,14 +70,20 @@ func Translate(nodes []Node) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Attention that the fused operation cannot take is still right as written.
-	if raised, assumptions := raise(sorted); raised != nil {
-		if p, err := emit(raised); err == nil {
-			p.Literal, p.assumptions = literal, assumptions
-			return p, nil
+	literal.nodes = sorted
+	return literal.raised(nil), nil
+}
+
+// raised returns a literal program with its attention raised, for a pack's
+// numbers if there is one. What the fused operation cannot take stays as written.
+func (p *Program) raised(pack *Pack) *Program {
+	if nodes, assumptions := raise(p.nodes, pack); nodes != nil {
+		if fused, err := emit(nodes); err == nil {
+			fused.Literal, fused.assumptions = p, assumptions
+			return fused
 		}
 	}
-	return literal, nil
+	return p
 }
 
 // schedule puts each node after those that write its inputs.

@@ -19,15 +19,17 @@ type Program struct {
 	buffers     []int64   // the UID of each of the graph's first buffers
 	scalars     []*Tensor // of each run-time scalar
 	assumptions []assumption
+	nodes       []Node // as written, in order
 }
 
 // assumption is something that raising took for granted of numbers passed by value.
 type assumption struct {
 	of    []*Tensor
-	holds func(values [maxAssumed]float64) bool
+	holds func(numbers) bool
 }
 
-const maxAssumed = 4
+// numbers holds the values of a few tensors passed by value.
+type numbers [8]float64
 
 // Pack is a run's addresses: on the device, or for tensors passed by value on the host.
 type Pack struct {
@@ -42,22 +44,34 @@ func (k *Pack) find(uid int64) unsafe.Pointer {
 	return nil
 }
 
+func (k *Pack) read(tensors []*Tensor) (values numbers, ok bool) {
+	for i, t := range tensors {
+		at := k.find(t.UID)
+		if at == nil {
+			return values, false
+		}
+		values[i] = t.Type.Load(at)
+	}
+	return values, true
+}
+
 // Holds reports whether the pack's values let Graph stand for Literal.
 func (p *Program) Holds(pack *Pack) bool {
 	for _, a := range p.assumptions {
-		var values [maxAssumed]float64
-		for i, t := range a.of {
-			at := pack.find(t.UID)
-			if at == nil {
-				return false
-			}
-			values[i] = t.Type.Load(at)
-		}
-		if !a.holds(values) {
+		if values, ok := pack.read(a.of); !ok || !a.holds(values) {
 			return false
 		}
 	}
 	return true
+}
+
+// Refit serves a pack that Holds turns down. It raises again, now that the
+// mask's alignment and window are known, and returns Literal if that fails too.
+func (p *Program) Refit(pack *Pack) *Program {
+	if fitted := p.Literal.raised(pack); fitted.Holds(pack) {
+		return fitted
+	}
+	return p.Literal
 }
 
 // Bind appends the graph's arguments to buffers and scalars, and returns them.

@@ -9,7 +9,7 @@ import (
 
 // raise replaces each attention that scheduled nodes spell out, forward or
 // backward, with one node. It returns nil if there is none.
-func raise(nodes []Node) (raised []Node, assumptions []assumption) {
+func raise(nodes []Node, pack *Pack) (raised []Node, assumptions []assumption) {
 	for _, node := range nodes {
 		last, ok := node.(*Matmul)
 		if !ok || last.C.Rank != 4 {
@@ -17,13 +17,13 @@ func raise(nodes []Node) (raised []Node, assumptions []assumption) {
 		}
 		writers, _ := writersOf(nodes) // the graph has been checked
 		for _, match := range []func(*matcher, *Matmul) Node{(*matcher).forward, (*matcher).backward} {
-			m := &matcher{nodes: nodes, writers: writers}
+			m := &matcher{nodes: nodes, writers: writers, pack: pack}
 			fused := match(m, last)
 			if fused == nil {
 				continue
 			}
 			if raised = m.withRaised(fused); raised != nil && !slices.Contains(raised, node) {
-				if again, more := raise(raised); again != nil {
+				if again, more := raise(raised, pack); again != nil {
 					return again, append(m.assumptions, more...)
 				}
 				return raised, m.assumptions
@@ -55,10 +55,10 @@ func (a *Attending) kept() float64 {
 }
 
 // assumeProduct assumes that the numbers times factor make 1, as nearly as F32 can.
-func (m *matcher) assumeProduct(numbers []*Tensor, factor float64) {
-	m.assumptions = append(m.assumptions, assumption{numbers, func(values [maxAssumed]float64) bool {
+func (m *matcher) assumeProduct(factors []*Tensor, factor float64) {
+	m.assumptions = append(m.assumptions, assumption{factors, func(values numbers) bool {
 		total := factor
-		for _, v := range values[:len(numbers)] {
+		for _, v := range values[:len(factors)] {
 			total *= v
 		}
 		return math.Abs(total-1) < 1e-5
@@ -126,7 +126,7 @@ func (m *matcher) scores(a *Attending, s *Tensor, stats **Tensor) bool {
 }
 
 // Callers hide a score with −Inf or with the lowest float.
-func isMinusInfinity(values [maxAssumed]float64) bool { return values[0] <= -1e30 }
+func isMinusInfinity(values numbers) bool { return values[0] <= -1e30 }
 
 // leadsToProduct tells the scores from a bias.
 func (m *matcher) leadsToProduct(t *Tensor) bool {

@@ -13,11 +13,11 @@ const batch, heads, queries, keys, depth = 2, 2, 3, 5, 4
 
 // spelling is one way to write attention, after the vendor's graph builder.
 type spelling struct {
-	mask               func(a *attention, scores *Tensor) *Tensor
-	lengths, bias      bool
-	dropout, oneNode   bool
-	keepsWeights       bool
-	unraised, fallback bool
+	mask                         func(a *attention, scores *Tensor) *Tensor
+	lengths, bias                bool
+	dropout, oneNode             bool
+	keepsWeights                 bool
+	unraised, fallback, refitted bool
 }
 
 type attention struct {
@@ -123,10 +123,15 @@ func (a *attention) check(name string) map[int64][]float64 {
 	} else if !raised {
 		return a.run(p)
 	}
-	if holds := p.Holds(a.pack()); holds == a.fallback {
+	if holds := p.Holds(a.pack()); holds == (a.fallback || a.refitted) {
 		a.Fatalf("%s: that its assumptions hold is %v", name, holds)
 	} else if !holds {
-		return a.run(p.Literal)
+		p = p.Refit(a.pack())
+	}
+	if literal := p.Literal == nil; literal != a.fallback {
+		a.Fatalf("%s: that it runs as written is %v", name, literal)
+	} else if literal {
+		return a.run(p)
 	}
 	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsWeights {
 		a.Errorf("%s: the graph has %d operations, starting with %s", name, len(ops), ir.Format(ops[0]))
@@ -164,6 +169,14 @@ func TestRaising(t *testing.T) {
 		"ragged bottom right": {lengths: true, dropout: true, mask: shifted(func(a *attention) (_, _ *Tensor) {
 			return a.keyLengths, a.queryLengths
 		})},
+		"top left by value": {refitted: true, mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(0), a.number(0) })},
+		"window": {refitted: true, mask: func(a *attention, s *Tensor) *Tensor {
+			return a.hide(topLeft(a, s), a.apply(Greater, a.apply(Add, a.index(s, 3), a.number(2)), a.index(s, 2)))
+		}},
+		"ragged window": {refitted: true, lengths: true, mask: func(a *attention, s *Tensor) *Tensor {
+			own := a.apply(Sub, a.apply(Add, a.index(s, 2), a.keyLengths), a.queryLengths)
+			return a.hide(s, a.apply(And, a.apply(Less, a.apply(Sub, own, a.number(2)), a.index(s, 3)), a.apply(GreaterEqual, own, a.index(s, 3))))
+		}},
 		"another diagonal": {fallback: true, mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(1), a.number(0) })},
 		"soft mask": {fallback: true, mask: func(a *attention, s *Tensor) *Tensor {
 			return a.apply(Select, s, a.number(-1), a.apply(GreaterEqual, a.index(s, 2), a.index(s, 3)))
