@@ -51,7 +51,7 @@ def train(args: argparse.Namespace, side: str, task: str) -> None:
     if side == "tenslet":
         command = [args.tenslet, "exec", "--report", "--report-json", str(args.out / f"{task}.json"), "--", *command]
     with (args.out / f"{task}.{side}.jsonl").open("w") as out, (args.out / f"{task}.{side}.log").open("w") as log:
-        subprocess.run(command + ["--time"] * args.time, stdout=out, stderr=log, check=False)
+        subprocess.run(command + ["--time", str(args.out / "lock")] * args.time, stdout=out, stderr=log, check=False)
 
 
 def read(path: Path) -> dict[tuple[str, str], Result]:
@@ -92,7 +92,7 @@ def compare(args: argparse.Namespace, task: str) -> int:
     found += [f"{setting} did not run" for setting in args.settings if all(key[1] != setting for key in ours)]
     for key in ours | theirs:
         mine, other = (side.get(key, {"error": "it did not run"}) for side in (ours, theirs))
-        shown = [name for name in ("output", "gradient", "step_ms", "first_step_s") if name in mine and name in other]
+        shown = [name for name in ("output", "gradient", "step_ms") if name in mine and name in other]
         print(f"{key[0]:20}{key[1]:24}", "  ".join(f"{n} {mine[n]:.3g} ({other[n]:.3g})" for n in shown))
         found += [f"{key[0]} {key[1]}: {fault}" for fault in faults(mine, other)]
     for fault in found:
@@ -108,11 +108,11 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", default=SETTINGS, metavar="PRECISION-LAYOUT-MODE")
     parser.add_argument("--sides", nargs="*", choices=["vendor", "tenslet"], default=["vendor", "tenslet"],
                         help="what to run; the rest is read from earlier results")  # fmt: skip
-    parser.add_argument("--jobs", type=int, default=8, help="processes at once; timing uses one")
+    parser.add_argument("--jobs", type=int, default=8, help="processes at once")
     parser.add_argument("--time", action="store_true", help="time training steps at full size")
     args = parser.parse_args()
     if args.time:
-        args.tasks, args.jobs = [task for task in args.tasks if task != "layers"], 1
+        args.tasks = [task for task in args.tasks if task != "layers"]
     args.out.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(lambda job: train(args, job[1], job[0]), itertools.product(args.tasks, args.sides)))

@@ -79,10 +79,15 @@ def ctc_loss(logits: Tensor, labels_on: str = "cpu") -> Tensor:
     steps, batch, classes = logits.shape
     lengths = (torch.arange(batch) % 3 + steps // 4).int()
     labels = (torch.arange(int(lengths.sum())) * 5 // 3 % (classes - 1) + 1).int()
-    frames = torch.full((batch,), steps, dtype=torch.int32)
-    if logits.dtype == torch.float64:
-        labels, labels_on = labels.long(), str(logits.device)
-    return F.ctc_loss(logits.log_softmax(-1), labels.to(labels_on), frames.to(labels_on), lengths.to(labels_on))
+    frames, scores = torch.full((batch,), steps, dtype=torch.int32), logits.log_softmax(-1)
+    if labels_on == "cpu":
+        return F.ctc_loss(
+            scores,
+            labels.long().to(scores.device) if scores.dtype == torch.float64 else labels,
+            frames.tolist(),
+            lengths.tolist(),
+        )
+    return F.ctc_loss(scores, labels.to(labels_on), frames.to(labels_on), lengths.to(labels_on))
 
 
 class Block(nn.Module):

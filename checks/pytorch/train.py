@@ -7,6 +7,7 @@ layer's gradients are compared with float64 on that layer's own inputs.
 
 import argparse
 import copy
+import fcntl
 import itertools
 import json
 import math
@@ -14,7 +15,10 @@ import os
 import statistics
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +28,7 @@ from models import MODELS, Task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = 20
+TIMED_STEPS = 9
 HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 # Keeps float16 gradients away from underflow.
 LOSS_SCALE = 256
@@ -139,20 +144,32 @@ def check(task: Task, setting: Setting, truth: dict[str, list[Tensor]], steps: i
     return result
 
 
-def measure(task: Task, setting: Setting) -> dict[str, object]:
-    run, seconds = Run(task, setting, dropout=True), []
-    for _ in range(STEPS):
-        start = time.perf_counter()
+@contextmanager
+def holding(lock: Path, how: int) -> Iterator[None]:
+    with lock.open("w") as file:
+        fcntl.flock(file, how)
+        yield
+        torch.cuda.empty_cache()
+
+
+def measure(task: Task, setting: Setting, lock: Path) -> dict[str, object]:
+    """Processes compile side by side, and then take turns to have the GPU alone."""
+    with holding(lock, fcntl.LOCK_SH):
+        run, seconds = Run(task, setting, dropout=True), []
         float(run.step())
-        seconds.append(time.perf_counter() - start)
-    return {"first_step_s": seconds[0], "step_ms": 1000 * statistics.median(seconds[STEPS // 4 :])}
+    with holding(lock, fcntl.LOCK_EX):
+        for _ in range(2 + TIMED_STEPS):
+            start = time.perf_counter()
+            float(run.step())
+            seconds.append(time.perf_counter() - start)
+    return {"step_ms": 1000 * statistics.median(seconds[2:])}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", required=True, choices=[*MODELS, *LAYERS, "layers"])
     parser.add_argument("--settings", nargs="+", required=True, metavar="PRECISION-LAYOUT-MODE")
-    parser.add_argument("--time", action="store_true", help="time steps at full size, and check nothing")
+    parser.add_argument("--time", type=Path, metavar="LOCK", help="time steps at full size, taking turns by this file")
     args = parser.parse_args()
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     tasks, truths = {}, {}
@@ -161,11 +178,15 @@ def main() -> None:
         torch.manual_seed(1)
         try:
             if name not in tasks:
-                tasks[name] = MODELS[name](args.time) if name in MODELS else LAYERS[name]()
+                tasks[name] = MODELS[name](bool(args.time)) if name in MODELS else LAYERS[name]()
             if name not in truths and not args.time:
                 truths[name] = Run(tasks[name], Setting("f64", "nchw", "plain"), dropout=False).first_step()
             steps = STEPS if name in MODELS else 0
-            result = measure(tasks[name], setting) if args.time else check(tasks[name], setting, truths[name], steps)
+            result = (
+                measure(tasks[name], setting, args.time)
+                if args.time
+                else check(tasks[name], setting, truths[name], steps)
+            )
         except RuntimeError:
             result = {"error": traceback.format_exc(limit=-1)}
         print(json.dumps({"task": name, "setting": text, "seconds": time.perf_counter() - start, **result}), flush=True)
