@@ -39,5 +39,6 @@ var suite = []string{
 	"pool x=" + pooled + " size=3 stride=2 pad=1 indices=u8[64,64,56,56]{|:nhwc}",
 	"pool x=f16[512,2048,7,7]{|:nhwc} size=7 mode=average",
 	"pool-backward dx=" + pooled + " size=3 stride=2 pad=1 indices=u8[64,64,56,56]{|:nhwc}",
+	"lrn{|-backward} x=f32[128,96,55,55] size=5 alpha=1e-4 beta=0.75 k=2",
 	"pool-backward dx=f16[64,64,112,112]{|:nhwc} size=2 stride=2 mode=average",
 }

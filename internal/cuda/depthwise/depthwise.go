@@ -51,7 +51,7 @@ func maxParts(c *ir.Conv) (int, error) {
 // gradient in the workspace, each as [tap][filter][channel], and then adds them up.
 func withTotal(t gpu.Target, c *ir.Conv, config string, seconds float64, parts int, first gpu.Step) backend.Choice {
 	total := fold.Total{
-		Out: c.W, Epilogue: c.Formula, Sum: kernel.Compute(c.X.Type), Compute: kernel.Compute(ir.ComputeType(c)), Parts: parts, Axes: []int{1, 0, 4, 3, 2},
+		Outs: []ir.Tensor{c.W}, Epilogue: c.Formula, Sum: kernel.Compute(c.X.Type), Compute: kernel.Compute(ir.ComputeType(c)), Parts: parts, Axes: []int{1, 0, 4, 3, 2},
 	}
 	return backend.Choice{Config: config, Seconds: seconds + total.Seconds(t.Limits()), Workspace: total.Bytes(), Build: gpu.Steps(t, first, total.Step())}
 }

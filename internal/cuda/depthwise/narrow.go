@@ -116,9 +116,6 @@ func sweepsOf(c *ir.Conv) (sweeps [2]sweep) {
 // tileCycles is about a multiprocessor's time for one tile, which shared memory bounds.
 func (n narrow) tileCycles(outputs, sources int) float64 {
 	perStep := slabVectors * (2*n.chunks() + 10)
-	if n.Group < chunkChannels {
-		perStep += perStep / 2
-	}
 	return float64(kernel.CeilDiv(outputs, stepPixels)*perStep + 2*(sources+outputs) + 200)
 }
 
@@ -176,7 +173,10 @@ func proposeNarrow(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	}
 	limits, slabs := t.Limits(), kernel.CeilDiv(source.Dims[1], slabChannels)
 	busy := cycles * float64(source.Dims[0]*slabs) * 256 / limits.FMARate
-	seconds := 2*gpu.LaunchSeconds + math.Hypot(busy, float64(ir.Traffic(c))/limits.Bandwidth)
+	if c.Pass == ir.BackwardWeights {
+		busy *= 1 + float64(n.tapChunks()-1)/2 // measured: its many sums take long to store and add up
+	}
+	seconds := float64(1+n.tapChunks())*gpu.LaunchSeconds + math.Hypot(busy, float64(ir.Traffic(c))/limits.Bandwidth)
 	if c.Pass == ir.BackwardWeights {
 		return proposeNarrowWeights(t, c, n, tile, seconds)
 	}

@@ -93,7 +93,7 @@ func (k narrowSliding) Generate(b *ptx.Builder, p *narrowSlidingParams) {
 		b.WaitCopies(0)
 		b.Sync() // the patch is whole, and the last tile's sums are stored
 		b.For(b.Int(0), b.Param(&p.Pixels), stepPixels, func(first ptx.Value) {
-			results := k.multiply(p.corner(first.Add(b.Lane().Rem(stepPixels))).Add(source), offsets, weights)
+			results := k.sums(p.corner(first.Add(b.Lane().Rem(stepPixels))).Add(source), offsets, weights)
 			at := ptx.Shared(first.MulAdd(k.sumPitch(), mine))
 			kernel.Store(at, k.sumType(), results[:2]...)
 			kernel.Store(at.Plus(8*k.sumPitch()), k.sumType(), results[2:]...)
@@ -108,6 +108,9 @@ func (k narrowSliding) Generate(b *ptx.Builder, p *narrowSlidingParams) {
 func (k narrowSliding) loadFilters(b *ptx.Builder, p *narrowSlidingParams, warp ptx.Value) []ptx.Value {
 	output := b.Block(0).MulAdd(slabChannels, warp.MulAdd(chunkChannels, b.Lane().Div(4)))
 	valid, pair := output.Lt(b.Param(&p.Channels)), b.Lane().Rem(4).Mul(2).Rem(k.Group)
+	if k.Group < chunkChannels {
+		valid = valid.And(b.Lane().Rem(4).Div(2).Eq(b.Lane().Div(16)))
+	}
 	weights := make([]ptx.Value, kernel.CeilDiv(k.chunks(), 2)*2)
 	weights[len(weights)-1] = b.Const(ptx.U32, 0)
 	for chunk := range k.chunks() {
@@ -128,27 +131,37 @@ func (k narrowSliding) loadFilters(b *ptx.Builder, p *narrowSlidingParams, warp 
 	return weights
 }
 
-// multiply gives the lane's four sums. A chunk with two groups is multiplied
-// once for each, with the other's pixels masked: zeros in the filter would let an infinity cross over.
-func (k narrowSliding) multiply(corner ptx.Value, offsets, weights []ptx.Value) []ptx.Value {
-	b, groups := corner.Builder(), max(chunkChannels/k.Group, 1)
-	sums, own := b.Vars(4*groups, ptx.F32, 0), b.Lane().Rem(4).Div(4/groups)
+// multiply gives the lane's four sums, over the pixels of the lanes where keep holds.
+func (k narrowSliding) multiply(corner ptx.Value, offsets, weights []ptx.Value, keep ptx.Value) []ptx.Value {
+	b := corner.Builder()
+	sums := b.Vars(4, ptx.F32, 0)
 	for pair, offset := range offsets {
-		pixels := ptx.Shared(corner.Add(offset)).LoadMatrices(2*min(k.chunks()-2*pair, 2), false)
-		for group := range groups {
-			masked := slices.Repeat([]ptx.Value{b.Const(ptx.U32, 0)}, 4)
-			for i, word := range pixels {
-				if masked[i] = word; groups > 1 {
-					masked[i] = own.Eq(group).Select(word, 0)
-				}
-			}
-			b.MMA(k.factor(), sums[4*group:][:4], masked, weights[2*pair:][:2])
+		pixels := slices.Repeat([]ptx.Value{b.Const(ptx.U32, 0)}, 4)
+		for i, word := range ptx.Shared(corner.Add(offset)).LoadMatrices(2*min(k.chunks()-2*pair, 2), false) {
+			pixels[i] = keep.Select(word, 0)
 		}
+		b.MMA(k.factor(), sums, pixels, weights[2*pair:][:2])
 	}
-	for i := range len(sums) - 4 {
-		sums[i] = own.Eq(0).Select(sums[i], sums[4+i])
+	return sums
+}
+
+// sums keeps the two groups of a chunk apart by zeros in the filter. An
+// infinity would cross those as a NaN, so then each group is done again alone.
+func (k narrowSliding) sums(corner ptx.Value, offsets, weights []ptx.Value) []ptx.Value {
+	b := corner.Builder()
+	sums := k.multiply(corner, offsets, weights, b.True())
+	if k.Group >= chunkChannels {
+		return sums
 	}
-	return sums[:4]
+	b.If(kernel.IsNaN(sums[0].Add(sums[1]).Add(sums[2].Add(sums[3]))).Any(), func() {
+		b.For(b.Int(0), 2, 1, func(group ptx.Value) {
+			own := b.Lane().Rem(4).Div(2).Eq(group)
+			for i, sum := range k.multiply(corner, offsets, weights, own) {
+				sums[i].Set(own.Select(sum, sums[i]))
+			}
+		})
+	})
+	return sums
 }
 
 func (k narrowSliding) store(b *ptx.Builder, p *narrowSlidingParams, at place, sums ptx.Value) {

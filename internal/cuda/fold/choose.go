@@ -15,6 +15,7 @@ import (
 const (
 	minThreads, maxThreads = 128, 512
 	splitThreads           = 256
+	manyBlocks             = 8192
 	maxStaged              = 32
 	maxCluster             = 8 // the most that every Hopper card schedules
 )
@@ -103,6 +104,9 @@ type candidate struct {
 
 func (c candidate) String() string {
 	config := fmt.Sprintf("%dx%dx%d", c.Stride, c.Count, c.Unroll)
+	if c.Threads > max(c.Stride*c.Count, minThreads) {
+		config += ",large"
+	}
 	switch {
 	case c.parts > 1:
 		return fmt.Sprintf("split%d,%s", c.parts, config)
@@ -152,7 +156,11 @@ func (l *layout) teams() (teams []team) {
 	for _, stride := range strides {
 		for count := fewest; count <= min(vectors, maxThreads/stride); count *= 2 {
 			for _, unroll := range slices.Compact([]int{min(max(most/2, 1), vectors/count), min(most, vectors/count)}) {
-				teams = append(teams, team{Threads: max(stride*count, minThreads), Stride: stride, Count: count, Unroll: unroll, Cluster: 1})
+				t := team{Threads: max(stride*count, minThreads), Stride: stride, Count: count, Unroll: unroll, Cluster: 1}
+				if teams = append(teams, t); stride*count <= kernel.WarpSize && l.rowBlocks(t) > manyBlocks {
+					t.Threads = maxThreads // no barrier joins these teams, and blocks start only so fast
+					teams = append(teams, t)
+				}
 			}
 		}
 	}
@@ -167,10 +175,21 @@ func (l *layout) streamBytes() (bytes int) {
 	return bytes
 }
 
+// stateBytes is at least the size of a state, which may hold a position of 64 bits.
+func (l *layout) stateBytes() int {
+	if l.space.Wide {
+		return l.State * slotBytes
+	}
+	return l.State * l.Compute.Size()
+}
+
 // sharedBytes is about the shared memory that a block needs.
 func (l *layout) sharedBytes(t team) int {
-	exchanged := (t.Threads/kernel.WarpSize + t.Cluster) * t.Stride * l.kept.Width * l.State * l.Compute.Size()
-	return t.Staged*t.Unroll*t.Threads*l.width()*l.streamBytes() + exchanged + 1024
+	states := (t.Threads/kernel.WarpSize + t.Cluster) * t.Stride * l.kept.Width
+	if t.regroups(l.kept.Width) {
+		states = t.Threads*(l.kept.Width+1) + (t.Cluster+l.Constants)*t.Stride*l.kept.Width
+	}
+	return t.Staged*t.Unroll*t.Threads*l.width()*l.streamBytes() + states*l.stateBytes() + 1024
 }
 
 // staged returns the team with its chunks in shared memory, if they can be copied there and fit.
@@ -191,6 +210,17 @@ func (l *layout) staged(t team) (team, bool) {
 	return t, ok && t.Staged <= maxStaged && l.sharedBytes(t) <= l.limits.SharedBytes
 }
 
+// splits reports whether a team is tried in parts. Few are, so that a network's layers share kernels.
+func (l *layout) splits(t team) bool {
+	if l.byColumn && t.Stride != min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), lineBytes/l.leaderBytes(), kernel.WarpSize) {
+		return false
+	}
+	return t.Stride*t.Count == splitThreads && l.sharedBytes(t) <= l.limits.SharedBytes
+}
+
+// leaderBytes is the size of a vector of the leading stream.
+func (l *layout) leaderBytes() int { return l.width() * l.Operands[l.Streams[0]].Type.Size() }
+
 func (l *layout) candidates() (list []candidate) {
 	for _, t := range l.teams() {
 		chunks, fillsBlock := l.chunks(t), t.Stride*t.Count >= splitThreads
@@ -208,7 +238,7 @@ func (l *layout) candidates() (list []candidate) {
 		}
 		t.Cluster, t.Resident = 1, false
 		for _, waves := range []int{2, 4} {
-			if parts := min(chunks, waves*l.limits.Processors/l.rowBlocks(t)); t.Stride*t.Count == splitThreads && parts > 1 {
+			if parts := min(chunks, waves*l.limits.Processors/l.rowBlocks(t)); l.splits(t) && parts > 1 {
 				list = append(list, candidate{team: t, parts: parts})
 			}
 		}
@@ -240,11 +270,15 @@ func Choices(t gpu.Target, p *Problem) []backend.Choice {
 func (l *layout) choice(t gpu.Target, c candidate) backend.Choice {
 	partialBytes := backend.AlignUp(l.State * c.parts * l.rows * slotBytes)
 	program := func(s stage, team team, kept kernel.Walk, parts int) gpu.Step {
+		grid := gpu.Grid{kernel.CeilDiv(l.rows/kept.Width, team.Threads/team.Count) * team.Cluster, parts}
+		if s == merging {
+			grid[1] = 1
+		}
 		return &gpu.Program[params]{
 			Kernel: generator{l.Recipe.Name(), l.Recipe, s, team, kept, l.reduced, l.peeled},
-			Grid:   gpu.Grid{kernel.CeilDiv(l.rows/kept.Width, team.Threads/team.Count) * team.Cluster, parts},
+			Grid:   grid,
 			Params: params{
-				Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(c.parts),
+				Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(parts),
 				Length: kernel.NewNumber(float64(l.terms), l.Compute), Table: l.space.Table,
 			},
 			Bind: func(p *params, f *backend.Frame) error {
@@ -266,9 +300,10 @@ func (l *layout) choice(t gpu.Target, c candidate) backend.Choice {
 		return choice
 	}
 	merger := team{Threads: splitThreads, Stride: 4, Count: splitThreads / 4, Unroll: 4, Cluster: 1}
-	steps := []gpu.Step{program(partial, c.team, l.kept, c.parts), program(merging, merger, l.kept.Scalar(), 1)}
+	steps := []gpu.Step{program(partial, c.team, l.kept, c.parts), program(merging, merger, l.kept.Scalar(), c.parts)}
 	if l.Constants > 0 {
-		steps = append(steps, program(rewrite, c.team, l.kept, c.parts))
+		// A block for each chunk keeps more loads in flight than a loop does.
+		steps = append(steps, program(rewrite, c.team, l.kept, min(l.chunks(c.team), gpu.MaxGridYZ)))
 	}
 	choice.Workspace, choice.Build = partialBytes+l.Constants*l.rows*slotBytes, gpu.Steps(t, steps...)
 	return choice

@@ -9,13 +9,16 @@ import (
 
 // The model's constants.
 const (
-	loadSeconds       = 0.8e-6 // from a load to its data, with memory busy
-	stagedSeconds     = 0.3e-6 // both passes over a chunk in shared memory
-	cacheSeconds      = 0.4e-6 // a load from the second cache
+	loadSeconds       = 0.8e-6  // from a load to its data, with memory busy
+	stagedSeconds     = 0.07e-6 // both passes over a vector in shared memory
+	cacheSeconds      = 0.4e-6  // a load from the second cache
+	blockSeconds      = 1.22e-9 // between the starts of blocks, over the whole card
+	stageSeconds      = 1.3e-6  // a further kernel, started early
 	barrierSeconds    = 0.3e-6
 	clusterSeconds    = 1.2e-6
 	processorShare    = 2.0 // one processor's rate, over its share of the bandwidth
 	clusterLoss       = 1.1 // large clusters leave some multiprocessors idle
+	lineBytes         = 128
 	cacheSpeedup      = 2.5
 	termInstructions  = 10
 	mergeInstructions = 4 // for each member of a state
@@ -27,7 +30,11 @@ func (l *layout) estimate(c candidate) float64 {
 	limits, parts := l.limits, c.Cluster*c.parts
 	blocks := l.rowBlocks(c.team) * parts
 	together := min(l.threadsPerProcessor(c.team)/c.Threads, limits.SharedBytes/l.sharedBytes(c.team))
-	atOnce := min(blocks, limits.Processors*max(together, 1))
+	usable := limits.Processors
+	if c.Cluster > 2 {
+		usable -= usable / 11 // a cluster stays within one group of multiprocessors, and some are left over
+	}
+	atOnce := min(blocks, max(usable*max(together, 1)/c.Cluster, 1)*c.Cluster)
 	rounds := float64(kernel.CeilDiv(max(l.chunks(c.team), 1), parts))
 
 	passes, bytes := 1.0, float64(l.Traffic)
@@ -46,15 +53,25 @@ func (l *layout) estimate(c candidate) float64 {
 	if c.Cluster > 2 {
 		traffic *= clusterLoss
 	}
+	if c.Resident && c.Cluster > 1 {
+		traffic *= clusterLoss * clusterLoss // registers hold too few rows to hide the exchange
+	}
 
-	merges := math.Log2(float64(c.Count * c.Cluster))
-	perThread := passes*rounds*float64(c.Unroll*(l.width()*termInstructions+12)) + (merges+4)*float64(l.kept.Width*l.State*mergeInstructions) + 60
-	perProcessor := float64(kernel.CeilDiv(blocks, limits.Processors) * c.Threads)
+	merges := (math.Log2(float64(c.Count*c.Cluster)) + 4) * float64(l.kept.Width)
+	if c.regroups(l.kept.Width) {
+		merges = float64(2*l.kept.Width + c.Cluster + 8)
+	}
+	perTerm, perVector := termInstructions, 4+8*(len(l.reduced.Axes)-1)
+	if l.Constants == 0 {
+		perTerm = 2 * l.State
+	}
+	perThread := passes*rounds*float64(c.Unroll*(l.width()*perTerm+perVector)+12) + merges*float64(l.State*mergeInstructions) + 60
+	perProcessor := float64(kernel.CeilDiv(blocks, usable) * c.Threads)
 	issue := perThread * perProcessor * float64(limits.Processors) / (limits.FMARate / 2)
 
 	wait := passes * rounds * loadSeconds
 	if c.Staged > 0 {
-		wait = loadSeconds + rounds*stagedSeconds
+		wait = loadSeconds + rounds*float64(1+c.Unroll)*stagedSeconds
 		if l.readsOthers() {
 			wait += rounds * float64(c.Unroll) * cacheSeconds
 		}
@@ -69,12 +86,13 @@ func (l *layout) estimate(c candidate) float64 {
 		// A block's loads, arithmetic and stores follow one another.
 		wait += (traffic + issue) * float64(limits.Processors) / float64(blocks) * 0.7
 	}
-	wait *= float64(blocks) / float64(atOnce)
+	waves := float64(blocks) / float64(atOnce)
+	wait *= (waves + math.Ceil(waves)) / 2
 
 	// The three overlap, though never perfectly.
-	seconds := gpu.LaunchSeconds + math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait)
+	seconds := gpu.LaunchSeconds + max(math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait), float64(blocks)*blockSeconds)
 	if c.parts > 1 {
-		seconds += passes*gpu.LaunchSeconds + float64(c.parts*l.rows*l.State*slotBytes)*8/limits.Bandwidth
+		seconds += passes*stageSeconds + float64(c.parts*l.rows*l.State*slotBytes)*8/limits.Bandwidth
 	}
 	return seconds
 }
@@ -88,8 +106,11 @@ func (l *layout) coalescing(t team) float64 {
 	if l.space.Rank == 0 || lanes*l.width() >= l.space.Count(0) {
 		return 1
 	}
-	run := float64(lanes * l.width() * l.Operands[l.Streams[0]].Type.Size())
-	return min(1, math.Sqrt(run/128), run/32)
+	run := float64(lanes * l.leaderBytes())
+	if !l.byColumn {
+		return min(1, math.Pow(run/lineBytes, 0.2), run/12) // the next loads use the rest of the line
+	}
+	return min(1, math.Sqrt(run/lineBytes), run/32)
 }
 
 // readsOthers reports whether an operand besides the streams and one result varies along a row.

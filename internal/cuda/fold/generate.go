@@ -33,7 +33,7 @@ type team struct {
 
 type params struct {
 	Rows, Terms, Chunks, Parts int64
-	// Partials is [state][part][row], and Constants [constant][row], in slots of slotBytes.
+	// Partials is [state][part][row], and Constants [constant][row].
 	Partials, Constants gpu.Pointer
 	Zero                uint32
 	Length              kernel.Number
@@ -42,6 +42,7 @@ type params struct {
 	Table               kernel.Table
 }
 
+// slotBytes is the room that a member of a state has, whatever its type.
 const slotBytes = 8
 
 // batchTerms bounds the converted values that are alive at once.
@@ -60,16 +61,21 @@ func (g generator) Name() string {
 	return g.Kind + [...]string{whole: "", partial: "_partial", merging: "_merge", rewrite: "_rewrite"}[g.Stage]
 }
 
+// place is a thread's rows, the index of the first, and which member of their team it is.
+type place struct {
+	rows        Rows
+	row, member ptx.Value
+}
+
 // thread is a generator at work.
 type thread struct {
 	generator
 	Traits
-	b    *ptx.Builder
-	p    *params
-	rows Rows
-	// row is the index of the thread's first row, and member its place in the
-	// team. The block is one of so many parts of the row.
-	row, member, part, parts ptx.Value
+	place
+	b *ptx.Builder
+	p *params
+	// The block has the block'th set of rows, and is one of so many parts of them.
+	block, part, parts ptx.Value
 	// The row's vectors run from term head up to end.
 	head, end ptx.Value
 	// outside holds the edges of a Peeled row.
@@ -89,12 +95,15 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 		t.whole()
 	case partial:
 		states, _ := t.accumulate()
-		for i, values := range t.reduce(states) {
-			t.save(t.partialAt(i, t.part), values)
+		at, totals := t.reduce(states)
+		for i, values := range totals {
+			to := t.partialAt(i, values[0].Type(), t.part, at.row)
+			b.When(at.rows.Leader, func() { storeRun(to, values) })
 		}
 	case merging:
-		for i, values := range g.Recipe.Finish(t.rows, t.reduce(t.mergePartials())) {
-			t.save(t.slotAt(&p.Constants, t.index(i)), values)
+		for i, values := range t.finish(t.mergePartials()) {
+			to := t.constantAt(i)
+			b.When(t.rows.Leader, func() { storeRun(to, values) })
 		}
 	case rewrite:
 		t.rewriteChunks(t.rewriter(t.loadConstants()))
@@ -103,7 +112,7 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 
 func (g generator) start(b *ptx.Builder, p *params) *thread {
 	b.Threads = g.Team.Threads
-	if g.Kept.Width > 1 {
+	if g.Kept.Width > 1 && g.Stage != rewrite {
 		b.MinBlocks = maxThreads / b.Threads // left to itself, the assembler spills to fit one more block
 	}
 	g.Kept.Trim(b)
@@ -119,23 +128,29 @@ func (g generator) start(b *ptx.Builder, p *params) *thread {
 	default:
 		t.part, t.parts = t.index(0), t.index(1)
 	}
-	stride, count := g.Team.Stride, g.Team.Count
-	inBlock := b.Thread().Div(stride * count).Mul(stride).Add(b.Thread().Rem(stride))
-	t.row = block.To(index).Mul(b.Threads / count).Add(inBlock.To(index)).Mul(g.Kept.Width)
-	t.member = b.Thread().Div(stride).Rem(count).To(index)
-	valid := t.row.Lt(g.Kept.Index(b, &p.Rows))
-	leader := valid.And(t.member.Eq(0))
-	if g.Team.Cluster > 1 {
-		leader = leader.And(t.part.Eq(0))
-	}
-	t.rows = Rows{Cursor: g.Kept.At(&p.Table, t.row), B: b, Valid: valid, Leader: leader, params: p, reduced: g.Reduced, compute: t.Compute}
+	t.block = block.To(index)
+	t.place = t.placeAt(g.Kept, g.Team.Stride, g.Team.Count)
 	t.head, t.end = t.index(0), g.Reduced.Index(b, &p.Terms)
 	if g.Peeled {
 		t.head = t.head.Sub(t.rows.Offsets(t.Streams[0])[0]).And(g.Reduced.Width - 1)
 		t.end = t.end.Sub(t.head).And(-g.Reduced.Width).Add(t.head)
 	}
-	t.end = valid.Select(t.end, 0)
+	t.end = t.rows.Valid.Select(t.end, 0)
 	return t
+}
+
+func (t *thread) placeAt(kept kernel.Walk, stride, count int) (at place) {
+	b, index := t.b, kept.IndexType()
+	inBlock := b.Thread().Div(stride * count).Mul(stride).Add(b.Thread().Rem(stride))
+	at.row = t.block.Mul(b.Threads / count).Add(inBlock.To(index)).Mul(kept.Width)
+	at.member = b.Thread().Div(stride).Rem(count).To(index)
+	valid := at.row.Lt(kept.Index(b, &t.p.Rows))
+	leader := valid.And(at.member.Eq(0))
+	if t.Team.Cluster > 1 {
+		leader = leader.And(t.part.Eq(0))
+	}
+	at.rows = Rows{Cursor: kept.At(&t.p.Table, at.row), B: b, Valid: valid, Leader: leader, params: t.p, reduced: t.Reduced, compute: t.Compute}
+	return at
 }
 
 func (t *thread) index(n int) ptx.Value { return t.b.Const(t.Kept.IndexType(), n) }
@@ -145,7 +160,7 @@ func (t *thread) whole() {
 		t.stage()
 	}
 	states, held := t.accumulate()
-	constants := t.Recipe.Finish(t.rows, t.reduce(states))
+	constants := t.finish(states)
 	switch {
 	case t.Constants == 0:
 	case t.Team.Resident:
@@ -182,14 +197,14 @@ func (t *thread) locate(chunk ptx.Value) []Vector {
 	vectors := make([]Vector, t.Team.Unroll)
 	first := chunk.Mul(t.Team.Count * t.Team.Unroll).Add(t.member).Mul(t.Reduced.Width).Add(t.head)
 	for u := range vectors {
-		at := first.Add(u * t.Team.Count * t.Reduced.Width)
-		term := t.Reduced.At(&t.p.Table, at)
+		ahead := u * t.Team.Count * t.Reduced.Width
+		term := t.Reduced.Ahead(&t.p.Table, first, ahead)
 		if t.Reduced.Width > 1 {
 			vectors[u].Cursor = term.Plus(t.rows.Cursor)
 		} else {
 			vectors[u].Cursor = t.rows.Plus(term)
 		}
-		vectors[u].Valid = at.Lt(t.end)
+		vectors[u].Valid = t.end.Sub(first).Gt(ahead)
 	}
 	return vectors
 }
@@ -314,22 +329,6 @@ func (t *thread) accumulate() (states [][]ptx.Value, held []Vector) {
 	return states, held
 }
 
-// reduce merges the team's states, and gives each member of the state over the thread's rows.
-func (t *thread) reduce(states [][]ptx.Value) [][]ptx.Value {
-	size := len(states[0])
-	merge := func(a, b []ptx.Value) (merged []ptx.Value) {
-		for at := 0; at < len(a); at += size {
-			merged = append(merged, t.Recipe.Merge(a[at:at+size], b[at:at+size])...)
-		}
-		return merged
-	}
-	totals := kernel.GroupReduce(t.Team.Stride, t.Team.Count, merge, slices.Concat(states...)...)
-	if t.Team.Cluster > 1 {
-		totals = kernel.ClusterReduce(t.Team.Stride, merge, totals...)
-	}
-	return Vectorise(len(states), func(lane int) []ptx.Value { return totals[lane*size:][:size] })
-}
-
 // rewriteChunks goes backwards, since the last chunks read are the likeliest to be in the cache still.
 func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
 	t.eachChunk(func(chunk ptx.Value) {
@@ -340,29 +339,21 @@ func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
 	})
 }
 
-func (t *thread) slotAt(array *gpu.Pointer, line ptx.Value) ptx.Address {
-	return ptx.Global(kernel.Advance(t.b.Param(array), line.Mul(t.Kept.Index(t.b, &t.p.Rows)).Add(t.row), ir.F64))
+func (t *thread) partialAt(member int, typ ptx.Type, part, row ptx.Value) ptx.Address {
+	rows := t.Kept.Index(t.b, &t.p.Rows)
+	offset := rows.Mul(t.Kept.Index(t.b, &t.p.Parts)).Mul(member * slotBytes).Add(part.MulAdd(rows, row).Mul(typ.Size()))
+	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Partials), offset, ir.U8))
 }
 
-func (t *thread) partialAt(member int, part ptx.Value) ptx.Address {
-	return t.slotAt(&t.p.Partials, t.Kept.Index(t.b, &t.p.Parts).Mul(member).Add(part))
-}
-
-func (t *thread) save(at ptx.Address, values []ptx.Value) {
-	t.b.When(t.rows.Leader, func() {
-		for lane, v := range values {
-			at.Plus(lane * slotBytes).Store(v)
-		}
-	})
+func (t *thread) constantAt(i int) ptx.Address {
+	offset := t.Kept.Index(t.b, &t.p.Rows).MulAdd(i, t.row).Mul(t.Compute.Size())
+	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Constants), offset, ir.U8))
 }
 
 func (t *thread) loadConstants() [][]ptx.Value {
 	constants := make([][]ptx.Value, t.Constants)
 	for i := range constants {
-		at := t.slotAt(&t.p.Constants, t.index(i))
-		for lane := range t.Kept.Width {
-			constants[i] = append(constants[i], at.Plus(lane*slotBytes).LoadOr(t.Compute, 1, t.rows.Valid, 0)...)
-		}
+		constants[i] = loadRun(t.constantAt(i), t.Compute, t.Kept.Width, t.rows.Valid)
 	}
 	return constants
 }
@@ -375,7 +366,7 @@ func (t *thread) mergePartials() [][]ptx.Value {
 		for u := range loaded {
 			part := first.Add(u * t.Team.Count)
 			for i, empty := range t.Recipe.Empty(t.b) {
-				loaded[u] = append(loaded[u], t.partialAt(i, part).LoadOr(empty.Type(), 1, part.Lt(parts), empty)...)
+				loaded[u] = append(loaded[u], t.partialAt(i, empty.Type(), part, t.row).LoadOr(empty.Type(), 1, part.Lt(parts), empty)...)
 			}
 		}
 		merged := states[0]

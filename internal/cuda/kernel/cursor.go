@@ -13,11 +13,20 @@ type Cursor struct {
 	table *Table
 	// offsets has, for each operand, the first element's offset, or every element's for a Gather.
 	offsets [][]ptx.Value
+	// ahead has, for each operand, a number of elements that its offsets leave out.
+	ahead []int
+}
+
+func (w Walk) cursor(t *Table) Cursor {
+	return Cursor{Walk: w, table: t, offsets: make([][]ptx.Value, len(w.Access)), ahead: make([]int, len(w.Access))}
 }
 
 // At locates the vector that starts at a flat index, a multiple of Width.
-func (w Walk) At(t *Table, index ptx.Value) Cursor {
-	c := Cursor{w, t, make([][]ptx.Value, len(w.Access))}
+func (w Walk) At(t *Table, index ptx.Value) Cursor { return w.Ahead(t, index, 0) }
+
+// Ahead is At a small constant distance past an index, which costs a Flat operand no instruction.
+func (w Walk) Ahead(t *Table, index ptx.Value, distance int) Cursor {
+	c := w.cursor(t)
 	var coordinates [][]ptx.Value // of the first so many elements
 	for operand, access := range w.Access {
 		switch access {
@@ -25,11 +34,11 @@ func (w Walk) At(t *Table, index ptx.Value) Cursor {
 			c.offsets[operand] = []ptx.Value{index.Builder().Const(w.IndexType(), 0)}
 			continue
 		case Flat:
-			c.offsets[operand] = []ptx.Value{index.Copy()}
+			c.offsets[operand], c.ahead[operand] = []ptx.Value{index.Copy()}, distance
 			continue
 		}
 		for len(coordinates) == 0 || w.Ragged && len(coordinates) < w.Width {
-			coordinates = append(coordinates, w.Coordinates(t, index.Add(len(coordinates))))
+			coordinates = append(coordinates, w.Coordinates(t, index.Add(distance+len(coordinates))))
 		}
 		c.offsets[operand] = w.offsetsAt(t, operand, coordinates)
 	}
@@ -38,7 +47,7 @@ func (w Walk) At(t *Table, index ptx.Value) Cursor {
 
 // AtCoordinates locates a vector by its coordinate along each of the walk's axes. The walk is not Ragged.
 func (w Walk) AtCoordinates(t *Table, coordinates ...ptx.Value) Cursor {
-	c := Cursor{w, t, make([][]ptx.Value, len(w.Access))}
+	c := w.cursor(t)
 	coordinates = slices.Clone(coordinates)
 	for i := range coordinates {
 		coordinates[i] = coordinates[i].To(w.IndexType())
@@ -99,19 +108,22 @@ func (w Walk) offsetsAt(t *Table, operand int, coordinates [][]ptx.Value) []ptx.
 
 // Plus moves c by a cursor of width 1 along other axes of the same Space.
 func (c Cursor) Plus(other Cursor) Cursor {
-	moved := make([][]ptx.Value, len(c.offsets))
+	moved := c.cursor(c.table)
 	for operand, offsets := range c.offsets {
+		moved.ahead[operand] = c.ahead[operand] + other.ahead[operand]
 		for _, offset := range offsets {
-			moved[operand] = append(moved[operand], offset.Add(other.offsets[operand][0]))
+			moved.offsets[operand] = append(moved.offsets[operand], offset.Add(other.offsets[operand][0]))
 		}
 	}
-	c.offsets = moved
-	return c
+	return moved
 }
 
 // Offsets gives the offset of each of the vector's elements: a Counter's values.
 func (c Cursor) Offsets(operand int) []ptx.Value {
-	offsets := slices.Clone(c.offsets[operand])
+	var offsets []ptx.Value
+	for _, offset := range c.offsets[operand] {
+		offsets = append(offsets, offset.Add(c.ahead[operand]))
+	}
 	for j := len(offsets); j < c.Width; j++ {
 		if c.Access[operand].Contiguous() {
 			offsets = append(offsets, offsets[0].Add(j))
@@ -137,7 +149,8 @@ func Advance(base, elements ptx.Value, t ir.DType) ptx.Value {
 func (c Cursor) Address(operand int) ptx.Address { return c.address(operand, c.offsets[operand][0]) }
 
 func (c Cursor) address(operand int, offset ptx.Value) ptx.Address {
-	return ptx.Global(Advance(offset.Builder().Param(&c.table.Pointers[operand]), offset, c.Types[operand]))
+	t := c.Types[operand]
+	return ptx.Global(Advance(offset.Builder().Param(&c.table.Pointers[operand]), offset, t)).Plus(c.ahead[operand] * t.Size())
 }
 
 // Packet is a vector of an operand as it was loaded. It takes few registers,

@@ -50,12 +50,17 @@ func Store(addr ptx.Address, t ir.DType, values ...ptx.Value) {
 // LoadWords is Load without conversion: it gives U32 words. One or two bytes
 // arrive in the low bits of one word.
 func LoadWords(addr ptx.Address, bytes int, valid ptx.Value) []ptx.Value {
+	return LoadWordsOr(addr, bytes, valid, 0)
+}
+
+// LoadWordsOr is LoadWords with a filler for each word where valid is false.
+func LoadWordsOr(addr ptx.Address, bytes int, valid ptx.Value, filler uint32) []ptx.Value {
 	if bytes < 4 {
-		return []ptx.Value{addr.LoadOr(narrowType(bytes), 1, valid, 0)[0].As(ptx.U32)}
+		return []ptx.Value{addr.LoadOr(narrowType(bytes), 1, valid, filler)[0].As(ptx.U32)}
 	}
 	var words []ptx.Value
 	for at := 0; at < bytes; at += ir.VectorBytes {
-		words = append(words, addr.Plus(at).LoadOr(ptx.U32, min(bytes, ir.VectorBytes)/4, valid, 0)...)
+		words = append(words, addr.Plus(at).LoadOr(ptx.U32, min(bytes, ir.VectorBytes)/4, valid, filler)...)
 	}
 	return words
 }

@@ -72,13 +72,13 @@ func GroupReduce(stride, count int, combine Combiner, values ...ptx.Value) []ptx
 }
 
 // ClusterReduce combines over the cluster's blocks what GroupReduce gave, for
-// groups that fill the block with a count of at least the cluster's size. Every
-// thread has called ArriveInCluster before, and calls this once.
+// groups that fill the block. Every thread has called ArriveInCluster before,
+// and calls this once.
 func ClusterReduce(stride int, combine Combiner, values ...ptx.Value) []ptx.Value {
 	b := values[0].Builder()
 	x, receiver := newExchange(stride, b.Cluster, values), b.Thread().Div(stride)
 	b.Emit("barrier.cluster.wait") // every block has started, so its shared memory exists
-	b.If(receiver.Lt(b.Cluster), func() {
+	b.For(receiver, b.Cluster, b.Threads/stride, func(receiver ptx.Value) {
 		for i, v := range values {
 			x.slot(i, b.ClusterRank()).InBlock(receiver).Store(v)
 		}

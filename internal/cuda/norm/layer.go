@@ -26,7 +26,7 @@ func layerChoices(t gpu.Target, n *ir.NormBackward) []backend.Choice {
 		return nil
 	}
 	k := layer{Kept: space.Walk(1, kept...), Row: space.WidestWalk(xOperand, ir.VectorBytes/n.X.Type.Size(), 0), RMS: n.RMS}
-	for _, operand := range []int{dScaleOperand, dBiasOperand} {
+	for _, operand := range k.parameters() {
 		if k.Kept.Access[operand] != kernel.Still {
 			return nil
 		}
@@ -35,7 +35,7 @@ func layerChoices(t gpu.Target, n *ir.NormBackward) []backend.Choice {
 		return nil
 	}
 	blocks := min(kernel.CeilDiv(rows, k.threads()/k.Count), limits.Processors*layerThreads/k.threads())
-	steps := []gpu.Step{&gpu.Program[layerParams]{
+	program := &gpu.Program[layerParams]{
 		Kernel: k, Grid: gpu.Grid{blocks},
 		Params: layerParams{Rows: int32(rows), Columns: int32(columns), Share: 1 / float32(columns), Table: space.Table},
 		Bind: func(p *layerParams, f *backend.Frame) error {
@@ -43,22 +43,19 @@ func layerChoices(t gpu.Target, n *ir.NormBackward) []backend.Choice {
 			space.Bind(&p.Table, f)
 			return nil
 		},
-	}}
-	choice := backend.Choice{Config: "layer", Seconds: limits.StreamingSeconds(ir.Traffic(n), 0.9)}
-	for _, operand := range []int{dScaleOperand, dBiasOperand} {
-		out := space.Operands[operand]
-		row := ir.Desc{Type: out.Type, Rank: 1, Dims: [ir.MaxRank]int{columns}, Strides: [ir.MaxRank]int{space.Stride(operand, 0)}}
-		total := fold.Total{Out: out.With(row), Sum: ptx.F32, Compute: ptx.F32, Parts: blocks, Offset: choice.Workspace, Axes: []int{0}}
-		if choice.Workspace += total.Bytes(); out.Present() {
-			steps, choice.Seconds = append(steps, total.Step()), choice.Seconds+total.Seconds(limits)
-		}
 	}
-	choice.Build = gpu.Steps(t, steps...)
-	return []backend.Choice{choice}
+	total := fold.Total{Sum: ptx.F32, Compute: ptx.F32, Parts: blocks, Axes: []int{0}}
+	for _, operand := range k.parameters() {
+		row := ir.Packed(k.Row.Types[operand], columns)
+		row.Strides[0] = space.Stride(operand, 0)
+		total.Outs = append(total.Outs, space.Operands[operand].With(row))
+	}
+	seconds := limits.StreamingSeconds(ir.Traffic(n), 0.88) + total.Seconds(limits)
+	return []backend.Choice{{Config: "layer", Seconds: seconds, Workspace: total.Bytes(), Build: gpu.Steps(t, program, total.Step())}}
 }
 
 type layerParams struct {
-	// Partials is [DScale or DBias][block][column].
+	// Partials is [parameter][block][column].
 	Partials      gpu.Pointer
 	Rows, Columns int32
 	Share         float32
@@ -77,6 +74,11 @@ type layer struct {
 func (layer) Name() string { return "layer_norm_backward" }
 
 func (k layer) threads() int { return max(k.Count, 256) }
+
+// parameters lists those whose gradients are wanted.
+func (k layer) parameters() []int {
+	return slices.DeleteFunc([]int{dScaleOperand, dBiasOperand}, func(operand int) bool { return k.Row.Types[operand] == 0 })
+}
 
 // slot is a place in a stage, for one of a thread's vectors or statistics.
 type slot struct{ operand, vector int }
@@ -119,7 +121,7 @@ func (k *layer) fit(columns, sharedBytes int) bool {
 		}
 	}
 	// Some room is left for the cache that holds Scale.
-	k.Stages = min(sharedBytes*7/8*k.threads()/layerThreads/bytes, 3)
+	k.Stages = min(sharedBytes*7/8*k.threads()/layerThreads/bytes, 4)
 	return k.Stages >= 2
 }
 
@@ -130,8 +132,8 @@ type layerThread struct {
 	p       *layerParams
 	ring    ptx.Value
 	columns []ptx.Value
-	// sums is [DScale or DBias][element].
-	sums [2][]ptx.Value
+	// sums is [parameter][element].
+	sums [][]ptx.Value
 }
 
 func (k layer) Generate(b *ptx.Builder, p *layerParams) {
@@ -142,8 +144,8 @@ func (k layer) Generate(b *ptx.Builder, p *layerParams) {
 	for u := range k.Unroll {
 		t.columns = append(t.columns, b.Thread().Rem(k.Count).Add(u*k.Count).Mul(k.Row.Width))
 	}
-	for i := range t.sums {
-		t.sums[i] = b.Vars(k.Unroll*k.Row.Width, ptx.F32, 0)
+	for range k.parameters() {
+		t.sums = append(t.sums, b.Vars(k.Unroll*k.Row.Width, ptx.F32, 0))
 	}
 	teams, team := b.Threads/k.Count, b.Thread().Div(k.Count)
 	step := b.Blocks(0).Mul(teams)
@@ -214,10 +216,12 @@ func (t *layerThread) differentiate(row, stage ptx.Value) {
 	for i := range vectors {
 		u, dy, g := read(i)
 		for j := range u {
-			dScale, dBias := t.sums[0][i*len(u)+j], t.sums[1][i*len(u)+j]
-			dScale.Set(dy[j].MulAdd(u[j], dScale))
-			if t.Row.Types[dBiasOperand] != 0 {
-				dBias.Set(dBias.Add(dy[j]))
+			for which, operand := range t.parameters() {
+				if sum := t.sums[which][i*len(u)+j]; operand == dScaleOperand {
+					sum.Set(dy[j].MulAdd(u[j], sum))
+				} else {
+					sum.Set(sum.Add(dy[j]))
+				}
 			}
 			if weighted = g[j].MulAdd(u[j], weighted); !t.RMS {
 				plain = g[j].Add(plain)

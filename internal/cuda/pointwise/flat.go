@@ -113,8 +113,8 @@ func (k flatKernel) Generate(b *ptx.Builder, p *mapParams) {
 func (k flatKernel) mapVectors(b *ptx.Builder, p *mapParams, walk kernel.Walk, vectors int, first, end ptx.Value) {
 	cursors, valid, packets := make([]kernel.Cursor, vectors), make([]ptx.Value, vectors), make([][]kernel.Packet, vectors)
 	for u := range vectors {
-		at := first.Add(u * threads * walk.Width)
-		cursors[u], valid[u] = walk.At(&p.Table, at), at.Lt(end)
+		ahead := u * threads * walk.Width
+		cursors[u], valid[u] = walk.Ahead(&p.Table, first, ahead), end.Sub(first).Gt(ahead)
 		packets[u] = k.Formula.Load(cursors[u], valid[u])
 	}
 	for u, c := range cursors {

@@ -18,6 +18,8 @@ type Problem struct {
 	Lines [ir.MaxSpatial]Line
 	// Operands have the outputs' shape; the first sets the layout. Sources have one shape too.
 	Operands, Sources []ir.Tensor
+	// Filler is each Source's.
+	Filler uint32
 	// Traffic is the least number of bytes that the operation moves.
 	Traffic int
 	// Demand says what the kernel needs with a shape, or that it cannot have it.
@@ -174,7 +176,7 @@ func (p *Problem) vectorise(s *Shape, space *kernel.Space) {
 		s.Out = space.Walk(s.Channels, channelAxis, columnAxis, rowAxis, depthAxis, imageAxis)
 	}
 	for _, t := range p.Sources {
-		source, step := Source{Type: t.Type}, s.Columns.step()
+		source, step := Source{Type: t.Type, Filler: p.Filler}, s.Columns.step()
 		if s.Planar && t.Strides[columnAxis] == 1 {
 			source.Run = min(VectorWidth(t, columnAxis), step&-step)
 		}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // The model's constants.
@@ -24,6 +25,8 @@ type tileCost struct {
 	code, repeats, instructions float64
 	// loads and stores are numbers of instructions, and rowWords the registers that hold one row.
 	loads, stores, rowWords float64
+	// rows is the number in the unrolled part.
+	rows float64
 	// reread is the source rows loaded, over those that are new.
 	reread float64
 }
@@ -35,7 +38,7 @@ func (t *Tiling) cost(d Demand) (c tileCost) {
 	if s.Looped {
 		c.repeats *= float64(s.Rows.Taps)
 	} else {
-		rows, rowLinks = float64(len(s.Rows.Sources())), float64(len(s.Rows.Links()))
+		rows, rowLinks = float64(len(s.Rows.Sources())), float64(s.Rows.links())
 	}
 	c.repeats /= float64(d.Groups)
 	perRow := 6.0
@@ -51,10 +54,11 @@ func (t *Tiling) cost(d Demand) (c tileCost) {
 			}
 		}
 	}
-	c.code = rows*perRow + rowLinks*float64(len(s.Columns.Links())*s.Channels)*d.PerLink
+	c.code = rows*perRow + rowLinks*float64(s.Columns.links()*s.Channels)*d.PerLink
 	c.stores = float64(s.Elements() / s.Out.Width)
 	ending := float64(s.Elements())*d.PerOutput + 5*c.stores + 60
 	c.instructions, c.code = (c.code+8)*c.repeats+ending, c.code+ending
+	c.rows = rows
 	c.reread = rows * c.repeats / float64(max(s.Rows.step(), 1))
 	return c
 }
@@ -70,6 +74,9 @@ func (t *Tiling) lay(limits *gpu.Limits, d Demand) bool {
 	if registers <= 112 {
 		t.Shape.Blocks = 2
 	}
+	if registers+int(c.rowWords*c.rows) <= 80 {
+		t.Shape.Blocks = 3
+	}
 	coalescing := t.chooseLanes(d)
 	slabs, rounds := kernel.CeilDiv(t.problem.Operands[0].Dims[channelAxis], t.lanes*t.Shape.Channels), kernel.CeilDiv(t.items(), t.slots)
 
@@ -78,6 +85,9 @@ func (t *Tiling) lay(limits *gpu.Limits, d Demand) bool {
 	perInstruction := cycle * Threads / 128 / issueEfficiency
 	wait := (missSeconds + (c.repeats-1)*hitSeconds) / float64(t.Shape.Blocks)
 	round := blend(c.instructions*perInstruction, t.wavefronts(c)*Threads/kernel.WarpSize*cycle, wait)
+	if t.Shape.Blocks == 1 {
+		round += missSeconds / 2 // one block's warps tend to wait together
+	}
 	overhead := (d.PerLane*float64(t.lanes)/Threads+40)*perInstruction + hitSeconds/float64(t.Shape.Blocks)
 	if d.PerLane > 0 {
 		overhead += hitSeconds
@@ -96,7 +106,7 @@ func (t *Tiling) lay(limits *gpu.Limits, d Demand) bool {
 		}
 	}
 	traffic := float64(t.problem.Traffic) * (1 + 0.03*min(c.reread, 8)) / (0.95 * limits.Bandwidth * coalescing)
-	t.Seconds = gpu.LaunchSeconds + blend(least, traffic, 0)
+	t.Seconds = gpu.LaunchSeconds + math.Hypot(least, traffic)
 	return true
 }
 
@@ -129,13 +139,16 @@ func (t *Tiling) chooseLanes(d Demand) (coalescing float64) {
 
 // wavefronts is the number of cache lines that a warp's loads and stores touch for one tile each.
 func (t *Tiling) wavefronts(c tileCost) float64 {
-	s := t.Shape
-	lines := func(elementBytes, step int) float64 {
-		if s.Planar {
-			return min(max(float64(kernel.WarpSize*step*elementBytes)/lineBytes*1.5, 1), kernel.WarpSize)
+	s, tiles := t.Shape, t.tiles()
+	lines := func(tensor ir.Tensor) float64 {
+		size := tensor.Type.Size()
+		if !s.Planar {
+			return float64(kernel.WarpSize*s.Channels*size) / float64(min(t.lanes*s.Channels*size, lineBytes))
 		}
-		bytes := s.Channels * elementBytes
-		return float64(kernel.WarpSize*bytes) / float64(min(t.lanes*bytes, lineBytes))
+		// A warp has one or more rows of tiles, and reads one row of the tensor for each.
+		rowBytes, perRow := float64(tensor.Dims[columnAxis]*size), float64(tiles[2])
+		apart := rowBytes * float64(tensor.Dims[rowAxis]) / float64(tiles[1])
+		return min(max(kernel.WarpSize/perRow*min(rowBytes+lineBytes/2, apart)/lineBytes, 1), kernel.WarpSize)
 	}
-	return c.loads*lines(s.Sources[0].Type.Size(), s.Columns.step()) + 2*c.stores*lines(t.problem.Operands[0].Type.Size(), s.Columns.Tile)
+	return c.loads*lines(t.problem.Sources[0]) + 2*c.stores*lines(t.problem.Operands[0])
 }

@@ -62,13 +62,31 @@ func (l Line) Links() []Link {
 
 // Sources lists those that a tile reads, in order.
 func (l Line) Sources() []int {
-	links := l.Links()
-	sources := make([]int, len(links))
-	for i, link := range links {
-		sources[i] = link.Source
+	var sources []int
+	if !l.Transposed && l.Dilation == 1 && l.Stride <= l.Taps || l.Dilation == 1 && l.Stride == 1 {
+		// The usual case, which planning meets many times: they are adjacent.
+		first := -l.Pad
+		if l.Transposed {
+			first = l.Pad - l.Taps + 1
+		}
+		for i := range (l.Tile-1)*l.Stride + l.Taps {
+			sources = append(sources, first+i)
+		}
+		return sources
+	}
+	for _, link := range l.Links() {
+		sources = append(sources, link.Source)
 	}
 	slices.Sort(sources)
 	return slices.Compact(sources)
+}
+
+// links is the length of Links.
+func (l Line) links() int {
+	if l.Transposed {
+		return l.Taps * l.Tile / l.Stride
+	}
+	return l.Taps * l.Tile
 }
 
 // LinksFrom lists the links of one source.

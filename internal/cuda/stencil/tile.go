@@ -44,6 +44,8 @@ type Source struct {
 	Type ir.DType
 	// Run is the most adjacent columns in one load, or 0 if the columns are not adjacent.
 	Run int
+	// Filler is each 32-bit word outside the tensor.
+	Filler uint32
 }
 
 // Elements is the number of outputs in a tile.
@@ -168,7 +170,7 @@ type Row struct {
 	values map[int][]ptx.Value
 }
 
-// Load reads a row of a source. Outside the tensor, and wherever valid is false, it gives zeros.
+// Load reads a row of a source. Outside the tensor, and wherever valid is false, it gives the Filler.
 func (t Tile) Load(source int, depth, row, valid ptx.Value) *Row {
 	b, params := t.B, &t.P.Sources[source]
 	r := &Row{t, t.Sources[source], valid.Select(t.SourceSize(2), 0), map[piece][]ptx.Value{}, map[int][]ptx.Value{}}
@@ -188,7 +190,7 @@ func (t Tile) Load(source int, depth, row, valid ptx.Value) *Row {
 		if r.source.Run == 0 {
 			at = ptx.Global(start.Add(step.MulWide(p.first)))
 		}
-		r.words[p] = kernel.LoadWords(at, p.length*t.Channels*size, r.Valid(p.first))
+		r.words[p] = kernel.LoadWordsOr(at, p.length*t.Channels*size, r.Valid(p.first), r.source.Filler)
 	}
 	return r
 }

@@ -47,13 +47,20 @@ func proposeGeneral(t gpu.Target, p pooling) ([]backend.Choice, error) {
 		},
 	}
 	// Each load waits for the one before, and about 1,500 threads of a multiprocessor wait together.
-	const loadSeconds = 0.4e-6
+	const loadSeconds = 0.25e-6
 	perThread := max(float64(links)*float64(pooled.Count())/float64(p.out.Count()), 1) + 2
 	if p.x.Present() {
 		perThread *= float64(links) / 2
 	}
-	waves := max(float64(p.out.Count()/width)/float64(1500*t.Limits().Processors), 1)
-	seconds := t.Limits().StreamingSeconds(p.traffic, 0.7) + waves*perThread*loadSeconds
+	limits, threads := t.Limits(), float64(p.out.Count()/width)
+	waiting := max(threads/float64(1500*limits.Processors), 1) * perThread * loadSeconds
+	// A warp's loads touch a cache line for each lane, or as many as its stride spreads them over.
+	step := max(p.window.Stride[2]*p.source.Strides[4]*p.source.Type.Size(), 1)
+	if axes[0] == 1 || p.out.Dims[4] == 1 {
+		step = width * p.source.Strides[1] * p.source.Type.Size()
+	}
+	instructions := 200 + perThread*float64(20+min(step, 128))
+	seconds := limits.StreamingSeconds(p.traffic, 2) + max(waiting, 2*threads*instructions/limits.FMARate)
 	return []backend.Choice{{Seconds: seconds, Build: gpu.Steps(t, program)}}, nil
 }
 
@@ -201,7 +208,7 @@ func (t *place) search(operand int, pooled spatial) (values, indices []ptx.Value
 			if t.SkipNaN {
 				x = x.Max(math.Inf(-1))
 			}
-			best := maximum{values[j], indices[j]}.with(x, index, t.b.True())
+			best := maximum{values[j], indices[j]}.with(x, index)
 			values[j].Set(best.value)
 			indices[j].Set(best.index)
 		}

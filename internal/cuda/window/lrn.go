@@ -35,7 +35,7 @@ func proposeLRN(t gpu.Target, op ir.Op, n *ir.Neighbourhood, out, x, dy ir.Tenso
 		instructions *= 1 + neighbours
 	}
 	if !n.Within && n.Size <= maxUnrolledSize {
-		k.Size, k.Run, instructions = n.Size, 32/k.Compute.Size(), 100*float64(len(ir.Operands(op))-1)
+		k.Size, k.Run, instructions = n.Size, 32/k.Compute.Size(), 50*float64(len(ir.Operands(op))-1)
 	}
 	// The threads run over the indices with the channels in runs.
 	threadShape := out.Desc
@@ -100,8 +100,19 @@ func (k response) Generate(b *ptx.Builder, p *responseParams) {
 // damping gives s^−Beta, and that over s.
 func (t responseThread) damping(squares ptx.Value) (power, slope ptx.Value) {
 	s := squares.MulAdd(t.p.Weight.Read(t.b, t.Compute), t.p.K.Read(t.b, t.Compute))
-	power = kernel.Apply(expr.Pow, s, t.p.Power.Read(t.b, t.Compute))
+	power = raise(s, t.p.Power.Read(t.b, t.Compute))
 	return power, power.Mul(kernel.Reciprocal(s))
+}
+
+// raise is s^p. The hardware's logarithm is accurate enough while p and the result are moderate.
+func raise(s, p ptx.Value) ptx.Value {
+	if s.Type() == ptx.F64 {
+		return kernel.Apply(expr.Pow, s, p)
+	}
+	b, exponent := s.Builder(), s.Unary("lg2.approx.ftz").Mul(p)
+	power := b.Var(ptx.F32, exponent.Unary("ex2.approx.ftz"))
+	b.If(exponent.Unary("abs").Lt(4).And(p.Unary("abs").Le(2)).Not(), func() { power.Set(kernel.Apply(expr.Pow, s, p)) })
+	return power.Copy()
 }
 
 func (t responseThread) gradient(x, dy, power, spread ptx.Value) ptx.Value {

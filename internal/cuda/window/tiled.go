@@ -17,6 +17,9 @@ import (
 
 const maxTiledTaps = 49
 
+// negativeInfinities are the words that pad a maximum, for the types that have one.
+var negativeInfinities = map[ir.DType]uint32{ir.F32: 0xff800000, ir.BF16: 0xff80ff80, ir.F16: 0xfc00fc00}
+
 func proposeTiled(t gpu.Target, p pooling) ([]backend.Choice, error) {
 	if p.x.Present() {
 		return nil, errors.New("the maxima must be given as indices")
@@ -28,6 +31,9 @@ func proposeTiled(t gpu.Target, p pooling) ([]backend.Choice, error) {
 	image, _ := p.sides()
 	if !problem.Lines[0].Trivial() || p.window.Taps(ir.MaxSpatial) > maxTiledTaps || ir.AxesFrom(2, image.Rank).Count(image.Desc) > 1<<30 {
 		return nil, fmt.Errorf("a window of %v has depth or more than %d taps, or its image is too large", p.window.Size, maxTiledTaps)
+	}
+	if p.Mode == ir.PoolMax && !p.Backward {
+		problem.Filler = negativeInfinities[p.source.Type]
 	}
 	if p.indices.Present() && p.Backward {
 		problem.Sources = append(problem.Sources, p.indices)
@@ -49,8 +55,14 @@ func (r rule) demand(s stencil.Shape) (stencil.Demand, bool) {
 	// The assembler loads several rows ahead of their use.
 	words := r.Compute.Size() / 4
 	d := stencil.Demand{PerLink: 1, PerOutput: 2, Registers: 3 * s.Elements() * words, MaxLanes: 64, Groups: 1}
-	if r.Indices != 0 {
-		d.PerLink, d.Registers = 4, d.Registers+s.Elements()
+	// Comparisons and selections run at half the rate of additions.
+	switch {
+	case r.Indices != 0 && !r.Backward:
+		d.PerLink, d.Registers = 7, d.Registers+s.Elements()
+	case r.Indices != 0:
+		d.PerLink = 4
+	case r.Mode == ir.PoolMax:
+		d.PerLink = 2
 	}
 	return d, !s.Looped && (d.Registers <= 96 || s.Elements() <= s.Rows.Stride*s.Columns.Stride)
 }
@@ -121,25 +133,26 @@ func (k tiled) indexOf(t stencil.Tile, l link) ptx.Value {
 	if !k.ImageIndices {
 		return t.B.Int(l.row.Tap*t.Columns.Taps + l.column.Tap)
 	}
-	size, row, column := &t.P.SourceSize, t.SourceRow.Add(l.row.Source), t.SourceColumn.Add(l.column.Source)
 	if k.Backward {
-		size, row, column = &t.P.OutSize, t.Origin[1].Add(l.row.Output), t.Origin[2].Add(l.column.Output)
+		return position(t, &t.P.OutSize, t.Origin[1].Add(l.row.Output), t.Origin[2].Add(l.column.Output))
 	}
-	return t.Origin[0].MulAdd(t.B.Param(&size[1]), row).MulAdd(t.B.Param(&size[2]), column)
+	return position(t, &t.P.SourceSize, t.SourceRow.Add(l.row.Source), t.SourceColumn.Add(l.column.Source))
 }
 
 func (k tiled) maximum(t stencil.Tile) [][]ptx.Value {
 	values, indices := filled(t, k.Compute, math.Inf(-1)), filled(t, ptx.S32, 0)
 	eachLink(t, func(l link) {
-		valid := l.rows[0].Valid(l.column.Source)
 		for channel, x := range l.rows[0].Values(l.column.Source, k.Compute) {
+			if t.Sources[0].Filler == 0 {
+				x = l.rows[0].Valid(l.column.Source).Select(x, math.Inf(-1))
+			}
 			if k.SkipNaN {
 				x = x.Max(math.Inf(-1))
 			}
 			if e := l.first + channel; k.Indices == 0 {
-				values[e] = kernel.Apply(expr.Max, valid.Select(x, math.Inf(-1)), values[e])
+				values[e] = kernel.Apply(expr.Max, x, values[e])
 			} else {
-				best := maximum{values[e], indices[e]}.with(x, k.indexOf(t, l), valid)
+				best := maximum{values[e], indices[e]}.with(x, k.indexOf(t, l))
 				values[e], indices[e] = best.value, best.index
 			}
 		}
@@ -147,7 +160,30 @@ func (k tiled) maximum(t stencil.Tile) [][]ptx.Value {
 	if k.Indices == 0 {
 		return [][]ptx.Value{values}
 	}
+	// Where nothing is above −Inf, the padding may have won.
+	for row := range t.Rows.Tile {
+		for column := range t.Columns.Tile {
+			first := k.firstInside(t, row, column)
+			for e := t.Element(row, column, 0); e < t.Element(row, column+1, 0); e++ {
+				indices[e] = values[e].Eq(math.Inf(-1)).Select(first, indices[e])
+			}
+		}
+	}
 	return [][]ptx.Value{values, indices}
+}
+
+// firstInside is the index of the first element of an output's window that is not padding.
+func (k tiled) firstInside(t stencil.Tile, row, column int) ptx.Value {
+	top, left := t.SourceRow.Add(row*t.Rows.Stride-t.Rows.Pad), t.SourceColumn.Add(column*t.Columns.Stride-t.Columns.Pad)
+	if k.ImageIndices {
+		return position(t, &t.P.SourceSize, top.Max(0), left.Max(0))
+	}
+	return top.Max(0).Sub(top).MulAdd(t.Columns.Taps, left.Max(0).Sub(left))
+}
+
+// position counts through an image in row-major order.
+func position(t stencil.Tile, size *[ir.MaxSpatial]int32, row, column ptx.Value) ptx.Value {
+	return t.Origin[0].MulAdd(t.B.Param(&size[1]), row).MulAdd(t.B.Param(&size[2]), column)
 }
 
 // share is one over the divisor of the average at a pooled row and column.

@@ -81,9 +81,9 @@ func (p pooling) sides() (image, pooled ir.Tensor) {
 // maximum is the best element of a window so far, as the window is read backwards.
 type maximum struct{ value, index ptx.Value }
 
-// with takes x if it is valid and no less, or is NaN, so that the first of equals wins.
-func (m maximum) with(x, index, valid ptx.Value) maximum {
-	take := x.Ge(m.value).Or(kernel.IsNaN(x)).And(valid)
+// with takes x if it is no less or is NaN, so that the first of equals wins.
+func (m maximum) with(x, index ptx.Value) maximum {
+	take := x.Ge(m.value).Or(kernel.IsNaN(x))
 	return maximum{take.Select(x, m.value), take.Select(index, m.index)}
 }
 
