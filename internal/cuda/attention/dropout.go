@@ -58,7 +58,7 @@ func (g *generator) keptScale() ptx.Value {
 		return g.real(1)
 	}
 	kept := g.b.Const(ptx.F64, 1).Sub(g.dropProbability()).To(g.compute)
-	return kept.Gt(0).Select(kernel.Reciprocal(kept), 0)
+	return kept.Ge(1.0/(1<<philox.UniformBits)).Select(kernel.Reciprocal(kept), 0)
 }
 
 // dropper draws dropout's mask.
@@ -71,15 +71,16 @@ func (g *generator) newDropper() (d dropper) {
 	if g.Dropout == noDropout {
 		return d
 	}
-	threshold := g.b.Op("cvt.rpi.u32.f64", ptx.U32, g.dropProbability().Mul(1<<philox.UniformBits))
-	return dropper{g.p.Draws.Read(g.b), threshold}
+	// When all is dropped, keptScale makes up for a threshold that does not fit.
+	threshold := g.b.Op("cvt.rpi.u32.f64", ptx.U32, g.dropProbability().Mul(1<<philox.UniformBits)).Min(1<<philox.UniformBits - 1)
+	return dropper{g.p.Draws.Read(g.b), threshold.Shl(32 - philox.UniformBits)}
 }
 
 // keepBits has a bit for each word of a block.
 func (d dropper) keepBits(block ptx.Value) ptx.Value {
 	bits := block.Builder().Const(ptx.U32, 0)
 	for i, word := range d.stream.Block(block) {
-		bits = word.Shr(32-philox.UniformBits).Ge(d.threshold).Select(bits.Or(1<<i), bits)
+		bits = word.Ge(d.threshold).Select(bits.Or(1<<i), bits)
 	}
 	return bits
 }
@@ -110,9 +111,13 @@ func (d dropper) draw(t *task) (mask keepMask) {
 	row := t.sample.Mul(b.Param(&p.Heads)).Add(t.queryHead()).MulWide(b.Param(&p.Queries)).Add(query.To(ptx.U64))
 	position := b.Var(ptx.U64, row.Mul(b.Param(&p.Keys).To(ptx.U64)).Add(key.To(ptx.U64)))
 	for done := 0; done < t.Columns; done += 64 {
-		drawn := b.Var(ptx.U32, 0)
-		b.For(b.Int(0), min(t.Columns-done, 64)/2, 8, func(shift ptx.Value) {
-			for i := range 2 { // two chains hide each other's latency
+		drawn, tiles := b.Var(ptx.U32, 0), min(t.Columns-done, 64)/8
+		atOnce := 2 // chains, which hide each other's latency
+		if tiles%4 == 0 && t.Dropout == oneBlock {
+			atOnce = 4
+		}
+		b.For(b.Int(0), 4*tiles, 4*atOnce, func(shift ptx.Value) {
+			for i := range atOnce {
 				drawn.Set(drawn.Or(d.fourKeys(t, position).Shl(shift.Add(4 * i))))
 				position.Set(position.Add(stride))
 			}

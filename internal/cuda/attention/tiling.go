@@ -100,22 +100,43 @@ func (c config) spareRegisters() int {
 	return spare
 }
 
-// tileForTensorCores takes the widest tile of columns that fits.
 func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
 	if err := l.checkTensorCores(limits); err != nil {
 		return err
 	}
 	l.Depths = [2]int{roundUp(l.depth(0), depthStep), roundUp(l.depth(1), depthStep)}
-	registers, widths := 240, []int{128, 96, 80, 64, 48, 32, 16}
 	if l.Rows = 2 * groupRows; l.Engine == ptx.Ampere {
-		l.Rows, registers, widths = groupRows, 255, []int{64, 32, 16}
+		l.Rows = groupRows
 	}
-	for _, l.Columns = range widths {
-		if l.Stages = l.stages(limits.SharedBytes); l.Stages >= 2 && (l.tileRegisters()+l.spareRegisters() <= registers || l.Columns == 16) {
-			return l.checkLayouts()
+	if !l.fitColumns(limits) {
+		return fmt.Errorf("depths of %d and %d do not fit %d bytes of shared memory", l.depth(0), l.depth(1), limits.SharedBytes)
+	}
+	if l.Engine == ptx.Hopper && l.Pass == forward && !l.Split {
+		taller := *l
+		if taller.Rows = 3 * groupRows; taller.fitColumns(limits) && taller.Columns >= 64 && taller.seconds(limits) < l.seconds(limits) {
+			*l = taller
 		}
 	}
-	return fmt.Errorf("depths of %d and %d do not fit %d bytes of shared memory", l.depth(0), l.depth(1), limits.SharedBytes)
+	return l.checkLayouts()
+}
+
+// registers is how many a computing thread has.
+func (c config) registers() int {
+	return map[int]int{groupRows: 255, 2 * groupRows: 240, 3 * groupRows: 160}[c.Rows]
+}
+
+// fitColumns takes the widest tile that fits the registers and shared memory.
+func (l *launch) fitColumns(limits *gpu.Limits) bool {
+	widths := []int{128, 96, 80, 64, 48, 32, 16}
+	if l.Engine == ptx.Ampere {
+		widths = []int{64, 32, 16}
+	}
+	for _, l.Columns = range widths {
+		if l.Stages = l.stages(limits.SharedBytes); l.Stages >= 2 && (l.tileRegisters()+l.spareRegisters() <= l.registers() || l.Columns == 16) {
+			return true
+		}
+	}
+	return false
 }
 
 func (l *launch) checkLayouts() error {
@@ -133,21 +154,50 @@ func (l *launch) checkLayouts() error {
 	return nil
 }
 
+// rate is the FLOPs a second of whole tiles. The shares are from an H200 at a
+// depth of 128; at 64, a third warp group gains a sixth by hiding more of the exponentials.
+func (c config) rate(limits *gpu.Limits) float64 {
+	switch {
+	case c.Engine == ptx.Maxwell:
+		return 0.3 * limits.FMARate
+	case c.Engine == ptx.Ampere:
+		return 0.38 * limits.TensorRate
+	case c.Fused:
+		return 0.75 * limits.TensorRate
+	case c.Rows == 3*groupRows && c.Depths[0] <= panelDepth:
+		return 1.05 * limits.TensorRate
+	case c.Rows == 3*groupRows:
+		return 0.95 * limits.TensorRate
+	}
+	return 0.9 * limits.TensorRate
+}
+
+// taskColumns is what a task's start and end cost, counted in columns.
+const taskColumns = 128
+
 // seconds estimates the launch as waves of blocks that each work on whole tiles.
 func (l *launch) seconds(limits *gpu.Limits) float64 {
-	rate := map[ptx.Arch]float64{ptx.Maxwell: 0.2 * limits.FMARate, ptx.Ampere: 0.35 * limits.TensorRate, ptx.Hopper: 0.8 * limits.TensorRate}[l.Engine]
 	depth := l.depth(0) + l.depth(1) + l.outputs[0].Dims[3]
 	if l.Pass == keyPass {
 		depth += l.outputs[1].Dims[3]
 	}
 	if l.Fused {
-		depth, rate = depth+l.depth(0), 0.9*rate
+		depth += l.depth(0)
 	}
-	tasks := l.heads() * kernel.CeilDiv(l.rows(), l.Rows) * l.blocksPerTask()
-	columns := l.inputs.Pairs() / float64(max(l.heads()*l.rows(), 1))
+	columns := float64(roundUp(l.columns(), l.Columns))
+	if l.inputs.Causal != ir.NotCausal {
+		columns = l.inputs.Pairs()/float64(max(l.inputs.Q.Dims[0]*l.inputs.Q.Dims[1]*l.rows(), 1)) + float64(l.Rows+l.Columns)/2
+	}
+	if l.Pass == keyPass {
+		columns *= float64(l.inputs.Sizes().Group())
+	}
 	if l.Split {
 		columns /= float64(l.parted.parts)
 	}
-	columns += float64(l.Columns)
-	return gpu.LaunchSeconds + float64(roundUp(tasks, limits.Processors))*float64(l.Rows)*columns*2*float64(depth)/rate
+	units, pairs := l.units(limits)
+	tasks := roundUp(l.heads()*units*l.blocksPerTask(), limits.Processors)
+	if pairs {
+		tasks *= 2
+	}
+	return gpu.LaunchSeconds + float64(tasks*l.Rows)*(columns+taskColumns)*2*float64(depth)/l.rate(limits)
 }

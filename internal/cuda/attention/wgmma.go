@@ -140,16 +140,16 @@ func (e *wgmmaEngine) run(work func(warp ptx.Value)) {
 	for _, r := range e.rings() {
 		r.start(b)
 	}
-	loading, computing := 24, 240
+	loading := 24
 	if e.groups() == 3 {
-		loading, computing = 32, 160
+		loading = 32
 	}
 	warp := b.Warp()
 	b.IfElse(warp.Lt(4), func() {
 		b.ReleaseRegisters(loading)
 		b.If(warp.Eq(0), func() { b.If(b.Elect(), e.load) })
 	}, func() {
-		b.ClaimRegisters(computing)
+		b.ClaimRegisters(e.registers())
 		if e.warp = warp.Sub(4); e.Pass == forward {
 			b.If(e.group().Eq(e.groups()-1), e.passTurn)
 		}
