@@ -53,3 +53,5 @@ hosttime: $(DIST)/bin/hosttime
 
 clean:
 	rm -rf $(DIST)
+
+include packaging/package.mk

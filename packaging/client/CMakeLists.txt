@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(client C)
+find_package(tenslet REQUIRED)
+add_executable(client client.c)
+target_link_libraries(client PRIVATE tenslet::MIOpen tenslet::amdhip64)
