@@ -45,13 +45,17 @@ func (f form) plus(factor int, d digit) form {
 
 // plusForm returns f + factor·g.
 func (f form) plusForm(factor int, g form) form {
+	f.add(factor, &g)
+	return f
+}
+
+func (f *form) add(factor int, g *form) {
 	f.constant += factor * g.constant
 	for s := range spaces {
-		for place, step := range g.step[s] {
-			f.step[s][place] += factor * step
+		for place := range maxDigits {
+			f.step[s][place] += factor * g.step[s][place]
 		}
 	}
-	return f
 }
 
 func (f form) dependsOn(s space) bool { return f.step[s] != [maxDigits]int{} }
@@ -73,14 +77,19 @@ type operand struct {
 // offset is the element's distance from the tensor's first.
 func (o operand) offset() form {
 	var f form
-	for _, a := range o.axes {
-		f = f.plusForm(a.stride, a.at)
+	for i := range o.axes {
+		f.add(o.axes[i].stride, &o.axes[i].at)
 	}
 	return f
 }
 
-func (o operand) guards() []axis {
-	return slices.DeleteFunc(slices.Clone(o.axes), func(a axis) bool { return !a.checked })
+func (o operand) guards() (checked []*axis) {
+	for i := range o.axes {
+		if o.axes[i].checked {
+			checked = append(checked, &o.axes[i])
+		}
+	}
+	return checked
 }
 
 // contraction is a matmul or any pass of a convolution as one implicit matrix
@@ -129,7 +138,7 @@ func (c *contraction) count(s space) int {
 
 // addressed returns t with a coordinate for each axis.
 func addressed(t *ir.Tensor, at []form) operand {
-	o := operand{tensor: t}
+	o := operand{tensor: t, axes: make([]axis, 0, t.Rank)}
 	for i, size := range t.Shape() {
 		o.axes = append(o.axes, axis{size: size, stride: t.Strides[i], at: at[i]})
 	}
@@ -274,7 +283,7 @@ func (c *contraction) span(f form) (least, greatest int) {
 func (c *contraction) contiguous(o operand, s space, n int) bool {
 	offset, run := o.offset(), 1
 	for place, size := range c.sizes[s] {
-		guarded := slices.ContainsFunc(o.guards(), func(a axis) bool { return a.at.step[s][place] != 0 })
+		guarded := slices.ContainsFunc(o.guards(), func(a *axis) bool { return a.at.step[s][place] != 0 })
 		varies := s == depth && place > 0 && c.phases != nil || place == 1 && c.unpadded[s] != 0
 		if run%n == 0 || varies || size != 1 && (guarded || offset.step[s][place] != run) {
 			break

@@ -3,6 +3,7 @@ package dense
 import (
 	"math"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -14,55 +15,56 @@ import (
 // logarithms of the times that `bench/gpu -v -choices 8` prints on an H200.
 var (
 	//FIT
-	launchMicroseconds = 1.5
-	clockShare         = 0.85 // of the top clock, under load
-	bandwidthShare     = 1.0
+	launchMicroseconds = 1.8
+	clockShare         = 0.83 // of the top clock, under load
+	bandwidthShare     = 0.95
 
 	// For each result: stored in quads, singly along a line, or scattered; through TMA; as a split's sum.
-	quadCycles         = 0.12
-	lineCycles         = 0.12
-	scatterCycles      = 1.2
-	boxCyclesPerByte   = 0.02
-	partialCycles      = 0.2
-	finishMicroseconds = 2.0
-	finishBandwidth    = 1.5 // relative to memory's, since the sums are in L2
+	quadCycles         = 0.14
+	lineCycles         = 0.36
+	scatterCycles      = 1.6
+	boxCyclesPerByte   = 0.029
+	partialCycles      = 0.11
+	finishMicroseconds = 1.9
+	finishBandwidth    = 0.89 // relative to memory's, since the sums are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, of which TMA's writes take a share.
-	sharedCyclesPerLine = 0.25
-	writeCyclesPerLine  = 0.3
-	loneGroupFactor     = 1.1 // with one multiplying warp group, nothing fills its gaps
-	lineLoadCycles      = 2.2 // for TMA to bring one line of 128 bytes
-	sharedLineShare     = 0.8 // of that for a line that a cluster shares
-	outsideLineCycles   = 7.0 // more for one outside the tensor
-	boxCycles           = 20.0
+	sharedCyclesPerLine = 0.24
+	writeCyclesPerLine  = 0.39
+	loneGroupFactor     = 0.85 // of those cycles, when no second warp group competes for them
+	lineLoadCycles      = 1.6  // for TMA to bring one line of 128 bytes
+	sharedLineShare     = 0.59 // of that for a line that a cluster shares
+	outsideLineCycles   = 4.5  // more for one outside the tensor
+	boxCycles           = 37.0
 	loadLatencyCycles   = 1200.0
-	unitCycles          = 400.0
-	clusterMicroseconds = 0.4
+	unitCycles          = 290.0
+	clusterMicroseconds = 0.3
 
-	pieceCycles       = 1100.0 // for a warp to load and transpose a piece of an image
-	rowCycles         = 1400.0 // likewise a whole row
-	fmaShare          = 0.7    // of the peak that the gather kernels' inner loops reach
-	mmaShare          = 0.55
-	gatherLoadCycles  = 4.0 // for each load by a warp,
-	gatherGuardCycles = 1.0 // each of its guards,
-	gatherGapCycles   = 1.0 // and each element between its lanes
-	gatherStepCycles  = 100.0
-	gatherUnitCycles  = 3000.0
-	gatherLatency     = 700.0
+	pieceCycles       = 2400.0 // for a warp to load and transpose a piece of an image
+	rowCycles         = 2500.0 // likewise a whole row
+	fmaShare          = 0.84   // of the peak that the gather kernels' inner loops reach
+	mmaShare          = 0.49
+	gatherLoadCycles  = 5.2  // for each load by a warp,
+	gatherGuardCycles = 0.63 // each of its guards,
+	gatherGapCycles   = 0.3  // and each element between its lanes
+	gatherStepCycles  = 140.0
+	gatherUnitCycles  = 3300.0
+	gatherLatency     = 380.0
 	//END
 )
 
-// problemCosts are the parts of an estimate that no tile changes.
+// problemCosts are the parts of a choice that no tile changes.
 type problemCosts struct {
+	numerics      backend.Numerics
 	memorySeconds float64 // to move each tensor once
 	storeCycles   float64 // for each result that goes through writeStrip or writeQuads
 	depthShare    float64 // of the longest sum's terms in the mean one
 }
 
-func (s solvers) costsOf(c *contraction) problemCosts {
+func (s solvers) costsOf(c *contraction, numerics backend.Numerics) problemCosts {
 	costs := problemCosts{
 		memorySeconds: float64(ir.Traffic(c.op)) / (bandwidthShare * s.Bandwidth), storeCycles: scatterCycles,
-		depthShare: c.meanDepth() / float64(max(c.count(depth), 1)),
+		numerics: numerics, depthShare: c.meanDepth() / float64(max(c.count(depth), 1)),
 	}
 	switch {
 	case c.contiguous(c.out, columns, quad):
@@ -95,21 +97,22 @@ func (s solvers) finishSeconds(c *contraction, costs problemCosts, t tiling) flo
 	return finishMicroseconds*1e-6 + float64(partialBytes(c, t))/(finishBandwidth*s.Bandwidth) + storing
 }
 
-func (s solvers) gatherSeconds(c *contraction, costs problemCosts, k gatherKernel, t tiling) float64 {
+// gatherSeconds takes the distance between the elements that adjacent lanes load of each factor.
+func (s solvers) gatherSeconds(costs problemCosts, gaps [2]int, k gatherKernel, t tiling) float64 {
 	flops := 2 * k.Tile.area() * float64(k.Tile.Depth) * float64(s.Processors) / s.cycle()
 	step := flops / (fmaShare * s.FMARate) * float64(k.Sum.Size()/4)
 	if k.Factor != "" {
 		step = flops / (mmaShare * s.TensorRate) * float64(k.Factor.Size()) / 2
 	}
-	loading := func(l loading, extent int, gap func() int) float64 {
+	loading := func(l loading, extent int, gap int) float64 {
 		perLoad := gatherLoadCycles + gatherGuardCycles*float64(l.View.Guards)
 		if l.Vector == 1 {
-			perLoad += gatherGapCycles * float64(min(gap(), 16))
+			perLoad += gatherGapCycles * float64(min(gap, 16))
 		}
 		return perLoad * float64(extent*k.Tile.Depth) / float64(l.Vector*kernel.WarpSize)
 	}
-	step += loading(k.A, k.Tile.Rows, func() int { return min(c.innerStep(c.a, depth), c.innerStep(c.a, rows)) })
-	step += loading(k.B, k.Tile.Columns, func() int { return min(c.innerStep(c.b, depth), c.innerStep(c.b, columns)) })
+	step += loading(k.A, k.Tile.Rows, gaps[0])
+	step += loading(k.B, k.Tile.Columns, gaps[1])
 	steps := float64(t.stepsPerSplit) * costs.depthShare
 	unit := steps*(step+gatherStepCycles) + k.Tile.area()*costs.storeCycles
 	// Blocks that share a multiprocessor hide each other's waits.
@@ -161,16 +164,16 @@ func (s solvers) patchSeconds(costs problemCosts, k patchKernel, t tiling, p pat
 	if k.Across {
 		width /= 2
 	}
-	multiply := float64(p.Taps) * softMax(multiplyCycles(k.Tile, width), float64(k.Tile.Rows)*lineLoadCycles)
+	multiply := float64(p.Taps) * softMax(multiplyCycles(k.Tile, instructionWidth(width, patchThreads)), float64(k.Tile.Rows)*lineLoadCycles)
 	transpose := float64(int(p.Strips)*k.Tile.Depth/pieceChannels) / transposers * pieceCycles
 	blocks := float64(t.stepsPerSplit) / float64(p.Taps)
 	unit := softMax(blocks*multiply+k.Tile.area()*costs.storeCycles, blocks*transpose)
 	return s.seconds(costs, waves(t, s.Processors)*unit+max(transpose, pieceCycles))
 }
 
-func (s solvers) patchWeightsSeconds(costs problemCosts, t tiling, strips int) float64 {
+func (s solvers) patchWeightsSeconds(costs problemCosts, t tiling, strips, stripPixels int) float64 {
 	multiply := float64(weightsTile.Columns / 2 * weightsPixels / 16)
-	transpose := float64(kernel.CeilDiv(strips, 4)+weightsPixels/ptx.WarpGroup) * rowCycles
+	transpose := float64(kernel.CeilDiv(strips, 4)+weightsPixels/stripPixels/4) * rowCycles
 	unit := float64(t.stepsPerSplit)*softMax(multiply, transpose) + multiply + weightsTile.area()*partialCycles
 	return s.seconds(costs, waves(t, s.Processors)*unit)
 }

@@ -1,6 +1,7 @@
 package dense_test
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
@@ -61,32 +62,39 @@ func verify(t *testing.T, d cudatest.Device, problem string, keep func(plan.Pick
 	}
 }
 
-func isWGMMA(p plan.Pick) bool { return p.Solver == "dense.wgmma" }
+// tileProblems are ragged on every side, and large enough for every tile.
+var tileProblems = optest.Problems(optest.Large,
+	"conv pass={forward|data|weights} x=f16[3,264,13,11]:nhwc w=f16[280,264,3,3]:nhwc pad=1 stride=2",
+	"conv x={f16|f32}[3,72,13,12] w={f16|f32}[200,72,3,3]:nhwc pad=1 program=relu(add(x0,x1)) in=f32[200,1,1]",
+	"matmul a=bf16[2,296,200]:t b=bf16[2,200,328] program=add(x0,x1) in=bf16[328]")
 
-// The cost model never picks most tiles for small problems, so this tries them all, ragged on every side.
-func TestEveryHopperTile(t *testing.T) {
+func usesWGMMA(p plan.Pick) bool { return p.Solver == "dense.wgmma" || p.Solver == "dense.patch" }
+
+// The cost model never picks most tiles for small problems, so this tries them all.
+func TestEveryTileOnCard(t *testing.T) {
 	withChoices(t, 1000)
 	cudatest.OnCard(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
-		for _, c := range optest.Problems(optest.Large,
-			"conv pass={forward|data|weights} x=f16[3,264,13,11]:nhwc w=f16[280,264,3,3]:nhwc pad=1 stride=2",
-			"matmul a=bf16[2,296,200]:t b=bf16[2,200,328] program=add(x0,x1) in=bf16[328]") {
+		for _, c := range tileProblems {
 			t.Run(c.Problem, func(t *testing.T) {
 				t.Parallel()
-				verify(t, d, c.Problem, isWGMMA)
+				verify(t, d, c.Problem, usesWGMMA)
 			})
 		}
 	})
 }
 
-func TestClustersAndSplitsInterpreted(t *testing.T) {
+// The widest tiles are the ones that could spill, and small cases use no clusters or splits.
+func TestChosenTilesInterpreted(t *testing.T) {
 	withChoices(t, 1000)
 	cudatest.Interpret(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
-		for problem, config := range map[string]string{
-			"matmul a=bf16[648,136] b=bf16[136,200]":                            "128x256x64,shareB",
-			"conv x=f16[2,8,9,9]:nhwc w=f16[136,8,2,2]:nhwc":                    "128x64x64,shareA",
-			"conv pass=weights x=f16[5,8,12,12]:nhwc w=f16[8,8,1,2]:nhwc pad=1": "64x128x64,split3",
+		const biased = " program=relu(add(x0,x1)) in=f16[136,1,1]"
+		for problem, configs := range map[string][]string{
+			"matmul a=bf16[648,136] b=bf16[136,200] program=gelu(add(x0,x1)) in=bf16[200]": {"128x256x64,shareB", "256x128x64,flip"},
+			"conv x=f16[2,8,9,9]:nhwc w=f16[136,8,2,2]:nhwc":                               {"128x64x64,shareA"},
+			"conv x=f16[2,8,9,8] w=f16[136,8,3,3]:nhwc pad=1" + biased:                     {"128x256x64", "128x224x64", "256x128x64", "64x384x64"},
+			"conv pass=weights x=f16[5,8,12,12]:nhwc w=f16[8,8,1,2]:nhwc pad=1":            {"64x128x64,split3"},
 		} {
-			verify(t, d, problem, func(p plan.Pick) bool { return isWGMMA(p) && p.Config == config })
+			verify(t, d, problem, func(p plan.Pick) bool { return usesWGMMA(p) && slices.Contains(configs, p.Config) })
 		}
 	})
 }

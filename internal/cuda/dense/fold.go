@@ -49,7 +49,7 @@ func (s solvers) proposeFold(op *ir.Conv) ([]backend.Choice, error) {
 			refusal = err
 			continue
 		}
-		choice := inTurn(fmt.Sprintf("%dx%dx%d", block[0], block[1], block[2]), steps...)
+		choice := s.inTurn(fmt.Sprintf("%dx%dx%d", block[0], block[1], block[2]), steps...)
 		if choice.Workspace = f.bytes + choice.Workspace; choice.Workspace <= ir.Traffic(op)+maxPartialBytes {
 			choices = append(choices, choice)
 		}

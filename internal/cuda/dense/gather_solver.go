@@ -9,7 +9,7 @@ import (
 )
 
 // proposeFMA takes every contraction, on every GPU.
-func (s solvers) proposeFMA(c *contraction) ([]candidate, error) {
+func (s solvers) proposeFMA(c *contraction) (shortlist, error) {
 	tiles := []tileShape{{128, 128, 16}, {64, 64, 16}}
 	if sumType(c.op) == ptx.F64 {
 		tiles = tiles[1:]
@@ -17,7 +17,7 @@ func (s solvers) proposeFMA(c *contraction) ([]candidate, error) {
 	return s.proposeGather(c, "", 0, tiles)
 }
 
-func (s solvers) proposeMMA(c *contraction) ([]candidate, error) {
+func (s solvers) proposeMMA(c *contraction) (shortlist, error) {
 	factor, numerics := factorOf(c.a.tensor.Type)
 	switch {
 	case s.Arch < ptx.Ampere:
@@ -29,7 +29,7 @@ func (s solvers) proposeMMA(c *contraction) ([]candidate, error) {
 	return s.proposeGather(c, factor, numerics, []tileShape{{128, 128, steps}, {128, 64, steps}, {64, 128, steps}, {64, 32, steps}})
 }
 
-func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backend.Numerics, tiles []tileShape) ([]candidate, error) {
+func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backend.Numerics, tiles []tileShape) (shortlist, error) {
 	// Stores are whole sectors only if the columns are the result's adjacent elements.
 	if c.innerStep(c.out, rows) < c.innerStep(c.out, columns) {
 		c = c.transposed()
@@ -43,31 +43,21 @@ func (s solvers) proposeGather(c *contraction, factor ptx.Factor, numerics backe
 	base.Indexing = table.indexing
 	base.A, base.B = newLoading(c, table, c.a, rows, vector, onlyAlongDepth), newLoading(c, table, c.b, columns, vector, onlyAlongDepth)
 	base.Output = newOutput(c, table)
-	costs := s.costsOf(c)
-	var candidates []candidate
+	costs := s.costsOf(c, numerics)
+	gaps := [2]int{min(c.innerStep(c.a, depth), c.innerStep(c.a, rows)), min(c.innerStep(c.b, depth), c.innerStep(c.b, columns))}
+	var list shortlist
 	for _, base.Tile = range tiles {
-		for _, splits := range newTiling(c, base.Tile, 1).splitsToFill(s.Processors * base.blocks()) {
-			k, t := base, newTiling(c, base.Tile, splits)
-			if !affordable(c, t) {
-				continue
-			}
-			if t.finished {
-				k.Output = output{Partial: true}
-			}
-			one := s.withFinish(c, costs, t, k.Tile.String(), s.gatherSeconds(c, costs, k, t), func() (gpu.Step, error) { return gatherProgram(c, k, t, table), nil })
-			one.numerics = numerics
-			candidates = appendDistinct(candidates, one)
+		for _, t := range tilings(c, base.Tile, s.Processors*base.blocks()) {
+			s.offer(&list, c, costs, t, s.gatherSeconds(costs, gaps, base, t), func() mainKernel {
+				k, t := base, t
+				if t.finished {
+					k.Output = output{Partial: true}
+				}
+				return mainKernel{k.Tile.String(), func() (gpu.Step, error) { return gatherProgram(c, k, t, table), nil }}
+			})
 		}
 	}
-	return candidates, nil
-}
-
-// appendDistinct drops a candidate whose splits rounded to those of the one before.
-func appendDistinct(candidates []candidate, c candidate) []candidate {
-	if n := len(candidates); n > 0 && candidates[n-1].config == c.config {
-		return candidates
-	}
-	return append(candidates, c)
+	return list, nil
 }
 
 func gatherProgram(c *contraction, k gatherKernel, t tiling, table *indexTable) gpu.Step {

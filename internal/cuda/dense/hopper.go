@@ -299,15 +299,27 @@ func (h *hopperBlock) newStrips(height, width int) [][]ptx.Value {
 	return strips
 }
 
+// instructionWidth is the columns of one wgmma. The assembler wants each to fit
+// the registers that a thread starts with, and four warp groups have only 128.
+func instructionWidth(columns, threads int) int {
+	if threads == patchThreads && columns > 192 {
+		return columns / 2
+	}
+	return columns
+}
+
 // step starts one stage's products, and waits for the previous step's, whose stage is then free.
 func (h *hopperBlock) step(tileA, tileB ptx.Descriptor, strips [][]ptx.Value) {
 	h.b.FenceWGMMA()
 	for k := range rowBytes / ptx.StepBytes {
 		for i, strip := range strips {
-			h.b.Issue(ptx.WGMMA{
-				TypeA: h.A.Factor, TypeB: cmp.Or(h.B.Factor, h.A.Factor), Sums: strip, Accumulate: h.b.True(),
-				A: tileA.Plus(i * wgmmaRows * rowBytes).Step(k), B: tileB.Step(k),
-			})
+			width := instructionWidth(2*len(strip), h.b.Threads)
+			for first := 0; first < 2*len(strip); first += width {
+				h.b.Issue(ptx.WGMMA{
+					TypeA: h.A.Factor, TypeB: cmp.Or(h.B.Factor, h.A.Factor), Sums: strip[first/2:][:width/2], Accumulate: h.b.True(),
+					A: tileA.Plus(i * wgmmaRows * rowBytes).Step(k), B: tileB.Plus(first * rowBytes).Step(k),
+				})
+			}
 		}
 	}
 	h.b.CommitWGMMA()

@@ -20,10 +20,9 @@ var hopperTiles = [][3]int{
 // mapped is a contraction that TMA can load, in one of its two orientations.
 type mapped struct {
 	*contraction
-	a, b     mapping
-	result   *mapping // nil unless TMA can store it
-	flipped  bool
-	numerics backend.Numerics
+	a, b    mapping
+	result  *mapping // nil unless TMA can store it
+	flipped bool
 	problemCosts
 }
 
@@ -59,7 +58,7 @@ func mapAll(c *contraction) (*mapped, error) {
 	return m, c.check()
 }
 
-func (s solvers) proposeHopper(c *contraction) ([]candidate, error) {
+func (s solvers) proposeHopper(c *contraction) (shortlist, error) {
 	factorA, numerics := factorOf(c.a.tensor.Type)
 	factorB, _ := factorOf(c.b.tensor.Type)
 	switch {
@@ -70,22 +69,21 @@ func (s solvers) proposeHopper(c *contraction) ([]candidate, error) {
 	case c.count(depth) == 0:
 		return nil, errors.New("the sums have no terms")
 	}
-	var candidates []candidate
+	var list shortlist
 	for flip, oriented := range []*contraction{c, c.transposed()} {
 		m, err := mapAll(oriented)
 		if err != nil {
 			return nil, err
 		}
-		m.flipped, m.numerics, m.problemCosts = flip == 1, numerics, s.costsOf(m.contraction)
+		m.flipped, m.problemCosts = flip == 1, s.costsOf(m.contraction, numerics)
 		for _, k := range s.hopperKernels(m) {
-			for _, splits := range newTiling(m.contraction, k.clusterTile(), 1).splitsToFill(s.Processors / k.clusterSize()) {
-				if t := newTiling(m.contraction, k.clusterTile(), splits); affordable(m.contraction, t) {
-					candidates = appendDistinct(candidates, s.hopperCandidate(m, k, t))
-				}
+			for _, t := range tilings(m.contraction, k.clusterTile(), s.Processors/k.clusterSize()) {
+				k := s.withMemory(m, k, t)
+				s.offer(&list, m.contraction, m.problemCosts, t, s.hopperSeconds(m, k, t), func() mainKernel { return s.describeHopper(m, k, t) })
 			}
 		}
 	}
-	return candidates, nil
+	return list, nil
 }
 
 func newFeed(from mapping) feed {
@@ -95,7 +93,7 @@ func newFeed(from mapping) feed {
 
 // hopperKernels lists the tiles and clusters that suit a problem.
 func (s solvers) hopperKernels(m *mapped) []hopperKernel {
-	var kernels []hopperKernel
+	kernels := make([]hopperKernel, 0, 2*len(hopperTiles))
 	for _, tile := range hopperTiles {
 		k := hopperKernel{Groups: tile[2], A: newFeed(m.a), B: newFeed(m.b)}
 		k.Tile = tileShape{tile[0], tile[1], rowBytes / k.A.Factor.Size()}
@@ -121,7 +119,8 @@ func (s solvers) hopperKernels(m *mapped) []hopperKernel {
 // maxStages is enough to cover memory's latency with the smallest tile.
 const maxStages = 12
 
-func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate {
+// withMemory gives a kernel its epilogue, and the stages that the rest of shared memory holds.
+func (s solvers) withMemory(m *mapped, k hopperKernel, t tiling) hopperKernel {
 	stagesLeft := func() int {
 		return min((s.SharedBytes-k.warps()*k.warpStagingBytes())/(k.stageBytes()+2*ptx.BarrierBytes), maxStages)
 	}
@@ -136,6 +135,10 @@ func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate 
 		}
 	}
 	k.Stages = stagesLeft()
+	return k
+}
+
+func (s solvers) describeHopper(m *mapped, k hopperKernel, t tiling) mainKernel {
 	config := k.Tile.String()
 	for _, word := range []struct {
 		applies bool
@@ -145,9 +148,7 @@ func (s solvers) hopperCandidate(m *mapped, k hopperKernel, t tiling) candidate 
 			config += word.text
 		}
 	}
-	one := s.withFinish(m.contraction, m.problemCosts, t, config, s.hopperSeconds(m, k, t), func() (gpu.Step, error) { return s.hopperProgram(m, k, t) })
-	one.numerics = m.numerics
-	return one
+	return mainKernel{config, func() (gpu.Step, error) { return s.hopperProgram(m, k, t) }}
 }
 
 func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, error) {

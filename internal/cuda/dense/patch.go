@@ -25,7 +25,13 @@ type patchKernel struct {
 type imageFeed struct {
 	View view
 	Type ir.DType
+	// Pixels is how many adjacent ones a lane loads at once: 2 fill a word with
+	// 16-bit elements, and halve the cache lines that loads in flight tie up.
+	Pixels int
 }
+
+// stripPixels is the number of pixels that a warp loads at once.
+func (f imageFeed) stripPixels() int { return f.Pixels * kernel.WarpSize }
 
 type imageParams struct {
 	First        gpu.Pointer
@@ -35,18 +41,19 @@ type imageParams struct {
 
 type patchParams struct {
 	Image imageParams
-	// A patch is Strips strips of 32 pixels, and the ring has Patches of them.
+	// A patch is Strips strips of pixels, and the ring has Patches of them.
 	Strips, Patches int32
-	// The taps lie TapBytes apart in a patch, with LineBytes more after each Width of them.
-	Taps, Width, TapBytes, LineBytes int32
+	// The taps start at LeadBytes and lie TapBytes apart, with LineBytes more after each Width of them.
+	Taps, Width, LeadBytes, TapBytes, LineBytes int32
 }
 
 const (
+	patchThreads = 4 * ptx.WarpGroup
 	// Registers for each thread of the two multiplying and the two loading warp groups.
 	patchMultiplyRegisters, patchLoadRegisters = 192, 64
 	// transposers is the number of warps that load patches; one more drives TMA.
 	transposers = 7
-	// A transposer has a piece of 32 pixels by pieceChannels in flight.
+	// A transposer has a piece of one strip by pieceChannels in flight.
 	pieceChannels = 32
 	maxPatches    = 6
 )
@@ -62,7 +69,7 @@ type patchBlock struct {
 }
 
 func (k patchKernel) Generate(b *ptx.Builder, p *hopperParams) {
-	b.Threads, b.MinBlocks = 4*ptx.WarpGroup, 1
+	b.Threads, b.MinBlocks = patchThreads, 1
 	patches := b.AllocShared(k.PatchBytes, ptx.SharedAlignment)
 	h := patchBlock{hopperBlock: k.newBlock(b, p, 1), k: k, patches: patches}
 	h.patchFull, h.patchEmpty = newBarriers(b, maxPatches, transposers), newBarriers(b, maxPatches, k.warps())
@@ -79,7 +86,7 @@ func (k patchKernel) Generate(b *ptx.Builder, p *hopperParams) {
 }
 
 func (h patchBlock) patchBytes() ptx.Value {
-	return h.b.Param(&h.p.Patch.Strips).Mul(kernel.WarpSize * rowBytes)
+	return h.b.Param(&h.p.Patch.Strips).Mul(h.k.Image.stripPixels() * rowBytes)
 }
 
 // transpose deals the pieces of each patch out to the warps in turn.
@@ -93,7 +100,7 @@ func (h patchBlock) transpose(warp ptx.Value) {
 		b.For(b.Int(0), b.Param(&p.Image.Channels), h.Tile.Depth, func(firstChannel ptx.Value) {
 			barrierAt(h.patchEmpty, r.stage).Wait(r.parity)
 			b.While(func() ptx.Value { return piece.Lt(pieces) }, func() {
-				row, channel := piece.Div(perStrip).MulAdd(kernel.WarpSize, b.Lane()), piece.Rem(perStrip).Mul(pieceChannels)
+				row, channel := piece.Div(perStrip).MulAdd(kernel.WarpSize, b.Lane()).Mul(h.k.Image.Pixels), piece.Rem(perStrip).Mul(pieceChannels)
 				words := h.k.Image.load(h.x, &p.Image, columns, unit.column.Add(row), firstChannel.Add(channel))
 				h.k.Image.store(r.stage.MulAdd(h.patchBytes(), h.patches), row, channel, words)
 				piece.Set(piece.Add(transposers))
@@ -113,7 +120,7 @@ func deliver(full ptx.Barrier) {
 	b.When(b.Lane().Eq(0), full.Arrive)
 }
 
-// load reads pieceChannels channels of one pixel, as words. Padding, and channels past the last, are zeros.
+// load reads a word for each of pieceChannels channels. Padding, and channels past the last, are zeros.
 func (f imageFeed) load(x *indexer, p *imageParams, s space, pixel, channel ptx.Value) []ptx.Value {
 	b, whole := x.b, *x
 	whole.Padded[s] = false // the result has no such pixels, but the image has
@@ -127,23 +134,27 @@ func (f imageFeed) load(x *indexer, p *imageParams, s space, pixel, channel ptx.
 	var words []ptx.Value
 	for i := range pieceChannels {
 		from := ptx.Global(first.Add(b.Param(&p.ChannelBytes).MulWide(i))).ReadOnly()
-		words = append(words, kernel.LoadWords(from, f.Type.Size(), count.Gt(i))...)
+		words = append(words, kernel.LoadWords(from, f.Pixels*f.Type.Size(), count.Gt(i))...)
 	}
-	for i := range words {
-		if f.Type == ir.F32 {
-			words[i] = b.Op("cvt.rna.tf32.f32", ptx.U32, words[i])
-		} else if 2*i < len(words) {
-			words[i] = words[2*i].Permute(words[2*i+1], 0x5410)
-		}
-	}
-	return words[:pieceChannels*f.Type.Size()/4]
+	return words
 }
 
-// store writes loaded words into a row of a swizzled tile, from a channel on.
+// store writes loaded words into the lane's rows of a swizzled tile, from a channel on.
 func (f imageFeed) store(tile, row, channel ptx.Value, words []ptx.Value) {
-	own := ptx.Swizzle(row.Mul(rowBytes).Add(channel.Mul(f.Type.Size())), rowBytes)
-	for chunk := range len(words) / 4 {
-		ptx.Shared(tile.Add(own.Xor(16 * chunk))).Store(words[4*chunk:][:4]...)
+	perChunk := 16 / f.Type.Size()
+	for chunk := range len(words) / perChunk {
+		for pixel := range f.Pixels {
+			packed := make([]ptx.Value, 4)
+			for i := range packed {
+				if from := words[chunk*perChunk:]; f.Type == ir.F32 {
+					packed[i] = tile.Builder().Op("cvt.rna.tf32.f32", ptx.U32, from[i])
+				} else {
+					packed[i] = from[2*i].Permute(from[2*i+1], 0x5410+0x2222*pixel)
+				}
+			}
+			own := ptx.Swizzle(row.Add(pixel).Mul(rowBytes).Add(channel.Mul(f.Type.Size())), rowBytes)
+			ptx.Shared(tile.Add(own.Xor(16 * chunk))).Store(packed...)
+		}
 	}
 }
 
@@ -169,7 +180,7 @@ func (h patchBlock) consume(warp ptx.Value) {
 		}
 		b.For(b.Int(0), b.Param(&p.Image.Channels), h.Tile.Depth, func(ptx.Value) {
 			barrierAt(h.patchFull, patches.stage).Wait(patches.parity)
-			offset, left := b.Var(ptx.S32, patches.stage.Mul(h.patchBytes())), b.Var(ptx.S32, b.Param(&p.Width))
+			offset, left := b.Var(ptx.S32, patches.stage.MulAdd(h.patchBytes(), b.Param(&p.LeadBytes))), b.Var(ptx.S32, b.Param(&p.Width))
 			b.For(b.Int(0), b.Param(&p.Taps), 1, func(ptx.Value) {
 				barrierAt(h.full, filters.stage).Wait(filters.parity)
 				h.step(filter.Plus(filters.stage.Mul(h.stageBytes())), image.Plus(offset), strips)

@@ -40,23 +40,35 @@ func (s solvers) patchable(op *ir.Conv, image *ir.Tensor) error {
 type padding struct {
 	// By spatial axis, innermost first: the padded size, and the padding before the first pixel.
 	size, before []int
-	// The taps lie tapStep apart, with lineStep more after each width of them, and reach this far.
-	width, tapStep, lineStep, reach int
+	// The taps start at lead and lie tapStep apart, with lineStep more after each width of them; the last is at reach.
+	width, lead, tapStep, lineStep, reach int
+	taps                                  int
+	// together is an imageFeed's Pixels.
+	together int
 }
 
 // newPadding lays out the window from image to result. A data gradient's runs backwards.
 func newPadding(op *ir.Conv, image, result *ir.Tensor) padding {
 	last := image.Rank - 1
-	p := padding{width: op.W.Dims[last], tapStep: op.Dilation[last-2]}
+	p := padding{width: op.W.Dims[last], tapStep: op.Dilation[last-2], taps: op.Taps(), together: 1}
+	if inPairs(image) && (op.Pass != ir.BackwardWeights || inPairs(result)) {
+		p.together = 2
+	}
 	pitch := 1
 	for axis := last; axis >= 2; axis-- {
 		span, before := (op.W.Dims[axis]-1)*op.Dilation[axis-2], op.Pad[axis-2]
 		if op.Pass == ir.BackwardData {
 			before = span - before
 		}
+		if axis == last {
+			p.lead = before & (p.together - 1) // pairs start at even pixels of the image
+			span, before = span+p.lead, before+p.lead
+		}
 		size := max(image.Dims[axis]+before, result.Dims[axis]+span-max(before, 0), result.Dims[axis])
 		if axis == last && op.Pass != ir.BackwardWeights && result.Dims[axis]%quad == 0 {
 			size = kernel.CeilDiv(size, quad) * quad // lines of the result stay aligned
+		} else if axis == last {
+			size += size % p.together
 		}
 		if axis != last {
 			p.lineStep = op.Dilation[axis-2]*pitch - p.width*p.tapStep
@@ -65,6 +77,18 @@ func newPadding(op *ir.Conv, image, result *ir.Tensor) padding {
 	}
 	return p
 }
+
+// inPairs reports whether an image's pixels pair up into aligned words.
+func inPairs(t *ir.Tensor) bool {
+	odd := t.Dims[t.Rank-1]
+	for _, stride := range t.Strides[:t.Rank-1] {
+		odd |= stride
+	}
+	return t.Type.Size() == 2 && t.Aligned() && odd%2 == 0
+}
+
+// feed is how an image of this padding is loaded, but for its View.
+func (p padding) feed(t ir.DType) imageFeed { return imageFeed{Type: t, Pixels: p.together} }
 
 // pixels gives a space the padded pixels, and returns the image's and the result's coordinates.
 func (p padding) pixels(c *contraction, s space, images int) (inImage, inResult [2 + ir.MaxSpatial]form) {
@@ -119,41 +143,39 @@ func (s solvers) proposePatch(op *ir.Conv) ([]backend.Choice, error) {
 		return nil, fmt.Errorf("a group of %d channels is not a multiple of %d bytes", channels, rowBytes)
 	}
 	p := newPadding(op, image, op.Result())
-	candidates, err := rank(patchContraction(op, p), func(c *contraction) ([]candidate, error) { return s.patchCandidates(c, p) })
-	if err != nil {
-		return nil, err
-	}
-	return choicesOf([][]candidate{candidates}), nil
+	list, err := rank(patchContraction(op, p), func(c *contraction) (shortlist, error) { return s.patchCandidates(c, p) })
+	return s.choicesOf(list), err
 }
 
-func (s solvers) patchCandidates(c *contraction, p padding) (candidates []candidate, err error) {
+func (s solvers) patchCandidates(c *contraction, p padding) (list shortlist, err error) {
 	filter, err := c.mapFactor(c.a, rows)
 	if err != nil {
 		return nil, err
 	}
 	_, numerics := factorOf(filter.tensor.Type)
-	costs := s.costsOf(c)
+	costs := s.costsOf(c, numerics)
 	for _, tile := range patchTiles {
 		k := patchKernel{hopperKernel: hopperKernel{Groups: 2, A: newFeed(filter), Stages: 4 * 128 / max(tile[0], 128)}, Across: tile[0] == wgmmaRows}
 		k.Tile, k.Stages = tileShape{tile[0], tile[1], c.sizes[depth][0]}, max(k.Stages, 3)
 		k.PatchBytes = (s.SharedBytes - k.Stages*k.stageBytes() - k.warps()*stagingBytes - ptx.SharedAlignment) &^ (ptx.SharedAlignment - 1)
-		strips := kernel.CeilDiv(k.Tile.Columns+p.reach, kernel.WarpSize)
-		patches, t := min(k.PatchBytes/(strips*kernel.WarpSize*rowBytes), maxPatches), newTiling(c, k.Tile, 1)
-		if patches < 2 || k.Tile.Rows >= 2*max(c.count(rows), 64) || !affordable(c, t) {
+		k.Image = p.feed(filter.tensor.Type)
+		strips := kernel.CeilDiv(k.Tile.Columns+p.reach, k.Image.stripPixels())
+		patches, t := min(k.PatchBytes/(strips*k.Image.stripPixels()*rowBytes), maxPatches), newTiling(c, k.Tile, 1)
+		if patches < 2 || k.Tile.Rows >= 2*max(c.count(rows), 64) {
 			continue
 		}
 		params := patchParams{
-			Image: imageOf(c.b, c), Strips: int32(strips), Patches: int32(patches), Taps: int32(c.count(depth) / c.sizes[depth][0] / c.sizes[depth][len(c.sizes[depth])-1]),
-			Width: int32(p.width), TapBytes: int32(p.tapStep * rowBytes), LineBytes: int32(p.lineStep * rowBytes),
+			Image: imageOf(c.b, c), Strips: int32(strips), Patches: int32(patches), Taps: int32(p.taps),
+			Width: int32(p.width), LeadBytes: int32(p.lead * rowBytes), TapBytes: int32(p.tapStep * rowBytes), LineBytes: int32(p.lineStep * rowBytes),
 		}
-		one := s.withFinish(c, costs, t, k.Tile.String(), s.patchSeconds(costs, k, t, params), func() (gpu.Step, error) { return s.patchProgram(c, k, t, filter, params) })
-		one.numerics = numerics
-		candidates = append(candidates, one)
+		s.offer(&list, c, costs, t, s.patchSeconds(costs, k, t, params), func() mainKernel {
+			return mainKernel{k.Tile.String(), func() (gpu.Step, error) { return s.patchProgram(c, k, t, filter, params) }}
+		})
 	}
-	if candidates == nil {
+	if list == nil {
 		return nil, fmt.Errorf("the filter reaches %d pixels, too many for shared memory", p.reach)
 	}
-	return candidates, nil
+	return list, nil
 }
 
 func imageOf(o operand, c *contraction) imageParams {
@@ -163,7 +185,7 @@ func imageOf(o operand, c *contraction) imageParams {
 
 func (s solvers) patchProgram(c *contraction, k patchKernel, t tiling, filter mapping, patch patchParams) (gpu.Step, error) {
 	table := newIndexTable(c)
-	k.Indexing, k.A.First, k.Image = table.indexing, filter.addTo(table), imageFeed{table.addView(c.b), c.b.tensor.Type}
+	k.Indexing, k.A.First, k.Image.View = table.indexing, filter.addTo(table), table.addView(c.b)
 	k.Output = newOutput(c, table)
 	k.Forms = table.forms
 	params, bind := hopperParams{Schedule: t.schedule(), Patch: patch, Index: table.params}, c.binder()

@@ -24,9 +24,9 @@ type weightsKernel struct {
 
 type weightsParams struct {
 	Gradient, Image imageParams
-	// A stage is weightsPixels of the gradient and then Strips strips of 32 pixels of the image.
-	Strips, Stages      int32
-	TapBytes, LineBytes int32
+	// A stage is weightsPixels of the gradient and then Strips strips of the image.
+	Strips, Stages                 int32
+	LeadBytes, TapBytes, LineBytes int32
 	// The columns count a channel within its block, the window's taps, and then the blocks.
 	Schedule scheduleParams
 	Output   outputParams
@@ -55,14 +55,14 @@ func (k weightsKernel) Generate(b *ptx.Builder, p *weightsParams) {
 	b.Sync() // the barriers exist
 	unit, warp := p.Schedule.locate(x, weightsTile, b.Block(0)), b.Warp()
 	stageAt := func(r ring) ptx.Value {
-		return r.stage.MulAdd(b.Param(&p.Strips).MulAdd(kernel.WarpSize, weightsPixels).Mul(rowBytes), stages)
+		return r.stage.MulAdd(b.Param(&p.Strips).MulAdd(k.Image.stripPixels(), weightsPixels).Mul(rowBytes), stages)
 	}
 	b.WaitForPriorGrids()
 	b.IfElse(warp.Ge(multipliers), func() {
 		r := newRing(b, b.Param(&p.Stages), 1)
 		// A warp loads whole rows, to keep as many bytes in flight as a patchKernel's seven warps do.
 		transpose := func(f imageFeed, from *imageParams, firstPixel, channel, pixels, to ptx.Value) {
-			b.For(b.Thread().Sub(multipliers*kernel.WarpSize), pixels, loaders*kernel.WarpSize, func(row ptx.Value) {
+			b.For(b.Thread().Sub(multipliers*kernel.WarpSize).Mul(f.Pixels), pixels, loaders*f.stripPixels(), func(row ptx.Value) {
 				words := f.load(x, from, depth, firstPixel.Add(row), channel)
 				words = append(words, f.load(x, from, depth, firstPixel.Add(row), channel.Add(pieceChannels))...)
 				f.store(to, row, b.Int(0), words)
@@ -72,7 +72,7 @@ func (k weightsKernel) Generate(b *ptx.Builder, p *weightsParams) {
 			barrierAt(empty, r.stage).Wait(r.parity)
 			first := step.Mul(weightsPixels)
 			transpose(k.Gradient, &p.Gradient, first, unit.row, b.Int(weightsPixels), stageAt(r))
-			transpose(k.Image, &p.Image, first, unit.column.Div(windowSide*windowSide), b.Param(&p.Strips).Mul(kernel.WarpSize), stageAt(r).Add(weightsPixels*rowBytes))
+			transpose(k.Image, &p.Image, first, unit.column.Div(windowSide*windowSide), b.Param(&p.Strips).Mul(k.Image.stripPixels()), stageAt(r).Add(weightsPixels*rowBytes))
 			deliver(barrierAt(full, r.stage))
 			r.advance()
 		})
@@ -82,7 +82,7 @@ func (k weightsKernel) Generate(b *ptx.Builder, p *weightsParams) {
 		b.For(unit.firstStep, unit.endStep, 1, func(ptx.Value) {
 			barrierAt(full, r.stage).Wait(r.parity)
 			gradient := ptx.Tile{Address: stageAt(r), RowBytes: rowBytes, Transposed: true}.Descriptor()
-			image := ptx.Tile{Address: line.MulAdd(b.Param(&p.LineBytes), stageAt(r)).Add(weightsPixels * rowBytes), RowBytes: rowBytes, Transposed: true}.
+			image := ptx.Tile{Address: line.MulAdd(b.Param(&p.LineBytes), stageAt(r)).Add(b.Param(&p.LeadBytes)).Add(weightsPixels * rowBytes), RowBytes: rowBytes, Transposed: true}.
 				Descriptor().WithPanelBytes(b.Param(&p.TapBytes))
 			b.FenceWGMMA()
 			for step := range weightsPixels / 16 {
@@ -132,28 +132,35 @@ func (s solvers) proposePatchWeights(op *ir.Conv) ([]backend.Choice, error) {
 		return nil, err
 	}
 	factor, _ := factorOf(op.X.Type)
-	k := weightsKernel{Factor: factor, SharedBytes: (s.SharedBytes - ptx.SharedAlignment) &^ (ptx.SharedAlignment - 1)}
-	strips := kernel.CeilDiv(weightsPixels+p.reach, kernel.WarpSize)
-	stages := min(k.SharedBytes/((weightsPixels+strips*kernel.WarpSize)*rowBytes), maxPatches)
+	k := weightsKernel{Factor: factor, Gradient: p.feed(op.Y.Type), Image: p.feed(op.X.Type), SharedBytes: (s.SharedBytes - ptx.SharedAlignment) &^ (ptx.SharedAlignment - 1)}
+	strips := kernel.CeilDiv(weightsPixels+p.reach, k.Image.stripPixels())
+	stages := min(k.SharedBytes/((weightsPixels+strips*k.Image.stripPixels())*rowBytes), maxPatches)
 	t := newTiling(c, weightsTile, max(s.Processors/newTiling(c, weightsTile, 1).tiles(), 1))
-	if t.finished = true; stages < 2 || !affordable(c, t) {
-		return nil, fmt.Errorf("a filter of %v that reaches %d pixels needs too much memory", op.W.Shape(), p.reach)
-	}
+	t.finished = true
 	params := weightsParams{
 		Gradient: imageOf(c.a, c), Image: imageOf(c.b, c), Strips: int32(strips), Stages: int32(stages),
-		TapBytes: int32(p.tapStep * rowBytes), LineBytes: int32((p.lineStep + p.width*p.tapStep) * rowBytes),
+		LeadBytes: int32(p.lead * rowBytes), TapBytes: int32(p.tapStep * rowBytes), LineBytes: int32((p.lineStep + p.width*p.tapStep) * rowBytes),
 		Schedule: t.schedule(), Output: outputParams{Pitch: int32(t.pitch())},
 	}
-	costs := s.costsOf(c)
-	one := s.withFinish(c, costs, t, weightsTile.String(), s.patchWeightsSeconds(costs, t, strips), func() (gpu.Step, error) {
-		table, bind, k, params := newIndexTable(c), c.binder(), k, params
-		k.Indexing, k.Gradient, k.Image = table.indexing, imageFeed{table.addView(c.a), op.Y.Type}, imageFeed{table.addView(c.b), op.X.Type}
-		params.Index = table.params
-		return &gpu.Program[weightsParams]{Kernel: k, Params: params, Grid: gpu.Grid{t.units()}, Bind: func(p *weightsParams, f *backend.Frame) error {
-			bind(&p.Output, f)
-			p.Gradient.First, p.Image.First = gpu.PointerOf(f.Pointer(&op.Y)), gpu.PointerOf(f.Pointer(&op.X))
-			return nil
-		}}, nil
-	})
-	return []backend.Choice{inTurn(one.config, one)}, nil
+	var list shortlist
+	if costs := s.costsOf(c, 0); stages >= 2 {
+		s.offer(&list, c, costs, t, s.patchWeightsSeconds(costs, t, strips, k.Image.stripPixels()), func() mainKernel {
+			return mainKernel{weightsTile.String(), func() (gpu.Step, error) { return weightsProgram(c, k, t, params), nil }}
+		})
+	}
+	if list == nil {
+		return nil, fmt.Errorf("a filter of %v that reaches %d pixels needs too much memory", op.W.Shape(), p.reach)
+	}
+	return s.choicesOf(list), nil
+}
+
+func weightsProgram(c *contraction, k weightsKernel, t tiling, params weightsParams) gpu.Step {
+	table, bind := newIndexTable(c), c.binder()
+	k.Indexing, k.Gradient.View, k.Image.View = table.indexing, table.addView(c.a), table.addView(c.b)
+	params.Index = table.params
+	return &gpu.Program[weightsParams]{Kernel: k, Params: params, Grid: gpu.Grid{t.units()}, Bind: func(p *weightsParams, f *backend.Frame) error {
+		bind(&p.Output, f)
+		p.Gradient.First, p.Image.First = gpu.PointerOf(f.Pointer(c.a.tensor)), gpu.PointerOf(f.Pointer(c.b.tensor))
+		return nil
+	}}
 }

@@ -39,7 +39,7 @@ func newRemap(op ir.Anchor) *contraction {
 func (s solvers) remapCandidate(c *contraction) candidate {
 	c.b = c.a
 	bytes := c.count(rows) * c.count(columns) * 2 * c.out.tensor.Type.Size()
-	return candidate{seconds: s.StreamingSeconds(bytes, 0.8), target: s.target, programs: func() ([]gpu.Step, error) {
+	return candidate{seconds: s.StreamingSeconds(bytes, 0.8), programs: func() ([]gpu.Step, error) {
 		return []gpu.Step{remapProgram(c)}, c.check()
 	}}
 }

@@ -35,16 +35,17 @@ func (t tiling) tiles() int { return t.rowTiles * t.columnTiles * t.products }
 
 func (t tiling) units() int { return t.tiles() * t.splits }
 
-// splitsToFill returns the numbers of splits worth trying with so many units running at once.
-func (t tiling) splitsToFill(slots int) []int {
+// tilings returns the whole sums and the splits worth trying, with so many units running at once.
+func tilings(c *contraction, tile tileShape, slots int) []tiling {
 	const minSteps = 4 // fewer do not pay for a second kernel
-	counts := []int{1}
-	for _, waves := range []int{1, 2, 3} {
-		if n := min(waves*slots/t.tiles(), t.stepsPerSplit/minSteps); n > counts[len(counts)-1] {
-			counts = append(counts, n)
+	whole := newTiling(c, tile, 1)
+	all := []tiling{whole}
+	for waves := 1; waves <= 3; waves++ {
+		if t := newTiling(c, tile, max(min(waves*slots/whole.tiles(), whole.stepsPerSplit/minSteps), 1)); t.splits > all[len(all)-1].splits {
+			all = append(all, t)
 		}
 	}
-	return counts
+	return all
 }
 
 // scheduleParams order the units: across a band of column tiles, down the rows,
