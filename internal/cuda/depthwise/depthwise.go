@@ -21,16 +21,17 @@ func Solvers(t gpu.Target) []backend.Solver {
 	}
 }
 
+// maxGroup is the most channels or filters in a group for which plain arithmetic is offered.
+const maxGroup = 32
+
 func proposeDepthwise(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	switch factor, _ := c.Factors(); {
-	case c.W.Dims[1] != 1 || c.Groups == 1 && c.W.Dims[0] > 1:
-		return nil, fmt.Errorf("%d groups of %d channels are not depthwise", c.Groups, c.W.Dims[1])
+	case c.Groups == 1 && c.W.Dims[0]*c.W.Dims[1] > 1 || max(c.W.Dims[1], c.W.Dims[0]/c.Groups) > maxGroup:
+		return nil, fmt.Errorf("%d groups of %d channels and %d filters are not narrow", c.Groups, c.W.Dims[1], c.W.Dims[0]/c.Groups)
 	case !factor.Type.IsFloat():
 		return nil, fmt.Errorf("it does not multiply %v", factor.Type)
 	case c.W.Span() > math.MaxInt32:
 		return nil, fmt.Errorf("the filter spans %d elements", c.W.Span())
-	case c.Pass == ir.BackwardData && c.W.Dims[0] != c.Groups:
-		return nil, fmt.Errorf("the data gradient takes one filter for each channel, not %d", c.W.Dims[0]/c.Groups)
 	case c.Pass == ir.BackwardWeights:
 		return proposeWeights(t, c.In3D())
 	}

@@ -27,7 +27,9 @@ var edges = append(optest.Problems(optest.Small,
 	everyPass+"x=f64[1,2,4,5,6]:nhwc w=f64[2,1,3,2,3] groups=2 pad=1 stride=2,1,1",
 	everyPass+"x=f32[2,3,37]:(300,90,2):unaligned w=f32[3,1,4] groups=3 pad=3",
 	everyPass+"x=f16[1,4,6,20]{|:nhwc} w=f16[4,1,31,31] groups=4 pad=15",
-	"conv pass={forward|weights} x=f16[2,4,6,8]:nhwc w=f16[12,1,3,3] groups=4",
+	everyPass+"x=f16[2,4,6,8]:nhwc w=f16[12,1,3,3] groups=4",
+	everyPass+"x=f32[2,6,3,6,8] w=f32[4,3,2,3,2] groups=2 pad=1 flip",
+	everyPass+"x=f16[1,24,12,13] w=f16[24,8,3,3] groups=3 pad=1 stride=1,2",
 	"conv pass=weights x=f16[2,8,6,6]:nhwc w=f32[8,1,3,3] y=f16[2,8,4,4] groups=8 program=add(x0,mul(x1,i2)) in=@w",
 	everyPass+"x=f16[2,72,13,12]:nhwc {w=f16[72,4,3,3] groups=18|w=f16[72,8,3,3]:nhwc groups=9} pad=1",
 	everyPass+"x=bf16[3,32,9,11]:nhwc w=bf16[32,16,2,3] groups=2 pad=2,0 stride=2,3 dilation=1,2 flip",
@@ -50,7 +52,7 @@ func randomProblem(t *rapid.T) string {
 	one := func(values ...int) int { return rapid.SampledFrom(values).Draw(t, "number") }
 	word := func(words ...string) string { return rapid.SampledFrom(words).Draw(t, "word") }
 	typ, layout := word("f16", "bf16", "f32"), word("", ":nhwc")
-	groups, channels := one(2, 3, 8, 20, 36, 64), one(1, 1, 1, 4, 8, 16)
+	groups, channels := one(2, 3, 8, 20, 36, 64), one(1, 1, 1, 3, 4, 8, 16)
 	var sizes, taps, strides, dilations, pads []string
 	for range one(2, 2, 2, 2, 1, 3) {
 		n, dilation := one(3, 3, 1, 2, 5, 7), one(1, 1, 1, 2)

@@ -14,8 +14,8 @@ import (
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// Narrow groups run on tensor cores, channels last. A block copies a patch of
-// pixels, with a slab of 64 channels, into shared memory. Each warp has 8 of the
+// Narrow groups run on tensor cores. A block copies a patch of pixels, with a
+// slab of 64 channels, into shared memory, channels last whatever the layout. Each warp has 8 of the
 // slab's output channels, and finds each tap's pixels in the patch by address.
 const (
 	narrowThreads = 256
@@ -28,6 +28,8 @@ const (
 	tilePixels  = 128 // the most outputs in a tile
 	patchPixels = 200 // the most pixels under them
 	maxChunks   = 36
+	// scatteredInstructions is what an element costs more when it is moved by itself.
+	scatteredInstructions = 12
 )
 
 // narrow is the configuration that the passes share.
@@ -46,7 +48,7 @@ func (n narrow) factor() ptx.Factor { return ptx.Factor(n.Type.String()) }
 
 func checkNarrow(t gpu.Target, c *ir.Conv, n narrow) error {
 	switch {
-	case !slices.Contains([]int{4, 8, 16, 32}, n.Group) || c.Groups == 1 || c.W.Dims[0] != c.X.Dims[1]:
+	case !slices.Contains([]int{4, 8, 16, 32}, n.Group) || c.Groups == 1 || c.W.Dims[0] != c.X.Dims[1] || c.X.Dims[1]%chunkChannels != 0:
 		return fmt.Errorf("%d groups of %d channels and %d filters are not narrow and square", c.Groups, n.Group, c.W.Dims[0]/c.Groups)
 	case !n.Type.IsHalf() || t.Limits().Arch < ptx.Ampere:
 		return errors.New("it needs 16-bit factors and Ampere's tensor cores")
@@ -56,10 +58,7 @@ func checkNarrow(t gpu.Target, c *ir.Conv, n narrow) error {
 		return errors.New("x is empty, or the epilogue has too many inputs")
 	}
 	for _, image := range []*ir.Tensor{&c.X, &c.Y} {
-		if image.Strides[1] != 1 || image != c.Result() && stencil.VectorWidth(*image, 1) != chunkChannels {
-			return errors.New("the channels are not innermost, in aligned vectors of 8")
-		}
-		if image.Count()/image.Dims[1] > 1<<30 || max(image.Strides[3], image.Strides[4], image.Dims[1]) >= 1<<30 {
+		if image.Count()/image.Dims[1] > 1<<30 || max(image.Strides[1], image.Strides[3], image.Strides[4], image.Dims[1]) >= 1<<30 {
 			return fmt.Errorf("an image of shape %v is too large", image.Shape())
 		}
 	}
@@ -72,8 +71,9 @@ func checkNarrow(t gpu.Target, c *ir.Conv, n narrow) error {
 // patch is a tensor among a kernel's parameters, with the part of it under a tile.
 type patch struct {
 	Pointer gpu.Pointer
-	// Image and Strides are in bytes.
+	// Image, Channel and Strides are in bytes.
 	Image   int64
+	Channel int32
 	Strides [2]int32
 	Size    [2]int32
 	// A tile's patch starts at Step times the tile's coordinates, less Pad.
@@ -135,7 +135,7 @@ func (n narrow) bestTile(s [2]sweep) (tile [2]int, cycles float64) {
 
 func patchOf(t *ir.Tensor, sweeps [2]sweep, tile [2]int) patch {
 	pixels := int32(sweeps[0].reach(tile[0]) * sweeps[1].reach(tile[1]))
-	p := patch{Image: int64(2 * t.Strides[0]), Width: kernel.NewDivisor(sweeps[1].reach(tile[1])), Pixels: pixels, Filled: pixels}
+	p := patch{Image: int64(2 * t.Strides[0]), Channel: int32(2 * t.Strides[1]), Width: kernel.NewDivisor(sweeps[1].reach(tile[1])), Pixels: pixels, Filled: pixels}
 	for i, s := range sweeps {
 		p.Strides[i], p.Size[i] = int32(2*t.Strides[3+i]), int32(t.Dims[3+i])
 		p.Step[i], p.Pad[i], p.Spread[i] = int32(tile[i]*s.stride), int32(s.pad), kernel.NewDivisor(s.spread)
@@ -176,6 +176,11 @@ func proposeNarrow(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	if c.Pass == ir.BackwardWeights {
 		busy *= 1 + float64(n.tapChunks()-1)/2 // measured: its many sums take long to store and add up
 	}
+	for _, image := range []*ir.Tensor{&c.X, &c.Y} {
+		if scattered(image) {
+			busy += 2 * scatteredInstructions * float64(image.Count()) / limits.FMARate
+		}
+	}
 	seconds := float64(1+n.tapChunks())*gpu.LaunchSeconds + math.Hypot(busy, float64(ir.Traffic(c))/limits.Bandwidth)
 	if c.Pass == ir.BackwardWeights {
 		return proposeNarrowWeights(t, c, n, tile, seconds)
@@ -200,36 +205,6 @@ func (t *tiling) locate(item ptx.Value) (at place) {
 	item, at.tile[1] = t.Tiles[1].DivMod(item)
 	at.image, at.tile[0] = t.Tiles[0].DivMod(item)
 	return at
-}
-
-// eachVector deals out the vectors of some pixels of the block's slab. offset is the channel's within the slab.
-func eachVector(b *ptx.Builder, pixels ptx.Value, body func(pixel, offset ptx.Value)) {
-	b.For(b.Thread().Div(slabVectors), pixels, narrowThreads/slabVectors, func(pixel ptx.Value) {
-		body(pixel, b.Thread().Rem(slabVectors).Mul(chunkChannels))
-	})
-}
-
-// copyPatch starts copying a tile's patch to shared memory, with zeros outside the tensor.
-func (t *tiling) copyPatch(p *patch, at place, to ptx.Value, spread bool) {
-	b := to.Builder()
-	image := b.Param(&p.Pointer).Add(at.image.To(ptx.U64).Mul(b.Param(&p.Image).As(ptx.U64)))
-	var corner [2]ptx.Value
-	for i := range corner {
-		corner[i] = at.tile[i].Mul(b.Param(&p.Step[i])).Sub(b.Param(&p.Pad[i]))
-	}
-	eachVector(b, b.Param(&p.Filled), func(pixel, offset ptx.Value) {
-		channel := b.Block(0).MulAdd(slabChannels, offset)
-		from, valid := image.Add(channel.MulWide(2)), channel.Lt(b.Param(&t.Channels)).And(pixel.Lt(b.Param(&p.Pixels)))
-		row, column := p.Width.DivMod(pixel)
-		for i, x := range [2]ptx.Value{row.Add(corner[0]), column.Add(corner[1])} {
-			if spread {
-				quotient, remainder := p.Spread[i].DivMod(x)
-				x, valid = quotient, valid.And(x.Ge(0)).And(remainder.Eq(0))
-			}
-			from, valid = from.Add(x.MulWide(b.Param(&p.Strides[i]))), valid.And(x.Within(b.Param(&p.Size[i])))
-		}
-		b.CopyAsync(ptx.Shared(pixel.MulAdd(pixelBytes, offset.MulAdd(2, to))), ptx.Global(from), ir.VectorBytes, valid)
-	})
 }
 
 // corner is the offset in the patch of the first pixel under an output. Those past the tile's last share its.

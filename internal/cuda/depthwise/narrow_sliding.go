@@ -17,7 +17,7 @@ func proposeNarrowSliding(t gpu.Target, c *ir.Conv, n narrow, tile [2]int, secon
 	epilogue, operands := kernel.NewFormula(&c.Formula, kernel.Compute(ir.ComputeType(c)), out.Desc, []ir.Tensor{*out})
 	space := kernel.NewSpaceAsGiven(out.Desc, operands...)
 	k := narrowSliding{narrow: n, Epilogue: epilogue, Out: space.Walk(chunkChannels, 1, 4, 3, 0), Transposed: c.Pass == ir.BackwardData}
-	k.Flip, k.Spread = c.Flip != k.Transposed, k.Transposed && c.Stride[1]*c.Stride[2] > 1
+	k.Flip, k.Source = c.Flip != k.Transposed, copier{scattered(source), k.Transposed && c.Stride[1]*c.Stride[2] > 1}
 	params := narrowSlidingParams{
 		tiling: tilingOf(source, sweepsOf(c), tile), Filter: filterOf(c), Size: [2]int32{int32(out.Dims[3]), int32(out.Dims[4])}, Table: space.Table,
 	}
@@ -45,9 +45,10 @@ type narrowSlidingParams struct {
 // filters in registers. The sums pass through shared memory to be stored in whole lines.
 type narrowSliding struct {
 	narrow
-	Transposed, Flip, Spread bool
-	Epilogue                 kernel.Formula
-	Out                      kernel.Walk
+	Transposed, Flip bool
+	Source           copier
+	Epilogue         kernel.Formula
+	Out              kernel.Walk
 }
 
 func (narrowSliding) Name() string { return "narrow_groups" }
@@ -67,9 +68,11 @@ func (k narrowSliding) blocks() int {
 	switch {
 	case k.Epilogue.Budget(4*chunkChannels) < 4*chunkChannels || k.Epilogue.Compute == ptx.F64:
 		return 1
+	case k.chunks() > 20 && k.Source.Scattered:
+		return 1
 	case k.chunks() > 10:
 		return 2
-	case k.sumType() == ir.F32 || k.Group < chunkChannels:
+	case k.sumType() == ir.F32 || k.Source.Scattered:
 		return 3
 	}
 	return 4
@@ -82,7 +85,7 @@ func (k narrowSliding) Generate(b *ptx.Builder, p *narrowSlidingParams) {
 	warp, items := b.Warp(), b.Param(&p.Items)
 	offsets := k.chunkOffsets(&p.tiling, warp, b.Lane().Ge(16))
 	fetch := func(item ptx.Value) {
-		b.If(item.Lt(items), func() { p.copyPatch(&p.Source, p.locate(item), source, k.Spread) })
+		b.If(item.Lt(items), func() { k.Source.copyPatch(&p.tiling, &p.Source, p.locate(item), source) })
 		b.CommitCopies()
 	}
 	b.WaitForPriorGrids()
@@ -165,7 +168,8 @@ func (k narrowSliding) sums(corner ptx.Value, offsets, weights []ptx.Value) []pt
 }
 
 func (k narrowSliding) store(b *ptx.Builder, p *narrowSlidingParams, at place, sums ptx.Value) {
-	eachVector(b, b.Param(&p.Pixels), func(pixel, offset ptx.Value) {
+	first, offset := firstVector(b, !k.Out.Access[0].Contiguous())
+	b.For(first, b.Param(&p.Pixels), pixelsAtOnce, func(pixel ptx.Value) {
 		channel := b.Block(0).MulAdd(slabChannels, offset)
 		row, column := p.Width.DivMod(pixel)
 		row, column = at.tile[0].MulAdd(b.Param(&p.Height), row), at.tile[1].MulAdd(b.Param(&p.Width.N), column)

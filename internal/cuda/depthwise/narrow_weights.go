@@ -20,7 +20,7 @@ func proposeNarrowWeights(t gpu.Target, c *ir.Conv, n narrow, tile [2]int, secon
 	params.Gradient.Filled = int32(kernel.CeilDiv(tile[0]*tile[1], stepPixels) * stepPixels)
 	grid := params.grid(t.Limits(), narrowWeightsBlocks, parts)
 	return []backend.Choice{withTotal(t, c, "", seconds, grid[1], &gpu.Program[narrowWeightsParams]{
-		Kernel: narrowWeights{n, c.Flip}, Grid: grid, Params: params,
+		Kernel: narrowWeights{n, c.Flip, copier{Scattered: scattered(&c.X)}, copier{Scattered: scattered(&c.Y)}}, Grid: grid, Params: params,
 		Bind: func(p *narrowWeightsParams, f *backend.Frame) error {
 			p.Source.Pointer, p.Gradient.Pointer = gpu.PointerOf(f.Pointer(&c.X)), gpu.PointerOf(f.Pointer(&c.Y))
 			p.Partials = gpu.PointerOf(f.Workspace)
@@ -39,7 +39,8 @@ type narrowWeightsParams struct {
 // 16 pixels at a time, while the next tile arrives in a second buffer.
 type narrowWeights struct {
 	narrow
-	Flip bool
+	Flip  bool
+	X, DY copier
 }
 
 func (narrowWeights) Name() string { return "narrow_groups_weights" }
@@ -47,6 +48,9 @@ func (narrowWeights) Name() string { return "narrow_groups_weights" }
 func (k narrowWeights) Generate(b *ptx.Builder, p *narrowWeightsParams) {
 	const gradientAt, bufferBytes = patchPixels * pixelBytes, (patchPixels + tilePixels) * pixelBytes
 	b.Threads, b.MinBlocks = narrowThreads, narrowWeightsBlocks
+	if k.chunks() > 20 && (k.X.Scattered || k.DY.Scattered) {
+		b.MinBlocks = 1
+	}
 	buffers := b.AllocShared(2*bufferBytes, ir.VectorBytes)
 	warp, lane, items := b.Warp(), b.Lane(), b.Param(&p.Items)
 	offsets := k.chunkOffsets(&p.tiling, warp, lane.And(8).Ne(0))
@@ -54,8 +58,8 @@ func (k narrowWeights) Generate(b *ptx.Builder, p *narrowWeightsParams) {
 	fetch := func(item ptx.Value) {
 		b.If(item.Lt(items), func() {
 			at, buffer := p.locate(item), buffers.Add(current)
-			p.copyPatch(&p.Source, at, buffer, false)
-			p.copyPatch(&p.Gradient, at, buffer.Add(gradientAt), false)
+			k.X.copyPatch(&p.tiling, &p.Source, at, buffer)
+			k.DY.copyPatch(&p.tiling, &p.Gradient, at, buffer.Add(gradientAt))
 		})
 		b.CommitCopies()
 	}

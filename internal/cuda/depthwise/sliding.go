@@ -24,7 +24,7 @@ func proposeSliding(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	}
 	tilings, err := stencil.Tilings(t.Limits(), &stencil.Problem{
 		Lines: stencil.Lines(c.Window, c.W.Dims[2:], c.Pass == ir.BackwardData), Operands: operands, Sources: []ir.Tensor{*source},
-		Traffic: ir.Traffic(c), Demand: func(s stencil.Shape) (stencil.Demand, bool) { return configure(s).demand() },
+		Groups: c.Groups, Traffic: ir.Traffic(c), Demand: func(s stencil.Shape) (stencil.Demand, bool) { return configure(s).demand() },
 	})
 	choices := make([]backend.Choice, len(tilings))
 	for i, tiling := range tilings {
@@ -72,7 +72,7 @@ type slidingParams struct {
 }
 
 // sliding multiplies tiles by filters that the block has converted into shared
-// memory, as [lane][depth][row][column][channel].
+// memory, as [lane][member][depth][row][column][channel].
 type sliding struct {
 	Shape    stencil.Shape
 	Epilogue kernel.Formula
@@ -90,7 +90,7 @@ func (k sliding) rowBytes() int {
 
 // laneBytes is an odd number of vectors, which spreads the lanes over the banks.
 func (k sliding) laneBytes() int {
-	return k.Shape.Depth.Taps*k.Shape.Rows.Taps*k.rowBytes() | ir.VectorBytes
+	return k.Shape.Fan*k.Shape.Depth.Taps*k.Shape.Rows.Taps*k.rowBytes() | ir.VectorBytes
 }
 
 func (k sliding) demand() (stencil.Demand, bool) {
@@ -103,7 +103,7 @@ func (k sliding) demand() (stencil.Demand, bool) {
 	window := min(s.Columns.Tile, s.Columns.Taps)
 	return stencil.Demand{
 		PerLink: 1 + 0.25/float64(s.Columns.Tile), PerOutput: 1 + float64(kernel.Cost(k.Epilogue.Program, k.Epilogue.Compute)+2*k.Epilogue.Inputs),
-		PerLane:   40 * float64(s.Depth.Taps*s.Rows.Taps*s.Columns.Taps*s.Channels),
+		PerLane:   40 * float64(s.Fan*s.Depth.Taps*s.Rows.Taps*s.Columns.Taps*s.Channels),
 		Registers: (s.Elements()+(weights+window)*s.Channels)*words + k.Epilogue.Inputs*s.Columns.Tile*s.Channels*k.Epilogue.Compute.Size()/4,
 		MaxLanes:  k.Lanes, Groups: 1,
 	}, true
@@ -118,12 +118,15 @@ func (k sliding) Generate(b *ptx.Builder, p *slidingParams) {
 	own := thread.Lane.MulAdd(k.laneBytes(), filters)
 	thread.EachTile(func(t stencil.Tile) {
 		sums := b.Vars(t.Elements(), k.Sum, 0)
-		t.Depth.EachTap(t.Origin[0], t.SourceSize(0), func(tap, depth ptx.Value) {
-			if plane := tap.MulAdd(t.Rows.Taps*k.rowBytes(), own); t.Looped {
-				k.loopRows(t, sums, plane, depth)
-			} else {
-				k.unrollRows(t, sums, plane, depth)
-			}
+		stencil.Repeat(b, t.Fan, func(member ptx.Value) {
+			t.Depth.EachTap(t.Origin[0], t.SourceSize(0), func(tap, depth ptx.Value) {
+				weights, plane := member.MulAdd(t.Depth.Taps, tap).MulAdd(t.Rows.Taps*k.rowBytes(), own), stencil.Plane{Member: member, Depth: depth}
+				if t.Looped {
+					k.loopRows(t, sums, weights, plane)
+				} else {
+					k.unrollRows(t, sums, weights, plane)
+				}
+			})
 		})
 		for row := range t.Rows.Tile {
 			k.store(t, t.Vectors(row), sums)
@@ -135,18 +138,23 @@ func (k sliding) stageFilters(t *stencil.Thread, w *filter, filters ptx.Value) {
 	const together = 4 // loads in flight
 	b, typ := t.B, t.Sources[0].Type
 	taps := t.Depth.Taps * t.Rows.Taps * t.Columns.Taps
-	count := b.Param(&t.P.Lanes).Mul(t.Channels).Min(b.Param(&t.P.Channels).Sub(t.BlockChannel)).Mul(taps)
+	count := b.Param(&t.P.Lanes).Mul(t.Channels).Min(b.Param(&t.P.Channels).Sub(t.BlockChannel)).Mul(t.Fan * taps)
 	b.For(b.Thread(), count, together*stencil.Threads, func(first ptx.Value) {
 		var stores [together]func()
 		for u := range stores {
 			i := first.Add(u * stencil.Threads)
-			channel, tap, valid := i.Div(taps), i.Rem(taps), i.Lt(count)
-			row := tap.Div(t.Columns.Taps)
-			at := w.at(typ, t.BlockChannel.Add(channel), b.Int(0), row.Div(t.Rows.Taps), row.Rem(t.Rows.Taps), tap.Rem(t.Columns.Taps))
+			channel, member, tap, valid := i.Div(t.Fan*taps), i.Div(taps).Rem(t.Fan), i.Rem(taps), i.Lt(count)
+			which, within, row := t.BlockChannel.Add(channel), member, tap.Div(t.Columns.Taps)
+			if t.Rows.Transposed {
+				which, within = t.P.Multiplier.DivMod(which)
+				which = which.MulAdd(t.Fan, member)
+			}
+			at := w.at(typ, which, within, row.Div(t.Rows.Taps), row.Rem(t.Rows.Taps), tap.Rem(t.Columns.Taps))
 			weight := kernel.Load(at, typ, 1, k.Sum, valid)[0]
 			if k.Flip {
 				tap = b.Int(taps - 1).Sub(tap)
 			}
+			tap = member.MulAdd(taps, tap)
 			inRow := tap.Rem(t.Columns.Taps).MulAdd(t.Channels, channel.Rem(t.Channels)).Mul(k.Sum.Size())
 			to := channel.Div(t.Channels).MulAdd(k.laneBytes(), tap.Div(t.Columns.Taps).MulAdd(k.rowBytes(), inRow)).Add(filters)
 			stores[u] = func() { b.When(valid, func() { ptx.Shared(to).Store(weight) }) }
@@ -181,20 +189,19 @@ func (k sliding) multiply(t stencil.Tile, sums []ptx.Value, source *stencil.Row,
 	}
 }
 
-func (k sliding) loopRows(t stencil.Tile, sums []ptx.Value, plane, depth ptx.Value) {
+func (k sliding) loopRows(t stencil.Tile, sums []ptx.Value, weights ptx.Value, plane stencil.Plane) {
 	t.Rows.EachTap(t.Origin[1], t.SourceSize(1), func(tap, row ptx.Value) {
-		k.multiply(t, sums, t.Load(0, depth, row, t.B.True()), &filterRow{at: ptx.Shared(tap.MulAdd(k.rowBytes(), plane)), typ: k.Sum})
+		k.multiply(t, sums, t.Load(0, plane, row, t.B.True()), &filterRow{at: ptx.Shared(tap.MulAdd(k.rowBytes(), weights)), typ: k.Sum})
 	})
 }
 
-func (k sliding) unrollRows(t stencil.Tile, sums []ptx.Value, plane, depth ptx.Value) {
+func (k sliding) unrollRows(t stencil.Tile, sums []ptx.Value, weights ptx.Value, plane stencil.Plane) {
 	rows := make([]filterRow, t.Rows.Taps)
 	for tap := range rows {
-		rows[tap] = filterRow{at: ptx.Shared(plane).Plus(tap * k.rowBytes()), typ: k.Sum}
+		rows[tap] = filterRow{at: ptx.Shared(weights).Plus(tap * k.rowBytes()), typ: k.Sum}
 	}
 	for _, row := range t.Rows.Sources() {
-		at := t.SourceRow.Add(row)
-		source := t.Load(0, depth, at, at.Within(t.SourceSize(1)))
+		source := t.LoadRow(0, plane, row)
 		for _, link := range t.Rows.LinksFrom(row) {
 			k.multiply(t, sums[t.Element(link.Output, 0, 0):], source, &rows[link.Tap])
 		}

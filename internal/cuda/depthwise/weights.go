@@ -18,7 +18,8 @@ func proposeWeights(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 		return nil, err
 	}
 	tilings, err := stencil.Tilings(t.Limits(), &stencil.Problem{
-		Lines: stencil.Lines(c.Window, c.W.Dims[2:], false), Operands: []ir.Tensor{c.Y}, Sources: []ir.Tensor{c.X}, Traffic: ir.Traffic(c),
+		Lines: stencil.Lines(c.Window, c.W.Dims[2:], false), Operands: []ir.Tensor{c.Y}, Sources: []ir.Tensor{c.X},
+		Groups: c.Groups, Traffic: ir.Traffic(c),
 		Demand: func(s stencil.Shape) (stencil.Demand, bool) {
 			return correlation{Shape: s, Sum: sum}.demand(parts), true
 		},
@@ -26,7 +27,7 @@ func proposeWeights(t gpu.Target, c *ir.Conv) ([]backend.Choice, error) {
 	choices := make([]backend.Choice, len(tilings))
 	for i, tiling := range tilings {
 		k, params := correlation{Shape: tiling.Shape, Sum: sum, Flip: c.Flip, Sharers: 1}, tiling.Params()
-		if params.Slots >= 2*batchSums {
+		if params.Slots.N >= 2*batchSums {
 			k.Sharers = stencil.Threads / batchSums
 		}
 		choices[i] = withTotal(t, c, tiling.String(), tiling.Seconds, tiling.Grid[1], &gpu.Program[correlationParams]{
@@ -46,7 +47,7 @@ type correlationParams struct {
 }
 
 // correlation sums DY times X for each tap. A group of threads has one plane of
-// the filter, or if Looped one row. A thread's sums are [channel][row][column].
+// one source channel's filter, or if Looped one row. A thread's sums are [channel][row][column].
 type correlation struct {
 	Shape stencil.Shape
 	Sum   ptx.Type
@@ -71,8 +72,8 @@ func (k correlation) demand(parts int) stencil.Demand {
 	s := k.Shape
 	live := k.groupTaps() + (min(s.Rows.Tile, s.Rows.Taps)+1)*s.Columns.Tile
 	return stencil.Demand{
-		PerLink: 1, PerOutput: 1.5, PerLane: 40 * float64(k.taps()*s.Channels), Registers: live * s.Channels * k.Sum.Size() / 4,
-		MaxLanes: 64, Groups: k.taps() / k.groupTaps(), MaxParts: parts,
+		PerLink: 1, PerOutput: 1.5, PerLane: 40 * float64(s.Fan*k.taps()*s.Channels), Registers: live * s.Channels * k.Sum.Size() / 4,
+		MaxLanes: 64, Groups: s.Fan * k.taps() / k.groupTaps(), MaxParts: parts,
 	}
 }
 
@@ -81,16 +82,23 @@ func (k correlation) Generate(b *ptx.Builder, p *correlationParams) {
 	sums := b.Vars(k.groupTaps()*thread.Channels, k.Sum, 0)
 	b.WaitForPriorGrids()
 	thread.EachTile(func(t stencil.Tile) {
+		member, line := k.split(t.Thread, t.Group)
+		line = line.Div(t.Columns.Taps)
+		depth, valid := t.Depth.SourceAt(t.Origin[0], line.Div(t.Rows.Taps), t.SourceSize(0))
+		plane := stencil.Plane{Member: member, Depth: depth}
 		if !t.Looped {
-			depth, valid := t.Depth.SourceAt(t.Origin[0], t.Group, t.SourceSize(0))
-			b.If(valid, func() { k.addPlane(t, sums, depth) })
+			b.If(valid, func() { k.addPlane(t, sums, plane) })
 			return
 		}
-		depth, depthValid := t.Depth.SourceAt(t.Origin[0], t.Group.Div(t.Rows.Taps), t.SourceSize(0))
-		row, valid := t.Rows.SourceAt(t.Origin[1], t.Group.Rem(t.Rows.Taps), t.SourceSize(1))
-		b.If(valid.And(depthValid), func() { k.addRow(t, sums, t.Load(0, depth, row, b.True()), k.gradients(t, 0)) })
+		row, rowValid := t.Rows.SourceAt(t.Origin[1], line.Rem(t.Rows.Taps), t.SourceSize(1))
+		b.If(valid.And(rowValid), func() { k.addRow(t, sums, t.Load(0, plane, row, b.True()), k.gradients(t, 0)) })
 	})
 	k.addSlots(thread, sums, b.Param(&p.Partials))
+}
+
+// split gives a group's member of the fan, and its first tap.
+func (k correlation) split(t *stencil.Thread, group ptx.Value) (member, tap ptx.Value) {
+	return group.Rem(t.Fan), group.Div(t.Fan).Mul(k.groupTaps())
 }
 
 // gradients loads a row of DY's tile.
@@ -112,11 +120,10 @@ func (k correlation) addRow(t stencil.Tile, sums []ptx.Value, x *stencil.Row, dy
 	}
 }
 
-func (k correlation) addPlane(t stencil.Tile, sums []ptx.Value, depth ptx.Value) {
+func (k correlation) addPlane(t stencil.Tile, sums []ptx.Value, plane stencil.Plane) {
 	dy := make([][]ptx.Value, t.Rows.Tile)
 	for _, row := range t.Rows.Sources() {
-		at := t.SourceRow.Add(row)
-		x := t.Load(0, depth, at, at.Within(t.SourceSize(1)))
+		x := t.LoadRow(0, plane, row)
 		for _, link := range t.Rows.LinksFrom(row) {
 			if dy[link.Output] == nil {
 				dy[link.Output] = k.gradients(t, link.Output)
@@ -135,7 +142,7 @@ func (k correlation) addSlots(t *stencil.Thread, sums []ptx.Value, partials ptx.
 	b, size := t.B, k.Sum.Size()
 	const pitch = stencil.Threads + 1 // odd, so that a warp's sums lie in different banks
 	exchange := b.AllocShared(batchSums*pitch*size, size)
-	slots, channels := b.Param(&t.P.Slots), b.Param(&t.P.Channels)
+	slots, channels := b.Param(&t.P.Slots.N), b.Param(&t.P.Channels)
 	owners := b.Param(&t.P.Lanes).Mul(t.Groups)
 	mine := ptx.Shared(t.Lane.MulAdd(t.Groups, t.Group).MulAdd(slots, t.Slot).MulAdd(size, exchange))
 	for first := 0; first < len(sums); first += batchSums {
@@ -154,11 +161,11 @@ func (k correlation) addSlots(t *stencil.Thread, sums []ptx.Value, partials ptx.
 			})
 			sum := kernel.WarpReduce(k.Sharers, kernel.Each(expr.Add), total)[0]
 			channel := owner.Div(t.Groups).MulAdd(t.Channels, which.Div(k.groupTaps())).Add(t.BlockChannel)
-			tap := owner.Rem(t.Groups).MulAdd(k.groupTaps(), which.Rem(k.groupTaps()))
-			if k.Flip {
+			member, tap := k.split(t, owner.Rem(t.Groups))
+			if tap = tap.Add(which.Rem(k.groupTaps())); k.Flip {
 				tap = b.Int(k.taps() - 1).Sub(tap)
 			}
-			at := b.Block(1).MulAdd(k.taps(), tap).MulAdd(channels, channel).MulWide(size)
+			at := b.Block(1).MulAdd(k.taps(), tap).MulAdd(channels, channel).MulAdd(t.Fan, member).MulWide(size)
 			b.When(sharer.Eq(0).And(which.Lt(len(sums))).And(channel.Lt(channels)), func() { ptx.Global(partials.Add(at)).Store(sum) })
 		})
 		b.Sync() // and read

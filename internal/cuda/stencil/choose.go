@@ -18,6 +18,8 @@ type Problem struct {
 	Lines [ir.MaxSpatial]Line
 	// Operands have the outputs' shape; the first sets the layout. Sources have one shape too.
 	Operands, Sources []ir.Tensor
+	// Groups divides the channels of both. An output reads all the source channels of its group.
+	Groups int
 	// Filler is each Source's.
 	Filler uint32
 	// Traffic is the least number of bytes that the operation moves.
@@ -92,7 +94,7 @@ func (p *Problem) check() error {
 	if len(p.Operands) > kernel.MaxOperands || out.Count() == 0 || p.Sources[0].Count() == 0 {
 		return errors.New("a tensor is empty, or there are too many")
 	}
-	if out.Count()/out.Dims[channelAxis] > 1<<30 || out.Dims[channelAxis] > 1<<30 {
+	if out.Count()/out.Dims[channelAxis] > 1<<30 || max(out.Dims[channelAxis], p.Sources[0].Dims[channelAxis]) > 1<<30 {
 		return fmt.Errorf("shape %v has more than 2^30 channels, or positions in a channel", out.Shape())
 	}
 	for i, l := range p.Lines {
@@ -146,12 +148,13 @@ func (p *Problem) shapes(space *kernel.Space) (shapes []Shape) {
 	for _, s := range p.Sources {
 		widest = min(widest, VectorWidth(s, channelAxis))
 	}
-	if p.Sources[0].Dims[channelAxis] != out.Dims[channelAxis] {
+	fan := p.Sources[0].Dims[channelAxis] / p.Groups
+	if fan > 1 || out.Dims[channelAxis] > p.Groups {
 		widest = 1
 	}
 	for channels := widest; channels >= max(widest/4, 1); channels /= 2 {
 		for _, columns := range tileSizes(p.Lines[2], out.Dims[columnAxis], 1, 2, 4, 7, 8, 14, 16, 28) {
-			s := Shape{Depth: p.Lines[0], Rows: p.Lines[1], Columns: p.Lines[2], Planar: planar, Channels: channels, Looped: true}
+			s := Shape{Depth: p.Lines[0], Rows: p.Lines[1], Columns: p.Lines[2], Planar: planar, Channels: channels, Fan: fan, Looped: true}
 			if s.Columns.Tile = columns; s.Elements() > maxElements {
 				break
 			}
@@ -199,8 +202,8 @@ func (t *Tiling) items() int {
 func (t *Tiling) Params() Params {
 	out, source := t.problem.Operands[0], t.problem.Sources[0]
 	p := Params{
-		Channels: int32(out.Dims[channelAxis]), Multiplier: kernel.NewDivisor(out.Dims[channelAxis] / source.Dims[channelAxis]),
-		Lanes: int32(t.lanes), Slots: int32(t.slots), Split: kernel.NewDivisor(t.lanes),
+		Channels: int32(out.Dims[channelAxis]), Multiplier: kernel.NewDivisor(out.Dims[channelAxis] / t.problem.Groups),
+		Lanes: int32(t.lanes), Slots: kernel.NewDivisor(t.slots), Split: kernel.NewDivisor(t.lanes),
 		Items: int32(t.items()), Share: int32(t.share), Table: t.space.Table,
 	}
 	if t.Shape.Planar {

@@ -34,7 +34,7 @@ type tileCost struct {
 func (t *Tiling) cost(d Demand) (c tileCost) {
 	s := t.Shape
 	rows, rowLinks := 1.0, 1.0
-	c.repeats = float64(s.Depth.Taps)
+	c.repeats = float64(s.Fan * s.Depth.Taps)
 	if s.Looped {
 		c.repeats *= float64(s.Rows.Taps)
 	} else {
@@ -59,7 +59,7 @@ func (t *Tiling) cost(d Demand) (c tileCost) {
 	ending := float64(s.Elements())*d.PerOutput + 5*c.stores + 60
 	c.instructions, c.code = (c.code+8)*c.repeats+ending, c.code+ending
 	c.rows = rows
-	c.reread = rows * c.repeats / float64(max(s.Rows.step(), 1))
+	c.reread = rows * c.repeats / float64(s.Fan*max(s.Rows.step(), 1))
 	return c
 }
 

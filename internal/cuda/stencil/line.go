@@ -1,5 +1,5 @@
-// Package stencil runs windows that slide over each channel by itself: pooling
-// and depthwise convolution, in either direction and any layout.
+// Package stencil runs windows that slide over one channel, or a few: pooling and
+// depthwise or grouped convolution, in either direction and any layout.
 //
 // A thread keeps a tile of outputs in registers and loads each source element
 // under it once. It has a few adjacent channels where those are innermost, and
@@ -110,14 +110,18 @@ func (l Line) SourceAt(output, tap, size ptx.Value) (source, valid ptx.Value) {
 // EachTap loops at run time over the taps that give an output a source.
 func (l Line) EachTap(output, size ptx.Value, body func(tap, source ptx.Value)) {
 	b := output.Builder()
-	visit := func(tap ptx.Value) {
+	Repeat(b, l.Taps, func(tap ptx.Value) {
 		source, valid := l.SourceAt(output, tap, size)
 		b.If(valid, func() { body(tap, source) })
-	}
-	if l.Taps == 1 {
-		visit(b.Int(0))
+	})
+}
+
+// Repeat is a loop from 0 up to n, and no loop if n is 1.
+func Repeat(b *ptx.Builder, n int, body func(i ptx.Value)) {
+	if n == 1 {
+		body(b.Int(0))
 	} else {
-		b.For(b.Int(0), l.Taps, 1, visit)
+		b.For(b.Int(0), n, 1, body)
 	}
 }
 

@@ -30,7 +30,9 @@ type Shape struct {
 	Planar bool
 	// Channels is the number that a thread has.
 	Channels int
-	Sources  []Source
+	// Fan is the number of source channels that each of them reads.
+	Fan     int
+	Sources []Source
 	// Out runs over the Problem's Operands, in vectors of channels or of columns.
 	Out kernel.Walk
 	// Groups threads have each tile, for the kernel to give each its own taps.
@@ -66,11 +68,11 @@ type Params struct {
 	// OutSize and SourceSize are the spatial dimensions.
 	OutSize, SourceSize [ir.MaxSpatial]int32
 	Channels            int32
-	// Multiplier is the number of output channels for each source channel.
+	// Multiplier is the number of output channels that read the same source channels.
 	Multiplier kernel.Divisor
 	// A block has Lanes of channels and Slots of tiles; Split is whichever of the two runs faster.
-	Lanes, Slots int32
-	Split        kernel.Divisor
+	Lanes        int32
+	Slots, Split kernel.Divisor
 	// There are Items tiles in each channel, and Tiles along each spatial axis. A block has Share of them.
 	Items, Share int32
 	Tiles        [ir.MaxSpatial]kernel.Divisor
@@ -99,8 +101,12 @@ func (s Shape) Start(b *ptx.Builder, p *Params) *Thread {
 	} else {
 		t.Slot, t.Lane = p.Split.DivMod(b.Thread())
 	}
-	t.Slot, t.Group = t.Slot.Div(s.Groups), t.Slot.Rem(s.Groups)
-	t.Placed = t.Lane.Lt(b.Param(&p.Lanes)).And(t.Slot.Lt(b.Param(&p.Slots)))
+	if s.Planar && !s.Looped {
+		t.Group, t.Slot = p.Slots.DivMod(t.Slot)
+	} else {
+		t.Slot, t.Group = t.Slot.Div(s.Groups), t.Slot.Rem(s.Groups)
+	}
+	t.Placed = t.Lane.Lt(b.Param(&p.Lanes)).And(t.Slot.Lt(b.Param(&p.Slots.N)))
 	t.BlockChannel = b.Block(0).Mul(b.Param(&p.Lanes)).Mul(s.Channels)
 	t.Channel = t.Lane.MulAdd(s.Channels, t.BlockChannel)
 	return t
@@ -121,7 +127,7 @@ func (t *Thread) EachTile(body func(Tile)) {
 	b, p := t.B, t.P
 	first := b.Block(1).Mul(b.Param(&p.Share))
 	end := t.Placed.And(t.Channel.Lt(b.Param(&p.Channels))).Select(first.Add(b.Param(&p.Share)).Min(b.Param(&p.Items)), 0)
-	b.For(first.Add(t.Slot), end, b.Param(&p.Slots), func(item ptx.Value) {
+	b.For(first.Add(t.Slot), end, b.Param(&p.Slots.N), func(item ptx.Value) {
 		item, column := p.Tiles[2].DivMod(item)
 		item, row := p.Tiles[1].DivMod(item)
 		image, depth := p.Tiles[0].DivMod(item)
@@ -170,16 +176,19 @@ type Row struct {
 	values map[int][]ptx.Value
 }
 
+// Plane is one of the source planes under a tile: a depth, and a member of the Fan.
+type Plane struct{ Member, Depth ptx.Value }
+
 // Load reads a row of a source. Outside the tensor, and wherever valid is false, it gives the Filler.
-func (t Tile) Load(source int, depth, row, valid ptx.Value) *Row {
+func (t Tile) Load(source int, plane Plane, row, valid ptx.Value) *Row {
 	b, params := t.B, &t.P.Sources[source]
 	r := &Row{t, t.Sources[source], valid.Select(t.SourceSize(2), 0), map[piece][]ptx.Value{}, map[int][]ptx.Value{}}
 	channel := t.Channel
 	if t.Channels == 1 {
-		channel = t.P.Multiplier.Div(channel)
+		channel = t.P.Multiplier.Div(channel).MulAdd(t.Fan, plane.Member)
 	}
 	start := b.Param(&params.Pointer)
-	for axis, at := range []ptx.Value{t.image, channel, depth} {
+	for axis, at := range []ptx.Value{t.image, channel, plane.Depth} {
 		start = start.Add(at.As(ptx.U32).To(ptx.U64).Mul(b.Param(&params.Strides[axis]).As(ptx.U64)))
 	}
 	step := b.Param(&params.Strides[columnAxis]).To(ptx.S32)
@@ -195,10 +204,10 @@ func (t Tile) Load(source int, depth, row, valid ptx.Value) *Row {
 	return r
 }
 
-// LoadRow is Load of the row that a Link calls source, at the tile's own depth.
-func (t Tile) LoadRow(source, row int) *Row {
+// LoadRow is Load of the row that a Link calls source.
+func (t Tile) LoadRow(source int, plane Plane, row int) *Row {
 	at := t.SourceRow.Add(row)
-	return t.Load(source, t.Origin[0], at, at.Within(t.SourceSize(1)))
+	return t.Load(source, plane, at, at.Within(t.SourceSize(1)))
 }
 
 // Valid says that a column lies inside the tensor.

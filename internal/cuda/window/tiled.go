@@ -26,7 +26,7 @@ func proposeTiled(t gpu.Target, p pooling) ([]backend.Choice, error) {
 	}
 	problem := &stencil.Problem{
 		Lines:    stencil.Lines(p.window.Window, p.window.Size[:], p.Backward),
-		Operands: []ir.Tensor{p.out}, Sources: []ir.Tensor{p.source}, Traffic: p.traffic, Demand: p.demand,
+		Operands: []ir.Tensor{p.out}, Sources: []ir.Tensor{p.source}, Groups: p.out.Dims[1], Traffic: p.traffic, Demand: p.demand,
 	}
 	image, _ := p.sides()
 	if !problem.Lines[0].Trivial() || p.window.Taps(ir.MaxSpatial) > maxTiledTaps || ir.AxesFrom(2, image.Rank).Count(image.Desc) > 1<<30 {
@@ -112,7 +112,7 @@ func eachLink(t stencil.Tile, visit func(link)) {
 	loaded := map[int][]*stencil.Row{}
 	for _, row := range slices.Backward(t.Rows.Sources()) {
 		for source := range t.Sources {
-			loaded[row] = append(loaded[row], t.LoadRow(source, row))
+			loaded[row] = append(loaded[row], t.LoadRow(source, stencil.Plane{Member: t.B.Int(0), Depth: t.Origin[0]}, row))
 		}
 	}
 	for _, source := range slices.Backward(t.Rows.Sources()) {
