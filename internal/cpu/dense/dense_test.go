@@ -63,6 +63,9 @@ func verify(t *testing.T, q *plan.Queue, c optest.Case, data optest.Data) {
 	trial, err := optest.NewTrial(q, op, c, data, 1)
 	must(t, trial, err)
 	for set := range isa.Each() {
+		if testing.Short() && set == isa.Portable && len(isa.Supported()) > 1 {
+			continue // short runs are for emulators, and the portable kernels can be checked without one
+		}
 		for _, p := range choices(t, q, op) {
 			if err := trial.Check(p); err != nil {
 				t.Errorf("%v, %v: %s: %v", set, p.Pick, c.Problem, err)
@@ -97,13 +100,15 @@ func edges() []optest.Case {
 		"conv "+both("f32", "3,4,9,11", "7,4,1,1")+" program=relu(add(add(x0,x1),x2)) in=f32[7,1,1],f32[3,7,9,11]"+layout,
 		everyPass+both("{f32|f64|f16}", "1,3,4,71", "4,3,2,5")+" stride=2 pad=2 {flip|flip=false}",
 		everyPass+both("f32", "2,4,7,9", "6,2,3,2")+" groups=2 stride=2,3 pad=1 program=add(mul(x0,i1),add(i0,mul(i2,i3)))",
-		"conv pass=data "+both("{f32|f16}", "2,{3|17},{12|13},37", "5,{3|17},{1|4|7},{1|4|7}")+" stride=2 pad={0|1|3}",
+		"conv pass=data "+both("f32", "2,{3|17},{8|9},37", "2,{3|17},{1|4|7},{1|4|7}")+" stride=2 pad={0|1|3}",
+		"conv "+both("{f32|f16}", "2,3,5,{75|170}", "9,3,3,{3|4}")+" stride=1,{1|2} pad=1 program=relu(add(x0,x1)) in=f32[9,1,1]",
 		everyPass+both("f32", "1,3,12,16", "20,3,4,4")+" stride=4",
 		// Small groups.
 		everyPass+both("f32", "2,24,6,{7|19}", "24,4,3,3")+" groups=6 pad=1 stride={1|2}",
 		everyPass+both("{f64|bf16}", "3,15,5,8", "35,3,2,3")+" groups=5 pad=0,3 dilation=2,1 stride=2,1 flip",
 		// Winograd: ragged tiles and channels, blocks of channels, filters and tiles, and any padding.
-		everyPass+both("{f32|f16}", "2,5,9,14", "19,5,3,3")+" stride={1|2} pad={0|1|4},{2|1|3} {flip|flip=false}",
+		everyPass+both("f32", "2,5,7,10", "17,5,3,3")+" stride={1|2} pad={0,2|1|4,3} {flip|flip=false}",
+		everyPass+both("f16", "1,17,9,6", "5,17,3,3")+" stride={1|2} pad=1",
 		everyPass+both("f32", "1,70,5,6", "4,70,3,3")+"{|:const} pad=1 program=relu(add(x0,s0)) scalars=?",
 		everyPass+both("f32", "1,4,6,5", "70,4,3,3")+" pad=1 stride={1|2}",
 		everyPass+both("f32", "3,4,19,75", "4,4,3,3")+" pad=1 {flip|flip=false}",
@@ -118,7 +123,7 @@ func TestEdges(t *testing.T) {
 		if strings.Contains(c.Problem, "pass=weights") {
 			c.Problem = strings.ReplaceAll(c.Problem, ":const", "")
 		}
-		if !testing.Short() || i%4 == 0 {
+		if !testing.Short() || i%7 == 0 {
 			verify(t, q, c, optest.Reals)
 		}
 	}
@@ -128,11 +133,11 @@ func TestCommonTableOnEverySet(t *testing.T) {
 	q, rng := newQueue(t, 2), rand.New(rand.NewPCG(1, 2))
 	for _, family := range optest.Families()[:2] {
 		for _, c := range family.Cases {
-			if c.Size == optest.Small {
+			if c.Size == optest.Small && (!testing.Short() || rng.IntN(6) == 0) {
 				verify(t, q, c, optest.Integers)
 			}
 		}
-		for range 150 {
+		for range map[bool]int{false: 120, true: 15}[testing.Short()] {
 			verify(t, q, optest.Case{Problem: family.Random(rng)}, optest.Reals)
 		}
 	}

@@ -53,14 +53,14 @@ func newMover(k *ukernel.Kernels, from ir.DType, lineStride, laneStride int) mov
 
 // Cycles estimates the time for each element of a rectangle.
 func (m *mover) Cycles(lines, lanes int) float64 {
-	const perRectangle = 50
+	const perRectangle = 80
 	width := m.k.Lanes
 	vectors := func(n int) float64 { return float64((n + width - 1) / width) }
 	total := [...]float64{
-		copying:     float64(lines) * (2 + 1.5*vectors(lanes)),
-		thinning:    float64(lines) * (2 + 3*vectors(lanes)),
+		copying:     float64(lines) * (2 + 2*vectors(lanes)),
+		thinning:    float64(lines) * (2 + 5*vectors(lanes)),
 		transposing: vectors(lines) * vectors(lanes) * float64(width) * 4,
-		picking:     1.5 * float64(lines*lanes),
+		picking:     3 * float64(lines*lanes),
 	}[m.method]
 	if m.converts {
 		total = 2 * (total + perRectangle)

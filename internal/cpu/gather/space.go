@@ -22,6 +22,15 @@ type Axis struct {
 // Space is nested loops, outermost first. An index counts through them in row-major order.
 type Space []Axis
 
+// Through is the loops over some axes of a tensor, merged.
+func Through(t *ir.Tensor, axes []int) Space {
+	var space Space
+	for _, axis := range axes {
+		space = append(space, Axis{Size: t.Dims[axis], Stride: t.Strides[axis]})
+	}
+	return space.Merged()
+}
+
 // Count is the number of indices.
 func (s Space) Count() int {
 	count := 1

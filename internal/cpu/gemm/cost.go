@@ -60,5 +60,8 @@ func TileCycles(k *ukernel.Kernels, rows, columns, depth int) float64 {
 	strip := func(rows int) float64 {
 		return float64(columns/k.Panel)*tile(rows, k.Panel) + tile(rows, columns%k.Panel)
 	}
+	if rest := rows % ukernel.TileRows; rest > 0 && rest <= 2 && rows > ukernel.TileRows {
+		return float64(rows/ukernel.TileRows-1)*strip(ukernel.TileRows) + strip(4) + strip(rest+2)
+	}
 	return float64(rows/ukernel.TileRows)*strip(ukernel.TileRows) + strip(rows%ukernel.TileRows)
 }

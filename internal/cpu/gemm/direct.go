@@ -46,7 +46,7 @@ func newDirect(k *ukernel.Kernels, op ir.Anchor, rowAxes, columnAxes []int) *dir
 	d := &direct{k: k, result: port{tensor: op.Result()}, steps: steps}
 	d.rowRun, d.columnRun = op.Result().Count(), op.Result().Count()
 	attach := func(p *port) (stride int) {
-		p.rows, p.columns = matrixSide(p.tensor, rowAxes), matrixSide(p.tensor, columnAxes)
+		p.rows, p.columns = gather.Through(p.tensor, rowAxes), gather.Through(p.tensor, columnAxes)
 		d.rowRun, d.columnRun = min(d.rowRun, p.rows.Inner().Size), min(d.columnRun, p.columns.Inner().Size)
 		ok = ok && p.tensor.Type == compute
 		return p.columns.Inner().Stride
@@ -64,14 +64,6 @@ func newDirect(k *ukernel.Kernels, op ir.Anchor, rowAxes, columnAxes []int) *dir
 		return nil
 	}
 	return d
-}
-
-func matrixSide(t *ir.Tensor, axes []int) gather.Space {
-	var space gather.Space
-	for _, axis := range axes {
-		space = append(space, gather.Axis{Size: t.Dims[axis], Stride: t.Strides[axis]})
-	}
-	return space.Merged()
 }
 
 // stepsOf matches a chain of scalings, additions of scaled inputs and ReLUs on the sum.

@@ -117,7 +117,7 @@ func (d *dots) multiplyPart(f *backend.Frame, w *workers.Worker, i int) {
 			some, at, stride := block.UpTo(column, ukernel.DotColumns, band.To), to.At, l.aRow
 			if d.bInPlace {
 				stride = d.b.Lines[0].Stride * size
-				at, call.Ahead = unsafe.Add(b, (d.b.Offset+offset)*size+column*stride), ukernel.DotColumns*stride
+				at = unsafe.Add(b, (d.b.Offset+offset)*size+column*stride)
 			} else {
 				d.b.Gather(&to, b, offset, some, depth)
 			}
@@ -125,7 +125,7 @@ func (d *dots) multiplyPart(f *backend.Frame, w *workers.Worker, i int) {
 				call.B[j] = unsafe.Add(at, min(j, some.Len()-1)*stride)
 			}
 			call.C = ukernel.Matrix{At: unsafe.Add(memory, l.sums+(column-first)*size), Row: l.sumsRow}
-			d.k.Dots(call, d.rows)
+			d.k.Dots(&call, d.rows)
 		}
 		d.output.Store(f, block.Span(group*d.rows, d.rows), band, unsafe.Add(memory, l.sums), l.sumsRow, to.Temp)
 	}

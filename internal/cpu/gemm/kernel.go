@@ -31,7 +31,11 @@ type kernel struct {
 	blockWidth, rowBlock int
 	// fetchesA and fetchesB say that a factor is too large to stay in the cache.
 	fetchesA, fetchesB bool
-	scratch            layout
+	// fetchesResult says so of a result that is not stored directly.
+	fetchesResult bool
+	// streams says that one line of tiles goes across all of B's whole panels.
+	streams bool
+	scratch layout
 
 	multiply, packA, packB job
 	addSlices              func(*backend.Frame)
@@ -78,9 +82,11 @@ func (k kernel) build() *kernel {
 	k.aGroups, k.bGroups = spaceOf(k.Groups, strideOfA).Merged(), spaceOf(k.Groups, strideOfB).Merged()
 	k.output = NewOutput(k.k, k.Op, sums, resultAxes(k.Groups, k.Rows), resultAxes(k.Columns))
 	// A block with little work would spend longer listing what to fetch than waiting for it.
-	worthwhile := min(k.rows, bandRows)*k.depthBlock*min(k.columns, k.columnBlock) >= 1<<15 && k.depth > 0
+	worthwhile := min(k.rows, bandRows)*k.depthBlock*min(k.columns, k.columnBlock) >= 1<<15 && k.depth > 0 && k.rows > ukernel.TileRows
 	k.fetchesA = worthwhile && k.A.Tensor.Bytes() > isa.Processor().L2/4
 	k.fetchesB = worthwhile && k.B.Tensor.Bytes() > isa.Processor().L2/4
+	k.streams = k.bInPlace && k.b.IsMatrix() && k.rows <= ukernel.TileRows
+	k.fetchesResult = worthwhile && k.output.Large() && (k.direct == nil || k.direct.columnRun < min(k.columns, 2*k.k.Panel))
 	k.layOutScratch()
 
 	parts, blocks := 4*k.pool.Threads(), k.slices.Count*block.Count(k.sliceDepth, k.depthBlock)
@@ -96,16 +102,16 @@ func (k kernel) build() *kernel {
 }
 
 func (k *kernel) layOutScratch() {
-	l, size, waiting := &k.scratch, k.k.Size, bandRows
+	l, size, waiting := &k.scratch, k.k.Size, maxBandRows
 	k.blockWidth, k.rowBlock = block.Even(k.task.columns, k.columnBlock, k.k.Panel), k.task.rows
 	l.aRow, l.sumsRow = block.OddLines(k.depthBlock*size), block.OddLines(k.blockWidth*size)
 	if k.depth > k.depthBlock && k.slices.Count == 1 {
 		k.rowBlock = block.Even(k.task.rows, maxSumBytes/l.sumsRow, bandRows)
 		waiting = k.rowBlock
 	}
-	l.a, l.b, l.sums = l.bytes.Take(bandRows*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
-	l.fresh, l.temp = l.bytes.Take(bandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
-	l.footprint = l.bytes.Take(int(unsafe.Sizeof(gather.Footprint{})))
+	l.a, l.b, l.sums = l.bytes.Take(maxBandRows*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
+	l.fresh, l.temp = l.bytes.Take(maxBandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
+	l.footprint = l.bytes.Take(gather.FootprintBytes)
 }
 
 func (k *kernel) prepare(f *backend.Frame) { k.packWhole(f, byPrepare) }

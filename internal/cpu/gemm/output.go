@@ -5,6 +5,8 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
+	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -12,7 +14,9 @@ import (
 
 // Output takes sums from scratch memory through an operation's epilogue to its result.
 type Output struct {
-	k *ukernel.Kernels
+	k      *ukernel.Kernels
+	result *ir.Tensor
+	watch  *gather.Gatherer
 	// turned says that the result's rows are adjacent rather than its columns.
 	// direct and general then see it transposed.
 	turned  bool
@@ -27,18 +31,18 @@ const turnedRows, turnedColumns = 64, 64
 
 // isTurned reports whether the result's elements are closer along its rows than along its columns.
 func isTurned(result *ir.Tensor, rowAxes, columnAxes []int) bool {
-	rows, columns := matrixSide(result, rowAxes).Inner(), matrixSide(result, columnAxes).Inner()
+	rows, columns := gather.Through(result, rowAxes).Inner(), gather.Through(result, columnAxes).Inner()
 	return rows.Size > 1 && (rows.Stride < columns.Stride || columns.Size == 1 && rows.Stride == 1)
 }
 
 // NewOutput views op's result as a matrix whose rows count through rowAxes and
 // whose columns count through columnAxes. The sums are of the kernels' type, or I32.
 func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnAxes []int) *Output {
-	o := &Output{k: k, turned: isTurned(op.Result(), rowAxes, columnAxes)}
+	o := &Output{k: k, result: op.Result(), watch: gather.Watch(k, op.Result(), rowAxes, columnAxes), turned: isTurned(op.Result(), rowAxes, columnAxes)}
 	if o.turned {
 		rowAxes, columnAxes = columnAxes, rowAxes
 	}
-	result := port{op.Result(), matrixSide(op.Result(), rowAxes), matrixSide(op.Result(), columnAxes)}
+	result := port{op.Result(), gather.Through(op.Result(), rowAxes), gather.Through(op.Result(), columnAxes)}
 	switch o.direct = newDirect(k, op, rowAxes, columnAxes); {
 	case o.direct != nil:
 		o.plain = len(o.direct.steps) == 0
@@ -48,6 +52,14 @@ func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnA
 		o.general = vec.NewEpilogue(op, sums, rowAxes, columnAxes)
 	}
 	return o
+}
+
+// Large reports whether the result is too large to stay in a core's cache.
+func (o *Output) Large() bool { return o.result.Bytes() > isa.Processor().L2/2 }
+
+// Foresee lists the memory of a block, so that storing it need not wait.
+func (o *Output) Foresee(to *gather.Footprint, f *backend.Frame, rows, columns block.Range) {
+	o.watch.Foresee(to, f.Pointer(o.result), 0, rows, columns, gather.Whole)
 }
 
 // Store finishes a block whose sums are in rows rowBytes apart, and can

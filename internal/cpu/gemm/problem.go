@@ -10,6 +10,7 @@ package gemm
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/cpu/gather"
@@ -69,10 +70,16 @@ func (p Problem) inResultOrder() Problem {
 	return p
 }
 
-// inMemoryOrder sorts axes by a stride, the longest first.
+// inMemoryOrder sorts axes by a stride, the longest first, after those of size 1.
 func inMemoryOrder(axes []Axis, stride func(Axis) int) []Axis {
+	length := func(a Axis) int {
+		if a.Size == 1 {
+			return math.MaxInt
+		}
+		return max(stride(a), -stride(a))
+	}
 	axes = slices.Clone(axes)
-	slices.SortStableFunc(axes, func(a, b Axis) int { return cmp.Compare(max(stride(b), -stride(b)), max(stride(a), -stride(a))) })
+	slices.SortStableFunc(axes, func(a, b Axis) int { return cmp.Compare(length(b), length(a)) })
 	return axes
 }
 

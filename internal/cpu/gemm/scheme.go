@@ -2,6 +2,7 @@ package gemm
 
 import (
 	"math"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
@@ -12,7 +13,8 @@ import (
 
 const (
 	// bandRows of A are gathered and multiplied at once: whole tiles, and whole squares to transpose.
-	bandRows = 48
+	// The last band of a block takes up to half as many again, so as not to leave a stub.
+	bandRows, maxBandRows = 48, 72
 	// maxDepthBytes bounds the part of a row of A that one tile multiplies.
 	maxDepthBytes = 2048
 	// maxExactDepth products of 8-bit integers add up exactly in a float32.
@@ -33,6 +35,8 @@ type scheme struct {
 	a, b                         *gather.Gatherer
 	// aInPlace and bInPlace say that the kernels read a factor where it is.
 	aInPlace, bInPlace bool
+	// overlap, if not nil, gathers A in place of a.
+	overlap *overlap
 	// direct is nil unless tiles can go from registers to the result.
 	direct                  *direct
 	depthBlock, columnBlock int
@@ -47,13 +51,17 @@ type scheme struct {
 func newScheme(p Problem, workspace bool) *scheme {
 	p = p.inResultOrder()
 	var best *scheme
-	for _, stride := range []func(Axis) int{strideOfA, strideOfB} {
-		p.Depth = inMemoryOrder(p.Depth, stride)
+	orders := [][]Axis{inMemoryOrder(p.Depth, strideOfA), inMemoryOrder(p.Depth, strideOfB)}
+	if p.A.Window != nil {
+		orders = append(orders, p.overlapOrder())
+	}
+	for i, order := range orders {
+		if slices.ContainsFunc(orders[:i], func(tried []Axis) bool { return slices.Equal(tried, order) }) {
+			continue
+		}
+		p.Depth = order
 		if s := blocked(p, workspace); best == nil || s.nominalCycles() < best.nominalCycles() {
 			best = s
-		}
-		if len(p.Depth) < 2 {
-			break
 		}
 	}
 	return best
@@ -68,6 +76,11 @@ func blocked(p Problem, workspace bool) *scheme {
 	s.aInPlace = a.IsMatrix() && a.Type.Size() == k.Size &&
 		(a.Lanes[0].Stride == 1 || s.rows*s.depth <= 1024 || a.Lines[0].Stride == 1 && s.columns <= 128)
 	s.a, s.b = gather.New(k, a, min(bandRows, s.rows), s.depthBlock), gather.New(k, b, s.depthBlock, k.Panel)
+	if s.depth == s.depthBlock {
+		if o := newOverlap(k, p.A.source(p.Rows, p.Depth, strideOfA)); o != nil && o.cycles() < s.a.Cycles {
+			s.overlap = o
+		}
+	}
 	if d := newDirect(k, p.Op, resultAxes(p.Groups, p.Rows), resultAxes(p.Columns)); d != nil && d.rowRun >= min(s.rows, 2*ukernel.TileRows) {
 		s.direct = d
 	}
@@ -155,7 +168,7 @@ func (s *scheme) nominalCycles() float64 {
 func (s *scheme) schedule(threads int) schedule {
 	aBytes, bBytes := s.packedBytes()
 	best := schedule{cycles: math.Inf(1)}
-	for _, a := range s.packings(s.A, aBytes, s.aInPlace) {
+	for _, a := range s.packings(s.A, aBytes, s.aInPlace || s.overlap != nil) {
 		for _, b := range s.packings(s.B, bBytes, s.bInPlace) {
 			for _, c := range s.cuts(threads) {
 				c.a, c.b = a, b
@@ -193,9 +206,13 @@ func (s *scheme) tasks(c schedule) int {
 
 func (s *scheme) cycles(c schedule, threads int) float64 {
 	depth, far := float64(min(s.sliceDepth, s.depth)), float64(s.k.Size)/16
-	// A block packed by its task is read from memory while nothing else is done; one packed before, during the products.
-	aCycles, bCycles := far/2, far/2
-	if c.a == byEachTask && !s.aInPlace {
+	aCycles, bCycles := far/2, far/2 // mostly hidden by prefetching
+	if s.groups > 1 && (s.a.Window != nil || s.b.Window != nil) {
+		aCycles, bCycles = far, far // each group takes a small part of every pixel or plane
+	}
+	if s.overlap != nil {
+		aCycles += s.overlap.cycles()
+	} else if c.a == byEachTask && !s.aInPlace {
 		aCycles += s.a.Cycles
 	}
 	if c.b == byEachTask && !s.bInPlace {
@@ -228,7 +245,7 @@ func (s *scheme) storeCycles() float64 {
 	if isTurned(s.Op.Result(), rows, columns) {
 		cycles, columns = 10/lanes, rows
 	}
-	inner := matrixSide(s.Op.Result(), columns).Inner()
+	inner := gather.Through(s.Op.Result(), columns).Inner()
 	if inner.Stride == 2 {
 		cycles += 6 / lanes
 	} else if inner.Stride != 1 {

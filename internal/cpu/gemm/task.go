@@ -64,6 +64,9 @@ func (c *cursor) multiplyBlock() {
 	switch c.panels = c.at(c.scratch.b); {
 	case c.depth == 0:
 	case c.bInPlace:
+		if c.b.IsMatrix() {
+			columns.From = columns.To - columns.Len()%c.k.Panel
+		}
 		for column := columns.From; column < columns.To; column += c.k.Panel {
 			if panel := block.UpTo(column, c.k.Panel, columns.To); !c.liesInPlace(panel) {
 				c.pack(panel)
@@ -74,9 +77,19 @@ func (c *cursor) multiplyBlock() {
 	default:
 		c.panels = c.packedB(c.f, group, c.now.depth, columns.From)
 	}
-	for row := c.now.rows.From; row < c.now.rows.To; row += bandRows {
-		c.multiplyBand(block.UpTo(row, bandRows, c.now.rows.To))
+	for band := c.bandFrom(c.now.rows.From, c.now.rows); band.Len() > 0; band = c.bandFrom(band.To, c.now.rows) {
+		c.multiplyBand(band)
 	}
+}
+
+func (c *cursor) bandFrom(row int, rows block.Range) block.Range {
+	if c.overlap != nil {
+		rows.To = min(rows.To, block.RoundUp(row+1, c.overlap.run))
+	}
+	if rows.To-row <= maxBandRows {
+		return block.Range{From: row, To: rows.To}
+	}
+	return block.Span(row, bandRows)
 }
 
 // liesInPlace reports whether a panel of B is whole vectors within one run.
@@ -112,6 +125,12 @@ func (c *cursor) bandOfA(rows block.Range) (a ukernel.Matrix, columnBytes int) {
 		return ukernel.Downwards(c.packedA(c.f, group, rows.From, depth.From), c.depth*size), size
 	}
 	to := gather.Target{At: c.at(c.scratch.a), LineBytes: c.scratch.aRow, Temp: c.at(c.scratch.temp)}
+	if o := c.overlap; o != nil {
+		lanes := block.Span(0, o.Lanes.Count())
+		to.LineBytes = lanes.Len() * size
+		o.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), o.lines(rows), lanes)
+		return ukernel.Downwards(to.At, o.step*to.LineBytes), size
+	}
 	c.a.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, depth)
 	return ukernel.Downwards(to.At, to.LineBytes), size
 }
@@ -150,7 +169,15 @@ func (c *cursor) multiplyBand(band block.Range) {
 	tile := ukernel.Tile{Depth: c.now.depth.Len()}
 	a, aColumn := c.bandOfA(band)
 	tile.AColumn, tile.Ahead = aColumn, c.foresee(band)
-	for column := columns.From; column < columns.To; column += k.Panel {
+	column := columns.From
+	if panels := columns.Len() / k.Panel; c.streams && panels > 0 && !last {
+		next := k.Panel * k.Size
+		tile.Columns, tile.A, tile.B, tile.C = k.Panel, ukernel.Matrix{At: a.At, Row: a.Row}, c.panelOfB(column, k.Panel), ukernel.Matrix{At: sums, Row: rowBytes, Next: next}
+		tile.B.Next, steps[0], tile.Steps = next, k.Adding(tile.C), steps[:earlier]
+		k.Line(&tile, rows.Len(), panels)
+		column += panels * k.Panel
+	}
+	for ; column < columns.To; column += k.Panel {
 		width := min(k.Panel, columns.To-column)
 		waiting := ukernel.Downwards(unsafe.Add(sums, (column-columns.From)*k.Size), rowBytes)
 		tile.Columns, tile.A, tile.B, tile.C = width, a, c.panelOfB(column, width), waiting
@@ -175,39 +202,45 @@ func (c *cursor) multiplyBand(band block.Range) {
 	storeUpTo(columns.To)
 }
 
-// foresee lists what to fetch during a band: the next band of A, and a share of the next block of B.
+// foresee lists what to fetch during a band: its part of the result, the next
+// band of A, and a share of the next block of B.
 func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
-	if !c.fetchesA && !c.fetchesB {
+	if !c.fetchesA && !c.fetchesB && !c.fetchesResult {
 		return ukernel.Prefetch{}
 	}
 	f := (*gather.Footprint)(c.at(c.scratch.footprint))
 	f.Reset()
+	if c.fetchesResult && c.slices.Count == 1 && c.now.depth.To == c.depth {
+		c.output.Foresee(f, c.f, band.Shifted(c.now.groups.From*c.rows), c.now.columns)
+	}
 	size, next := c.k.Size, &c.now
-	rows := block.UpTo(band.To, bandRows, next.rows.To)
+	rows := c.bandFrom(band.To, next.rows)
 	if rows.Len() == 0 {
 		next = &c.next
-		rows = firstOf(next.rows, bandRows)
+		rows = c.bandFrom(next.rows.From, next.rows)
 	}
 	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 {
-		if c.task.a == byEachTask {
-			c.a.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, next.depth, 0, 1)
+		if o := c.overlap; o != nil {
+			o.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), o.lines(rows), block.Span(0, o.Lanes.Count()), gather.Whole)
+		} else if c.task.a == byEachTask {
+			c.a.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, next.depth, gather.Whole)
 		} else {
 			f.Add(uintptr(c.packedA(c.f, group, rows.From, next.depth.From)), next.depth.Len()*size, rows.Len(), c.depth*size)
 		}
 	}
-	// The last few bands share it, so that it is still there when it is needed.
-	const lastBands = 16
-	parts := min(block.Count(c.now.rows.Len(), bandRows), lastBands)
-	part := parts - block.Count(c.now.rows.To-band.From, bandRows)
-	if next, group := &c.next, c.next.groups.From; c.fetchesB && part >= 0 && next.groups.Len() > 0 {
+	// Only the last rows share in fetching B, so that it is still there when it is needed.
+	parts := min(c.now.rows.Len(), 16*bandRows)
+	part := band.Shifted(parts - c.now.rows.To)
+	part.From = max(part.From, 0)
+	if next, group := &c.next, c.next.groups.From; c.fetchesB && part.Len() > 0 && next.groups.Len() > 0 {
 		if c.task.b == byEachTask {
-			c.b.Foresee(f, c.f.Pointer(c.B.Tensor), c.bGroups.Offset(group), next.depth, next.columns, part, parts)
+			c.b.Foresee(f, c.f.Pointer(c.B.Tensor), c.bGroups.Offset(group), next.depth, next.columns, gather.Share{Range: part, Of: parts})
 		} else {
-			share := next.depth.Len() * block.RoundUp(next.columns.Len(), c.k.Lanes) * size / parts
-			f.Add(uintptr(c.packedB(c.f, group, next.depth, next.columns.From))+uintptr(part*share), share, 1, 0)
+			each := next.depth.Len() * block.RoundUp(next.columns.Len(), c.k.Lanes) * size / parts
+			f.Add(uintptr(c.packedB(c.f, group, next.depth, next.columns.From))+uintptr(part.From*each), part.Len()*each, 1, 0)
 		}
 	}
-	return f.Prefetch(c.k, band.Len(), c.now.depth.Len()*block.Count(c.now.columns.Len(), c.k.Panel))
+	return f.Prefetch(c.k, ukernel.TileTurns(band.Len(), c.now.depth.Len()*block.Count(c.now.columns.Len(), c.k.Panel)))
 }
 
 // addIntegers adds a panel's products, exact as float32s, to the 32-bit sums at tile.C.

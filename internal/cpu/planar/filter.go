@@ -13,6 +13,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/taps"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // filtering is the forward or backward-data pass. All phases share the staged input.
@@ -20,9 +21,11 @@ type filtering struct {
 	problem
 	phases   []phase
 	taskRows int
+	// result views the whole result as the planes of its first phase do.
+	result planes
 	// These are offsets in scratch memory, which starts with the planes.
-	sumsAt, tempAt, sumsRow int
-	scratch                 block.Layout
+	sumsAt, tempAt, footprintAt, sumsRow int
+	scratch                              block.Layout
 }
 
 // phase multiplies filters × depth by depth × positions.
@@ -48,6 +51,7 @@ func filterChoices(p problem) ([]backend.Choice, error) {
 	w.scratch.Take(planeBytes)
 	w.sumsRow = block.OddLines(block.RoundUp(w.blockRows*w.input.across.pitch, w.k.Panel) * w.k.Size)
 	w.sumsAt, w.tempAt = w.scratch.Take(w.chunk*w.Filters*w.sumsRow), w.scratch.Take(gather.TempBytes)
+	w.footprintAt = w.scratch.Take(gather.FootprintBytes)
 	for _, each := range w.Phases {
 		w.phases = append(w.phases, w.newPhase(each))
 	}
@@ -105,15 +109,15 @@ func (w *filtering) stripRows() int { return block.Even(w.Filters, ukernel.TileR
 
 // schedule sets the rows of a task, which change no result, and estimates the cycles that a launch takes.
 func (w *filtering) schedule(threads int) float64 {
-	const unaligned, perRow = 1.15, 100
+	const perRow = 100
 	chunks, filters := block.Count(w.Groups, w.chunk), w.chunk*w.Filters
 	w.taskRows = block.Count(w.rows(), min(block.Count(4*threads, chunks), block.Count(w.rows(), w.blockRows/4+1)))
 	rows := block.Even(w.taskRows, w.blockRows, 1)
 	positions := block.RoundUp(rows*w.input.across.pitch, w.k.Panel)
 	each, once := w.input.cycles(w.chunk*w.Channels, rows), 0.0
 	for _, p := range w.phases {
-		each += unaligned * float64(w.chunk*block.Count(w.Filters, w.stripRows())) * gemm.TileCycles(w.k, w.stripRows(), positions, p.depth)
-		each += float64(rows) * (perRow + float64(block.RoundUp(filters, 4)*block.Count(w.input.across.pitch, w.k.Lanes))*6)
+		each += float64(w.chunk*block.Count(w.Filters, w.stripRows())) * gemm.TileCycles(w.k, w.stripRows(), positions, p.depth)
+		each += float64(rows) * (perRow + float64(block.RoundUp(filters, 4)*block.Count(w.input.across.pitch, w.k.Lanes))*4)
 		once += p.weights.Cycles * float64(filters*p.depth)
 	}
 	return gemm.Makespan(once+each*float64(block.Count(w.taskRows, rows)), chunks*block.Count(w.rows(), w.taskRows), threads)
@@ -121,6 +125,11 @@ func (w *filtering) schedule(threads int) float64 {
 
 func (w filtering) build() (backend.Kernel, error) {
 	w.schedule(w.pool.Threads())
+	result, stride := w.conv.Result(), 1
+	if w.conv.Pass == ir.BackwardData {
+		stride = w.conv.Stride[1]
+	}
+	w.result = newPlanes(w.k, result, axis{stride: stride, size: result.Dims[3], pitch: w.input.down.pitch}, axis{stride: 1, size: result.Dims[4]})
 	w.phases = slices.Clone(w.phases)
 	for i := range w.phases {
 		p := &w.phases[i]
@@ -156,16 +165,17 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 	for row, most := all.From, block.Even(w.taskRows, w.blockRows, 1); row < all.To; row += most {
 		rows := block.UpTo(row, most, all.To)
 		w.input.stage(f, memory, temp, times(groups, w.Channels), rows)
+		ahead := w.foresee(f, memory, groups, rows, block.UpTo(rows.To, most, all.To))
 		for i := range w.phases {
-			w.multiply(&w.phases[i], memory, groups.Len(), rows.Len())
+			w.multiply(&w.phases[i], memory, groups.Len(), rows.Len(), &ahead)
 			w.store(f, &w.phases[i], memory, times(groups, w.Filters), rows)
 		}
 	}
 }
 
-func (w *filtering) multiply(p *phase, memory unsafe.Pointer, groups, rows int) {
+func (w *filtering) multiply(p *phase, memory unsafe.Pointer, groups, rows int, ahead *ukernel.Prefetch) {
 	k, panelBytes := w.k, w.k.Panel*w.k.Size
-	tile := ukernel.Tile{Columns: k.Panel, Depth: p.depth, AColumn: k.Size, Hops: &p.hops[0]}
+	tile := ukernel.Tile{Columns: k.Panel, Depth: p.depth, AColumn: k.Size, Hops: &p.hops[0], Ahead: *ahead}
 	for group := range groups {
 		tile.B = ukernel.Matrix{At: unsafe.Add(memory, group*w.Channels*w.input.phases()*w.input.planeBytes+p.first), Next: panelBytes}
 		for filter, height := 0, w.stripRows(); filter < w.Filters; filter += height {
@@ -175,6 +185,22 @@ func (w *filtering) multiply(p *phase, memory unsafe.Pointer, groups, rows int) 
 			k.Line(&tile, min(height, w.Filters-filter), block.Count(rows*w.input.across.pitch, k.Panel))
 		}
 	}
+	*ahead = tile.Ahead
+}
+
+// foresee fetches a block's part of the result, and the next block's input, while it is multiplied.
+func (w *filtering) foresee(f *backend.Frame, memory unsafe.Pointer, groups, rows, next block.Range) ukernel.Prefetch {
+	list := (*gather.Footprint)(unsafe.Add(memory, w.footprintAt))
+	list.Reset()
+	w.result.foresee(list, f, times(groups, w.Filters), rows)
+	if next.Len() > 0 {
+		w.input.foresee(list, f, times(groups, w.Channels), next)
+	}
+	depth := 0
+	for i := range w.phases {
+		depth += w.phases[i].depth
+	}
+	return list.Prefetch(w.k, ukernel.TileTurns(w.Filters, depth*groups.Len()*rows.Len()*w.input.across.pitch/w.k.Panel))
 }
 
 func (w *filtering) store(f *backend.Frame, p *phase, memory unsafe.Pointer, filters, rows block.Range) {

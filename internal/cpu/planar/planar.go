@@ -79,10 +79,10 @@ func newProblem(pool *workers.Pool, c *ir.Conv) problem {
 		outputs = p.Phases[0].Op.X.Dims[taps.FirstSpatialAxis+1:][:2]
 	}
 	p.input = newPlanes(p.k, p.Input, newAxis(p.Correlation, 0, outputs[0]), newAxis(p.Correlation, 1, outputs[1]))
-	// Interleaved channels are transposed in whole squares, from pairs of cache lines.
+	// Interleaved channels are transposed in whole squares, from a few cache lines in a row.
 	channels := 16
 	if p.Input.Strides[1] == 1 {
-		channels = 32
+		channels = 64
 	}
 	p.chunk = block.Even(p.Groups, block.Count(channels, min(p.Channels, p.Filters)), 1)
 	return p
@@ -91,10 +91,10 @@ func newProblem(pool *workers.Pool, c *ir.Conv) problem {
 // rows counts those of all images, padding included.
 func (p *problem) rows() int { return p.Input.Dims[0] * p.input.down.pitch }
 
-// cutRows sets blockRows so that the input's planes, and so many more, share a third of the cache.
+// cutRows sets blockRows so that the input's planes, and so many more, share a quarter of the cache.
 func (p *problem) cutRows(rows int) (bytes int, err error) {
 	each := p.chunk * (p.Channels*p.input.phases() + p.Filters) * p.input.across.pitch * p.k.Size
-	p.blockRows = block.Even(rows, max(min(isa.Processor().L2, 2<<20)/3/each, 2*p.input.down.halo), 1)
+	p.blockRows = block.Even(rows, max(min(isa.Processor().L2, 2<<20)/4/each, 2*p.input.down.halo), 1)
 	if (p.blockRows+p.input.down.halo+1)*each > maxBytes {
 		return 0, fmt.Errorf("%d rows of %d bytes do not fit in scratch memory", p.blockRows+p.input.down.halo+1, each)
 	}

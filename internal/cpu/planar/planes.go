@@ -7,7 +7,6 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
-	"github.com/tenslet/tenslet/internal/cpu/gemm"
 	"github.com/tenslet/tenslet/internal/cpu/taps"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -53,6 +52,7 @@ type planes struct {
 	// byChannel says that a rectangle is channels by columns, and not rows by columns.
 	byChannel  bool
 	mover      gather.Mover
+	watch      *gather.Gatherer
 	planeBytes int
 }
 
@@ -63,6 +63,7 @@ func newPlanes(k *ukernel.Kernels, t *ir.Tensor, down, across axis) planes {
 		line = 1
 	}
 	p.mover = gather.NewMover(k, t.Type, line, across.stride*t.Strides[4])
+	p.watch = gather.Watch(k, t, []int{1}, []int{0, 3, 4})
 	return p
 }
 
@@ -108,6 +109,21 @@ func (p *planes) stage(f *backend.Frame, at, temp unsafe.Pointer, channels, rows
 	}
 }
 
+// pixels is those, counted through all images, of the tensor's rows that some rows of the planes hold.
+func (p *planes) pixels(rows block.Range) block.Range {
+	first := func(row int) int {
+		y := min(max(p.down.origin+row%p.down.pitch*p.down.stride, 0), p.down.size)
+		return min(row/p.down.pitch*p.down.size+y, p.tensor.Dims[0]*p.down.size) * p.across.size
+	}
+	return block.Range{From: first(rows.From), To: first(rows.To)}
+}
+
+// foresee lists what stage will read.
+func (p *planes) foresee(to *gather.Footprint, f *backend.Frame, channels, rows block.Range) {
+	rows.To += p.down.halo
+	p.watch.Foresee(to, f.Pointer(p.tensor), 0, channels, p.pixels(rows), gather.Whole)
+}
+
 func (p *planes) copyRows(base unsafe.Pointer, offset int, at, temp unsafe.Pointer, channels, rows int) {
 	// One of the two is a loop here, and the other the rectangles' lines.
 	type loop struct{ count, bytes, stride int }
@@ -133,5 +149,5 @@ func (p *planes) cycles(channels, rows int) float64 {
 	if p.byChannel {
 		lines = channels
 	}
-	return float64(elements)*p.mover.Cycles(lines, p.across.pitch) + gemm.FetchCycles(elements*p.tensor.Type.Size(), p.tensor.Bytes())/2
+	return float64(elements) * p.mover.Cycles(lines, p.across.pitch)
 }

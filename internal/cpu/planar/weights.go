@@ -26,8 +26,8 @@ type gradient struct {
 	columns   int
 	distances []int
 
-	dyAt, freshAt, tempAt int
-	scratch               block.Layout
+	dyAt, freshAt, tempAt, footprintAt int
+	scratch                            block.Layout
 }
 
 // dotBytes of eight planes fit the first-level cache.
@@ -49,6 +49,7 @@ func weightsChoices(p problem) ([]backend.Choice, error) {
 	g.scratch.Take(planeBytes)
 	g.dyAt = g.scratch.Take(g.chunk * g.Filters * g.dy.planeBytes)
 	g.freshAt, g.tempAt = g.scratch.Take(g.Filters*g.freshRow()), g.scratch.Take(gather.TempBytes)
+	g.footprintAt = g.scratch.Take(gather.FootprintBytes)
 	if g.scratch > workers.MaxScratch {
 		return nil, fmt.Errorf("the planes and filters need %d bytes of scratch memory", g.scratch)
 	}
@@ -104,9 +105,10 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 		g.input.stage(f, x, temp, times(groups, g.Channels), rows)
 		g.dy.stage(f, dy, temp, times(groups, g.Filters), rows)
 		positions := rows.Len() * g.input.across.pitch
+		call := ukernel.Dots{Ahead: g.foresee(f, x, groups, block.UpTo(rows.To, g.blockRows, all.To), positions)}
 		for group := range groups.Len() {
 			for from, length := 0, g.dotLength(positions); from < positions; from += length {
-				g.multiply(x, group, block.UpTo(from, length, positions))
+				g.multiply(&call, x, group, block.UpTo(from, length, positions))
 				g.k.Accumulate(&ukernel.Block{
 					Dst: g.slices.At(f, slice, (groups.From+group)*g.Filters, 0), DstRow: g.slices.RowBytes,
 					Src: unsafe.Add(x, g.freshAt), SrcRow: g.freshRow(), Rows: g.Filters, Columns: g.columns,
@@ -116,11 +118,21 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 	}
 }
 
+// foresee fetches the next block's rows while so many positions are multiplied.
+func (g *gradient) foresee(f *backend.Frame, memory unsafe.Pointer, groups, next block.Range, positions int) ukernel.Prefetch {
+	list := (*gather.Footprint)(unsafe.Add(memory, g.footprintAt))
+	if list.Reset(); next.Len() > 0 {
+		g.input.foresee(list, f, times(groups, g.Channels), next)
+		g.dy.foresee(list, f, times(groups, g.Filters), next)
+	}
+	return list.Prefetch(g.k, g.k.DotTurns(g.Filters, positions)*groups.Len()*block.Count(g.columns, ukernel.DotColumns))
+}
+
 // multiply sums over some positions for every weight of one of the staged groups.
-func (g *gradient) multiply(memory unsafe.Pointer, group int, positions block.Range) {
+func (g *gradient) multiply(call *ukernel.Dots, memory unsafe.Pointer, group int, positions block.Range) {
 	k := g.k
 	x := unsafe.Add(memory, group*g.Channels*g.input.phases()*g.input.planeBytes+positions.From*k.Size)
-	call := ukernel.Dots{Depth: positions.Len()}
+	call.Depth = positions.Len()
 	for filter := 0; filter < g.Filters; filter += k.DotRows() {
 		call.A = ukernel.Matrix{At: unsafe.Add(memory, g.dyAt+(group*g.Filters+filter)*g.dy.planeBytes+positions.From*k.Size), Row: g.dy.planeBytes}
 		for column := 0; column < g.columns; column += ukernel.DotColumns {

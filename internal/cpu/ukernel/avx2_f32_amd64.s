@@ -838,7 +838,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -1905,7 +1905,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -2992,7 +2992,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -3016,35 +3016,29 @@ TEXT ·dots1AVX2F32(SB), NOSPLIT, $0-8
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Y4
-	VMOVUPS     (SI)(R11*1), Y5
-	VFMADD231PS Y5, Y4, Y0
-	VMOVUPS     (R8)(R11*1), Y5
-	VFMADD231PS Y5, Y4, Y1
-	VMOVUPS     (R9)(R11*1), Y5
-	VFMADD231PS Y5, Y4, Y2
-	VMOVUPS     (R10)(R11*1), Y5
-	VFMADD231PS Y5, Y4, Y3
-	ADDQ        $+32, R11
-	ADDQ        $+32, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Y4
 	VMOVUPS     (SI)(R11*1), Y5
 	VFMADD231PS Y5, Y4, Y0
@@ -3076,6 +3070,7 @@ tail:
 	VFMADD231PS  Y5, Y4, Y3
 
 summed:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ         Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF128 $0x01, Y0, X5
 	VADDPS       X5, X0, X0
@@ -3130,40 +3125,29 @@ TEXT ·dots2AVX2F32(SB), NOSPLIT, $0-8
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Y8
-	VMOVUPS     (BX)(R11*1), Y9
-	VMOVUPS     (SI)(R11*1), Y10
-	VFMADD231PS Y10, Y8, Y0
-	VFMADD231PS Y10, Y9, Y4
-	VMOVUPS     (R8)(R11*1), Y10
-	VFMADD231PS Y10, Y8, Y1
-	VFMADD231PS Y10, Y9, Y5
-	VMOVUPS     (R9)(R11*1), Y10
-	VFMADD231PS Y10, Y8, Y2
-	VFMADD231PS Y10, Y9, Y6
-	VMOVUPS     (R10)(R11*1), Y10
-	VFMADD231PS Y10, Y8, Y3
-	VFMADD231PS Y10, Y9, Y7
-	ADDQ        $+32, R11
-	ADDQ        $+32, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Y8
 	VMOVUPS     (BX)(R11*1), Y9
 	VMOVUPS     (SI)(R11*1), Y10
@@ -3205,6 +3189,7 @@ tail:
 	VFMADD231PS  Y10, Y9, Y7
 
 summed:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ         Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF128 $0x01, Y0, X10
 	VADDPS       X10, X0, X0

@@ -849,7 +849,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -1936,7 +1936,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -3219,7 +3219,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -4716,7 +4716,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -6243,7 +6243,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -6267,35 +6267,31 @@ TEXT ·dots1AVX512F32(SB), NOSPLIT, $0-8
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-15, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z4
-	VMOVUPS     (SI)(R11*1), Z5
-	VFMADD231PS Z5, Z4, Z0
-	VMOVUPS     (R8)(R11*1), Z5
-	VFMADD231PS Z5, Z4, Z1
-	VMOVUPS     (R9)(R11*1), Z5
-	VFMADD231PS Z5, Z4, Z2
-	VMOVUPS     (R10)(R11*1), Z5
-	VFMADD231PS Z5, Z4, Z3
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+16, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z4
 	VMOVUPS     (SI)(R11*1), Z5
 	VFMADD231PS Z5, Z4, Z0
@@ -6326,6 +6322,7 @@ tail:
 	VFMADD231PS  Z5, Z4, Z3
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y5
 	VADDPS        Y5, Y0, Y0
@@ -6388,40 +6385,31 @@ TEXT ·dots2AVX512F32(SB), NOSPLIT, $0-8
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-15, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z8
-	VMOVUPS     (BX)(R11*1), Z9
-	VMOVUPS     (SI)(R11*1), Z10
-	VFMADD231PS Z10, Z8, Z0
-	VFMADD231PS Z10, Z9, Z4
-	VMOVUPS     (R8)(R11*1), Z10
-	VFMADD231PS Z10, Z8, Z1
-	VFMADD231PS Z10, Z9, Z5
-	VMOVUPS     (R9)(R11*1), Z10
-	VFMADD231PS Z10, Z8, Z2
-	VFMADD231PS Z10, Z9, Z6
-	VMOVUPS     (R10)(R11*1), Z10
-	VFMADD231PS Z10, Z8, Z3
-	VFMADD231PS Z10, Z9, Z7
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+16, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z8
 	VMOVUPS     (BX)(R11*1), Z9
 	VMOVUPS     (SI)(R11*1), Z10
@@ -6462,6 +6450,7 @@ tail:
 	VFMADD231PS  Z10, Z9, Z7
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y10
 	VADDPS        Y10, Y0, Y0
@@ -6567,45 +6556,31 @@ TEXT ·dots3AVX512F32(SB), NOSPLIT, $0-8
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-15, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z12
-	VMOVUPS     (BX)(R11*1), Z13
-	VMOVUPS     (CX)(R11*1), Z14
-	VMOVUPS     (SI)(R11*1), Z15
-	VFMADD231PS Z15, Z12, Z0
-	VFMADD231PS Z15, Z13, Z4
-	VFMADD231PS Z15, Z14, Z8
-	VMOVUPS     (R8)(R11*1), Z15
-	VFMADD231PS Z15, Z12, Z1
-	VFMADD231PS Z15, Z13, Z5
-	VFMADD231PS Z15, Z14, Z9
-	VMOVUPS     (R9)(R11*1), Z15
-	VFMADD231PS Z15, Z12, Z2
-	VFMADD231PS Z15, Z13, Z6
-	VFMADD231PS Z15, Z14, Z10
-	VMOVUPS     (R10)(R11*1), Z15
-	VFMADD231PS Z15, Z12, Z3
-	VFMADD231PS Z15, Z13, Z7
-	VFMADD231PS Z15, Z14, Z11
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+16, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z12
 	VMOVUPS     (BX)(R11*1), Z13
 	VMOVUPS     (CX)(R11*1), Z14
@@ -6656,6 +6631,7 @@ tail:
 	VFMADD231PS  Z15, Z14, Z11
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y15
 	VADDPS        Y15, Y0, Y0
@@ -6804,50 +6780,31 @@ TEXT ·dots4AVX512F32(SB), NOSPLIT, $0-8
 	VXORPS X14, X14, X14
 	VXORPS X15, X15, X15
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-15, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z16
-	VMOVUPS     (BX)(R11*1), Z17
-	VMOVUPS     (CX)(R11*1), Z18
-	VMOVUPS     (DX)(R11*1), Z19
-	VMOVUPS     (SI)(R11*1), Z20
-	VFMADD231PS Z20, Z16, Z0
-	VFMADD231PS Z20, Z17, Z4
-	VFMADD231PS Z20, Z18, Z8
-	VFMADD231PS Z20, Z19, Z12
-	VMOVUPS     (R8)(R11*1), Z20
-	VFMADD231PS Z20, Z16, Z1
-	VFMADD231PS Z20, Z17, Z5
-	VFMADD231PS Z20, Z18, Z9
-	VFMADD231PS Z20, Z19, Z13
-	VMOVUPS     (R9)(R11*1), Z20
-	VFMADD231PS Z20, Z16, Z2
-	VFMADD231PS Z20, Z17, Z6
-	VFMADD231PS Z20, Z18, Z10
-	VFMADD231PS Z20, Z19, Z14
-	VMOVUPS     (R10)(R11*1), Z20
-	VFMADD231PS Z20, Z16, Z3
-	VFMADD231PS Z20, Z17, Z7
-	VFMADD231PS Z20, Z18, Z11
-	VFMADD231PS Z20, Z19, Z15
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+16, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z16
 	VMOVUPS     (BX)(R11*1), Z17
 	VMOVUPS     (CX)(R11*1), Z18
@@ -6908,6 +6865,7 @@ tail:
 	VFMADD231PS  Z20, Z19, Z15
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y20
 	VADDPS        Y20, Y0, Y0

@@ -849,7 +849,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -1928,7 +1928,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -3211,7 +3211,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -4708,7 +4708,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -6235,7 +6235,7 @@ partialStore:
 
 stored:
 	MOVQ Tile_done+0(DI), R13
-	ADDQ $+1, R13
+	ADDQ Tile_advance+0(DI), R13
 	MOVQ R13, Tile_done+0(DI)
 	ADDQ Tile_minusEnd+0(DI), R13
 	CMPQ R13, $+0
@@ -6259,35 +6259,31 @@ TEXT ·dots1AVX512F64(SB), NOSPLIT, $0-8
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z4
-	VMOVUPS     (SI)(R11*1), Z5
-	VFMADD231PD Z5, Z4, Z0
-	VMOVUPS     (R8)(R11*1), Z5
-	VFMADD231PD Z5, Z4, Z1
-	VMOVUPS     (R9)(R11*1), Z5
-	VFMADD231PD Z5, Z4, Z2
-	VMOVUPS     (R10)(R11*1), Z5
-	VFMADD231PD Z5, Z4, Z3
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z4
 	VMOVUPS     (SI)(R11*1), Z5
 	VFMADD231PD Z5, Z4, Z0
@@ -6318,6 +6314,7 @@ tail:
 	VFMADD231PD  Z5, Z4, Z3
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y5
 	VADDPD        Y5, Y0, Y0
@@ -6372,40 +6369,31 @@ TEXT ·dots2AVX512F64(SB), NOSPLIT, $0-8
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z8
-	VMOVUPS     (BX)(R11*1), Z9
-	VMOVUPS     (SI)(R11*1), Z10
-	VFMADD231PD Z10, Z8, Z0
-	VFMADD231PD Z10, Z9, Z4
-	VMOVUPS     (R8)(R11*1), Z10
-	VFMADD231PD Z10, Z8, Z1
-	VFMADD231PD Z10, Z9, Z5
-	VMOVUPS     (R9)(R11*1), Z10
-	VFMADD231PD Z10, Z8, Z2
-	VFMADD231PD Z10, Z9, Z6
-	VMOVUPS     (R10)(R11*1), Z10
-	VFMADD231PD Z10, Z8, Z3
-	VFMADD231PD Z10, Z9, Z7
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z8
 	VMOVUPS     (BX)(R11*1), Z9
 	VMOVUPS     (SI)(R11*1), Z10
@@ -6446,6 +6434,7 @@ tail:
 	VFMADD231PD  Z10, Z9, Z7
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y10
 	VADDPD        Y10, Y0, Y0
@@ -6535,45 +6524,31 @@ TEXT ·dots3AVX512F64(SB), NOSPLIT, $0-8
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z12
-	VMOVUPS     (BX)(R11*1), Z13
-	VMOVUPS     (CX)(R11*1), Z14
-	VMOVUPS     (SI)(R11*1), Z15
-	VFMADD231PD Z15, Z12, Z0
-	VFMADD231PD Z15, Z13, Z4
-	VFMADD231PD Z15, Z14, Z8
-	VMOVUPS     (R8)(R11*1), Z15
-	VFMADD231PD Z15, Z12, Z1
-	VFMADD231PD Z15, Z13, Z5
-	VFMADD231PD Z15, Z14, Z9
-	VMOVUPS     (R9)(R11*1), Z15
-	VFMADD231PD Z15, Z12, Z2
-	VFMADD231PD Z15, Z13, Z6
-	VFMADD231PD Z15, Z14, Z10
-	VMOVUPS     (R10)(R11*1), Z15
-	VFMADD231PD Z15, Z12, Z3
-	VFMADD231PD Z15, Z13, Z7
-	VFMADD231PD Z15, Z14, Z11
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z12
 	VMOVUPS     (BX)(R11*1), Z13
 	VMOVUPS     (CX)(R11*1), Z14
@@ -6624,6 +6599,7 @@ tail:
 	VFMADD231PD  Z15, Z14, Z11
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y15
 	VADDPD        Y15, Y0, Y0
@@ -6748,50 +6724,31 @@ TEXT ·dots4AVX512F64(SB), NOSPLIT, $0-8
 	VXORPS X14, X14, X14
 	VXORPS X15, X15, X15
 	MOVQ   $+0, R11
-	MOVQ   Dots_Ahead+0(DI), R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
 	MOVQ   Dots_Depth+0(DI), R12
 	ADDQ   $-7, R12
 	CMPQ   R12, $+1
 	JLT    tail
-	CMPQ   R13, $+0
-	JEQ    vector
-
-fetching:
-	PREFETCHT0  (SI)(R13*1)
-	PREFETCHT0  (R8)(R13*1)
-	PREFETCHT0  (R9)(R13*1)
-	PREFETCHT0  (R10)(R13*1)
-	VMOVUPS     (AX)(R11*1), Z16
-	VMOVUPS     (BX)(R11*1), Z17
-	VMOVUPS     (CX)(R11*1), Z18
-	VMOVUPS     (DX)(R11*1), Z19
-	VMOVUPS     (SI)(R11*1), Z20
-	VFMADD231PD Z20, Z16, Z0
-	VFMADD231PD Z20, Z17, Z4
-	VFMADD231PD Z20, Z18, Z8
-	VFMADD231PD Z20, Z19, Z12
-	VMOVUPS     (R8)(R11*1), Z20
-	VFMADD231PD Z20, Z16, Z1
-	VFMADD231PD Z20, Z17, Z5
-	VFMADD231PD Z20, Z18, Z9
-	VFMADD231PD Z20, Z19, Z13
-	VMOVUPS     (R9)(R11*1), Z20
-	VFMADD231PD Z20, Z16, Z2
-	VFMADD231PD Z20, Z17, Z6
-	VFMADD231PD Z20, Z18, Z10
-	VFMADD231PD Z20, Z19, Z14
-	VMOVUPS     (R10)(R11*1), Z20
-	VFMADD231PD Z20, Z16, Z3
-	VFMADD231PD Z20, Z17, Z7
-	VFMADD231PD Z20, Z18, Z11
-	VFMADD231PD Z20, Z19, Z15
-	ADDQ        $+64, R11
-	ADDQ        $+64, R13
-	SUBQ        $+8, R12
-	JGT         fetching
-	JMP         tail
 
 vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched:
 	VMOVUPS     (AX)(R11*1), Z16
 	VMOVUPS     (BX)(R11*1), Z17
 	VMOVUPS     (CX)(R11*1), Z18
@@ -6852,6 +6809,7 @@ tail:
 	VFMADD231PD  Z20, Z19, Z15
 
 summed:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
 	MOVQ          Dots_C+Matrix_At+0(DI), AX
 	VEXTRACTF64X4 $0x01, Z0, Y20
 	VADDPD        Y20, Y0, Y0

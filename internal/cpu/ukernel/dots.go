@@ -10,20 +10,20 @@ type Dots struct {
 	A, C  Matrix
 	B     [DotColumns]unsafe.Pointer
 	Depth int
-	// Ahead, if not 0, fetches the memory that is so many bytes after each element of B.
-	Ahead int
+	Ahead Prefetch
 }
 
 // DotRows is the most rows that share each load of B.
 func (k *Kernels) DotRows() int { return len(k.dots) }
 
 // Dots computes so many rows.
-func (k *Kernels) Dots(d Dots, rows int) {
-	for a, c, row := d.A.At, d.C.At, 0; row < rows; row += len(k.dots) {
+func (k *Kernels) Dots(d *Dots, rows int) {
+	a, c := d.A.At, d.C.At
+	for row := 0; row < rows; row += len(k.dots) {
 		d.A.At, d.C.At = unsafe.Add(a, row*d.A.Row), unsafe.Add(c, row*d.C.Row)
-		k.dots[min(rows-row, len(k.dots))-1](onStack(&d))
-		d.Ahead = 0
+		k.dots[min(rows-row, len(k.dots))-1](onStack(d))
 	}
+	d.A.At, d.C.At = a, c
 }
 
 func portableDots[T Float](d *Dots) {

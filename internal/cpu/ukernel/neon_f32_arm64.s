@@ -1043,7 +1043,8 @@ lanes12:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -2305,7 +2306,8 @@ lanes24:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -3780,7 +3782,8 @@ lanes36:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -5468,7 +5471,8 @@ lanes48:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -7216,7 +7220,8 @@ lanes60:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -7238,44 +7243,31 @@ TEXT ·dots1NEONF32(SB), NOSPLIT, $0-8
 	VMOVI $0, V2.B16
 	VMOVI $0, V3.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-3, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F4
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.S4, V4.S4, V0.S4
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.S4, V4.S4, V1.S4
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.S4, V4.S4, V2.S4
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.S4, V4.S4, V3.S4
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $4, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F4
 	ADD R9, R5, R13
@@ -7385,6 +7377,7 @@ lanes65:
 	VFMLA V5.S4, V4.S4, V3.S4
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e20d400 // FADDP V0, V0, V0
 	WORD $0x6e20d400 // FADDP V0, V0, V0
@@ -7422,50 +7415,31 @@ TEXT ·dots2NEONF32(SB), NOSPLIT, $0-8
 	VMOVI $0, V6.B16
 	VMOVI $0, V7.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-3, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F8
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F9
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.S4, V8.S4, V0.S4
-	VFMLA V10.S4, V9.S4, V4.S4
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.S4, V8.S4, V1.S4
-	VFMLA V10.S4, V9.S4, V5.S4
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.S4, V8.S4, V2.S4
-	VFMLA V10.S4, V9.S4, V6.S4
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.S4, V8.S4, V3.S4
-	VFMLA V10.S4, V9.S4, V7.S4
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $4, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F8
 	ADD R9, R2, R13
@@ -7601,6 +7575,7 @@ lanes71:
 	VFMLA V10.S4, V9.S4, V7.S4
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e20d400 // FADDP V0, V0, V0
 	WORD $0x6e20d400 // FADDP V0, V0, V0
@@ -7659,56 +7634,31 @@ TEXT ·dots3NEONF32(SB), NOSPLIT, $0-8
 	VMOVI $0, V10.B16
 	VMOVI $0, V11.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-3, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F12
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F13
-	ADD R9, R3, R13
-	FMOVQ 0(R13), F14
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.S4, V12.S4, V0.S4
-	VFMLA V15.S4, V13.S4, V4.S4
-	VFMLA V15.S4, V14.S4, V8.S4
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.S4, V12.S4, V1.S4
-	VFMLA V15.S4, V13.S4, V5.S4
-	VFMLA V15.S4, V14.S4, V9.S4
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.S4, V12.S4, V2.S4
-	VFMLA V15.S4, V13.S4, V6.S4
-	VFMLA V15.S4, V14.S4, V10.S4
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.S4, V12.S4, V3.S4
-	VFMLA V15.S4, V13.S4, V7.S4
-	VFMLA V15.S4, V14.S4, V11.S4
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $4, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F12
 	ADD R9, R2, R13
@@ -7870,6 +7820,7 @@ lanes78:
 	VFMLA V15.S4, V14.S4, V11.S4
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e20d400 // FADDP V0, V0, V0
 	WORD $0x6e20d400 // FADDP V0, V0, V0
@@ -7949,62 +7900,31 @@ TEXT ·dots4NEONF32(SB), NOSPLIT, $0-8
 	VMOVI $0, V14.B16
 	VMOVI $0, V15.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-3, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F16
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F17
-	ADD R9, R3, R13
-	FMOVQ 0(R13), F18
-	ADD R9, R4, R13
-	FMOVQ 0(R13), F19
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.S4, V16.S4, V0.S4
-	VFMLA V20.S4, V17.S4, V4.S4
-	VFMLA V20.S4, V18.S4, V8.S4
-	VFMLA V20.S4, V19.S4, V12.S4
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.S4, V16.S4, V1.S4
-	VFMLA V20.S4, V17.S4, V5.S4
-	VFMLA V20.S4, V18.S4, V9.S4
-	VFMLA V20.S4, V19.S4, V13.S4
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.S4, V16.S4, V2.S4
-	VFMLA V20.S4, V17.S4, V6.S4
-	VFMLA V20.S4, V18.S4, V10.S4
-	VFMLA V20.S4, V19.S4, V14.S4
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.S4, V16.S4, V3.S4
-	VFMLA V20.S4, V17.S4, V7.S4
-	VFMLA V20.S4, V18.S4, V11.S4
-	VFMLA V20.S4, V19.S4, V15.S4
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $4, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F16
 	ADD R9, R2, R13
@@ -8192,6 +8112,7 @@ lanes86:
 	VFMLA V20.S4, V19.S4, V15.S4
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e20d400 // FADDP V0, V0, V0
 	WORD $0x6e20d400 // FADDP V0, V0, V0

@@ -971,7 +971,8 @@ lanes12:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -2161,7 +2162,8 @@ lanes24:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -3564,7 +3566,8 @@ lanes36:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -5180,7 +5183,8 @@ lanes48:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -6856,7 +6860,8 @@ lanes60:
 
 stored:
 	MOVD (Tile_done)(R0), R11
-	ADD $1, R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
 	MOVD R11, (Tile_done)(R0)
 	MOVD (Tile_minusEnd)(R0), R13
 	ADD R13, R11
@@ -6878,44 +6883,31 @@ TEXT ·dots1NEONF64(SB), NOSPLIT, $0-8
 	VMOVI $0, V2.B16
 	VMOVI $0, V3.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-1, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F4
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.D2, V4.D2, V0.D2
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.D2, V4.D2, V1.D2
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.D2, V4.D2, V2.D2
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F5
-	VFMLA V5.D2, V4.D2, V3.D2
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $2, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F4
 	ADD R9, R5, R13
@@ -6995,6 +6987,7 @@ lanes65:
 	VFMLA V5.D2, V4.D2, V3.D2
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e60d400 // FADDP V0, V0, V0
 	FMOVD F0, 0(R1)
@@ -7028,50 +7021,31 @@ TEXT ·dots2NEONF64(SB), NOSPLIT, $0-8
 	VMOVI $0, V6.B16
 	VMOVI $0, V7.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-1, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F8
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F9
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.D2, V8.D2, V0.D2
-	VFMLA V10.D2, V9.D2, V4.D2
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.D2, V8.D2, V1.D2
-	VFMLA V10.D2, V9.D2, V5.D2
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.D2, V8.D2, V2.D2
-	VFMLA V10.D2, V9.D2, V6.D2
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F10
-	VFMLA V10.D2, V8.D2, V3.D2
-	VFMLA V10.D2, V9.D2, V7.D2
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $2, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F8
 	ADD R9, R2, R13
@@ -7171,6 +7145,7 @@ lanes71:
 	VFMLA V10.D2, V9.D2, V7.D2
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e60d400 // FADDP V0, V0, V0
 	FMOVD F0, 0(R1)
@@ -7221,56 +7196,31 @@ TEXT ·dots3NEONF64(SB), NOSPLIT, $0-8
 	VMOVI $0, V10.B16
 	VMOVI $0, V11.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-1, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F12
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F13
-	ADD R9, R3, R13
-	FMOVQ 0(R13), F14
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.D2, V12.D2, V0.D2
-	VFMLA V15.D2, V13.D2, V4.D2
-	VFMLA V15.D2, V14.D2, V8.D2
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.D2, V12.D2, V1.D2
-	VFMLA V15.D2, V13.D2, V5.D2
-	VFMLA V15.D2, V14.D2, V9.D2
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.D2, V12.D2, V2.D2
-	VFMLA V15.D2, V13.D2, V6.D2
-	VFMLA V15.D2, V14.D2, V10.D2
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F15
-	VFMLA V15.D2, V12.D2, V3.D2
-	VFMLA V15.D2, V13.D2, V7.D2
-	VFMLA V15.D2, V14.D2, V11.D2
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $2, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F12
 	ADD R9, R2, R13
@@ -7390,6 +7340,7 @@ lanes78:
 	VFMLA V15.D2, V14.D2, V11.D2
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e60d400 // FADDP V0, V0, V0
 	FMOVD F0, 0(R1)
@@ -7457,62 +7408,31 @@ TEXT ·dots4NEONF64(SB), NOSPLIT, $0-8
 	VMOVI $0, V14.B16
 	VMOVI $0, V15.B16
 	MOVD $0, R9
-	MOVD (Dots_Ahead)(R0), R11
+	MOVD (Dots_Ahead+Prefetch_Run+Run_From)(R0), R12
 	MOVD (Dots_Depth)(R0), R10
 	ADD $-1, R10
 	CMP $1, R10
 	BLT tail
-	CMP $0, R11
-	BEQ vector
-
-fetching:
-	ADD R11, R5, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R6, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R7, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R11, R8, R13
-	PRFM 0(R13), PLDL1KEEP
-	ADD R9, R1, R13
-	FMOVQ 0(R13), F16
-	ADD R9, R2, R13
-	FMOVQ 0(R13), F17
-	ADD R9, R3, R13
-	FMOVQ 0(R13), F18
-	ADD R9, R4, R13
-	FMOVQ 0(R13), F19
-	ADD R9, R5, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.D2, V16.D2, V0.D2
-	VFMLA V20.D2, V17.D2, V4.D2
-	VFMLA V20.D2, V18.D2, V8.D2
-	VFMLA V20.D2, V19.D2, V12.D2
-	ADD R9, R6, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.D2, V16.D2, V1.D2
-	VFMLA V20.D2, V17.D2, V5.D2
-	VFMLA V20.D2, V18.D2, V9.D2
-	VFMLA V20.D2, V19.D2, V13.D2
-	ADD R9, R7, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.D2, V16.D2, V2.D2
-	VFMLA V20.D2, V17.D2, V6.D2
-	VFMLA V20.D2, V18.D2, V10.D2
-	VFMLA V20.D2, V19.D2, V14.D2
-	ADD R9, R8, R13
-	FMOVQ 0(R13), F20
-	VFMLA V20.D2, V16.D2, V3.D2
-	VFMLA V20.D2, V17.D2, V7.D2
-	VFMLA V20.D2, V18.D2, V11.D2
-	VFMLA V20.D2, V19.D2, V15.D2
-	ADD $16, R9
-	ADD $16, R11
-	SUBS $2, R10
-	BGT fetching
-	B tail
 
 vector:
+	CMP $0, R12
+	BEQ fetched
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Dots_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Dots_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched:
 	ADD R9, R1, R13
 	FMOVQ 0(R13), F16
 	ADD R9, R2, R13
@@ -7652,6 +7572,7 @@ lanes86:
 	VFMLA V20.D2, V19.D2, V15.D2
 
 summed:
+	MOVD R12, (Dots_Ahead+Prefetch_Run+Run_From)(R0)
 	MOVD (Dots_C+Matrix_At)(R0), R1
 	WORD $0x6e60d400 // FADDP V0, V0, V0
 	FMOVD F0, 0(R1)

@@ -34,7 +34,7 @@ func rowOf[T Float](base unsafe.Pointer, offset, count int) []T {
 }
 
 func portableTiles[T Float](t *Tile) {
-	for ; t.done < -t.minusEnd; t.done++ {
+	for ; t.done < -t.minusEnd; t.done += t.advance {
 		for i := 0; i < t.rows; i += 2 {
 			var sums [2][2 * portableLanes]T
 			for j := 0; j < t.Columns; j += portableLanes {

@@ -5,34 +5,30 @@ import "unsafe"
 // Run is the addresses from From up to To. They are only prefetched, so they need not be valid.
 type Run struct{ From, To uintptr }
 
-// Prefetch brings runs of memory into the second-level cache while tiles are
-// computed, going on from one call to the next. The zero value fetches nothing.
+// Prefetch brings runs of memory into the second-level cache while a kernel
+// multiplies, going on from one call to the next. The zero value fetches nothing.
 type Prefetch struct {
 	Run
 	// next is the address of the run after this one. The last is the zero Run.
 	next uintptr
-	// step is the bytes that it moves on by, once in each prefetchDepth of a tile.
+	// step is the bytes that it moves on by, in each turn of a kernel's loop.
 	step int
 }
 
-const prefetchDepth = 4
+// TileTurns is the turns of their loop that tiles of so many rows take over so much depth.
+func TileTurns(rows, depth int) int { return (rows + TileRows - 1) / TileRows * (depth / 4) }
 
-var noMoreRuns Run
-
-// Fetch aims to have fetched one run, of so many bytes, when tiles of so many rows have gone through so much depth.
-func (k *Kernels) Fetch(from uintptr, bytes, rows, depth int) Prefetch {
-	const cacheLine = 64
-	turns := max((rows+TileRows-1)/TileRows*(depth/prefetchDepth), 1)
-	return Prefetch{Run{from, from + uintptr(bytes)}, uintptr(unsafe.Pointer(&noMoreRuns)), min(bytes/turns+1, k.prefetchLines*cacheLine)}
+// DotTurns is the same for Dots.
+func (k *Kernels) DotTurns(rows, depth int) int {
+	return (rows + len(k.dots) - 1) / len(k.dots) * (depth / k.Lanes)
 }
 
-// FetchRuns is Fetch for runs that have so many bytes in all, and that the zero Run follows.
-// They must be on the heap, where they cannot move.
-func (k *Kernels) FetchRuns(runs []Run, bytes, rows, depth int) Prefetch {
+// Fetch spreads runs, of so many bytes in all, over so many turns. The runs must
+// be on the heap, where they cannot move, with the zero Run after the last.
+func (k *Kernels) Fetch(runs []Run, bytes, turns int) Prefetch {
+	const cacheLine = 64
 	if len(runs) == 0 {
 		return Prefetch{}
 	}
-	p := k.Fetch(0, bytes, rows, depth)
-	p.Run, p.next = runs[0], uintptr(unsafe.Pointer(&runs[0]))+unsafe.Sizeof(Run{})
-	return p
+	return Prefetch{runs[0], uintptr(unsafe.Pointer(&runs[0])) + unsafe.Sizeof(Run{}), min(bytes/max(turns, 1)+1, k.prefetchLines*cacheLine)}
 }

@@ -48,7 +48,7 @@ func For(size int) *Kernels {
 	return portable[size/8]
 }
 
-// Matrix is the operand of a line of tiles. Each tile's first row starts Next after the last's.
+// Matrix is the operand of a line of tiles. Next moves it from tile to tile.
 type Matrix struct {
 	At        unsafe.Pointer
 	Row, Next int
@@ -68,7 +68,7 @@ type Tile struct {
 	Hops  *int
 	Ahead Prefetch
 
-	rows, done, minusEnd int
+	rows, advance, done, minusEnd int
 }
 
 // StepKind says what a Step does to each sum s[i, j].
@@ -107,25 +107,29 @@ func (k *Kernels) Adding(m Matrix) Step {
 	return s
 }
 
-// Downwards is the operand of a line of tiles, each below the last.
+// Downwards is an operand for Down, whose rows are so many bytes apart.
 func Downwards(at unsafe.Pointer, rowBytes int) Matrix {
-	return Matrix{At: at, Row: rowBytes, Next: TileRows * rowBytes}
+	return Matrix{At: at, Row: rowBytes, Next: rowBytes}
 }
 
-// Down computes so many rows, as a line of tiles.
+// Down computes so many rows, as a line of tiles that each start as many Nexts along as there are rows above.
 func (k *Kernels) Down(t *Tile, rows int) {
-	whole := rows / TileRows
-	k.tiles(t, TileRows, 0, whole)
-	if rest := rows % TileRows; rest > 0 {
-		k.tiles(t, rest, whole, whole+1)
+	rest := rows % TileRows
+	if rest > 0 && rest <= 2 && rows > TileRows { // so few rows would wait on loads and latency: share with the tile above
+		k.tiles(t, TileRows, TileRows, 0, rows-rest-TileRows)
+		k.tiles(t, 4, 4, rows-rest-TileRows, rows-rest-2)
+		rest += 2
+	} else {
+		k.tiles(t, TileRows, TileRows, 0, rows-rest)
 	}
+	k.tiles(t, rest, rest, rows-rest, rows)
 }
 
-// Line computes count tiles of 1 to TileRows rows.
-func (k *Kernels) Line(t *Tile, rows, count int) { k.tiles(t, rows, 0, count) }
+// Line computes count tiles of 1 to TileRows rows, each one Next along from the last.
+func (k *Kernels) Line(t *Tile, rows, count int) { k.tiles(t, rows, 1, 0, count) }
 
-func (k *Kernels) tiles(t *Tile, rows, first, end int) {
-	switch t.rows, t.done, t.minusEnd = rows, first, -end; {
+func (k *Kernels) tiles(t *Tile, rows, advance, first, end int) {
+	switch t.rows, t.advance, t.done, t.minusEnd = rows, advance, first, -end; {
 	case first == end:
 	case t.Hops != nil:
 		k.hoppingTile(onStack(t))

@@ -8,6 +8,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
 	"github.com/tenslet/tenslet/internal/cpu/gemm"
+	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -111,7 +112,12 @@ func (w *filtering) blocks() int {
 // schedule sets the size of a task, which changes no result, and estimates the cycles that a launch takes.
 func (w *filtering) schedule(threads int) float64 {
 	best := math.Inf(1)
-	most := min(maxInputBytes/(w.points*w.padded(w.channels)*size), 2*36*64/w.points)
+	// A task's points are best kept in the cache. If too few would fit, more tiles share each fetch of the weights.
+	const enough, plenty = 18, 66
+	most := min(isa.Processor().L2*2/3/(w.points*(w.padded(w.channels)+w.filterBlock)*size), plenty)
+	if most < enough {
+		most = min(maxInputBytes/(w.points*w.padded(w.channels)*size), plenty)
+	}
 	for tiles := 1; tiles <= min(most, w.tiles); tiles++ {
 		if tiles%ukernel.TileRows != 0 && block.Even(w.tiles, tiles, 1) != tiles {
 			continue
@@ -138,10 +144,10 @@ func (w *filtering) weightsCycles(channels, filters int) float64 {
 
 func (w *filtering) taskCycles(tiles, filters int) float64 {
 	channelBlocks := block.Count(w.channels, w.channelBlock)
-	products := float64(w.points*channelBlocks) * gemm.TileCycles(w.k, tiles, filters, w.channelBlock)
+	products := float64(w.points*channelBlocks) * (gemm.TileCycles(w.k, tiles, filters, w.channelBlock) + perPoint*float64(block.Count(filters, w.filterBlock)))
 	inputs, sums := w.points*tiles*w.channels*size, w.points*tiles*w.filterBlock*size
 	cycles := float64(tiles) * (w.transformCycles(w.Input, w.channels) + w.transformCycles(w.Output, filters))
-	cycles += gemm.FetchCycles(tiles*(w.Advance*w.Advance*w.channels+w.Outputs*w.Outputs*filters)*size, w.X.Bytes()+w.Y.Bytes())
+	cycles += w.input.cycles(tiles, w.channels) + float64(block.Count(filters, w.filterBlock))*w.rowCycles(tiles, w.Outputs)
 	cycles += gemm.FetchCycles(inputs, 2*inputs) + gemm.FetchCycles(sums, 2*sums)*float64(filters)/float64(w.filterBlock)
 	if !w.shared {
 		return cycles + products + w.weightsCycles(w.channels, filters) + float64(channelBlocks-1)*w.transformCycles(w.Output, filters)*float64(tiles)/2
@@ -156,7 +162,7 @@ func (w *filtering) build() (backend.Kernel, error) {
 	w = &own
 	w.schedule(w.pool.Threads())
 	w.output = gemm.NewOutput(w.k, w.Conv, ir.F32, []int{0, 2, 3}, []int{1})
-	w.scratch = commonBytes
+	w.scratch.Take(commonBytes)
 	w.inputsAt = w.scratch.Take(w.points * w.pointsOf(nil, w.channels).point)
 	w.sumsAt = w.scratch.Take(w.points * w.pointsOf(nil, w.filterBlock).point)
 	if !w.shared {
@@ -243,27 +249,69 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 			} else {
 				w.transformWeights(&t, weights, group, some, channels)
 			}
-			w.multiply(sums, inputs, weights, tiles.Len(), some.Len(), channels)
+			w.foresee(&t, group, tiles, some, channels, some.To == filters.To)
+			w.multiply(&t, sums, inputs, weights, tiles.Len(), some.Len(), channels)
 		}
 		w.write(&t, sums, tiles, some.Shifted(group*w.filters))
 	}
 }
 
-// multiply adds a block of channels to the sums of every point.
-func (w *filtering) multiply(sums, inputs points, weights unsafe.Pointer, tiles, filters int, channels block.Range) {
+// foresee lists what is needed after a block of channels: the next weights to
+// transform, and after the last block the result and the next task's input.
+func (w *filtering) foresee(t *thread, group int, tiles, filters, channels block.Range, lastFilters bool) {
+	t.later.Reset()
+	nextFilters, next := filters, block.UpTo(channels.To, w.channelBlock, w.channels)
+	if next.Len() == 0 {
+		nextFilters, next = block.UpTo(filters.To, w.filterBlock, w.filters), block.UpTo(0, w.channelBlock, w.channels)
+		w.eachSpan(w.Result(), tiles, [2]int{-w.overhang[0], -w.overhang[1]}, w.Outputs, w.Outputs, func(pixels block.Range) {
+			w.output.Foresee(t.later, t.f, pixels, filters.Shifted(group*w.filters))
+		})
+		if lastFilters {
+			w.input.foresee(t, block.UpTo(tiles.To, w.taskTiles, w.tiles), block.Span(group*w.channels, w.channels))
+		}
+	}
+	if !w.shared {
+		w.foreseeWeights(t, group, nextFilters, next)
+	}
+}
+
+func (w *filtering) foreseeWeights(t *thread, group int, filters, channels block.Range) {
+	if w.Pass == ir.BackwardData {
+		filters, channels = channels, filters
+	}
+	first, size, taps := uintptr(t.f.Pointer(&w.W)), w.W.Type.Size(), w.Conv.Taps()
+	stride := w.W.Strides[0] * size
+	first += uintptr((group*w.W.Dims[0]/w.Groups+filters.From)*stride + channels.From*w.W.Strides[1]*size)
+	switch {
+	case filters.Len() == 0 || channels.Len() == 0:
+	case w.W.Strides[1] == taps:
+		t.later.Add(first, channels.Len()*taps*size, filters.Len(), stride)
+	case w.W.IsChannelsLast():
+		t.later.Add(first, channels.Len()*size, filters.Len()*taps, stride/taps)
+	}
+}
+
+// multiply adds a block of channels to the sums of every point. During each, it
+// fetches the next one's weights unless they stay in the cache, and a share of what foresee listed.
+func (w *filtering) multiply(t *thread, sums, inputs points, weights unsafe.Pointer, tiles, filters int, channels block.Range) {
 	k := w.k
-	panelBytes := w.channelBlock * k.Panel * size
+	farWeights := w.shared && w.blocks()*w.blockBytes() > isa.Processor().L2*5/8
+	share := t.later.Bytes()/w.points + 1
 	var steps [1]ukernel.Step
 	tile := ukernel.Tile{Depth: channels.Len(), AColumn: size, Steps: steps[:min(channels.From, 1)]}
 	for point := range w.points {
+		b := unsafe.Add(weights, point*w.pointBytes)
 		tile.A = ukernel.Downwards(unsafe.Add(inputs.at, point*inputs.point+channels.From*size), inputs.tile)
+		if t.soon.Reset(); farWeights {
+			t.soon.Add(uintptr(b)+uintptr(w.pointBytes), w.pointBytes, 1, 0)
+		}
+		t.soon.Take(t.later, share)
+		tile.Ahead = t.soon.Prefetch(k, ukernel.TileTurns(tiles, tile.Depth*block.Count(filters, k.Panel)))
 		for filter := 0; filter < filters; filter += k.Panel {
 			tile.Columns = min(k.Panel, w.padded(filters-filter))
-			tile.B = ukernel.Matrix{At: unsafe.Add(weights, point*w.pointBytes+filter*w.channelBlock*size), Row: k.Panel * size}
+			tile.B = ukernel.Matrix{At: unsafe.Add(b, filter*w.channelBlock*size), Row: k.Panel * size}
 			tile.C = ukernel.Downwards(unsafe.Add(sums.at, point*sums.point+filter*size), sums.tile)
-			if steps[0] = k.Adding(tile.C); w.shared {
-				tile.Ahead = k.Fetch(uintptr(tile.B.At)+uintptr(panelBytes), panelBytes, tiles, tile.Depth)
-			}
+			steps[0] = k.Adding(tile.C)
 			k.Down(&tile, tiles)
 		}
 	}

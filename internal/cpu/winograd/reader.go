@@ -6,6 +6,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
+	"github.com/tenslet/tenslet/internal/cpu/gemm"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -18,13 +19,18 @@ type thread struct {
 	f           *backend.Frame
 	memory      unsafe.Pointer
 	stage, temp unsafe.Pointer
+	// later lists what the next stage needs, and soon what is being fetched.
+	soon, later *gather.Footprint
 }
 
 // commonBytes start each task's scratch memory.
-const commonBytes = stageBytes + max(gather.TempBytes, ukernel.GridTempBytes)
+const commonBytes = stageBytes + tempBytes + 2*gather.FootprintBytes
+
+const tempBytes = max(gather.TempBytes, ukernel.GridTempBytes)
 
 func newThread(f *backend.Frame, memory unsafe.Pointer) thread {
-	return thread{f, memory, memory, unsafe.Add(memory, stageBytes)}
+	lists := (*[2]gather.Footprint)(unsafe.Add(memory, stageBytes+tempBytes))
+	return thread{f, memory, memory, unsafe.Add(memory, stageBytes), &lists[0], &lists[1]}
 }
 
 func (t *thread) at(offset int) unsafe.Pointer { return unsafe.Add(t.memory, offset) }
@@ -46,6 +52,7 @@ type reader struct {
 	*problem
 	tensor    *ir.Tensor
 	mover     gather.Mover
+	watch     *gather.Gatherer
 	transform *ukernel.Transform
 	// Tile (i, j) is side pixels square, from origin + (i, j)·advance.
 	origin        [2]int
@@ -60,6 +67,7 @@ func (p *problem) newReader(t *ir.Tensor, channels int, transform *ukernel.Trans
 		problem: p, tensor: t, mover: gather.NewMover(p.k, t.Type, t.Strides[3], t.Strides[1]),
 		transform: transform, origin: origin, side: len(transform.Matrix[0]), advance: advance,
 	}
+	r.watch = gather.Watch(p.k, t, []int{0, 2, 3}, []int{1})
 	least := p.k.Lanes
 	if t.Strides[1] == 1 {
 		least = min(p.padded(channels), run)
@@ -92,6 +100,39 @@ func (r *reader) read(t *thread, to points, tiles, channels block.Range) {
 			tile += s.count
 		}
 	}
+}
+
+// eachSpan visits about those pixels, counted through all images of a tensor,
+// that tiles cover if each is side pixels square and starts advance after the last.
+func (t *tiling) eachSpan(x *ir.Tensor, tiles block.Range, origin [2]int, side, advance int, visit func(block.Range)) {
+	at := func(tile, down, across int) int {
+		s := t.stripAt(tile, 1)
+		y, column := min(max(origin[0]+s.row*advance+down, 0), x.Dims[2]-1), min(max(origin[1]+s.column*advance+across, 0), x.Dims[3])
+		return (s.image*x.Dims[2]+y)*x.Dims[3] + column
+	}
+	if tiles.Len() >= t.across {
+		visit(block.Range{From: at(tiles.From, 0, 0), To: at(tiles.To-1, side-1, side)})
+		return
+	}
+	for tile, count := tiles.From, 0; tile < tiles.To; tile += count {
+		count = t.stripAt(tile, tiles.To-tile).count
+		for row := range side {
+			visit(block.Range{From: at(tile, row, 0), To: at(tile+count-1, row, side)})
+		}
+	}
+}
+
+// foresee lists what read will.
+func (r *reader) foresee(t *thread, tiles, channels block.Range) {
+	r.eachSpan(r.tensor, tiles, r.origin, r.side, r.advance, func(pixels block.Range) {
+		r.watch.Foresee(t.later, t.f.Pointer(r.tensor), 0, pixels, channels, gather.Whole)
+	})
+}
+
+// cycles estimates the time to fetch and stage tiles, but not to transform them.
+func (r *reader) cycles(tiles, channels int) float64 {
+	elements := tiles * r.side * r.advance * channels
+	return float64(elements)*r.mover.Cycles(r.width(r.stagedTiles), r.stagedChannels) + gemm.FetchCycles(elements*size, r.tensor.Bytes())/2
 }
 
 func (r *reader) stage(t *thread, s strip, channels block.Range) ukernel.Squares {

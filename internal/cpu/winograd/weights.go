@@ -43,8 +43,12 @@ func weightsChoice(p *problem) backend.Choice {
 	g.cover(p.Y.Dims[0], p.Y.Dims[2], p.Y.Dims[3])
 	g.x = g.newReader(&p.X, p.channels, p.Input, [2]int{-p.Pad[0], -p.Pad[1]}, p.Advance)
 	g.dy = g.newReader(&p.Y, p.filters, p.OutputGradient, [2]int{}, p.Outputs)
-	const tiles = 64
-	g.slices = gemm.NewSlices(p.k, p.W.Dims[0]*p.Conv.Taps(), p.channels, block.Count(g.tiles, tiles), slicesBytes)
+	// Long blocks transform back less often; but with few channels, memory is the limit and short ones stay in the cache.
+	tiles := 128
+	if p.channels+p.filters <= 2*widestBlock {
+		tiles = 36
+	}
+	g.slices = gemm.NewSlices(p.k, p.W.Dims[0]*p.Conv.Taps(), p.channels, block.Count(g.tiles, 96), slicesBytes)
 	g.sliceTiles = g.slices.Cut(g.tiles, 1)
 	g.blockTiles = block.Even(g.sliceTiles, tiles, 1)
 	choice := g.choice("", g.schedule(gemm.NominalThreads))
@@ -82,10 +86,10 @@ func (g *gradient) schedule(threads int) float64 {
 
 func (g *gradient) taskCycles(filters, channels, held int) float64 {
 	tiles, sums := g.blockTiles, filters*channels*g.Conv.Taps()*size
-	cycles := float64(g.points)*gemm.TileCycles(g.k, filters, channels, tiles) +
+	cycles := float64(g.points)*(gemm.TileCycles(g.k, filters, channels, tiles)+perPoint/2*float64(block.Count(filters, bandFilters)*block.Count(channels, widestBlock))) +
 		float64(tiles)*(g.transformCycles(g.Input, channels)+g.transformCycles(g.OutputGradient, filters)) +
 		float64(filters)*g.transformCycles(g.FilterGradient, channels) +
-		gemm.FetchCycles(tiles*(g.Advance*g.Advance*channels+g.Outputs*g.Outputs*filters)*size, g.X.Bytes()+g.Y.Bytes()) +
+		g.x.cycles(tiles, channels) + g.dy.cycles(tiles, filters) +
 		gemm.FetchCycles(2*held, held) + gemm.FetchCycles(sums, g.slices.Bytes())
 	return cycles * float64(block.Count(g.sliceTiles, tiles))
 }
@@ -95,7 +99,7 @@ func (g *gradient) build() (backend.Kernel, error) {
 	g = &own
 	g.schedule(g.pool.Threads())
 	g.output = gemm.NewOutput(g.k, g.Conv, ir.F32, []int{0, 2, 3}, []int{1})
-	g.scratch = commonBytes
+	g.scratch.Take(commonBytes)
 	g.xAt = g.scratch.Take(g.points * g.pointsOfX(nil).point)
 	g.dyAt = g.scratch.Take(g.points * g.pointsOfDy(nil).point)
 	g.productsAt = g.scratch.Take(g.points * g.products(nil).point)
@@ -135,18 +139,27 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 		for channel := channels.From; channel < channels.To; channel += widestBlock {
 			some, x := block.UpTo(channel, widestBlock, channels.To), g.pointsOfX(t.at(g.xAt))
 			g.x.read(&t, x, tiles, some.Shifted(group*g.channels))
+			t.later.Reset()
+			if next := block.UpTo(tiles.To, g.blockTiles, g.tiles); some.To < channels.To {
+				g.x.foresee(&t, tiles, block.UpTo(some.To, widestBlock, channels.To).Shifted(group*g.channels))
+			} else if next.Len() > 0 {
+				g.dy.foresee(&t, next, filters)
+				g.x.foresee(&t, next, block.UpTo(channels.From, widestBlock, channels.To).Shifted(group*g.channels))
+			}
 			for filter := filters.From; filter < filters.To; filter += bandFilters {
 				band := block.UpTo(filter, bandFilters, filters.To)
-				g.multiply(&t, x, band.Shifted(-filters.From), some.Len(), tiles.Len())
+				g.multiply(&t, x, band.Shifted(-filters.From), some.Len(), tiles.Len(), t.later.Bytes()/block.Count(filters.Len(), bandFilters))
 				g.transformBack(&t, band, some, slice.From/g.sliceTiles, tile > slice.From)
 			}
 		}
 	}
 }
 
-func (g *gradient) multiply(t *thread, x points, filters block.Range, channels, tiles int) {
+func (g *gradient) multiply(t *thread, x points, filters block.Range, channels, tiles, fetch int) {
 	k, dy, products := g.k, g.pointsOfDy(t.at(g.dyAt)), g.products(t.at(g.productsAt))
-	tile := ukernel.Tile{Depth: tiles, AColumn: dy.tile}
+	t.soon.Reset()
+	t.soon.Take(t.later, fetch)
+	tile := ukernel.Tile{Depth: tiles, AColumn: dy.tile, Ahead: t.soon.Prefetch(k, ukernel.TileTurns(filters.Len(), g.points*tiles*block.Count(channels, k.Panel)))}
 	for point := range g.points {
 		tile.A = ukernel.Downwards(unsafe.Add(dy.at, point*dy.point+filters.From*size), size)
 		for channel := 0; channel < channels; channel += k.Panel {

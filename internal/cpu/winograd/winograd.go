@@ -114,6 +114,14 @@ func (p *problem) transformCycles(t *ukernel.Transform, lanes int) float64 {
 	return perVector * float64(block.Count(lanes, p.k.Lanes))
 }
 
+// perPoint is the cycles that starting on a point's product takes.
+const perPoint = 120
+
+// rowCycles estimates the time to start on each row of pixels in strips of so many tiles.
+func (p *problem) rowCycles(tiles, side int) float64 {
+	return 100 * float64(block.Count(tiles, p.across)*side)
+}
+
 func (p *problem) choice(variant string, nominalCycles float64) backend.Choice {
 	return backend.Choice{
 		Config: p.Winograd.Name + variant, Numerics: backend.Winograd,

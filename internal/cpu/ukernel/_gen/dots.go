@@ -9,7 +9,7 @@ func (t target) dotRows() int { return t.registers / 8 }
 
 // emitDots writes the kernel for Dots with so many rows.
 func emitDots(m machine, name string, rows int) {
-	const firstRow, firstColumn, offset, left, ahead gpr = 1, 5, 9, 10, 11
+	const firstRow, firstColumn, offset, left gpr = 1, 5, 9, 10
 	t := m.describe()
 	sums := vector(rows * dotColumns)
 	column := sums + vector(rows)
@@ -37,21 +37,12 @@ func emitDots(m machine, name string, rows int) {
 		m.zero(v)
 	}
 	m.set(offset, 0)
-	m.get(ahead, field("Dots_Ahead"))
+	m.get(ahead, fetchedUpTo("Dots"))
 	m.get(left, field("Dots_Depth"))
 	m.addConstant(left, 1-t.lanes())
 	m.jumpIf(left, less, 1, "tail")
-	m.jumpIf(ahead, equal, 0, "vector")
-	m.label("fetching")
-	for j := range gpr(dotColumns) {
-		m.prefetch(1, address{base: firstColumn + j, index: ahead})
-	}
-	multiply(whole)
-	m.addConstant(offset, t.bytes)
-	m.addConstant(ahead, t.bytes)
-	m.countDown(left, t.lanes(), "fetching")
-	m.jump("tail")
 	m.label("vector")
+	fetchAhead(m, "Dots", "fetched")
 	multiply(whole)
 	m.addConstant(offset, t.bytes)
 	m.countDown(left, t.lanes(), "vector")
@@ -61,6 +52,7 @@ func emitDots(m machine, name string, rows int) {
 	m.setMask(mask1, left)
 	multiply(mask1)
 	m.label("summed")
+	m.put(fetchedUpTo("Dots"), ahead)
 	m.get(firstRow, field("Dots_C+Matrix_At"))
 	for i := range rows {
 		for j := range dotColumns {

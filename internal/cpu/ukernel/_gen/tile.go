@@ -23,7 +23,6 @@ const (
 	bRow
 	bStep
 	remaining
-	ahead
 )
 
 // Registers of the ending.
@@ -42,7 +41,7 @@ func (t tile) spare(i int) vector    { return vector(tileRows*t.vectors + i) }
 func emitTile(m machine, name string, vectors int, hops bool) {
 	t := tile{m, m.describe(), vectors, hops}
 	t.begin(name, "Tile")
-	t.get(ahead, field("Tile_Ahead+Prefetch_Run+Run_From"))
+	t.get(ahead, fetchedUpTo("Tile"))
 	t.label("next")
 	t.start()
 	for rows := tileRows; rows > 0; rows-- {
@@ -59,11 +58,11 @@ func emitTile(m machine, name string, vectors int, hops bool) {
 	t.finish("partial", mask1)
 	t.label("stored")
 	t.get(remaining, field("Tile_done"))
-	t.addConstant(remaining, 1)
+	t.addMember(remaining, field("Tile_advance"))
 	t.put(field("Tile_done"), remaining)
 	t.addMember(remaining, field("Tile_minusEnd"))
 	t.jumpIf(remaining, less, 0, "next")
-	t.put(field("Tile_Ahead+Prefetch_Run+Run_From"), ahead)
+	t.put(fetchedUpTo("Tile"), ahead)
 	t.end()
 }
 
@@ -113,7 +112,7 @@ func (t tile) multiply(rows int) {
 	t.addConstant(remaining, 1-unroll)
 	t.jumpIf(remaining, less, 1, name("rest"))
 	t.label(name("unrolled"))
-	t.fetchAhead(name)
+	fetchAhead(t, "Tile", name("fetched"))
 	for range unroll {
 		t.outerProduct(rows)
 	}
@@ -148,25 +147,6 @@ func (t tile) outerProduct(rows int) {
 		}
 	}
 	t.add(depthOffset, aStep)
-}
-
-// fetchAhead prefetches the next lines of the current run, and goes on to the next run at its end.
-func (t tile) fetchAhead(name func(string) string) {
-	next, end := field("Tile_Ahead+Prefetch_next"), field("Tile_Ahead+Prefetch_Run+Run_To")
-	t.jumpIf(ahead, equal, 0, name("fetched"))
-	for line := range t.prefetchLines {
-		t.prefetch(2, address{base: ahead, offset: 64 * line})
-	}
-	t.addMember(ahead, field("Tile_Ahead+Prefetch_step"))
-	t.jumpIfMember(ahead, less, end, name("fetched"))
-	t.get(ahead, next)
-	t.get(ahead, member{ahead, "Run_To"})
-	t.put(end, ahead)
-	t.get(ahead, next)
-	t.addConstant(ahead, runBytes)
-	t.put(next, ahead)
-	t.get(ahead, member{ahead, "Run_From-Run__size"})
-	t.label(name("fetched"))
 }
 
 // finish runs the steps and stores the tile, the last vector of each row under a mask.
@@ -223,8 +203,8 @@ func (t tile) finish(prefix string, last mask) {
 	t.jump("stored")
 }
 
-// The sizes of a Step and of a Run, which the package asserts.
-const stepBytes, runBytes = 40, 16
+// stepBytes is the size of a Step, which the package asserts.
+const stepBytes = 40
 
 // eachRow visits the vectors of the rows that the tile has, moving row along.
 func (t tile) eachRow(done string, do func(i, j int)) {

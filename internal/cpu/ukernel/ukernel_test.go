@@ -1,0 +1,162 @@
+package ukernel
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/cpu/isa"
+)
+
+// grid is a matrix of small integers, on which every kernel is exact. It ends
+// at its last element, and past that lies memory that faults where that can be arranged.
+type grid[T Float] struct {
+	data   []T
+	stride int
+}
+
+func newGrid[T Float](t *testing.T, rows, columns int) grid[T] {
+	g := grid[T]{stride: columns + rand.IntN(3)}
+	g.data = fenced[T](t, (rows-1)*g.stride+columns)
+	for i := range g.data {
+		g.data[i] = T(rand.IntN(9) - 4)
+	}
+	return g
+}
+
+func (g grid[T]) at(i, j int) *T        { return &g.data[i*g.stride+j] }
+func (g grid[T]) first() unsafe.Pointer { return unsafe.Pointer(&g.data[0]) }
+func (g grid[T]) rowBytes() int         { return g.stride * int(unsafe.Sizeof(g.data[0])) }
+func (g grid[T]) downwards() Matrix     { return Downwards(g.first(), g.rowBytes()) }
+func (g grid[T]) clone() grid[T]        { return grid[T]{slices.Clone(g.data), g.stride} }
+
+func each(rows, columns int, do func(i, j int)) {
+	for i := range rows * columns {
+		do(i/columns, i%columns)
+	}
+}
+
+func onEverySet(t *testing.T, single, double func(*testing.T, *Kernels)) {
+	for set := range isa.Each() {
+		t.Run(set.String()+"/f32", func(t *testing.T) { single(t, For(4)) })
+		t.Run(set.String()+"/f64", func(t *testing.T) { double(t, For(8)) })
+		if For(4).Set != set || For(8).Set != set {
+			t.Errorf("%v has no kernels of its own", set)
+		}
+	}
+}
+
+func TestTiles(t *testing.T) { onEverySet(t, testTiles[float32], testTiles[float64]) }
+
+func testTiles[T Float](t *testing.T, k *Kernels) {
+	for n := range 2 * k.Panel {
+		rows, columns, depth := 1+rand.IntN(15), 1+n%k.Panel, 1+rand.IntN(10)
+		a, b := newGrid[T](t, rows, depth), newGrid[T](t, depth, (columns+k.Lanes-1)/k.Lanes*k.Lanes)
+		c, bias := newGrid[T](t, rows, columns), newGrid[T](t, rows, 1)
+		want, runs := c.clone(), []Run{{1, 900}, {1 << 30, 1<<30 + 64}, {}}
+		each(rows, columns, func(i, j int) {
+			var sum T
+			for d := range depth {
+				sum += *a.at(i, d) * *b.at(d, j)
+			}
+			*want.at(i, j) = max(sum*3-2**c.at(i, j)+*bias.at(i, 0)/2, 0)
+		})
+		steps := []Step{k.Step(Scale, 3), k.Step(AddRows, -2), k.Step(AddColumn, 0.5), k.Step(Rectify, 0)}
+		steps[1].Matrix, steps[2].Matrix = c.downwards(), bias.downwards()
+		tile := Tile{
+			Columns: columns, Depth: depth, A: a.downwards(), AColumn: k.Size, B: Matrix{At: b.first(), Row: b.rowBytes()},
+			C: c.downwards(), Steps: steps, Ahead: k.Fetch(runs[:2], 1000, 3),
+		}
+		if columns == k.Panel && n >= k.Panel {
+			tile.Hops, tile.B.Row = &slices.Repeat([]int{b.rowBytes()}, depth)[0], 0
+		}
+		if k.Down(&tile, rows); !slices.Equal(c.data, want.data) {
+			t.Fatalf("%d×%d×%d gave %v, want %v", rows, columns, depth, c.data, want.data)
+		}
+		keep = runs
+	}
+}
+
+// keep puts a test's runs on the heap.
+var keep []Run
+
+func TestRectifyKeepsNaN(t *testing.T) {
+	onEverySet(t, testRectify[float32], testRectify[float64])
+}
+
+func testRectify[T Float](t *testing.T, k *Kernels) {
+	c := grid[T]{[]T{T(math.NaN()), T(math.Inf(-1)), T(math.Inf(1))}, 3}
+	k.Down(&Tile{Columns: 2, C: c.downwards(), Steps: []Step{k.Adding(c.downwards()), k.Step(Rectify, 0)}}, 1)
+	if !math.IsNaN(float64(c.data[0])) || c.data[1] != 0 || !math.IsInf(float64(c.data[2]), 1) {
+		t.Errorf("got %v, want NaN, 0 and the untouched +Inf", c.data)
+	}
+}
+
+func TestBlocks(t *testing.T) { onEverySet(t, testBlocks[float32], testBlocks[float64]) }
+
+func testBlocks[T Float](t *testing.T, k *Kernels) {
+	for columns := 1; columns <= 2*k.Lanes+2; columns++ {
+		rows := 1 + rand.IntN(2*k.Lanes+2)
+		check := func(name string, kernel func(*Block), dst, src grid[T], define func(dst, src grid[T], i, j int)) {
+			want := dst.clone()
+			each(rows, columns, func(i, j int) { define(want, src, i, j) })
+			kernel(&Block{Dst: dst.first(), DstRow: dst.rowBytes(), Src: src.first(), SrcRow: src.rowBytes(), Rows: rows, Columns: columns})
+			if !slices.Equal(dst.data, want.data) {
+				t.Fatalf("%s of %d×%d gave %v, want %v", name, rows, columns, dst.data, want.data)
+			}
+		}
+		wide := func(columns int) grid[T] { return newGrid[T](t, rows, columns) }
+		check("Copy", k.Copy, wide(columns), wide(columns), func(d, s grid[T], i, j int) { *d.at(i, j) = *s.at(i, j) })
+		check("Accumulate", k.Accumulate, wide(columns), wide(columns), func(d, s grid[T], i, j int) { *d.at(i, j) += *s.at(i, j) })
+		check("CopyEvens", k.CopyEvens, wide(columns), wide(2*columns-1), func(d, s grid[T], i, j int) { *d.at(i, j) = *s.at(i, 2*j) })
+		check("Spread", k.Spread, wide(2*columns-1), wide(columns+k.Lanes), func(d, s grid[T], i, j int) { *d.at(i, 2*j) = *s.at(i, j) })
+		check("Transpose", k.Transpose, newGrid[T](t, columns, rows), wide(columns), func(d, s grid[T], i, j int) { *d.at(j, i) = *s.at(i, j) })
+	}
+}
+
+func TestDots(t *testing.T) { onEverySet(t, testDots[float32], testDots[float64]) }
+
+func testDots[T Float](t *testing.T, k *Kernels) {
+	for depth := 1; depth <= 3*k.Lanes; depth++ {
+		rows := 1 + depth%9
+		a, b, c := newGrid[T](t, rows, depth), newGrid[T](t, DotColumns, depth), newGrid[T](t, rows, DotColumns)
+		want, d := c.clone(), Dots{A: a.downwards(), C: c.downwards(), Depth: depth}
+		each(rows, DotColumns, func(i, j int) {
+			d.B[j], *want.at(i, j) = unsafe.Pointer(b.at(j, 0)), 0
+			for n := range depth {
+				*want.at(i, j) += *a.at(i, n) * *b.at(j, n)
+			}
+		})
+		if k.Dots(&d, rows); !slices.Equal(c.data, want.data) {
+			t.Fatalf("%d rows of %d gave %v, want %v", rows, depth, c.data, want.data)
+		}
+	}
+}
+
+func TestTransformsFollowTheirMatrices(t *testing.T) {
+	const squares, vectors = 2, 3
+	for set := range isa.Each() {
+		k := For(4)
+		for id := range transforms {
+			m, lanes := transforms[id].Matrix, vectors*k.Lanes
+			out, in := len(m), len(m[0])
+			src, dst := newGrid[float32](t, squares*in*in, lanes), newGrid[float32](t, squares*out*out, lanes)
+			view := func(g grid[float32], side int) Squares {
+				return Squares{g.first(), side * g.rowBytes(), g.rowBytes(), side * side * g.rowBytes()}
+			}
+			k.Transform(&transforms[id], &Grid{view(dst, out), view(src, in), squares, vectors, unsafe.Pointer(new([GridTempBytes / 8]uint64))})
+			each(squares*out*out, lanes, func(entry, lane int) {
+				var want, magnitude float64
+				each(in, in, func(i, j int) {
+					weight := m[entry/out%out][i] * m[entry%out][j]
+					want, magnitude = want+weight*float64(*src.at((entry/out/out*in+i)*in+j, lane)), magnitude+4*math.Abs(weight)
+				})
+				if got := float64(*dst.at(entry, lane)); !(math.Abs(got-want) <= 8*0x1p-24*magnitude) {
+					t.Fatalf("%v: transform %d gave %g at entry %d, lane %d; want %g", set, id, got, entry, lane, want)
+				}
+			})
+		}
+	}
+}
