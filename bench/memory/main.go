@@ -9,7 +9,9 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"os"
 	"regexp"
+	"runtime/pprof"
 	"slices"
 	"sync"
 	"time"
@@ -27,8 +29,18 @@ func main() {
 	pattern := flag.String("run", "", "time only the problems whose names match")
 	rounds := flag.Int("rounds", 9, "timings of each problem")
 	check := flag.Bool("check", true, "compare outputs with the oracle first")
-	flag.Parse()
-	if err := run(*pattern, max(*rounds, 1), *check, flag.Args()); err != nil {
+	profile := flag.String("cpuprofile", "", "write a profile to this `file`")
+	if flag.Parse(); *profile != "" {
+		file, err := os.Create(*profile)
+		if err == nil {
+			err = pprof.StartCPUProfile(file)
+		}
+		if err != nil {
+			log.Fatal(err)
+		}
+	}
+	err := run(*pattern, max(*rounds, 1), *check, flag.Args())
+	if pprof.StopCPUProfile(); err != nil {
 		log.Fatal(err)
 	}
 }

@@ -31,7 +31,7 @@ type geometry struct {
 // Sizes in elements.
 const (
 	shortRow     = 64
-	groupTarget  = 8 << 10  // with its results, about a level 1 cache
+	groupTarget  = 16 << 10
 	sheetTarget  = 32 << 10 // for cells across, whose rows are apart in memory
 	maxGroup     = 2 << 20  // a share of a level 3 cache
 	maxCells     = 4 << 10

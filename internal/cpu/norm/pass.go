@@ -119,7 +119,9 @@ func (p *pass[T]) output(port vec.Port, value expr.Value) {
 
 func (p *pass[T]) set(v vector, value expr.Value) {
 	p.writes = append(p.writes, v)
-	p.output(vec.Port{Access: p.access(v)}, value)
+	access := p.access(v)
+	access.Private = true
+	p.output(vec.Port{Access: access}, value)
 }
 
 func (p *pass[T]) fold(v vector, by ir.Reducer, value expr.Value) {
@@ -145,11 +147,11 @@ func (p *pass[T]) fetching() *pass[T] {
 	return p
 }
 
-// fetchingNextGroup makes the pass fetch what the next group will read, where that
-// lies straight after this one, so that memory is busy while the cache is worked on.
+// fetchingNextGroup makes the pass fetch what the next group will read,
+// so that memory is busy while the cache is worked on.
 func (p *pass[T]) fetchingNextGroup(tensors ...ir.Tensor) *pass[T] {
 	g := p.g
-	if g.across || g.parts.Count() > 1 || len(g.cellAxes) == 0 || g.groups.Size*g.terms > chunkAlong {
+	if g.parts.Count() > 1 || len(g.cellAxes) == 0 || g.groups.Size*g.terms > 2*chunkAlong || g.across && g.groups.Count() == 1 {
 		return p
 	}
 	for _, t := range tensors {

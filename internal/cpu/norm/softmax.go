@@ -12,9 +12,10 @@ import (
 
 // softmax summarises a cell by its peak and Σ exp(x − peak).
 type softmax[T vec.Float] struct {
-	g                 *geometry
-	log               bool
-	peak, sum, output *pass[T]
+	g *geometry
+	// keeps says that one chunk is all of a row, so that its peak, sum and exponentials are final.
+	keeps                      bool
+	peak, sum, factors, output *pass[T]
 }
 
 const (
@@ -25,7 +26,6 @@ const (
 func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Choice, error) {
 	g := newGeometry(op.X.Desc, op.Axes, 0)
 	s := newSweep[T](g)
-	// The exponentials are kept for the output when they were taken from the final peak.
 	s.keeps = !op.Log && g.fan == 1 && g.terms <= g.chunk && g.parts.Count() == 1
 	return s.choice(pool, op, func() (method[T], func(*backend.Frame)) {
 		peaks, sum, output := newPass[T](g), newPass[T](g), newPass[T](g)
@@ -42,7 +42,13 @@ func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Ch
 		default:
 			output.stream(op, &op.Y, shifted(output).Apply(expr.Exp).Mul(output.vector(factor)))
 		}
-		return &softmax[T]{g, op.Log, peaks.fetching().compile(), sum.fetchingNextGroup(op.X).compile(), output.compile()}, nil
+		factors := newCellPass[T](g, g.cellAxes)
+		if total := factors.vector(firstSum); op.Log {
+			factors.set(factor, total.Apply(expr.Log))
+		} else {
+			factors.set(factor, total.Const(1).Div(total))
+		}
+		return &softmax[T]{g, s.keeps, peaks.fetching().compile(), sum.fetchingNextGroup(op.X).compile(), factors.compile(), output.compile()}, nil
 	}), nil
 }
 
@@ -59,7 +65,7 @@ func (s *softmax[T]) gather(f *backend.Frame, m memory[T], into []summary) {
 	clear(sums)
 	s.peak.run(f, &m)
 	s.sum.run(f, &m)
-	for i := range into {
+	for i := 0; i < len(into) && !s.keeps; i++ {
 		into[i] = summary{float64(peaks[i]), float64(sums[i])}
 	}
 }
@@ -71,21 +77,15 @@ func (*softmax[T]) merge(total summary, _ int, later summary, _ int) summary {
 	return summary{total.first, total.second + later.second*math.Exp(later.first-total.first)}
 }
 
-func (s *softmax[T]) finish(_ *backend.Frame, m memory[T], totals []summary) {
-	peaks, factors := m.vector(peak), m.vector(factor)
-	var total summary
-	for i, next := 0, 0; i < len(totals); i++ {
-		if i == next {
-			next += s.g.fan
-			total = pooled(s, totals[i:next], s.g.terms)
-		}
-		if peaks[i], factors[i] = T(total.first), T(total.second); !s.log {
-			factors[i] = 1 / factors[i]
+func (s *softmax[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
+	peaks, sums := m.vector(peak), m.vector(firstSum)
+	if !s.keeps {
+		share(s, totals, s.g)
+		for i, total := range totals {
+			peaks[i], sums[i] = T(total.first), T(total.second)
 		}
 	}
-	if s.log {
-		vec.Apply(expr.Log, factors, factors, nil)
-	}
+	s.factors.run(f, &m)
 }
 
 func (s *softmax[T]) apply(f *backend.Frame, m memory[T]) { s.output.run(f, &m) }
@@ -116,12 +116,10 @@ func proposeSoftmaxBackward[T vec.Float](pool *workers.Pool, op *ir.SoftmaxBackw
 func (*softmaxBackward[T]) load(*backend.Frame, memory[T]) {}
 
 func (s *softmaxBackward[T]) finish(_ *backend.Frame, m memory[T], totals []summary) {
-	result, fan := m.vector(coefficient0), s.g.fan
-	for i := 0; i < len(totals); i += fan {
-		total := T(pooled(s, totals[i:i+fan], s.g.terms).first)
-		for j := range fan {
-			result[i+j] = total
-		}
+	share(s, totals, s.g)
+	result := m.vector(coefficient0)
+	for i, total := range totals {
+		result[i] = T(total.first)
 	}
 }
 

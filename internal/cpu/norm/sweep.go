@@ -186,6 +186,13 @@ func (sums[T]) merge(total summary, _ int, later summary, _ int) summary {
 	return summary{total.first + later.first, total.second + later.second}
 }
 
+// share gives each cell the summary of its whole fan.
+func share[T vec.Float](m method[T], cells []summary, g *geometry) {
+	for ; g.fan > 1 && len(cells) > 0; cells = cells[g.fan:] {
+		vec.Fill(cells[:g.fan], pooled(m, cells[:g.fan], g.terms))
+	}
+}
+
 // pooled merges the summaries of the cells that share a statistic.
 func pooled[T vec.Float](m method[T], cells []summary, terms int) summary {
 	total := cells[0]

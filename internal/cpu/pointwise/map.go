@@ -43,18 +43,18 @@ func buildMap(pool *workers.Pool, op *ir.Map) backend.Kernel {
 		inner := runs[i]
 		runs = append(slices.Delete(runs, i, i+1), inner)
 		m.matrices, height = height/vec.Count(shape, inner), vec.Count(shape, inner)
-		m.rows = vec.Evenly(height, max(crossedSide, crossedElements/width), 16)
+		m.rows = vec.Evenly(height, max(crossedSide, crossedElements/width), 32)
 		m.columns = vec.Evenly(width, crossedElements/m.rows.Size, 64)
 		m.markTransposed(ports, inner, columns)
 	} else {
 		m.columns = vec.Evenly(width, vec.TaskElements, 128)
 		m.rows = vec.Evenly(height, vec.TaskElements/m.columns.Size, 1)
-		vec.FetchAhead(ports[:len(m.In)])
-		for i := range m.Out {
-			out := &ports[len(m.In)+i]
-			out.Stream = vec.Streams(m.Map, out.Tensor)
-			m.streams = m.streams || out.Stream
-		}
+	}
+	vec.FetchAhead(ports[:len(m.In)])
+	for i := range m.Out {
+		out := &ports[len(m.In)+i]
+		out.Stream = vec.Streams(m.Map, out.Tensor)
+		m.streams = m.streams || out.Stream
 	}
 	layout := vec.Layout{Shape: shape, Rows: slices.Concat(runs...), Columns: columns}
 	m.grid = vec.NewGrid(m.Program, ir.ComputeType(m.Map), layout, ports[:len(m.In)], ports[len(m.In):])

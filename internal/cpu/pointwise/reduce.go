@@ -22,11 +22,11 @@ type reduction[T vec.Float] struct {
 	// across says that the outputs lie along the grid's columns, and the terms down its rows.
 	across        bool
 	groups, parts vec.Split
-	chunk         int
+	chunk, row    int // a row is terms that follow each other evenly
 	// locates says that each extreme's position is found: for Indices, or to tell when all terms are NaN.
-	locates                    bool
-	fold, find, finish, report *vec.Grid
-	counting                   []T
+	locates                             bool
+	fold, find, findNaN, finish, report *vec.Grid
+	counting                            []T
 }
 
 const (
@@ -74,11 +74,12 @@ func (r *reduction[T]) chooseAxes() {
 		slices.Sort(r.reduced)
 	}
 	shape, ports := largest.Shape(), vec.Ports(r.In)
-	cost := func(axes []int) float64 {
+	innermost := func(axes []int) []int {
 		runs := append([][]int{nil}, vec.Runs(r.Program, shape, axes, ports)...)
-		return rowCost(shape, runs[len(runs)-1], ports)
+		return runs[len(runs)-1]
 	}
-	r.across = cost(r.kept) < cost(r.reduced)
+	r.across = rowCost(shape, innermost(r.kept), ports) < rowCost(shape, innermost(r.reduced), ports)
+	r.row = max(vec.Count(shape, innermost(r.reduced)), 1)
 }
 
 func (r *reduction[T]) split() {
@@ -87,7 +88,10 @@ func (r *reduction[T]) split() {
 		r.groups = vec.Evenly(outputs, 4<<10, 64)
 		r.chunk = min(maxChunkAcross, vec.TaskElements/r.groups.Size)
 	} else {
-		r.groups, r.chunk = vec.Evenly(outputs, min(vec.TaskElements/max(terms, 1), 4<<10), 1), maxChunk
+		r.groups = vec.Evenly(outputs, min(vec.TaskElements/r.row, 4<<10), 1)
+		if r.chunk = maxChunk; r.row < maxChunk {
+			r.chunk = r.row * max(min(maxChunk, 4*vec.TaskElements/r.groups.Size)/r.row, 1)
+		}
 	}
 	parts := min(vec.Split{Total: enoughTasks, Size: r.groups.Count()}.Count(), max(terms/max(vec.TaskElements/r.groups.Size, 64), 1))
 	r.parts = vec.Evenly(terms, vec.Split{Total: terms, Size: parts}.Count(), 64)
@@ -118,14 +122,14 @@ func (r *reduction[T]) compile() {
 	}), t, layout, in, []vec.Port{{Access: perOutput.Folding(r.By)}})
 	if r.locates {
 		r.counting = counting[T]()
-		r.find = vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
-			extreme, position := term.Builder().Input(len(in)), term.Builder().Input(len(in)+1)
-			otherwise := term.Const(math.Inf(1))
-			if !skips {
-				otherwise = term.Apply(expr.NotEqual, term).Select(position, otherwise)
-			}
-			return term.Apply(expr.Equal, extreme).Select(position, otherwise)
-		}), t, layout, append(vec.Ports(r.In), vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Min)}})
+		find := func(matches func(term, extreme expr.Value) expr.Value) *vec.Grid {
+			return vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
+				b := term.Builder()
+				return matches(term, b.Input(len(in))).Select(b.Input(len(in)+1), b.Const(0))
+			}), t, layout, append(vec.Ports(r.In), vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Max)}})
+		}
+		r.find = find(func(term, extreme expr.Value) expr.Value { return term.Apply(expr.Equal, extreme) })
+		r.findNaN = find(func(term, _ expr.Value) expr.Value { return term.Apply(expr.NotEqual, term) })
 	}
 	store := func(p expr.Program, from ir.DType, to *ir.Tensor) *vec.Grid {
 		return vec.NewGrid(p, from, vec.Layout{Shape: to.Shape(), Columns: r.kept}, []vec.Port{{Access: vec.Dense(from)}}, []vec.Port{{Tensor: to}})
@@ -140,7 +144,7 @@ func (r *reduction[T]) compile() {
 
 var counting32, counting64 = sync.OnceValue(count[float32]), sync.OnceValue(count[float64])
 
-// counting returns the positions in a chunk, as numbers.
+// counting returns a number for each position in a chunk: from maxChunk down, so that the greatest is the first.
 func counting[T vec.Float]() []T {
 	if numbers, ok := any(counting32()).([]T); ok {
 		return numbers
@@ -152,7 +156,7 @@ func counting[T vec.Float]() []T {
 func count[T vec.Float]() []T {
 	numbers := make([]T, maxChunk)
 	for i := range numbers {
-		numbers[i] = T(i)
+		numbers[i] = T(maxChunk - i)
 	}
 	return numbers
 }
@@ -204,16 +208,19 @@ func (r *reduction[T]) reduceChunk(f *backend.Frame, into results[T], found []T,
 	if !r.locates {
 		return
 	}
-	none := T(math.Inf(1))
-	vec.Fill(found, none)
-	r.find.Run(f, b, r.Scalars, vec.RowsOf(into.values, perOutput), vec.RowsOf(r.counting, 1-perOutput), vec.RowsOf(found, perOutput))
-	for i, position := range found {
-		if position == none {
-			if position = 0; terms > 0 {
+	clear(found)
+	locals := [...]vec.Rows{vec.RowsOf(into.values, perOutput), vec.RowsOf(r.counting, 1-perOutput), vec.RowsOf(found, perOutput)}
+	r.find.Run(f, b, r.Scalars, locals[:]...)
+	if !r.SkipNaN && slices.Contains(found, 0) {
+		r.findNaN.Run(f, b, r.Scalars, locals[:]...)
+	}
+	for i, number := range found {
+		if number == 0 { // there are no terms, or only NaNs to skip
+			if number = maxChunk; terms > 0 {
 				into.values[i] = T(math.NaN())
 			}
 		}
-		into.positions[i] = float64(start) + float64(position)
+		into.positions[i] = float64(start + maxChunk - int(number))
 	}
 }
 

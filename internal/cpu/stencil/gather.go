@@ -40,6 +40,7 @@ func weightPitch(image *ir.Tensor) int { return vec.Padded(image.Dims[1]) }
 type gatherer[T vec.Float] struct {
 	Gather
 	*tiling
+	fetches          bool
 	set              isa.Set
 	in, out, indices *stage[T]
 	codes            []T
@@ -63,6 +64,7 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	}
 	g := &gatherer[T]{Gather: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
 	g.makeStages()
+	g.fetches = g.in.direct && g.in.tensor.Bytes() >= leastFetched
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
 	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
 	return problem.kernel(pool, vec.TypeOf[T](), false, g.tasks.Count(), g.task)
@@ -213,7 +215,6 @@ func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *bo
 		g.weighWindows(&in, inputs)
 	}
 	c.bytes = max(c.bytes, vectorBytes)
-	g.aim(f, &c, results, inputs)
 	for p := range g.patches(results) {
 		g.doPatch(&c, &p, &in, &out, s.runs, weightStep)
 	}
@@ -222,29 +223,8 @@ func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *bo
 	}
 }
 
-// aim points the prefetcher at the input that will be new, where that is consecutive
-// in memory: some rows on for a tensor that is used in place, and otherwise the next box's.
-func (g *gatherer[T]) aim(f *backend.Frame, c *call, results, inputs *box) {
-	t, rows := g.in.tensor, inputs.space[1]
-	if t.Bytes() < leastFetched || inputs.pixels() == 0 {
-		return
-	}
-	start, lines := inputs.image*t.Strides[0]+inputs.channels.start*t.Strides[1], g.axes[1].inStep*g.axes[2].inStep
-	switch {
-	case g.in.planar && inputs.pixels() == t.Strides[1]:
-		start += inputs.channels.count * t.Strides[1]
-	case g.in.planar || g.channels.Count() > 1 || results.space[2].count < g.space[2].Total:
-		return
-	case g.in.direct:
-		start += inputs.space[0].start*t.Strides[2] + (rows.start+min(rows.count, g.axes[1].mostTaps()))*t.Strides[3]
-	default:
-		start += inputs.space[0].start*t.Strides[2] + (rows.start+rows.count)*t.Strides[3]
-	}
-	c.ahead, c.aheadLines = uintptr(f.Pointer(t))+uintptr(start*t.Type.Size()), min(ceilDivide(lines*t.Type.Size(), vec.TypeOf[T]().Size()), 4)
-	if g.Backward && g.axes[1].outStep > 1 {
-		c.aheadLines = 0
-	}
-}
+// Prefetches that outrun memory are dropped, so kernels fetch only a little way ahead of a load that can hold them back.
+const aheadBytes = 4 << 10
 
 // leastFetched is the size in bytes from which a tensor is unlikely to be in a cache.
 const leastFetched = 8 << 20
@@ -278,7 +258,10 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 	for i := 0; i < p[0].taps && c.runCount > 0; i++ {
 		for j := range p[1].taps {
 			tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap+j*h.tapStep)*g.Size[2] + p[2].tap
-			runs[i*p[1].taps+j] = run{i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[1], tap * weightStep}
+			runs[i*p[1].taps+j] = run{i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[1], tap * weightStep, 0}
+			if g.fetches && i == p[0].taps-1 && j >= p[1].taps-h.inStep {
+				c.ahead, runs[i*p[1].taps+j].fetches = ceilDivide(aheadBytes, max(c.xPixel, 1))*c.xPixel, min(w.inStep, c.taps)
+			}
 		}
 	}
 	switch {
@@ -294,7 +277,7 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
 	}
 	c.stream = g.Stream && g.out.direct && c.aligned()
-	if c.bytes < 4*sliceBytes || c.aheadLines > 0 || c.xPixel != c.xTap {
+	if c.bytes < 4*sliceBytes || g.fetches || c.xPixel != c.xTap {
 		runKernel[T](g.set, g.Op, c)
 		return
 	}

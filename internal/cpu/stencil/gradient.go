@@ -104,7 +104,7 @@ func (g *correlator[T]) addShare(f *backend.Frame, w *workers.Worker, task int) 
 func (g *correlator[T]) addPatch(p *patch, image, windows *view, runs []run, sums []T, bytes int) {
 	d, h, w, tapBytes := &g.axes[0], &g.axes[1], &g.axes[2], g.pitch*vec.TypeOf[T]().Size()
 	for i := range p[1].count {
-		runs[i] = run{i * h.inStep * image.steps[1], i * windows.steps[1]}
+		runs[i] = run{i * h.inStep * image.steps[1], i * windows.steps[1], 0}
 	}
 	for i := range p[0].taps {
 		tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap)*g.Size[2] + p[2].tap

@@ -34,7 +34,8 @@ const (
 )
 
 // run is where a run of taps starts, in bytes from a pixel's input and from the weights.
-type run struct{ x, w int }
+// Its first so many taps fetch ahead.
+type run struct{ x, w, fetches int }
 
 // call is the arguments of a kernel: rows × pixels results, each of so many bytes
 // of channels, and each from runCount × taps inputs. Steps are in bytes. The
@@ -54,9 +55,9 @@ type call struct {
 	accumulate bool
 	// stream writes y past the caches. Every vector of it must be aligned.
 	stream bool
-	// For each vector of results, the kernel fetches aheadLines vectors at ahead, and moves that on.
-	ahead      uintptr
-	aheadLines int
+	// ahead is how far runs fetch ahead. next, if not 0, is memory to fetch at the rate that results are made.
+	ahead int
+	next  uintptr
 }
 
 func cell[T vec.Float](x T) (c uint64) {

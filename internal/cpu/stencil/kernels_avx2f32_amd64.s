@@ -21,27 +21,11 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd3
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -54,11 +38,27 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch8:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch8
+
+prefetched9:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -133,25 +133,11 @@ stored12:
 
 channelsEnd3:
 channels14:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd13
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched19
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch18:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch18
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched19:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd13
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -160,11 +146,27 @@ prefetched19:
 	JEQ          taps17
 
 run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched19
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch18:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch18
+
+prefetched19:
 	MOVQ call_taps+0(DI), CX
 
 tap16:
@@ -242,26 +244,11 @@ pixels24:
 	XORL R9, R9
 
 channels27:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd26
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched32
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch31:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	ADDQ       $+192, R14
-	DECQ       CX
-	JNE        prefetch31
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched32:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd26
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -272,11 +259,26 @@ prefetched32:
 	JEQ          taps30
 
 run28:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched32
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch31:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch31
+
+prefetched32:
 	MOVQ call_taps+0(DI), CX
 
 tap29:
@@ -340,25 +342,11 @@ stored35:
 
 channelsEnd26:
 channels37:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+96, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd36
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -366,11 +354,26 @@ prefetched42:
 	JEQ          taps40
 
 run38:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch41:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch41
+
+prefetched42:
 	MOVQ call_taps+0(DI), CX
 
 tap39:
@@ -441,25 +444,11 @@ pixels47:
 	XORL R9, R9
 
 channels50:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd49
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched55
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch54:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch54
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched55:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd49
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -468,11 +457,25 @@ prefetched55:
 	JEQ          taps53
 
 run51:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched55
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch54:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch54
+
+prefetched55:
 	MOVQ call_taps+0(DI), CX
 
 tap52:
@@ -525,35 +528,36 @@ stored58:
 
 channelsEnd49:
 channels60:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd59
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched65
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch64:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch64
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched65:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd59
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps63
 
 run61:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched65
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch64:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch64
+
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
 tap62:
@@ -617,35 +621,35 @@ pixels70:
 	XORL R9, R9
 
 channels73:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd72
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched78
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch77:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch77
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched78:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd72
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps76
 
 run74:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch77:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch77
+
+prefetched78:
 	MOVQ call_taps+0(DI), CX
 
 tap75:
@@ -687,34 +691,34 @@ stored81:
 
 channelsEnd72:
 channels83:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd82
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched88
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch87:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch87
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched88:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd82
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
 	JEQ          taps86
 
 run84:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched88
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch87:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch87
+
+prefetched88:
 	MOVQ call_taps+0(DI), CX
 
 tap85:
@@ -796,27 +800,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -829,10 +827,26 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -863,7 +877,7 @@ taps7:
 	VMULPS       Y8, Y6, Y6
 	VMULPS       Y8, Y7, Y7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached10
+	JEQ          cached11
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
@@ -876,9 +890,9 @@ taps7:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y6, (R14)
 	VMOVNTPS     Y7, 32(R14)
-	JMP          stored11
+	JMP          stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -892,46 +906,56 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored12:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap16:
 	VADDPS (AX), Y0, Y0
 	VADDPS (AX)(R11*1), Y1, Y1
 	VADDPS (AX)(R11*2), Y2, Y2
@@ -939,19 +963,19 @@ tap15:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap15
+	JNE    tap16
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run14
+	JNE    run15
 
-taps16:
+taps17:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	VMULPS       Y8, Y1, Y1
 	VMULPS       Y8, Y2, Y2
 	VMULPS       Y8, Y3, Y3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached19
+	JEQ          cached21
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -960,9 +984,9 @@ taps16:
 	VMOVNTPS     Y2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y3, (R14)
-	JMP          stored20
+	JMP          stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -972,18 +996,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored22:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
+channelsEnd13:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole23
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-whole21:
+whole23:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -992,147 +1016,161 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels24:
 	CMPQ R10, $+1
-	JLT  pixelsEnd23
+	JLT  pixelsEnd25
 	XORL R9, R9
 
-channels25:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channels27:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd26
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext31
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext31:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps30
 
-run26:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run28:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch32:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch32
+
+prefetched33:
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap29:
 	VADDPS (AX), Y0, Y0
 	VADDPS 32(AX), Y1, Y1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap27
+	JNE    tap29
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run26
+	JNE    run28
 
-taps28:
+taps30:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	VMULPS       Y8, Y1, Y1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached31
+	JEQ          cached34
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
-	JMP          stored32
+	JMP          stored35
 
-cached31:
+cached34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored32:
+stored35:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels27
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd26:
+channels37:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap39:
 	VADDPS (AX), Y0, Y0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap36
+	JNE    tap39
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run35
+	JNE    run38
 
-taps37:
+taps40:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached40
+	JEQ          cached44
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
-	JMP          stored41
+	JMP          stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored41:
+stored45:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
+channelsEnd36:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole46
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-whole42:
+whole46:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels22
+	JMP    pixels24
 
-pixelsEnd23:
+pixelsEnd25:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1164,27 +1202,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -1197,48 +1229,72 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
-	VCMPPS $+3, Y0, Y0, Y9
-	VMAXPS (AX), Y0, Y0
-	VORPS  Y9, Y0, Y0
-	VCMPPS $+3, Y1, Y1, Y9
-	VMAXPS 32(AX), Y1, Y1
-	VORPS  Y9, Y1, Y1
-	VCMPPS $+3, Y2, Y2, Y9
-	VMAXPS (AX)(R11*1), Y2, Y2
-	VORPS  Y9, Y2, Y2
-	VCMPPS $+3, Y3, Y3, Y9
-	VMAXPS 32(AX)(R11*1), Y3, Y3
-	VORPS  Y9, Y3, Y3
-	VCMPPS $+3, Y4, Y4, Y9
-	VMAXPS (AX)(R11*2), Y4, Y4
-	VORPS  Y9, Y4, Y4
-	VCMPPS $+3, Y5, Y5, Y9
-	VMAXPS 32(AX)(R11*2), Y5, Y5
-	VORPS  Y9, Y5, Y5
-	VCMPPS $+3, Y6, Y6, Y9
-	VMAXPS (AX)(R12*1), Y6, Y6
-	VORPS  Y9, Y6, Y6
-	VCMPPS $+3, Y7, Y7, Y9
-	VMAXPS 32(AX)(R12*1), Y7, Y7
-	VORPS  Y9, Y7, Y7
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap6
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run5
+	VMOVUPS (AX), Y8
+	VCMPPS  $+3, Y0, Y0, Y9
+	VMAXPS  Y8, Y0, Y0
+	VORPS   Y9, Y0, Y0
+	VMOVUPS 32(AX), Y8
+	VCMPPS  $+3, Y1, Y1, Y9
+	VMAXPS  Y8, Y1, Y1
+	VORPS   Y9, Y1, Y1
+	VMOVUPS (AX)(R11*1), Y8
+	VCMPPS  $+3, Y2, Y2, Y9
+	VMAXPS  Y8, Y2, Y2
+	VORPS   Y9, Y2, Y2
+	VMOVUPS 32(AX)(R11*1), Y8
+	VCMPPS  $+3, Y3, Y3, Y9
+	VMAXPS  Y8, Y3, Y3
+	VORPS   Y9, Y3, Y3
+	VMOVUPS (AX)(R11*2), Y8
+	VCMPPS  $+3, Y4, Y4, Y9
+	VMAXPS  Y8, Y4, Y4
+	VORPS   Y9, Y4, Y4
+	VMOVUPS 32(AX)(R11*2), Y8
+	VCMPPS  $+3, Y5, Y5, Y9
+	VMAXPS  Y8, Y5, Y5
+	VORPS   Y9, Y5, Y5
+	VMOVUPS (AX)(R12*1), Y8
+	VCMPPS  $+3, Y6, Y6, Y9
+	VMAXPS  Y8, Y6, Y6
+	VORPS   Y9, Y6, Y6
+	VMOVUPS 32(AX)(R12*1), Y8
+	VCMPPS  $+3, Y7, Y7, Y9
+	VMAXPS  Y8, Y7, Y7
+	VORPS   Y9, Y7, Y7
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap6
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached11
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1251,9 +1307,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1267,69 +1323,83 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored12:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
-	VCMPPS $+3, Y0, Y0, Y9
-	VMAXPS (AX), Y0, Y0
-	VORPS  Y9, Y0, Y0
-	VCMPPS $+3, Y1, Y1, Y9
-	VMAXPS (AX)(R11*1), Y1, Y1
-	VORPS  Y9, Y1, Y1
-	VCMPPS $+3, Y2, Y2, Y9
-	VMAXPS (AX)(R11*2), Y2, Y2
-	VORPS  Y9, Y2, Y2
-	VCMPPS $+3, Y3, Y3, Y9
-	VMAXPS (AX)(R12*1), Y3, Y3
-	VORPS  Y9, Y3, Y3
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap15
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run14
+tap16:
+	VMOVUPS (AX), Y8
+	VCMPPS  $+3, Y0, Y0, Y9
+	VMAXPS  Y8, Y0, Y0
+	VORPS   Y9, Y0, Y0
+	VMOVUPS (AX)(R11*1), Y8
+	VCMPPS  $+3, Y1, Y1, Y9
+	VMAXPS  Y8, Y1, Y1
+	VORPS   Y9, Y1, Y1
+	VMOVUPS (AX)(R11*2), Y8
+	VCMPPS  $+3, Y2, Y2, Y9
+	VMAXPS  Y8, Y2, Y2
+	VORPS   Y9, Y2, Y2
+	VMOVUPS (AX)(R12*1), Y8
+	VCMPPS  $+3, Y3, Y3, Y9
+	VMAXPS  Y8, Y3, Y3
+	VORPS   Y9, Y3, Y3
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap16
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run15
 
-taps16:
+taps17:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached21
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1338,9 +1408,9 @@ taps16:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored20
+	JMP      stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1350,18 +1420,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored22:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
+channelsEnd13:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole23
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-whole21:
+whole23:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1370,148 +1440,165 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels24:
 	CMPQ R10, $+1
-	JLT  pixelsEnd23
+	JLT  pixelsEnd25
 	XORL R9, R9
 
-channels25:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channels27:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd26
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext31
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext31:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps30
 
-run26:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run28:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch32:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch32
+
+prefetched33:
 	MOVQ call_taps+0(DI), CX
 
-tap27:
-	VCMPPS $+3, Y0, Y0, Y9
-	VMAXPS (AX), Y0, Y0
-	VORPS  Y9, Y0, Y0
-	VCMPPS $+3, Y1, Y1, Y9
-	VMAXPS 32(AX), Y1, Y1
-	VORPS  Y9, Y1, Y1
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap27
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run26
+tap29:
+	VMOVUPS (AX), Y8
+	VCMPPS  $+3, Y0, Y0, Y9
+	VMAXPS  Y8, Y0, Y0
+	VORPS   Y9, Y0, Y0
+	VMOVUPS 32(AX), Y8
+	VCMPPS  $+3, Y1, Y1, Y9
+	VMAXPS  Y8, Y1, Y1
+	VORPS   Y9, Y1, Y1
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap29
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run28
 
-taps28:
+taps30:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached34
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored32
+	JMP      stored35
 
-cached31:
+cached34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored32:
+stored35:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels27
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd26:
+channels37:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
-	VCMPPS $+3, Y0, Y0, Y9
-	VMAXPS (AX), Y0, Y0
-	VORPS  Y9, Y0, Y0
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap36
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run35
+tap39:
+	VMOVUPS (AX), Y8
+	VCMPPS  $+3, Y0, Y0, Y9
+	VMAXPS  Y8, Y0, Y0
+	VORPS   Y9, Y0, Y0
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap39
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run38
 
-taps37:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored41
+	JMP      stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored41:
+stored45:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
+channelsEnd36:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole46
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-whole42:
+whole46:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels22
+	JMP    pixels24
 
-pixelsEnd23:
+pixelsEnd25:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1543,27 +1630,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -1576,10 +1657,26 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -1609,7 +1706,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached11
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1622,9 +1719,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1638,46 +1735,56 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored12:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap16:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	VMOVUPS (AX)(R11*1), Y8
@@ -1689,14 +1796,14 @@ tap15:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap15
+	JNE     tap16
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run14
+	JNE     run15
 
-taps16:
+taps17:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached21
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1705,9 +1812,9 @@ taps16:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored20
+	JMP      stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1717,18 +1824,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored22:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
+channelsEnd13:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole23
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels14
 
-whole21:
+whole23:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1737,43 +1844,50 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels24:
 	CMPQ R10, $+1
-	JLT  pixelsEnd23
+	JLT  pixelsEnd25
 	XORL R9, R9
 
-channels25:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channels27:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd26
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext31
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext31:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps30
 
-run26:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run28:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched33
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch32:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch32
+
+prefetched33:
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap29:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -1781,101 +1895,108 @@ tap27:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap27
+	JNE     tap29
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run26
+	JNE     run28
 
-taps28:
+taps30:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached34
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored32
+	JMP      stored35
 
-cached31:
+cached34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored32:
+stored35:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels27
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd26:
+channels37:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap39:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap36
+	JNE     tap39
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run35
+	JNE     run38
 
-taps37:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored41
+	JMP      stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored41:
+stored45:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
+channelsEnd36:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole46
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels37
 
-whole42:
+whole46:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels22
+	JMP    pixels24
 
-pixelsEnd23:
+pixelsEnd25:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1908,25 +2029,19 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -1941,10 +2056,24 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -2006,25 +2135,19 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels11:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd10
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched16
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch15:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch15
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched16:
+noNext16:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2032,16 +2155,30 @@ prefetched16:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps14
+	JEQ          taps15
 
-run12:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run13:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch17:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch17
+
+prefetched18:
 	MOVQ call_taps+0(DI), CX
 
-tap13:
+tap14:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2058,12 +2195,12 @@ tap13:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap13
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run12
+	JNE          run13
 
-taps14:
+taps15:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -2079,16 +2216,16 @@ taps14:
 	VADDPS       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels11
+	JMP          channels12
 
-channelsEnd10:
+channelsEnd11:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole17
+	JEQ  whole19
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels11
+	JMP  channels12
 
-whole17:
+whole19:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2100,30 +2237,24 @@ whole17:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels18:
+pixels20:
 	CMPQ R10, $+1
-	JLT  pixelsEnd19
+	JLT  pixelsEnd21
 	XORL R9, R9
 
-channels21:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd20
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched26
-	MOVQ  call_ahead+0(DI), R14
+channels23:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch25:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch25
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched26:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2131,16 +2262,29 @@ prefetched26:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps24
+	JEQ          taps26
 
-run22:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run24:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched29
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch28:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch28
+
+prefetched29:
 	MOVQ call_taps+0(DI), CX
 
-tap23:
+tap25:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2157,12 +2301,12 @@ tap23:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap23
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run22
+	JNE          run24
 
-taps24:
+taps26:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2174,43 +2318,50 @@ taps24:
 	VADDPS  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels21
+	JMP     channels23
 
-channelsEnd20:
-channels28:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd27
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched33
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd22:
+channels31:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch32:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch32
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched33:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps34
 
-run29:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run32:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched37
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch36:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch36
+
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap33:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2221,12 +2372,12 @@ tap30:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap30
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run29
+	JNE          run32
 
-taps31:
+taps34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -2235,16 +2386,16 @@ taps31:
 	VADDPS  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels28
+	JMP     channels31
 
-channelsEnd27:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole34
+	JEQ  whole38
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels28
+	JMP  channels31
 
-whole34:
+whole38:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2252,9 +2403,9 @@ whole34:
 	VBROADCASTSS call_originPixel+0(DI), Y8
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels18
+	JMP          pixels20
 
-pixelsEnd19:
+pixelsEnd21:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2290,25 +2441,19 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -2323,10 +2468,24 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -2380,25 +2539,19 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels11:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd10
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched16
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch15:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch15
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched16:
+noNext16:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2406,16 +2559,30 @@ prefetched16:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps14
+	JEQ          taps15
 
-run12:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run13:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch17:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch17
+
+prefetched18:
 	MOVQ call_taps+0(DI), CX
 
-tap13:
+tap14:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -2428,12 +2595,12 @@ tap13:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap13
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run12
+	JNE          run13
 
-taps14:
+taps15:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -2449,16 +2616,16 @@ taps14:
 	VADDPS       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels11
+	JMP          channels12
 
-channelsEnd10:
+channelsEnd11:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole17
+	JEQ  whole19
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels11
+	JMP  channels12
 
-whole17:
+whole19:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2470,30 +2637,24 @@ whole17:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels18:
+pixels20:
 	CMPQ R10, $+1
-	JLT  pixelsEnd19
+	JLT  pixelsEnd21
 	XORL R9, R9
 
-channels21:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd20
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched26
-	MOVQ  call_ahead+0(DI), R14
+channels23:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch25:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch25
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched26:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2501,16 +2662,29 @@ prefetched26:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps24
+	JEQ          taps26
 
-run22:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run24:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched29
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch28:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch28
+
+prefetched29:
 	MOVQ call_taps+0(DI), CX
 
-tap23:
+tap25:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -2523,12 +2697,12 @@ tap23:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap23
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run22
+	JNE          run24
 
-taps24:
+taps26:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2540,43 +2714,50 @@ taps24:
 	VADDPS  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels21
+	JMP     channels23
 
-channelsEnd20:
-channels28:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd27
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched33
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd22:
+channels31:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch32:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch32
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched33:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps34
 
-run29:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run32:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched37
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch36:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch36
+
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap33:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -2585,12 +2766,12 @@ tap30:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap30
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run29
+	JNE          run32
 
-taps31:
+taps34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -2599,16 +2780,16 @@ taps31:
 	VADDPS  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels28
+	JMP     channels31
 
-channelsEnd27:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole34
+	JEQ  whole38
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels28
+	JMP  channels31
 
-whole34:
+whole38:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2616,9 +2797,9 @@ whole34:
 	VBROADCASTSS call_originPixel+0(DI), Y8
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels18
+	JMP          pixels20
 
-pixelsEnd19:
+pixelsEnd21:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2654,25 +2835,19 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -2716,16 +2891,16 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2733,43 +2908,37 @@ cached10:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored11:
+stored10:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext16:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps15
 
-run14:
+run13:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap14:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Y8
@@ -2785,38 +2954,38 @@ tap15:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap15
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run14
+	JNE          run13
 
-taps16:
+taps15:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached17
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored20
+	JMP      stored18
 
-cached19:
+cached17:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored20:
+stored18:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels12
 
-channelsEnd12:
+channelsEnd11:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole19
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels12
 
-whole21:
+whole19:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2828,43 +2997,37 @@ whole21:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels22:
+pixels20:
 	CMPQ R10, $+1
-	JLT  pixelsEnd23
+	JLT  pixelsEnd21
 	XORL R9, R9
 
-channels25:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channels23:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps26
 
-run26:
+run24:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap25:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Y8
@@ -2878,60 +3041,54 @@ tap27:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap27
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run24
 
-taps28:
+taps26:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached28
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored32
+	JMP      stored29
 
-cached31:
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored32:
+stored29:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels23
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd22:
+channels31:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps34
 
-run35:
+run32:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap33:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSS (BX), Y8
@@ -2942,34 +3099,34 @@ tap36:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run32
 
-taps37:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached36
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored41
+	JMP      stored37
 
-cached40:
+cached36:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored41:
+stored37:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels31
 
-channelsEnd33:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole38
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels31
 
-whole42:
+whole38:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2977,9 +3134,9 @@ whole42:
 	VBROADCASTSS call_originPixel+0(DI), Y8
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels22
+	JMP          pixels20
 
-pixelsEnd23:
+pixelsEnd21:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -3014,27 +3171,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3073,7 +3224,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -3086,9 +3237,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -3102,46 +3253,40 @@ cached10:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored11:
+stored10:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext16:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps15
 
-run14:
+run13:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap14:
 	VBROADCASTSS (BX), Y8
 	VFMADD231PS  (AX), Y8, Y0
 	VFMADD231PS  (AX)(R11*1), Y8, Y1
@@ -3150,14 +3295,14 @@ tap15:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap15
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run14
+	JNE          run13
 
-taps16:
+taps15:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached17
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -3166,9 +3311,9 @@ taps16:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored20
+	JMP      stored18
 
-cached19:
+cached17:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -3178,18 +3323,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored20:
+stored18:
 	ADDQ $+32, R9
-	JMP  channels13
+	JMP  channels12
 
-channelsEnd12:
+channelsEnd11:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole19
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels13
+	JMP  channels12
 
-whole21:
+whole19:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -3198,144 +3343,132 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels20:
 	CMPQ R10, $+1
-	JLT  pixelsEnd23
+	JLT  pixelsEnd21
 	XORL R9, R9
 
-channels25:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channels23:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps26
 
-run26:
+run24:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap27:
+tap25:
 	VBROADCASTSS (BX), Y8
 	VFMADD231PS  (AX), Y8, Y0
 	VFMADD231PS  32(AX), Y8, Y1
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap27
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run24
 
-taps28:
+taps26:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached28
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored32
+	JMP      stored29
 
-cached31:
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored32:
+stored29:
 	ADDQ $+64, R9
-	JMP  channels25
+	JMP  channels23
 
-channelsEnd24:
-channels34:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd22:
+channels31:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps34
 
-run35:
+run32:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap33:
 	VBROADCASTSS (BX), Y8
 	VFMADD231PS  (AX), Y8, Y0
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run32
 
-taps37:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached36
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored41
+	JMP      stored37
 
-cached40:
+cached36:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored41:
+stored37:
 	ADDQ $+32, R9
-	JMP  channels34
+	JMP  channels31
 
-channelsEnd33:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole38
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels34
+	JMP  channels31
 
-whole42:
+whole38:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels22
+	JMP    pixels20
 
-pixelsEnd23:
+pixelsEnd21:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -3367,27 +3500,11 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd3
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3400,11 +3517,34 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch8:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch8
+
+prefetched9:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -3518,27 +3658,11 @@ pixels13:
 	XORL R9, R9
 
 channels16:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd15
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched21
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch20:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch20
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched21:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd15
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3551,11 +3675,27 @@ prefetched21:
 	JEQ          taps19
 
 run17:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch20:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch20
+
+prefetched21:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -3644,25 +3784,11 @@ stored23:
 
 channelsEnd15:
 channels25:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch29:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd24
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3671,11 +3797,27 @@ prefetched30:
 	JEQ          taps28
 
 run26:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch29:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch29
+
+prefetched30:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -3755,25 +3897,11 @@ pixels34:
 	XORL R9, R9
 
 channels37:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd36
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3782,11 +3910,25 @@ prefetched42:
 	JEQ          taps40
 
 run38:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch41:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch41
+
+prefetched42:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -3846,35 +3988,36 @@ stored44:
 
 channelsEnd36:
 channels46:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd45
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched51
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch50:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch50
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched51:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd45
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps49
 
 run47:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched51
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch50
+
+prefetched51:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -3937,35 +4080,35 @@ pixels55:
 	XORL R9, R9
 
 channels58:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd57
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched63
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch62:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch62
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched63:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd57
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps61
 
 run59:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch62:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch62
+
+prefetched63:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4011,34 +4154,34 @@ stored65:
 
 channelsEnd57:
 channels67:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd66
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched72
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch71:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch71
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched72:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd66
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
 	JEQ          taps70
 
 run68:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched72
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch71:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch71
+
+prefetched72:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -4118,27 +4261,11 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd3
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -4151,11 +4278,34 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch8:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch8
+
+prefetched9:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -4280,27 +4430,11 @@ pixels13:
 	XORL R9, R9
 
 channels16:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd15
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched21
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch20:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch20
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched21:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd15
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -4313,11 +4447,27 @@ prefetched21:
 	JEQ          taps19
 
 run17:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch20:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch20
+
+prefetched21:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4414,25 +4564,11 @@ stored23:
 
 channelsEnd15:
 channels25:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch29:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd24
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -4441,11 +4577,27 @@ prefetched30:
 	JEQ          taps28
 
 run26:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch29:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch29
+
+prefetched30:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -4530,25 +4682,11 @@ pixels34:
 	XORL R9, R9
 
 channels37:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd36
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -4557,11 +4695,25 @@ prefetched42:
 	JEQ          taps40
 
 run38:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch41:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch41
+
+prefetched42:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4624,35 +4776,36 @@ stored44:
 
 channelsEnd36:
 channels46:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd45
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched51
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch50:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch50
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched51:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd45
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps49
 
 run47:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched51
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch50
+
+prefetched51:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -4717,35 +4870,35 @@ pixels55:
 	XORL R9, R9
 
 channels58:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd57
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched63
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch62:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch62
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched63:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd57
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps61
 
 run59:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch62:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch62
+
+prefetched63:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4791,34 +4944,34 @@ stored65:
 
 channelsEnd57:
 channels67:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd66
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched72
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch71:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch71
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched72:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd66
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
 	JEQ          taps70
 
 run68:
-	LEAQ        (SI)(R9*1), AX
-	ADDQ        run_x+0(DX), AX
-	MOVQ        call_w+0(DI), BX
-	ADDQ        run_w+0(DX), BX
-	ADDQ        R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched72
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch71:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch71
+
+prefetched72:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
@@ -4898,27 +5051,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -4985,7 +5132,7 @@ run5:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5002,9 +5149,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5022,18 +5169,18 @@ cached10:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored11:
+stored10:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole12
+	JEQ  whole11
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole12:
+whole11:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -5042,33 +5189,27 @@ whole12:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels13:
+pixels12:
 	CMPQ R10, $+4
-	JLT  pixelsEnd14
+	JLT  pixelsEnd13
 	XORL R9, R9
 
-channels16:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd15
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched21
-	MOVQ  call_ahead+0(DI), R14
+channels15:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd14
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext19
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch20:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch20
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched21:
+noNext19:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -5078,9 +5219,9 @@ prefetched21:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps18
 
-run17:
+run16:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5131,11 +5272,11 @@ run17:
 	VFMADD231PS  Y8, Y11, Y7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run17
+	JNE          run16
 
-taps19:
+taps18:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached22
+	JEQ      cached20
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5148,9 +5289,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored23
+	JMP      stored21
 
-cached22:
+cached20:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5164,39 +5305,33 @@ cached22:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored23:
+stored21:
 	ADDQ $+64, R9
-	JMP  channels16
+	JMP  channels15
 
-channelsEnd15:
-channels25:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd14:
+channels23:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps26
 
-run26:
+run24:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5229,11 +5364,11 @@ run26:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run24
 
-taps28:
+taps26:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached28
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5242,9 +5377,9 @@ taps28:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored32
+	JMP      stored29
 
-cached31:
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5254,59 +5389,53 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored32:
+stored29:
 	ADDQ $+32, R9
-	JMP  channels25
+	JMP  channels23
 
-channelsEnd24:
+channelsEnd22:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole30
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels25
+	JMP  channels23
 
-whole33:
+whole30:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels13
+	JMP    pixels12
 
-pixelsEnd14:
-pixels34:
+pixelsEnd13:
+pixels31:
 	CMPQ R10, $+2
-	JLT  pixelsEnd35
+	JLT  pixelsEnd32
 	XORL R9, R9
 
-channels37:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
+channels34:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd33
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext38
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+noNext38:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps37
 
-run38:
+run35:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5340,20 +5469,20 @@ run38:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run38
+	JNE          run35
 
-taps40:
+taps37:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
+	JEQ      cached39
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored44
+	JMP      stored40
 
-cached43:
+cached39:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5361,36 +5490,30 @@ cached43:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored44:
+stored40:
 	ADDQ $+64, R9
-	JMP  channels37
+	JMP  channels34
 
-channelsEnd36:
-channels46:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd45
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched51
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd33:
+channels42:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd41
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext46
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch50:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch50
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched51:
+noNext46:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps45
 
-run47:
+run43:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5414,73 +5537,67 @@ run47:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run43
 
-taps49:
+taps45:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached47
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored53
+	JMP      stored48
 
-cached52:
+cached47:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored53:
+stored48:
 	ADDQ $+32, R9
-	JMP  channels46
+	JMP  channels42
 
-channelsEnd45:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole49
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels46
+	JMP  channels42
 
-whole54:
+whole49:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels34
+	JMP    pixels31
 
-pixelsEnd35:
-pixels55:
+pixelsEnd32:
+pixels50:
 	CMPQ R10, $+1
-	JLT  pixelsEnd56
+	JLT  pixelsEnd51
 	XORL R9, R9
 
-channels58:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd57
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched63
-	MOVQ  call_ahead+0(DI), R14
+channels53:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd52
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext57
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch62:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch62
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched63:
+noNext57:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps56
 
-run59:
+run54:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5506,50 +5623,44 @@ run59:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run54
 
-taps61:
+taps56:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached58
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored65
+	JMP      stored59
 
-cached64:
+cached58:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored65:
+stored59:
 	ADDQ $+64, R9
-	JMP  channels58
+	JMP  channels53
 
-channelsEnd57:
-channels67:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd66
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched72
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd52:
+channels61:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd60
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext65
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch71:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch71
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched72:
+noNext65:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps64
 
-run68:
+run62:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5569,39 +5680,39 @@ run68:
 	VFMADD231PS  Y8, Y11, Y0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run68
+	JNE          run62
 
-taps70:
+taps64:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
+	JEQ      cached66
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored74
+	JMP      stored67
 
-cached73:
+cached66:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored74:
+stored67:
 	ADDQ $+32, R9
-	JMP  channels67
+	JMP  channels61
 
-channelsEnd66:
+channelsEnd60:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole75
+	JEQ  whole68
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels67
+	JMP  channels61
 
-whole75:
+whole68:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels55
+	JMP    pixels50
 
-pixelsEnd56:
+pixelsEnd51:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -5633,27 +5744,21 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -5731,7 +5836,7 @@ run5:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5748,9 +5853,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5768,18 +5873,18 @@ cached10:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored11:
+stored10:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole12
+	JEQ  whole11
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole12:
+whole11:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -5788,33 +5893,27 @@ whole12:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels13:
+pixels12:
 	CMPQ R10, $+4
-	JLT  pixelsEnd14
+	JLT  pixelsEnd13
 	XORL R9, R9
 
-channels16:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd15
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched21
-	MOVQ  call_ahead+0(DI), R14
+channels15:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd14
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext19
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch20:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch20
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched21:
+noNext19:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -5824,9 +5923,9 @@ prefetched21:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps18
 
-run17:
+run16:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5885,11 +5984,11 @@ run17:
 	VFMADD231PS  Y8, Y11, Y7
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run17
+	JNE          run16
 
-taps19:
+taps18:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached22
+	JEQ      cached20
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5902,9 +6001,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored23
+	JMP      stored21
 
-cached22:
+cached20:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5918,39 +6017,33 @@ cached22:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored23:
+stored21:
 	ADDQ $+64, R9
-	JMP  channels16
+	JMP  channels15
 
-channelsEnd15:
-channels25:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd24
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched30
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd14:
+channels23:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch29:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch29
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched30:
+noNext27:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps26
 
-run26:
+run24:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -5988,11 +6081,11 @@ run26:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run26
+	JNE          run24
 
-taps28:
+taps26:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached28
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6001,9 +6094,9 @@ taps28:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored32
+	JMP      stored29
 
-cached31:
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6013,59 +6106,53 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored32:
+stored29:
 	ADDQ $+32, R9
-	JMP  channels25
+	JMP  channels23
 
-channelsEnd24:
+channelsEnd22:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole30
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels25
+	JMP  channels23
 
-whole33:
+whole30:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels13
+	JMP    pixels12
 
-pixelsEnd14:
-pixels34:
+pixelsEnd13:
+pixels31:
 	CMPQ R10, $+2
-	JLT  pixelsEnd35
+	JLT  pixelsEnd32
 	XORL R9, R9
 
-channels37:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
+channels34:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd33
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext38
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+noNext38:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps37
 
-run38:
+run35:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -6102,20 +6189,20 @@ run38:
 	VFMADD231PS  Y8, Y11, Y3
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run38
+	JNE          run35
 
-taps40:
+taps37:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
+	JEQ      cached39
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored44
+	JMP      stored40
 
-cached43:
+cached39:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6123,36 +6210,30 @@ cached43:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored44:
+stored40:
 	ADDQ $+64, R9
-	JMP  channels37
+	JMP  channels34
 
-channelsEnd36:
-channels46:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd45
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched51
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd33:
+channels42:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd41
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext46
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch50:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch50
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched51:
+noNext46:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps45
 
-run47:
+run43:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -6178,73 +6259,67 @@ run47:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run43
 
-taps49:
+taps45:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached47
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored53
+	JMP      stored48
 
-cached52:
+cached47:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored53:
+stored48:
 	ADDQ $+32, R9
-	JMP  channels46
+	JMP  channels42
 
-channelsEnd45:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole49
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels46
+	JMP  channels42
 
-whole54:
+whole49:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels34
+	JMP    pixels31
 
-pixelsEnd35:
-pixels55:
+pixelsEnd32:
+pixels50:
 	CMPQ R10, $+1
-	JLT  pixelsEnd56
+	JLT  pixelsEnd51
 	XORL R9, R9
 
-channels58:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd57
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched63
-	MOVQ  call_ahead+0(DI), R14
+channels53:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd52
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext57
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch62:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch62
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched63:
+noNext57:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps56
 
-run59:
+run54:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -6270,50 +6345,44 @@ run59:
 	VFMADD231PS  Y8, Y11, Y1
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run54
 
-taps61:
+taps56:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached58
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored65
+	JMP      stored59
 
-cached64:
+cached58:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored65:
+stored59:
 	ADDQ $+64, R9
-	JMP  channels58
+	JMP  channels53
 
-channelsEnd57:
-channels67:
-	LEAQ  32(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd66
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched72
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd52:
+channels61:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd60
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext65
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
 
-prefetch71:
-	PREFETCHT1 (R14)
-	ADDQ       $+32, R14
-	DECQ       CX
-	JNE        prefetch71
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched72:
+noNext65:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps64
 
-run68:
+run62:
 	LEAQ         (SI)(R9*1), AX
 	ADDQ         run_x+0(DX), AX
 	MOVQ         call_w+0(DI), BX
@@ -6333,39 +6402,39 @@ run68:
 	VFMADD231PS  Y8, Y11, Y0
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run68
+	JNE          run62
 
-taps70:
+taps64:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
+	JEQ      cached66
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored74
+	JMP      stored67
 
-cached73:
+cached66:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored74:
+stored67:
 	ADDQ $+32, R9
-	JMP  channels67
+	JMP  channels61
 
-channelsEnd66:
+channelsEnd60:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole75
+	JEQ  whole68
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels67
+	JMP  channels61
 
-whole75:
+whole68:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels55
+	JMP    pixels50
 
-pixelsEnd56:
+pixelsEnd51:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -6384,20 +6453,11 @@ done:
 TEXT ·pad1AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
-	MOVQ         padding_srcRow+0(DI), R11
-	MOVQ         padding_dstRow+0(DI), R12
-	MOVQ         padding_dstPhase+0(DI), R13
 	VBROADCASTSS padding_value+0(DI), Y4
-	XORL         AX, AX
-
-column:
-	VMOVUPS (R10)(AX*1), Y5
-	MOVQ    padding_src+0(DI), R8
-	SUBQ    padding_before+0(DI), R8
-	LEAQ    (R8)(AX*1), R8
-	MOVQ    padding_dst+0(DI), R9
-	ADDQ    AX, R9
-	MOVQ    padding_planes+0(DI), DX
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
 
 plane:
 	MOVQ R8, SI
@@ -6405,20 +6465,55 @@ plane:
 	MOVQ padding_rows+0(DI), CX
 
 row:
-	VMASKMOVPS (SI), Y5, Y0
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y5
+	VMASKMOVPS (SI)(AX*1), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
-	VMOVUPS    Y0, (BX)
-	ADDQ       R11, SI
-	ADDQ       R12, BX
-	DECQ       CX
-	JNE        row
-	ADDQ       padding_srcPlane+0(DI), R8
-	ADDQ       padding_dstPlane+0(DI), R9
-	DECQ       DX
-	JNE        plane
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Y0
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (R10)(AX*1), Y5
+	VMASKMOVPS (SI)(AX*1), Y5, Y0
+	VBLENDVPS  Y5, Y0, Y4, Y0
+	VMOVUPS    Y0, (BX)(AX*1)
 	ADDQ       $+32, AX
 	CMPQ       AX, padding_bytes+0(DI)
-	JLT        column
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
 	VZEROUPPER
 	RET
 
@@ -6426,21 +6521,11 @@ row:
 TEXT ·pad2AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
-	MOVQ         padding_srcRow+0(DI), R11
-	MOVQ         padding_dstRow+0(DI), R12
-	MOVQ         padding_dstPhase+0(DI), R13
 	VBROADCASTSS padding_value+0(DI), Y4
-	XORL         AX, AX
-
-column:
-	VMOVUPS (R10)(AX*2), Y5
-	VMOVUPS 32(R10)(AX*2), Y6
-	MOVQ    padding_src+0(DI), R8
-	SUBQ    padding_before+0(DI), R8
-	LEAQ    (R8)(AX*2), R8
-	MOVQ    padding_dst+0(DI), R9
-	ADDQ    AX, R9
-	MOVQ    padding_planes+0(DI), DX
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
 
 plane:
 	MOVQ R8, SI
@@ -6448,26 +6533,81 @@ plane:
 	MOVQ padding_rows+0(DI), CX
 
 row:
-	VMASKMOVPS (SI), Y5, Y0
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (R10)(AX*2), Y5
+	VMASKMOVPS (SI)(AX*2), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
-	VMASKMOVPS 32(SI), Y6, Y1
-	VBLENDVPS  Y6, Y1, Y4, Y1
+	PREFETCHT0 2080(SI)(AX*2)
+	VMOVUPS    32(R10)(AX*2), Y5
+	VMASKMOVPS 32(SI)(AX*2), Y5, Y1
+	VBLENDVPS  Y5, Y1, Y4, Y1
 	VSHUFPS    $+221, Y1, Y0, Y2
 	VSHUFPS    $+136, Y1, Y0, Y0
 	VPERMPD    $+216, Y0, Y0
 	VPERMPD    $+216, Y2, Y2
-	VMOVUPS    Y2, (BX)(R13*1)
-	VMOVUPS    Y0, (BX)
-	ADDQ       R11, SI
-	ADDQ       R12, BX
-	DECQ       CX
-	JNE        row
-	ADDQ       padding_srcPlane+0(DI), R8
-	ADDQ       padding_dstPlane+0(DI), R9
-	DECQ       DX
-	JNE        plane
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (SI)(AX*2), Y0
+	PREFETCHT0 2080(SI)(AX*2)
+	VMOVUPS    32(SI)(AX*2), Y1
+	VSHUFPS    $+221, Y1, Y0, Y2
+	VSHUFPS    $+136, Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (R10)(AX*2), Y5
+	VMASKMOVPS (SI)(AX*2), Y5, Y0
+	VBLENDVPS  Y5, Y0, Y4, Y0
+	PREFETCHT0 2080(SI)(AX*2)
+	VMOVUPS    32(R10)(AX*2), Y5
+	VMASKMOVPS 32(SI)(AX*2), Y5, Y1
+	VBLENDVPS  Y5, Y1, Y4, Y1
+	VSHUFPS    $+221, Y1, Y0, Y2
+	VSHUFPS    $+136, Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
 	ADDQ       $+32, AX
 	CMPQ       AX, padding_bytes+0(DI)
-	JLT        column
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
 	VZEROUPPER
 	RET

@@ -21,39 +21,11 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	PREFETCHT1 768(R14)
-	PREFETCHT1 832(R14)
-	PREFETCHT1 896(R14)
-	PREFETCHT1 960(R14)
-	ADDQ       $+1024, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd3
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -74,11 +46,39 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched9
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch8:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	PREFETCHT0 128(R14)(R12*1)
+	PREFETCHT0 192(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch8
+
+prefetched9:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -187,31 +187,11 @@ stored12:
 
 channelsEnd3:
 channels14:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd13
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched19
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch18:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch18
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched19:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd13
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -224,11 +204,31 @@ prefetched19:
 	JEQ          taps17
 
 run15:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched19
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch18:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch18
+
+prefetched19:
 	MOVQ call_taps+0(DI), CX
 
 tap16:
@@ -303,27 +303,11 @@ stored22:
 
 channelsEnd13:
 channels24:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd23
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched29
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch28:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch28
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched29:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd23
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -332,11 +316,27 @@ prefetched29:
 	JEQ          taps27
 
 run25:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched29
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch28:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch28
+
+prefetched29:
 	MOVQ call_taps+0(DI), CX
 
 tap26:
@@ -414,35 +414,11 @@ pixels34:
 	XORL R9, R9
 
 channels37:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd36
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch41:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	ADDQ       $+768, R14
-	DECQ       CX
-	JNE        prefetch41
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched42:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd36
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -459,11 +435,35 @@ prefetched42:
 	JEQ          taps40
 
 run38:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched42
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch41:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch41
+
+prefetched42:
 	MOVQ call_taps+0(DI), CX
 
 tap39:
@@ -553,29 +553,11 @@ stored45:
 
 channelsEnd36:
 channels47:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd46
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched52
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch51:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	ADDQ       $+384, R14
-	DECQ       CX
-	JNE        prefetch51
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched52:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd46
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -586,11 +568,29 @@ prefetched52:
 	JEQ          taps50
 
 run48:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched52
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch51:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch51
+
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
 tap49:
@@ -654,26 +654,11 @@ stored55:
 
 channelsEnd46:
 channels57:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd56
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched62
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch61:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	ADDQ       $+192, R14
-	DECQ       CX
-	JNE        prefetch61
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched62:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd56
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -681,11 +666,26 @@ prefetched62:
 	JEQ          taps60
 
 run58:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched62
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch61:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch61
+
+prefetched62:
 	MOVQ call_taps+0(DI), CX
 
 tap59:
@@ -756,31 +756,11 @@ pixels67:
 	XORL R9, R9
 
 channels70:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd69
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched75
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch74:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch74
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched75:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd69
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -793,11 +773,31 @@ prefetched75:
 	JEQ          taps73
 
 run71:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched75
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch74:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch74
+
+prefetched75:
 	MOVQ call_taps+0(DI), CX
 
 tap72:
@@ -868,27 +868,11 @@ stored78:
 
 channelsEnd69:
 channels80:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd79
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched85
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch84:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch84
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched85:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd79
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -897,11 +881,27 @@ prefetched85:
 	JEQ          taps83
 
 run81:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched85
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch84:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch84
+
+prefetched85:
 	MOVQ call_taps+0(DI), CX
 
 tap82:
@@ -954,36 +954,36 @@ stored88:
 
 channelsEnd79:
 channels90:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd89
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched95
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch94:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch94
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched95:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd89
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
 	JEQ          taps93
 
 run91:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched95
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch94:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch94
+
+prefetched95:
 	MOVQ call_taps+0(DI), CX
 
 tap92:
@@ -1047,27 +1047,11 @@ pixels100:
 	XORL R9, R9
 
 channels103:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd102
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched108
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch107:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch107
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched108:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd102
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1076,11 +1060,27 @@ prefetched108:
 	JEQ          taps106
 
 run104:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched108
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch107:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch107
+
+prefetched108:
 	MOVQ call_taps+0(DI), CX
 
 tap105:
@@ -1132,36 +1132,36 @@ stored111:
 
 channelsEnd102:
 channels113:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd112
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched118
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch117:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch117
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched118:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd112
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
 	JEQ          taps116
 
 run114:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched118
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch117:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch117
+
+prefetched118:
 	MOVQ call_taps+0(DI), CX
 
 tap115:
@@ -1203,34 +1203,34 @@ stored121:
 
 channelsEnd112:
 channels123:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd122
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched128
-	MOVQ  call_ahead+0(DI), R14
-
-prefetch127:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch127
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched128:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd122
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
 	JEQ          taps126
 
 run124:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	ADDQ R9, BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched128
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch127:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch127
+
+prefetched128:
 	MOVQ call_taps+0(DI), CX
 
 tap125:
@@ -1312,39 +1312,33 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
+	PREFETCHT0 896(R14)
+	PREFETCHT0 960(R14)
+	ADDQ       $+1024, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	PREFETCHT1 768(R14)
-	PREFETCHT1 832(R14)
-	PREFETCHT1 896(R14)
-	PREFETCHT1 960(R14)
-	ADDQ       $+1024, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1365,10 +1359,38 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	PREFETCHT0 128(R14)(R12*1)
+	PREFETCHT0 192(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -1415,7 +1437,7 @@ taps7:
 	VMULPD       Z16, Z14, Z14
 	VMULPD       Z16, Z15, Z15
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached10
+	JEQ          cached11
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1436,9 +1458,9 @@ taps7:
 	VMOVNTPS     Z13, 64(R14)
 	VMOVNTPS     Z14, 128(R14)
 	VMOVNTPS     Z15, 192(R14)
-	JMP          stored11
+	JMP          stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1460,37 +1482,31 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored12:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1500,16 +1516,36 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap16:
 	VADDPD (AX), Z0, Z0
 	VADDPD 64(AX), Z1, Z1
 	VADDPD (AX)(R11*1), Z2, Z2
@@ -1521,12 +1557,12 @@ tap15:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap15
+	JNE    tap16
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run14
+	JNE    run15
 
-taps16:
+taps17:
 	VBROADCASTSD call_scale+0(DI), Z16
 	VMULPD       Z16, Z0, Z0
 	VMULPD       Z16, Z1, Z1
@@ -1537,7 +1573,7 @@ taps16:
 	VMULPD       Z16, Z6, Z6
 	VMULPD       Z16, Z7, Z7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached19
+	JEQ          cached21
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1550,9 +1586,9 @@ taps16:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z6, (R14)
 	VMOVNTPS     Z7, 64(R14)
-	JMP          stored20
+	JMP          stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1566,48 +1602,58 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored22:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd13:
+channels24:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd23
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext28
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
+noNext28:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps27
 
-run23:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run25:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch29:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch29
+
+prefetched30:
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap26:
 	VADDPD (AX), Z0, Z0
 	VADDPD (AX)(R11*1), Z1, Z1
 	VADDPD (AX)(R11*2), Z2, Z2
@@ -1615,19 +1661,19 @@ tap24:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap24
+	JNE    tap26
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run23
+	JNE    run25
 
-taps25:
+taps27:
 	VBROADCASTSD call_scale+0(DI), Z16
 	VMULPD       Z16, Z0, Z0
 	VMULPD       Z16, Z1, Z1
 	VMULPD       Z16, Z2, Z2
 	VMULPD       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached28
+	JEQ          cached31
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1636,9 +1682,9 @@ taps25:
 	VMOVNTPS     Z2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z3, (R14)
-	JMP          stored29
+	JMP          stored32
 
-cached28:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1648,18 +1694,18 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored32:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-channelsEnd21:
+channelsEnd23:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-whole30:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1668,48 +1714,58 @@ whole30:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels31:
+pixels34:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels34:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channels37:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap39:
 	VADDPD (AX), Z0, Z0
 	VADDPD 64(AX), Z1, Z1
 	VADDPD 128(AX), Z2, Z2
@@ -1717,175 +1773,190 @@ tap36:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap36
+	JNE    tap39
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run35
+	JNE    run38
 
-taps37:
+taps40:
 	VBROADCASTSD call_scale+0(DI), Z16
 	VMULPD       Z16, Z0, Z0
 	VMULPD       Z16, Z1, Z1
 	VMULPD       Z16, Z2, Z2
 	VMULPD       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached40
+	JEQ          cached44
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
 	VMOVNTPS     Z2, 128(R14)
 	VMOVNTPS     Z3, 192(R14)
-	JMP          stored41
+	JMP          stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored41:
+stored45:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd36:
+channels47:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps50
 
-run44:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run48:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap49:
 	VADDPD (AX), Z0, Z0
 	VADDPD 64(AX), Z1, Z1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap45
+	JNE    tap49
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run44
+	JNE    run48
 
-taps46:
+taps50:
 	VBROADCASTSD call_scale+0(DI), Z16
 	VMULPD       Z16, Z0, Z0
 	VMULPD       Z16, Z1, Z1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached49
+	JEQ          cached54
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
-	JMP          stored50
+	JMP          stored55
 
-cached49:
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored50:
+stored55:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels47
 
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd46:
+channels57:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd56
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext61
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch56:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
+noNext61:
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps60
 
-run53:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run58:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch62:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch62
+
+prefetched63:
 	MOVQ call_taps+0(DI), CX
 
-tap54:
+tap59:
 	VADDPD (AX), Z0, Z0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap54
+	JNE    tap59
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run53
+	JNE    run58
 
-taps55:
+taps60:
 	VBROADCASTSD call_scale+0(DI), Z16
 	VMULPD       Z16, Z0, Z0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached58
+	JEQ          cached64
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
-	JMP          stored59
+	JMP          stored65
 
-cached58:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored59:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-channelsEnd51:
+channelsEnd56:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-whole60:
+whole66:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels31
+	JMP    pixels34
 
-pixelsEnd32:
+pixelsEnd35:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1917,39 +1988,33 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
+	PREFETCHT0 896(R14)
+	PREFETCHT0 960(R14)
+	ADDQ       $+1024, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	PREFETCHT1 768(R14)
-	PREFETCHT1 832(R14)
-	PREFETCHT1 896(R14)
-	PREFETCHT1 960(R14)
-	ADDQ       $+1024, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1970,56 +2035,100 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	PREFETCHT0 128(R14)(R12*1)
+	PREFETCHT0 192(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(AX), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD 128(AX), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD 192(AX), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMAXPD (AX)(R11*1), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMAXPD 64(AX)(R11*1), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMAXPD 128(AX)(R11*1), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMAXPD 192(AX)(R11*1), Z7, K5, Z7
-	VCMPPD $+7, Z8, Z8, K5
-	VMAXPD (AX)(R11*2), Z8, K5, Z8
-	VCMPPD $+7, Z9, Z9, K5
-	VMAXPD 64(AX)(R11*2), Z9, K5, Z9
-	VCMPPD $+7, Z10, Z10, K5
-	VMAXPD 128(AX)(R11*2), Z10, K5, Z10
-	VCMPPD $+7, Z11, Z11, K5
-	VMAXPD 192(AX)(R11*2), Z11, K5, Z11
-	VCMPPD $+7, Z12, Z12, K5
-	VMAXPD (AX)(R12*1), Z12, K5, Z12
-	VCMPPD $+7, Z13, Z13, K5
-	VMAXPD 64(AX)(R12*1), Z13, K5, Z13
-	VCMPPD $+7, Z14, Z14, K5
-	VMAXPD 128(AX)(R12*1), Z14, K5, Z14
-	VCMPPD $+7, Z15, Z15, K5
-	VMAXPD 192(AX)(R12*1), Z15, K5, Z15
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap6
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run5
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	VMOVUPS (AX)(R11*1), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMAXPD  Z16, Z4, K5, Z4
+	VMOVUPS 64(AX)(R11*1), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMAXPD  Z16, Z5, K5, Z5
+	VMOVUPS 128(AX)(R11*1), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMAXPD  Z16, Z6, K5, Z6
+	VMOVUPS 192(AX)(R11*1), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMAXPD  Z16, Z7, K5, Z7
+	VMOVUPS (AX)(R11*2), Z16
+	VCMPPD  $+7, Z8, Z8, K5
+	VMAXPD  Z16, Z8, K5, Z8
+	VMOVUPS 64(AX)(R11*2), Z16
+	VCMPPD  $+7, Z9, Z9, K5
+	VMAXPD  Z16, Z9, K5, Z9
+	VMOVUPS 128(AX)(R11*2), Z16
+	VCMPPD  $+7, Z10, Z10, K5
+	VMAXPD  Z16, Z10, K5, Z10
+	VMOVUPS 192(AX)(R11*2), Z16
+	VCMPPD  $+7, Z11, Z11, K5
+	VMAXPD  Z16, Z11, K5, Z11
+	VMOVUPS (AX)(R12*1), Z16
+	VCMPPD  $+7, Z12, Z12, K5
+	VMAXPD  Z16, Z12, K5, Z12
+	VMOVUPS 64(AX)(R12*1), Z16
+	VCMPPD  $+7, Z13, Z13, K5
+	VMAXPD  Z16, Z13, K5, Z13
+	VMOVUPS 128(AX)(R12*1), Z16
+	VCMPPD  $+7, Z14, Z14, K5
+	VMAXPD  Z16, Z14, K5, Z14
+	VMOVUPS 192(AX)(R12*1), Z16
+	VCMPPD  $+7, Z15, Z15, K5
+	VMAXPD  Z16, Z15, K5, Z15
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap6
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached11
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2040,9 +2149,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2064,37 +2173,31 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored12:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2104,43 +2207,71 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(AX), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD (AX)(R11*1), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD 64(AX)(R11*1), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMAXPD (AX)(R11*2), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMAXPD 64(AX)(R11*2), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMAXPD (AX)(R12*1), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMAXPD 64(AX)(R12*1), Z7, K5, Z7
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap15
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run14
+tap16:
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS (AX)(R11*1), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS 64(AX)(R11*1), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	VMOVUPS (AX)(R11*2), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMAXPD  Z16, Z4, K5, Z4
+	VMOVUPS 64(AX)(R11*2), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMAXPD  Z16, Z5, K5, Z5
+	VMOVUPS (AX)(R12*1), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMAXPD  Z16, Z6, K5, Z6
+	VMOVUPS 64(AX)(R12*1), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMAXPD  Z16, Z7, K5, Z7
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap16
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run15
 
-taps16:
+taps17:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached21
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2153,9 +2284,9 @@ taps16:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
+	JMP      stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2169,67 +2300,81 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored22:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd13:
+channels24:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd23
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext28
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
+noNext28:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps27
 
-run23:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run25:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch29:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch29
+
+prefetched30:
 	MOVQ call_taps+0(DI), CX
 
-tap24:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD (AX)(R11*1), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD (AX)(R11*2), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD (AX)(R12*1), Z3, K5, Z3
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap24
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run23
+tap26:
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS (AX)(R11*1), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS (AX)(R11*2), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS (AX)(R12*1), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap26
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run25
 
-taps25:
+taps27:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2238,9 +2383,9 @@ taps25:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored29
+	JMP      stored32
 
-cached28:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2250,18 +2395,18 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored32:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-channelsEnd21:
+channelsEnd23:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-whole30:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -2270,221 +2415,253 @@ whole30:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels31:
+pixels34:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels34:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channels37:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(AX), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD 128(AX), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD 192(AX), Z3, K5, Z3
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap36
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run35
+tap39:
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap39
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run38
 
-taps37:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored41
+	JMP      stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored41:
+stored45:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd36:
+channels47:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps50
 
-run44:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run48:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(AX), Z1, K5, Z1
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap45
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run44
+tap49:
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap49
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run48
 
-taps46:
+taps50:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached54
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored50
+	JMP      stored55
 
-cached49:
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored50:
+stored55:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels47
 
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd46:
+channels57:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd56
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext61
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch56:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
+noNext61:
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps60
 
-run53:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run58:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch62:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch62
+
+prefetched63:
 	MOVQ call_taps+0(DI), CX
 
-tap54:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	ADDQ   call_xTap+0(DI), AX
-	ADDQ   call_wTap+0(DI), BX
-	DECQ   CX
-	JNE    tap54
-	ADDQ   $run__size, DX
-	DECQ   R13
-	JNE    run53
+tap59:
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	ADDQ    call_xTap+0(DI), AX
+	ADDQ    call_wTap+0(DI), BX
+	DECQ    CX
+	JNE     tap59
+	ADDQ    $run__size, DX
+	DECQ    R13
+	JNE     run58
 
-taps55:
+taps60:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored59
+	JMP      stored65
 
-cached58:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored59:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-channelsEnd51:
+channelsEnd56:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-whole60:
+whole66:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels31
+	JMP    pixels34
 
-pixelsEnd32:
+pixelsEnd35:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2516,39 +2693,33 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
+	PREFETCHT0 896(R14)
+	PREFETCHT0 960(R14)
+	ADDQ       $+1024, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	PREFETCHT1 768(R14)
-	PREFETCHT1 832(R14)
-	PREFETCHT1 896(R14)
-	PREFETCHT1 960(R14)
-	ADDQ       $+1024, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2569,10 +2740,38 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	PREFETCHT0 128(R14)(R12*1)
+	PREFETCHT0 192(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -2618,7 +2817,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached11
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2639,9 +2838,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored12
 
-cached10:
+cached11:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2663,37 +2862,31 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored12:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels14:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd13
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext18
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext18:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2703,16 +2896,36 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps17
 
-run14:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run15:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched20
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch19:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch19
+
+prefetched20:
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap16:
 	VMOVUPS (AX), Z16
 	VMAXPD  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2732,14 +2945,14 @@ tap15:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap15
+	JNE     tap16
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run14
+	JNE     run15
 
-taps16:
+taps17:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached21
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2752,9 +2965,9 @@ taps16:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
+	JMP      stored22
 
-cached19:
+cached21:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2768,48 +2981,58 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored22:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels14
 
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd13:
+channels24:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd23
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext28
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
+noNext28:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps27
 
-run23:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run25:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched30
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch29:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch29
+
+prefetched30:
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap26:
 	VMOVUPS (AX), Z16
 	VMAXPD  Z0, Z16, Z0
 	VMOVUPS (AX)(R11*1), Z16
@@ -2821,14 +3044,14 @@ tap24:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap24
+	JNE     tap26
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run23
+	JNE     run25
 
-taps25:
+taps27:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached31
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2837,9 +3060,9 @@ taps25:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored29
+	JMP      stored32
 
-cached28:
+cached31:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2849,18 +3072,18 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored32:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-channelsEnd21:
+channelsEnd23:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole33
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels24
 
-whole30:
+whole33:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -2869,48 +3092,58 @@ whole30:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels31:
+pixels34:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd35
 	XORL R9, R9
 
-channels34:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channels37:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd36
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext41
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext41:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps40
 
-run35:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run38:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched43
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch42:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch42
+
+prefetched43:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap39:
 	VMOVUPS (AX), Z16
 	VMAXPD  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2922,66 +3155,74 @@ tap36:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap36
+	JNE     tap39
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run35
+	JNE     run38
 
-taps37:
+taps40:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored41
+	JMP      stored45
 
-cached40:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored41:
+stored45:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels37
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd36:
+channels47:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps50
 
-run44:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run48:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap49:
 	VMOVUPS (AX), Z16
 	VMAXPD  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2989,101 +3230,108 @@ tap45:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap45
+	JNE     tap49
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run44
+	JNE     run48
 
-taps46:
+taps50:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached54
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored50
+	JMP      stored55
 
-cached49:
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored50:
+stored55:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels47
 
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd46:
+channels57:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd56
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext61
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch56:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
+noNext61:
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps60
 
-run53:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run58:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched63
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch62:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch62
+
+prefetched63:
 	MOVQ call_taps+0(DI), CX
 
-tap54:
+tap59:
 	VMOVUPS (AX), Z16
 	VMAXPD  Z0, Z16, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap54
+	JNE     tap59
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run53
+	JNE     run58
 
-taps55:
+taps60:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored59
+	JMP      stored65
 
-cached58:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored59:
+stored65:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-channelsEnd51:
+channelsEnd56:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels57
 
-whole60:
+whole66:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels31
+	JMP    pixels34
 
-pixelsEnd32:
+pixelsEnd35:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -3116,31 +3364,25 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3163,10 +3405,30 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -3256,28 +3518,22 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels11:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd10
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched16
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch15:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch15
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched16:
+noNext16:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3289,16 +3545,32 @@ prefetched16:
 	VBROADCASTSD (BX), Z6
 	VBROADCASTSD (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps14
+	JEQ          taps15
 
-run12:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run13:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch17:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch17
+
+prefetched18:
 	MOVQ call_taps+0(DI), CX
 
-tap13:
+tap14:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3323,12 +3595,12 @@ tap13:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap13
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run12
+	JNE          run13
 
-taps14:
+taps15:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
@@ -3350,29 +3622,23 @@ taps14:
 	VADDPD       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels11
+	JMP          channels12
 
-channelsEnd10:
-channels18:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd17
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched23
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd11:
+channels20:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd19
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext24
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch22:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch22
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched23:
+noNext24:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -3380,16 +3646,30 @@ prefetched23:
 	VBROADCASTSD (BX), Z2
 	VBROADCASTSD (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps21
+	JEQ          taps23
 
-run19:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run21:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched26
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch25:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch25
+
+prefetched26:
 	MOVQ call_taps+0(DI), CX
 
-tap20:
+tap22:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3404,12 +3684,12 @@ tap20:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap20
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run19
+	JNE          run21
 
-taps21:
+taps23:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -3425,16 +3705,16 @@ taps21:
 	VADDPD       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels18
+	JMP          channels20
 
-channelsEnd17:
+channelsEnd19:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole24
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels18
+	JMP  channels20
 
-whole24:
+whole27:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -3446,33 +3726,27 @@ whole24:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels25:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd26
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels28:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd27
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched33
-	MOVQ  call_ahead+0(DI), R14
+channels31:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch32:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch32
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched33:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3484,16 +3758,32 @@ prefetched33:
 	VBROADCASTSD (BX), Z6
 	VBROADCASTSD (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps34
 
-run29:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run32:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched37
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch36:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch36
+
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap33:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3518,12 +3808,12 @@ tap30:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap30
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run29
+	JNE          run32
 
-taps31:
+taps34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3541,29 +3831,23 @@ taps31:
 	VADDPD  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels28
+	JMP     channels31
 
-channelsEnd27:
-channels35:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd34
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched40
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd30:
+channels39:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd38
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext43
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch39:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch39
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched40:
+noNext43:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -3571,16 +3855,30 @@ prefetched40:
 	VBROADCASTSD (BX), Z2
 	VBROADCASTSD (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps38
+	JEQ          taps42
 
-run36:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run40:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched45
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch44:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch44
+
+prefetched45:
 	MOVQ call_taps+0(DI), CX
 
-tap37:
+tap41:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3595,12 +3893,12 @@ tap37:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap37
+	JNE          tap41
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run36
+	JNE          run40
 
-taps38:
+taps42:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3612,43 +3910,50 @@ taps38:
 	VADDPD  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels35
+	JMP     channels39
 
-channelsEnd34:
-channels42:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd41
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched47
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd38:
+channels47:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch46:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch46
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched47:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps50
 
-run43:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run48:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
 	MOVQ call_taps+0(DI), CX
 
-tap44:
+tap49:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3658,12 +3963,12 @@ tap44:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap44
+	JNE          tap49
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run43
+	JNE          run48
 
-taps45:
+taps50:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -3672,16 +3977,16 @@ taps45:
 	VADDPD  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels42
+	JMP     channels47
 
-channelsEnd41:
+channelsEnd46:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole48
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels42
+	JMP  channels47
 
-whole48:
+whole54:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3689,9 +3994,9 @@ whole48:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels25
+	JMP          pixels28
 
-pixelsEnd26:
+pixelsEnd29:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -3727,31 +4032,25 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3774,10 +4073,30 @@ prefetched9:
 	JEQ          taps7
 
 run5:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched10
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch9:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch9
+
+prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
@@ -3859,28 +4178,22 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels11:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd10
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched16
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch15:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch15
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched16:
+noNext16:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3892,16 +4205,32 @@ prefetched16:
 	VBROADCASTSD (BX), Z6
 	VBROADCASTSD (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps14
+	JEQ          taps15
 
-run12:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run13:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch17:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch17
+
+prefetched18:
 	MOVQ call_taps+0(DI), CX
 
-tap13:
+tap14:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -3922,12 +4251,12 @@ tap13:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap13
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run12
+	JNE          run13
 
-taps14:
+taps15:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
@@ -3949,29 +4278,23 @@ taps14:
 	VADDPD       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels11
+	JMP          channels12
 
-channelsEnd10:
-channels18:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd17
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched23
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd11:
+channels20:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd19
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext24
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch22:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch22
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched23:
+noNext24:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -3979,16 +4302,30 @@ prefetched23:
 	VBROADCASTSD (BX), Z2
 	VBROADCASTSD (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps21
+	JEQ          taps23
 
-run19:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run21:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched26
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch25:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch25
+
+prefetched26:
 	MOVQ call_taps+0(DI), CX
 
-tap20:
+tap22:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -4001,12 +4338,12 @@ tap20:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap20
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run19
+	JNE          run21
 
-taps21:
+taps23:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -4022,16 +4359,16 @@ taps21:
 	VADDPD       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels18
+	JMP          channels20
 
-channelsEnd17:
+channelsEnd19:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole24
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels18
+	JMP  channels20
 
-whole24:
+whole27:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -4043,33 +4380,27 @@ whole24:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels25:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd26
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels28:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd27
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched33
-	MOVQ  call_ahead+0(DI), R14
+channels31:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch32:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch32
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched33:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4081,16 +4412,32 @@ prefetched33:
 	VBROADCASTSD (BX), Z6
 	VBROADCASTSD (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps34
 
-run29:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run32:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched37
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch36:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch36
+
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap33:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -4111,12 +4458,12 @@ tap30:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap30
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run29
+	JNE          run32
 
-taps31:
+taps34:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4134,29 +4481,23 @@ taps31:
 	VADDPD  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels28
+	JMP     channels31
 
-channelsEnd27:
-channels35:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd34
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched40
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd30:
+channels39:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd38
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext43
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch39:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch39
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched40:
+noNext43:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -4164,16 +4505,30 @@ prefetched40:
 	VBROADCASTSD (BX), Z2
 	VBROADCASTSD (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps38
+	JEQ          taps42
 
-run36:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run40:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched45
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch44:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch44
+
+prefetched45:
 	MOVQ call_taps+0(DI), CX
 
-tap37:
+tap41:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -4186,12 +4541,12 @@ tap37:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap37
+	JNE          tap41
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run36
+	JNE          run40
 
-taps38:
+taps42:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4203,43 +4558,50 @@ taps38:
 	VADDPD  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels35
+	JMP     channels39
 
-channelsEnd34:
-channels42:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd41
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched47
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd38:
+channels47:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch46:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch46
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched47:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps50
 
-run43:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
+run48:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
 	MOVQ call_taps+0(DI), CX
 
-tap44:
+tap49:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -4248,12 +4610,12 @@ tap44:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap44
+	JNE          tap49
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run43
+	JNE          run48
 
-taps45:
+taps50:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -4262,16 +4624,16 @@ taps45:
 	VADDPD  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels42
+	JMP     channels47
 
-channelsEnd41:
+channelsEnd46:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole48
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels42
+	JMP  channels47
 
-whole48:
+whole54:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -4279,9 +4641,9 @@ whole48:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels25
+	JMP          pixels28
 
-pixelsEnd26:
+pixelsEnd29:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4317,31 +4679,25 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4393,7 +4749,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -4404,9 +4760,9 @@ taps7:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4418,48 +4774,42 @@ cached10:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored11:
+stored10:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext16:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps15
 
-run14:
+run13:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap14:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Z16
@@ -4477,23 +4827,23 @@ tap15:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap15
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run14
+	JNE          run13
 
-taps16:
+taps15:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached17
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored20
+	JMP      stored18
 
-cached19:
+cached17:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4501,44 +4851,38 @@ cached19:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored20:
+stored18:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels12
 
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd11:
+channels20:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd19
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext24
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
+noNext24:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps23
 
-run23:
+run21:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap22:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Z16
@@ -4552,38 +4896,38 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run21
 
-taps25:
+taps23:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored29
+	JMP      stored26
 
-cached28:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored29:
+stored26:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels20
 
-channelsEnd21:
+channelsEnd19:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels20
 
-whole30:
+whole27:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -4595,48 +4939,42 @@ whole30:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels31:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels34:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channels31:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps34
 
-run35:
+run32:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap33:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Z16
@@ -4652,66 +4990,60 @@ tap36:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run32
 
-taps37:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached36
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored41
+	JMP      stored37
 
-cached40:
+cached36:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored41:
+stored37:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels31
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd30:
+channels39:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd38
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext43
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
+noNext43:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps42
 
-run44:
+run40:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap41:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Z16
@@ -4723,60 +5055,54 @@ tap45:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap45
+	JNE          tap41
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run44
+	JNE          run40
 
-taps46:
+taps42:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored50
+	JMP      stored45
 
-cached49:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored50:
+stored45:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels39
 
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd38:
+channels47:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch56:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps50
 
-run53:
+run48:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap54:
+tap49:
 	MOVQ         call_indices+0(DI), R14
 	ADDQ         AX, R14
 	VBROADCASTSD (BX), Z16
@@ -4786,34 +5112,34 @@ tap54:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap54
+	JNE          tap49
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run53
+	JNE          run48
 
-taps55:
+taps50:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored59
+	JMP      stored53
 
-cached58:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored59:
+stored53:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels47
 
-channelsEnd51:
+channelsEnd46:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels47
 
-whole60:
+whole54:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -4821,9 +5147,9 @@ whole60:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels31
+	JMP          pixels28
 
-pixelsEnd32:
+pixelsEnd29:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4858,39 +5184,33 @@ pixels1:
 	XORL R9, R9
 
 channels4:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd3
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched9
-	MOVQ  call_ahead+0(DI), R14
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd3
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext8
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
+	PREFETCHT0 896(R14)
+	PREFETCHT0 960(R14)
+	ADDQ       $+1024, call_next+0(DI)
 
-prefetch8:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	PREFETCHT1 512(R14)
-	PREFETCHT1 576(R14)
-	PREFETCHT1 640(R14)
-	PREFETCHT1 704(R14)
-	PREFETCHT1 768(R14)
-	PREFETCHT1 832(R14)
-	PREFETCHT1 896(R14)
-	PREFETCHT1 960(R14)
-	ADDQ       $+1024, R14
-	DECQ       CX
-	JNE        prefetch8
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched9:
+noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4945,7 +5265,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached9
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -4966,9 +5286,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored11
+	JMP      stored10
 
-cached10:
+cached9:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4990,37 +5310,31 @@ cached10:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored11:
+stored10:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd12
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
+channels12:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-prefetch17:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	PREFETCHT1 256(R14)
-	PREFETCHT1 320(R14)
-	PREFETCHT1 384(R14)
-	PREFETCHT1 448(R14)
-	ADDQ       $+512, R14
-	DECQ       CX
-	JNE        prefetch17
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched18:
+noNext16:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5030,16 +5344,16 @@ prefetched18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps15
 
-run14:
+run13:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap15:
+tap14:
 	VBROADCASTSD (BX), Z16
 	VFMADD231PD  (AX), Z16, Z0
 	VFMADD231PD  64(AX), Z16, Z1
@@ -5052,14 +5366,14 @@ tap15:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap15
+	JNE          tap14
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run14
+	JNE          run13
 
-taps16:
+taps15:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached17
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -5072,9 +5386,9 @@ taps16:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored20
+	JMP      stored18
 
-cached19:
+cached17:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -5088,48 +5402,42 @@ cached19:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored20:
+stored18:
 	ADDQ $+128, R9
-	JMP  channels13
+	JMP  channels12
 
-channelsEnd12:
-channels22:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd21
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched27
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd11:
+channels20:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd19
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext24
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch26:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch26
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched27:
+noNext24:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps25
+	JEQ          taps23
 
-run23:
+run21:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap24:
+tap22:
 	VBROADCASTSD (BX), Z16
 	VFMADD231PD  (AX), Z16, Z0
 	VFMADD231PD  (AX)(R11*1), Z16, Z1
@@ -5138,14 +5446,14 @@ tap24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap24
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run23
+	JNE          run21
 
-taps25:
+taps23:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5154,9 +5462,9 @@ taps25:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored29
+	JMP      stored26
 
-cached28:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5166,18 +5474,18 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored29:
+stored26:
 	ADDQ $+64, R9
-	JMP  channels22
+	JMP  channels20
 
-channelsEnd21:
+channelsEnd19:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels22
+	JMP  channels20
 
-whole30:
+whole27:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -5186,48 +5494,42 @@ whole30:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels31:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels34:
-	LEAQ  256(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd33
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
+channels31:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd30
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext35
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
-prefetch38:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	PREFETCHT1 128(R14)
-	PREFETCHT1 192(R14)
-	ADDQ       $+256, R14
-	DECQ       CX
-	JNE        prefetch38
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched39:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps34
 
-run35:
+run32:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap33:
 	VBROADCASTSD (BX), Z16
 	VFMADD231PD  (AX), Z16, Z0
 	VFMADD231PD  64(AX), Z16, Z1
@@ -5236,167 +5538,155 @@ tap36:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run32
 
-taps37:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached36
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored41
+	JMP      stored37
 
-cached40:
+cached36:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored41:
+stored37:
 	ADDQ $+256, R9
-	JMP  channels34
+	JMP  channels31
 
-channelsEnd33:
-channels43:
-	LEAQ  128(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd42
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched48
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd30:
+channels39:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd38
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext43
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
-prefetch47:
-	PREFETCHT1 (R14)
-	PREFETCHT1 64(R14)
-	ADDQ       $+128, R14
-	DECQ       CX
-	JNE        prefetch47
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched48:
+noNext43:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps42
 
-run44:
+run40:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap41:
 	VBROADCASTSD (BX), Z16
 	VFMADD231PD  (AX), Z16, Z0
 	VFMADD231PD  64(AX), Z16, Z1
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap45
+	JNE          tap41
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run44
+	JNE          run40
 
-taps46:
+taps42:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached44
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored50
+	JMP      stored45
 
-cached49:
+cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored50:
+stored45:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels39
 
-channelsEnd42:
-channels52:
-	LEAQ  64(R9), R14
-	CMPQ  R14, call_bytes+0(DI)
-	JGT   channelsEnd51
-	MOVQ  call_runs+0(DI), DX
-	MOVQ  call_runCount+0(DI), R13
-	MOVQ  call_aheadLines+0(DI), CX
-	TESTQ CX, CX
-	JEQ   prefetched57
-	MOVQ  call_ahead+0(DI), R14
+channelsEnd38:
+channels47:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd46
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext51
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
 
-prefetch56:
-	PREFETCHT1 (R14)
-	ADDQ       $+64, R14
-	DECQ       CX
-	JNE        prefetch56
-	MOVQ       R14, call_ahead+0(DI)
-
-prefetched57:
+noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps55
+	JEQ          taps50
 
-run53:
+run48:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_taps+0(DI), CX
 
-tap54:
+tap49:
 	VBROADCASTSD (BX), Z16
 	VFMADD231PD  (AX), Z16, Z0
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap54
+	JNE          tap49
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run53
+	JNE          run48
 
-taps55:
+taps50:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored59
+	JMP      stored53
 
-cached58:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored59:
+stored53:
 	ADDQ $+64, R9
-	JMP  channels52
+	JMP  channels47
 
-channelsEnd51:
+channelsEnd46:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole60
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels52
+	JMP  channels47
 
-whole60:
+whole54:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels31
+	JMP    pixels28
 
-pixelsEnd32:
+pixelsEnd29:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -5415,21 +5705,11 @@ done:
 TEXT ·pad1AVX512F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
-	MOVQ         padding_srcRow+0(DI), R11
-	MOVQ         padding_dstRow+0(DI), R12
-	MOVQ         padding_dstPhase+0(DI), R13
 	VBROADCASTSD padding_value+0(DI), Z4
-	XORL         AX, AX
-
-column:
-	VMOVUPS  (R10)(AX*1), Z5
-	VPMOVQ2M Z5, K1
-	MOVQ     padding_src+0(DI), R8
-	SUBQ     padding_before+0(DI), R8
-	LEAQ     (R8)(AX*1), R8
-	MOVQ     padding_dst+0(DI), R9
-	ADDQ     AX, R9
-	MOVQ     padding_planes+0(DI), DX
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
 
 plane:
 	MOVQ R8, SI
@@ -5437,19 +5717,55 @@ plane:
 	MOVQ padding_rows+0(DI), CX
 
 row:
-	VBLENDMPD (SI), Z4, K1, Z0
-	VMOVUPS   Z0, (BX)
-	ADDQ      R11, SI
-	ADDQ      R12, BX
-	DECQ      CX
-	JNE       row
-	ADDQ      padding_srcPlane+0(DI), R8
-	ADDQ      padding_dstPlane+0(DI), R9
-	DECQ      DX
-	JNE       plane
-	ADDQ      $+64, AX
-	CMPQ      AX, padding_bytes+0(DI)
-	JLT       column
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  (SI)(AX*1), Z4, K1, Z0
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (SI)(AX*1), Z0
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	PREFETCHT0 2048(SI)(AX*1)
+	VMOVUPS    (R10)(AX*1), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  (SI)(AX*1), Z4, K1, Z0
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
 	VZEROUPPER
 	RET
 
@@ -5457,26 +5773,14 @@ row:
 TEXT ·pad2AVX512F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
-	MOVQ         padding_srcRow+0(DI), R11
-	MOVQ         padding_dstRow+0(DI), R12
-	MOVQ         padding_dstPhase+0(DI), R13
 	VBROADCASTSD padding_value+0(DI), Z4
 	MOVQ         padding_picks+0(DI), AX
 	VMOVUPS      (AX), Z7
 	VMOVUPS      64(AX), Z8
-	XORL         AX, AX
-
-column:
-	VMOVUPS  (R10)(AX*2), Z5
-	VPMOVQ2M Z5, K1
-	VMOVUPS  64(R10)(AX*2), Z6
-	VPMOVQ2M Z6, K2
-	MOVQ     padding_src+0(DI), R8
-	SUBQ     padding_before+0(DI), R8
-	LEAQ     (R8)(AX*2), R8
-	MOVQ     padding_dst+0(DI), R9
-	ADDQ     AX, R9
-	MOVQ     padding_planes+0(DI), DX
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
 
 plane:
 	MOVQ R8, SI
@@ -5484,23 +5788,78 @@ plane:
 	MOVQ padding_rows+0(DI), CX
 
 row:
-	VBLENDMPD (SI), Z4, K1, Z0
-	VBLENDMPD 64(SI), Z4, K2, Z1
-	VMOVAPS   Z0, Z2
-	VPERMT2PD Z1, Z8, Z2
-	VPERMT2PD Z1, Z7, Z0
-	VMOVUPS   Z2, (BX)(R13*1)
-	VMOVUPS   Z0, (BX)
-	ADDQ      R11, SI
-	ADDQ      R12, BX
-	DECQ      CX
-	JNE       row
-	ADDQ      padding_srcPlane+0(DI), R8
-	ADDQ      padding_dstPlane+0(DI), R9
-	DECQ      DX
-	JNE       plane
-	ADDQ      $+64, AX
-	CMPQ      AX, padding_bytes+0(DI)
-	JLT       column
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (R10)(AX*2), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  (SI)(AX*2), Z4, K1, Z0
+	PREFETCHT0 2112(SI)(AX*2)
+	VMOVUPS    64(R10)(AX*2), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  64(SI)(AX*2), Z4, K1, Z1
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (SI)(AX*2), Z0
+	PREFETCHT0 2112(SI)(AX*2)
+	VMOVUPS    64(SI)(AX*2), Z1
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	PREFETCHT0 2048(SI)(AX*2)
+	VMOVUPS    (R10)(AX*2), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  (SI)(AX*2), Z4, K1, Z0
+	PREFETCHT0 2112(SI)(AX*2)
+	VMOVUPS    64(R10)(AX*2), Z5
+	VPMOVQ2M   Z5, K1
+	VBLENDMPD  64(SI)(AX*2), Z4, K1, Z1
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
 	VZEROUPPER
 	RET

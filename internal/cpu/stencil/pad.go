@@ -13,11 +13,13 @@ type padding struct {
 	src, dst unsafe.Pointer
 	// masks has an element for each padded column, all ones where it is the input's.
 	// picks has the numbers of the even lanes of two vectors, then of the odd ones.
-	masks, picks               unsafe.Pointer
-	before, bytes, dstPhase    int
-	rows, srcRow, dstRow       int
-	planes, srcPlane, dstPlane int
-	value                      uint64
+	masks, picks unsafe.Pointer
+	before       int
+	// A phase has so many bytes, and those from insideFrom to insideTo hold no padding.
+	bytes, insideFrom, insideTo int
+	rows, srcRow, dstRow        int
+	planes, srcPlane, dstPlane  int
+	value                       uint64
 }
 
 // padder copies rows of width elements to padded ones, where column j·phases + φ is element j of phase φ.
@@ -55,8 +57,10 @@ func (p *padder[T]) copy(dst []T, dstPlane int, src unsafe.Pointer, srcRow, srcP
 	if width := nativeBytes(p.set); width > 0 {
 		padNative(width, size, p.phases, &padding{
 			src: src, dst: unsafe.Pointer(&dst[0]), masks: unsafe.Pointer(&p.masks[0]), picks: unsafe.Pointer(&p.picks[0]),
-			before: p.left * size, bytes: p.pitch * size, dstPhase: p.pitch * size, value: cell(p.value),
-			rows: rows, srcRow: srcRow * size, dstRow: dstRow * size, planes: planes, srcPlane: srcPlane * size, dstPlane: dstPlane * size,
+			before: p.left * size, bytes: p.pitch * size, value: cell(p.value),
+			insideFrom: min(ceilDivide(max(p.left, 0)*size, p.phases*width)*width, p.pitch*size),
+			insideTo:   min(floorDivide((p.left+p.width)*size, p.phases*width)*width, p.pitch*size),
+			rows:       rows, srcRow: srcRow * size, dstRow: dstRow * size, planes: planes, srcPlane: srcPlane * size, dstPlane: dstPlane * size,
 		})
 		return
 	}

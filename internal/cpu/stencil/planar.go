@@ -55,8 +55,13 @@ type planar[T vec.Float] struct {
 	direct, spills bool
 }
 
-// planarBand is the padded elements in a band, which stay in a level 1 cache.
-const planarBand = 5 << 10
+// bandElements is the padded elements in a band: a level 1 cache's worth, or more when memory sets the pace.
+func (p *planar[T]) bandElements() int {
+	if p.in.Bytes() >= leastFetched {
+		return 20 << 10
+	}
+	return 5 << 10
+}
 
 func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
 	p := &planar[T]{Gather: problem, set: isa.Active(), top: problem.Pad[1], left: problem.Pad[2]}
@@ -68,9 +73,9 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	phases, lanes := p.Stride[2], vectorBytes/vec.TypeOf[T]().Size()
 	p.pitch = ceilDivide(p.out.Dims[4]+reachAcross/phases, lanes) * lanes
 	perRow := phases * p.pitch * p.Stride[1]
-	p.bands = vec.Evenly(p.out.Dims[3], max(planarBand/perRow, 2*reachDown), 8)
+	p.bands = vec.Evenly(p.out.Dims[3], max(p.bandElements()/perRow, 2*reachDown), 8)
 	p.height = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
-	if p.channels = vec.Evenly(p.out.Dims[1], planarBand/p.planeElements(), 1); p.bands.Count() > 1 {
+	if p.channels = vec.Evenly(p.out.Dims[1], p.bandElements()/p.planeElements(), 1); p.bands.Count() > 1 {
 		p.channels.Size = 1
 	}
 	p.tasks = vec.Evenly(p.out.Dims[0]*p.channels.Count()*p.bands.Count(), 2*vec.TaskElements/(p.channels.Size*p.planeElements()), 1)
@@ -101,7 +106,7 @@ func (p *planar[T]) makeTemplate() {
 	runs := make([]run, starts)
 	for tap := range runs {
 		column := tap % p.Size[2] * p.Dilation[2]
-		if runs[tap] = (run{tap/p.Size[2]*c.xTap + (column%phases*p.pitch+column/phases)*size, tap * size}); p.Flip {
+		if runs[tap] = (run{tap/p.Size[2]*c.xTap + (column%phases*p.pitch+column/phases)*size, tap * size, 0}); p.Flip {
 			runs[tap].w = (p.Taps() - 1 - tap) * size
 		}
 	}
@@ -248,8 +253,7 @@ func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *ba
 		c.stream = p.Stream && c.aligned()
 	}
 	if p.in.Bytes() >= leastFetched/8 {
-		c.ahead = uintptr(f.Pointer(p.in)) + uintptr(offset(p.in, b.image, b.channels.start+b.channels.count-1, b.inputs.start+b.inputs.count))
-		c.aheadLines = min(ceilDivide(p.Stride[1]*p.Stride[2]*p.in.Type.Size(), size), 4)
+		c.next = uintptr(f.Pointer(p.in)) + uintptr(offset(p.in, b.image, b.channels.start+b.channels.count-1, b.inputs.start+b.inputs.count))
 	}
 	if runKernel[T](p.set, op, &c); direct {
 		return

@@ -67,7 +67,7 @@ func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, stream 
 	layout, local := vec.Layout{Shape: t.Shape(), Rows: []int{0, 2, 3, 4}, Columns: []int{1}}, vec.Port{Access: vec.Dense(compute)}
 	if s.planar {
 		layout.Rows, layout.Columns = []int{0, 1}, []int{2, 3, 4}
-		if s.twice = t.Type != compute || stream || s.written && !formula.Program.Empty(); !s.twice {
+		if s.twice = t.Type != compute || s.written && !formula.Program.Empty(); !s.twice {
 			local.Step = pitch
 		}
 	}

@@ -101,6 +101,9 @@ func (v value) inRangeOf(t ir.DType) value {
 func (v value) unary(op opcode) value { return v.g.add(node{instruction: instruction{op: op}, a: v}) }
 
 func (v value) with(op opcode, w value) value {
+	if op == opMul && v == w {
+		return v.unary(opSquare)
+	}
 	return v.g.add(node{instruction: instruction{op: op}, a: v, b: w})
 }
 

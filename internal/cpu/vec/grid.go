@@ -182,11 +182,11 @@ func (g *Grid) Run(f *backend.Frame, b Block, scalars []ir.Scalar, locals ...Row
 
 func (g *Grid) move(rows, columns int, dst, src Rows) {
 	to, from := &g.ports[g.inputs], &g.ports[0]
-	switch size := to.Type.Size(); {
+	switch size, h := to.Type.Size(), (hints{from.Ahead != 0, to.Stream}); {
 	case to.Step == 1 && from.Step > 1 && src.Stride == 1:
-		Transpose(size, dst, Rows{src.At, from.Step}, columns, rows)
+		transpose(size, dst, Rows{src.At, from.Step}, columns, rows, h)
 	case from.Step == 1 && to.Step > 1 && dst.Stride == 1:
-		Transpose(size, Rows{dst.At, to.Step}, src, rows, columns)
+		transpose(size, Rows{dst.At, to.Step}, src, rows, columns, h)
 	default:
 		Move(size, dst, to.Step, src, from.Step, rows, columns)
 	}
@@ -200,7 +200,7 @@ func (g *Grid) runTransposed(rows, columns int, scalars []float64, operands, loc
 			through[i] = locals[0]
 		}
 		if port.Transposed && i < g.inputs {
-			Transpose(port.Type.Size(), through[i], Rows{operands[i].At, port.Step}, columns, rows)
+			transpose(port.Type.Size(), through[i], Rows{operands[i].At, port.Step}, columns, rows, hints{fetch: port.Ahead != 0})
 		}
 		if port.Transposed || port.Tensor == nil {
 			locals = locals[1:]
@@ -209,7 +209,7 @@ func (g *Grid) runTransposed(rows, columns int, scalars []float64, operands, loc
 	g.kernel.Run(rows, columns, scalars, through[:len(g.ports)]...)
 	for i := g.inputs; i < len(g.ports); i++ {
 		if port := &g.ports[i]; port.Transposed {
-			Transpose(port.Type.Size(), Rows{operands[i].At, port.Step}, through[i], rows, columns)
+			transpose(port.Type.Size(), Rows{operands[i].At, port.Step}, through[i], rows, columns, hints{stream: port.Stream})
 		}
 	}
 }

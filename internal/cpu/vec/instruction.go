@@ -32,6 +32,7 @@ const (
 	opNotEqual
 
 	opSqrt
+	opSquare
 	opFloor
 	opCeil
 	opExp
@@ -55,7 +56,7 @@ const (
 var opcodeNames = [...]string{
 	"load", "add", "sub", "subFrom", "mul", "div", "divInto", "min", "max", "and", "or", "xor", "andNot",
 	"less", "lessEqual", "greater", "greaterEqual", "equal", "notEqual",
-	"sqrt", "floor", "ceil", "exp", "shiftLeft", "shiftRight", "logTimes", "polynomial", "oddSpline", "call", "patch",
+	"sqrt", "square", "floor", "ceil", "exp", "shiftLeft", "shiftRight", "logTimes", "polynomial", "oddSpline", "call", "patch",
 	"index", "read", "prefetch", "spill", "write", "fold", "end",
 }
 

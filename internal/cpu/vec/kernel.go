@@ -43,6 +43,8 @@ type Access struct {
 	// With a Step of 0 that reduces the row, and Type must be the compute type.
 	Fold bool
 	By   ir.Reducer
+	// Private promises that an output is no input's memory, so that it can be written at any time. A fold must be.
+	Private bool
 	// Stream writes an output past the caches, where its address allows. See Fence.
 	Stream bool
 	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on.

@@ -1840,6 +1840,19 @@ TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
+// func square<>()
+TEXT ·square<>(SB), NOSPLIT|NOFRAME, $0
+	VMULPS Y0, Y0, Y0
+	VMULPS Y1, Y1, Y1
+	VMULPS Y2, Y2, Y2
+	VMULPS Y3, Y3, Y3
+	VMULPS Y4, Y4, Y4
+	VMULPS Y5, Y5, Y5
+	VMULPS Y6, Y6, Y6
+	VMULPS Y7, Y7, Y7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
+
 // func floor<>()
 TEXT ·floor<>(SB), NOSPLIT|NOFRAME, $0
 	VROUNDPS $+9, Y0, Y0
@@ -3026,8 +3039,8 @@ partial:
 by32:
 	CMPL    CX, $+32
 	JLT     after32
-	VMOVUPS (SI), Y0
-	VMOVUPS Y0, (AX)
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
 	ADDQ    $+32, SI
 	ADDQ    $+32, AX
 	SUBL    $+32, CX
@@ -3036,8 +3049,8 @@ by32:
 after32:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3114,8 +3127,8 @@ partial:
 by32:
 	CMPL    CX, $+32
 	JLT     after32
-	VMOVUPS (SI), Y0
-	VMOVUPS Y0, (AX)
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
 	ADDQ    $+32, SI
 	ADDQ    $+32, AX
 	SUBL    $+32, CX
@@ -3124,8 +3137,8 @@ by32:
 after32:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3248,8 +3261,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3344,8 +3357,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3557,8 +3570,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3723,8 +3736,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3870,8 +3883,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3985,8 +3998,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -4141,8 +4154,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -4256,8 +4269,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -4341,20 +4354,26 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VADDPS  Y4, Y0, Y0
-	VADDPS  Y5, Y1, Y1
-	VADDPS  Y6, Y2, Y2
-	VADDPS  Y7, Y3, Y3
-	VADDPS  Y2, Y0, Y0
-	VADDPS  Y3, Y1, Y1
-	VADDPS  Y1, Y0, Y0
-	VADDPS  (BX)(DX*1), Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VADDPS  Y4, Y12, Y12
+	VMOVAPS Y1, Y13
+	VADDPS  Y5, Y13, Y13
+	VMOVAPS Y2, Y14
+	VADDPS  Y6, Y14, Y14
+	VMOVAPS Y3, Y15
+	VADDPS  Y7, Y15, Y15
+	VADDPS  Y14, Y12, Y12
+	VADDPS  Y15, Y13, Y13
+	VADDPS  Y13, Y12, Y12
+	VADDPS  (BX)(DX*1), Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Y10
+	CMPQ         R11, $+64
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-4, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -4373,29 +4392,35 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VADDPS       Y4, Y0, Y0
-	VADDPS       Y5, Y1, Y1
-	VADDPS       Y6, Y2, Y2
-	VADDPS       Y7, Y3, Y3
-	VADDPS       Y2, Y0, Y0
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y1, Y0, Y0
-	VADDPS       (BX)(DX*1), Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VADDPS       Y4, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VADDPS       Y5, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VADDPS       Y6, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VADDPS       Y7, Y15, Y15
+	VADDPS       Y14, Y12, Y12
+	VADDPS       Y15, Y13, Y13
+	VADDPS       Y13, Y12, Y12
+	VADDPS       (BX)(DX*1), Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VADDPS       Y8, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VADDPS       Y8, Y0, Y0
-	VPERMILPS    $+177, Y0, Y8
-	VADDPS       Y8, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VADDPS       Y8, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VADDPS       Y8, Y12, Y12
+	VPERMILPS    $+177, Y12, Y8
+	VADDPS       Y8, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Y8
-	VADDPS       Y8, Y0, Y0
-	VMOVSS       X0, (AX)
+	VADDPS       Y8, Y12, Y12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4404,20 +4429,26 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VMULPS  Y4, Y0, Y0
-	VMULPS  Y5, Y1, Y1
-	VMULPS  Y6, Y2, Y2
-	VMULPS  Y7, Y3, Y3
-	VMULPS  Y2, Y0, Y0
-	VMULPS  Y3, Y1, Y1
-	VMULPS  Y1, Y0, Y0
-	VMULPS  (BX)(DX*1), Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VMULPS  Y4, Y12, Y12
+	VMOVAPS Y1, Y13
+	VMULPS  Y5, Y13, Y13
+	VMOVAPS Y2, Y14
+	VMULPS  Y6, Y14, Y14
+	VMOVAPS Y3, Y15
+	VMULPS  Y7, Y15, Y15
+	VMULPS  Y14, Y12, Y12
+	VMULPS  Y15, Y13, Y13
+	VMULPS  Y13, Y12, Y12
+	VMULPS  (BX)(DX*1), Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Y10
+	CMPQ         R11, $+64
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-4, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -4436,29 +4467,35 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y6, Y2, Y2
-	VMULPS       Y7, Y3, Y3
-	VMULPS       Y2, Y0, Y0
-	VMULPS       Y3, Y1, Y1
-	VMULPS       Y1, Y0, Y0
-	VMULPS       (BX)(DX*1), Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VMULPS       Y4, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VMULPS       Y5, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VMULPS       Y6, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VMULPS       Y7, Y15, Y15
+	VMULPS       Y14, Y12, Y12
+	VMULPS       Y15, Y13, Y13
+	VMULPS       Y13, Y12, Y12
+	VMULPS       (BX)(DX*1), Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VMULPS       Y8, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VMULPS       Y8, Y0, Y0
-	VPERMILPS    $+177, Y0, Y8
-	VMULPS       Y8, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VMULPS       Y8, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VMULPS       Y8, Y12, Y12
+	VPERMILPS    $+177, Y12, Y8
+	VMULPS       Y8, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Y8
-	VMULPS       Y8, Y0, Y0
-	VMOVSS       X0, (AX)
+	VMULPS       Y8, Y12, Y12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4467,36 +4504,42 @@ TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMINPS  Y4, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y1, Y1, Y9
-	VMINPS  Y5, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPS  $+3, Y2, Y2, Y9
-	VMINPS  Y6, Y2, Y2
-	VORPS   Y9, Y2, Y2
-	VCMPPS  $+3, Y3, Y3, Y9
-	VMINPS  Y7, Y3, Y3
-	VORPS   Y9, Y3, Y3
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMINPS  Y2, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y1, Y1, Y9
-	VMINPS  Y3, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMINPS  Y1, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMINPS  (BX)(DX*1), Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMINPS  Y4, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y1, Y13
+	VCMPPS  $+3, Y13, Y13, Y9
+	VMINPS  Y5, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VMOVAPS Y2, Y14
+	VCMPPS  $+3, Y14, Y14, Y9
+	VMINPS  Y6, Y14, Y14
+	VORPS   Y9, Y14, Y14
+	VMOVAPS Y3, Y15
+	VCMPPS  $+3, Y15, Y15, Y9
+	VMINPS  Y7, Y15, Y15
+	VORPS   Y9, Y15, Y15
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMINPS  Y14, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPS  $+3, Y13, Y13, Y9
+	VMINPS  Y15, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMINPS  Y13, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMINPS  (BX)(DX*1), Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Y10
+	CMPQ         R11, $+64
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-4, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -4515,53 +4558,59 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y4, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y1, Y1, Y9
-	VMINPS       Y5, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPS       $+3, Y2, Y2, Y9
-	VMINPS       Y6, Y2, Y2
-	VORPS        Y9, Y2, Y2
-	VCMPPS       $+3, Y3, Y3, Y9
-	VMINPS       Y7, Y3, Y3
-	VORPS        Y9, Y3, Y3
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y2, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y1, Y1, Y9
-	VMINPS       Y3, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y1, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       (BX)(DX*1), Y0, Y0
-	VORPS        Y9, Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y4, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VCMPPS       $+3, Y13, Y13, Y9
+	VMINPS       Y5, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VCMPPS       $+3, Y14, Y14, Y9
+	VMINPS       Y6, Y14, Y14
+	VORPS        Y9, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VCMPPS       $+3, Y15, Y15, Y9
+	VMINPS       Y7, Y15, Y15
+	VORPS        Y9, Y15, Y15
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y14, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPS       $+3, Y13, Y13, Y9
+	VMINPS       Y15, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y13, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       (BX)(DX*1), Y12, Y12
+	VORPS        Y9, Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+177, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+177, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMINPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VMOVSS       X0, (AX)
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMINPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4570,36 +4619,42 @@ TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMAXPS  Y4, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y1, Y1, Y9
-	VMAXPS  Y5, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPS  $+3, Y2, Y2, Y9
-	VMAXPS  Y6, Y2, Y2
-	VORPS   Y9, Y2, Y2
-	VCMPPS  $+3, Y3, Y3, Y9
-	VMAXPS  Y7, Y3, Y3
-	VORPS   Y9, Y3, Y3
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMAXPS  Y2, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y1, Y1, Y9
-	VMAXPS  Y3, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMAXPS  Y1, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPS  $+3, Y0, Y0, Y9
-	VMAXPS  (BX)(DX*1), Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMAXPS  Y4, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y1, Y13
+	VCMPPS  $+3, Y13, Y13, Y9
+	VMAXPS  Y5, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VMOVAPS Y2, Y14
+	VCMPPS  $+3, Y14, Y14, Y9
+	VMAXPS  Y6, Y14, Y14
+	VORPS   Y9, Y14, Y14
+	VMOVAPS Y3, Y15
+	VCMPPS  $+3, Y15, Y15, Y9
+	VMAXPS  Y7, Y15, Y15
+	VORPS   Y9, Y15, Y15
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMAXPS  Y14, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPS  $+3, Y13, Y13, Y9
+	VMAXPS  Y15, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMAXPS  Y13, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPS  $+3, Y12, Y12, Y9
+	VMAXPS  (BX)(DX*1), Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Y10
+	CMPQ         R11, $+64
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-4, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -4618,53 +4673,59 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y4, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y1, Y1, Y9
-	VMAXPS       Y5, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPS       $+3, Y2, Y2, Y9
-	VMAXPS       Y6, Y2, Y2
-	VORPS        Y9, Y2, Y2
-	VCMPPS       $+3, Y3, Y3, Y9
-	VMAXPS       Y7, Y3, Y3
-	VORPS        Y9, Y3, Y3
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y2, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y1, Y1, Y9
-	VMAXPS       Y3, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y1, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       (BX)(DX*1), Y0, Y0
-	VORPS        Y9, Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y4, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VCMPPS       $+3, Y13, Y13, Y9
+	VMAXPS       Y5, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VCMPPS       $+3, Y14, Y14, Y9
+	VMAXPS       Y6, Y14, Y14
+	VORPS        Y9, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VCMPPS       $+3, Y15, Y15, Y9
+	VMAXPS       Y7, Y15, Y15
+	VORPS        Y9, Y15, Y15
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y14, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPS       $+3, Y13, Y13, Y9
+	VMAXPS       Y15, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y13, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       (BX)(DX*1), Y12, Y12
+	VORPS        Y9, Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+177, Y0, Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+177, Y12, Y8
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Y8
-	VCMPPS       $+3, Y0, Y0, Y9
-	VMAXPS       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VMOVSS       X0, (AX)
+	VCMPPS       $+3, Y12, Y12, Y9
+	VMAXPS       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4747,46 +4808,47 @@ DATA handlers<>+600(SB)/8, $·notEqualConstant<>(SB)
 DATA handlers<>+608(SB)/8, $·notEqualElement<>(SB)
 DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
-DATA handlers<>+632(SB)/8, $·floor<>(SB)
-DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
-DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
-DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
-DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
-DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+696(SB)/8, $·exp<>(SB)
-DATA handlers<>+704(SB)/8, $·oddSpline<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+776(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+792(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+800(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+808(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+816(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+824(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+832(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+840(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+848(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+856(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+864(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+872(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+880(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+888(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+896(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+904(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+912(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+920(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+928(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+936(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $944
+DATA handlers<>+632(SB)/8, $·square<>(SB)
+DATA handlers<>+640(SB)/8, $·floor<>(SB)
+DATA handlers<>+648(SB)/8, $·ceil<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+664(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+672(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+704(SB)/8, $·exp<>(SB)
+DATA handlers<>+712(SB)/8, $·oddSpline<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+784(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+792(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+808(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+816(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+824(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+832(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+840(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+848(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+856(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+864(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+872(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+880(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+888(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+896(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+912(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+920(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+928(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+936(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+944(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $952
 
 // func handlersAVX2F32() *uintptr
 TEXT ·handlersAVX2F32(SB), NOSPLIT, $0-8

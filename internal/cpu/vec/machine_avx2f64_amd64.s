@@ -1840,6 +1840,19 @@ TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
+// func square<>()
+TEXT ·square<>(SB), NOSPLIT|NOFRAME, $0
+	VMULPD Y0, Y0, Y0
+	VMULPD Y1, Y1, Y1
+	VMULPD Y2, Y2, Y2
+	VMULPD Y3, Y3, Y3
+	VMULPD Y4, Y4, Y4
+	VMULPD Y5, Y5, Y5
+	VMULPD Y6, Y6, Y6
+	VMULPD Y7, Y7, Y7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
+
 // func floor<>()
 TEXT ·floor<>(SB), NOSPLIT|NOFRAME, $0
 	VROUNDPD $+9, Y0, Y0
@@ -3014,8 +3027,8 @@ partial:
 by32:
 	CMPL    CX, $+32
 	JLT     after32
-	VMOVUPS (SI), Y0
-	VMOVUPS Y0, (AX)
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
 	ADDQ    $+32, SI
 	ADDQ    $+32, AX
 	SUBL    $+32, CX
@@ -3024,8 +3037,8 @@ by32:
 after32:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3093,8 +3106,8 @@ partial:
 by32:
 	CMPL    CX, $+32
 	JLT     after32
-	VMOVUPS (SI), Y0
-	VMOVUPS Y0, (AX)
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
 	ADDQ    $+32, SI
 	ADDQ    $+32, AX
 	SUBL    $+32, CX
@@ -3103,8 +3116,8 @@ by32:
 after32:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3199,8 +3212,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3286,8 +3299,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3392,8 +3405,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3479,8 +3492,8 @@ partial:
 by16:
 	CMPL    CX, $+16
 	JLT     after16
-	VMOVUPS (SI), X0
-	VMOVUPS X0, (AX)
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
 	ADDQ    $+16, SI
 	ADDQ    $+16, AX
 	SUBL    $+16, CX
@@ -3554,20 +3567,26 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VADDPD  Y4, Y0, Y0
-	VADDPD  Y5, Y1, Y1
-	VADDPD  Y6, Y2, Y2
-	VADDPD  Y7, Y3, Y3
-	VADDPD  Y2, Y0, Y0
-	VADDPD  Y3, Y1, Y1
-	VADDPD  Y1, Y0, Y0
-	VADDPD  (BX)(DX*1), Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VADDPD  Y4, Y12, Y12
+	VMOVAPS Y1, Y13
+	VADDPD  Y5, Y13, Y13
+	VMOVAPS Y2, Y14
+	VADDPD  Y6, Y14, Y14
+	VMOVAPS Y3, Y15
+	VADDPD  Y7, Y15, Y15
+	VADDPD  Y14, Y12, Y12
+	VADDPD  Y15, Y13, Y13
+	VADDPD  Y13, Y12, Y12
+	VADDPD  (BX)(DX*1), Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
+	CMPQ         R11, $+32
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -3586,27 +3605,33 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VADDPD       Y4, Y0, Y0
-	VADDPD       Y5, Y1, Y1
-	VADDPD       Y6, Y2, Y2
-	VADDPD       Y7, Y3, Y3
-	VADDPD       Y2, Y0, Y0
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y1, Y0, Y0
-	VADDPD       (BX)(DX*1), Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VADDPD       Y4, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VADDPD       Y5, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VADDPD       Y6, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VADDPD       Y7, Y15, Y15
+	VADDPD       Y14, Y12, Y12
+	VADDPD       Y15, Y13, Y13
+	VADDPD       Y13, Y12, Y12
+	VADDPD       (BX)(DX*1), Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VADDPD       Y8, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VADDPD       Y8, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VADDPD       Y8, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VADDPD       Y8, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVSD       X0, (AX)
+	VADDPD       Y8, Y12, Y12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3615,20 +3640,26 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VMULPD  Y4, Y0, Y0
-	VMULPD  Y5, Y1, Y1
-	VMULPD  Y6, Y2, Y2
-	VMULPD  Y7, Y3, Y3
-	VMULPD  Y2, Y0, Y0
-	VMULPD  Y3, Y1, Y1
-	VMULPD  Y1, Y0, Y0
-	VMULPD  (BX)(DX*1), Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VMULPD  Y4, Y12, Y12
+	VMOVAPS Y1, Y13
+	VMULPD  Y5, Y13, Y13
+	VMOVAPS Y2, Y14
+	VMULPD  Y6, Y14, Y14
+	VMOVAPS Y3, Y15
+	VMULPD  Y7, Y15, Y15
+	VMULPD  Y14, Y12, Y12
+	VMULPD  Y15, Y13, Y13
+	VMULPD  Y13, Y12, Y12
+	VMULPD  (BX)(DX*1), Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
+	CMPQ         R11, $+32
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -3647,27 +3678,33 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y5, Y1, Y1
-	VMULPD       Y6, Y2, Y2
-	VMULPD       Y7, Y3, Y3
-	VMULPD       Y2, Y0, Y0
-	VMULPD       Y3, Y1, Y1
-	VMULPD       Y1, Y0, Y0
-	VMULPD       (BX)(DX*1), Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VMULPD       Y4, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VMULPD       Y5, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VMULPD       Y6, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VMULPD       Y7, Y15, Y15
+	VMULPD       Y14, Y12, Y12
+	VMULPD       Y15, Y13, Y13
+	VMULPD       Y13, Y12, Y12
+	VMULPD       (BX)(DX*1), Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VMULPD       Y8, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VMULPD       Y8, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VMULPD       Y8, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VMULPD       Y8, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Y8
-	VMULPD       Y8, Y0, Y0
-	VMOVSD       X0, (AX)
+	VMULPD       Y8, Y12, Y12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3676,36 +3713,42 @@ TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMINPD  Y4, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y1, Y1, Y9
-	VMINPD  Y5, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPD  $+3, Y2, Y2, Y9
-	VMINPD  Y6, Y2, Y2
-	VORPS   Y9, Y2, Y2
-	VCMPPD  $+3, Y3, Y3, Y9
-	VMINPD  Y7, Y3, Y3
-	VORPS   Y9, Y3, Y3
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMINPD  Y2, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y1, Y1, Y9
-	VMINPD  Y3, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMINPD  Y1, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMINPD  (BX)(DX*1), Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMINPD  Y4, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y1, Y13
+	VCMPPD  $+3, Y13, Y13, Y9
+	VMINPD  Y5, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VMOVAPS Y2, Y14
+	VCMPPD  $+3, Y14, Y14, Y9
+	VMINPD  Y6, Y14, Y14
+	VORPS   Y9, Y14, Y14
+	VMOVAPS Y3, Y15
+	VCMPPD  $+3, Y15, Y15, Y9
+	VMINPD  Y7, Y15, Y15
+	VORPS   Y9, Y15, Y15
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMINPD  Y14, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPD  $+3, Y13, Y13, Y9
+	VMINPD  Y15, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMINPD  Y13, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMINPD  (BX)(DX*1), Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
+	CMPQ         R11, $+32
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -3724,49 +3767,55 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y4, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y1, Y1, Y9
-	VMINPD       Y5, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPD       $+3, Y2, Y2, Y9
-	VMINPD       Y6, Y2, Y2
-	VORPS        Y9, Y2, Y2
-	VCMPPD       $+3, Y3, Y3, Y9
-	VMINPD       Y7, Y3, Y3
-	VORPS        Y9, Y3, Y3
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y2, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y1, Y1, Y9
-	VMINPD       Y3, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y1, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       (BX)(DX*1), Y0, Y0
-	VORPS        Y9, Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y4, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VCMPPD       $+3, Y13, Y13, Y9
+	VMINPD       Y5, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VCMPPD       $+3, Y14, Y14, Y9
+	VMINPD       Y6, Y14, Y14
+	VORPS        Y9, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VCMPPD       $+3, Y15, Y15, Y9
+	VMINPD       Y7, Y15, Y15
+	VORPS        Y9, Y15, Y15
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y14, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPD       $+3, Y13, Y13, Y9
+	VMINPD       Y15, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y13, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       (BX)(DX*1), Y12, Y12
+	VORPS        Y9, Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMINPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VMOVSD       X0, (AX)
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMINPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3775,36 +3824,42 @@ TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMAXPD  Y4, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y1, Y1, Y9
-	VMAXPD  Y5, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPD  $+3, Y2, Y2, Y9
-	VMAXPD  Y6, Y2, Y2
-	VORPS   Y9, Y2, Y2
-	VCMPPD  $+3, Y3, Y3, Y9
-	VMAXPD  Y7, Y3, Y3
-	VORPS   Y9, Y3, Y3
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMAXPD  Y2, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y1, Y1, Y9
-	VMAXPD  Y3, Y1, Y1
-	VORPS   Y9, Y1, Y1
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMAXPD  Y1, Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VCMPPD  $+3, Y0, Y0, Y9
-	VMAXPD  (BX)(DX*1), Y0, Y0
-	VORPS   Y9, Y0, Y0
-	VMOVAPS Y0, (BX)(DX*1)
+	VMOVAPS Y0, Y12
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMAXPD  Y4, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y1, Y13
+	VCMPPD  $+3, Y13, Y13, Y9
+	VMAXPD  Y5, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VMOVAPS Y2, Y14
+	VCMPPD  $+3, Y14, Y14, Y9
+	VMAXPD  Y6, Y14, Y14
+	VORPS   Y9, Y14, Y14
+	VMOVAPS Y3, Y15
+	VCMPPD  $+3, Y15, Y15, Y9
+	VMAXPD  Y7, Y15, Y15
+	VORPS   Y9, Y15, Y15
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMAXPD  Y14, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPD  $+3, Y13, Y13, Y9
+	VMAXPD  Y15, Y13, Y13
+	VORPS   Y9, Y13, Y13
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMAXPD  Y13, Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VCMPPD  $+3, Y12, Y12, Y9
+	VMAXPD  (BX)(DX*1), Y12, Y12
+	VORPS   Y9, Y12, Y12
+	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
+	CMPQ         R11, $+32
+	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
 	VMOVUPS      (AX)(CX*1), Y8
@@ -3823,49 +3878,55 @@ last:
 	VBLENDVPS    Y8, Y6, Y10, Y6
 	VMOVUPS      224(AX)(CX*1), Y8
 	VBLENDVPS    Y8, Y7, Y10, Y7
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y4, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y1, Y1, Y9
-	VMAXPD       Y5, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPD       $+3, Y2, Y2, Y9
-	VMAXPD       Y6, Y2, Y2
-	VORPS        Y9, Y2, Y2
-	VCMPPD       $+3, Y3, Y3, Y9
-	VMAXPD       Y7, Y3, Y3
-	VORPS        Y9, Y3, Y3
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y2, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y1, Y1, Y9
-	VMAXPD       Y3, Y1, Y1
-	VORPS        Y9, Y1, Y1
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y1, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       (BX)(DX*1), Y0, Y0
-	VORPS        Y9, Y0, Y0
+
+whole:
+	VMOVAPS      Y0, Y12
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y4, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVAPS      Y1, Y13
+	VCMPPD       $+3, Y13, Y13, Y9
+	VMAXPD       Y5, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VMOVAPS      Y2, Y14
+	VCMPPD       $+3, Y14, Y14, Y9
+	VMAXPD       Y6, Y14, Y14
+	VORPS        Y9, Y14, Y14
+	VMOVAPS      Y3, Y15
+	VCMPPD       $+3, Y15, Y15, Y9
+	VMAXPD       Y7, Y15, Y15
+	VORPS        Y9, Y15, Y15
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y14, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPD       $+3, Y13, Y13, Y9
+	VMAXPD       Y15, Y13, Y13
+	VORPS        Y9, Y13, Y13
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y13, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       (BX)(DX*1), Y12, Y12
+	VORPS        Y9, Y12, Y12
 	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y0, Y0, Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VPERMILPS    $+78, Y0, Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
+	VPERM2F128   $+1, Y12, Y12, Y8
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VPERMILPS    $+78, Y12, Y8
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Y8
-	VCMPPD       $+3, Y0, Y0, Y9
-	VMAXPD       Y8, Y0, Y0
-	VORPS        Y9, Y0, Y0
-	VMOVSD       X0, (AX)
+	VCMPPD       $+3, Y12, Y12, Y9
+	VMAXPD       Y8, Y12, Y12
+	VORPS        Y9, Y12, Y12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3948,37 +4009,38 @@ DATA handlers<>+600(SB)/8, $·notEqualConstant<>(SB)
 DATA handlers<>+608(SB)/8, $·notEqualElement<>(SB)
 DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
-DATA handlers<>+632(SB)/8, $·floor<>(SB)
-DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
-DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
-DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
-DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
-DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+696(SB)/8, $·exp<>(SB)
-DATA handlers<>+704(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+768(SB)/8, $·write_f64<>(SB)
-DATA handlers<>+776(SB)/8, $·writeStreaming_f64<>(SB)
-DATA handlers<>+784(SB)/8, $·read_f32<>(SB)
-DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+808(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+816(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+824(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+832(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+840(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+848(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+856(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+864(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $872
+DATA handlers<>+632(SB)/8, $·square<>(SB)
+DATA handlers<>+640(SB)/8, $·floor<>(SB)
+DATA handlers<>+648(SB)/8, $·ceil<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+664(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+672(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+704(SB)/8, $·exp<>(SB)
+DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+776(SB)/8, $·write_f64<>(SB)
+DATA handlers<>+784(SB)/8, $·writeStreaming_f64<>(SB)
+DATA handlers<>+792(SB)/8, $·read_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+816(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+824(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+832(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+840(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+848(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+856(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+864(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+872(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $880
 
 // func handlersAVX2F64() *uintptr
 TEXT ·handlersAVX2F64(SB), NOSPLIT, $0-8

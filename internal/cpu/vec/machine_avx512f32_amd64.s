@@ -663,25 +663,33 @@ readable:
 
 // func minSlot<>()
 TEXT ·minSlot<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL   instruction_offset+0(R13), DX
-	VCMPPS $+7, Z0, Z0, K5
-	VMINPS (BX)(DX*1), Z0, K5, Z0
-	VCMPPS $+7, Z1, Z1, K5
-	VMINPS 64(BX)(DX*1), Z1, K5, Z1
-	VCMPPS $+7, Z2, Z2, K5
-	VMINPS 128(BX)(DX*1), Z2, K5, Z2
-	VCMPPS $+7, Z3, Z3, K5
-	VMINPS 192(BX)(DX*1), Z3, K5, Z3
-	VCMPPS $+7, Z4, Z4, K5
-	VMINPS 256(BX)(DX*1), Z4, K5, Z4
-	VCMPPS $+7, Z5, Z5, K5
-	VMINPS 320(BX)(DX*1), Z5, K5, Z5
-	VCMPPS $+7, Z6, Z6, K5
-	VMINPS 384(BX)(DX*1), Z6, K5, Z6
-	VCMPPS $+7, Z7, Z7, K5
-	VMINPS 448(BX)(DX*1), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	MOVL    instruction_offset+0(R13), DX
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPS  $+7, Z0, Z0, K5
+	VMINPS  Z16, Z0, K5, Z0
+	VMOVUPS 64(BX)(DX*1), Z16
+	VCMPPS  $+7, Z1, Z1, K5
+	VMINPS  Z16, Z1, K5, Z1
+	VMOVUPS 128(BX)(DX*1), Z16
+	VCMPPS  $+7, Z2, Z2, K5
+	VMINPS  Z16, Z2, K5, Z2
+	VMOVUPS 192(BX)(DX*1), Z16
+	VCMPPS  $+7, Z3, Z3, K5
+	VMINPS  Z16, Z3, K5, Z3
+	VMOVUPS 256(BX)(DX*1), Z16
+	VCMPPS  $+7, Z4, Z4, K5
+	VMINPS  Z16, Z4, K5, Z4
+	VMOVUPS 320(BX)(DX*1), Z16
+	VCMPPS  $+7, Z5, Z5, K5
+	VMINPS  Z16, Z5, K5, Z5
+	VMOVUPS 384(BX)(DX*1), Z16
+	VCMPPS  $+7, Z6, Z6, K5
+	VMINPS  Z16, Z6, K5, Z6
+	VMOVUPS 448(BX)(DX*1), Z16
+	VCMPPS  $+7, Z7, Z7, K5
+	VMINPS  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func minConstant<>()
 TEXT ·minConstant<>(SB), NOSPLIT|NOFRAME, $0
@@ -755,46 +763,62 @@ TEXT ·minRow<>(SB), NOSPLIT|NOFRAME, $0
 	MOVSB
 
 readable:
-	VCMPPS $+7, Z0, Z0, K5
-	VMINPS (AX), Z0, K5, Z0
-	VCMPPS $+7, Z1, Z1, K5
-	VMINPS 64(AX), Z1, K5, Z1
-	VCMPPS $+7, Z2, Z2, K5
-	VMINPS 128(AX), Z2, K5, Z2
-	VCMPPS $+7, Z3, Z3, K5
-	VMINPS 192(AX), Z3, K5, Z3
-	VCMPPS $+7, Z4, Z4, K5
-	VMINPS 256(AX), Z4, K5, Z4
-	VCMPPS $+7, Z5, Z5, K5
-	VMINPS 320(AX), Z5, K5, Z5
-	VCMPPS $+7, Z6, Z6, K5
-	VMINPS 384(AX), Z6, K5, Z6
-	VCMPPS $+7, Z7, Z7, K5
-	VMINPS 448(AX), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	VMOVUPS (AX), Z16
+	VCMPPS  $+7, Z0, Z0, K5
+	VMINPS  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPS  $+7, Z1, Z1, K5
+	VMINPS  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPS  $+7, Z2, Z2, K5
+	VMINPS  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPS  $+7, Z3, Z3, K5
+	VMINPS  Z16, Z3, K5, Z3
+	VMOVUPS 256(AX), Z16
+	VCMPPS  $+7, Z4, Z4, K5
+	VMINPS  Z16, Z4, K5, Z4
+	VMOVUPS 320(AX), Z16
+	VCMPPS  $+7, Z5, Z5, K5
+	VMINPS  Z16, Z5, K5, Z5
+	VMOVUPS 384(AX), Z16
+	VCMPPS  $+7, Z6, Z6, K5
+	VMINPS  Z16, Z6, K5, Z6
+	VMOVUPS 448(AX), Z16
+	VCMPPS  $+7, Z7, Z7, K5
+	VMINPS  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func maxSlot<>()
 TEXT ·maxSlot<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL   instruction_offset+0(R13), DX
-	VCMPPS $+7, Z0, Z0, K5
-	VMAXPS (BX)(DX*1), Z0, K5, Z0
-	VCMPPS $+7, Z1, Z1, K5
-	VMAXPS 64(BX)(DX*1), Z1, K5, Z1
-	VCMPPS $+7, Z2, Z2, K5
-	VMAXPS 128(BX)(DX*1), Z2, K5, Z2
-	VCMPPS $+7, Z3, Z3, K5
-	VMAXPS 192(BX)(DX*1), Z3, K5, Z3
-	VCMPPS $+7, Z4, Z4, K5
-	VMAXPS 256(BX)(DX*1), Z4, K5, Z4
-	VCMPPS $+7, Z5, Z5, K5
-	VMAXPS 320(BX)(DX*1), Z5, K5, Z5
-	VCMPPS $+7, Z6, Z6, K5
-	VMAXPS 384(BX)(DX*1), Z6, K5, Z6
-	VCMPPS $+7, Z7, Z7, K5
-	VMAXPS 448(BX)(DX*1), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	MOVL    instruction_offset+0(R13), DX
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPS  $+7, Z0, Z0, K5
+	VMAXPS  Z16, Z0, K5, Z0
+	VMOVUPS 64(BX)(DX*1), Z16
+	VCMPPS  $+7, Z1, Z1, K5
+	VMAXPS  Z16, Z1, K5, Z1
+	VMOVUPS 128(BX)(DX*1), Z16
+	VCMPPS  $+7, Z2, Z2, K5
+	VMAXPS  Z16, Z2, K5, Z2
+	VMOVUPS 192(BX)(DX*1), Z16
+	VCMPPS  $+7, Z3, Z3, K5
+	VMAXPS  Z16, Z3, K5, Z3
+	VMOVUPS 256(BX)(DX*1), Z16
+	VCMPPS  $+7, Z4, Z4, K5
+	VMAXPS  Z16, Z4, K5, Z4
+	VMOVUPS 320(BX)(DX*1), Z16
+	VCMPPS  $+7, Z5, Z5, K5
+	VMAXPS  Z16, Z5, K5, Z5
+	VMOVUPS 384(BX)(DX*1), Z16
+	VCMPPS  $+7, Z6, Z6, K5
+	VMAXPS  Z16, Z6, K5, Z6
+	VMOVUPS 448(BX)(DX*1), Z16
+	VCMPPS  $+7, Z7, Z7, K5
+	VMAXPS  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func maxConstant<>()
 TEXT ·maxConstant<>(SB), NOSPLIT|NOFRAME, $0
@@ -868,24 +892,32 @@ TEXT ·maxRow<>(SB), NOSPLIT|NOFRAME, $0
 	MOVSB
 
 readable:
-	VCMPPS $+7, Z0, Z0, K5
-	VMAXPS (AX), Z0, K5, Z0
-	VCMPPS $+7, Z1, Z1, K5
-	VMAXPS 64(AX), Z1, K5, Z1
-	VCMPPS $+7, Z2, Z2, K5
-	VMAXPS 128(AX), Z2, K5, Z2
-	VCMPPS $+7, Z3, Z3, K5
-	VMAXPS 192(AX), Z3, K5, Z3
-	VCMPPS $+7, Z4, Z4, K5
-	VMAXPS 256(AX), Z4, K5, Z4
-	VCMPPS $+7, Z5, Z5, K5
-	VMAXPS 320(AX), Z5, K5, Z5
-	VCMPPS $+7, Z6, Z6, K5
-	VMAXPS 384(AX), Z6, K5, Z6
-	VCMPPS $+7, Z7, Z7, K5
-	VMAXPS 448(AX), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	VMOVUPS (AX), Z16
+	VCMPPS  $+7, Z0, Z0, K5
+	VMAXPS  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPS  $+7, Z1, Z1, K5
+	VMAXPS  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPS  $+7, Z2, Z2, K5
+	VMAXPS  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPS  $+7, Z3, Z3, K5
+	VMAXPS  Z16, Z3, K5, Z3
+	VMOVUPS 256(AX), Z16
+	VCMPPS  $+7, Z4, Z4, K5
+	VMAXPS  Z16, Z4, K5, Z4
+	VMOVUPS 320(AX), Z16
+	VCMPPS  $+7, Z5, Z5, K5
+	VMAXPS  Z16, Z5, K5, Z5
+	VMOVUPS 384(AX), Z16
+	VCMPPS  $+7, Z6, Z6, K5
+	VMAXPS  Z16, Z6, K5, Z6
+	VMOVUPS 448(AX), Z16
+	VCMPPS  $+7, Z7, Z7, K5
+	VMAXPS  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func andSlot<>()
 TEXT ·andSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1901,6 +1933,19 @@ TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
 	VSQRTPS Z7, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+// func square<>()
+TEXT ·square<>(SB), NOSPLIT|NOFRAME, $0
+	VMULPS Z0, Z0, Z0
+	VMULPS Z1, Z1, Z1
+	VMULPS Z2, Z2, Z2
+	VMULPS Z3, Z3, Z3
+	VMULPS Z4, Z4, Z4
+	VMULPS Z5, Z5, Z5
+	VMULPS Z6, Z6, Z6
+	VMULPS Z7, Z7, Z7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
 
 // func floor<>()
 TEXT ·floor<>(SB), NOSPLIT|NOFRAME, $0
@@ -4000,20 +4045,26 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VADDPS  Z4, Z0, Z0
-	VADDPS  Z5, Z1, Z1
-	VADDPS  Z6, Z2, Z2
-	VADDPS  Z7, Z3, Z3
-	VADDPS  Z2, Z0, Z0
-	VADDPS  Z3, Z1, Z1
-	VADDPS  Z1, Z0, Z0
-	VADDPS  (BX)(DX*1), Z0, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VADDPS  Z4, Z12, Z12
+	VMOVAPS Z1, Z13
+	VADDPS  Z5, Z13, Z13
+	VMOVAPS Z2, Z14
+	VADDPS  Z6, Z14, Z14
+	VMOVAPS Z3, Z15
+	VADDPS  Z7, Z15, Z15
+	VADDPS  Z14, Z12, Z12
+	VADDPS  Z15, Z13, Z13
+	VADDPS  Z13, Z12, Z12
+	VADDPS  (BX)(DX*1), Z12, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
+	CMPQ         R11, $+128
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -4044,31 +4095,37 @@ last:
 	VBLENDMPS    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+48, K1, K2
 	VBLENDMPS    Z7, Z10, K2, Z7
-	VADDPS       Z4, Z0, Z0
-	VADDPS       Z5, Z1, Z1
-	VADDPS       Z6, Z2, Z2
-	VADDPS       Z7, Z3, Z3
-	VADDPS       Z2, Z0, Z0
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z1, Z0, Z0
-	VADDPS       (BX)(DX*1), Z0, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VADDPS       Z4, Z12, Z12
+	VMOVAPS      Z1, Z13
+	VADDPS       Z5, Z13, Z13
+	VMOVAPS      Z2, Z14
+	VADDPS       Z6, Z14, Z14
+	VMOVAPS      Z3, Z15
+	VADDPS       Z7, Z15, Z15
+	VADDPS       Z14, Z12, Z12
+	VADDPS       Z15, Z13, Z13
+	VADDPS       Z13, Z12, Z12
+	VADDPS       (BX)(DX*1), Z12, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VADDPS       Z8, Z0, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VADDPS       Z8, Z0, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VADDPS       Z8, Z0, Z0
-	VPERMILPS    $+177, Z0, Z8
-	VADDPS       Z8, Z0, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VADDPS       Z8, Z12, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VADDPS       Z8, Z12, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VADDPS       Z8, Z12, Z12
+	VPERMILPS    $+177, Z12, Z8
+	VADDPS       Z8, Z12, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Z8
-	VADDPS       Z8, Z0, Z0
-	VMOVSS       X0, (AX)
+	VADDPS       Z8, Z12, Z12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4077,20 +4134,26 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VMULPS  Z4, Z0, Z0
-	VMULPS  Z5, Z1, Z1
-	VMULPS  Z6, Z2, Z2
-	VMULPS  Z7, Z3, Z3
-	VMULPS  Z2, Z0, Z0
-	VMULPS  Z3, Z1, Z1
-	VMULPS  Z1, Z0, Z0
-	VMULPS  (BX)(DX*1), Z0, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VMULPS  Z4, Z12, Z12
+	VMOVAPS Z1, Z13
+	VMULPS  Z5, Z13, Z13
+	VMOVAPS Z2, Z14
+	VMULPS  Z6, Z14, Z14
+	VMOVAPS Z3, Z15
+	VMULPS  Z7, Z15, Z15
+	VMULPS  Z14, Z12, Z12
+	VMULPS  Z15, Z13, Z13
+	VMULPS  Z13, Z12, Z12
+	VMULPS  (BX)(DX*1), Z12, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
+	CMPQ         R11, $+128
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -4121,31 +4184,37 @@ last:
 	VBLENDMPS    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+48, K1, K2
 	VBLENDMPS    Z7, Z10, K2, Z7
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z5, Z1, Z1
-	VMULPS       Z6, Z2, Z2
-	VMULPS       Z7, Z3, Z3
-	VMULPS       Z2, Z0, Z0
-	VMULPS       Z3, Z1, Z1
-	VMULPS       Z1, Z0, Z0
-	VMULPS       (BX)(DX*1), Z0, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VMULPS       Z4, Z12, Z12
+	VMOVAPS      Z1, Z13
+	VMULPS       Z5, Z13, Z13
+	VMOVAPS      Z2, Z14
+	VMULPS       Z6, Z14, Z14
+	VMOVAPS      Z3, Z15
+	VMULPS       Z7, Z15, Z15
+	VMULPS       Z14, Z12, Z12
+	VMULPS       Z15, Z13, Z13
+	VMULPS       Z13, Z12, Z12
+	VMULPS       (BX)(DX*1), Z12, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VMULPS       Z8, Z0, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VMULPS       Z8, Z0, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VMULPS       Z8, Z0, Z0
-	VPERMILPS    $+177, Z0, Z8
-	VMULPS       Z8, Z0, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VMULPS       Z8, Z12, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VMULPS       Z8, Z12, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VMULPS       Z8, Z12, Z12
+	VPERMILPS    $+177, Z12, Z8
+	VMULPS       Z8, Z12, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Z8
-	VMULPS       Z8, Z0, Z0
-	VMOVSS       X0, (AX)
+	VMULPS       Z8, Z12, Z12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4154,28 +4223,35 @@ TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VCMPPS  $+7, Z0, Z0, K5
-	VMINPS  Z4, Z0, K5, Z0
-	VCMPPS  $+7, Z1, Z1, K5
-	VMINPS  Z5, Z1, K5, Z1
-	VCMPPS  $+7, Z2, Z2, K5
-	VMINPS  Z6, Z2, K5, Z2
-	VCMPPS  $+7, Z3, Z3, K5
-	VMINPS  Z7, Z3, K5, Z3
-	VCMPPS  $+7, Z0, Z0, K5
-	VMINPS  Z2, Z0, K5, Z0
-	VCMPPS  $+7, Z1, Z1, K5
-	VMINPS  Z3, Z1, K5, Z1
-	VCMPPS  $+7, Z0, Z0, K5
-	VMINPS  Z1, Z0, K5, Z0
-	VCMPPS  $+7, Z0, Z0, K5
-	VMINPS  (BX)(DX*1), Z0, K5, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VCMPPS  $+7, Z12, Z12, K5
+	VMINPS  Z4, Z12, K5, Z12
+	VMOVAPS Z1, Z13
+	VCMPPS  $+7, Z13, Z13, K5
+	VMINPS  Z5, Z13, K5, Z13
+	VMOVAPS Z2, Z14
+	VCMPPS  $+7, Z14, Z14, K5
+	VMINPS  Z6, Z14, K5, Z14
+	VMOVAPS Z3, Z15
+	VCMPPS  $+7, Z15, Z15, K5
+	VMINPS  Z7, Z15, K5, Z15
+	VCMPPS  $+7, Z12, Z12, K5
+	VMINPS  Z14, Z12, K5, Z12
+	VCMPPS  $+7, Z13, Z13, K5
+	VMINPS  Z15, Z13, K5, Z13
+	VCMPPS  $+7, Z12, Z12, K5
+	VMINPS  Z13, Z12, K5, Z12
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPS  $+7, Z12, Z12, K5
+	VMINPS  Z16, Z12, K5, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
+	CMPQ         R11, $+128
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -4206,44 +4282,51 @@ last:
 	VBLENDMPS    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+48, K1, K2
 	VBLENDMPS    Z7, Z10, K2, Z7
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z4, Z0, K5, Z0
-	VCMPPS       $+7, Z1, Z1, K5
-	VMINPS       Z5, Z1, K5, Z1
-	VCMPPS       $+7, Z2, Z2, K5
-	VMINPS       Z6, Z2, K5, Z2
-	VCMPPS       $+7, Z3, Z3, K5
-	VMINPS       Z7, Z3, K5, Z3
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z2, Z0, K5, Z0
-	VCMPPS       $+7, Z1, Z1, K5
-	VMINPS       Z3, Z1, K5, Z1
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z1, Z0, K5, Z0
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       (BX)(DX*1), Z0, K5, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z4, Z12, K5, Z12
+	VMOVAPS      Z1, Z13
+	VCMPPS       $+7, Z13, Z13, K5
+	VMINPS       Z5, Z13, K5, Z13
+	VMOVAPS      Z2, Z14
+	VCMPPS       $+7, Z14, Z14, K5
+	VMINPS       Z6, Z14, K5, Z14
+	VMOVAPS      Z3, Z15
+	VCMPPS       $+7, Z15, Z15, K5
+	VMINPS       Z7, Z15, K5, Z15
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z14, Z12, K5, Z12
+	VCMPPS       $+7, Z13, Z13, K5
+	VMINPS       Z15, Z13, K5, Z13
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z13, Z12, K5, Z12
+	VMOVUPS      (BX)(DX*1), Z16
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z16, Z12, K5, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z8, Z0, K5, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z8, Z0, K5, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z8, Z0, K5, Z0
-	VPERMILPS    $+177, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z8, Z0, K5, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z8, Z12, K5, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z8, Z12, K5, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z8, Z12, K5, Z12
+	VPERMILPS    $+177, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z8, Z12, K5, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMINPS       Z8, Z0, K5, Z0
-	VMOVSS       X0, (AX)
+	VCMPPS       $+7, Z12, Z12, K5
+	VMINPS       Z8, Z12, K5, Z12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4252,28 +4335,35 @@ TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VCMPPS  $+7, Z0, Z0, K5
-	VMAXPS  Z4, Z0, K5, Z0
-	VCMPPS  $+7, Z1, Z1, K5
-	VMAXPS  Z5, Z1, K5, Z1
-	VCMPPS  $+7, Z2, Z2, K5
-	VMAXPS  Z6, Z2, K5, Z2
-	VCMPPS  $+7, Z3, Z3, K5
-	VMAXPS  Z7, Z3, K5, Z3
-	VCMPPS  $+7, Z0, Z0, K5
-	VMAXPS  Z2, Z0, K5, Z0
-	VCMPPS  $+7, Z1, Z1, K5
-	VMAXPS  Z3, Z1, K5, Z1
-	VCMPPS  $+7, Z0, Z0, K5
-	VMAXPS  Z1, Z0, K5, Z0
-	VCMPPS  $+7, Z0, Z0, K5
-	VMAXPS  (BX)(DX*1), Z0, K5, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VCMPPS  $+7, Z12, Z12, K5
+	VMAXPS  Z4, Z12, K5, Z12
+	VMOVAPS Z1, Z13
+	VCMPPS  $+7, Z13, Z13, K5
+	VMAXPS  Z5, Z13, K5, Z13
+	VMOVAPS Z2, Z14
+	VCMPPS  $+7, Z14, Z14, K5
+	VMAXPS  Z6, Z14, K5, Z14
+	VMOVAPS Z3, Z15
+	VCMPPS  $+7, Z15, Z15, K5
+	VMAXPS  Z7, Z15, K5, Z15
+	VCMPPS  $+7, Z12, Z12, K5
+	VMAXPS  Z14, Z12, K5, Z12
+	VCMPPS  $+7, Z13, Z13, K5
+	VMAXPS  Z15, Z13, K5, Z13
+	VCMPPS  $+7, Z12, Z12, K5
+	VMAXPS  Z13, Z12, K5, Z12
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPS  $+7, Z12, Z12, K5
+	VMAXPS  Z16, Z12, K5, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
+	CMPQ         R11, $+128
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -4304,44 +4394,51 @@ last:
 	VBLENDMPS    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+48, K1, K2
 	VBLENDMPS    Z7, Z10, K2, Z7
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z4, Z0, K5, Z0
-	VCMPPS       $+7, Z1, Z1, K5
-	VMAXPS       Z5, Z1, K5, Z1
-	VCMPPS       $+7, Z2, Z2, K5
-	VMAXPS       Z6, Z2, K5, Z2
-	VCMPPS       $+7, Z3, Z3, K5
-	VMAXPS       Z7, Z3, K5, Z3
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z2, Z0, K5, Z0
-	VCMPPS       $+7, Z1, Z1, K5
-	VMAXPS       Z3, Z1, K5, Z1
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z1, Z0, K5, Z0
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       (BX)(DX*1), Z0, K5, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z4, Z12, K5, Z12
+	VMOVAPS      Z1, Z13
+	VCMPPS       $+7, Z13, Z13, K5
+	VMAXPS       Z5, Z13, K5, Z13
+	VMOVAPS      Z2, Z14
+	VCMPPS       $+7, Z14, Z14, K5
+	VMAXPS       Z6, Z14, K5, Z14
+	VMOVAPS      Z3, Z15
+	VCMPPS       $+7, Z15, Z15, K5
+	VMAXPS       Z7, Z15, K5, Z15
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z14, Z12, K5, Z12
+	VCMPPS       $+7, Z13, Z13, K5
+	VMAXPS       Z15, Z13, K5, Z13
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z13, Z12, K5, Z12
+	VMOVUPS      (BX)(DX*1), Z16
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z16, Z12, K5, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z8, Z0, K5, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z8, Z0, K5, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z8, Z0, K5, Z0
-	VPERMILPS    $+177, Z0, Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z8, Z0, K5, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z8, Z12, K5, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z8, Z12, K5, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z8, Z12, K5, Z12
+	VPERMILPS    $+177, Z12, Z8
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z8, Z12, K5, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*4), AX
 	VBROADCASTSS (AX), Z8
-	VCMPPS       $+7, Z0, Z0, K5
-	VMAXPS       Z8, Z0, K5, Z0
-	VMOVSS       X0, (AX)
+	VCMPPS       $+7, Z12, Z12, K5
+	VMAXPS       Z8, Z12, K5, Z12
+	VMOVSS       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -4424,46 +4521,47 @@ DATA handlers<>+600(SB)/8, $·notEqualConstant<>(SB)
 DATA handlers<>+608(SB)/8, $·notEqualElement<>(SB)
 DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
-DATA handlers<>+632(SB)/8, $·floor<>(SB)
-DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
-DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
-DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
-DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
-DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+696(SB)/8, $·exp<>(SB)
-DATA handlers<>+704(SB)/8, $·oddSpline<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+776(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+792(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+800(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+808(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+816(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+824(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+832(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+840(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+848(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+856(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+864(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+872(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+880(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+888(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+896(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+904(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+912(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+920(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+928(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+936(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $944
+DATA handlers<>+632(SB)/8, $·square<>(SB)
+DATA handlers<>+640(SB)/8, $·floor<>(SB)
+DATA handlers<>+648(SB)/8, $·ceil<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+664(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+672(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+704(SB)/8, $·exp<>(SB)
+DATA handlers<>+712(SB)/8, $·oddSpline<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+784(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+792(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+808(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+816(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+824(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+832(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+840(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+848(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+856(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+864(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+872(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+880(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+888(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+896(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+912(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+920(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+928(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+936(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+944(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $952
 
 // func handlersAVX512F32() *uintptr
 TEXT ·handlersAVX512F32(SB), NOSPLIT, $0-8

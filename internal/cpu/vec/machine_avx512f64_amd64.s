@@ -663,25 +663,33 @@ readable:
 
 // func minSlot<>()
 TEXT ·minSlot<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL   instruction_offset+0(R13), DX
-	VCMPPD $+7, Z0, Z0, K5
-	VMINPD (BX)(DX*1), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMINPD 64(BX)(DX*1), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMINPD 128(BX)(DX*1), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMINPD 192(BX)(DX*1), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMINPD 256(BX)(DX*1), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMINPD 320(BX)(DX*1), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMINPD 384(BX)(DX*1), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMINPD 448(BX)(DX*1), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	MOVL    instruction_offset+0(R13), DX
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMINPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(BX)(DX*1), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMINPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(BX)(DX*1), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMINPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(BX)(DX*1), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMINPD  Z16, Z3, K5, Z3
+	VMOVUPS 256(BX)(DX*1), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMINPD  Z16, Z4, K5, Z4
+	VMOVUPS 320(BX)(DX*1), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMINPD  Z16, Z5, K5, Z5
+	VMOVUPS 384(BX)(DX*1), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMINPD  Z16, Z6, K5, Z6
+	VMOVUPS 448(BX)(DX*1), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMINPD  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func minConstant<>()
 TEXT ·minConstant<>(SB), NOSPLIT|NOFRAME, $0
@@ -755,46 +763,62 @@ TEXT ·minRow<>(SB), NOSPLIT|NOFRAME, $0
 	MOVSB
 
 readable:
-	VCMPPD $+7, Z0, Z0, K5
-	VMINPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMINPD 64(AX), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMINPD 128(AX), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMINPD 192(AX), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMINPD 256(AX), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMINPD 320(AX), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMINPD 384(AX), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMINPD 448(AX), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMINPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMINPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMINPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMINPD  Z16, Z3, K5, Z3
+	VMOVUPS 256(AX), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMINPD  Z16, Z4, K5, Z4
+	VMOVUPS 320(AX), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMINPD  Z16, Z5, K5, Z5
+	VMOVUPS 384(AX), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMINPD  Z16, Z6, K5, Z6
+	VMOVUPS 448(AX), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMINPD  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func maxSlot<>()
 TEXT ·maxSlot<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL   instruction_offset+0(R13), DX
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (BX)(DX*1), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(BX)(DX*1), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD 128(BX)(DX*1), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD 192(BX)(DX*1), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMAXPD 256(BX)(DX*1), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMAXPD 320(BX)(DX*1), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMAXPD 384(BX)(DX*1), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMAXPD 448(BX)(DX*1), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	MOVL    instruction_offset+0(R13), DX
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(BX)(DX*1), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(BX)(DX*1), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(BX)(DX*1), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	VMOVUPS 256(BX)(DX*1), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMAXPD  Z16, Z4, K5, Z4
+	VMOVUPS 320(BX)(DX*1), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMAXPD  Z16, Z5, K5, Z5
+	VMOVUPS 384(BX)(DX*1), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMAXPD  Z16, Z6, K5, Z6
+	VMOVUPS 448(BX)(DX*1), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMAXPD  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func maxConstant<>()
 TEXT ·maxConstant<>(SB), NOSPLIT|NOFRAME, $0
@@ -868,24 +892,32 @@ TEXT ·maxRow<>(SB), NOSPLIT|NOFRAME, $0
 	MOVSB
 
 readable:
-	VCMPPD $+7, Z0, Z0, K5
-	VMAXPD (AX), Z0, K5, Z0
-	VCMPPD $+7, Z1, Z1, K5
-	VMAXPD 64(AX), Z1, K5, Z1
-	VCMPPD $+7, Z2, Z2, K5
-	VMAXPD 128(AX), Z2, K5, Z2
-	VCMPPD $+7, Z3, Z3, K5
-	VMAXPD 192(AX), Z3, K5, Z3
-	VCMPPD $+7, Z4, Z4, K5
-	VMAXPD 256(AX), Z4, K5, Z4
-	VCMPPD $+7, Z5, Z5, K5
-	VMAXPD 320(AX), Z5, K5, Z5
-	VCMPPD $+7, Z6, Z6, K5
-	VMAXPD 384(AX), Z6, K5, Z6
-	VCMPPD $+7, Z7, Z7, K5
-	VMAXPD 448(AX), Z7, K5, Z7
-	ADDQ   $instruction__size, R13
-	JMP    (R13)
+	VMOVUPS (AX), Z16
+	VCMPPD  $+7, Z0, Z0, K5
+	VMAXPD  Z16, Z0, K5, Z0
+	VMOVUPS 64(AX), Z16
+	VCMPPD  $+7, Z1, Z1, K5
+	VMAXPD  Z16, Z1, K5, Z1
+	VMOVUPS 128(AX), Z16
+	VCMPPD  $+7, Z2, Z2, K5
+	VMAXPD  Z16, Z2, K5, Z2
+	VMOVUPS 192(AX), Z16
+	VCMPPD  $+7, Z3, Z3, K5
+	VMAXPD  Z16, Z3, K5, Z3
+	VMOVUPS 256(AX), Z16
+	VCMPPD  $+7, Z4, Z4, K5
+	VMAXPD  Z16, Z4, K5, Z4
+	VMOVUPS 320(AX), Z16
+	VCMPPD  $+7, Z5, Z5, K5
+	VMAXPD  Z16, Z5, K5, Z5
+	VMOVUPS 384(AX), Z16
+	VCMPPD  $+7, Z6, Z6, K5
+	VMAXPD  Z16, Z6, K5, Z6
+	VMOVUPS 448(AX), Z16
+	VCMPPD  $+7, Z7, Z7, K5
+	VMAXPD  Z16, Z7, K5, Z7
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
 
 // func andSlot<>()
 TEXT ·andSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1901,6 +1933,19 @@ TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
 	VSQRTPD Z7, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+// func square<>()
+TEXT ·square<>(SB), NOSPLIT|NOFRAME, $0
+	VMULPD Z0, Z0, Z0
+	VMULPD Z1, Z1, Z1
+	VMULPD Z2, Z2, Z2
+	VMULPD Z3, Z3, Z3
+	VMULPD Z4, Z4, Z4
+	VMULPD Z5, Z5, Z5
+	VMULPD Z6, Z6, Z6
+	VMULPD Z7, Z7, Z7
+	ADDQ   $instruction__size, R13
+	JMP    (R13)
 
 // func floor<>()
 TEXT ·floor<>(SB), NOSPLIT|NOFRAME, $0
@@ -3223,20 +3268,26 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VADDPD  Z4, Z0, Z0
-	VADDPD  Z5, Z1, Z1
-	VADDPD  Z6, Z2, Z2
-	VADDPD  Z7, Z3, Z3
-	VADDPD  Z2, Z0, Z0
-	VADDPD  Z3, Z1, Z1
-	VADDPD  Z1, Z0, Z0
-	VADDPD  (BX)(DX*1), Z0, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VADDPD  Z4, Z12, Z12
+	VMOVAPS Z1, Z13
+	VADDPD  Z5, Z13, Z13
+	VMOVAPS Z2, Z14
+	VADDPD  Z6, Z14, Z14
+	VMOVAPS Z3, Z15
+	VADDPD  Z7, Z15, Z15
+	VADDPD  Z14, Z12, Z12
+	VADDPD  Z15, Z13, Z13
+	VADDPD  Z13, Z12, Z12
+	VADDPD  (BX)(DX*1), Z12, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
+	CMPQ         R11, $+64
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -3260,29 +3311,35 @@ last:
 	VBLENDMPD    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+56, K1, K2
 	VBLENDMPD    Z7, Z10, K2, Z7
-	VADDPD       Z4, Z0, Z0
-	VADDPD       Z5, Z1, Z1
-	VADDPD       Z6, Z2, Z2
-	VADDPD       Z7, Z3, Z3
-	VADDPD       Z2, Z0, Z0
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z1, Z0, Z0
-	VADDPD       (BX)(DX*1), Z0, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VADDPD       Z4, Z12, Z12
+	VMOVAPS      Z1, Z13
+	VADDPD       Z5, Z13, Z13
+	VMOVAPS      Z2, Z14
+	VADDPD       Z6, Z14, Z14
+	VMOVAPS      Z3, Z15
+	VADDPD       Z7, Z15, Z15
+	VADDPD       Z14, Z12, Z12
+	VADDPD       Z15, Z13, Z13
+	VADDPD       Z13, Z12, Z12
+	VADDPD       (BX)(DX*1), Z12, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VADDPD       Z8, Z0, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VADDPD       Z8, Z0, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VADDPD       Z8, Z0, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VADDPD       Z8, Z12, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VADDPD       Z8, Z12, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VADDPD       Z8, Z12, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Z8
-	VADDPD       Z8, Z0, Z0
-	VMOVSD       X0, (AX)
+	VADDPD       Z8, Z12, Z12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3291,20 +3348,26 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VMULPD  Z4, Z0, Z0
-	VMULPD  Z5, Z1, Z1
-	VMULPD  Z6, Z2, Z2
-	VMULPD  Z7, Z3, Z3
-	VMULPD  Z2, Z0, Z0
-	VMULPD  Z3, Z1, Z1
-	VMULPD  Z1, Z0, Z0
-	VMULPD  (BX)(DX*1), Z0, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VMULPD  Z4, Z12, Z12
+	VMOVAPS Z1, Z13
+	VMULPD  Z5, Z13, Z13
+	VMOVAPS Z2, Z14
+	VMULPD  Z6, Z14, Z14
+	VMOVAPS Z3, Z15
+	VMULPD  Z7, Z15, Z15
+	VMULPD  Z14, Z12, Z12
+	VMULPD  Z15, Z13, Z13
+	VMULPD  Z13, Z12, Z12
+	VMULPD  (BX)(DX*1), Z12, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
+	CMPQ         R11, $+64
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -3328,29 +3391,35 @@ last:
 	VBLENDMPD    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+56, K1, K2
 	VBLENDMPD    Z7, Z10, K2, Z7
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z5, Z1, Z1
-	VMULPD       Z6, Z2, Z2
-	VMULPD       Z7, Z3, Z3
-	VMULPD       Z2, Z0, Z0
-	VMULPD       Z3, Z1, Z1
-	VMULPD       Z1, Z0, Z0
-	VMULPD       (BX)(DX*1), Z0, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VMULPD       Z4, Z12, Z12
+	VMOVAPS      Z1, Z13
+	VMULPD       Z5, Z13, Z13
+	VMOVAPS      Z2, Z14
+	VMULPD       Z6, Z14, Z14
+	VMOVAPS      Z3, Z15
+	VMULPD       Z7, Z15, Z15
+	VMULPD       Z14, Z12, Z12
+	VMULPD       Z15, Z13, Z13
+	VMULPD       Z13, Z12, Z12
+	VMULPD       (BX)(DX*1), Z12, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VMULPD       Z8, Z0, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VMULPD       Z8, Z0, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VMULPD       Z8, Z0, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VMULPD       Z8, Z12, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VMULPD       Z8, Z12, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VMULPD       Z8, Z12, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Z8
-	VMULPD       Z8, Z0, Z0
-	VMOVSD       X0, (AX)
+	VMULPD       Z8, Z12, Z12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3359,28 +3428,35 @@ TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VCMPPD  $+7, Z0, Z0, K5
-	VMINPD  Z4, Z0, K5, Z0
-	VCMPPD  $+7, Z1, Z1, K5
-	VMINPD  Z5, Z1, K5, Z1
-	VCMPPD  $+7, Z2, Z2, K5
-	VMINPD  Z6, Z2, K5, Z2
-	VCMPPD  $+7, Z3, Z3, K5
-	VMINPD  Z7, Z3, K5, Z3
-	VCMPPD  $+7, Z0, Z0, K5
-	VMINPD  Z2, Z0, K5, Z0
-	VCMPPD  $+7, Z1, Z1, K5
-	VMINPD  Z3, Z1, K5, Z1
-	VCMPPD  $+7, Z0, Z0, K5
-	VMINPD  Z1, Z0, K5, Z0
-	VCMPPD  $+7, Z0, Z0, K5
-	VMINPD  (BX)(DX*1), Z0, K5, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VCMPPD  $+7, Z12, Z12, K5
+	VMINPD  Z4, Z12, K5, Z12
+	VMOVAPS Z1, Z13
+	VCMPPD  $+7, Z13, Z13, K5
+	VMINPD  Z5, Z13, K5, Z13
+	VMOVAPS Z2, Z14
+	VCMPPD  $+7, Z14, Z14, K5
+	VMINPD  Z6, Z14, K5, Z14
+	VMOVAPS Z3, Z15
+	VCMPPD  $+7, Z15, Z15, K5
+	VMINPD  Z7, Z15, K5, Z15
+	VCMPPD  $+7, Z12, Z12, K5
+	VMINPD  Z14, Z12, K5, Z12
+	VCMPPD  $+7, Z13, Z13, K5
+	VMINPD  Z15, Z13, K5, Z13
+	VCMPPD  $+7, Z12, Z12, K5
+	VMINPD  Z13, Z12, K5, Z12
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPD  $+7, Z12, Z12, K5
+	VMINPD  Z16, Z12, K5, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
+	CMPQ         R11, $+64
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -3404,41 +3480,48 @@ last:
 	VBLENDMPD    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+56, K1, K2
 	VBLENDMPD    Z7, Z10, K2, Z7
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z4, Z0, K5, Z0
-	VCMPPD       $+7, Z1, Z1, K5
-	VMINPD       Z5, Z1, K5, Z1
-	VCMPPD       $+7, Z2, Z2, K5
-	VMINPD       Z6, Z2, K5, Z2
-	VCMPPD       $+7, Z3, Z3, K5
-	VMINPD       Z7, Z3, K5, Z3
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z2, Z0, K5, Z0
-	VCMPPD       $+7, Z1, Z1, K5
-	VMINPD       Z3, Z1, K5, Z1
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z1, Z0, K5, Z0
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       (BX)(DX*1), Z0, K5, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z4, Z12, K5, Z12
+	VMOVAPS      Z1, Z13
+	VCMPPD       $+7, Z13, Z13, K5
+	VMINPD       Z5, Z13, K5, Z13
+	VMOVAPS      Z2, Z14
+	VCMPPD       $+7, Z14, Z14, K5
+	VMINPD       Z6, Z14, K5, Z14
+	VMOVAPS      Z3, Z15
+	VCMPPD       $+7, Z15, Z15, K5
+	VMINPD       Z7, Z15, K5, Z15
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z14, Z12, K5, Z12
+	VCMPPD       $+7, Z13, Z13, K5
+	VMINPD       Z15, Z13, K5, Z13
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z13, Z12, K5, Z12
+	VMOVUPS      (BX)(DX*1), Z16
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z16, Z12, K5, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z8, Z0, K5, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z8, Z0, K5, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z8, Z0, K5, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z8, Z12, K5, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z8, Z12, K5, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z8, Z12, K5, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMINPD       Z8, Z0, K5, Z0
-	VMOVSD       X0, (AX)
+	VCMPPD       $+7, Z12, Z12, K5
+	VMINPD       Z8, Z12, K5, Z12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3447,28 +3530,35 @@ TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VCMPPD  $+7, Z0, Z0, K5
-	VMAXPD  Z4, Z0, K5, Z0
-	VCMPPD  $+7, Z1, Z1, K5
-	VMAXPD  Z5, Z1, K5, Z1
-	VCMPPD  $+7, Z2, Z2, K5
-	VMAXPD  Z6, Z2, K5, Z2
-	VCMPPD  $+7, Z3, Z3, K5
-	VMAXPD  Z7, Z3, K5, Z3
-	VCMPPD  $+7, Z0, Z0, K5
-	VMAXPD  Z2, Z0, K5, Z0
-	VCMPPD  $+7, Z1, Z1, K5
-	VMAXPD  Z3, Z1, K5, Z1
-	VCMPPD  $+7, Z0, Z0, K5
-	VMAXPD  Z1, Z0, K5, Z0
-	VCMPPD  $+7, Z0, Z0, K5
-	VMAXPD  (BX)(DX*1), Z0, K5, Z0
-	VMOVAPS Z0, (BX)(DX*1)
+	VMOVAPS Z0, Z12
+	VCMPPD  $+7, Z12, Z12, K5
+	VMAXPD  Z4, Z12, K5, Z12
+	VMOVAPS Z1, Z13
+	VCMPPD  $+7, Z13, Z13, K5
+	VMAXPD  Z5, Z13, K5, Z13
+	VMOVAPS Z2, Z14
+	VCMPPD  $+7, Z14, Z14, K5
+	VMAXPD  Z6, Z14, K5, Z14
+	VMOVAPS Z3, Z15
+	VCMPPD  $+7, Z15, Z15, K5
+	VMAXPD  Z7, Z15, K5, Z15
+	VCMPPD  $+7, Z12, Z12, K5
+	VMAXPD  Z14, Z12, K5, Z12
+	VCMPPD  $+7, Z13, Z13, K5
+	VMAXPD  Z15, Z13, K5, Z13
+	VCMPPD  $+7, Z12, Z12, K5
+	VMAXPD  Z13, Z12, K5, Z12
+	VMOVUPS (BX)(DX*1), Z16
+	VCMPPD  $+7, Z12, Z12, K5
+	VMAXPD  Z16, Z12, K5, Z12
+	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
+	CMPQ         R11, $+64
+	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
 	SUBQ         $+0, CX
@@ -3492,41 +3582,48 @@ last:
 	VBLENDMPD    Z6, Z10, K2, Z6
 	KSHIFTRQ     $+56, K1, K2
 	VBLENDMPD    Z7, Z10, K2, Z7
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z4, Z0, K5, Z0
-	VCMPPD       $+7, Z1, Z1, K5
-	VMAXPD       Z5, Z1, K5, Z1
-	VCMPPD       $+7, Z2, Z2, K5
-	VMAXPD       Z6, Z2, K5, Z2
-	VCMPPD       $+7, Z3, Z3, K5
-	VMAXPD       Z7, Z3, K5, Z3
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z2, Z0, K5, Z0
-	VCMPPD       $+7, Z1, Z1, K5
-	VMAXPD       Z3, Z1, K5, Z1
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z1, Z0, K5, Z0
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       (BX)(DX*1), Z0, K5, Z0
+
+whole:
+	VMOVAPS      Z0, Z12
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z4, Z12, K5, Z12
+	VMOVAPS      Z1, Z13
+	VCMPPD       $+7, Z13, Z13, K5
+	VMAXPD       Z5, Z13, K5, Z13
+	VMOVAPS      Z2, Z14
+	VCMPPD       $+7, Z14, Z14, K5
+	VMAXPD       Z6, Z14, K5, Z14
+	VMOVAPS      Z3, Z15
+	VCMPPD       $+7, Z15, Z15, K5
+	VMAXPD       Z7, Z15, K5, Z15
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z14, Z12, K5, Z12
+	VCMPPD       $+7, Z13, Z13, K5
+	VMAXPD       Z15, Z13, K5, Z13
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z13, Z12, K5, Z12
+	VMOVUPS      (BX)(DX*1), Z16
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z16, Z12, K5, Z12
 	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z0, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z8, Z0, K5, Z0
-	VSHUFF32X4   $+177, Z0, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z8, Z0, K5, Z0
-	VPERMILPS    $+78, Z0, Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z8, Z0, K5, Z0
+	VSHUFF32X4   $+78, Z12, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z8, Z12, K5, Z12
+	VSHUFF32X4   $+177, Z12, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z8, Z12, K5, Z12
+	VPERMILPS    $+78, Z12, Z8
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z8, Z12, K5, Z12
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
 	IMULQ        R9, AX
 	LEAQ         (CX)(AX*8), AX
 	VBROADCASTSD (AX), Z8
-	VCMPPD       $+7, Z0, Z0, K5
-	VMAXPD       Z8, Z0, K5, Z0
-	VMOVSD       X0, (AX)
+	VCMPPD       $+7, Z12, Z12, K5
+	VMAXPD       Z8, Z12, K5, Z12
+	VMOVSD       X12, (AX)
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -3609,37 +3706,38 @@ DATA handlers<>+600(SB)/8, $·notEqualConstant<>(SB)
 DATA handlers<>+608(SB)/8, $·notEqualElement<>(SB)
 DATA handlers<>+616(SB)/8, $·notEqualRow<>(SB)
 DATA handlers<>+624(SB)/8, $·sqrt<>(SB)
-DATA handlers<>+632(SB)/8, $·floor<>(SB)
-DATA handlers<>+640(SB)/8, $·ceil<>(SB)
-DATA handlers<>+648(SB)/8, $·shiftLeft<>(SB)
-DATA handlers<>+656(SB)/8, $·shiftRight<>(SB)
-DATA handlers<>+664(SB)/8, $·logTimesSlot<>(SB)
-DATA handlers<>+672(SB)/8, $·patchSlot<>(SB)
-DATA handlers<>+680(SB)/8, $·spillSlot<>(SB)
-DATA handlers<>+688(SB)/8, $·polynomial<>(SB)
-DATA handlers<>+696(SB)/8, $·exp<>(SB)
-DATA handlers<>+704(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+768(SB)/8, $·write_f64<>(SB)
-DATA handlers<>+776(SB)/8, $·writeStreaming_f64<>(SB)
-DATA handlers<>+784(SB)/8, $·read_f32<>(SB)
-DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+808(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+816(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+824(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+832(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+840(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+848(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+856(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+864(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $872
+DATA handlers<>+632(SB)/8, $·square<>(SB)
+DATA handlers<>+640(SB)/8, $·floor<>(SB)
+DATA handlers<>+648(SB)/8, $·ceil<>(SB)
+DATA handlers<>+656(SB)/8, $·shiftLeft<>(SB)
+DATA handlers<>+664(SB)/8, $·shiftRight<>(SB)
+DATA handlers<>+672(SB)/8, $·logTimesSlot<>(SB)
+DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
+DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
+DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
+DATA handlers<>+704(SB)/8, $·exp<>(SB)
+DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+776(SB)/8, $·write_f64<>(SB)
+DATA handlers<>+784(SB)/8, $·writeStreaming_f64<>(SB)
+DATA handlers<>+792(SB)/8, $·read_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+816(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+824(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+832(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+840(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+848(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+856(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+864(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+872(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $880
 
 // func handlersAVX512F64() *uintptr
 TEXT ·handlersAVX512F64(SB), NOSPLIT, $0-8

@@ -65,10 +65,12 @@ func Fence() { fence(nil) }
 type strip struct {
 	dst, src                     unsafe.Pointer
 	dstStride, srcStride, blocks int
+	// stream is 1 to write past the caches, and ahead, if not 0, how far on to fetch.
+	stream, ahead int
 }
 
 // transposeNative covers the edges with strips and blocks that overlap the ones before.
-func transposeNative(size int, dst, src Rows, rows, columns int) bool {
+func transposeNative(size int, dst, src Rows, rows, columns int, h hints) bool {
 	set, bytes, width := isa.Active(), 32, 16/size
 	if set == isa.AVX512 {
 		bytes = 64
@@ -79,11 +81,18 @@ func transposeNative(size int, dst, src Rows, rows, columns int) bool {
 	if set == isa.Portable || bytes < 16 || columns < width || size == 1 && set != isa.AVX512 {
 		return false
 	}
+	s := strip{dstStride: dst.Stride * size, srcStride: src.Stride * size}
+	if h.fetch { // along the strip if it is long, and otherwise the next one
+		if s.ahead = 256; columns*size < 1024 {
+			s.ahead = bytes / size * s.srcStride
+		}
+	}
 	run := func(row, column, blocks int) {
-		transposeStrip(size, bytes, &strip{
-			unsafe.Add(dst.At, (column*dst.Stride+row)*size), unsafe.Add(src.At, (row*src.Stride+column)*size),
-			dst.Stride * size, src.Stride * size, blocks,
-		})
+		s.dst, s.src, s.blocks = unsafe.Add(dst.At, (column*dst.Stride+row)*size), unsafe.Add(src.At, (row*src.Stride+column)*size), blocks
+		if s.stream = 0; h.stream && bytes == 64 && (int(uintptr(s.dst))|s.dstStride)%64 == 0 {
+			s.stream = 1
+		}
+		transposeStrip(size, bytes, &s)
 	}
 	blocks := columns / width
 	for row, height := 0, bytes/size; row < rows; row += height {

@@ -15,7 +15,7 @@ func handler(isa.Set, ir.DType, string) uintptr { return 0 }
 
 func resume(isa.Set, ir.DType, *state) bool { return false }
 
-func transposeNative(int, Rows, Rows, int, int) bool { return false }
+func transposeNative(int, Rows, Rows, int, int, hints) bool { return false }
 
 // Fence makes a task's streaming stores visible to other threads. Only amd64 has such stores.
 func Fence() {}

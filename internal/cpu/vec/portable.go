@@ -68,6 +68,8 @@ func calculate[T Float](in *instruction, a, b []T) {
 				a[i] = T(in.function.Apply(float64(x), 0, 0))
 			}
 		}
+	case op == opSquare:
+		arithmetic(opMul, a, a)
 	case op == opSqrt:
 		for i, x := range a {
 			a[i] = T(math.Sqrt(float64(x)))

@@ -15,12 +15,16 @@ type scheduler struct {
 	slots map[value]int // of the values in waiting
 	busy  []bool        // by slot
 	held  value         // in the accumulator
+	// results has the value that goes to each output, until it has gone. Those are the operands after the inputs.
+	results []value
+	out     []Access
+	inputs  int
 	// constants maps leaves to their places in the room.
 	constants map[value]int32
 }
 
 func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
-	s := scheduler{k: k, g: g, slots: map[value]int{}, constants: map[value]int32{}}
+	s := scheduler{k: k, g: g, slots: map[value]int{}, constants: map[value]int32{}, results: results, out: out, inputs: len(in)}
 	for i, a := range in {
 		if a.Ahead != 0 && a.Step == 1 && g.native {
 			prefetch := transfer(opPrefetch, i, a)
@@ -28,7 +32,7 @@ func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
 			k.code = append(k.code, prefetch)
 		}
 	}
-	// An output may be an input too, so all results are in hand before the first is written.
+	// An output may be an input too, so it is written only when no input is left to read.
 	last := len(results) - 1
 	for i, r := range results[:last] {
 		results[i] = r.inSlot()
@@ -37,13 +41,20 @@ func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
 	for _, r := range results {
 		s.countUses(r)
 	}
-	for _, r := range results[:last] {
-		s.makeAddressable(r)
+	for i := range results[:last] {
+		if r := results[i]; r.g != nil && !s.addressable(r) {
+			if s.evaluate(r); s.uses[r.id] > 0 {
+				s.spill(r)
+			}
+		}
 	}
-	for i, r := range slices.Backward(results) {
-		s.evaluate(r)
-		s.release(r)
-		s.write(len(in)+i, out[i])
+	for i := last; i >= 0; i-- {
+		if results[i].g != nil {
+			s.evaluate(results[i])
+		}
+		if results[i].g != nil {
+			s.write(i)
+		}
 	}
 	k.code = append(k.code, instruction{op: opEnd})
 	s.link()
@@ -113,9 +124,28 @@ func (s *scheduler) evaluate(v value) {
 	}
 	s.release(n.a)
 	s.release(n.b)
-	if s.held = v; s.uses[v.id] > 1 {
+	s.held = v
+	if s.writeEarly(v); s.uses[v.id] > 1 {
 		s.spill(v)
 	}
+}
+
+// writeEarly sends the accumulator's value to the outputs that leave it there and cannot harm an input.
+func (s *scheduler) writeEarly(v value) {
+	for i, a := range s.out {
+		if s.results[i] == v && a.Type == s.g.compute && (a.Private || a.Fold || !s.readsRemain()) {
+			s.write(i)
+		}
+	}
+}
+
+func (s *scheduler) readsRemain() bool {
+	for id, n := range s.g.nodes {
+		if _, waiting := s.slots[value{s.g, id}]; n.op == opRead && s.uses[id] > 0 && !waiting {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *scheduler) unary(n node) {
@@ -144,7 +174,11 @@ func (s *scheduler) binary(n node) {
 	s.emitOn(n.instruction, n.b)
 }
 
-func (s *scheduler) write(operand int, a Access) {
+func (s *scheduler) write(output int) {
+	a, operand := s.out[output], s.inputs+output
+	s.release(s.results[output])
+	s.results[output] = value{}
+	converts := a.Type != s.g.compute
 	a.Type = s.g.storedAs(a.Type)
 	in := transfer(opWrite, operand, a)
 	in.stream = a.Stream && !a.Fold
@@ -156,7 +190,9 @@ func (s *scheduler) write(operand int, a Access) {
 		}
 	}
 	s.k.code = append(s.k.code, in)
-	s.held = value{} // converting and folding work in place
+	if converts {
+		s.held = value{}
+	}
 }
 
 // emitOn adds an instruction whose operand is the addressable v.

@@ -5,7 +5,14 @@ import "unsafe"
 // Transpose sets dst[c][r] to src[r][c], for src of rows × columns elements of
 // 1, 2, 4 or 8 bytes. The two must not overlap. It suits blocks that fit a cache.
 func Transpose(size int, dst, src Rows, rows, columns int) {
-	if !transposeNative(size, dst, src, rows, columns) {
+	transpose(size, dst, src, rows, columns, hints{})
+}
+
+// hints say that the source is far from the caches, and that the destination need not enter them.
+type hints struct{ fetch, stream bool }
+
+func transpose(size int, dst, src Rows, rows, columns int, h hints) {
+	if !transposeNative(size, dst, src, rows, columns, h) {
 		Move(size, Rows{dst.At, 1}, dst.Stride, src, 1, rows, columns)
 	}
 }

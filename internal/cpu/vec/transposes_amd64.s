@@ -12,8 +12,145 @@ TEXT ·transpose1By64(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
 	ADDQ         R9, AX
@@ -207,6 +344,9 @@ block:
 	VPUNPCKHBW   Z0, Z16, Z0
 	VPUNPCKLBW   Z15, Z14, Z16
 	VPUNPCKHBW   Z15, Z14, Z15
+	ADDQ         $+16, SI
+	TESTQ        R10, R10
+	JNE          streaming
 	VMOVUPS      Z13, (DI)
 	ADDQ         R8, DI
 	VMOVUPS      Z12, (DI)
@@ -239,9 +379,46 @@ block:
 	ADDQ         R8, DI
 	VMOVUPS      Z15, (DI)
 	ADDQ         R8, DI
-	ADDQ         $+16, SI
 	DECQ         CX
 	JNE          block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Z13, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z12, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z11, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z10, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z9, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z7, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z6, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z16, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z15, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -253,8 +430,81 @@ TEXT ·transpose1By32(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
 	ADDQ        R9, AX
@@ -384,6 +634,9 @@ block:
 	VPUNPCKHBW  Y0, Y16, Y0
 	VPUNPCKLBW  Y15, Y14, Y16
 	VPUNPCKHBW  Y15, Y14, Y15
+	ADDQ        $+16, SI
+	TESTQ       R10, R10
+	JNE         streaming
 	VMOVUPS     Y13, (DI)
 	ADDQ        R8, DI
 	VMOVUPS     Y12, (DI)
@@ -416,9 +669,46 @@ block:
 	ADDQ        R8, DI
 	VMOVUPS     Y15, (DI)
 	ADDQ        R8, DI
-	ADDQ        $+16, SI
 	DECQ        CX
 	JNE         block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Y13, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y12, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y11, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y10, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y9, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y7, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y6, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y16, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y15, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -430,8 +720,49 @@ TEXT ·transpose1By16(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
 	ADDQ       R9, AX
@@ -529,6 +860,9 @@ block:
 	VPUNPCKHBW X0, X16, X0
 	VPUNPCKLBW X15, X14, X16
 	VPUNPCKHBW X15, X14, X15
+	ADDQ       $+16, SI
+	TESTQ      R10, R10
+	JNE        streaming
 	VMOVUPS    X13, (DI)
 	ADDQ       R8, DI
 	VMOVUPS    X12, (DI)
@@ -561,9 +895,46 @@ block:
 	ADDQ       R8, DI
 	VMOVUPS    X15, (DI)
 	ADDQ       R8, DI
-	ADDQ       $+16, SI
 	DECQ       CX
 	JNE        block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS X13, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X12, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X11, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X10, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X9, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X7, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X6, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X16, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X15, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -575,8 +946,81 @@ TEXT ·transpose2By64(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
 	ADDQ         R9, AX
@@ -666,6 +1110,9 @@ block:
 	VPUNPCKHWD   Z0, Z8, Z0
 	VPUNPCKLWD   Z7, Z6, Z8
 	VPUNPCKHWD   Z7, Z6, Z7
+	ADDQ         $+16, SI
+	TESTQ        R10, R10
+	JNE          streaming
 	VMOVUPS      Z5, (DI)
 	ADDQ         R8, DI
 	VMOVUPS      Z4, (DI)
@@ -682,9 +1129,30 @@ block:
 	ADDQ         R8, DI
 	VMOVUPS      Z7, (DI)
 	ADDQ         R8, DI
-	ADDQ         $+16, SI
 	DECQ         CX
 	JNE          block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Z5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z7, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -696,8 +1164,49 @@ TEXT ·transpose2By32(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
 	ADDQ        R9, AX
@@ -755,6 +1264,9 @@ block:
 	VPUNPCKHWD  Y0, Y8, Y0
 	VPUNPCKLWD  Y7, Y6, Y8
 	VPUNPCKHWD  Y7, Y6, Y7
+	ADDQ        $+16, SI
+	TESTQ       R10, R10
+	JNE         streaming
 	VMOVUPS     Y5, (DI)
 	ADDQ        R8, DI
 	VMOVUPS     Y4, (DI)
@@ -771,9 +1283,30 @@ block:
 	ADDQ        R8, DI
 	VMOVUPS     Y7, (DI)
 	ADDQ        R8, DI
-	ADDQ        $+16, SI
 	DECQ        CX
 	JNE         block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Y5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y7, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -785,8 +1318,33 @@ TEXT ·transpose2By16(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
 	ADDQ       R9, AX
@@ -828,6 +1386,9 @@ block:
 	VPUNPCKHWD X0, X8, X0
 	VPUNPCKLWD X7, X6, X8
 	VPUNPCKHWD X7, X6, X7
+	ADDQ       $+16, SI
+	TESTQ      R10, R10
+	JNE        streaming
 	VMOVUPS    X5, (DI)
 	ADDQ       R8, DI
 	VMOVUPS    X4, (DI)
@@ -844,9 +1405,30 @@ block:
 	ADDQ       R8, DI
 	VMOVUPS    X7, (DI)
 	ADDQ       R8, DI
-	ADDQ       $+16, SI
 	DECQ       CX
 	JNE        block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS X5, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X3, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X8, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X7, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -858,8 +1440,49 @@ TEXT ·transpose4By64(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
 	ADDQ         R9, AX
@@ -901,6 +1524,9 @@ block:
 	VPUNPCKHDQ   Z0, Z4, Z0
 	VPUNPCKLDQ   Z3, Z2, Z4
 	VPUNPCKHDQ   Z3, Z2, Z3
+	ADDQ         $+16, SI
+	TESTQ        R10, R10
+	JNE          streaming
 	VMOVUPS      Z1, (DI)
 	ADDQ         R8, DI
 	VMOVUPS      Z0, (DI)
@@ -909,9 +1535,22 @@ block:
 	ADDQ         R8, DI
 	VMOVUPS      Z3, (DI)
 	ADDQ         R8, DI
-	ADDQ         $+16, SI
 	DECQ         CX
 	JNE          block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Z1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z3, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -923,8 +1562,33 @@ TEXT ·transpose4By32(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
 	ADDQ        R9, AX
@@ -950,6 +1614,9 @@ block:
 	VPUNPCKHDQ  Y0, Y4, Y0
 	VPUNPCKLDQ  Y3, Y2, Y4
 	VPUNPCKHDQ  Y3, Y2, Y3
+	ADDQ        $+16, SI
+	TESTQ       R10, R10
+	JNE         streaming
 	VMOVUPS     Y1, (DI)
 	ADDQ        R8, DI
 	VMOVUPS     Y0, (DI)
@@ -958,9 +1625,22 @@ block:
 	ADDQ        R8, DI
 	VMOVUPS     Y3, (DI)
 	ADDQ        R8, DI
-	ADDQ        $+16, SI
 	DECQ        CX
 	JNE         block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Y1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y3, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -972,8 +1652,25 @@ TEXT ·transpose4By16(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
 	ADDQ       R9, AX
@@ -991,6 +1688,9 @@ block:
 	VPUNPCKHDQ X0, X4, X0
 	VPUNPCKLDQ X3, X2, X4
 	VPUNPCKHDQ X3, X2, X3
+	ADDQ       $+16, SI
+	TESTQ      R10, R10
+	JNE        streaming
 	VMOVUPS    X1, (DI)
 	ADDQ       R8, DI
 	VMOVUPS    X0, (DI)
@@ -999,9 +1699,22 @@ block:
 	ADDQ       R8, DI
 	VMOVUPS    X3, (DI)
 	ADDQ       R8, DI
-	ADDQ       $+16, SI
 	DECQ       CX
 	JNE        block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS X1, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X0, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X4, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X3, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -1013,8 +1726,33 @@ TEXT ·transpose8By64(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
 	ADDQ         R9, AX
@@ -1034,13 +1772,25 @@ block:
 	ADDQ         R9, AX
 	VPUNPCKLQDQ  Z1, Z0, Z2
 	VPUNPCKHQDQ  Z1, Z0, Z1
+	ADDQ         $+16, SI
+	TESTQ        R10, R10
+	JNE          streaming
 	VMOVUPS      Z2, (DI)
 	ADDQ         R8, DI
 	VMOVUPS      Z1, (DI)
 	ADDQ         R8, DI
-	ADDQ         $+16, SI
 	DECQ         CX
 	JNE          block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Z2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Z1, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -1052,8 +1802,25 @@ TEXT ·transpose8By32(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
 	ADDQ        R9, AX
@@ -1065,13 +1832,25 @@ block:
 	ADDQ        R9, AX
 	VPUNPCKLQDQ Y1, Y0, Y2
 	VPUNPCKHQDQ Y1, Y0, Y1
+	ADDQ        $+16, SI
+	TESTQ       R10, R10
+	JNE         streaming
 	VMOVUPS     Y2, (DI)
 	ADDQ        R8, DI
 	VMOVUPS     Y1, (DI)
 	ADDQ        R8, DI
-	ADDQ        $+16, SI
 	DECQ        CX
 	JNE         block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS Y2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS Y1, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 
@@ -1083,8 +1862,21 @@ TEXT ·transpose8By16(SB), NOSPLIT, $0-8
 	MOVQ strip_src+0(AX), SI
 	MOVQ strip_srcStride+0(AX), R9
 	MOVQ strip_blocks+0(AX), CX
+	MOVQ strip_stream+0(AX), R10
+	MOVQ strip_ahead+0(AX), R11
 
 block:
+	TESTQ      R11, R11
+	JEQ        fetched
+	TESTQ      $+3, CX
+	JNE        fetched
+	LEAQ       (SI)(R11*1), AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+	PREFETCHT0 (AX)
+	ADDQ       R9, AX
+
+fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
 	ADDQ        R9, AX
@@ -1092,13 +1884,25 @@ block:
 	ADDQ        R9, AX
 	VPUNPCKLQDQ X1, X0, X2
 	VPUNPCKHQDQ X1, X0, X1
+	ADDQ        $+16, SI
+	TESTQ       R10, R10
+	JNE         streaming
 	VMOVUPS     X2, (DI)
 	ADDQ        R8, DI
 	VMOVUPS     X1, (DI)
 	ADDQ        R8, DI
-	ADDQ        $+16, SI
 	DECQ        CX
 	JNE         block
+	VZEROUPPER
+	RET
+
+streaming:
+	VMOVNTPS X2, (DI)
+	ADDQ     R8, DI
+	VMOVNTPS X1, (DI)
+	ADDQ     R8, DI
+	DECQ     CX
+	JNE      block
 	VZEROUPPER
 	RET
 

@@ -261,6 +261,10 @@ func (m *machine) binaries() {
 func (m *machine) extreme(name string) binary {
 	return func(a reg.Register, b operand.Op) {
 		if m.wide() {
+			if operand.IsMem(b) {
+				m.do("VMOVUPS", b, m.v(16))
+				b = m.v(16)
+			}
 			m.do("VCMPP#", ordered, a, a, opmask(5))
 			m.do(name, b, a, opmask(5), a)
 			return
@@ -299,12 +303,18 @@ func (m *machine) folds() {
 	}
 }
 
+// fold leaves the accumulator as it is within the row.
 func (m *machine) fold(op binary) {
-	lanes, a, identity, other := m.inRoom(), m.v(0), m.v(t0+2), m.v(t0)
+	lanes, a, identity, other := m.inRoom(), m.v(t0+4), m.v(t0+2), m.v(t0)
 	intoOne := func() {
-		for n := m.vectors() / 2; n > 0; n /= 2 {
+		const half = 4
+		for i := range half {
+			m.do("VMOVAPS", m.v(i), m.v(t0+half+i))
+			op(m.v(t0+half+i), m.v(half+i))
+		}
+		for n := half / 2; n > 0; n /= 2 {
 			for i := range n {
-				op(m.v(i), m.v(i+n))
+				op(m.v(t0+half+i), m.v(t0+half+i+n))
 			}
 		}
 		op(a, lanes)
@@ -317,7 +327,10 @@ func (m *machine) fold(op binary) {
 
 	m.c.Label("last")
 	m.do("VBROADCASTS#", lanes.Offset(64), identity)
+	m.do("CMPQ", left, m.tile())
+	m.do("JEQ", "whole")
 	m.padWith(identity)
+	m.c.Label("whole")
 	intoOne()
 	m.do("VMOVAPS", identity, lanes)
 	for distance := m.bytes / 2; distance >= m.size; distance /= 2 {
@@ -334,7 +347,7 @@ func (m *machine) fold(op binary) {
 	m.locate(m.size, false)
 	m.do("VBROADCASTS#", at(reg.RAX, 0), other)
 	op(a, other)
-	m.do("VMOVS#", sized(0, 16), at(reg.RAX, 0))
+	m.do("VMOVS#", sized(t0+4, 16), at(reg.RAX, 0))
 }
 
 // padWith replaces the lanes past the row's end.

@@ -2,65 +2,73 @@ package main
 
 import "github.com/mmcloughlin/avo/reg"
 
-// pad emits the copy of planes into padded ones, a column of vectors at a time.
-// With two phases, even elements go to one plane and odd ones to another.
+// pad emits the copy of planes into padded ones. With two phases, even elements
+// go to one row and odd ones to another. Only the vectors at a row's ends are loaded under a mask.
 func (e *emitter) pad(name string, phases int) {
 	src, dst, srcPlane, dstPlane, masks := reg.RSI, reg.RBX, reg.R8, reg.R9, reg.R10
-	srcRow, dstRow, phase, rows, planes := reg.R11, reg.R12, reg.R13, reg.RCX, reg.RDX
+	column, phase, rows, planes := reg.RAX, reg.R13, reg.RCX, reg.RDX
 	of := func(name string) any { return member(args, "padding_"+name) }
-	const filler, firstMask, evens, odds = 4, 5, 7, 8
-	e.function(name, args)
-	for i, r := range []reg.Register{masks, srcRow, dstRow, phase} {
-		e.do("MOVQ", of([]string{"masks", "srcRow", "dstRow", "dstPhase"}[i]), r)
+	const filler, mask, evens, odds, aheadBytes = 4, 5, 7, 8, 2 << 10
+	columns := func(label, end string, masked bool) {
+		e.do("CMPQ", column, of(end))
+		e.do("JGE", label+"Done")
+		e.c.Label(label)
+		for i := range phases {
+			from := at(src, i*e.bytes).Idx(column, uint8(phases))
+			if e.do("PREFETCHT0", from.Offset(aheadBytes)); !masked {
+				e.do("VMOVUPS", from, e.v(i))
+				continue
+			}
+			if e.do("VMOVUPS", at(masks, i*e.bytes).Idx(column, uint8(phases)), e.v(mask)); e.wide() {
+				e.do("VPMOV@2M", e.v(mask), opmask(1))
+				e.do("VBLENDMP#", from, e.v(filler), opmask(1), e.v(i))
+			} else {
+				e.do("VMASKMOVPS", from, e.v(mask), e.v(i))
+				e.do("VBLENDVPS", e.v(mask), e.v(i), e.v(filler), e.v(i))
+			}
+		}
+		if phases == 2 {
+			e.deinterleave(evens, odds)
+			e.do("VMOVUPS", e.v(2), at(phase, 0).Idx(column, 1))
+		}
+		e.do("VMOVUPS", e.v(0), at(dst, 0).Idx(column, 1))
+		e.do("ADDQ", e.bytes, column)
+		e.do("CMPQ", column, of(end))
+		e.do("JLT", label)
+		e.c.Label(label + "Done")
 	}
+	e.function(name, args)
+	e.do("MOVQ", of("masks"), masks)
 	e.do("VBROADCASTS#", of("value"), e.v(filler))
 	if e.wide() && phases == 2 {
 		e.do("MOVQ", of("picks"), reg.RAX)
 		e.do("VMOVUPS", at(reg.RAX, 0), e.v(evens))
 		e.do("VMOVUPS", at(reg.RAX, 64), e.v(odds))
 	}
-	e.do("XORL", reg.EAX, reg.EAX)
-	e.c.Label("column")
-	for i := range phases {
-		if e.do("VMOVUPS", at(masks, i*e.bytes).Idx(reg.RAX, uint8(phases)), e.v(firstMask+i)); e.wide() {
-			e.do("VPMOV@2M", e.v(firstMask+i), opmask(1+i))
-		}
-	}
 	e.do("MOVQ", of("src"), srcPlane)
 	e.do("SUBQ", of("before"), srcPlane)
-	e.do("LEAQ", at(srcPlane, 0).Idx(reg.RAX, uint8(phases)), srcPlane)
 	e.do("MOVQ", of("dst"), dstPlane)
-	e.do("ADDQ", reg.RAX, dstPlane)
 	e.do("MOVQ", of("planes"), planes)
 	e.c.Label("plane")
 	e.do("MOVQ", srcPlane, src)
 	e.do("MOVQ", dstPlane, dst)
 	e.do("MOVQ", of("rows"), rows)
 	e.c.Label("row")
-	for i := range phases {
-		if e.wide() {
-			e.do("VBLENDMP#", at(src, i*e.bytes), e.v(filler), opmask(1+i), e.v(i))
-		} else {
-			e.do("VMASKMOVPS", at(src, i*e.bytes), e.v(firstMask+i), e.v(i))
-			e.do("VBLENDVPS", e.v(firstMask+i), e.v(i), e.v(filler), e.v(i))
-		}
+	if e.do("XORL", reg.EAX, reg.EAX); phases == 2 {
+		e.do("MOVQ", of("bytes"), phase)
+		e.do("ADDQ", dst, phase)
 	}
-	if phases == 2 {
-		e.deinterleave(evens, odds)
-		e.do("VMOVUPS", e.v(2), at(dst, 0).Idx(phase, 1))
-	}
-	e.do("VMOVUPS", e.v(0), at(dst, 0))
-	e.do("ADDQ", srcRow, src)
-	e.do("ADDQ", dstRow, dst)
+	columns("left", "insideFrom", true)
+	columns("inside", "insideTo", false)
+	columns("right", "bytes", true)
+	e.do("ADDQ", of("srcRow"), src)
+	e.do("ADDQ", of("dstRow"), dst)
 	e.do("DECQ", rows)
 	e.do("JNE", "row")
 	e.do("ADDQ", of("srcPlane"), srcPlane)
 	e.do("ADDQ", of("dstPlane"), dstPlane)
 	e.do("DECQ", planes)
 	e.do("JNE", "plane")
-	e.do("ADDQ", e.bytes, reg.RAX)
-	e.do("CMPQ", reg.RAX, of("bytes"))
-	e.do("JLT", "column")
 	e.ret()
 }
 

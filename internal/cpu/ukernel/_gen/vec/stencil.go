@@ -200,7 +200,9 @@ func (s *stencil) tile(pixels, vectors int) {
 	t, run, tap, end := tile{s, pixels, vectors}, s.label("run"), s.label("tap"), s.label("taps")
 	s.do("MOVQ", field("runs"), nextRun)
 	s.do("MOVQ", field("runCount"), runsLeft)
-	t.prefetch()
+	if s.op != "weighted" {
+		t.prefetchNext()
+	}
 	t.start()
 	s.do("TESTQ", runsLeft, runsLeft)
 	s.do("JEQ", end)
@@ -211,6 +213,9 @@ func (s *stencil) tile(pixels, vectors int) {
 	s.do("ADDQ", member(nextRun, "run_w"), wTap)
 	if s.op == "weighted" {
 		s.do("ADDQ", channel, wTap)
+	}
+	if s.op != "broadcast" && s.op != "matched" {
+		t.prefetchRun()
 	}
 	if s.slide > 0 {
 		t.slideOver()
@@ -230,22 +235,43 @@ func (s *stencil) tile(pixels, vectors int) {
 	t.store()
 }
 
-// prefetch moves a cursor on by some lines for each vector of the tile.
-func (t tile) prefetch() {
+// prefetchRun fetches what the same taps will read some pixels later, for the runs that are the first to read their row.
+func (t tile) prefetchRun() {
 	again, done := t.label("prefetch"), t.label("prefetched")
-	t.do("MOVQ", field("aheadLines"), tapsLeft)
+	t.do("MOVQ", member(nextRun, "run_fetches"), tapsLeft)
 	t.do("TESTQ", tapsLeft, tapsLeft)
 	t.do("JEQ", done)
 	t.do("MOVQ", field("ahead"), cursor)
+	t.do("ADDQ", xTap, cursor)
 	t.c.Label(again)
-	bytes := t.pixels * t.vectors * t.bytes
-	for offset := 0; offset < bytes; offset += 64 {
-		t.do("PREFETCHT1", at(cursor, offset))
+	t.each(func(p, v int) {
+		if p == 4 && v == 0 {
+			t.do("LEAQ", at(cursor, 0).Idx(xPixel, 4), cursor)
+		}
+		if v*t.bytes%64 == 0 {
+			t.do("PREFETCHT0", t.input(cursor, p%4, v))
+		}
+	})
+	if t.pixels > 4 {
+		t.do("SUBQ", xPixel3, cursor)
+		t.do("SUBQ", xPixel, cursor)
 	}
-	t.do("ADDQ", bytes, cursor)
+	t.do("ADDQ", field("xTap"), cursor)
 	t.do("DECQ", tapsLeft)
 	t.do("JNE", again)
-	t.do("MOVQ", cursor, field("ahead"))
+	t.c.Label(done)
+}
+
+// prefetchNext fetches as many bytes as the tile has from a cursor, if there is one, and moves that on.
+func (t tile) prefetchNext() {
+	done, bytes := t.label("noNext"), t.pixels*t.vectors*t.bytes
+	t.do("MOVQ", field("next"), cursor)
+	t.do("TESTQ", cursor, cursor)
+	t.do("JEQ", done)
+	for offset := 0; offset < bytes; offset += 64 {
+		t.do("PREFETCHT0", at(cursor, offset))
+	}
+	t.do("ADDQ", bytes, field("next"))
 	t.c.Label(done)
 }
 
@@ -316,7 +342,10 @@ func (t tile) tap() {
 		t.each(func(p, v int) { t.do("VADDP#", t.input(xTap, p, v), t.sum(p, v), t.sum(p, v)) })
 	case "max":
 		keep := (&machine{emitter: t.emitter}).extreme("VMAXP#")
-		t.each(func(p, v int) { keep(t.sum(p, v), t.input(xTap, p, v)) })
+		t.each(func(p, v int) {
+			t.do("VMOVUPS", t.input(xTap, p, v), t.free(0))
+			keep(t.sum(p, v), t.free(0))
+		})
 	case "maxSkipNaN":
 		t.each(func(p, v int) {
 			t.do("VMOVUPS", t.input(xTap, p, v), t.free(0))

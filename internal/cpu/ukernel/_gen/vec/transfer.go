@@ -186,7 +186,7 @@ func (m *machine) flushSpare(size, chunk int) {
 		m.c.Label(this)
 		m.do("CMPL", reg.ECX, bytes)
 		m.do("JLT", after)
-		name, through := "VMOVUPS", sized(0, bytes)
+		name, through := "VMOVUPS", sized(t0, bytes)
 		if bytes < 16 {
 			name = map[int]string{1: "MOVB", 2: "MOVW", 4: "MOVL", 8: "MOVQ"}[bytes]
 			through = reg.RDX

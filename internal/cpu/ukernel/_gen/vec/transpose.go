@@ -33,13 +33,24 @@ func generateTransposes() error {
 // at a time. Bytes need 17 registers, and so AVX-512.
 func (e *emitter) transpose(name string, size, bytes int) {
 	dst, dstStride, src, srcStride, blocks := reg.RDI, reg.R8, reg.RSI, reg.R9, reg.RCX
+	stream, ahead := reg.R10, reg.R11
 	e.function(name, reg.RAX)
-	for i, r := range []reg.Register{dst, dstStride, src, srcStride, blocks} {
-		e.do("MOVQ", member(reg.RAX, "strip_"+[]string{"dst", "dstStride", "src", "srcStride", "blocks"}[i]), r)
+	for i, r := range []reg.Register{dst, dstStride, src, srcStride, blocks, stream, ahead} {
+		e.do("MOVQ", member(reg.RAX, "strip_"+[]string{"dst", "dstStride", "src", "srcStride", "blocks", "stream", "ahead"}[i]), r)
 	}
 	n := 16 / size
 	registers := make([]int, n)
 	e.c.Label("block")
+	e.do("TESTQ", ahead, ahead)
+	e.do("JEQ", "fetched")
+	e.do("TESTQ", 3, blocks) // four blocks make a line
+	e.do("JNE", "fetched")
+	e.do("LEAQ", at(src, 0).Idx(ahead, 1), reg.RAX)
+	for range bytes / size {
+		e.do("PREFETCHT0", at(reg.RAX, 0))
+		e.do("ADDQ", srcStride, reg.RAX)
+	}
+	e.c.Label("fetched")
 	e.do("MOVQ", src, reg.RAX)
 	for lane := range bytes / 16 {
 		for i := range registers {
@@ -66,14 +77,21 @@ func (e *emitter) transpose(name string, size, bytes int) {
 		}
 		registers = shuffled
 	}
-	for _, r := range registers {
-		e.do("VMOVUPS", sized(r, bytes), at(dst, 0))
-		e.do("ADDQ", dstStride, dst)
-	}
 	e.do("ADDQ", 16, src)
-	e.do("DECQ", blocks)
-	e.do("JNE", "block")
-	e.ret()
+	e.do("TESTQ", stream, stream)
+	e.do("JNE", "streaming")
+	for _, store := range []string{"VMOVUPS", "VMOVNTPS"} {
+		if store == "VMOVNTPS" {
+			e.c.Label("streaming")
+		}
+		for _, r := range registers {
+			e.do(store, sized(r, bytes), at(dst, 0))
+			e.do("ADDQ", dstStride, dst)
+		}
+		e.do("DECQ", blocks)
+		e.do("JNE", "block")
+		e.ret()
+	}
 }
 
 // inRoom emits a function that lends its frame to Go, which would clear one of its own on every call.

@@ -16,6 +16,7 @@ func (m *machine) unaries() {
 		m.handler(name, func() { m.each(func(_ int, a reg.Register) { op(a) }) })
 	}
 	simple("sqrt", func(a reg.Register) { m.do("VSQRTP#", a, a) })
+	simple("square", func(a reg.Register) { m.do("VMULP#", a, a, a) })
 	simple("floor", func(a reg.Register) { m.round(down, a) })
 	simple("ceil", func(a reg.Register) { m.round(up, a) })
 	for i, shift := range [...]string{"VPSLL@", "VPSRL@"} {
