@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -27,8 +28,6 @@ type contestant struct {
 	close      func()
 	// thread, if not nil, is where it must run.
 	thread func(func())
-	// linger is how long its threads stay busy afterwards.
-	linger time.Duration
 	best   time.Duration
 }
 
@@ -40,9 +39,27 @@ func (c *contestant) on(work func() error) (err error) {
 	return err
 }
 
+// settle waits until the process is idle, so that one library's spinning threads do not slow the next.
+func settle() error {
+	const nap = 4 * time.Millisecond
+	var before time.Duration
+	for range 250 {
+		var usage syscall.Rusage
+		if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
+			return err
+		}
+		used := time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+		if used-before < nap/8 {
+			return nil
+		}
+		before = used
+		time.Sleep(nap)
+	}
+	return errors.New("threads keep spinning between turns; is OMP_WAIT_POLICY active?")
+}
+
 // burst times runs, at least two, for about so long, and keeps the shortest.
 func (c *contestant) burst(length time.Duration) error {
-	defer time.Sleep(c.linger)
 	return c.on(func() error {
 		for runs, began := 0, time.Now(); runs < 2 || time.Since(began) < length; runs++ {
 			start := time.Now()
@@ -80,7 +97,7 @@ func tensletPlans(q *plan.Queue, op ir.Op, data [3][]float32, allow backend.Nume
 		if every {
 			name = fmt.Sprintf("%s (estimate %.0f µs)", name, o.Seconds*1e6)
 		}
-		plans = append(plans, contestant{name: name, first: run, run: run, linger: time.Millisecond / 2})
+		plans = append(plans, contestant{name: name, first: run, run: run})
 	}
 	return plans, nil
 }
@@ -184,7 +201,6 @@ func (s *settings) contest(q *plan.Queue, r *row) (o outcome, err error) {
 	if o.oneDNN, err = s.fastest(routes); err != nil {
 		return o, err
 	}
-	o.oneDNN.linger = oneDNNLinger
 	field = slices.Insert(field, 0, &o.oneDNN)
 	if m, ok := r.op.(*ir.Matmul); ok && s.gonum {
 		o.gonum = gonumSgemm(m, data)
@@ -199,7 +215,7 @@ func (s *settings) contest(q *plan.Queue, r *row) (o outcome, err error) {
 func (s *settings) takeTurns(field []*contestant) error {
 	for range s.rounds {
 		for _, c := range field {
-			if err := c.burst(s.burst); err != nil {
+			if err := errors.Join(settle(), c.burst(s.burst)); err != nil {
 				return err
 			}
 		}

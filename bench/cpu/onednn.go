@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"runtime"
 	"strings"
-	"time"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/ir"
@@ -30,9 +29,6 @@ var oneDNNThread = func() func(func()) {
 		<-done
 	}
 }()
-
-// oneDNNLinger outlasts the spinning of OpenMP's idle threads.
-const oneDNNLinger = 8 * time.Millisecond
 
 func oneDNNVersion() string {
 	v := C.dnnl_version()

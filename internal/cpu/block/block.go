@@ -10,6 +10,20 @@ func (r Range) Len() int { return r.To - r.From }
 // Shifted adds by to both ends.
 func (r Range) Shifted(by int) Range { return Range{r.From + by, r.To + by} }
 
+// After is what is left of r after a part of it.
+func (r Range) After(part Range) Range { return Range{part.To, r.To} }
+
+// Times is the indices of the items in r, if each of r's has so many.
+func (r Range) Times(n int) Range { return Range{r.From * n, r.To * n} }
+
+// WithinRun is the start of r, up to the next multiple of run.
+func WithinRun(r Range, run int) Range {
+	if r.From == r.To {
+		return r
+	}
+	return UpTo(r.From, run-r.From%run, r.To)
+}
+
 // Span is the count indices from from.
 func Span(from, count int) Range { return Range{from, from + count} }
 

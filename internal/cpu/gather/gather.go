@@ -94,9 +94,9 @@ func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines block.Range
 	for start := lines.From; start < lines.To; {
 		end := min(lines.To, (start/period+1)*period)
 		for first := start; first < min(start+g.spacing, end); first++ {
-			for line, count := first, 0; line < end; line += count * g.spacing {
+			for line := first; line < end; {
 				p, _ := g.Lines.locate(line, g.axis)
-				count = min((end-line+g.spacing-1)/g.spacing, most)
+				count := min((end-line+g.spacing-1)/g.spacing, most)
 				for i := range runs {
 					r := rectangle{
 						dst: unsafe.Add(to.At, (line-lines.From)*to.LineBytes+runs[i].target), dstLine: g.spacing * to.LineBytes,
@@ -108,6 +108,7 @@ func (g *Gatherer) gatherRuns(to *Target, base unsafe.Pointer, lines block.Range
 						g.clip(&r, &p.at, &runs[i].at, count, runs[i].count)
 					}
 				}
+				line += count * g.spacing
 			}
 		}
 		start = end

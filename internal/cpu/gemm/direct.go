@@ -133,9 +133,6 @@ func (d *direct) holds(column, columns int) bool {
 	return d != nil && column%d.columnRun+columns <= d.columnRun
 }
 
-// rowsFrom is the number of rows left in a row's run.
-func (d *direct) rowsFrom(row int) int { return d.rowRun - row%d.rowRun }
-
 // aim points a tile at the result from (row, column) down, and extends steps with the epilogue.
 func (d *direct) aim(t *ukernel.Tile, f *backend.Frame, row, column int, steps []ukernel.Step) []ukernel.Step {
 	t.C = d.result.matrix(f, row, column)

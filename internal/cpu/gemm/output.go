@@ -93,21 +93,19 @@ func (o *Output) store(f *backend.Frame, rows, columns block.Range, sums unsafe.
 	if transposes {
 		rows, columns, rowBytes, columnBytes = columns, rows, size, rowBytes
 	}
-	for row, height := rows.From, 0; row < rows.To; row += height {
-		height = min(rows.To-row, d.rowsFrom(row))
-		for column, width := columns.From, 0; column < columns.To; column += width {
-			width = min(columns.To-column, d.columnRun-column%d.columnRun)
-			from := unsafe.Add(sums, (row-rows.From)*rowBytes+(column-columns.From)*columnBytes)
+	for down := block.WithinRun(rows, d.rowRun); down.Len() > 0; down = block.WithinRun(rows.After(down), d.rowRun) {
+		for across := block.WithinRun(columns, d.columnRun); across.Len() > 0; across = block.WithinRun(columns.After(across), d.columnRun) {
+			from := unsafe.Add(sums, (down.From-rows.From)*rowBytes+(across.From-columns.From)*columnBytes)
 			if len(d.steps) > 0 {
-				width = min(width, o.k.Panel)
-				o.runSteps(f, row, column, height, width, ukernel.Downwards(from, rowBytes))
+				across = block.UpTo(across.From, o.k.Panel, across.To)
+				o.runSteps(f, down.From, across.From, down.Len(), across.Len(), ukernel.Downwards(from, rowBytes))
 				continue
 			}
-			to := d.result.matrix(f, row, column)
-			b := ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: rowBytes, Rows: height, Columns: width}
+			to := d.result.matrix(f, down.From, across.From)
+			b := ukernel.Block{Dst: to.At, DstRow: to.Row, Src: from, SrcRow: rowBytes, Rows: down.Len(), Columns: across.Len()}
 			switch {
 			case transposes:
-				b.SrcRow, b.Rows, b.Columns = columnBytes, width, height
+				b.SrcRow, b.Rows, b.Columns = columnBytes, b.Columns, b.Rows
 				o.k.Transpose(&b)
 			case o.plain:
 				o.k.Copy(&b)

@@ -186,12 +186,11 @@ func (c *cursor) multiplyBand(band block.Range) {
 			c.addIntegers(&tile, rows.Len())
 		case last && c.direct.holds(column, width):
 			storeUpTo(column)
-			for row, height := rows.From, 0; row < rows.To; row += height {
-				height = min(rows.To-row, c.direct.rowsFrom(row))
-				tile.A.At = unsafe.Add(a.At, (row-rows.From)*a.Row)
-				steps[0] = k.Adding(ukernel.Downwards(unsafe.Add(waiting.At, (row-rows.From)*rowBytes), rowBytes))
-				tile.Steps = c.direct.aim(&tile, c.f, row, column, steps[:earlier])
-				k.Down(&tile, height)
+			for down := block.WithinRun(rows, c.direct.rowRun); down.Len() > 0; down = block.WithinRun(rows.After(down), c.direct.rowRun) {
+				tile.A.At = unsafe.Add(a.At, (down.From-rows.From)*a.Row)
+				steps[0] = k.Adding(ukernel.Downwards(unsafe.Add(waiting.At, (down.From-rows.From)*rowBytes), rowBytes))
+				tile.Steps = c.direct.aim(&tile, c.f, down.From, column, steps[:earlier])
+				k.Down(&tile, down.Len())
 			}
 			unstored = column + width
 		default:

@@ -149,8 +149,6 @@ func (w filtering) build() (backend.Kernel, error) {
 	}}, nil
 }
 
-func times(r block.Range, n int) block.Range { return block.Span(r.From*n, r.Len()*n) }
-
 func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) {
 	groups, i := block.Pick(i, w.Groups, w.chunk)
 	all, _ := block.Pick(i, w.rows(), w.taskRows)
@@ -160,15 +158,15 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 	for i := range w.phases {
 		p := &w.phases[i]
 		to := gather.Target{At: unsafe.Add(memory, p.weightsAt), LineBytes: p.depth * w.k.Size, Temp: temp}
-		p.weights.Gather(&to, f.Pointer(w.Filter), 0, times(groups, w.Filters), block.Span(0, p.depth))
+		p.weights.Gather(&to, f.Pointer(w.Filter), 0, groups.Times(w.Filters), block.Span(0, p.depth))
 	}
 	for row, most := all.From, block.Even(w.taskRows, w.blockRows, 1); row < all.To; row += most {
 		rows := block.UpTo(row, most, all.To)
-		w.input.stage(f, memory, temp, times(groups, w.Channels), rows)
+		w.input.stage(f, memory, temp, groups.Times(w.Channels), rows)
 		ahead := w.foresee(f, memory, groups, rows, block.UpTo(rows.To, most, all.To))
 		for i := range w.phases {
 			w.multiply(&w.phases[i], memory, groups.Len(), rows.Len(), &ahead)
-			w.store(f, &w.phases[i], memory, times(groups, w.Filters), rows)
+			w.store(f, &w.phases[i], memory, groups.Times(w.Filters), rows)
 		}
 	}
 }
@@ -192,9 +190,9 @@ func (w *filtering) multiply(p *phase, memory unsafe.Pointer, groups, rows int, 
 func (w *filtering) foresee(f *backend.Frame, memory unsafe.Pointer, groups, rows, next block.Range) ukernel.Prefetch {
 	list := (*gather.Footprint)(unsafe.Add(memory, w.footprintAt))
 	list.Reset()
-	w.result.foresee(list, f, times(groups, w.Filters), rows)
+	w.result.foresee(list, f, groups.Times(w.Filters), rows)
 	if next.Len() > 0 {
-		w.input.foresee(list, f, times(groups, w.Channels), next)
+		w.input.foresee(list, f, groups.Times(w.Channels), next)
 	}
 	depth := 0
 	for i := range w.phases {

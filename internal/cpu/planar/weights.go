@@ -102,8 +102,8 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 	g.k.Zero(g.slices.At(f, slice, groups.From*g.Filters, 0), g.slices.RowBytes, groups.Len()*g.Filters, g.columns)
 	for row := all.From; row < all.To; row += g.blockRows {
 		rows := block.UpTo(row, g.blockRows, all.To)
-		g.input.stage(f, x, temp, times(groups, g.Channels), rows)
-		g.dy.stage(f, dy, temp, times(groups, g.Filters), rows)
+		g.input.stage(f, x, temp, groups.Times(g.Channels), rows)
+		g.dy.stage(f, dy, temp, groups.Times(g.Filters), rows)
 		positions := rows.Len() * g.input.across.pitch
 		call := ukernel.Dots{Ahead: g.foresee(f, x, groups, block.UpTo(rows.To, g.blockRows, all.To), positions)}
 		for group := range groups.Len() {
@@ -122,8 +122,8 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 func (g *gradient) foresee(f *backend.Frame, memory unsafe.Pointer, groups, next block.Range, positions int) ukernel.Prefetch {
 	list := (*gather.Footprint)(unsafe.Add(memory, g.footprintAt))
 	if list.Reset(); next.Len() > 0 {
-		g.input.foresee(list, f, times(groups, g.Channels), next)
-		g.dy.foresee(list, f, times(groups, g.Filters), next)
+		g.input.foresee(list, f, groups.Times(g.Channels), next)
+		g.dy.foresee(list, f, groups.Times(g.Filters), next)
 	}
 	return list.Prefetch(g.k, g.k.DotTurns(g.Filters, positions)*groups.Len()*block.Count(g.columns, ukernel.DotColumns))
 }

@@ -7,11 +7,19 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// A result's axes, once its channels are split into groups and the channels of a group.
+// The axes of X or Y as a result, once its channels are split into groups.
 const (
-	BatchAxis, GroupAxis, ChannelAxis       = 0, 1, 2 // of X or Y
-	FilterGroupAxis, FilterAxis, InputsAxis = 0, 1, 2 // of W
-	FirstSpatialAxis                        = 3
+	BatchAxis = iota
+	GroupAxis
+	ChannelAxis
+	FirstSpatialAxis // of W too
+)
+
+// The axes of W likewise.
+const (
+	FilterGroupAxis = iota
+	FilterAxis
+	InputsAxis
 )
 
 // Correlation slides a filter over an input, to give the positions of one or more phases.

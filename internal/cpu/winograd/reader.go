@@ -114,10 +114,9 @@ func (t *tiling) eachSpan(x *ir.Tensor, tiles block.Range, origin [2]int, side, 
 		visit(block.Range{From: at(tiles.From, 0, 0), To: at(tiles.To-1, side-1, side)})
 		return
 	}
-	for tile, count := tiles.From, 0; tile < tiles.To; tile += count {
-		count = t.stripAt(tile, tiles.To-tile).count
+	for s := block.WithinRun(tiles, t.across); s.Len() > 0; s = block.WithinRun(tiles.After(s), t.across) {
 		for row := range side {
-			visit(block.Range{From: at(tile, row, 0), To: at(tile+count-1, row, side)})
+			visit(block.Range{From: at(s.From, row, 0), To: at(s.To-1, row, side)})
 		}
 	}
 }
