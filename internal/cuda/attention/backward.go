@@ -68,19 +68,21 @@ func (d *gradient) summaries(which int) []ptx.Value {
 func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper) {
 	e, t := d.engine, d.task
 	e.acquire(0, t, t.column)
-	e.compare(0, t, p)
-	e.acquire(1, t, t.column)
 	pending := 0
-	if sums[0] != nil {
-		e.compare(1, t, dp)
-		pending = 1
-	}
+	e.inTurn(func() {
+		e.compare(0, t, p)
+		e.acquire(1, t, t.column)
+		if sums[0] != nil {
+			e.compare(1, t, dp)
+			pending = 1
+		}
+	})
 	kept := dropper.draw(t)
 	e.wait(pending)
 	d.probabilities(p)
 	e.wait(0)
 	if wgmma, ok := e.(*wgmmaEngine); ok && d.Fused {
-		d.combineAndShare(wgmma, sums, d.weights(p, dp, kept), d.b.Vars(d.shareColumns()/2, ptx.F32, 0))
+		d.combineAndShare(wgmma, sums, d.weights(p, dp, kept))
 		return
 	}
 	e.finish(t.isLastStep())
@@ -99,19 +101,21 @@ func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper)
 	}
 }
 
-// combineAndShare ends a fused step. The share comes last, so that the other group has time to publish.
-func (d *gradient) combineAndShare(e *wgmmaEngine, sums, weights [2][]ptx.Value, share []ptx.Value) {
-	e.combine(1, d.task, sums[1], weights[1])
+// combineAndShare ends a fused step. DV's product gives the other group time to
+// publish, and DK's runs while the share is written out.
+func (d *gradient) combineAndShare(e *wgmmaEngine, sums, weights [2][]ptx.Value) {
 	e.publish(weights[0])
-	e.combine(0, d.task, sums[0], weights[0])
-	e.wait(1) // which frees P's registers for the share
+	e.combine(1, d.task, sums[1], weights[1])
+	e.wait(0) // which frees P's registers for the share
 	e.release(1)
+	share := d.b.Vars(d.shareColumns()/2, ptx.F32, 0)
 	e.multiplyShare(share)
+	e.combine(0, d.task, sums[0], weights[0])
 	e.wait(1)
-	e.release(0)
-	e.wait(0)
 	e.finish(d.isLastStep())
 	e.addShare(d.task, share)
+	e.wait(0)
+	e.release(0)
 }
 
 // weights gives dS and the kept P, each if its sum is wanted.

@@ -21,9 +21,6 @@ type softmax struct {
 	// Exponentials are relative to the score anchor, which moves when one passes
 	// limit. offset is anchor in the form that each step subtracts.
 	anchor, limit, offset [2]ptx.Value
-	// correction is what the sums are still to be multiplied by, where stale holds.
-	correction [2]ptx.Value
-	stale      ptx.Value
 }
 
 // scoreUnits says how products Q·K become exponents. A positive scale keeps
@@ -54,11 +51,11 @@ func (s *softmax) toNatural() ptx.Value {
 }
 
 func (t *task) newSoftmax(units scoreUnits) *softmax {
-	s := &softmax{task: t, scoreUnits: units, stale: t.b.Var(ptx.Pred, 0)}
+	s := &softmax{task: t, scoreUnits: units}
 	for half := range 2 {
 		s.top[half], s.limit[half] = t.b.Var(t.compute, t.hidden()), t.b.Var(t.compute, t.hidden())
 		s.anchor[half], s.offset[half] = t.b.Var(t.compute, 0), t.b.Var(t.compute, 0)
-		s.total[half], s.correction[half] = t.b.Var(t.compute, 0), t.b.Var(t.compute, 1)
+		s.total[half] = t.b.Var(t.compute, 0)
 	}
 	return s
 }
@@ -92,8 +89,8 @@ func foldRows(running [2]ptx.Value, scores []ptx.Value, combine func(a ptx.Value
 	}
 }
 
-// exponentiate turns a step's products into unnormalised weights.
-func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
+// admit turns a step's products into scores, and if they are too large for the anchors, moves those and rescales sums.
+func (s *softmax) admit(scores, sums []ptx.Value) {
 	b := s.b
 	if s.scalesFirst() {
 		s.scaleAndBias(scores, s.scale)
@@ -105,8 +102,11 @@ func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
 		})
 	}
 	foldRows(s.top, scores, ptx.Value.Max)
-	s.stale.Set(s.top[0].Gt(s.limit[0]).Or(s.top[1].Gt(s.limit[1])).Any())
-	b.If(s.stale, func() { s.moveAnchors(scores) })
+	b.If(s.top[0].Gt(s.limit[0]).Or(s.top[1].Gt(s.limit[1])).Any(), func() { s.moveAnchors(scores, sums) })
+}
+
+// weights takes the scores' exponentials, which it does not normalise.
+func (s *softmax) weights(scores []ptx.Value, kept keepMask) []ptx.Value {
 	for i, score := range scores {
 		score.Set(s.exponential(score, halfOf(i)))
 	}
@@ -114,22 +114,27 @@ func (s *softmax) exponentiate(scores []ptx.Value, kept keepMask) {
 	for i, score := range scores {
 		score.Set(kept.apply(i, score))
 	}
+	return s.engine.weights(scores)
 }
 
 // largestOffset is where an offset's own rounding error starts to matter.
 const largestOffset = 1 << 8
 
-func (s *softmax) moveAnchors(scores []ptx.Value) {
-	var isHuge [2]ptx.Value
+func (s *softmax) moveAnchors(scores, sums []ptx.Value) {
+	var correction, isHuge [2]ptx.Value
 	for half := range 2 {
 		top := s.quadMax(s.top[half])
 		anchor := top.Eq(s.hidden()).Select(s.real(0), top)
-		s.correction[half].Set(s.ratio(s.anchor[half], anchor).Min(1)) // more only from the first anchor, when the sums are 0
-		s.total[half].Set(s.total[half].Mul(s.correction[half]))
+		correction[half] = s.ratio(s.anchor[half], anchor).Min(1) // more only from the first anchor, when the sums are 0
+		s.total[half].Set(s.total[half].Mul(correction[half]))
 		s.anchor[half].Set(anchor)
 		s.limit[half].Set(top.Add(s.reach))
 		s.offset[half].Set(anchor.Mul(s.toBinary))
 		isHuge[half] = s.offset[half].Unary("abs").Gt(largestOffset)
+	}
+	s.engine.wait(0)
+	for i, sum := range sums {
+		sum.Set(sum.Mul(correction[halfOf(i)]))
 	}
 	if s.scalesFirst() {
 		return
@@ -142,15 +147,6 @@ func (s *softmax) moveAnchors(scores []ptx.Value) {
 		for half := range 2 {
 			s.offset[half].Set(0)
 			s.limit[half].Set(s.hidden())
-		}
-	})
-}
-
-func (s *softmax) rescale(sums []ptx.Value) {
-	s.b.If(s.stale, func() {
-		s.engine.wait(0)
-		for i, sum := range sums {
-			sum.Set(sum.Mul(s.correction[halfOf(i)]))
 		}
 	})
 }
@@ -195,27 +191,29 @@ func (g *generator) forward() {
 			t.eachStep(func() {
 				e.acquire(0, t, t.column)
 				e.compare(0, t, scores)
-				s.exponentiate(scores, dropper.draw(t))
-				s.rescale(sums)
-				e.combine(1, t, sums, e.weights(scores))
+				s.admit(scores, sums)
+				e.combine(1, t, sums, s.weights(scores, dropper.draw(t)))
 			})
 		}
 		s.finish(sums)
 	})
 }
 
-// overlappedSteps keeps the tensor cores busy in two ways: a tile's
-// exponentials are taken while the tile before is multiplied by V, and the warp
-// groups take turns to start their products.
+// overlappedSteps starts a tile's scores together with the last tile's product
+// with V. While one warp group takes exponentials, the others multiply.
+//
+// The exponentials wait for the group's own product, so that ptxas can
+// interleave them with their conversions: 4 to 20% faster on an H200 than not waiting.
 func (s *softmax) overlappedSteps(e *wgmmaEngine, dropper dropper, scores, sums []ptx.Value) {
 	b, t := s.b, s.task
 	weights := b.Vars(len(scores)/2, ptx.U32, 0)
-	exponentiate := func(pending int) {
+	admit := func(pending int, sums []ptx.Value) keepMask {
 		kept := dropper.draw(t)
 		e.wait(pending)
 		e.release(0)
 		e.finish(t.isLastStep())
-		s.exponentiate(scores, kept)
+		s.admit(scores, sums)
+		return kept
 	}
 	combinePrevious := func() {
 		e.acquire(1, t, t.column.Sub(t.Columns))
@@ -223,19 +221,17 @@ func (s *softmax) overlappedSteps(e *wgmmaEngine, dropper dropper, scores, sums 
 	}
 	e.acquire(0, t, t.column)
 	e.compare(0, t, scores)
-	exponentiate(0)
-	assign(weights, e.weights(scores))
+	assign(weights, s.weights(scores, admit(0, nil)))
 	b.While(t.advance, func() {
 		e.acquire(0, t, t.column)
-		e.awaitTurn()
-		e.compare(0, t, scores)
-		combinePrevious()
-		e.passTurn()
-		exponentiate(1)
-		s.rescale(sums) // its branch keeps ptxas from moving the wait above the exponentials
+		e.inTurn(func() {
+			e.compare(0, t, scores)
+			combinePrevious()
+		})
+		kept := admit(1, sums)
 		e.wait(0)
 		e.release(1)
-		assign(weights, e.weights(scores))
+		assign(weights, s.weights(scores, kept))
 	})
 	combinePrevious()
 	e.wait(0)

@@ -111,7 +111,8 @@ func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
 	if !l.fitColumns(limits) {
 		return fmt.Errorf("depths of %d and %d do not fit %d bytes of shared memory", l.depth(0), l.depth(1), limits.SharedBytes)
 	}
-	if l.Engine == ptx.Hopper && l.Pass == forward && !l.Split {
+	// A bias or dropout leaves three groups too few registers to gain.
+	if l.Engine == ptx.Hopper && l.Pass == forward && !l.Split && l.Bias.Type == 0 && l.Dropout == noDropout {
 		taller := *l
 		if taller.Rows = 3 * groupRows; taller.fitColumns(limits) && taller.Columns >= 64 && taller.seconds(limits) < l.seconds(limits) {
 			*l = taller
@@ -163,13 +164,13 @@ func (c config) rate(limits *gpu.Limits) float64 {
 	case c.Engine == ptx.Ampere:
 		return 0.38 * limits.TensorRate
 	case c.Fused:
-		return 0.75 * limits.TensorRate
+		return 0.8 * limits.TensorRate
 	case c.Rows == 3*groupRows && c.Depths[0] <= panelDepth:
 		return 1.05 * limits.TensorRate
 	case c.Rows == 3*groupRows:
 		return 0.95 * limits.TensorRate
 	}
-	return 0.9 * limits.TensorRate
+	return 0.92 * limits.TensorRate
 }
 
 // taskColumns is what a task's start and end cost, counted in columns.

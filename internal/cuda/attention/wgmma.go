@@ -150,8 +150,8 @@ func (e *wgmmaEngine) run(work func(warp ptx.Value)) {
 		b.If(warp.Eq(0), func() { b.If(b.Elect(), e.load) })
 	}, func() {
 		b.ClaimRegisters(e.registers())
-		if e.warp = warp.Sub(4); e.Pass == forward {
-			b.If(e.group().Eq(e.groups()-1), e.passTurn)
+		if e.warp = warp.Sub(4); e.takesTurns() {
+			b.If(e.group().Eq(1), e.passTurn)
 		}
 		if work(e.warp); e.Fused {
 			b.WaitStoresRead(0)
@@ -224,15 +224,23 @@ func (e *wgmmaEngine) finish(last ptx.Value) {
 // Named barriers: one for each group's turn, and one for each group alone.
 const (
 	turnBarrier  = 1
-	groupBarrier = 4
+	groupBarrier = 3
 )
 
-func (e *wgmmaEngine) awaitTurn() { e.b.SyncGroup(e.group().Add(turnBarrier), 2*ptx.WarpGroup) }
+// takesTurns is for two groups; three drift apart by themselves.
+func (e *wgmmaEngine) takesTurns() bool { return e.groups() == 2 }
 
-func (e *wgmmaEngine) passTurn() {
-	next := e.group().Add(1)
-	e.b.ArriveGroup(next.Lt(e.groups()).Select(next, 0).Add(turnBarrier), 2*ptx.WarpGroup)
+func (e *wgmmaEngine) inTurn(start func()) {
+	if !e.takesTurns() {
+		start()
+		return
+	}
+	e.b.SyncGroup(e.group().Add(turnBarrier), 2*ptx.WarpGroup)
+	start()
+	e.passTurn()
 }
+
+func (e *wgmmaEngine) passTurn() { e.b.ArriveGroup(e.group().Xor(1).Add(turnBarrier), 2*ptx.WarpGroup) }
 
 func (e *wgmmaEngine) acquire(i int, t *task, column ptx.Value) {
 	e.streamed[i].full().Wait(e.streamed[i].parity)
