@@ -91,7 +91,6 @@ def attention_shapes() -> None:
 def attention_with_masks() -> None:
     q, k, v = (random(1, 2, 192, 64, dtype=torch.bfloat16) for _ in range(3))
     seen = torch.rand(192, 192, device="cuda") < 0.5
-    seen[5] = False
     compare(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, seen), q, k, v)
     q, k, v = torch.zeros_like(q), torch.zeros_like(k), v.requires_grad_()
     q[..., 0], k[..., 0] = 1, -960

@@ -54,11 +54,16 @@ func BenchmarkLegacy(b *testing.B) {
 	at := func(i int) unsafe.Pointer { return unsafe.Pointer(&data[i]) }
 	alpha, beta := unsafe.Pointer(&one), unsafe.Pointer(&zero)
 	w, d := &filterDesc{Desc: t.Desc}, &convDesc{groups: 1, Window: ir.Window{Stride: ir.Spatial{1, 1}, Dilation: ir.Spatial{1, 1}}}
+	network, part := &rnnDesc{}, tensorDesc{}
+	if err := setRNNDescriptorV8(network, 0, lstm, rnnDoubleBias, bidirectional, linearInput, dataFloat, dataFloat, 0, 8, 8, 8, 2, 0, 0); err != nil {
+		b.Fatal(err)
+	}
 	for name, call := range map[string]func() error{
 		"convolution": func() error { return convolutionForward(h, alpha, t, at(0), w, at(1), d, 1, nil, 0, beta, t, at(2)) },
 		"batch norm": func() error {
 			return batchNormalizationForwardTraining(h, batchnormSpatial, alpha, beta, t, at(0), t, at(1), t, at(2), at(3), 0.1, at(4), at(5), 1, at(6), at(7))
 		},
+		"weight parameters": func() error { return getRNNWeightParams(h, network, 1, 1<<20, 1<<20, 5, &part, nil, &part, nil) },
 		"descriptor": func() error {
 			dims := [...]int32{1, 1, 1, 1}
 			return setTensorNdDescriptor(t, dataFloat, 4, &dims[0], &dims[0])

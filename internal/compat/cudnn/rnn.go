@@ -160,8 +160,12 @@ func (d *rnnDesc) run(h *handle, p *rnnProblem, hDesc, cDesc *tensorDesc, m *rnn
 	if err != nil {
 		return err
 	}
+	weights, err := d.weights()
+	if err != nil {
+		return err
+	}
 	built, err := planned.built()
-	if err = cmp.Or(err, checkRoom("the weights", m.weightBytes, d.weights().bytes), checkRoom("the reserve", m.reserveBytes, planned.reserveBytes)); err != nil {
+	if err = cmp.Or(err, checkRoom("the weights", m.weightBytes, weights.bytes), checkRoom("the reserve", m.reserveBytes, planned.reserveBytes)); err != nil {
 		return err
 	}
 	return h.Run(built, &plan.Args{

@@ -34,6 +34,8 @@ type rnnDesc struct {
 	clipLow, clipHigh float64
 	dropout           *dropoutDesc
 	dropoutHandle     cabi.Handle
+	// space is that of the form when it was last set whole.
+	space *weightSpace
 }
 
 func createRNNDescriptor(out *cabi.Handle) error {
@@ -46,7 +48,8 @@ func setRNNDescriptorV8(d *rnnDesc, algo rnnAlgo, cell rnnMode, bias rnnBiasMode
 	t, precision dataType, math mathType, inputs, hidden, state, layers int, dropout cabi.Handle, flags uint32) error {
 	element, err := t.element()
 	form := rnnForm{cell, bias, direction, input, element, math, inputs, hidden, state, layers, d.clip}
-	if err = cmp.Or(err, form.check()); err != nil {
+	space, errForm := weightSpaces.Get(form, form.weightSpace)
+	if err = cmp.Or(err, errForm); err != nil {
 		return err
 	}
 	generator := &dropoutDesc{}
@@ -55,7 +58,7 @@ func setRNNDescriptorV8(d *rnnDesc, algo rnnAlgo, cell rnnMode, bias rnnBiasMode
 			return err
 		}
 	}
-	d.rnnForm, d.algo, d.precision, d.flags, d.dropout, d.dropoutHandle = form, algo, precision, flags, generator, dropout
+	d.rnnForm, d.space, d.algo, d.precision, d.flags, d.dropout, d.dropoutHandle = form, space, algo, precision, flags, generator, dropout
 	return nil
 }
 
@@ -70,7 +73,11 @@ func (f *rnnForm) check() error {
 		return cabi.Badf("inputSize %d and projSize %d must be positive; projSize must be at most hiddenSize %d, and a skipped input equal to it",
 			f.inputs, f.state, f.hidden)
 	}
-	return network.Check()
+	if err := network.Check(); err != nil {
+		return err
+	}
+	// No matrix is larger than this one.
+	return ir.Packed(f.element, 4*f.hidden, max(f.inputs, 2*f.hidden)).Validate()
 }
 
 func (f *rnnForm) network() ir.Network {
@@ -157,58 +164,85 @@ func (f *rnnForm) weightsIn(buffer ir.Buffer) (w ir.Weights, elements int) {
 	return w, elements
 }
 
-// weightSpace is weightsIn buffer 0. PyTorch asks for each matrix on every call, so it is kept.
+// weightSpace answers the questions about a network's weights, which PyTorch asks ten thousand times a step.
 type weightSpace struct {
-	ir.Weights
+	form  rnnForm
 	bytes int
+	// parts has a matrix and a bias for each layer and number: the input's gates, the recurrent ones, then the projection.
+	parts [][][2]weightPart
+}
+
+type weightPart struct {
+	ir.Desc
+	offset uintptr
+}
+
+func (f *rnnForm) weightSpace() (*weightSpace, error) {
+	if err := f.check(); err != nil {
+		return nil, err
+	}
+	w, elements := f.weightsIn(0)
+	space, gates := &weightSpace{*f, elements * f.element.Size(), make([][][2]weightPart, len(w.R))}, f.network().Cell.Gates()
+	for layer := range space.parts {
+		space.parts[layer] = make([][2]weightPart, 2*gates+1)
+		for id := range space.parts[layer] {
+			for i, list := range [...][2][]ir.Tensor{{w.W, w.BiasW}, {w.R, w.BiasR}, {w.Proj}}[id/gates] {
+				if layer >= len(list) || !list[layer].Present() {
+					continue
+				}
+				t := list[layer]
+				if id < 2*gates {
+					t = t.Slice(0, id%gates*f.hidden, f.hidden)
+				}
+				space.parts[layer][id][i] = weightPart{ir.Packed(t.Type, 1, t.Dims[0], max(t.Dims[1], 1)), uintptr(t.Offset * t.Type.Size())}
+			}
+		}
+	}
+	return space, nil
 }
 
 var weightSpaces plan.Cache[rnnForm, *weightSpace]
 
-func (f *rnnForm) weights() *weightSpace {
-	space, _ := weightSpaces.Get(*f, func() (*weightSpace, error) { // which cannot fail
-		w, elements := f.weightsIn(0)
-		return &weightSpace{w, elements * f.element.Size()}, nil
-	})
-	return space
+func (d *rnnDesc) weights() (*weightSpace, error) {
+	if d.space != nil && d.space.form == d.rnnForm {
+		return d.space, nil
+	}
+	return weightSpaces.Get(d.rnnForm, d.weightSpace)
 }
 
 func getRNNWeightSpaceSize(_ *handle, d *rnnDesc, bytes *int) error {
-	if err := d.check(); err != nil {
+	w, err := d.weights()
+	if err != nil {
 		return err
 	}
-	return store(bytes, d.weights().bytes)
+	return store(bytes, w.bytes)
 }
 
-// A layer's matrices are numbered by gate, the input's first; the next is the projection.
 func getRNNWeightParams(_ *handle, d *rnnDesc, layer, bytes int, base uintptr, id int,
 	matrixDescOrNil *tensorDesc, matrixOrNil *uintptr, biasDescOrNil *tensorDesc, biasOrNil *uintptr) error {
-	if err := d.check(); err != nil {
+	w, err := d.weights()
+	switch {
+	case err != nil:
 		return err
+	case layer < 0 || layer >= len(w.parts) || id < 0 || id >= len(w.parts[0]):
+		return cabi.Badf("pseudoLayer %d must be below %d, and linLayerID %d below %d", layer, len(w.parts), id, len(w.parts[0]))
+	case base != 0 && bytes < w.bytes:
+		return checkRoom("the weights", bytes, w.bytes)
 	}
-	w, gates := d.weights(), d.network().Cell.Gates()
-	if layer < 0 || layer >= len(w.R) || id < 0 || id > 2*gates {
-		return cabi.Badf("pseudoLayer %d must be below %d, and linLayerID %d at most %d", layer, len(w.R), id, 2*gates)
-	}
-	if err := checkRoom("the weights", bytes, w.bytes); err != nil && base != 0 {
-		return err
-	}
-	put := func(list []ir.Tensor, desc *tensorDesc, address *uintptr) {
-		var part ir.Desc
-		var at uintptr
-		if layer < len(list) && list[layer].Present() {
-			t := list[layer]
-			if id < 2*gates {
-				t = t.Slice(0, id%gates*d.hidden, d.hidden)
-			}
-			part, at = ir.Packed(t.Type, 1, t.Dims[0], max(t.Dims[1], 1)), base+uintptr(t.Offset*t.Type.Size())
-		}
-		cabi.Put(desc, tensorDesc{part})
-		cabi.Put(address, at)
-	}
-	put([...][]ir.Tensor{w.W, w.R, w.Proj}[id/gates], matrixDescOrNil, matrixOrNil)
-	put([...][]ir.Tensor{w.BiasW, w.BiasR, nil}[id/gates], biasDescOrNil, biasOrNil)
+	w.parts[layer][id][0].put(base, matrixDescOrNil, matrixOrNil)
+	w.parts[layer][id][1].put(base, biasDescOrNil, biasOrNil)
 	return nil
+}
+
+// put gives a part that the network lacks a null address.
+func (p *weightPart) put(base uintptr, desc *tensorDesc, address *uintptr) {
+	if !p.Present() {
+		base = 0
+	}
+	if desc != nil {
+		desc.Desc = p.Desc
+	}
+	cabi.Put(address, base+p.offset)
 }
 
 // sequenceForm is the part of a sequence that plans depend on.
