@@ -19,8 +19,8 @@ type Options struct {
 	// TF32 lets a GPU round the F32 factors of convolutions, matmuls and
 	// attention to 10 fraction bits, which is several times faster.
 	TF32 bool
-	// Exact rules out Winograd convolution, which is faster but has a somewhat
-	// larger rounding error, and overrides TF32.
+	// Exact rules out Winograd convolution and a GPU's 13-bit sums of 8-bit
+	// floats, which are faster but round more, and overrides TF32.
 	Exact bool
 	// Deterministic rules out kernels whose order of summation varies, and
 	// ignores the timings stored by `tenslet tune`, so that every run on a
@@ -37,7 +37,7 @@ func (o Options) planner() plan.Options {
 		allow &^= backend.TF32
 	}
 	if o.Exact {
-		allow &^= backend.Winograd
+		allow &^= backend.Winograd | backend.ShortSums
 	}
 	if o.Deterministic {
 		allow &^= backend.Nondeterministic

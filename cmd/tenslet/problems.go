@@ -66,7 +66,7 @@ func (f *problemFlags) addTo(c *cobra.Command) {
 
 func (f *problemFlags) addNumericsTo(c *cobra.Command) {
 	c.Flags().BoolVar(&f.tf32, "tf32", false, "allow TF32 products of f32")
-	c.Flags().BoolVar(&f.exact, "exact", false, "rule out Winograd convolution")
+	c.Flags().BoolVar(&f.exact, "exact", false, "rule out Winograd convolution and short sums of 8-bit floats")
 }
 
 // allow matches the Go API's options, so that the two share stored rankings.

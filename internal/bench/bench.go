@@ -42,6 +42,8 @@ type Result struct {
 	// FLOPs and Bytes are the problem's by definition, whatever the kernel does.
 	FLOPs float64 `json:"flops"`
 	Bytes int     `json:"bytes"`
+	// Factors is the type whose products PeakFLOPS counts.
+	Factors string `json:"factors,omitempty"`
 	// PeakFLOPS and Bandwidth are the measured limits, a second, and Floor the
 	// time that the tighter of them allows. They are 0 where unknown.
 	PeakFLOPS float64 `json:"peak_flops_per_second"`
@@ -130,7 +132,11 @@ func (r *Runner) addLimits(result *Result, op ir.Op) (err error) {
 	if result.FLOPs == 0 {
 		return nil
 	}
-	if result.PeakFLOPS, err = r.Peak(factorType(op), r.Allow&backend.TF32 != 0); result.PeakFLOPS == 0 {
+	factors, tf32 := factorType(op), r.Allow&backend.TF32 != 0
+	if result.Factors = factors.String(); tf32 && factors == ir.F32 && !r.Queue.Device.Info().HostMemory {
+		result.Factors = "tf32"
+	}
+	if result.PeakFLOPS, err = r.Peak(factors, tf32); result.PeakFLOPS == 0 {
 		result.Floor = 0
 		return err
 	}

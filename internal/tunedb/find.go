@@ -43,7 +43,7 @@ func (db DB) Recall(o *plan.Outline) []Result {
 	if o.Principal == nil {
 		return []Result{{Outline: o}}
 	}
-	for _, key := range []Key{db.key(o.Principal), db.keyAmong(o)} {
+	for _, key := range append(db.keys(o.Principal), db.keyAmong(o)) {
 		if results := ranked(o, db.load(key)); results[0].Measured {
 			return results
 		}

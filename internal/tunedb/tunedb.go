@@ -92,9 +92,22 @@ func Advised(device backend.Device, options plan.Options) plan.Options {
 	return options
 }
 
-func (db DB) key(op ir.Op) Key {
-	return Key{Device: db.device.Info().Fingerprint, Numerics: db.allow.String(), Problem: ir.Format(op)}
+// keys lists those whose rankings cover op's candidates: its own, and then
+// those with more liberties that `tenslet tune` stores, without and with TF32.
+func (db DB) keys(op ir.Op) []Key {
+	relevant := backend.AnyNumerics
+	if !slices.ContainsFunc(ir.Operands(op), func(o ir.Operand) bool { return o.Type == ir.F32 }) {
+		relevant &^= backend.TF32
+	}
+	var keys []Key
+	device, problem := db.device.Info().Fingerprint, ir.Format(op)
+	for _, more := range []backend.Numerics{0, backend.AnyNumerics &^ backend.TF32, backend.AnyNumerics} {
+		keys = append(keys, Key{Device: device, Numerics: ((db.allow | more) & relevant).String(), Problem: problem})
+	}
+	return slices.Compact(keys)
 }
+
+func (db DB) key(op ir.Op) Key { return db.keys(op)[0] }
 
 func (db DB) revision(solver string) int {
 	for _, s := range db.device.Solvers() {
@@ -134,8 +147,10 @@ func (db DB) save(e Entry) {
 // Advise is for plan.Options.Advise.
 func (db DB) Advise(op ir.Op) []plan.Pick {
 	var picks []plan.Pick
-	for _, t := range db.load(db.key(op)) {
-		picks = append(picks, t.Pick())
+	for _, key := range db.keys(op) {
+		for _, t := range db.load(key) {
+			picks = append(picks, t.Pick())
+		}
 	}
 	return picks
 }
@@ -146,7 +161,7 @@ func (db DB) Forget(o *plan.Outline) error {
 		return nil
 	}
 	var err error
-	for _, key := range []Key{db.key(o.Principal), db.keyAmong(o)} {
+	for _, key := range append(db.keys(o.Principal), db.keyAmong(o)) {
 		found.Set(inMemory(key), Entry{})
 		if failure := Store.Delete(key.bytes()); failure != nil && !os.IsNotExist(failure) {
 			err = failure

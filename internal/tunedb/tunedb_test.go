@@ -102,7 +102,7 @@ func TestFindIsRemembered(t *testing.T) {
 	c.wantChoice(t, "after a search", 1, none, "fast")
 	c.wantChoice(t, "with no workspace", 1, plan.Options{LimitWorkspace: true}, "fair")
 	c.wantChoice(t, "another problem", 2, none, "slow")
-	c.wantChoice(t, "other liberties", 1, plan.Options{Allow: backend.TF32}, "slow")
+	c.wantChoice(t, "more liberties", 1, plan.Options{Allow: backend.TF32}, "slow")
 	(&clockwork{fingerprint: "b"}).wantChoice(t, "another device", 1, none, "slow")
 	(&clockwork{fingerprint: "a", revision: 1}).wantChoice(t, "a revised solver", 1, none, "slow")
 	if entries := Entries(); len(entries) != 1 || entries[0].Timings[0].Config != "fast" {
@@ -112,6 +112,15 @@ func TestFindIsRemembered(t *testing.T) {
 		t.Fatal(err)
 	}
 	c.wantChoice(t, "after Forget", 1, none, "slow")
+}
+
+func TestASearchWithAllLibertiesAdvisesPlansWithFewer(t *testing.T) {
+	t.Setenv("TENSLET_CACHE_DIR", t.TempDir())
+	c := &clockwork{}
+	c.find(t, 1, plan.Options{Allow: backend.AnyNumerics &^ backend.TF32})
+	c.wantChoice(t, "exact arithmetic", 1, plan.Options{}, "fast")
+	c.wantChoice(t, "Winograd alone", 1, plan.Options{Allow: backend.Winograd}, "fast")
+	c.wantChoice(t, "TF32, which was not timed", 1, plan.Options{Allow: backend.TF32}, "slow")
 }
 
 func TestPartialSearchesDoNotDecideOtherPlans(t *testing.T) {

@@ -127,6 +127,9 @@ func (p *problem) sketch(device backend.Device, options plan.Options) (*plan.Out
 	if fast := p.compute == compute32fFastTf32 || p.compute == compute32fFast16f || p.compute == compute32fFast16bf; fast && !tf32Forbidden() {
 		options.Allow = backend.TF32
 	}
+	if p.fastAccumulate != 0 {
+		options.Allow |= backend.ShortSums
+	}
 	return front.Sketch(device, g, options)
 }
 

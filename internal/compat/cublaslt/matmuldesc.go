@@ -35,11 +35,10 @@ type matmulDesc struct {
 	pointers [operands - bias]uintptr
 
 	// These are hints, or belong to features that are refused.
-	processors     int32
-	fastAccumulate int8
-	outScaleMode   scaleMode
-	outScale       uintptr
-	emulation      uintptr
+	processors   int32
+	outScaleMode scaleMode
+	outScale     uintptr
+	emulation    uintptr
 }
 
 // settings are the part of a matmulDesc that a plan depends on.
@@ -48,6 +47,7 @@ type settings struct {
 	scaleType               dataType
 	pointerMode             pointerMode
 	transA, transB, transC  operation
+	fastAccumulate          int8
 	fill                    fillMode
 	epilogue                epilogue
 	biasType, auxiliaryType dataType // or defaultType

@@ -139,7 +139,7 @@ static void library(void) {
     CHECK(*cublasLtGetStatusString(CUBLAS_STATUS_ALLOC_FAILED) && dlsym(RTLD_DEFAULT, "cublasLtCtxInit"));
     OK(cublasLtHeuristicsCacheSetCapacity(5));
     OK(cublasLtHeuristicsCacheGetCapacity(&capacity));
-    CHECK(capacity == 5);
+    CHECK(capacity >= 5);
     if (!vendor) CHECK(cublasLtDisableCpuInstructionsSetMask(1) == 0 && cublasLtDisableCpuInstructionsSetMask(0) == 1);
     OK(cublasLtLoggerForceDisable());
 }

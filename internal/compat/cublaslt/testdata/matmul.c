@@ -20,7 +20,7 @@ typedef struct {
     cublasLtPointerMode_t mode;
     int m, n, k, batches, gap;
     double alpha, beta;
-    bool name_bias, in_place, zero_alpha, scale_ab, scale_outer, scale_d, amax, misaligned;
+    bool name_bias, in_place, zero_alpha, scale_ab, scale_outer, scale_d, amax, misaligned, fast_accumulation;
 } problem;
 
 #define ALL(t) .a = t, .b = t, .c = t, .d = t, .bias = t
@@ -79,6 +79,7 @@ static const problem problems[] = {
     {FP8, .bias = BF16, .epilogue = CUBLASLT_EPILOGUE_BIAS, .beta = 1},
     {FP8, .c = F16, .d = E4M3, .bias = F16, .epilogue = CUBLASLT_EPILOGUE_RELU_BIAS, .scale_d = true, .amax = true},
     {FP8, .c = BF16, .d = E4M3, .bias = BF16, .epilogue = CUBLASLT_EPILOGUE_GELU_AUX_BIAS, .scale_d = true, .amax = true},
+    {FP8, .c = BF16, .d = BF16, .fast_accumulation = true, .m = 256, .n = 384, .k = 512},
     {FP8, .c = BF16, .d = BF16, .scale_outer = true},
     {FP8, .c = BF16, .d = BF16, .scale_d = true},
     {.a = E5M2, .b = E4M3, TN, .scale_ab = true, .c = BF16, .d = E5M2, .scale_d = true, .amax = true, .beta = 1},
@@ -187,6 +188,7 @@ static void describe(trial *t) {
     OK(cublasLtMatmulDescCreate(&t->desc, p->compute, p->scale));
     DESCRIBE(TRANSA, int32_t, p->op_a);
     DESCRIBE(TRANSB, int32_t, p->op_b);
+    DESCRIBE(FAST_ACCUM, int8_t, p->fast_accumulation);
     DESCRIBE(POINTER_MODE, int32_t, p->mode);
     DESCRIBE(EPILOGUE, uint32_t, p->epilogue);
     if (p->epilogue & (with_bias | bias_gradient) || p->epilogue >= CUBLASLT_EPILOGUE_BGRADA) {
