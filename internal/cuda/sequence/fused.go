@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -14,7 +15,7 @@ import (
 	"github.com/tenslet/tenslet/internal/recurrent"
 )
 
-// fusedLayer is either pass over a layer, as stepKernel sees it.
+// fusedLayer is either pass over a layer, as the fused kernels see it.
 type fusedLayer struct {
 	ir.RecurrenceBackward
 	backward bool
@@ -87,18 +88,26 @@ func proposeFused(t gpu.Target, op ir.Op) ([]backend.Choice, error) {
 	if !l.readable() {
 		return []backend.Choice{{Config: "rearranged", Numerics: numerics, Expand: func(g *ir.Graph) { rearrange(g, op) }}}, nil
 	}
-	var choices []backend.Choice
-	for _, split := range []int{1, 2, 4, 8} {
-		k := l.kernel(split)
-		if k.columns() <= maxColumns && (split == 1 || split <= l.chunks()) {
-			choices = append(choices, backend.Choice{
-				Config: fmt.Sprint("split", split), Numerics: numerics, Seconds: l.estimate(t.Limits(), k),
-				Build: func() (backend.Kernel, error) { return l.build(t, k) },
-			})
-		}
+	choices := append(l.stepChoices(t), l.residentChoices(t)...)
+	for i := range choices {
+		choices[i].Numerics = numerics
 	}
 	return choices, nil
 }
+
+func (l *fusedLayer) stepChoices(t gpu.Target) (choices []backend.Choice) {
+	for _, split := range []int{1, 2, 4, 8} {
+		k := stepKernel{l.pass(), split}
+		if k.columns() <= maxColumns && (split == 1 || split <= l.chunks()) {
+			choices = append(choices, backend.Choice{
+				Config: fmt.Sprint("split", split), Seconds: l.estimate(t.Limits(), k), Build: func() (backend.Kernel, error) { return l.build(t, k) },
+			})
+		}
+	}
+	return choices
+}
+
+var early = os.Getenv("EARLY") != ""
 
 // maxColumns keeps a block's sums within the registers that let two blocks share a multiprocessor.
 const maxColumns = 128
@@ -121,12 +130,12 @@ func rearrange(g *ir.Graph, op ir.Op) {
 	g.Add(op)
 }
 
-func (l *fusedLayer) kernel(split int) stepKernel {
-	k := stepKernel{Cell: l.Cell, SwapGates: l.SwapGates, Clip: l.Clip, Backward: l.backward, Data: l.States.Type, Extra: cmp.Or(l.DY.Type, l.States.Type), Split: split}
+func (l *fusedLayer) pass() pass {
+	p := pass{Cell: l.Cell, SwapGates: l.SwapGates, Clip: l.Clip, Backward: l.backward, Data: l.States.Type, Extra: cmp.Or(l.DY.Type, l.States.Type)}
 	if len(l.biasR) > 0 {
-		k.Extra = l.biasR[0].Type
+		p.Extra = l.biasR[0].Type
 	}
-	return k
+	return p
 }
 
 func (l *fusedLayer) chunks() int {
@@ -179,7 +188,6 @@ func layoutOf(t ir.Tensor, box ...int) *gpu.TensorLayout {
 
 func (l *fusedLayer) build(t gpu.Target, k stepKernel) (backend.Kernel, error) {
 	program := &gpu.Program[stepParams]{Kernel: k, Grid: l.grid(k)}
-	program.Params = stepParams{Steps: int32(l.Gates.Dims[1]), Batch: int32(l.Gates.Dims[2]), Hidden: int32(l.hidden())}
 	err := t.EncodeTensorMap(&program.Params.Left, layoutOf(l.left, tileRows, 1, 1))
 	for d, w := range l.right {
 		err = errors.Join(err, t.EncodeTensorMap(&program.Params.Right[d], layoutOf(w, k.units(), k.sums())))
@@ -187,16 +195,27 @@ func (l *fusedLayer) build(t gpu.Target, k stepKernel) (backend.Kernel, error) {
 	if err != nil {
 		return backend.Kernel{}, err
 	}
-	program.Bind = func(p *stepParams, f *backend.Frame) error { return l.bind(t, p, f) }
+	program.Bind = func(p *stepParams, f *backend.Frame) error {
+		l.bind(&p.layerParams, f)
+		err := t.SetTensorAddress(&p.Left, f.Pointer(&l.left))
+		for d := range l.right {
+			err = cmp.Or(err, t.SetTensorAddress(&p.Right[d], f.Pointer(&l.right[d])))
+		}
+		return err
+	}
 	chunks := int32(kernel.CeilDiv(l.chunks(), k.Split))
 	return program.BuildRepeated(t, l.turns(), func(p *stepParams, turn int) {
+		if turn > 0 && early {
+			p.Early = min(chunks, int32(k.stages()))
+		}
 		if p.Turn, p.Chunks = int32(turn), chunks; l.backward && turn == 0 {
 			p.Chunks = 0 // there are no gradients yet
 		}
 	})
 }
 
-func (l *fusedLayer) bind(t gpu.Target, p *stepParams, f *backend.Frame) error {
+func (l *fusedLayer) bind(p *layerParams, f *backend.Frame) {
+	p.Steps, p.Batch, p.Hidden = int32(l.Gates.Dims[1]), int32(l.Gates.Dims[2]), int32(l.hidden())
 	p.Gates.Bind(f, &l.Gates)
 	p.States.Bind(f, &l.States)
 	p.Cells.Bind(f, &l.Cells)
@@ -209,9 +228,4 @@ func (l *fusedLayer) bind(t gpu.Target, p *stepParams, f *backend.Frame) error {
 		p.BiasR[d].Bind(f, &l.biasR[d])
 	}
 	p.ClipLow, p.ClipHigh = kernel.NewNumber(f.Scalar(l.ClipLow), ptx.F32), kernel.NewNumber(f.Scalar(l.ClipHigh), ptx.F32)
-	err := t.SetTensorAddress(&p.Left, f.Pointer(&l.left))
-	for d := range l.right {
-		err = cmp.Or(err, t.SetTensorAddress(&p.Right[d], f.Pointer(&l.right[d])))
-	}
-	return err
 }

@@ -44,34 +44,53 @@ func checkWith(t *testing.T, d cudatest.Device, pick plan.Pick, problem string) 
 	}
 }
 
-func checkSplit(t *testing.T, d cudatest.Device, split int, pass, x, network string) {
+func checkConfig(t *testing.T, d cudatest.Device, config, pass, x, network string) {
 	problem := fmt.Sprintf("rnn x=%s %s training", x, network)
 	if pass == "backward" {
 		problem = fmt.Sprintf("rnn-backward-data dx=%s %s", x, network)
 	}
-	t.Run(fmt.Sprint("split", split, " ", problem), func(t *testing.T) {
-		checkWith(t, d, plan.Pick{Solver: "cuda.fused-steps", Config: fmt.Sprint("split", split)}, problem)
+	t.Run(config+" "+problem, func(t *testing.T) {
+		checkWith(t, d, plan.Pick{Solver: "cuda.fused-steps", Config: config}, problem)
 	})
 }
 
 func TestEverySplit(t *testing.T) {
 	hopper := []ptx.Arch{ptx.Hopper}
 	cudatest.Interpret(t, hopper, func(t *testing.T, d cudatest.Device) {
-		checkSplit(t, d, 1, "forward", "f32[2,3,4]", "cell=tanh hidden=292") // more chunks than stages
-		checkSplit(t, d, 2, "forward", "bf16[2,3,8]", "cell=gru hidden=72 bidirectional biasr=f32[216]")
-		checkSplit(t, d, 4, "forward", "f32[2,3,8]", "cell=lstm hidden=100")
-		checkSplit(t, d, 2, "backward", "f16[2,66,8]", "cell=gru hidden=24")
-		checkSplit(t, d, 8, "backward", "f32[2,3,8]", "cell=lstm hidden=60 lengths=2,0,1")
+		checkConfig(t, d, "split1", "forward", "f32[2,3,4]", "cell=tanh hidden=292") // more chunks than stages
+		checkConfig(t, d, "split2", "forward", "bf16[2,3,8]", "cell=gru hidden=72 bidirectional biasr=f32[216]")
+		checkConfig(t, d, "split4", "forward", "f32[2,3,8]", "cell=lstm hidden=100")
+		checkConfig(t, d, "split2", "backward", "f16[2,66,8]", "cell=gru hidden=24")
+		checkConfig(t, d, "split8", "backward", "f32[2,3,8]", "cell=lstm hidden=60 lengths=2,0,1")
 	})
 	cudatest.OnCard(t, hopper, func(t *testing.T, d cudatest.Device) {
-		for _, split := range []int{1, 2, 4, 8} {
+		for _, split := range []string{"split1", "split2", "split4", "split8"} {
 			for _, pass := range []string{"forward", "backward"} {
-				checkSplit(t, d, split, pass, "f32[5,3,8]", "cell=relu hidden=600 bidirectional lengths=5,0,2")
-				if split < 8 || pass == "backward" {
-					checkSplit(t, d, split, pass, "f16[3,70,8]", "cell=lstm hidden=264")
-					checkSplit(t, d, split, pass, "bf16[20,2,8]", "cell=gru hidden=840")
+				checkConfig(t, d, split, pass, "f32[5,3,8]", "cell=relu hidden=600 bidirectional lengths=5,0,2")
+				if split != "split8" || pass == "backward" {
+					checkConfig(t, d, split, pass, "f16[3,70,8]", "cell=lstm hidden=264")
+					checkConfig(t, d, split, pass, "bf16[20,2,8]", "cell=gru hidden=840")
 				}
 			}
+		}
+	})
+}
+
+func TestResidentWeights(t *testing.T) {
+	hopper := []ptx.Arch{ptx.Hopper}
+	cudatest.Everywhere(t, hopper, func(t *testing.T, d cudatest.Device) {
+		for _, pass := range []string{"forward", "backward"} {
+			checkConfig(t, d, "resident16", pass, "f16[3,9,8]", "cell=gru hidden=40 bidirectional lengths=3,0,1,2,3,3,3,3,2")
+			checkConfig(t, d, "resident32", pass, "bf16[3,2,8]", "cell=tanh hidden=24")
+			checkConfig(t, d, "resident64", pass, "f32[2,2,8]", "cell=lstm hidden=132") // some weights are in shared memory
+		}
+	})
+	cudatest.OnCard(t, hopper, func(t *testing.T, d cudatest.Device) {
+		for _, pass := range []string{"forward", "backward"} {
+			checkConfig(t, d, "resident16", pass, "f16[4,300,8]", "cell=lstm hidden=128")
+			checkConfig(t, d, "resident32", pass, "f32[60,3,8]", "cell=lstm hidden=256 bidirectional")
+			checkConfig(t, d, "resident64", pass, "f16[5,11,8]", "cell=lstm hidden=512")
+			checkConfig(t, d, "resident64", pass, "bf16[5,11,8]", "cell=gru hidden=392")
 		}
 	})
 }

@@ -1,9 +1,10 @@
 package sequence
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
-	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -16,17 +17,13 @@ import (
 // its left factor, and add up their parts through each other's shared memory.
 // Then each thread has two units of one sample.
 type stepKernel struct {
-	Cell                      ir.Cell
-	SwapGates, Clip, Backward bool
-	// Extra is the type of DY, or of a GRU's BiasR.
-	Data, Extra ir.DType
-	Split       int
+	pass
+	Split int
 }
 
 const (
 	tileRows    = 64
 	blockUnits  = 8
-	threadUnits = 2
 	stepThreads = tileRows * blockUnits / threadUnits
 	// chunkBytes is the depth of one stage of the ring.
 	chunkBytes = 128
@@ -39,33 +36,16 @@ type stepParams struct {
 	// Left is [depth, B, slot or step, D], and each of Right is [depth, H, gate].
 	Left  gpu.TensorMap
 	Right [2]gpu.TensorMap
-
-	Gates, States, Cells, Lengths kernel.Strided
-	DY, DH, DC, DGates            kernel.Strided
-	BiasR                         [2]kernel.Strided
-	ClipLow, ClipHigh             kernel.Number
-
-	Turn, Steps, Batch, Hidden int32
-	// Chunks is each block's part of the depth.
-	Chunks int32
+	layerParams
+	Turn int32
+	// Chunks is each block's part of the depth. R's share of the first Early of
+	// them is fetched while the previous turn, which does not write R, still runs.
+	Chunks, Early int32
 }
 
-func (k stepKernel) Name() string {
-	if k.Backward {
-		return k.Cell.String() + "_step_backward"
-	}
-	return k.Cell.String() + "_step"
-}
+func (k stepKernel) Name() string { return k.name("step") }
 
 func (k stepKernel) units() int { return blockUnits * k.Split }
-
-// sums is the number of results that the product has for each unit.
-func (k stepKernel) sums() int {
-	if k.Backward {
-		return 1
-	}
-	return k.Cell.Gates()
-}
 
 func (k stepKernel) columns() int    { return k.sums() * k.units() }
 func (k stepKernel) stageBytes() int { return (tileRows + k.columns()) * chunkBytes }
@@ -77,67 +57,49 @@ func (k stepKernel) pitch() int { return 4 * (k.columns() + 8) }
 // stepper holds one thread's registers.
 type stepper struct {
 	stepKernel
-	b *ptx.Builder
+	cellThread
 	p *stepParams
 	// ring holds the stages, and afterwards the block's partial sums.
 	ring, barriers, rank ptx.Value
-	// The cluster's direction, time, first sample and first unit.
-	d, t, firstSample, firstUnit ptx.Value
-	// The thread's place in the tile, and its sample and first unit.
-	row, column, sample, unit ptx.Value
-	// inside is whether those exist, and live whether the turn has a step for them too.
-	inside, live ptx.Value
+	// The cluster's first sample and unit, and the thread's place after those.
+	firstSample, firstUnit, row, column ptx.Value
 }
 
 func (k stepKernel) Generate(b *ptx.Builder, p *stepParams) {
 	b.Threads, b.MinBlocks = stepThreads, 2
-	s := &stepper{stepKernel: k, b: b, p: p, rank: b.Int(0), d: b.Block(2)}
+	s := &stepper{stepKernel: k, cellThread: cellThread{b: b, of: k.pass, layer: &p.layerParams}, p: p, rank: b.Int(0)}
 	if k.Split > 1 {
 		b.Cluster, s.rank = k.Split, b.ClusterRank()
 	}
 	s.ring, s.barriers = b.AllocShared(k.stages()*k.stageBytes(), ptx.SharedAlignment), b.AllocShared(2*k.stages()*ptx.BarrierBytes, ptx.BarrierBytes)
 	s.locate()
-	b.If(b.Thread().Eq(0), s.prepare)
+	b.If(b.Thread().Eq(ptx.WarpGroup), s.prepare)
 	b.Sync() // the barriers are ready
 	b.WaitForPriorGrids()
 
 	chunks := b.Param(&p.Chunks)
 	b.If(b.Thread().Eq(ptx.WarpGroup), func() { s.fetch(chunks) })
 	// The cell's operands travel while the product runs.
-	finish := s.forward
-	if k.Backward {
-		finish = s.backward
-	}
-	cell := finish()
+	cell := s.loadCell()
 	b.If(b.Warp().Lt(ptx.WarpGroup/kernel.WarpSize), func() { s.multiply(chunks) })
 	if k.Split == 1 {
 		b.Sync() // the sums are in shared memory
-		cell(s.collect())
+		cell(s.collect()).store()
 		return
 	}
 	b.SyncCluster() // every block's partial sums are in its shared memory
 	sums := s.collect()
 	b.Emit("barrier.cluster.arrive")
-	cell(sums)
+	cell(sums).store()
 	b.Emit("barrier.cluster.wait") // no block ends while another reads its sums
-}
-
-// timeOf is the step that the cluster's direction takes on a turn.
-func (s *stepper) timeOf(turn ptx.Value) ptx.Value {
-	ascending := s.d.Eq(0)
-	if s.Backward {
-		ascending = ascending.Not()
-	}
-	return ascending.Select(turn, s.b.Param(&s.p.Steps).Sub(turn).Sub(1))
 }
 
 func (s *stepper) locate() {
 	b, perRow := s.b, s.units()/threadUnits
-	s.t, s.firstSample, s.firstUnit = s.timeOf(b.Param(&s.p.Turn)), b.Block(1).Mul(tileRows), b.Block(0).Div(s.Split).Mul(s.units())
+	s.firstSample, s.firstUnit = b.Block(1).Mul(tileRows), b.Block(0).Div(s.Split).Mul(s.units())
 	s.row, s.column = s.rank.Mul(tileRows/s.Split).Add(b.Thread().Div(perRow)), b.Thread().Rem(perRow).Mul(threadUnits)
-	s.sample, s.unit = s.firstSample.Add(s.row), s.firstUnit.Add(s.column)
-	s.inside = s.sample.Lt(b.Param(&s.p.Batch)).And(s.unit.Lt(b.Param(&s.p.Hidden)))
-	s.live = s.inside.And(s.t.Within(b.Param(&s.p.Steps)))
+	s.take(s.firstSample.Add(s.row), s.firstUnit.Add(s.column), b.True())
+	s.begin(b.Param(&s.p.Turn))
 }
 
 // full is the barrier that a stage's loads complete, and empty the one that its product does.
@@ -159,6 +121,20 @@ func (s *stepper) prepare() {
 	s.b.FenceBarrierInit()
 	s.b.PrefetchTensorMap(s.b.ParamAddress(&s.p.Left))
 	s.b.PrefetchTensorMap(s.rightMap())
+	s.b.For(s.b.Int(0), s.b.Param(&s.p.Early), 1, func(chunk ptx.Value) { s.fetchRight(chunk, chunk) })
+}
+
+func (s *stepper) stageAt(stage ptx.Value) ptx.Value { return s.ring.Add(stage.Mul(s.stageBytes())) }
+
+func (s *stepper) depthOf(chunk ptx.Value) ptx.Value {
+	return s.rank.Mul(s.b.Param(&s.p.Chunks)).Add(chunk).Mul(chunkBytes / s.Data.Size())
+}
+
+// fetchRight starts a stage that is free.
+func (s *stepper) fetchRight(chunk, stage ptx.Value) {
+	s.full(stage).ArriveExpecting(s.stageBytes())
+	box := ptx.Box{Map: s.rightMap(), At: []ptx.Value{s.depthOf(chunk), s.firstUnit, s.b.Int(0)}}
+	box.Load(ptx.Shared(s.stageAt(stage)).Plus(tileRows*chunkBytes), s.full(stage), 0)
 }
 
 // eachChunk runs body with each chunk's stage, and the parity of that stage's use.
@@ -173,20 +149,21 @@ func (s *stepper) fetch(chunks ptx.Value) {
 		source = s.timeOf(b.Param(&s.p.Turn).Sub(1))
 	}
 	s.eachChunk(chunks, func(chunk, stage, parity ptx.Value) {
-		depth, at := s.rank.Mul(chunks).Add(chunk).Mul(chunkBytes/s.Data.Size()), s.ring.Add(stage.Mul(s.stageBytes()))
-		s.empty(stage).Wait(parity.Xor(1))
-		s.full(stage).ArriveExpecting(s.stageBytes())
-		ptx.Box{Map: b.ParamAddress(&s.p.Left), At: []ptx.Value{depth, s.firstSample, source, s.d}}.Load(ptx.Shared(at), s.full(stage), 0)
-		ptx.Box{Map: s.rightMap(), At: []ptx.Value{depth, s.firstUnit, b.Int(0)}}.Load(ptx.Shared(at).Plus(tileRows*chunkBytes), s.full(stage), 0)
+		b.If(chunk.Ge(b.Param(&s.p.Early)), func() {
+			s.empty(stage).Wait(parity.Xor(1))
+			s.fetchRight(chunk, stage)
+		})
+		box := ptx.Box{Map: b.ParamAddress(&s.p.Left), At: []ptx.Value{s.depthOf(chunk), s.firstSample, source, s.d}}
+		box.Load(ptx.Shared(s.stageAt(stage)), s.full(stage), 0)
 	})
 }
 
 // multiply runs in the first warp group, and leaves its sums at the start of the ring.
 func (s *stepper) multiply(chunks ptx.Value) {
-	b, factor := s.b, map[ir.DType]ptx.Factor{ir.F16: ptx.F16, ir.BF16: ptx.BF16, ir.F32: ptx.TF32}[s.Data]
+	b, factor := s.b, s.factor()
 	sums := b.Vars(s.columns()/2, ptx.F32, 0)
 	s.eachChunk(chunks, func(chunk, stage, parity ptx.Value) {
-		left := ptx.Tile{Address: s.ring.Add(stage.Mul(s.stageBytes())), RowBytes: chunkBytes}.Descriptor()
+		left := ptx.Tile{Address: s.stageAt(stage), RowBytes: chunkBytes}.Descriptor()
 		s.full(stage).Wait(parity)
 		b.FenceWGMMA()
 		for step := range chunkBytes / ptx.StepBytes {
@@ -205,26 +182,11 @@ func (s *stepper) multiply(chunks ptx.Value) {
 	}
 }
 
-// pair is a value for each of a thread's units.
-type pair [threadUnits]ptx.Value
-
-func (p pair) plus(q pair) pair { return pair{p[0].Add(q[0]), p[1].Add(q[1])} }
-
 // collect adds up the blocks' parts of each of the thread's sums, in the order of their ranks.
 func (s *stepper) collect() []pair {
-	own, totals := ptx.Shared(s.ring.Add(s.row.Mul(s.pitch())).Add(s.column.Mul(4))), make([]pair, s.sums())
-	for rank := range s.Split {
-		at := own
-		if s.Split > 1 {
-			at = own.InBlock(rank)
-		}
-		for gate := range totals {
-			part := pair(at.Plus(4*gate*s.units()).LoadVector(ptx.F32, threadUnits))
-			if rank > 0 {
-				part = totals[gate].plus(part)
-			}
-			totals[gate] = part
-		}
+	at := slices.Repeat([]ptx.Address{ptx.Shared(s.ring.Add(s.row.Mul(s.pitch())).Add(s.column.Mul(4)))}, s.Split)
+	for rank := 0; s.Split > 1 && rank < s.Split; rank++ {
+		at[rank] = at[rank].InBlock(rank)
 	}
-	return totals
+	return addParts(s.Split, s.sums(), func(rank, sum int) ptx.Address { return at[rank].Plus(4 * sum * s.units()) })
 }
