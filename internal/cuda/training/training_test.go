@@ -1,11 +1,13 @@
 package training_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/optest"
 	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -21,3 +23,11 @@ func TestCases(t *testing.T) {
 
 func TestGradients(t *testing.T) { family(cudatest.Card(t, 0), optest.Small).Gradients(t) }
 func TestRandom(t *testing.T)    { family(cudatest.Card(t, 0), optest.Small).Random(t) }
+
+func TestPlainTier(t *testing.T) {
+	cudatest.Interpret(t, []ptx.Arch{ptx.Maxwell}, func(t *testing.T, d cudatest.Device) {
+		own := family(d, optest.Small)
+		own.Keep = func(p plan.Pick) bool { return strings.HasPrefix(p.Solver, "cuda.") }
+		own.Cases(t)
+	})
+}
