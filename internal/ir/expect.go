@@ -80,3 +80,9 @@ func defaultLike(model Tensor, tensors ...*Tensor) {
 		defaultTo(t, model.Desc, model.Desc)
 	}
 }
+
+// These complete their lines without fail; the assertions tell the linter why they return an error.
+var _ = []completer{
+	&Softmax{}, &SoftmaxBackward{}, &Norm{}, &NormBackward{}, &LRN{}, &LRNBackward{}, &CTC{}, &Dropout{}, &Adam{},
+	&AffineGrid{}, &AffineGridBackward{}, &GridSample{}, &GridSampleBackward{}, &Reduce{},
+}

@@ -86,6 +86,8 @@ type Kernel struct {
 	// Overlaps says that the kernel calls WaitForPriorGrids before it touches
 	// global memory, so that it may start before the previous one ends.
 	Overlaps bool
+	// LoadsEarly excepts TMA loads of memory that the previous kernel is known not to write.
+	LoadsEarly bool
 
 	ParamBytes  int
 	SharedBytes int // requested as dynamic shared memory at each launch

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -97,7 +96,9 @@ func proposeFused(t gpu.Target, op ir.Op) ([]backend.Choice, error) {
 
 func (l *fusedLayer) stepChoices(t gpu.Target) (choices []backend.Choice) {
 	for _, split := range []int{1, 2, 4, 8} {
-		k := stepKernel{l.pass(), split}
+		k := stepKernel{pass: l.pass(), Split: split}
+		// Over a long depth, a multiprocessor for each block is worth more than starting early.
+		k.Deep = split <= 2 && l.waves(t.Limits(), k) == 1 && l.chunks() > 2*split*k.stages()
 		if k.columns() <= maxColumns && (split == 1 || split <= l.chunks()) {
 			choices = append(choices, backend.Choice{
 				Config: fmt.Sprint("split", split), Seconds: l.estimate(t.Limits(), k), Build: func() (backend.Kernel, error) { return l.build(t, k) },
@@ -106,8 +107,6 @@ func (l *fusedLayer) stepChoices(t gpu.Target) (choices []backend.Choice) {
 	}
 	return choices
 }
-
-var early = os.Getenv("EARLY") != ""
 
 // maxColumns keeps a block's sums within the registers that let two blocks share a multiprocessor.
 const maxColumns = 128
@@ -153,23 +152,29 @@ func (l *fusedLayer) grid(k stepKernel) gpu.Grid {
 	return gpu.Grid{kernel.CeilDiv(l.hidden(), k.units()) * k.Split, kernel.CeilDiv(l.Gates.Dims[2], tileRows), len(l.R)}
 }
 
-// The parts of a turn's time.
+// The parts of a turn's time, fitted to bench/rnn with each split on an H200.
 const (
-	turnSeconds    = 3e-6
-	clusterSeconds = 0.5e-6
-	// blockBandwidth is the rate in bytes a second at which one multiprocessor reads the second-level cache.
-	blockBandwidth = 50e9
+	hostSeconds  = 4.5e-6 // to launch it
+	turnSeconds  = 3.2e-6
+	chunkSeconds = 0.115e-6 // at least
+	// crowdingSeconds is for clusters of four or more, some of whose blocks have to share a multiprocessor.
+	crowdingSeconds = 1e-6
+	// A block reads the second-level cache and its cluster's shared memory at these rates, in bytes a second.
+	cacheRate, clusterRate = 100e9, 9e9
 )
 
-func (l *fusedLayer) estimate(limits *gpu.Limits, k stepKernel) float64 {
+func (l *fusedLayer) waves(limits *gpu.Limits, k stepKernel) int {
 	grid := l.grid(k)
-	waves := float64(kernel.CeilDiv(grid[0]*grid[1]*grid[2], limits.Processors))
-	bytes := kernel.CeilDiv(l.chunks(), k.Split) * chunkBytes * (min(l.Gates.Dims[2], tileRows) + k.columns())
-	turn := turnSeconds + waves*float64(bytes)/blockBandwidth
-	if k.Split > 1 {
-		turn += waves * clusterSeconds
+	return kernel.CeilDiv(grid[0]*grid[1]*grid[2], limits.Processors)
+}
+
+func (l *fusedLayer) estimate(limits *gpu.Limits, k stepKernel) float64 {
+	chunk := max(chunkSeconds, float64(chunkBytes*(min(l.Gates.Dims[2], tileRows)+k.columns()))/cacheRate)
+	block := chunk*float64(kernel.CeilDiv(l.chunks(), k.Split)) + float64(4*tileRows*blockUnits*k.sums()*(k.Split-1))/clusterRate
+	if k.Split >= 4 {
+		block += crowdingSeconds
 	}
-	return turn * float64(l.turns())
+	return max(turnSeconds+block*float64(l.waves(limits, k)), hostSeconds) * float64(l.turns())
 }
 
 // layoutOf describes a tensor whose last axis is the depth to TMA, with a box of the given further extents.
@@ -205,7 +210,7 @@ func (l *fusedLayer) build(t gpu.Target, k stepKernel) (backend.Kernel, error) {
 	}
 	chunks := int32(kernel.CeilDiv(l.chunks(), k.Split))
 	return program.BuildRepeated(t, l.turns(), func(p *stepParams, turn int) {
-		if turn > 0 && early {
+		if turn > 0 { // R may come from the launch before the first
 			p.Early = min(chunks, int32(k.stages()))
 		}
 		if p.Turn, p.Chunks = int32(turn), chunks; l.backward && turn == 0 {

@@ -57,7 +57,7 @@ func checkConfig(t *testing.T, d cudatest.Device, config, pass, x, network strin
 func TestEverySplit(t *testing.T) {
 	hopper := []ptx.Arch{ptx.Hopper}
 	cudatest.Interpret(t, hopper, func(t *testing.T, d cudatest.Device) {
-		checkConfig(t, d, "split1", "forward", "f32[2,3,4]", "cell=tanh hidden=292") // more chunks than stages
+		checkConfig(t, d, "split1", "forward", "f32[2,3,4]", "cell=tanh hidden=356") // more chunks than stages
 		checkConfig(t, d, "split2", "forward", "bf16[2,3,8]", "cell=gru hidden=72 bidirectional biasr=f32[216]")
 		checkConfig(t, d, "split4", "forward", "f32[2,3,8]", "cell=lstm hidden=100")
 		checkConfig(t, d, "split2", "backward", "f16[2,66,8]", "cell=gru hidden=24")
@@ -66,7 +66,7 @@ func TestEverySplit(t *testing.T) {
 	cudatest.OnCard(t, hopper, func(t *testing.T, d cudatest.Device) {
 		for _, split := range []string{"split1", "split2", "split4", "split8"} {
 			for _, pass := range []string{"forward", "backward"} {
-				checkConfig(t, d, split, pass, "f32[5,3,8]", "cell=relu hidden=600 bidirectional lengths=5,0,2")
+				checkConfig(t, d, split, pass, "f32[5,3,8]", "cell=relu hidden=840 bidirectional lengths=5,0,2")
 				if split != "split8" || pass == "backward" {
 					checkConfig(t, d, split, pass, "f16[3,70,8]", "cell=lstm hidden=264")
 					checkConfig(t, d, split, pass, "bf16[20,2,8]", "cell=gru hidden=840")

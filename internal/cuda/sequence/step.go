@@ -19,6 +19,8 @@ import (
 type stepKernel struct {
 	pass
 	Split int
+	// Deep gives the block all of a multiprocessor's shared memory for its ring.
+	Deep bool
 }
 
 const (
@@ -28,8 +30,8 @@ const (
 	// chunkBytes is the depth of one stage of the ring.
 	chunkBytes = 128
 	// ringBytes lets the next turn's block start on a multiprocessor beside this one's.
-	ringBytes = 96 << 10
-	maxStages = 8
+	ringBytes     = 96 << 10
+	deepRingBytes = 200 << 10
 )
 
 type stepParams struct {
@@ -49,7 +51,13 @@ func (k stepKernel) units() int { return blockUnits * k.Split }
 
 func (k stepKernel) columns() int    { return k.sums() * k.units() }
 func (k stepKernel) stageBytes() int { return (tileRows + k.columns()) * chunkBytes }
-func (k stepKernel) stages() int     { return min(ringBytes/k.stageBytes(), maxStages) }
+
+func (k stepKernel) stages() int {
+	if k.Deep {
+		return deepRingBytes / k.stageBytes()
+	}
+	return ringBytes / k.stageBytes()
+}
 
 // pitch is the distance in bytes between rows of partial sums; the padding spreads them over the banks.
 func (k stepKernel) pitch() int { return 4 * (k.columns() + 8) }
@@ -66,7 +74,7 @@ type stepper struct {
 }
 
 func (k stepKernel) Generate(b *ptx.Builder, p *stepParams) {
-	b.Threads, b.MinBlocks = stepThreads, 2
+	b.Threads, b.MinBlocks, b.LoadsEarly = stepThreads, 2, true
 	s := &stepper{stepKernel: k, cellThread: cellThread{b: b, of: k.pass, layer: &p.layerParams}, p: p, rank: b.Int(0)}
 	if k.Split > 1 {
 		b.Cluster, s.rank = k.Split, b.ClusterRank()

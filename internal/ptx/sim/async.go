@@ -270,7 +270,9 @@ func (d *decoder) loadBulk(toSpace, fromSpace space, isTensor bool) {
 		multicast = d.arg(next)
 	}
 	d.eachLane(func(w *warp, i int) {
-		w.checkPriorGrids()
+		if !w.m.kernel.LoadsEarly {
+			w.checkPriorGrids()
+		}
 		r := source(w, i)
 		owner, offset := to.locate(w, i, r.size, r.alignment)
 		barrierOwner, barrierOffset := barrier.locate(w, i, ptx.BarrierBytes, ptx.BarrierBytes)
