@@ -26,16 +26,20 @@ type contestant struct {
 	// first does any preparation, and leaves the result in the caller's buffer. Only run is timed.
 	first, run func() error
 	close      func()
-	// thread, if not nil, is where it must run.
-	thread func(func())
+	// openMP says that it runs on OpenMP's threads, and not on Go's.
+	openMP bool
 	best   time.Duration
 }
 
 func (c *contestant) on(work func() error) (err error) {
-	if c.thread == nil {
+	if !c.openMP {
+		seatGo()
 		return work()
 	}
-	c.thread(func() { err = work() })
+	oneDNNThread(func() {
+		seatOpenMP()
+		err = work()
+	})
 	return err
 }
 

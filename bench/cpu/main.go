@@ -65,6 +65,7 @@ func (s *settings) run(problems []string) error {
 	if err != nil {
 		return err
 	}
+	seatGo()
 	peak := device.MeasurePeak(ir.F32)
 	fmt.Printf("%s; FMA peak %.0f GFLOP/s\n", device.Info().Name, peak/1e9)
 	if !s.alone {

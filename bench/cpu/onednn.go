@@ -60,7 +60,7 @@ func oneDNNRoutes(r *row, data [3][]float32) []contestant {
 			route.request.operands[i].any_layout = free[i]
 		}
 		c := contestant{
-			thread: oneDNNThread,
+			openMP: true,
 			first:  func() error { return statusError(C.route_run(route, 1)) },
 			run:    func() error { return statusError(C.route_run(route, 0)) },
 			close:  func() { C.route_free(route); C.free(unsafe.Pointer(route)) },
@@ -116,5 +116,5 @@ func oneDNNSgemm(m *ir.Matmul, data [3][]float32) contestant {
 		return statusError(C.dnnl_sgemm(C.char(transA), C.char(transB), C.dnnl_dim_t(rows), C.dnnl_dim_t(columns), C.dnnl_dim_t(depth),
 			1, at(0), C.dnnl_dim_t(lda), at(1), C.dnnl_dim_t(ldb), 0, at(2), C.dnnl_dim_t(columns)))
 	}
-	return contestant{name: "sgemm", thread: oneDNNThread, first: run, run: run}
+	return contestant{name: "sgemm", openMP: true, first: run, run: run}
 }
