@@ -45,6 +45,10 @@ func phaseProblem(r *taps.Correlation, phase taps.Phase) gemm.Problem {
 			Size: t.Count, A: t.Dilation * stride, B: t.Step * filter.Strides[2+axis], Slide: gather.Slide{Along: axis, Step: t.Dilation},
 		})
 	}
+	for i, stride := range phase.Fans {
+		axis := taps.FirstSpatialAxis + ir.MaxSpatial + i
+		p.Columns = append(p.Columns, gemm.Axis{Size: result.Dims[axis], B: stride, Result: axis})
+	}
 	joinChannelsToRows(input, p.A.Window, &p.Depth[0], p.Rows, p.Depth)
 	return p
 }

@@ -86,6 +86,7 @@ func edges() []optest.Case {
 		// Blocks of depth, columns and rows, with partial sums under an epilogue that reads the result.
 		"matmul a={f32|f64|f16}[9,1100]{|:t} b={f32|f64|f16}[1100,21]{|:t} c={f32|f64|f16}[9,21] program=add(mul(x0,s0),mul(x1,s1)) scalars=?,? in=@c",
 		"matmul a=f32[13,5] b=f32[5,2200]{|:const} c=f32[13,2200]{|:t} program=relu(add(add(x0,x1),x2)) in=f32[13,1],f32[2200]",
+		"matmul a=f16[8,530]{|:t} b=f16[530,300] c=f32[8,300]{|:t}",
 		"matmul a=bf16[101,530]:const b=bf16[530,9]{|:const} c=f32[101,9]",
 		"matmul a=i8[7,2100] b=i8[2100,18]{|:t} c=i32[7,18]{|:t}",
 		"matmul a=f32[3,1,7,9] b=f32[5,9,70] program=relu(mul(add(x1,x0),s0)) scalars=? in=f32[3,5,1,70]",
@@ -103,6 +104,12 @@ func edges() []optest.Case {
 		"conv pass=data "+both("f32", "2,{3|17},{8|9},37", "2,{3|17},{1|4|7},{1|4|7}")+" stride=2 pad={0|1|3}",
 		"conv "+both("{f32|f16}", "2,3,5,{75|170}", "9,3,3,{3|4}")+" stride=1,{1|2} pad=1 program=relu(add(x0,x1)) in=f32[9,1,1]",
 		everyPass+both("f32", "1,3,12,16", "20,3,4,4")+" stride=4",
+		"conv pass=data "+both("f32", "1,2,7,11,13", "3,2,4,5,8")+" stride=3,4,{3|5} pad=1,2,3 {flip|flip=false} program=add(x0,mul(i3,add(i2,i4)))",
+		// Strides, padding and dilation far larger than the tensors.
+		everyPass+both("f32", "2,4,3,9000", "4,4,3,3")+" stride=2000000000,4000 pad=1",
+		everyPass+both("f32", "2,4,5,5", "4,4,3,3")+" stride=1000000000,1 pad=1000000000,1",
+		everyPass+both("f32", "2,4,5,5", "4,4,3,3")+" dilation=1,1000000000 pad=1,1000000000",
+		everyPass+both("f32", "1,4,2,1", "4,4,3,3")+" stride={1|2} pad=9",
 		// Small groups.
 		everyPass+both("f32", "2,24,6,{7|19}", "24,4,3,3")+" groups=6 pad=1 stride={1|2}",
 		everyPass+both("{f64|bf16}", "3,15,5,8", "35,3,2,3")+" groups=5 pad=0,3 dilation=2,1 stride=2,1 flip",
@@ -139,6 +146,23 @@ func TestCommonTableOnEverySet(t *testing.T) {
 		}
 		for range map[bool]int{false: 120, true: 15}[testing.Short()] {
 			verify(t, q, optest.Case{Problem: family.Random(rng)}, optest.Reals)
+		}
+	}
+}
+
+// These are too large to run, but every choice must build.
+func TestLopsidedProblemsArePlanned(t *testing.T) {
+	q, rng := newQueue(t, 64), rand.New(rand.NewPCG(5, 6))
+	size := func() int { return optest.OneOf(rng, 1, 3, 17, 64, 1000, 4096) }
+	for range 150 {
+		taps, channels := optest.OneOf(rng, 1, 3, 3, 5), size()
+		conv := fmt.Sprintf("conv pass=%v x=f32[%d,%d,%d,%d]%s w=f32[%d,%d,%d,%d] stride=%d pad=2", ir.Pass(rng.IntN(3)),
+			optest.OneOf(rng, 1, 300), channels, size(), size(), optest.OneOf(rng, "", ":nhwc"), size(), channels, taps, taps, 1+rng.IntN(2))
+		depth := size() * size()
+		for _, problem := range []string{conv, fmt.Sprintf("matmul a=f64[%d,%d] b=f64[%[2]d,%d]:t", size(), depth, size()*size())} {
+			if !slices.ContainsFunc(choices(t, q, parse(t, problem)), func(p *plan.Plan) bool { return p.Workspace == 0 && p.Numerics == 0 }) {
+				t.Errorf("%s has no exact choice that needs no workspace", problem)
+			}
 		}
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// Elements that need both converting and rearranging go through a piece of this size.
+// Elements that need two steps go through a piece of this size.
 const (
 	pieceLines, pieceLanes = 32, 64
 	// TempBytes is the scratch memory that a Target needs.
@@ -20,10 +20,11 @@ const (
 type method uint8
 
 const (
-	copying     method = iota // the lanes are adjacent
-	thinning                  // the lanes are 2 apart
-	transposing               // the lines are adjacent
-	picking                   // one element at a time
+	copying                method = iota // the lanes are adjacent
+	thinning                             // the lanes are 2 apart
+	transposing                          // the lines are adjacent
+	thinningAndTransposing               // the lines are 2 apart
+	picking                              // one element at a time
 )
 
 // mover copies rectangles with given strides.
@@ -45,6 +46,8 @@ func newMover(k *ukernel.Kernels, from ir.DType, lineStride, laneStride int) mov
 		m.method = thinning
 	case lineStride == 1:
 		m.method = transposing
+	case lineStride == 2 && !m.converts:
+		m.method = thinningAndTransposing
 	default:
 		m.method = picking
 	}
@@ -57,10 +60,11 @@ func (m *mover) Cycles(lines, lanes int) float64 {
 	width := m.k.Lanes
 	vectors := func(n int) float64 { return float64((n + width - 1) / width) }
 	total := [...]float64{
-		copying:     float64(lines) * (2 + 2*vectors(lanes)),
-		thinning:    float64(lines) * (2 + 5*vectors(lanes)),
-		transposing: vectors(lines) * vectors(lanes) * float64(width) * 4,
-		picking:     3 * float64(lines*lanes),
+		copying:                float64(lines) * (2 + 2*vectors(lanes)),
+		thinning:               float64(lines) * (2 + 5*vectors(lanes)),
+		transposing:            vectors(lines) * vectors(lanes) * float64(width) * 4,
+		thinningAndTransposing: vectors(lines) * vectors(lanes) * float64(width) * 10,
+		picking:                3 * float64(lines*lanes),
 	}[m.method]
 	if m.converts {
 		total = 2 * (total + perRectangle)
@@ -108,8 +112,25 @@ func (m *mover) move(r *rectangle, lines, lanes block.Range) {
 	case transposing:
 		b.SrcRow, b.Rows, b.Columns = m.laneStride*m.size, b.Columns, b.Rows
 		m.k.Transpose(&b)
+	case thinningAndTransposing:
+		m.thinAndTranspose(&b, r.temp)
 	case picking:
 		vec.Move(m.size, vec.Rows{At: b.Dst, Stride: b.DstRow / m.size}, 1, vec.Rows{At: b.Src, Stride: m.lineStride}, m.laneStride, b.Rows, b.Columns)
+	}
+}
+
+func (m *mover) thinAndTranspose(b *ukernel.Block, temp unsafe.Pointer) {
+	for lane := 0; lane < b.Columns; lane += pieceLanes {
+		for line := 0; line < b.Rows; line += pieceLines {
+			piece := ukernel.Block{
+				Dst: temp, DstRow: pieceLines * m.size, Src: unsafe.Add(b.Src, (2*line+lane*m.laneStride)*m.size), SrcRow: m.laneStride * m.size,
+				Rows: min(pieceLanes, b.Columns-lane), Columns: min(pieceLines, b.Rows-line),
+			}
+			m.k.CopyEvens(&piece)
+			piece.Src, piece.SrcRow = temp, piece.DstRow
+			piece.Dst, piece.DstRow = unsafe.Add(b.Dst, line*b.DstRow+lane*m.size), b.DstRow
+			m.k.Transpose(&piece)
+		}
 	}
 }
 

@@ -33,6 +33,8 @@ type kernel struct {
 	fetchesA, fetchesB bool
 	// fetchesResult says so of a result that is not stored directly.
 	fetchesResult bool
+	// keptA is keepsA of the task. The blocks of columns are then the innermost loop.
+	keptA bool
 	// streams says that one line of tiles goes across all of B's whole panels.
 	streams bool
 	scratch layout
@@ -102,14 +104,21 @@ func (k kernel) build() *kernel {
 }
 
 func (k *kernel) layOutScratch() {
-	l, size, waiting := &k.scratch, k.k.Size, maxBandRows
-	k.blockWidth, k.rowBlock = block.Even(k.task.columns, k.columnBlock, k.k.Panel), k.task.rows
+	l, size, gathered, waiting := &k.scratch, k.k.Size, maxBandRows, maxBandRows
+	k.blockWidth, k.rowBlock, k.keptA = block.Even(k.task.columns, k.columnBlock, k.k.Panel), k.task.rows, k.keepsA(k.task)
 	l.aRow, l.sumsRow = block.OddLines(k.depthBlock*size), block.OddLines(k.blockWidth*size)
-	if k.depth > k.depthBlock && k.slices.Count == 1 {
+	if k.keptA {
+		gathered = k.task.rows
+	}
+	switch {
+	case k.depth <= k.depthBlock || k.slices.Count > 1:
+	case k.keptA:
+		l.sumsRow, waiting = block.OddLines(k.task.columns*size), k.task.rows
+	default:
 		k.rowBlock = block.Even(k.task.rows, maxSumBytes/l.sumsRow, bandRows)
 		waiting = k.rowBlock
 	}
-	l.a, l.b, l.sums = l.bytes.Take(maxBandRows*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
+	l.a, l.b, l.sums = l.bytes.Take(gathered*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
 	l.fresh, l.temp = l.bytes.Take(maxBandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
 	l.footprint = l.bytes.Take(gather.FootprintBytes)
 }

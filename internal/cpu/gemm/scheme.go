@@ -21,8 +21,8 @@ const (
 	maxExactDepth = 1024
 	// maxSumBytes bounds a thread's unfinished sums.
 	maxSumBytes = 2 << 20
-	// With fewRows of A, memory is the limit, and streamedRows of B are read side by side.
-	fewRows, streamedRows = 24, 64
+	// With one tile's rows of A, memory is the limit, and streamedRows of B are read side by side.
+	streamedRows = 64
 	// Slices are long enough that adding them up costs a few percent.
 	minSliceDepth, maxSliceBytes = 1536, 2 << 20
 )
@@ -72,7 +72,7 @@ func blocked(p Problem, workspace bool) *scheme {
 	s := &scheme{Problem: p, k: k, workspace: workspace, groups: count(p.Groups), rows: count(p.Rows), columns: count(p.Columns), depth: count(p.Depth)}
 	a, b := p.A.source(p.Rows, p.Depth, strideOfA).Simplified(), p.B.source(p.Depth, p.Columns, strideOfB).Simplified()
 	s.bInPlace = s.readsInPlace(b)
-	s.cutBlocks()
+	s.cutBlocks(len(b.Lines) == 1 && b.Lanes.Inner().Stride == 1 && crowds(b.Lines[0].Stride*k.Size))
 	s.aInPlace = a.IsMatrix() && a.Type.Size() == k.Size &&
 		(a.Lanes[0].Stride == 1 || s.rows*s.depth <= 1024 || a.Lines[0].Stride == 1 && s.columns <= 128)
 	s.a, s.b = gather.New(k, a, min(bandRows, s.rows), s.depthBlock), gather.New(k, b, s.depthBlock, k.Panel)
@@ -97,21 +97,28 @@ func (s *scheme) readsInPlace(b gather.Source) bool {
 		return false
 	}
 	switch stride := b.Lines[0].Stride * s.k.Size; {
-	case stride%2048 == 0 && s.depth > streamedRows:
-		return s.rows <= fewRows
+	case crowds(stride) && s.depth > streamedRows:
+		return s.rows <= maxBandRows
 	case stride%(s.k.Lanes*s.k.Size) != 0:
 		return s.rows <= 128
 	}
 	return s.rows <= 512
 }
 
-func (s *scheme) cutBlocks() {
+// crowds reports whether rows so many bytes apart fall in few of a cache's sets.
+func crowds(stride int) bool { return stride%2048 == 0 }
+
+func (s *scheme) cutBlocks(crowded bool) {
 	k, deepest := s.k, maxDepthBytes/s.k.Size
 	switch {
 	case s.Op.Accumulator() == ir.I32:
 		deepest = maxExactDepth
-	case s.bInPlace && s.rows <= fewRows && s.columns > k.Panel:
+	case s.bInPlace && s.rows <= ukernel.TileRows && s.columns > k.Panel:
 		deepest = streamedRows
+	case s.bInPlace && crowded:
+		deepest = 2 * streamedRows
+	case crowded && !s.B.Tensor.Constant || s.bInPlace && s.rows <= maxBandRows:
+		deepest = 4 * streamedRows
 	}
 	s.depthBlock = max(min(block.Even(s.depth, deepest, k.Lanes), s.depth), 1)
 	blockBytes := min(isa.Processor().L2, 2<<20) * 4 / 16
@@ -200,6 +207,12 @@ func (s *scheme) cuts(threads int) []schedule {
 	return cuts
 }
 
+// keepsA reports whether a task gathers its rows of A once for all its columns, and keeps them in the cache.
+func (s *scheme) keepsA(c schedule) bool {
+	return c.a == byEachTask && !s.aInPlace && s.overlap == nil && c.columns > s.columnBlock &&
+		c.rows*s.depthBlock*s.k.Size <= min(isa.Processor().L2*2/5, 1<<20) && c.rows*c.columns*s.k.Size <= maxSumBytes
+}
+
 func (s *scheme) tasks(c schedule) int {
 	return s.slices.Count * block.Count(s.groups, c.groups) * block.Count(s.rows, c.rows) * block.Count(s.columns, c.columns)
 }
@@ -218,8 +231,12 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 	if c.b == byEachTask && !s.bInPlace {
 		bCycles += s.b.Cycles
 	}
+	gathers := block.Count(c.columns, s.columnBlock)
+	if s.keepsA(c) {
+		gathers = 1
+	}
 	task := TileCycles(s.k, c.rows, c.columns, s.depthBlock)*max(depth/float64(s.depthBlock), 1) +
-		depth*(aCycles*float64(c.rows*block.Count(c.columns, s.columnBlock))+bCycles*float64(c.columns)) +
+		depth*(aCycles*float64(c.rows*gathers)+bCycles*float64(c.columns)) +
 		s.storeCycles()*float64(c.rows)*float64(c.columns)
 	total := Makespan(task*float64(c.groups), s.tasks(c), threads)
 	packAll := func(g *gather.Gatherer, lines int) float64 {

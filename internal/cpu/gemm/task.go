@@ -37,13 +37,26 @@ func (k *kernel) multiplyPart(f *backend.Frame, w *workers.Worker, i int) {
 	}
 	for c.next.groups.Len() > 0 {
 		c.now = c.next
-		if wraps(&c.next.depth, c.part.depth, k.depthBlock) && wraps(&c.next.rows, c.part.rows, k.rowBlock) &&
-			wraps(&c.next.columns, c.part.columns, k.blockWidth) && wraps(&c.next.groups, c.part.groups, 1) {
-			c.next.groups = block.Range{}
-		}
+		c.advance()
 		c.multiplyBlock()
 	}
 }
+
+func (c *cursor) advance() {
+	next, part := &c.next, &c.part
+	var more bool
+	if c.keptA {
+		more = !wraps(&next.columns, part.columns, c.blockWidth) || !wraps(&next.depth, part.depth, c.depthBlock)
+	} else {
+		more = !wraps(&next.depth, part.depth, c.depthBlock) || !wraps(&next.rows, part.rows, c.rowBlock) || !wraps(&next.columns, part.columns, c.blockWidth)
+	}
+	if !more && wraps(&next.groups, part.groups, 1) {
+		next.groups = block.Range{}
+	}
+}
+
+// hasA reports whether the rows of A for a block are still there from an earlier one.
+func (c *cursor) hasA(b *box) bool { return c.keptA && b.columns.From > c.part.columns.From }
 
 func firstOf(r block.Range, most int) block.Range { return block.UpTo(r.From, most, r.To) }
 
@@ -131,7 +144,12 @@ func (c *cursor) bandOfA(rows block.Range) (a ukernel.Matrix, columnBytes int) {
 		o.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), o.lines(rows), lanes)
 		return ukernel.Downwards(to.At, o.step*to.LineBytes), size
 	}
-	c.a.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, depth)
+	if c.keptA {
+		to.At = unsafe.Add(to.At, (rows.From-c.part.rows.From)*to.LineBytes)
+	}
+	if !c.hasA(&c.now) {
+		c.a.Gather(&to, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, depth)
+	}
 	return ukernel.Downwards(to.At, to.LineBytes), size
 }
 
@@ -150,6 +168,9 @@ func (c *cursor) sumsOf(rows block.Range) (at unsafe.Pointer, rowBytes int) {
 	at = c.at(c.scratch.sums)
 	if c.depth > c.depthBlock {
 		at = unsafe.Add(at, (rows.From-c.now.groups.From*c.rows-c.now.rows.From)*c.scratch.sumsRow)
+		if c.keptA {
+			at = unsafe.Add(at, (c.now.columns.From-c.part.columns.From)*c.k.Size)
+		}
 	}
 	return at, c.scratch.sumsRow
 }
@@ -218,7 +239,7 @@ func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
 		next = &c.next
 		rows = c.bandFrom(next.rows.From, next.rows)
 	}
-	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 {
+	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 && !c.hasA(next) {
 		if o := c.overlap; o != nil {
 			o.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), o.lines(rows), block.Span(0, o.Lanes.Count()), gather.Whole)
 		} else if c.task.a == byEachTask {

@@ -3,6 +3,8 @@
 package taps
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -34,13 +36,17 @@ type Correlation struct {
 
 // Phase is evenly spaced positions of a result, and the taps that reach them.
 type Phase struct {
-	// Op's result is those positions, as [N, G, K/G, D, H, W].
+	// Op's result is those positions, as [N, G, K/G, D, H, W], and then an axis for each fan.
 	Op    *ir.Conv
 	Along [ir.MaxSpatial]Line
+	// Fans gives the filter's stride along each further axis of the result. Such
+	// an axis is neighbouring phases that read the same input with other taps.
+	Fans []int
 }
 
 // Of takes a convolution with three spatial axes. The backward-data pass has a
-// phase for each remainder of its positions modulo the stride.
+// phase for each remainder of its positions modulo the stride; past a stride
+// of 2, those that can be are joined in fans.
 func Of(c *ir.Conv) *Correlation {
 	filters := c.W.Dims[0] / c.Groups
 	r := &Correlation{
@@ -48,7 +54,7 @@ func Of(c *ir.Conv) *Correlation {
 		GroupStride: filters * c.W.Strides[0], ChannelStride: c.W.Strides[1], FilterStride: c.W.Strides[0],
 	}
 	if c.Pass != ir.BackwardData {
-		r.Phases = []Phase{{WithGroups(c), [...]Line{Forward(c, 0), Forward(c, 1), Forward(c, 2)}}}
+		r.Phases = []Phase{{Op: WithGroups(c), Along: [...]Line{Forward(c, 0), Forward(c, 1), Forward(c, 2)}}}
 		return r
 	}
 	r.Input, r.Channels, r.Filters, r.ChannelStride, r.FilterStride = &c.Y, r.Filters, r.Channels, r.FilterStride, r.ChannelStride
@@ -64,11 +70,38 @@ func (r *Correlation) split(c *ir.Conv, p Phase, axis int) {
 		p.Along[axis] = p.Along[axis-1]
 		r.split(c, p, axis+1)
 	default:
-		for phase := range min(c.Stride[axis], c.X.Dims[2+axis]) {
-			p.Along[axis] = reaching(Forward(c, axis), phase)
-			r.split(c, Phase{thinned(p.Op, FirstSpatialAxis+axis, phase, c.Stride[axis]), p.Along}, axis+1)
+		forward, stride, size := Forward(c, axis), c.Stride[axis], c.X.Dims[2+axis]
+		for phase := 0; phase < min(stride, size); {
+			part, width := p, 1
+			part.Along[axis] = reaching(forward, phase)
+			if stride > 2 && p.Op.X.Rank < ir.MaxRank {
+				width = fanWidth(forward, phase, size)
+			}
+			if part.Op = thinned(p.Op, FirstSpatialAxis+axis, phase, stride, width); width > 1 {
+				part.Fans = append(slices.Clip(p.Fans), forward.Step*c.W.Strides[2+axis])
+			}
+			r.split(c, part, axis+1)
+			phase += width
 		}
 	}
+}
+
+// fanWidth counts the phases from first that have as many positions, and the same taps moved on by one each.
+func fanWidth(forward Line, first, size int) int {
+	end := min(forward.Stride, size)
+	if longer := size % forward.Stride; first < longer {
+		end = longer
+	}
+	line := reaching(forward, first)
+	for phase := first + 1; phase < end; phase++ {
+		if line.Count > 0 {
+			line.First += forward.Step
+		}
+		if reaching(forward, phase) != line {
+			return phase - first
+		}
+	}
+	return end - first
 }
 
 // Line is filter positions along one axis that are evenly spaced in both the
@@ -130,19 +163,28 @@ func WithGroups(c *ir.Conv) *ir.Conv {
 	})
 }
 
-// thinned keeps the positions phase + q·stride along an axis of the result.
-func thinned(c *ir.Conv, axis, phase, stride int) *ir.Conv {
+// thinned keeps the positions phase + q·stride + i along an axis of the result. Unless
+// width is 1, i runs up to it along a new last axis.
+func thinned(c *ir.Conv, axis, phase, stride, width int) *ir.Conv {
 	if stride == 1 {
 		return c
 	}
+	fan := c.Result().Rank
 	return viewResult(c, func(t *ir.Tensor) {
-		*t = t.Slice(axis, phase, (t.Dims[axis]-phase+stride-1)/stride)
+		if *t = t.Slice(axis, phase, (t.Dims[axis]-phase+stride-1)/stride); width > 1 {
+			*t = t.Insert(fan, width)
+			t.Strides[fan] = t.Strides[axis]
+		}
 		t.Strides[axis] *= stride
 	}, func(b *expr.Builder, old int) expr.Value {
 		if old != axis {
 			return b.Index(old)
 		}
-		return b.Index(axis).Mul(b.Const(float64(stride))).Add(b.Const(float64(phase)))
+		position := b.Index(axis).Mul(b.Const(float64(stride))).Add(b.Const(float64(phase)))
+		if width > 1 {
+			return position.Add(b.Index(fan))
+		}
+		return position
 	})
 }
 

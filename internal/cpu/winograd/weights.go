@@ -67,8 +67,8 @@ func (g *gradient) tasks(filters, channels int) int {
 // schedule sets the size of a task, which changes no result, and estimates the cycles that a launch takes.
 func (g *gradient) schedule(threads int) float64 {
 	best := math.Inf(1)
-	for down := 1; down <= mostChannels/widestBlock; down *= 2 {
-		for across := 1; across <= mostChannels/widestBlock; across *= 2 {
+	for down := 1; down <= block.Count(2*g.filters, g.k.Lanes); down *= 2 {
+		for across := 1; across <= block.Count(2*g.channels, widestBlock); across *= 2 {
 			filters := min(block.RoundUp(block.Count(g.filters, down), g.k.Lanes), g.filters)
 			channels := min(block.RoundUp(block.Count(g.channels, across), widestBlock), g.channels)
 			held := g.points * g.blockTiles * (g.padded(filters) + widestBlock) * size
