@@ -34,8 +34,8 @@ var wideRows = []layer{{"dilated", 512, 256, 33, 3, 1, 12, 1}, {"unet", 320, 320
 
 // otherRows come from other networks, and played no part in fitting the cost model.
 var otherRows = []layer{
-	{"vgg", 128, 256, 56, 3, 1, 1, 1}, {"inception", 48, 64, 35, 5, 1, 1, 1}, {"yolo", 96, 192, 40, 3, 2, 1, 1},
-	{"expand", 96, 576, 14, 1, 1, 1, 1}, {"project", 384, 80, 19, 1, 1, 1, 1}, {"dense", 128, 32, 28, 3, 1, 1, 1},
+	{"vgg", 256, 512, 28, 3, 1, 1, 1}, {"inception", 64, 96, 35, 3, 1, 1, 1}, {"yolo", 32, 64, 80, 3, 2, 1, 1},
+	{"expand", 112, 672, 14, 1, 1, 1, 1}, {"project", 576, 160, 10, 1, 1, 1, 1}, {"hrnet", 32, 32, 64, 3, 1, 1, 1},
 }
 
 var narrowRows = []layer{

@@ -15,7 +15,8 @@ import (
 type Outline struct {
 	// Pick is the choice for Principal.
 	Pick Pick
-	// Principal is the fused operation with the most work, or nil if there is nothing to do.
+	// Principal is the fused operation with the most work, and a map only if all are.
+	// It is nil if there is nothing to do.
 	Principal ir.Op
 	Numerics  backend.Numerics
 	Workspace int     // bytes
@@ -44,7 +45,13 @@ func Sketch(device backend.Device, g *ir.Graph, options Options) (*Outline, erro
 		return nil, err
 	}
 	o := &Outline{device: device, graph: g, options: options, root: root}
-	work := func(i int) float64 { return ir.FLOPs(root.steps[i].op) + float64(ir.Traffic(root.steps[i].op)) }
+	work := func(i int) float64 {
+		op := root.steps[i].op
+		if _, isMap := op.(*ir.Map); isMap {
+			return -1 / float64(1+ir.Traffic(op))
+		}
+		return ir.FLOPs(op) + float64(ir.Traffic(op))
+	}
 	for i := 1; i < len(root.steps); i++ {
 		if work(i) > work(o.principal) {
 			o.principal = i

@@ -13,44 +13,45 @@ import (
 // multiplying and loading, then the epilogue, times the waves of units; memory
 // bandwidth bounds the whole. Its constants are a least-squares fit of the
 // logarithms of the times that `bench/gpu -v -choices 8` prints on an H200.
-var (
-	//FIT
-	launchMicroseconds = 1.8
-	clockShare         = 0.83 // of the top clock, under load
+const (
+	launchMicroseconds = 1.7
+	clockShare         = 0.8 // of the top clock, under load
 	bandwidthShare     = 0.95
 
 	// For each result: stored in quads, singly along a line, or scattered; through TMA; as a split's sum.
-	quadCycles         = 0.14
-	lineCycles         = 0.36
+	quadCycles         = 0.12
+	lineCycles         = 0.59
 	scatterCycles      = 1.6
-	boxCyclesPerByte   = 0.029
-	partialCycles      = 0.11
-	finishMicroseconds = 1.9
-	finishBandwidth    = 0.89 // relative to memory's, since the sums are in L2
+	boxCyclesPerByte   = 0.028
+	partialCycles      = 0.069
+	finishMicroseconds = 1.6
+	finishBandwidth    = 0.62 // relative to memory's, since the sums are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, of which TMA's writes take a share.
-	sharedCyclesPerLine = 0.24
-	writeCyclesPerLine  = 0.39
-	loneGroupFactor     = 0.85 // of those cycles, when no second warp group competes for them
-	lineLoadCycles      = 1.6  // for TMA to bring one line of 128 bytes
-	sharedLineShare     = 0.59 // of that for a line that a cluster shares
-	outsideLineCycles   = 4.5  // more for one outside the tensor
-	boxCycles           = 37.0
+	sharedCyclesPerLine = 0.25
+	writeCyclesPerLine  = 0.27
+	loneGroupFactor     = 0.81 // of those cycles, when no second warp group competes for them
+	lineLoadCycles      = 1.3  // for TMA to bring one line of 128 bytes
+	sharedLineShare     = 0.63 // of that for a line that a cluster shares
+	outsideLineCycles   = 4.0  // more for one outside the tensor
+	shortLineCycles     = 2.1  // and for one that the tensor ends within
+	boxCycles           = 34.0
 	loadLatencyCycles   = 1200.0
-	unitCycles          = 290.0
-	clusterMicroseconds = 0.3
+	unitCycles          = 270.0
+	clusterMicroseconds = 0.24
 
-	pieceCycles       = 2400.0 // for a warp to load and transpose a piece of an image
-	rowCycles         = 2500.0 // likewise a whole row
-	fmaShare          = 0.84   // of the peak that the gather kernels' inner loops reach
-	mmaShare          = 0.49
-	gatherLoadCycles  = 5.2  // for each load by a warp,
-	gatherGuardCycles = 0.63 // each of its guards,
-	gatherGapCycles   = 0.3  // and each element between its lanes
+	patchFactor       = 1.4 // on the cycles of multiplying, beside the transposers' stores
+	patchUnitCycles   = 660.0
+	pieceCycles       = 2800.0 // for a warp to load and transpose a piece of an image
+	rowCycles         = 2300.0 // likewise a whole row
+	fmaShare          = 0.82   // of the peak that the gather kernels' inner loops reach
+	mmaShare          = 0.46
+	gatherLoadCycles  = 4.9  // for each load by a warp,
+	gatherGuardCycles = 0.56 // each of its guards,
+	gatherGapCycles   = 0.19 // and each element between its lanes
 	gatherStepCycles  = 140.0
-	gatherUnitCycles  = 3300.0
-	gatherLatency     = 380.0
-	//END
+	gatherUnitCycles  = 3900.0
+	gatherLatency     = 330.0
 )
 
 // problemCosts are the parts of a choice that no tile changes.
@@ -127,14 +128,17 @@ func multiplyCycles(tile tileShape, width int) float64 {
 	return max(instructions*float64(width)/2, reading)
 }
 
-// loadCycles is TMA's time over one step of a factor with count lines in all.
-func loadCycles(f feed, extent, count int) float64 {
+// loadCycles is TMA's time over one step of a factor with count lines in all, each of length elements.
+func loadCycles(f feed, extent, count, length int) float64 {
 	lines := f.lines(extent, count)
 	outside := 0.0
-	if tiles := kernel.CeilDiv(count, extent); !f.Transposed && f.Taps == 0 {
+	if tiles := kernel.CeilDiv(count, extent); f.Panel == 0 && f.Taps == 0 {
 		outside = float64(tiles*lines-count) / float64(tiles)
 	}
 	cycles := float64(lines)*lineLoadCycles + outside*outsideLineCycles + float64(extent/f.span(extent))*boxCycles
+	if perLine := f.LineBytes / f.Factor.Size(); length%perLine != 0 {
+		cycles += float64(lines) * shortLineCycles / float64(kernel.CeilDiv(length, perLine))
+	}
 	if f.Shared {
 		return cycles * sharedLineShare
 	}
@@ -142,11 +146,11 @@ func loadCycles(f feed, extent, count int) float64 {
 }
 
 func (s solvers) hopperSeconds(m *mapped, k hopperKernel, t tiling) float64 {
-	multiply := multiplyCycles(k.Tile, k.Tile.Columns)
+	multiply := multiplyCycles(k.Tile, k.Tile.Columns) * float64(m.lineBytes) / rowBytes
 	if k.Groups == 1 {
 		multiply *= loneGroupFactor
 	}
-	load := loadCycles(k.A, k.Tile.Rows, m.count(rows)) + loadCycles(k.B, k.Tile.Columns, m.count(columns))
+	load := loadCycles(k.A, k.Tile.Rows, m.count(rows), m.a.axes[0].size) + loadCycles(k.B, k.Tile.Columns, m.count(columns), m.b.axes[0].size)
 	step := max(softMax(multiply, load), loadLatencyCycles/float64(k.Stages-1))
 	store := k.Tile.area() * boxCyclesPerByte * float64(m.out.tensor.Type.Size())
 	if k.Output.Partial {
@@ -164,10 +168,10 @@ func (s solvers) patchSeconds(costs problemCosts, k patchKernel, t tiling, p pat
 	if k.Across {
 		width /= 2
 	}
-	multiply := float64(p.Taps) * softMax(multiplyCycles(k.Tile, instructionWidth(width, patchThreads)), float64(k.Tile.Rows)*lineLoadCycles)
+	multiply := patchFactor * float64(p.Taps) * softMax(multiplyCycles(k.Tile, instructionWidth(width, patchThreads)), float64(k.Tile.Rows)*lineLoadCycles)
 	transpose := float64(int(p.Strips)*k.Tile.Depth/pieceChannels) / transposers * pieceCycles
 	blocks := float64(t.stepsPerSplit) / float64(p.Taps)
-	unit := softMax(blocks*multiply+k.Tile.area()*costs.storeCycles, blocks*transpose)
+	unit := softMax(blocks*multiply+k.Tile.area()*costs.storeCycles+patchUnitCycles, blocks*transpose)
 	return s.seconds(costs, waves(t, s.Processors)*unit+max(transpose, pieceCycles))
 }
 

@@ -22,7 +22,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 		s.contractionSolver("dense.mma", s.proposeMMA),
 		s.contractionSolver("dense.fma", s.proposeFMA),
 		backend.SolverOf("dense.patch", 1, s.proposePatch),
-		backend.SolverOf("dense.fold", 1, s.proposeFold),
+		backend.SolverOf("dense.stem", 1, s.proposeStem),
 		backend.SolverOf("dense.relayout", 1, s.proposeRelayout),
 	}
 }

@@ -28,6 +28,8 @@ type feed struct {
 	// First is the number of the first of Rank coordinates' forms, which Taps offsets follow.
 	First, Rank, Taps int
 	Transposed        bool
+	// LineBytes is the depth of a step. Panel, if not 0, is the most rows or columns that one box may cover.
+	LineBytes, Panel int
 	// Shared pairs blocks in a cluster, with the same tile of this factor. Each loads half for both.
 	Shared bool
 }
@@ -48,8 +50,8 @@ const wgmmaRows = 64
 // span is how many rows or columns of a tile of the given extent one box covers.
 func (f feed) span(extent int) int {
 	switch {
-	case f.Transposed:
-		return gcd(extent, rowBytes/f.Factor.Size())
+	case f.Panel > 0:
+		return gcd(extent, f.Panel)
 	case f.Shared:
 		return extent / 2
 	}
@@ -58,9 +60,9 @@ func (f feed) span(extent int) int {
 
 // tile describes the factor's tile at an address.
 func (f feed) tile(address ptx.Value, extent int) ptx.Descriptor {
-	t := ptx.Tile{Address: address, RowBytes: rowBytes}
+	t := ptx.Tile{Address: address, RowBytes: f.LineBytes}
 	if span := f.span(extent); f.Transposed {
-		t.RowBytes, t.Transposed, t.PanelBytes = span*f.Factor.Size(), true, span*rowBytes
+		t.RowBytes, t.Transposed, t.PanelBytes = span*f.Factor.Size(), true, span*f.LineBytes
 	}
 	return t.Descriptor()
 }
@@ -85,9 +87,9 @@ func (k hopperKernel) clusterTile() tileShape {
 
 func (k hopperKernel) stageBytes() int {
 	if k.B.Rank == 0 { // a patchKernel's image has a ring of its own
-		return k.Tile.Rows * rowBytes
+		return k.Tile.Rows * k.A.LineBytes
 	}
-	return (k.Tile.Rows + k.Tile.Columns) * rowBytes
+	return (k.Tile.Rows + k.Tile.Columns) * k.A.LineBytes
 }
 
 func (k hopperKernel) warps() int { return k.Groups * ptx.WarpGroup / kernel.WarpSize }
@@ -101,6 +103,12 @@ func (k hopperKernel) warpStagingBytes() int {
 		return k.Store.Buffers * stripRows * k.Store.LineBytes
 	}
 	return stagingBytes
+}
+
+// movesRegisters reports whether the multiplying warps need more than their even
+// share of 168 registers: with 128 sums each, and an epilogue longer than bias and ReLU.
+func (k hopperKernel) movesRegisters() bool {
+	return k.Groups > 1 && k.Tile.Rows*k.Tile.Columns > 96*k.Groups*ptx.WarpGroup && len(k.Output.Program.Nodes) > 5
 }
 
 func (hopperKernel) Name() string { return "wgmma" }
@@ -152,13 +160,13 @@ func (k hopperKernel) Generate(b *ptx.Builder, p *hopperParams) {
 	}
 	warp := b.Warp()
 	b.IfElse(warp.Ge(k.warps()), func() {
-		if k.Groups > 1 {
+		if k.movesRegisters() {
 			b.ReleaseRegisters(56)
 		}
 		b.If(warp.Eq(k.warps()), func() { h.produce(k.A, &p.A, rows) })
 		b.If(warp.Eq(k.warps()+1), func() { h.produce(k.B, &p.B, columns) })
 	}, func() {
-		if k.Groups > 1 {
+		if k.movesRegisters() {
 			b.ClaimRegisters(224)
 		}
 		h.consume(warp)
@@ -204,7 +212,7 @@ func (h *hopperBlock) produce(f feed, tensorMap *gpu.TensorMap, s space) {
 	b, x := h.b, h.x
 	extent, destination := h.Tile.Rows, h.stages
 	if s == columns {
-		extent, destination = h.Tile.Columns, h.stages.Add(h.Tile.Rows*rowBytes)
+		extent, destination = h.Tile.Columns, h.stages.Add(h.Tile.Rows*h.A.LineBytes)
 	}
 	span, first, receivers := f.span(extent), b.Int(0), 0
 	boxes := extent / span
@@ -225,15 +233,15 @@ func (h *hopperBlock) produce(f feed, tensorMap *gpu.TensorMap, s space) {
 				}
 				barrierAt(h.empty, r.stage).Wait(r.parity)
 				full := barrierAt(h.full, r.stage)
-				full.ArriveExpecting(b.Param(&h.p.Lines[s]).Mul(rowBytes))
-				to := ptx.Shared(r.stage.MulAdd(h.stageBytes(), destination).Add(first.Mul(rowBytes)))
+				full.ArriveExpecting(b.Param(&h.p.Lines[s]).Mul(h.A.LineBytes))
+				to := ptx.Shared(r.stage.MulAdd(h.stageBytes(), destination).Add(first.Mul(h.A.LineBytes)))
 				for i, corner := range corners {
 					at := addEach(corner, moved)
 					box := ptx.Box{Map: b.ParamAddress(tensorMap), At: at[:f.Rank]}
 					if f.Taps > 0 {
 						box.Tap = at[f.Rank:]
 					}
-					box.Load(to.Plus(i*span*rowBytes), full, receivers)
+					box.Load(to.Plus(i*span*h.A.LineBytes), full, receivers)
 				}
 				r.advance()
 			})
@@ -267,8 +275,8 @@ func (h *hopperBlock) consume(warp ptx.Value) {
 	b := h.b
 	rowsPerGroup := h.Tile.Rows / h.Groups
 	firstRow := warp.Shr(2).Mul(rowsPerGroup)
-	tileA := h.A.tile(firstRow.MulAdd(rowBytes, h.stages), h.Tile.Rows)
-	tileB := h.B.tile(h.stages.Add(h.Tile.Rows*rowBytes), h.Tile.Columns)
+	tileA := h.A.tile(firstRow.MulAdd(h.A.LineBytes, h.stages), h.Tile.Rows)
+	tileB := h.B.tile(h.stages.Add(h.Tile.Rows*h.A.LineBytes), h.Tile.Columns)
 	r := newRing(b, b.Int(h.Stages), 0)
 	b.WaitForPriorGrids()
 	h.eachUnit(func(unit work) {
@@ -311,13 +319,13 @@ func instructionWidth(columns, threads int) int {
 // step starts one stage's products, and waits for the previous step's, whose stage is then free.
 func (h *hopperBlock) step(tileA, tileB ptx.Descriptor, strips [][]ptx.Value) {
 	h.b.FenceWGMMA()
-	for k := range rowBytes / ptx.StepBytes {
+	for k := range h.A.LineBytes / ptx.StepBytes {
 		for i, strip := range strips {
 			width := instructionWidth(2*len(strip), h.b.Threads)
 			for first := 0; first < 2*len(strip); first += width {
 				h.b.Issue(ptx.WGMMA{
 					TypeA: h.A.Factor, TypeB: cmp.Or(h.B.Factor, h.A.Factor), Sums: strip[first/2:][:width/2], Accumulate: h.b.True(),
-					A: tileA.Plus(i * wgmmaRows * rowBytes).Step(k), B: tileB.Plus(first * rowBytes).Step(k),
+					A: tileA.Plus(i * wgmmaRows * h.A.LineBytes).Step(k), B: tileB.Plus(first * h.A.LineBytes).Step(k),
 				})
 			}
 		}

@@ -20,32 +20,38 @@ var hopperTiles = [][3]int{
 // mapped is a contraction that TMA can load, in one of its two orientations.
 type mapped struct {
 	*contraction
-	a, b    mapping
-	result  *mapping // nil unless TMA can store it
-	flipped bool
+	a, b      mapping
+	result    *mapping // nil unless TMA can store it
+	flipped   bool
+	lineBytes int
 	problemCosts
 }
 
 // mapAll readies a contraction for TMA, or says why it cannot.
 func mapAll(c *contraction) (*mapped, error) {
 	c = c.clone()
-	size := c.a.tensor.Type.Size()
+	size, lineBytes := c.a.tensor.Type.Size(), rowBytes
 	if !c.sumsPixels {
-		// The overhang of a step must lie outside the tensors, where TMA gives zeros.
-		if conv, ok := c.op.(*ir.Conv); ok && c.windowed && conv.Pass != ir.BackwardWeights && conv.Groups > 1 && c.sizes[depth][0]*size%rowBytes != 0 {
-			return nil, fmt.Errorf("a group of %d channels is not a multiple of %d bytes", c.sizes[depth][0], rowBytes)
+		if inner := c.sizes[depth][0] * size; inner <= rowBytes/2 || inner == 3*rowBytes/2 && len(c.sizes[depth]) > 1 {
+			lineBytes /= 2
 		}
-		c.pad(depth, rowBytes/size)
+		// The overhang of a step must lie outside the tensors, where TMA gives zeros.
+		if conv, ok := c.op.(*ir.Conv); ok && c.windowed && conv.Pass != ir.BackwardWeights && conv.Groups > 1 && c.sizes[depth][0]*size%lineBytes != 0 {
+			return nil, fmt.Errorf("a group of %d channels is not a multiple of %d bytes", c.sizes[depth][0], lineBytes)
+		}
+		c.pad(depth, lineBytes/size)
 	}
 	for _, s := range []space{rows, columns} {
 		o := map[space]operand{rows: c.a, columns: c.b}[s]
-		if len(o.guards()) > 0 && c.sumsPixels {
+		if guarded := len(o.guards()) > 0; guarded && c.sumsPixels {
 			c.pad(s, rowBytes/size)
+		} else if guarded && o.axes[0].at.dependsOn(depth) {
+			c.pad(s, stackedPanel(c.sizes[s][0]))
 		} else if _, err := c.flatten(o.axes, s); err != nil && !c.windowed {
 			c = c.hoisted(s)
 		}
 	}
-	m := &mapped{contraction: c}
+	m := &mapped{contraction: c, lineBytes: lineBytes}
 	var errA, errB error
 	m.a, errA = c.mapFactor(c.a, rows)
 	m.b, errB = c.mapFactor(c.b, columns)
@@ -86,23 +92,23 @@ func (s solvers) proposeHopper(c *contraction) (shortlist, error) {
 	return list, nil
 }
 
-func newFeed(from mapping) feed {
+func newFeed(from mapping, lineBytes int) feed {
 	factor, _ := factorOf(from.tensor.Type)
-	return feed{Factor: factor, Rank: len(from.axes), Taps: len(from.taps), Transposed: from.transposed}
+	return feed{Factor: factor, Rank: len(from.axes), Taps: len(from.taps), Transposed: from.transposed, LineBytes: lineBytes, Panel: from.panel}
 }
 
 // hopperKernels lists the tiles and clusters that suit a problem.
 func (s solvers) hopperKernels(m *mapped) []hopperKernel {
 	kernels := make([]hopperKernel, 0, 2*len(hopperTiles))
 	for _, tile := range hopperTiles {
-		k := hopperKernel{Groups: tile[2], A: newFeed(m.a), B: newFeed(m.b)}
-		k.Tile = tileShape{tile[0], tile[1], rowBytes / k.A.Factor.Size()}
+		k := hopperKernel{Groups: tile[2], A: newFeed(m.a, m.lineBytes), B: newFeed(m.b, m.lineBytes)}
+		k.Tile = tileShape{tile[0], tile[1], m.lineBytes / k.A.Factor.Size()}
 		if k.Tile.Rows >= 2*max(m.count(rows), 64) || k.Tile.Columns >= 2*max(m.count(columns), 32) {
 			continue
 		}
 		kernels = append(kernels, k)
 		halves := func(f feed, extent int) bool {
-			return s.Processors > 1 && k.Groups > 1 && (!f.Transposed || extent/f.span(extent)%2 == 0)
+			return s.Processors > 1 && k.Groups > 1 && (f.Panel == 0 || extent/f.span(extent)%2 == 0)
 		}
 		if shared := k; m.count(rows) > k.Tile.Rows && k.Tile.Columns >= k.Tile.Rows && halves(k.B, k.Tile.Columns) {
 			shared.B.Shared = true
@@ -182,7 +188,7 @@ func (s solvers) hopperProgram(m *mapped, k hopperKernel, t tiling) (gpu.Step, e
 // lines is how many of a tile's rows or columns TMA loads. It fills a line
 // outside the tensor four times more slowly than it loads one, so a lone box stops at the tensor's end.
 func (f feed) lines(extent, count int) int {
-	if f.Transposed || f.Shared || f.Taps > 0 {
+	if f.Panel > 0 || f.Shared || f.Taps > 0 {
 		return extent
 	}
 	return min(extent, count)
@@ -195,9 +201,9 @@ func (s solvers) encodeFactor(p *hopperParams, c *contraction, k hopperKernel, m
 		to, f, extent = &p.B, k.B, k.Tile.Columns
 	}
 	lines := f.lines(extent, c.count(over))
-	layout := m.layout(rowBytes, min(f.span(extent), lines))
+	layout := m.layout(f.LineBytes, min(f.span(extent), lines))
 	if f.Transposed {
-		layout = m.layout(f.span(extent)*f.Factor.Size(), rowBytes/f.Factor.Size())
+		layout = m.layout(f.span(extent)*f.Factor.Size(), f.LineBytes/f.Factor.Size())
 	}
 	p.Lines[over], layout.RoundToTF32 = int32(lines), f.Factor == ptx.TF32
 	return s.target.EncodeTensorMap(to, &layout)

@@ -155,7 +155,7 @@ func (s solvers) patchCandidates(c *contraction, p padding) (list shortlist, err
 	_, numerics := factorOf(filter.tensor.Type)
 	costs := s.costsOf(c, numerics)
 	for _, tile := range patchTiles {
-		k := patchKernel{hopperKernel: hopperKernel{Groups: 2, A: newFeed(filter), Stages: 4 * 128 / max(tile[0], 128)}, Across: tile[0] == wgmmaRows}
+		k := patchKernel{hopperKernel: hopperKernel{Groups: 2, A: newFeed(filter, rowBytes), Stages: 4 * 128 / max(tile[0], 128)}, Across: tile[0] == wgmmaRows}
 		k.Tile, k.Stages = tileShape{tile[0], tile[1], c.sizes[depth][0]}, max(k.Stages, 3)
 		k.PatchBytes = (s.SharedBytes - k.Stages*k.stageBytes() - k.warps()*stagingBytes - ptx.SharedAlignment) &^ (ptx.SharedAlignment - 1)
 		k.Image = p.feed(filter.tensor.Type)

@@ -89,19 +89,19 @@ func convContraction(op *ir.Conv) *contraction {
 		pixels, filters, patch = depth, rows, columns
 	}
 	// Digits run in the order that is adjacent in memory: channels first if X's are.
-	channelsFirst, taps := op.X.Strides[1] == 1, patch
 	var channel, image digit
-	// With adjacent images a tap only moves a plain box, so each is a product of its own.
+	// With adjacent images a tap only moves a plain box.
 	imagesFirst := op.Pass == ir.BackwardWeights && op.X.Dims[0] > 1 && op.X.Strides[0] == 1 && op.Y.Strides[0] == 1
 	if c.sumsPixels = pixels == depth && !imagesFirst; imagesFirst {
-		image, taps = c.newDigit(pixels, op.X.Dims[0]), batch
+		image = c.newDigit(pixels, op.X.Dims[0])
 	}
+	channelsFirst := op.X.Strides[1] == 1 || imagesFirst
 	if channelsFirst {
 		channel = c.newDigit(patch, op.W.Dims[1])
 	}
 	var at coordinates
 	for axis := op.X.Rank - 1; axis >= 2; axis-- {
-		position, tap := c.newDigit(pixels, op.Y.Dims[axis]), c.newDigit(taps, op.W.Dims[axis])
+		position, tap := c.newDigit(pixels, op.Y.Dims[axis]), c.newDigit(patch, op.W.Dims[axis])
 		at.x[axis] = form{constant: -op.Pad[axis-2]}.plus(op.Stride[axis-2], position).plus(op.Dilation[axis-2], tap)
 		at.y[axis] = unit(position)
 		at.w[axis] = filterIndex(op, axis, unit(tap))

@@ -19,7 +19,7 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 		return nil, backend.ErrOtherOp
 	}
 	factor, numerics := factorOf(factors[0].Type)
-	if s.Arch < ptx.Ampere || factor == "" {
+	if s.Arch < ptx.Ampere || factor == "" && !factors[0].Type.IsFP8() {
 		return nil, fmt.Errorf("no tensor-core kernel of tier sm_%d multiplies %v", s.Arch, factors[0].Type)
 	}
 	if factors[0].Count() == 0 || factors[1].Count() == 0 {
@@ -27,14 +27,14 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	}
 	var choices []backend.Choice
 	offer := func(config string, adjacent [][]int, result bool) {
-		if moves := movesTo(factors, adjacent); moves != nil {
+		if moves := movesTo(factors, adjacent); moves != nil && factor != "" {
 			choices = append(choices, backend.Choice{Config: config, Numerics: numerics, Expand: expansion(op, moves, result)})
 		}
 	}
 	conv, isConv := op.(*ir.Conv)
 	weights := isConv && conv.Pass == ir.BackwardWeights
 	// wgmma reads wide and 8-bit factors only along the sum, which for a weight gradient can be the images.
-	byImage := weights && s.Arch == ptx.Hopper && factor.Size() != 2 && conv.X.Dims[0]*factor.Size() >= rowBytes/2
+	byImage := weights && s.Arch == ptx.Hopper && factor.Size() != 2 && conv.X.Dims[0]*factor.Size() >= rowBytes/4
 	switch {
 	case byImage:
 		offer("images", [][]int{{0}, {0}}, false)
@@ -50,10 +50,27 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	if isConv && !weights && s.patchable(conv, factors[0]) == nil && s.foldable(conv) != nil {
 		offer("filter", [][]int{nil, adjacent[1]}, false)
 	}
+	if factors[0].Type.IsFP8() {
+		choices = append(choices, widened(op, factors, adjacent)...)
+	}
 	if choices == nil {
 		return nil, errors.New("the factors' layouts are as good as any")
 	}
 	return choices, nil
+}
+
+// widened is the exact way to multiply 8-bit floats on tensor cores: as the 16-bit floats that hold them all.
+func widened(op ir.Anchor, factors []*ir.Tensor, adjacent [][]int) []backend.Choice {
+	var moves []move
+	bytes := 0
+	for i, t := range factors {
+		layout := inLines(t.With(t.As(ir.F16)), nearest(*t, adjacent[i]))
+		moves, bytes = append(moves, move{i, layout}), bytes+layout.Bytes()
+	}
+	if bytes > ir.Traffic(op)+maxPartialBytes {
+		return nil
+	}
+	return []backend.Choice{{Config: "f16", Expand: expansion(op, moves, false)}}
 }
 
 // movesTo lists the copies that give each factor lines along one of its axes.

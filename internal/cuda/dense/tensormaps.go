@@ -9,7 +9,7 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// rowBytes is the length of a row of a tile in shared memory, and so the depth of a step.
+// rowBytes is the length of a row of a tile in shared memory, and so the depth of a step, unless short sums halve it.
 const rowBytes = 128
 
 // mapping is an operand as TMA addresses it: its axes innermost first, and for im2col its filter offsets.
@@ -18,6 +18,7 @@ type mapping struct {
 	axes   []axis
 	// transposed says that the adjacent elements run along the rows or columns, not the depth.
 	transposed bool
+	panel      int // see feed
 
 	taps                []form
 	lower, upper, steps []int
@@ -33,18 +34,33 @@ func (c *contraction) mapFactor(o operand, s space) (mapping, error) {
 	if err != nil {
 		return m, err
 	}
+	if m.transposed {
+		m.panel = rowBytes / 2
+	} else if len(o.guards()) > 0 && m.taps == nil {
+		m.panel = stackedPanel(c.innerSize(s))
+	}
 	if m.transposed && o.tensor.Type.Size() != 2 {
 		return m, fmt.Errorf("wgmma reads %v only with the summed axis adjacent in memory", o.tensor.Type)
 	}
 	return m, m.check()
 }
 
+// stackedPanel is the channels in a box, where a tile stacks a box for each tap of a weight gradient.
+func stackedPanel(channels int) int {
+	if (channels-1)%64 < 32 {
+		return 32
+	}
+	return 64
+}
+
 // mapTiled takes a box over the first digits of two spaces, one of which must be adjacent in memory.
 func (c *contraction) mapTiled(o operand, s space) (mapping, error) {
 	m := mapping{tensor: o.tensor, axes: o.axes}
 	var err error
-	if m.axes, err = c.flatten(m.axes, s); err != nil {
-		return m, err
+	if len(o.guards()) == 0 {
+		if m.axes, err = c.flatten(m.axes, s); err != nil {
+			return m, err
+		}
 	}
 	if c.sumsPixels {
 		if m.axes, err = c.flatten(m.axes, depth); err != nil {

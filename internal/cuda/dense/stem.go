@@ -34,9 +34,9 @@ func (s solvers) foldable(op *ir.Conv) error {
 	return nil
 }
 
-// proposeFold serves convolutions over few channels, which would leave tensor
+// proposeStem serves convolutions over few channels, which would leave tensor
 // cores multiplying mostly zeros, by treating neighbouring pixels as more channels.
-func (s solvers) proposeFold(op *ir.Conv) ([]backend.Choice, error) {
+func (s solvers) proposeStem(op *ir.Conv) ([]backend.Choice, error) {
 	if err := s.foldable(op); err != nil {
 		return nil, err
 	}
