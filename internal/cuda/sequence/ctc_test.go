@@ -14,7 +14,7 @@ import (
 // The interpreter refuses any access out of bounds, and the oracle gives a bad sample a gradient of 0.
 func TestBadLabelsAndLengthsStayInBounds(t *testing.T) {
 	const huge = math.MaxInt32
-	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper, ptx.Maxwell}, func(t *testing.T, d cudatest.Device) {
 		q, err := plan.NewQueue(d)
 		if err != nil {
 			t.Fatal(err)

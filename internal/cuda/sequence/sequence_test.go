@@ -15,7 +15,8 @@ func family(d cudatest.Device, size optest.Size) suite.Suite {
 }
 
 func TestCases(t *testing.T) {
-	cudatest.Interpret(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) { family(d, optest.Small).Cases(t) })
+	// Not cudatest.Interpret, which would assemble some 250 of other packages' maps and matmuls.
+	t.Run("sim", func(t *testing.T) { family(cudatest.Simulate(ptx.Hopper), optest.Small).Cases(t) })
 	cudatest.OnCard(t, cudatest.Tiers, func(t *testing.T, d cudatest.Device) { family(d, optest.Large).Cases(t) })
 }
 
