@@ -1,5 +1,5 @@
-// Command memory times the CPU's memory-bound operations against a copy of as
-// many bytes, interleaved in one run, after checking each against the oracle.
+// Command memory times the CPU's memory-bound operations against the faster of two
+// copies of as many bytes, interleaved in one run, after checking each against the oracle.
 //
 //	go run ./bench/memory [-run REGEXP] [-rounds N] [PROBLEM ...]
 package main
@@ -110,14 +110,27 @@ func (b *bench) measure(p problem) (err error) {
 		b.memory = unsafe.Slice((*byte)(memory), traffic)
 		vec.Fill(b.memory, 1)
 	}
+	ownCopy, err := b.ownCopy(traffic / 2)
+	if err != nil {
+		return err
+	}
 	var ours, copies []float64
 	for range b.rounds + 1 {
-		copies = append(copies, seconds(func() { b.copy(traffic / 2) }))
+		copies = append(copies, min(seconds(func() { b.copy(traffic / 2) }), seconds(func() { err = errors.Join(err, ownCopy()) })))
 		ours = append(ours, seconds(func() { err = errors.Join(err, b.queue.Run(compiled, trial.Args())) }))
 	}
 	took, copyTook, gigabytes := slices.Min(ours[1:]), slices.Min(copies[1:]), float64(traffic)/1e9
 	fmt.Printf("| %s | %.0f | %.2f | %.1f | %.1f | %.0f%% |\n", p.name, 1e3*gigabytes, 1e3*took, gigabytes/took, gigabytes/copyTook, 100*copyTook/took)
 	return err
+}
+
+// ownCopy returns a function that moves bytes with tenslet's copy, which is at times faster than Go's.
+func (b *bench) ownCopy(bytes int) (func() error, error) {
+	elements := bytes / 4 &^ 63
+	tensor := ir.Tensor{Desc: ir.Packed(ir.F32, elements)}
+	p, err := plan.Compile(b.queue.Device, ir.GraphOf(ir.Number(ir.Copy(tensor, tensor))), plan.Options{})
+	args := plan.Args{Buffers: []unsafe.Pointer{unsafe.Pointer(&b.memory[0]), unsafe.Pointer(&b.memory[4*elements])}}
+	return func() error { return b.queue.Run(p, &args) }, err
 }
 
 // copy moves bytes with Go's copy on every thread.

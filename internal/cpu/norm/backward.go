@@ -25,11 +25,11 @@ type backward[T vec.Float] struct {
 	op *ir.NormBackward
 	g  *geometry
 	// parameterAxes count through the parameters.
-	parameterAxes         []int
-	repeats               int // consecutive cells that have one parameter
-	byTerm                bool
-	shares                int
-	given, out, gradients *pass[T]
+	parameterAxes    []int
+	repeats          int // consecutive cells that have one parameter
+	byTerm           bool
+	shares           int
+	given, gradients *pass[T]
 }
 
 // dx is g·slope − ((x − centre)·tilt + shift).
@@ -111,7 +111,7 @@ func (n *backward[T]) chooseGeometry() error {
 
 func (n *backward[T]) compile() {
 	op, g := n.op, n.g
-	given, sum, out := newCellPass[T](g, g.cellAxes), newPass[T](g), newPass[T](g)
+	given, gradients := newCellPass[T](g, g.cellAxes), newCellPass[T](g, n.parameterAxes)
 	given.set(centre, given.tensorOr(op.Mean, 0))
 	given.set(invStd, given.tensor(op.InvStd))
 	if n.byTerm {
@@ -119,34 +119,39 @@ func (n *backward[T]) compile() {
 	} else {
 		given.set(scale, given.tensorOr(op.Scale, 1))
 	}
-	read := func(p *pass[T]) (centred, dy, scaled expr.Value) {
-		if centred, dy = p.sum(op.X, op.Addend), p.tensor(op.DY); !op.RMS {
-			centred = centred.Sub(p.vector(centre))
-		}
-		if n.byTerm && op.Scale.Present() {
-			return centred, dy, dy.Mul(p.tensor(op.Scale))
-		}
-		return centred, dy, dy
-	}
-	centred, dy, scaled := read(sum)
-	u := centred.Mul(sum.vector(invStd))
-	sum.fold(firstSum, ir.Sum, scaled)
-	sum.fold(secondSum, ir.Sum, scaled.Mul(u))
-	if n.byTerm && op.DBias.Present() {
-		sum.fold(firstByTerm, ir.Sum, dy)
-	}
-	if n.byTerm && op.DScale.Present() {
-		sum.fold(secondByTerm, ir.Sum, dy.Mul(u))
-	}
-	if op.DX.Present() {
-		centred, _, scaled = read(out)
-		out.stream(op, &op.DX, scaled.Mul(out.vector(slope)).Sub(centred.Mul(out.vector(tilt)).Add(out.vector(shift))))
-	}
-	gradients := newCellPass[T](g, n.parameterAxes)
 	gradients.store(op.DBias, gradients.vector(coefficient0))
 	gradients.store(op.DScale, gradients.vector(coefficient1))
-	n.given, n.sum, n.gradients = given.compile(), sum.fetching().compile(), gradients.compile()
-	n.out = out.fetching().fetchingNextGroup(op.X, op.Addend, op.DY).compile()
+	n.given, n.gradients = given.compile(), gradients.compile()
+}
+
+func (n *backward[T]) read(p *pass[T]) (centred, dy, g expr.Value) {
+	if centred, dy = p.sum(n.op.X, n.op.Addend), p.tensor(n.op.DY); !n.op.RMS {
+		centred = centred.Sub(p.vector(centre))
+	}
+	if n.byTerm && n.op.Scale.Present() {
+		return centred, dy, dy.Mul(p.tensor(n.op.Scale))
+	}
+	return centred, dy, dy
+}
+
+func (n *backward[T]) addSum(p *pass[T]) {
+	centred, dy, g := n.read(p)
+	u := centred.Mul(p.vector(invStd))
+	if n.byTerm && n.op.DBias.Present() {
+		p.fold(firstByTerm, ir.Sum, dy)
+	}
+	if n.byTerm && n.op.DScale.Present() {
+		p.fold(secondByTerm, ir.Sum, dy.Mul(u))
+	}
+	p.fold(firstSum, ir.Sum, g)
+	p.fold(secondSum, ir.Sum, g.Mul(u))
+}
+
+func (n *backward[T]) addOutput(p *pass[T]) {
+	if n.op.DX.Present() {
+		centred, _, g := n.read(p)
+		p.stream(n.op, &n.op.DX, g.Mul(p.vector(slope)).Sub(centred.Mul(p.vector(tilt)).Add(p.vector(shift))))
+	}
 }
 
 func (n *backward[T]) load(f *backend.Frame, m memory[T]) { n.given.run(f, &m) }
@@ -200,5 +205,3 @@ func (n *backward[T]) addShares(f *backend.Frame, w *workers.Worker, first, coun
 	}
 	n.gradients.run(f, &m)
 }
-
-func (n *backward[T]) apply(f *backend.Frame, m memory[T]) { n.out.run(f, &m) }

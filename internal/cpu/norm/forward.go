@@ -18,8 +18,8 @@ type forward[T vec.Float] struct {
 	op *ir.Norm
 	g  *geometry
 	// byCell says that scale and bias are constant within a cell, and go into its coefficients.
-	byCell                                  bool
-	parameters, pivot, sum, statistics, out *pass[T]
+	byCell                        bool
+	parameters, pivot, statistics *pass[T]
 }
 
 // The output is (x − centre)·slope + shift.
@@ -45,23 +45,18 @@ func proposeForward[T vec.Float](pool *workers.Pool, op *ir.Norm) (backend.Choic
 	g := newGeometry(op.X.Desc, op.Axes, 0)
 	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) {
 		n := &forward[T]{op: op, g: g, byCell: !variesWithin(cmp.Or(op.Scale, op.Bias).Desc, g.termAxes)}
-		n.compileGather()
+		n.compilePreparations()
 		n.compileStatistics()
-		n.compileOutput()
 		return n, nil
 	}), nil
 }
 
-func (n *forward[T]) compileGather() {
-	op, pivot, sum := n.op, newPass[T](n.g), newPass[T](n.g)
-	d := sum.sum(op.X, op.Addend)
-	if !op.RMS {
-		pivot.fold(centre, ir.Sum, pivot.sum(op.X, op.Addend))
-		d = d.Sub(sum.vector(centre))
-		sum.fold(firstSum, ir.Sum, d)
+func (n *forward[T]) compilePreparations() {
+	op := n.op
+	if n.pivot = newPass[T](n.g); !op.RMS {
+		n.pivot.fold(centre, ir.Sum, n.pivot.sum(op.X, op.Addend))
 	}
-	sum.fold(secondSum, ir.Sum, d.Mul(d))
-	n.pivot, n.sum = pivot.compile(), sum.fetching().compile()
+	n.pivot.compile()
 	p := newCellPass[T](n.g, n.g.cellAxes)
 	if n.byCell {
 		p.set(scale, p.tensorOr(op.Scale, 1))
@@ -86,8 +81,17 @@ func (n *forward[T]) compileStatistics() {
 	n.statistics = p.compile()
 }
 
-func (n *forward[T]) compileOutput() {
-	op, p := n.op, newPass[T](n.g)
+func (n *forward[T]) addSum(p *pass[T]) {
+	d := p.sum(n.op.X, n.op.Addend)
+	if !n.op.RMS {
+		d = d.Sub(p.vector(centre))
+		p.fold(firstSum, ir.Sum, d)
+	}
+	p.fold(secondSum, ir.Sum, d.Mul(d))
+}
+
+func (n *forward[T]) addOutput(p *pass[T]) {
+	op := n.op
 	y := p.sum(op.X, op.Addend)
 	if !op.RMS {
 		y = y.Sub(p.vector(centre))
@@ -116,26 +120,28 @@ func (n *forward[T]) compileOutput() {
 		})[0]
 	}
 	p.stream(op, &op.Y, y)
-	n.out = p.fetching().fetchingNextGroup(op.X, op.Addend).compile()
 }
 
 func (*forward[T]) load(*backend.Frame, memory[T]) {}
 
-func (n *forward[T]) gather(f *backend.Frame, m memory[T], into []summary) {
-	pivots, first, second := m.vector(centre), m.vector(firstSum), m.vector(secondSum)
+func (n *forward[T]) begin(f *backend.Frame, m memory[T]) {
+	pivots := m.vector(centre)
 	clear(pivots)
-	clear(first)
-	clear(second)
+	clear(m.vector(firstSum))
+	clear(m.vector(secondSum))
 	few := m
 	if few.terms = min(m.terms, shortRow); n.g.across {
 		few.terms = min(m.terms, 4)
 	}
 	n.pivot.run(f, &few)
-	perPivot, perTerm := 1/T(few.terms), 1/float64(m.terms)
+	perPivot := 1 / T(few.terms)
 	for i := range pivots {
 		pivots[i] *= perPivot
 	}
-	n.sum.run(f, &m)
+}
+
+func (n *forward[T]) end(m memory[T], into []summary) {
+	pivots, first, second, perTerm := m.vector(centre), m.vector(firstSum), m.vector(secondSum), 1/float64(m.terms)
 	for i := range into {
 		offset := float64(first[i]) * perTerm
 		into[i] = summary{float64(pivots[i]) + offset, max(float64(second[i])-offset*float64(first[i]), 0)}
@@ -168,5 +174,3 @@ func (n *forward[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
 	m.cell, m.cells = m.cell/fan, m.cells/fan
 	n.statistics.run(f, &m)
 }
-
-func (n *forward[T]) apply(f *backend.Frame, m memory[T]) { n.out.run(f, &m) }

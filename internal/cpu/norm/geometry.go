@@ -128,3 +128,17 @@ func (g *geometry) block(s span) vec.Block {
 func variesWithin(parameter ir.Desc, axes []int) bool {
 	return slices.ContainsFunc(axes, func(axis int) bool { return parameter.Dims[axis] > 1 })
 }
+
+// sheetAxes are those that count through a sheet's cells.
+func (g *geometry) sheetAxes() []int {
+	if g.across {
+		return g.layout.Columns
+	}
+	return g.layout.Rows
+}
+
+// groupStride is the distance in t from one group to the next, if t steps evenly through a sheet.
+func (g *geometry) groupStride(t *ir.Tensor) int {
+	axes := g.sheetAxes()
+	return g.groups.Size * t.Strides[axes[len(axes)-1]]
+}

@@ -19,6 +19,8 @@ func TestSeveralTasks(t *testing.T) {
 	solvers.Check(t,
 		"softmax axes=1 x=f32[{70,1000|1,140000|2,5,7000|1,700,130}]{| log}",
 		"softmax-backward axes=1 y=f32[{70,1000|1,140000|1,700,130}]",
+		"softmax axes=1 x=f32[{150,500|2,3,70000}] y=@x{| log}",
+		"norm axes=1 epsilon=1e-5 x={f32|bf16}[130,700] y=@x scale=f32[1,700] mean=f32[130,1]",
 		"softmax axes=0,2 x=f16[40,50,5]",
 		"norm axes=0,2,3 epsilon=1e-5 x=f32"+batch,
 		"norm axes=2,3 epsilon=1e-5 scale=f32[1,4,6,1] bias=f32[1,4,6,1] mean=f32[2,4,1,1] x=f32"+group,

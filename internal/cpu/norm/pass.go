@@ -1,8 +1,6 @@
 package norm
 
 import (
-	"slices"
-
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -46,17 +44,25 @@ func (m *memory[T]) vector(v vector) []T { return m.cellData[int(v)*m.stride:][:
 
 // pass is a program over the elements of a span, or over its cells.
 type pass[T vec.Float] struct {
-	g       *geometry
-	layout  vec.Layout
-	shape   ir.Desc
-	byCell  bool
+	g      *geometry
+	layout vec.Layout
+	shape  ir.Desc
+	byCell bool
+	// ahead says that what is being added to the pass concerns the next group.
+	ahead   bool
 	b       expr.Builder
 	in, out []vec.Port
 	// reads and writes are the vectors of the local ports.
-	reads, writes []vector
+	reads, writes []local
 	results       []expr.Value
 	scalars       []ir.Scalar
 	grid          *vec.Grid
+}
+
+// local is a vector of this group or of the next.
+type local struct {
+	vector
+	ahead bool
 }
 
 func newPass[T vec.Float](g *geometry) *pass[T] { return &pass[T]{g: g, layout: g.layout, shape: g.x} }
@@ -73,7 +79,10 @@ func (p *pass[T]) input(port vec.Port) expr.Value {
 
 // tensor reads t, which repeats along its dimensions of 1.
 func (p *pass[T]) tensor(t ir.Tensor) expr.Value {
-	return p.input(vec.Port{Tensor: new(t.Over(p.shape))})
+	if t = t.Over(p.shape); p.ahead {
+		t.Offset += p.g.groupStride(&t)
+	}
+	return p.input(vec.Port{Tensor: &t})
 }
 
 func (p *pass[T]) tensorOr(t ir.Tensor, absent float64) expr.Value {
@@ -109,7 +118,7 @@ func (p *pass[T]) access(v vector) vec.Access {
 }
 
 func (p *pass[T]) vector(v vector) expr.Value {
-	p.reads = append(p.reads, v)
+	p.reads = append(p.reads, local{v, p.ahead})
 	return p.input(vec.Port{Access: p.access(v)})
 }
 
@@ -118,14 +127,14 @@ func (p *pass[T]) output(port vec.Port, value expr.Value) {
 }
 
 func (p *pass[T]) set(v vector, value expr.Value) {
-	p.writes = append(p.writes, v)
+	p.writes = append(p.writes, local{v, p.ahead})
 	access := p.access(v)
-	access.Private = true
+	access.Private = v != byElement // which the next group takes over in place
 	p.output(vec.Port{Access: access}, value)
 }
 
 func (p *pass[T]) fold(v vector, by ir.Reducer, value expr.Value) {
-	p.writes = append(p.writes, v)
+	p.writes = append(p.writes, local{v, p.ahead})
 	p.output(vec.Port{Access: p.access(v).Folding(by)}, value)
 }
 
@@ -138,36 +147,7 @@ func (p *pass[T]) store(t ir.Tensor, value expr.Value) {
 
 // stream writes the operation's large output.
 func (p *pass[T]) stream(op ir.Op, t *ir.Tensor, value expr.Value) {
-	p.output(vec.Port{Tensor: t, Access: vec.Access{Stream: vec.Streams(op, t)}}, value)
-}
-
-// fetching makes the pass fetch ahead of where it reads: it is the first to read its tensors.
-func (p *pass[T]) fetching() *pass[T] {
-	vec.FetchAhead(p.in)
-	return p
-}
-
-// fetchingNextGroup makes the pass fetch what the next group will read,
-// so that memory is busy while the cache is worked on.
-func (p *pass[T]) fetchingNextGroup(tensors ...ir.Tensor) *pass[T] {
-	g := p.g
-	if g.parts.Count() > 1 || len(g.cellAxes) == 0 || g.groups.Size*g.terms > 2*chunkAlong || g.across && g.groups.Count() == 1 {
-		return p
-	}
-	for _, t := range tensors {
-		if t.Bytes() < 1<<20 {
-			continue
-		}
-		if !slices.ContainsFunc(p.in, func(port vec.Port) bool { return port.Tensor != nil && *port.Tensor == t }) {
-			p.tensor(t)
-		}
-		for i, port := range p.in {
-			if port.Tensor != nil && *port.Tensor == t {
-				p.in[i].Ahead = min(g.groups.Size*t.Strides[g.cellAxes[len(g.cellAxes)-1]]*t.Type.Size(), 1<<30)
-			}
-		}
-	}
-	return p
+	p.output(vec.Port{Tensor: t, Access: vec.Access{Private: true, Stream: vec.Streams(op, t)}}, value)
 }
 
 func (p *pass[T]) compile() *pass[T] {
@@ -178,19 +158,24 @@ func (p *pass[T]) compile() *pass[T] {
 }
 
 // run does the pass on m's span. One that has no outputs does nothing.
-func (p *pass[T]) run(f *backend.Frame, m *memory[T]) {
+func (p *pass[T]) run(f *backend.Frame, m *memory[T]) { p.runBoth(f, m, m) }
+
+func (p *pass[T]) runBoth(f *backend.Frame, this, next *memory[T]) {
 	if p.grid == nil {
 		return
 	}
-	b := vec.Block{Column: m.cell, Rows: 1, Columns: m.cells}
+	b := vec.Block{Column: this.cell, Rows: 1, Columns: this.cells}
 	if !p.byCell {
-		b = p.g.block(m.span)
+		b = p.g.block(this.span)
 	}
 	var room [vec.MaxPorts]vec.Rows
 	locals := room[:0]
-	for _, list := range [...][]vector{p.reads, p.writes} {
-		for _, v := range list {
-			stride := 0
+	for _, list := range [...][]local{p.reads, p.writes} {
+		for _, l := range list {
+			m, v, stride := this, l.vector, 0
+			if l.ahead {
+				m = next
+			}
 			if p.runsDown(v) {
 				stride = 1
 			}

@@ -12,10 +12,11 @@ import (
 
 // softmax summarises a cell by its peak and Σ exp(x − peak).
 type softmax[T vec.Float] struct {
-	g *geometry
+	op *ir.Softmax
+	g  *geometry
 	// keeps says that one chunk is all of a row, so that its peak, sum and exponentials are final.
-	keeps                      bool
-	peak, sum, factors, output *pass[T]
+	keeps         bool
+	peak, factors *pass[T]
 }
 
 const (
@@ -27,44 +28,55 @@ func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Ch
 	g := newGeometry(op.X.Desc, op.Axes, 0)
 	s := newSweep[T](g)
 	s.keeps = !op.Log && g.fan == 1 && g.terms <= g.chunk && g.parts.Count() == 1
+	s.readsFirst = true
 	return s.choice(pool, op, func() (method[T], func(*backend.Frame)) {
-		peaks, sum, output := newPass[T](g), newPass[T](g), newPass[T](g)
+		peaks, factors := newPass[T](g), newCellPass[T](g, g.cellAxes)
 		peaks.fold(peak, ir.Max, peaks.tensor(op.X))
-		shifted := func(p *pass[T]) expr.Value { return p.tensor(op.X).Sub(p.vector(peak)) }
-		exponential := shifted(sum).Apply(expr.Exp)
-		sum.fold(firstSum, ir.Sum, exponential)
-		switch {
-		case s.keeps:
-			sum.set(byElement, exponential)
-			output.stream(op, &op.Y, output.vector(byElement).Mul(output.vector(factor)))
-		case op.Log:
-			output.stream(op, &op.Y, shifted(output).Sub(output.vector(factor)))
-		default:
-			output.stream(op, &op.Y, shifted(output).Apply(expr.Exp).Mul(output.vector(factor)))
-		}
-		factors := newCellPass[T](g, g.cellAxes)
+		vec.FetchAhead(peaks.in)
 		if total := factors.vector(firstSum); op.Log {
 			factors.set(factor, total.Apply(expr.Log))
 		} else {
 			factors.set(factor, total.Const(1).Div(total))
 		}
-		return &softmax[T]{g, s.keeps, peaks.fetching().compile(), sum.fetchingNextGroup(op.X).compile(), factors.compile(), output.compile()}, nil
+		return &softmax[T]{op, g, s.keeps, peaks.compile(), factors.compile()}, nil
 	}), nil
+}
+
+func (s *softmax[T]) shifted(p *pass[T]) expr.Value { return p.tensor(s.op.X).Sub(p.vector(peak)) }
+
+func (s *softmax[T]) addSum(p *pass[T]) {
+	exponential := s.shifted(p).Apply(expr.Exp)
+	if p.fold(firstSum, ir.Sum, exponential); s.keeps {
+		p.set(byElement, exponential)
+	}
+}
+
+func (s *softmax[T]) addOutput(p *pass[T]) {
+	switch {
+	case s.keeps:
+		p.stream(s.op, &s.op.Y, p.vector(byElement).Mul(p.vector(factor)))
+	case s.op.Log:
+		p.stream(s.op, &s.op.Y, s.shifted(p).Sub(p.vector(factor)))
+	default:
+		p.stream(s.op, &s.op.Y, s.shifted(p).Apply(expr.Exp).Mul(p.vector(factor)))
+	}
 }
 
 func (*softmax[T]) load(*backend.Frame, memory[T]) {}
 
-func (s *softmax[T]) gather(f *backend.Frame, m memory[T], into []summary) {
+func (s *softmax[T]) begin(f *backend.Frame, m memory[T]) {
 	// A finite peak makes a chunk of only −Inf sum to 0, not NaN.
 	lowest := -math.MaxFloat64
 	if vec.TypeOf[T]() == ir.F32 {
 		lowest = -math.MaxFloat32
 	}
-	peaks, sums := m.vector(peak), m.vector(firstSum)
-	vec.Fill(peaks, T(lowest))
-	clear(sums)
+	vec.Fill(m.vector(peak), T(lowest))
+	clear(m.vector(firstSum))
 	s.peak.run(f, &m)
-	s.sum.run(f, &m)
+}
+
+func (s *softmax[T]) end(m memory[T], into []summary) {
+	peaks, sums := m.vector(peak), m.vector(firstSum)
 	for i := 0; i < len(into) && !s.keeps; i++ {
 		into[i] = summary{float64(peaks[i]), float64(sums[i])}
 	}
@@ -88,29 +100,33 @@ func (s *softmax[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
 	s.factors.run(f, &m)
 }
 
-func (s *softmax[T]) apply(f *backend.Frame, m memory[T]) { s.output.run(f, &m) }
-
 // softmaxBackward summarises a cell by Σ dy·y, or by Σ dy under a logarithm.
 type softmaxBackward[T vec.Float] struct {
 	sums[T]
-	g      *geometry
-	output *pass[T]
+	op *ir.SoftmaxBackward
+	g  *geometry
 }
 
 func proposeSoftmaxBackward[T vec.Float](pool *workers.Pool, op *ir.SoftmaxBackward) (backend.Choice, error) {
 	g := newGeometry(op.Y.Desc, op.Axes, 0)
-	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) {
-		sum, output := newPass[T](g), newPass[T](g)
-		y, dy, total := output.tensor(op.Y), output.tensor(op.DY), output.vector(coefficient0)
-		if op.Log {
-			sum.fold(firstSum, ir.Sum, sum.tensor(op.DY))
-			output.stream(op, &op.DX, dy.Sub(y.Apply(expr.Exp).Mul(total)))
-		} else {
-			sum.fold(firstSum, ir.Sum, sum.tensor(op.DY).Mul(sum.tensor(op.Y)))
-			output.stream(op, &op.DX, y.Mul(dy.Sub(total)))
-		}
-		return &softmaxBackward[T]{sums[T]{sum.fetching().compile()}, g, output.fetchingNextGroup(op.Y, op.DY).compile()}, nil
-	}), nil
+	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) { return &softmaxBackward[T]{op: op, g: g}, nil }), nil
+}
+
+func (s *softmaxBackward[T]) addSum(p *pass[T]) {
+	term := p.tensor(s.op.DY)
+	if !s.op.Log {
+		term = term.Mul(p.tensor(s.op.Y))
+	}
+	p.fold(firstSum, ir.Sum, term)
+}
+
+func (s *softmaxBackward[T]) addOutput(p *pass[T]) {
+	y, dy, total := p.tensor(s.op.Y), p.tensor(s.op.DY), p.vector(coefficient0)
+	if s.op.Log {
+		p.stream(s.op, &s.op.DX, dy.Sub(y.Apply(expr.Exp).Mul(total)))
+	} else {
+		p.stream(s.op, &s.op.DX, y.Mul(dy.Sub(total)))
+	}
 }
 
 func (*softmaxBackward[T]) load(*backend.Frame, memory[T]) {}
@@ -122,5 +138,3 @@ func (s *softmaxBackward[T]) finish(_ *backend.Frame, m memory[T], totals []summ
 		result[i] = T(total.first)
 	}
 }
-
-func (s *softmaxBackward[T]) apply(f *backend.Frame, m memory[T]) { s.output.run(f, &m) }

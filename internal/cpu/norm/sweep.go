@@ -6,6 +6,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -14,15 +15,18 @@ type summary struct{ first, second float64 }
 
 // method is one operation's arithmetic. It takes memory by value, which keeps that off the heap.
 type method[T vec.Float] interface {
-	// load readies a group for gather and finish.
+	// load readies a group for its sums and for finish.
 	load(f *backend.Frame, m memory[T])
-	// gather summarises a chunk of each cell's terms.
-	gather(f *backend.Frame, m memory[T], into []summary)
+	// addSum adds to a pass what sums a chunk of each cell's terms. begin comes before that, and end summarises.
+	addSum(p *pass[T])
+	begin(f *backend.Frame, m memory[T])
+	end(m memory[T], into []summary)
 	// merge joins the summaries of so many terms and so many later ones.
 	merge(total summary, terms int, later summary, laterTerms int) summary
 	// finish sets the coefficients, and writes whatever small outputs there are.
 	finish(f *backend.Frame, m memory[T], totals []summary)
-	apply(f *backend.Frame, m memory[T])
+	// addOutput adds to a pass what applies the coefficients.
+	addOutput(p *pass[T])
 }
 
 // sweep takes a method through every group. No split depends on the number of threads, so neither do the bits.
@@ -30,6 +34,10 @@ type sweep[T vec.Float] struct {
 	*geometry
 	method method[T]
 	tasks  vec.Split // of the groups, when there is one part
+	// both, if not nil, is one group's output with the next one's sum, so that memory is read and written at once.
+	sum, output, both *pass[T]
+	// readsFirst says that begin reads all of a chunk, which must then be fetched a group earlier.
+	readsFirst bool
 	// keeps asks for a byElement vector, and termSums for a task's own two vectors
 	// by term, at the start of the workspace. The method has reserved bytes there in all.
 	keeps, termSums bool
@@ -37,7 +45,8 @@ type sweep[T vec.Float] struct {
 }
 
 func newSweep[T vec.Float](g *geometry) sweep[T] {
-	perTask := max(vec.TaskElements/(g.groups.Size*g.terms), g.groupCount()/enoughTasks)
+	// A task's first sum and last output are not overlapped, so it has several groups if there are plenty.
+	perTask := max(vec.TaskElements/(g.groups.Size*g.terms), g.groupCount()/enoughTasks, min(g.groupCount()/32, 8))
 	return sweep[T]{geometry: g, tasks: vec.Evenly(g.groupCount(), perTask, 1)}
 }
 
@@ -52,6 +61,7 @@ func (s sweep[T]) choice(pool *workers.Pool, op ir.Op, build func() (m method[T]
 		s := s
 		var after func(*backend.Frame)
 		s.method, after = build()
+		s.compile()
 		whole, gather, finish, apply := s.wholeGroups, s.gatherPart, s.finishParts, s.applyPart
 		return backend.Kernel{Launch: func(f *backend.Frame) error {
 			if s.parts.Count() == 1 {
@@ -69,7 +79,36 @@ func (s sweep[T]) choice(pool *workers.Pool, op ir.Op, build func() (m method[T]
 	}}
 }
 
-// scratch returns a task's memory, and room for two summaries of each cell.
+func (s *sweep[T]) compile() {
+	s.sum, s.output = newPass[T](s.geometry), newPass[T](s.geometry)
+	s.method.addSum(s.sum)
+	s.method.addOutput(s.output)
+	even := len(vec.Runs(expr.Program{}, s.x.Shape(), s.sheetAxes(), s.sum.in)) == 1
+	ports := len(s.sum.in) + len(s.sum.out) + len(s.output.in) + len(s.output.out)
+	if even && s.parts.Count() == 1 && s.tasks.Size > 1 && s.groups.Count() > 1 && ports <= vec.MaxPorts {
+		s.both = newPass[T](s.geometry)
+		s.method.addOutput(s.both)
+		s.both.ahead = true
+		s.method.addSum(s.both)
+		s.fetchForSum(s.both.in[len(s.output.in):])
+		s.both.compile()
+	}
+	vec.FetchAhead(s.sum.in)
+	vec.FetchAhead(s.output.in)
+	s.sum.compile()
+	s.output.compile()
+}
+
+func (s *sweep[T]) fetchForSum(ports []vec.Port) {
+	vec.FetchAhead(ports)
+	for i, port := range ports {
+		if port.Ahead != 0 && (s.readsFirst || s.across) {
+			ports[i].Ahead = min(s.groupStride(port.Tensor)*port.Tensor.Type.Size(), 1<<30)
+		}
+	}
+}
+
+// scratch returns a task's memory, with the cells of two groups, and room for two summaries of each cell.
 func (s *sweep[T]) scratch(w *workers.Worker) (m memory[T], totals, later []summary) {
 	m.stride = vec.Padded(s.groups.Size)
 	perSummary, elements := int(unsafe.Sizeof(summary{}))/vec.TypeOf[T]().Size(), 0
@@ -77,9 +116,9 @@ func (s *sweep[T]) scratch(w *workers.Worker) (m memory[T], totals, later []summ
 		b := s.block(s.group(0))
 		elements = b.Rows * vec.Padded(b.Columns)
 	}
-	all := vec.Scratch[T](w, m.stride*(int(cellVectors)+2*perSummary)+elements)
+	all := vec.Scratch[T](w, m.stride*(2*int(cellVectors)+2*perSummary)+elements)
 	summaries := unsafe.Slice((*summary)(unsafe.Pointer(&vec.Take(&all, 2*m.stride*perSummary)[0])), 2*m.stride)
-	m.cellData, m.elements = vec.Take(&all, int(cellVectors)*m.stride), all
+	m.cellData, m.elements = vec.Take(&all, 2*int(cellVectors)*m.stride), all
 	return m, summaries[:m.stride], summaries[m.stride:]
 }
 
@@ -91,25 +130,44 @@ func (s *sweep[T]) wholeGroups(f *backend.Frame, w *workers.Worker, task int) {
 		m.byTerm = [2][]T{sums[:s.terms], sums[s.terms:]}
 	}
 	first, count := s.tasks.Piece(task)
+	previous := m
+	previous.cellData = m.cellData[int(cellVectors)*m.stride:]
 	for i := range count {
 		m.span = s.group(first + i)
-		s.gatherSpan(f, m, totals[:m.cells], later[:m.cells])
+		var pending *memory[T]
+		switch {
+		case i > 0 && s.both != nil && m.cells == previous.cells && m.cell%s.sheet > 0:
+			pending = &previous
+		case i > 0:
+			s.output.run(f, &previous)
+		}
+		s.gatherSpan(f, m, pending, totals[:m.cells], later[:m.cells])
 		s.method.finish(f, m, totals[:m.cells])
-		s.method.apply(f, m)
+		m, previous = previous, m
 	}
+	s.output.run(f, &previous)
 	vec.Fence()
 }
 
-func (s *sweep[T]) gatherSpan(f *backend.Frame, m memory[T], totals, later []summary) {
+// gatherSpan summarises m's span, and writes the output of the group before it if that is pending.
+func (s *sweep[T]) gatherSpan(f *backend.Frame, m memory[T], pending *memory[T], totals, later []summary) {
 	s.method.load(f, m)
 	start, chunks := m.term, vec.Split{Total: m.terms, Size: s.chunk}
-	m.terms = min(m.terms, s.chunk)
-	s.method.gather(f, m, totals)
-	for i := 1; i < chunks.Count(); i++ {
+	for i := range chunks.Count() {
 		done, terms := chunks.Piece(i)
 		m.term, m.terms = start+done, terms
-		s.method.gather(f, m, later)
-		s.mergeAll(totals, done, later, terms)
+		if s.method.begin(f, m); pending == nil {
+			s.sum.run(f, &m)
+		} else {
+			pending.term, pending.terms = m.term, m.terms
+			s.both.runBoth(f, pending, &m)
+		}
+		if i == 0 {
+			s.method.end(m, totals)
+		} else {
+			s.method.end(m, later)
+			s.mergeAll(totals, done, later, terms)
+		}
 	}
 }
 
@@ -140,7 +198,7 @@ func (s *sweep[T]) part(task int) span {
 func (s *sweep[T]) gatherPart(f *backend.Frame, w *workers.Worker, task int) {
 	m, _, later := s.scratch(w)
 	m.span = s.part(task)
-	s.gatherSpan(f, m, s.summaries(f, m.span, task%s.parts.Count()), later[:m.cells])
+	s.gatherSpan(f, m, nil, s.summaries(f, m.span, task%s.parts.Count()), later[:m.cells])
 }
 
 func (s *sweep[T]) finishParts(f *backend.Frame, w *workers.Worker, group int) {
@@ -165,18 +223,20 @@ func (s *sweep[T]) applyPart(f *backend.Frame, w *workers.Worker, task int) {
 	for i := range coefficients {
 		copy(m.vector(vector(i)), s.coefficient(f, m.span, i))
 	}
-	s.method.apply(f, m)
+	s.output.run(f, &m)
 	vec.Fence()
 }
 
 // sums is the part of a method whose summaries are two plain sums.
-type sums[T vec.Float] struct{ sum *pass[T] }
+type sums[T vec.Float] struct{}
 
-func (s sums[T]) gather(f *backend.Frame, m memory[T], into []summary) {
+func (sums[T]) begin(_ *backend.Frame, m memory[T]) {
+	clear(m.vector(firstSum))
+	clear(m.vector(secondSum))
+}
+
+func (sums[T]) end(m memory[T], into []summary) {
 	first, second := m.vector(firstSum), m.vector(secondSum)
-	clear(first)
-	clear(second)
-	s.sum.run(f, &m)
 	for i := range into {
 		into[i] = summary{float64(first[i]), float64(second[i])}
 	}

@@ -2024,12 +2024,12 @@ row:
 	VBROADCASTSD call_origin+0(DI), Y15
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd3
 	MOVQ       call_runs+0(DI), DX
@@ -2069,6 +2069,8 @@ run5:
 prefetch9:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch9
@@ -2077,6 +2079,146 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	VBROADCASTSD (BX), Y8
+	VMOVUPS      (AX), Y9
+	VCMPPD       $+7, Y0, Y0, Y11
+	VCMPPD       $+22, Y0, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y4, Y4
+	VMOVUPS      (AX)(R11*1), Y9
+	VCMPPD       $+7, Y1, Y1, Y11
+	VCMPPD       $+22, Y1, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y1, Y1
+	VBLENDVPS    Y10, Y8, Y5, Y5
+	VMOVUPS      (AX)(R11*2), Y9
+	VCMPPD       $+7, Y2, Y2, Y11
+	VCMPPD       $+22, Y2, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y2, Y2
+	VBLENDVPS    Y10, Y8, Y6, Y6
+	VMOVUPS      (AX)(R12*1), Y9
+	VCMPPD       $+7, Y3, Y3, Y11
+	VCMPPD       $+22, Y3, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VBLENDVPS    Y10, Y8, Y7, Y7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap6
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Y0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y1, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y3, (R14)
+	VMOVAPS      Y15, Y8
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      Y4, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      Y5, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      Y6, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	VMOVUPS      Y7, (R14)
+	ADDQ         $+32, R9
+	JMP          channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole11
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole11:
+	IMUL3Q       $+4, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Y8
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+4, R10
+	JMP          pixels1
+
+pixelsEnd2:
+pixels12:
+	CMPQ R10, $+2
+	JLT  pixelsEnd13
+	XORL R9, R9
+
+channels15:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd14
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext19
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext19:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Y4
+	VBROADCASTSD (BX), Y5
+	VBROADCASTSD (BX), Y6
+	VBROADCASTSD (BX), Y7
+	TESTQ        R13, R13
+	JEQ          taps18
+
+run16:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch20:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch20
+
+prefetched21:
+	MOVQ call_taps+0(DI), CX
+
+tap17:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2105,12 +2247,12 @@ tap6:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap6
+	JNE          tap17
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run16
 
-taps7:
+taps18:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	VMOVUPS      Y1, 32(R14)
@@ -2132,118 +2274,11 @@ taps7:
 	VADDPD       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels4
+	JMP          channels15
 
-channelsEnd3:
-channels12:
-	LEAQ       32(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext16
-	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
-
-noNext16:
-	VBROADCASTSD call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSD (BX), Y2
-	VBROADCASTSD (BX), Y3
-	TESTQ        R13, R13
-	JEQ          taps15
-
-run13:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch17:
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch17
-
-prefetched18:
-	MOVQ call_taps+0(DI), CX
-
-tap14:
-	VBROADCASTSD (BX), Y8
-	VMOVUPS      (AX), Y9
-	VCMPPD       $+7, Y0, Y0, Y11
-	VCMPPD       $+22, Y0, Y9, Y10
-	VANDPS       Y11, Y10, Y10
-	VBLENDVPS    Y10, Y9, Y0, Y0
-	VBLENDVPS    Y10, Y8, Y2, Y2
-	VMOVUPS      (AX)(R11*1), Y9
-	VCMPPD       $+7, Y1, Y1, Y11
-	VCMPPD       $+22, Y1, Y9, Y10
-	VANDPS       Y11, Y10, Y10
-	VBLENDVPS    Y10, Y9, Y1, Y1
-	VBLENDVPS    Y10, Y8, Y3, Y3
-	ADDQ         call_xTap+0(DI), AX
-	ADDQ         call_wTap+0(DI), BX
-	DECQ         CX
-	JNE          tap14
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run13
-
-taps15:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
-	VMOVAPS      Y15, Y8
-	LEAQ         (R8)(R9*1), R14
-	ADDQ         call_indices+0(DI), R14
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      Y2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VBROADCASTSD call_originPixel+0(DI), Y9
-	VADDPD       Y9, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	VMOVUPS      Y3, (R14)
-	ADDQ         $+32, R9
-	JMP          channels12
-
-channelsEnd11:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels12
-
-whole19:
-	IMUL3Q       $+2, R11, R14
-	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
-	ADDQ         R14, R8
-	VBROADCASTSD call_originPixel+0(DI), Y8
-	VADDPD       Y8, Y15, Y15
-	VADDPD       Y8, Y15, Y15
-	SUBQ         $+2, R10
-	JMP          pixels1
-
-pixelsEnd2:
-pixels20:
-	CMPQ R10, $+1
-	JLT  pixelsEnd21
-	XORL R9, R9
-
+channelsEnd14:
 channels23:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd22
 	MOVQ       call_runs+0(DI), DX
@@ -2277,6 +2312,7 @@ run24:
 
 prefetch28:
 	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch28
@@ -2285,6 +2321,112 @@ prefetched29:
 	MOVQ call_taps+0(DI), CX
 
 tap25:
+	VBROADCASTSD (BX), Y8
+	VMOVUPS      (AX), Y9
+	VCMPPD       $+7, Y0, Y0, Y11
+	VCMPPD       $+22, Y0, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VMOVUPS      (AX)(R11*1), Y9
+	VCMPPD       $+7, Y1, Y1, Y11
+	VCMPPD       $+22, Y1, Y9, Y10
+	VANDPS       Y11, Y10, Y10
+	VBLENDVPS    Y10, Y9, Y1, Y1
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap25
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run24
+
+taps26:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Y0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y1, (R14)
+	VMOVAPS      Y15, Y8
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      Y2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      Y3, (R14)
+	ADDQ         $+32, R9
+	JMP          channels23
+
+channelsEnd22:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels23
+
+whole30:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Y8
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+2, R10
+	JMP          pixels12
+
+pixelsEnd13:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd33
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext38
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext38:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Y2
+	VBROADCASTSD (BX), Y3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched40
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch39:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch39
+
+prefetched40:
+	MOVQ call_taps+0(DI), CX
+
+tap36:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2301,12 +2443,12 @@ tap25:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap25
+	JNE          tap36
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run24
+	JNE          run35
 
-taps26:
+taps37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2318,50 +2460,50 @@ taps26:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels23
+	JMP     channels34
 
-channelsEnd22:
-channels31:
+channelsEnd33:
+channels42:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd41
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext46
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext35:
+noNext46:
 	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps45
 
-run32:
+run43:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched48
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch47:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch47
 
-prefetched37:
+prefetched48:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap44:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2372,12 +2514,12 @@ tap33:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap44
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run43
 
-taps34:
+taps45:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -2386,16 +2528,16 @@ taps34:
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels31
+	JMP     channels42
 
-channelsEnd30:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole38
+	JEQ  whole49
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels31
+	JMP  channels42
 
-whole38:
+whole49:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2403,9 +2545,9 @@ whole38:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels20
+	JMP          pixels31
 
-pixelsEnd21:
+pixelsEnd32:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2436,12 +2578,12 @@ row:
 	VBROADCASTSD call_origin+0(DI), Y15
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd3
 	MOVQ       call_runs+0(DI), DX
@@ -2481,6 +2623,8 @@ run5:
 prefetch9:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch9
@@ -2489,6 +2633,138 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	VBROADCASTSD (BX), Y8
+	VMOVUPS      (AX), Y9
+	VCMPPD       $+30, Y0, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y4, Y4
+	VMOVUPS      (AX)(R11*1), Y9
+	VCMPPD       $+30, Y1, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y1, Y1
+	VBLENDVPS    Y10, Y8, Y5, Y5
+	VMOVUPS      (AX)(R11*2), Y9
+	VCMPPD       $+30, Y2, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y2, Y2
+	VBLENDVPS    Y10, Y8, Y6, Y6
+	VMOVUPS      (AX)(R12*1), Y9
+	VCMPPD       $+30, Y3, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y3, Y3
+	VBLENDVPS    Y10, Y8, Y7, Y7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap6
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Y0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y1, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y3, (R14)
+	VMOVAPS      Y15, Y8
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      Y4, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      Y5, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      Y6, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	VMOVUPS      Y7, (R14)
+	ADDQ         $+32, R9
+	JMP          channels4
+
+channelsEnd3:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole11
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels4
+
+whole11:
+	IMUL3Q       $+4, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Y8
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+4, R10
+	JMP          pixels1
+
+pixelsEnd2:
+pixels12:
+	CMPQ R10, $+2
+	JLT  pixelsEnd13
+	XORL R9, R9
+
+channels15:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd14
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext19
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext19:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Y4
+	VBROADCASTSD (BX), Y5
+	VBROADCASTSD (BX), Y6
+	VBROADCASTSD (BX), Y7
+	TESTQ        R13, R13
+	JEQ          taps18
+
+run16:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched21
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch20:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch20
+
+prefetched21:
+	MOVQ call_taps+0(DI), CX
+
+tap17:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2509,12 +2785,12 @@ tap6:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap6
+	JNE          tap17
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run16
 
-taps7:
+taps18:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Y0, (R14)
 	VMOVUPS      Y1, 32(R14)
@@ -2536,114 +2812,11 @@ taps7:
 	VADDPD       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels4
+	JMP          channels15
 
-channelsEnd3:
-channels12:
-	LEAQ       32(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext16
-	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
-
-noNext16:
-	VBROADCASTSD call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSD (BX), Y2
-	VBROADCASTSD (BX), Y3
-	TESTQ        R13, R13
-	JEQ          taps15
-
-run13:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch17:
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch17
-
-prefetched18:
-	MOVQ call_taps+0(DI), CX
-
-tap14:
-	VBROADCASTSD (BX), Y8
-	VMOVUPS      (AX), Y9
-	VCMPPD       $+30, Y0, Y9, Y10
-	VBLENDVPS    Y10, Y9, Y0, Y0
-	VBLENDVPS    Y10, Y8, Y2, Y2
-	VMOVUPS      (AX)(R11*1), Y9
-	VCMPPD       $+30, Y1, Y9, Y10
-	VBLENDVPS    Y10, Y9, Y1, Y1
-	VBLENDVPS    Y10, Y8, Y3, Y3
-	ADDQ         call_xTap+0(DI), AX
-	ADDQ         call_wTap+0(DI), BX
-	DECQ         CX
-	JNE          tap14
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run13
-
-taps15:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
-	VMOVAPS      Y15, Y8
-	LEAQ         (R8)(R9*1), R14
-	ADDQ         call_indices+0(DI), R14
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      Y2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VBROADCASTSD call_originPixel+0(DI), Y9
-	VADDPD       Y9, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	VMOVUPS      Y3, (R14)
-	ADDQ         $+32, R9
-	JMP          channels12
-
-channelsEnd11:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels12
-
-whole19:
-	IMUL3Q       $+2, R11, R14
-	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
-	ADDQ         R14, R8
-	VBROADCASTSD call_originPixel+0(DI), Y8
-	VADDPD       Y8, Y15, Y15
-	VADDPD       Y8, Y15, Y15
-	SUBQ         $+2, R10
-	JMP          pixels1
-
-pixelsEnd2:
-pixels20:
-	CMPQ R10, $+1
-	JLT  pixelsEnd21
-	XORL R9, R9
-
+channelsEnd14:
 channels23:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd22
 	MOVQ       call_runs+0(DI), DX
@@ -2677,6 +2850,7 @@ run24:
 
 prefetch28:
 	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch28
@@ -2690,7 +2864,7 @@ tap25:
 	VCMPPD       $+30, Y0, Y9, Y10
 	VBLENDVPS    Y10, Y9, Y0, Y0
 	VBLENDVPS    Y10, Y8, Y2, Y2
-	VMOVUPS      32(AX), Y9
+	VMOVUPS      (AX)(R11*1), Y9
 	VCMPPD       $+30, Y1, Y9, Y10
 	VBLENDVPS    Y10, Y9, Y1, Y1
 	VBLENDVPS    Y10, Y8, Y3, Y3
@@ -2703,6 +2877,108 @@ tap25:
 	JNE          run24
 
 taps26:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Y0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Y1, (R14)
+	VMOVAPS      Y15, Y8
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      Y2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      Y3, (R14)
+	ADDQ         $+32, R9
+	JMP          channels23
+
+channelsEnd22:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole30
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels23
+
+whole30:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Y8
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+2, R10
+	JMP          pixels12
+
+pixelsEnd13:
+pixels31:
+	CMPQ R10, $+1
+	JLT  pixelsEnd32
+	XORL R9, R9
+
+channels34:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd33
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext38
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext38:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Y2
+	VBROADCASTSD (BX), Y3
+	TESTQ        R13, R13
+	JEQ          taps37
+
+run35:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched40
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch39:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch39
+
+prefetched40:
+	MOVQ call_taps+0(DI), CX
+
+tap36:
+	VBROADCASTSD (BX), Y8
+	VMOVUPS      (AX), Y9
+	VCMPPD       $+30, Y0, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y0, Y0
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VMOVUPS      32(AX), Y9
+	VCMPPD       $+30, Y1, Y9, Y10
+	VBLENDVPS    Y10, Y9, Y1, Y1
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap36
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run35
+
+taps37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2714,50 +2990,50 @@ taps26:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels23
+	JMP     channels34
 
-channelsEnd22:
-channels31:
+channelsEnd33:
+channels42:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd41
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext46
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext35:
+noNext46:
 	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps45
 
-run32:
+run43:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched48
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch47:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch47
 
-prefetched37:
+prefetched48:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap44:
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2766,12 +3042,12 @@ tap33:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap44
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run43
 
-taps34:
+taps45:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVAPS Y15, Y8
@@ -2780,16 +3056,16 @@ taps34:
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels31
+	JMP     channels42
 
-channelsEnd30:
+channelsEnd41:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole38
+	JEQ  whole49
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels31
+	JMP  channels42
 
-whole38:
+whole49:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2797,9 +3073,9 @@ whole38:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels20
+	JMP          pixels31
 
-pixelsEnd21:
+pixelsEnd32:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2830,7 +3106,7 @@ row:
 	VBROADCASTSD call_origin+0(DI), Y15
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
@@ -2845,13 +3121,19 @@ channels4:
 	JEQ        noNext8
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
 noNext8:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -2881,6 +3163,22 @@ tap6:
 	VCMPPD       $+0, 32(R14)(R11*1), Y8, Y9
 	VANDPS       32(AX)(R11*1), Y9, Y9
 	VADDPD       Y9, Y3, Y3
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R11*2), Y8, Y9
+	VANDPS       (AX)(R11*2), Y9, Y9
+	VADDPD       Y9, Y4, Y4
+	VCMPPD       $+0, 32(R14)(R11*2), Y8, Y9
+	VANDPS       32(AX)(R11*2), Y9, Y9
+	VADDPD       Y9, Y5, Y5
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R12*1), Y8, Y9
+	VANDPS       (AX)(R12*1), Y9, Y9
+	VADDPD       Y9, Y6, Y6
+	VCMPPD       $+0, 32(R14)(R12*1), Y8, Y9
+	VANDPS       32(AX)(R12*1), Y9, Y9
+	VADDPD       Y9, Y7, Y7
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -2898,6 +3196,12 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	VMOVNTPS Y7, 32(R14)
 	JMP      stored10
 
 cached9:
@@ -2907,6 +3211,12 @@ cached9:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+	VMOVUPS Y7, 32(R14)
 
 stored10:
 	ADDQ $+64, R9
@@ -2923,11 +3233,14 @@ channels12:
 	TESTQ      R14, R14
 	JEQ        noNext16
 	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
 noNext16:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
 	JEQ          taps15
 
@@ -2951,6 +3264,16 @@ tap14:
 	VCMPPD       $+0, (R14)(R11*1), Y8, Y9
 	VANDPS       (AX)(R11*1), Y9, Y9
 	VADDPD       Y9, Y1, Y1
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R11*2), Y8, Y9
+	VANDPS       (AX)(R11*2), Y9, Y9
+	VADDPD       Y9, Y2, Y2
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R12*1), Y8, Y9
+	VANDPS       (AX)(R12*1), Y9, Y9
+	VADDPD       Y9, Y3, Y3
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -2966,6 +3289,10 @@ taps15:
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
 	JMP      stored18
 
 cached17:
@@ -2973,6 +3300,10 @@ cached17:
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
 
 stored18:
 	ADDQ $+32, R9
@@ -2986,19 +3317,21 @@ channelsEnd11:
 	JMP  channels12
 
 whole19:
-	IMUL3Q       $+2, R11, R14
+	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
 	ADDQ         R14, R8
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	VADDPD       Y8, Y15, Y15
-	SUBQ         $+2, R10
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+4, R10
 	JMP          pixels1
 
 pixelsEnd2:
 pixels20:
-	CMPQ R10, $+1
+	CMPQ R10, $+2
 	JLT  pixelsEnd21
 	XORL R9, R9
 
@@ -3012,11 +3345,14 @@ channels23:
 	TESTQ      R14, R14
 	JEQ        noNext27
 	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
 noNext27:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
 	JEQ          taps26
 
@@ -3038,6 +3374,14 @@ tap25:
 	VCMPPD       $+0, 32(R14), Y8, Y9
 	VANDPS       32(AX), Y9, Y9
 	VADDPD       Y9, Y1, Y1
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R11*1), Y8, Y9
+	VANDPS       (AX)(R11*1), Y9, Y9
+	VADDPD       Y9, Y2, Y2
+	VCMPPD       $+0, 32(R14)(R11*1), Y8, Y9
+	VANDPS       32(AX)(R11*1), Y9, Y9
+	VADDPD       Y9, Y3, Y3
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -3052,12 +3396,18 @@ taps26:
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
 	JMP      stored29
 
 cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
 
 stored29:
 	ADDQ $+64, R9
@@ -3074,10 +3424,11 @@ channels31:
 	TESTQ      R14, R14
 	JEQ        noNext35
 	PREFETCHT0 (R14)
-	ADDQ       $+32, call_next+0(DI)
+	ADDQ       $+64, call_next+0(DI)
 
 noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
 	JEQ          taps34
 
@@ -3096,6 +3447,11 @@ tap33:
 	VCMPPD       $+0, (R14), Y8, Y9
 	VANDPS       (AX), Y9, Y9
 	VADDPD       Y9, Y0, Y0
+	VBROADCASTSD call_originPixel+0(DI), Y9
+	VADDPD       Y9, Y8, Y8
+	VCMPPD       $+0, (R14)(R11*1), Y8, Y9
+	VANDPS       (AX)(R11*1), Y9, Y9
+	VADDPD       Y9, Y1, Y1
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -3109,11 +3465,15 @@ taps34:
 	JEQ      cached36
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
 	JMP      stored37
 
 cached36:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
 
 stored37:
 	ADDQ $+32, R9
@@ -3127,6 +3487,147 @@ channelsEnd30:
 	JMP  channels31
 
 whole38:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Y8
+	VADDPD       Y8, Y15, Y15
+	VADDPD       Y8, Y15, Y15
+	SUBQ         $+2, R10
+	JMP          pixels20
+
+pixelsEnd21:
+pixels39:
+	CMPQ R10, $+1
+	JLT  pixelsEnd40
+	XORL R9, R9
+
+channels42:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd41
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext46
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext46:
+	VBROADCASTSD call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps45
+
+run43:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap44:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (BX), Y8
+	VADDPD       Y15, Y8, Y8
+	VCMPPD       $+0, (R14), Y8, Y9
+	VANDPS       (AX), Y9, Y9
+	VADDPD       Y9, Y0, Y0
+	VCMPPD       $+0, 32(R14), Y8, Y9
+	VANDPS       32(AX), Y9, Y9
+	VADDPD       Y9, Y1, Y1
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap44
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run43
+
+taps45:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached47
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored48
+
+cached47:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+
+stored48:
+	ADDQ $+64, R9
+	JMP  channels42
+
+channelsEnd41:
+channels50:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd49
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext54
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
+
+noNext54:
+	VBROADCASTSD call_start+0(DI), Y0
+	TESTQ        R13, R13
+	JEQ          taps53
+
+run51:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap52:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (BX), Y8
+	VADDPD       Y15, Y8, Y8
+	VCMPPD       $+0, (R14), Y8, Y9
+	VANDPS       (AX), Y9, Y9
+	VADDPD       Y9, Y0, Y0
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap52
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run51
+
+taps53:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached55
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored56
+
+cached55:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+
+stored56:
+	ADDQ $+32, R9
+	JMP  channels50
+
+channelsEnd49:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole57
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels50
+
+whole57:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3134,9 +3635,9 @@ whole38:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels20
+	JMP          pixels39
 
-pixelsEnd21:
+pixelsEnd40:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -3483,8 +3984,8 @@ done:
 	VZEROUPPER
 	RET
 
-// func pad1AVX2F64(args *struct{})
-TEXT ·pad1AVX2F64(SB), NOSPLIT, $0-8
+// func copyRows1AVX2F64(args *struct{})
+TEXT ·copyRows1AVX2F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
 	VBROADCASTSD padding_value+0(DI), Y4
@@ -3504,8 +4005,8 @@ row:
 	JGE  leftDone
 
 left:
-	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (R10)(AX*1), Y5
+	PREFETCHT0 4096(SI)(AX*1)
 	VMASKMOVPS (SI)(AX*1), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
 	VMOVUPS    Y0, (BX)(AX*1)
@@ -3518,7 +4019,7 @@ leftDone:
 	JGE  insideDone
 
 inside:
-	PREFETCHT0 2048(SI)(AX*1)
+	PREFETCHT0 4096(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Y0
 	VMOVUPS    Y0, (BX)(AX*1)
 	ADDQ       $+32, AX
@@ -3530,8 +4031,8 @@ insideDone:
 	JGE  rightDone
 
 right:
-	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (R10)(AX*1), Y5
+	PREFETCHT0 4096(SI)(AX*1)
 	VMASKMOVPS (SI)(AX*1), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
 	VMOVUPS    Y0, (BX)(AX*1)
@@ -3551,8 +4052,299 @@ rightDone:
 	VZEROUPPER
 	RET
 
-// func pad2AVX2F64(args *struct{})
-TEXT ·pad2AVX2F64(SB), NOSPLIT, $0-8
+// func scaledRows1AVX2F64(args *struct{})
+TEXT ·scaledRows1AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VADDPD     Y3, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y3
+	VADDPD     Y3, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VADDPD     Y3, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxRows1AVX2F64(args *struct{})
+TEXT ·maxRows1AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxSkipNaNRows1AVX2F64(args *struct{})
+TEXT ·maxSkipNaNRows1AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VMAXPD     Y0, Y3, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Y3
+	VMAXPD     Y0, Y3, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*1), Y5
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMASKMOVPS (R11)(AX*1), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VMAXPD     Y0, Y3, Y0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func copyRows2AVX2F64(args *struct{})
+TEXT ·copyRows2AVX2F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
 	VBROADCASTSD padding_value+0(DI), Y4
@@ -3574,14 +4366,14 @@ row:
 	JGE  leftDone
 
 left:
-	PREFETCHT0 2048(SI)(AX*2)
 	VMOVUPS    (R10)(AX*2), Y5
+	PREFETCHT0 4096(SI)(AX*2)
 	VMASKMOVPS (SI)(AX*2), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
-	PREFETCHT0 2080(SI)(AX*2)
-	VMOVUPS    32(R10)(AX*2), Y5
-	VMASKMOVPS 32(SI)(AX*2), Y5, Y1
-	VBLENDVPS  Y5, Y1, Y4, Y1
+	VMOVUPS    32(R10)(AX*2), Y6
+	PREFETCHT0 4128(SI)(AX*2)
+	VMASKMOVPS 32(SI)(AX*2), Y6, Y1
+	VBLENDVPS  Y6, Y1, Y4, Y1
 	VUNPCKHPD  Y1, Y0, Y2
 	VUNPCKLPD  Y1, Y0, Y0
 	VPERMPD    $+216, Y0, Y0
@@ -3597,9 +4389,9 @@ leftDone:
 	JGE  insideDone
 
 inside:
-	PREFETCHT0 2048(SI)(AX*2)
+	PREFETCHT0 4096(SI)(AX*2)
 	VMOVUPS    (SI)(AX*2), Y0
-	PREFETCHT0 2080(SI)(AX*2)
+	PREFETCHT0 4128(SI)(AX*2)
 	VMOVUPS    32(SI)(AX*2), Y1
 	VUNPCKHPD  Y1, Y0, Y2
 	VUNPCKLPD  Y1, Y0, Y0
@@ -3616,14 +4408,410 @@ insideDone:
 	JGE  rightDone
 
 right:
-	PREFETCHT0 2048(SI)(AX*2)
 	VMOVUPS    (R10)(AX*2), Y5
+	PREFETCHT0 4096(SI)(AX*2)
 	VMASKMOVPS (SI)(AX*2), Y5, Y0
 	VBLENDVPS  Y5, Y0, Y4, Y0
-	PREFETCHT0 2080(SI)(AX*2)
-	VMOVUPS    32(R10)(AX*2), Y5
-	VMASKMOVPS 32(SI)(AX*2), Y5, Y1
-	VBLENDVPS  Y5, Y1, Y4, Y1
+	VMOVUPS    32(R10)(AX*2), Y6
+	PREFETCHT0 4128(SI)(AX*2)
+	VMASKMOVPS 32(SI)(AX*2), Y6, Y1
+	VBLENDVPS  Y6, Y1, Y4, Y1
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func scaledRows2AVX2F64(args *struct{})
+TEXT ·scaledRows2AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VADDPD     Y3, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VADDPD     Y3, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Y3
+	VADDPD     Y3, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMOVUPS    32(R11)(AX*2), Y3
+	VADDPD     Y3, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VADDPD     Y3, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VADDPD     Y3, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxRows2AVX2F64(args *struct{})
+TEXT ·maxRows2AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VCMPPD     $+3, Y1, Y1, Y9
+	VMAXPD     Y3, Y1, Y1
+	VORPS      Y9, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMOVUPS    32(R11)(AX*2), Y3
+	VCMPPD     $+3, Y1, Y1, Y9
+	VMAXPD     Y3, Y1, Y1
+	VORPS      Y9, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VCMPPD     $+3, Y0, Y0, Y9
+	VMAXPD     Y3, Y0, Y0
+	VORPS      Y9, Y0, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VCMPPD     $+3, Y1, Y1, Y9
+	VMAXPD     Y3, Y1, Y1
+	VORPS      Y9, Y1, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxSkipNaNRows2AVX2F64(args *struct{})
+TEXT ·maxSkipNaNRows2AVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Y4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VMAXPD     Y0, Y3, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VMAXPD     Y1, Y3, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Y3
+	VMAXPD     Y0, Y3, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMOVUPS    32(R11)(AX*2), Y3
+	VMAXPD     Y1, Y3, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VUNPCKHPD  Y1, Y0, Y2
+	VUNPCKLPD  Y1, Y0, Y0
+	VPERMPD    $+216, Y0, Y0
+	VPERMPD    $+216, Y2, Y2
+	VMOVUPS    Y2, (R13)(AX*1)
+	VMOVUPS    Y0, (BX)(AX*1)
+	ADDQ       $+32, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS (R10)(AX*2), Y5
+	VMOVUPS 32(R10)(AX*2), Y6
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Y4, Y0
+	VMOVAPS Y4, Y1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMASKMOVPS (R11)(AX*2), Y5, Y3
+	VBLENDVPS  Y5, Y3, Y4, Y3
+	VMAXPD     Y0, Y3, Y0
+	PREFETCHT0 4128(R11)(AX*2)
+	VMASKMOVPS 32(R11)(AX*2), Y6, Y3
+	VBLENDVPS  Y6, Y3, Y4, Y3
+	VMAXPD     Y1, Y3, Y1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
 	VUNPCKHPD  Y1, Y0, Y2
 	VUNPCKLPD  Y1, Y0, Y0
 	VPERMPD    $+216, Y0, Y0

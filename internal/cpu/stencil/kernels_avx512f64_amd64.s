@@ -3359,12 +3359,12 @@ row:
 	VBROADCASTSD call_origin+0(DI), Z23
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd3
 	MOVQ       call_runs+0(DI), DX
@@ -3418,12 +3418,12 @@ run5:
 prefetch9:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
-	PREFETCHT0 128(R14)(R11*1)
-	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch9
@@ -3432,6 +3432,309 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+7, Z0, Z0, K2
+	VCMPPD       $+22, Z0, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z8
+	VMOVUPS      64(AX), Z17
+	VCMPPD       $+7, Z1, Z1, K2
+	VCMPPD       $+22, Z1, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z9
+	VMOVUPS      (AX)(R11*1), Z17
+	VCMPPD       $+7, Z2, Z2, K2
+	VCMPPD       $+22, Z2, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z2
+	VMOVAPD      Z16, K1, Z10
+	VMOVUPS      64(AX)(R11*1), Z17
+	VCMPPD       $+7, Z3, Z3, K2
+	VCMPPD       $+22, Z3, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z3
+	VMOVAPD      Z16, K1, Z11
+	VMOVUPS      (AX)(R11*2), Z17
+	VCMPPD       $+7, Z4, Z4, K2
+	VCMPPD       $+22, Z4, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z4
+	VMOVAPD      Z16, K1, Z12
+	VMOVUPS      64(AX)(R11*2), Z17
+	VCMPPD       $+7, Z5, Z5, K2
+	VCMPPD       $+22, Z5, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z5
+	VMOVAPD      Z16, K1, Z13
+	VMOVUPS      (AX)(R12*1), Z17
+	VCMPPD       $+7, Z6, Z6, K2
+	VCMPPD       $+22, Z6, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z6
+	VMOVAPD      Z16, K1, Z14
+	VMOVUPS      64(AX)(R12*1), Z17
+	VCMPPD       $+7, Z7, Z7, K2
+	VCMPPD       $+22, Z7, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z7
+	VMOVAPD      Z16, K1, Z15
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap6
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run5
+
+taps7:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	VMOVUPS      Z1, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z2, (R14)
+	VMOVUPS      Z3, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z4, (R14)
+	VMOVUPS      Z5, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z6, (R14)
+	VMOVUPS      Z7, 64(R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z8, Z8
+	VMOVUPS      Z8, (R14)
+	VADDPD       Z16, Z9, Z9
+	VMOVUPS      Z9, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z10, Z10
+	VMOVUPS      Z10, (R14)
+	VADDPD       Z16, Z11, Z11
+	VMOVUPS      Z11, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z12, Z12
+	VMOVUPS      Z12, (R14)
+	VADDPD       Z16, Z13, Z13
+	VMOVUPS      Z13, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z14, Z14
+	VMOVUPS      Z14, (R14)
+	VADDPD       Z16, Z15, Z15
+	VMOVUPS      Z15, 64(R14)
+	ADDQ         $+128, R9
+	JMP          channels4
+
+channelsEnd3:
+channels12:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd11
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext16
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext16:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z4
+	VBROADCASTSD (BX), Z5
+	VBROADCASTSD (BX), Z6
+	VBROADCASTSD (BX), Z7
+	TESTQ        R13, R13
+	JEQ          taps15
+
+run13:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched18
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch17:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch17
+
+prefetched18:
+	MOVQ call_taps+0(DI), CX
+
+tap14:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+7, Z0, Z0, K2
+	VCMPPD       $+22, Z0, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z4
+	VMOVUPS      (AX)(R11*1), Z17
+	VCMPPD       $+7, Z1, Z1, K2
+	VCMPPD       $+22, Z1, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z5
+	VMOVUPS      (AX)(R11*2), Z17
+	VCMPPD       $+7, Z2, Z2, K2
+	VCMPPD       $+22, Z2, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z2
+	VMOVAPD      Z16, K1, Z6
+	VMOVUPS      (AX)(R12*1), Z17
+	VCMPPD       $+7, Z3, Z3, K2
+	VCMPPD       $+22, Z3, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z3
+	VMOVAPD      Z16, K1, Z7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap14
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run13
+
+taps15:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z1, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z3, (R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z4, Z4
+	VMOVUPS      Z4, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z5, Z5
+	VMOVUPS      Z5, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z6, Z6
+	VMOVUPS      Z6, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z7, Z7
+	VMOVUPS      Z7, (R14)
+	ADDQ         $+64, R9
+	JMP          channels12
+
+channelsEnd11:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole19
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels12
+
+whole19:
+	IMUL3Q       $+4, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Z16
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+4, R10
+	JMP          pixels1
+
+pixelsEnd2:
+pixels20:
+	CMPQ R10, $+2
+	JLT  pixelsEnd21
+	XORL R9, R9
+
+channels23:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd22
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext27
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
+
+noNext27:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z8
+	VBROADCASTSD (BX), Z9
+	VBROADCASTSD (BX), Z10
+	VBROADCASTSD (BX), Z11
+	VBROADCASTSD (BX), Z12
+	VBROADCASTSD (BX), Z13
+	VBROADCASTSD (BX), Z14
+	VBROADCASTSD (BX), Z15
+	TESTQ        R13, R13
+	JEQ          taps26
+
+run24:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched29
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch28:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch28
+
+prefetched29:
+	MOVQ call_taps+0(DI), CX
+
+tap25:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3476,12 +3779,12 @@ tap6:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap6
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run5
+	JNE          run24
 
-taps7:
+taps26:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
@@ -3515,224 +3818,11 @@ taps7:
 	VADDPD       Z16, Z15, Z15
 	VMOVUPS      Z15, 192(R14)
 	ADDQ         $+256, R9
-	JMP          channels4
+	JMP          channels23
 
-channelsEnd3:
-channels12:
-	LEAQ       128(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext16
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
-
-noNext16:
-	VBROADCASTSD call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSD (BX), Z4
-	VBROADCASTSD (BX), Z5
-	VBROADCASTSD (BX), Z6
-	VBROADCASTSD (BX), Z7
-	TESTQ        R13, R13
-	JEQ          taps15
-
-run13:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched18
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch17:
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 (R14)(R11*1)
-	PREFETCHT0 64(R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch17
-
-prefetched18:
-	MOVQ call_taps+0(DI), CX
-
-tap14:
-	VBROADCASTSD (BX), Z16
-	VMOVUPS      (AX), Z17
-	VCMPPD       $+7, Z0, Z0, K2
-	VCMPPD       $+22, Z0, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z0
-	VMOVAPD      Z16, K1, Z4
-	VMOVUPS      64(AX), Z17
-	VCMPPD       $+7, Z1, Z1, K2
-	VCMPPD       $+22, Z1, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z1
-	VMOVAPD      Z16, K1, Z5
-	VMOVUPS      (AX)(R11*1), Z17
-	VCMPPD       $+7, Z2, Z2, K2
-	VCMPPD       $+22, Z2, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z2
-	VMOVAPD      Z16, K1, Z6
-	VMOVUPS      64(AX)(R11*1), Z17
-	VCMPPD       $+7, Z3, Z3, K2
-	VCMPPD       $+22, Z3, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z3
-	VMOVAPD      Z16, K1, Z7
-	ADDQ         call_xTap+0(DI), AX
-	ADDQ         call_wTap+0(DI), BX
-	DECQ         CX
-	JNE          tap14
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run13
-
-taps15:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
-	VMOVAPS      Z23, Z16
-	LEAQ         (R8)(R9*1), R14
-	ADDQ         call_indices+0(DI), R14
-	VADDPD       Z16, Z4, Z4
-	VMOVUPS      Z4, (R14)
-	VADDPD       Z16, Z5, Z5
-	VMOVUPS      Z5, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VBROADCASTSD call_originPixel+0(DI), Z17
-	VADDPD       Z17, Z16, Z16
-	VADDPD       Z16, Z6, Z6
-	VMOVUPS      Z6, (R14)
-	VADDPD       Z16, Z7, Z7
-	VMOVUPS      Z7, 64(R14)
-	ADDQ         $+128, R9
-	JMP          channels12
-
-channelsEnd11:
-channels20:
-	LEAQ       64(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd19
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext24
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
-
-noNext24:
-	VBROADCASTSD call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
-	VBROADCASTSD (BX), Z2
-	VBROADCASTSD (BX), Z3
-	TESTQ        R13, R13
-	JEQ          taps23
-
-run21:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched26
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch25:
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch25
-
-prefetched26:
-	MOVQ call_taps+0(DI), CX
-
-tap22:
-	VBROADCASTSD (BX), Z16
-	VMOVUPS      (AX), Z17
-	VCMPPD       $+7, Z0, Z0, K2
-	VCMPPD       $+22, Z0, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z0
-	VMOVAPD      Z16, K1, Z2
-	VMOVUPS      (AX)(R11*1), Z17
-	VCMPPD       $+7, Z1, Z1, K2
-	VCMPPD       $+22, Z1, Z17, K2, K1
-	VMOVAPD      Z17, K1, Z1
-	VMOVAPD      Z16, K1, Z3
-	ADDQ         call_xTap+0(DI), AX
-	ADDQ         call_wTap+0(DI), BX
-	DECQ         CX
-	JNE          tap22
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run21
-
-taps23:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
-	VMOVAPS      Z23, Z16
-	LEAQ         (R8)(R9*1), R14
-	ADDQ         call_indices+0(DI), R14
-	VADDPD       Z16, Z2, Z2
-	VMOVUPS      Z2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VBROADCASTSD call_originPixel+0(DI), Z17
-	VADDPD       Z17, Z16, Z16
-	VADDPD       Z16, Z3, Z3
-	VMOVUPS      Z3, (R14)
-	ADDQ         $+64, R9
-	JMP          channels20
-
-channelsEnd19:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels20
-
-whole27:
-	IMUL3Q       $+2, R11, R14
-	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
-	ADDQ         R14, R8
-	VBROADCASTSD call_originPixel+0(DI), Z16
-	VADDPD       Z16, Z23, Z23
-	VADDPD       Z16, Z23, Z23
-	SUBQ         $+2, R10
-	JMP          pixels1
-
-pixelsEnd2:
-pixels28:
-	CMPQ R10, $+1
-	JLT  pixelsEnd29
-	XORL R9, R9
-
+channelsEnd22:
 channels31:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
@@ -3774,8 +3864,8 @@ run32:
 prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch36
@@ -3795,12 +3885,12 @@ tap33:
 	VCMPPD       $+22, Z1, Z17, K2, K1
 	VMOVAPD      Z17, K1, Z1
 	VMOVAPD      Z16, K1, Z5
-	VMOVUPS      128(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+7, Z2, Z2, K2
 	VCMPPD       $+22, Z2, Z17, K2, K1
 	VMOVAPD      Z17, K1, Z2
 	VMOVAPD      Z16, K1, Z6
-	VMOVUPS      192(AX), Z17
+	VMOVUPS      64(AX)(R11*1), Z17
 	VCMPPD       $+7, Z3, Z3, K2
 	VCMPPD       $+22, Z3, Z17, K2, K1
 	VMOVAPD      Z17, K1, Z3
@@ -3814,28 +3904,32 @@ tap33:
 	JNE          run32
 
 taps34:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	VMOVAPS Z23, Z16
-	LEAQ    (R8)(R9*1), R14
-	ADDQ    call_indices+0(DI), R14
-	VADDPD  Z16, Z4, Z4
-	VMOVUPS Z4, (R14)
-	VADDPD  Z16, Z5, Z5
-	VMOVUPS Z5, 64(R14)
-	VADDPD  Z16, Z6, Z6
-	VMOVUPS Z6, 128(R14)
-	VADDPD  Z16, Z7, Z7
-	VMOVUPS Z7, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels31
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	VMOVUPS      Z1, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z2, (R14)
+	VMOVUPS      Z3, 64(R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z4, Z4
+	VMOVUPS      Z4, (R14)
+	VADDPD       Z16, Z5, Z5
+	VMOVUPS      Z5, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z6, Z6
+	VMOVUPS      Z6, (R14)
+	VADDPD       Z16, Z7, Z7
+	VMOVUPS      Z7, 64(R14)
+	ADDQ         $+128, R9
+	JMP          channels31
 
 channelsEnd30:
 channels39:
-	LEAQ       128(R9), R14
+	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd38
 	MOVQ       call_runs+0(DI), DX
@@ -3870,7 +3964,7 @@ run40:
 
 prefetch44:
 	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch44
@@ -3885,7 +3979,7 @@ tap41:
 	VCMPPD       $+22, Z0, Z17, K2, K1
 	VMOVAPD      Z17, K1, Z0
 	VMOVAPD      Z16, K1, Z2
-	VMOVUPS      64(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+7, Z1, Z1, K2
 	VCMPPD       $+22, Z1, Z17, K2, K1
 	VMOVAPD      Z17, K1, Z1
@@ -3899,6 +3993,215 @@ tap41:
 	JNE          run40
 
 taps42:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z1, (R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z2, Z2
+	VMOVUPS      Z2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z3, Z3
+	VMOVUPS      Z3, (R14)
+	ADDQ         $+64, R9
+	JMP          channels39
+
+channelsEnd38:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole46
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels39
+
+whole46:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Z16
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+2, R10
+	JMP          pixels20
+
+pixelsEnd21:
+pixels47:
+	CMPQ R10, $+1
+	JLT  pixelsEnd48
+	XORL R9, R9
+
+channels50:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd49
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext54
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext54:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z4
+	VBROADCASTSD (BX), Z5
+	VBROADCASTSD (BX), Z6
+	VBROADCASTSD (BX), Z7
+	TESTQ        R13, R13
+	JEQ          taps53
+
+run51:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched56
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch55:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch55
+
+prefetched56:
+	MOVQ call_taps+0(DI), CX
+
+tap52:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+7, Z0, Z0, K2
+	VCMPPD       $+22, Z0, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z4
+	VMOVUPS      64(AX), Z17
+	VCMPPD       $+7, Z1, Z1, K2
+	VCMPPD       $+22, Z1, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z5
+	VMOVUPS      128(AX), Z17
+	VCMPPD       $+7, Z2, Z2, K2
+	VCMPPD       $+22, Z2, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z2
+	VMOVAPD      Z16, K1, Z6
+	VMOVUPS      192(AX), Z17
+	VCMPPD       $+7, Z3, Z3, K2
+	VCMPPD       $+22, Z3, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z3
+	VMOVAPD      Z16, K1, Z7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap52
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run51
+
+taps53:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	VMOVAPS Z23, Z16
+	LEAQ    (R8)(R9*1), R14
+	ADDQ    call_indices+0(DI), R14
+	VADDPD  Z16, Z4, Z4
+	VMOVUPS Z4, (R14)
+	VADDPD  Z16, Z5, Z5
+	VMOVUPS Z5, 64(R14)
+	VADDPD  Z16, Z6, Z6
+	VMOVUPS Z6, 128(R14)
+	VADDPD  Z16, Z7, Z7
+	VMOVUPS Z7, 192(R14)
+	ADDQ    $+256, R9
+	JMP     channels50
+
+channelsEnd49:
+channels58:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd57
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext62
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext62:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z2
+	VBROADCASTSD (BX), Z3
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched64
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch63:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch63
+
+prefetched64:
+	MOVQ call_taps+0(DI), CX
+
+tap60:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+7, Z0, Z0, K2
+	VCMPPD       $+22, Z0, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z2
+	VMOVUPS      64(AX), Z17
+	VCMPPD       $+7, Z1, Z1, K2
+	VCMPPD       $+22, Z1, Z17, K2, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap60
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run59
+
+taps61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3910,50 +4213,50 @@ taps42:
 	VADDPD  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels39
+	JMP     channels58
 
-channelsEnd38:
-channels47:
+channelsEnd57:
+channels66:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd46
+	JGT        channelsEnd65
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext51
+	JEQ        noNext70
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext51:
+noNext70:
 	VBROADCASTSD call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps50
+	JEQ          taps69
 
-run48:
+run67:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched53
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch52:
+prefetch71:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch52
+	JNE        prefetch71
 
-prefetched53:
+prefetched72:
 	MOVQ call_taps+0(DI), CX
 
-tap49:
+tap68:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+7, Z0, Z0, K2
@@ -3963,12 +4266,12 @@ tap49:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap49
+	JNE          tap68
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run48
+	JNE          run67
 
-taps50:
+taps69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -3977,16 +4280,16 @@ taps50:
 	VADDPD  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels47
+	JMP     channels66
 
-channelsEnd46:
+channelsEnd65:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole73
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels47
+	JMP  channels66
 
-whole54:
+whole73:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3994,9 +4297,9 @@ whole54:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels28
+	JMP          pixels47
 
-pixelsEnd29:
+pixelsEnd48:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4027,12 +4330,12 @@ row:
 	VBROADCASTSD call_origin+0(DI), Z23
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
 channels4:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd3
 	MOVQ       call_runs+0(DI), DX
@@ -4086,12 +4389,12 @@ run5:
 prefetch9:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
-	PREFETCHT0 128(R14)(R11*1)
-	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch9
@@ -4109,27 +4412,27 @@ tap6:
 	VCMPPD       $+30, Z1, Z17, K1
 	VMOVAPD      Z17, K1, Z1
 	VMOVAPD      Z16, K1, Z9
-	VMOVUPS      128(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+30, Z2, Z17, K1
 	VMOVAPD      Z17, K1, Z2
 	VMOVAPD      Z16, K1, Z10
-	VMOVUPS      192(AX), Z17
+	VMOVUPS      64(AX)(R11*1), Z17
 	VCMPPD       $+30, Z3, Z17, K1
 	VMOVAPD      Z17, K1, Z3
 	VMOVAPD      Z16, K1, Z11
-	VMOVUPS      (AX)(R11*1), Z17
+	VMOVUPS      (AX)(R11*2), Z17
 	VCMPPD       $+30, Z4, Z17, K1
 	VMOVAPD      Z17, K1, Z4
 	VMOVAPD      Z16, K1, Z12
-	VMOVUPS      64(AX)(R11*1), Z17
+	VMOVUPS      64(AX)(R11*2), Z17
 	VCMPPD       $+30, Z5, Z17, K1
 	VMOVAPD      Z17, K1, Z5
 	VMOVAPD      Z16, K1, Z13
-	VMOVUPS      128(AX)(R11*1), Z17
+	VMOVUPS      (AX)(R12*1), Z17
 	VCMPPD       $+30, Z6, Z17, K1
 	VMOVAPD      Z17, K1, Z6
 	VMOVAPD      Z16, K1, Z14
-	VMOVUPS      192(AX)(R11*1), Z17
+	VMOVUPS      64(AX)(R12*1), Z17
 	VCMPPD       $+30, Z7, Z17, K1
 	VMOVAPD      Z17, K1, Z7
 	VMOVAPD      Z16, K1, Z15
@@ -4145,13 +4448,15 @@ taps7:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
 	VMOVUPS      Z1, 64(R14)
-	VMOVUPS      Z2, 128(R14)
-	VMOVUPS      Z3, 192(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z2, (R14)
+	VMOVUPS      Z3, 64(R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVUPS      Z4, (R14)
 	VMOVUPS      Z5, 64(R14)
-	VMOVUPS      Z6, 128(R14)
-	VMOVUPS      Z7, 192(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z6, (R14)
+	VMOVUPS      Z7, 64(R14)
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4159,10 +4464,13 @@ taps7:
 	VMOVUPS      Z8, (R14)
 	VADDPD       Z16, Z9, Z9
 	VMOVUPS      Z9, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
 	VADDPD       Z16, Z10, Z10
-	VMOVUPS      Z10, 128(R14)
+	VMOVUPS      Z10, (R14)
 	VADDPD       Z16, Z11, Z11
-	VMOVUPS      Z11, 192(R14)
+	VMOVUPS      Z11, 64(R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VBROADCASTSD call_originPixel+0(DI), Z17
 	VADDPD       Z17, Z16, Z16
@@ -4170,16 +4478,19 @@ taps7:
 	VMOVUPS      Z12, (R14)
 	VADDPD       Z16, Z13, Z13
 	VMOVUPS      Z13, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
 	VADDPD       Z16, Z14, Z14
-	VMOVUPS      Z14, 128(R14)
+	VMOVUPS      Z14, (R14)
 	VADDPD       Z16, Z15, Z15
-	VMOVUPS      Z15, 192(R14)
-	ADDQ         $+256, R9
+	VMOVUPS      Z15, 64(R14)
+	ADDQ         $+128, R9
 	JMP          channels4
 
 channelsEnd3:
 channels12:
-	LEAQ       128(R9), R14
+	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd11
 	MOVQ       call_runs+0(DI), DX
@@ -4220,9 +4531,9 @@ run13:
 
 prefetch17:
 	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
-	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch17
@@ -4236,15 +4547,15 @@ tap14:
 	VCMPPD       $+30, Z0, Z17, K1
 	VMOVAPD      Z17, K1, Z0
 	VMOVAPD      Z16, K1, Z4
-	VMOVUPS      64(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+30, Z1, Z17, K1
 	VMOVAPD      Z17, K1, Z1
 	VMOVAPD      Z16, K1, Z5
-	VMOVUPS      (AX)(R11*1), Z17
+	VMOVUPS      (AX)(R11*2), Z17
 	VCMPPD       $+30, Z2, Z17, K1
 	VMOVAPD      Z17, K1, Z2
 	VMOVAPD      Z16, K1, Z6
-	VMOVUPS      64(AX)(R11*1), Z17
+	VMOVUPS      (AX)(R12*1), Z17
 	VCMPPD       $+30, Z3, Z17, K1
 	VMOVAPD      Z17, K1, Z3
 	VMOVAPD      Z16, K1, Z7
@@ -4259,134 +4570,210 @@ tap14:
 taps15:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z1, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z3, (R14)
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
 	VADDPD       Z16, Z4, Z4
 	VMOVUPS      Z4, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
 	VADDPD       Z16, Z5, Z5
-	VMOVUPS      Z5, 64(R14)
+	VMOVUPS      Z5, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VBROADCASTSD call_originPixel+0(DI), Z17
 	VADDPD       Z17, Z16, Z16
 	VADDPD       Z16, Z6, Z6
 	VMOVUPS      Z6, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
 	VADDPD       Z16, Z7, Z7
-	VMOVUPS      Z7, 64(R14)
-	ADDQ         $+128, R9
+	VMOVUPS      Z7, (R14)
+	ADDQ         $+64, R9
 	JMP          channels12
 
 channelsEnd11:
-channels20:
-	LEAQ       64(R9), R14
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole19
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels12
+
+whole19:
+	IMUL3Q       $+4, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Z16
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+4, R10
+	JMP          pixels1
+
+pixelsEnd2:
+pixels20:
+	CMPQ R10, $+2
+	JLT  pixelsEnd21
+	XORL R9, R9
+
+channels23:
+	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd19
+	JGT        channelsEnd22
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext24
+	JEQ        noNext27
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
-noNext24:
+noNext27:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
-	VBROADCASTSD (BX), Z2
-	VBROADCASTSD (BX), Z3
+	VBROADCASTSD (BX), Z8
+	VBROADCASTSD (BX), Z9
+	VBROADCASTSD (BX), Z10
+	VBROADCASTSD (BX), Z11
+	VBROADCASTSD (BX), Z12
+	VBROADCASTSD (BX), Z13
+	VBROADCASTSD (BX), Z14
+	VBROADCASTSD (BX), Z15
 	TESTQ        R13, R13
-	JEQ          taps23
+	JEQ          taps26
 
-run21:
+run24:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched26
+	JEQ   prefetched29
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch25:
+prefetch28:
 	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
 	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch25
+	JNE        prefetch28
 
-prefetched26:
+prefetched29:
 	MOVQ call_taps+0(DI), CX
 
-tap22:
+tap25:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
 	VMOVAPD      Z17, K1, Z0
-	VMOVAPD      Z16, K1, Z2
-	VMOVUPS      (AX)(R11*1), Z17
+	VMOVAPD      Z16, K1, Z8
+	VMOVUPS      64(AX), Z17
 	VCMPPD       $+30, Z1, Z17, K1
 	VMOVAPD      Z17, K1, Z1
-	VMOVAPD      Z16, K1, Z3
+	VMOVAPD      Z16, K1, Z9
+	VMOVUPS      128(AX), Z17
+	VCMPPD       $+30, Z2, Z17, K1
+	VMOVAPD      Z17, K1, Z2
+	VMOVAPD      Z16, K1, Z10
+	VMOVUPS      192(AX), Z17
+	VCMPPD       $+30, Z3, Z17, K1
+	VMOVAPD      Z17, K1, Z3
+	VMOVAPD      Z16, K1, Z11
+	VMOVUPS      (AX)(R11*1), Z17
+	VCMPPD       $+30, Z4, Z17, K1
+	VMOVAPD      Z17, K1, Z4
+	VMOVAPD      Z16, K1, Z12
+	VMOVUPS      64(AX)(R11*1), Z17
+	VCMPPD       $+30, Z5, Z17, K1
+	VMOVAPD      Z17, K1, Z5
+	VMOVAPD      Z16, K1, Z13
+	VMOVUPS      128(AX)(R11*1), Z17
+	VCMPPD       $+30, Z6, Z17, K1
+	VMOVAPD      Z17, K1, Z6
+	VMOVAPD      Z16, K1, Z14
+	VMOVUPS      192(AX)(R11*1), Z17
+	VCMPPD       $+30, Z7, Z17, K1
+	VMOVAPD      Z17, K1, Z7
+	VMOVAPD      Z16, K1, Z15
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap22
+	JNE          tap25
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run21
+	JNE          run24
 
-taps23:
+taps26:
 	LEAQ         (R8)(R9*1), R14
 	VMOVUPS      Z0, (R14)
+	VMOVUPS      Z1, 64(R14)
+	VMOVUPS      Z2, 128(R14)
+	VMOVUPS      Z3, 192(R14)
 	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
+	VMOVUPS      Z4, (R14)
+	VMOVUPS      Z5, 64(R14)
+	VMOVUPS      Z6, 128(R14)
+	VMOVUPS      Z7, 192(R14)
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
-	VADDPD       Z16, Z2, Z2
-	VMOVUPS      Z2, (R14)
+	VADDPD       Z16, Z8, Z8
+	VMOVUPS      Z8, (R14)
+	VADDPD       Z16, Z9, Z9
+	VMOVUPS      Z9, 64(R14)
+	VADDPD       Z16, Z10, Z10
+	VMOVUPS      Z10, 128(R14)
+	VADDPD       Z16, Z11, Z11
+	VMOVUPS      Z11, 192(R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VBROADCASTSD call_originPixel+0(DI), Z17
 	VADDPD       Z17, Z16, Z16
-	VADDPD       Z16, Z3, Z3
-	VMOVUPS      Z3, (R14)
-	ADDQ         $+64, R9
-	JMP          channels20
+	VADDPD       Z16, Z12, Z12
+	VMOVUPS      Z12, (R14)
+	VADDPD       Z16, Z13, Z13
+	VMOVUPS      Z13, 64(R14)
+	VADDPD       Z16, Z14, Z14
+	VMOVUPS      Z14, 128(R14)
+	VADDPD       Z16, Z15, Z15
+	VMOVUPS      Z15, 192(R14)
+	ADDQ         $+256, R9
+	JMP          channels23
 
-channelsEnd19:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels20
-
-whole27:
-	IMUL3Q       $+2, R11, R14
-	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
-	ADDQ         R14, R8
-	VBROADCASTSD call_originPixel+0(DI), Z16
-	VADDPD       Z16, Z23, Z23
-	VADDPD       Z16, Z23, Z23
-	SUBQ         $+2, R10
-	JMP          pixels1
-
-pixelsEnd2:
-pixels28:
-	CMPQ R10, $+1
-	JLT  pixelsEnd29
-	XORL R9, R9
-
+channelsEnd22:
 channels31:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
@@ -4428,8 +4815,8 @@ run32:
 prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch36
@@ -4447,11 +4834,11 @@ tap33:
 	VCMPPD       $+30, Z1, Z17, K1
 	VMOVAPD      Z17, K1, Z1
 	VMOVAPD      Z16, K1, Z5
-	VMOVUPS      128(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+30, Z2, Z17, K1
 	VMOVAPD      Z17, K1, Z2
 	VMOVAPD      Z16, K1, Z6
-	VMOVUPS      192(AX), Z17
+	VMOVUPS      64(AX)(R11*1), Z17
 	VCMPPD       $+30, Z3, Z17, K1
 	VMOVAPD      Z17, K1, Z3
 	VMOVAPD      Z16, K1, Z7
@@ -4464,28 +4851,32 @@ tap33:
 	JNE          run32
 
 taps34:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	VMOVAPS Z23, Z16
-	LEAQ    (R8)(R9*1), R14
-	ADDQ    call_indices+0(DI), R14
-	VADDPD  Z16, Z4, Z4
-	VMOVUPS Z4, (R14)
-	VADDPD  Z16, Z5, Z5
-	VMOVUPS Z5, 64(R14)
-	VADDPD  Z16, Z6, Z6
-	VMOVUPS Z6, 128(R14)
-	VADDPD  Z16, Z7, Z7
-	VMOVUPS Z7, 192(R14)
-	ADDQ    $+256, R9
-	JMP     channels31
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	VMOVUPS      Z1, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z2, (R14)
+	VMOVUPS      Z3, 64(R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z4, Z4
+	VMOVUPS      Z4, (R14)
+	VADDPD       Z16, Z5, Z5
+	VMOVUPS      Z5, 64(R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z6, Z6
+	VMOVUPS      Z6, (R14)
+	VADDPD       Z16, Z7, Z7
+	VMOVUPS      Z7, 64(R14)
+	ADDQ         $+128, R9
+	JMP          channels31
 
 channelsEnd30:
 channels39:
-	LEAQ       128(R9), R14
+	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd38
 	MOVQ       call_runs+0(DI), DX
@@ -4520,7 +4911,7 @@ run40:
 
 prefetch44:
 	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch44
@@ -4534,7 +4925,7 @@ tap41:
 	VCMPPD       $+30, Z0, Z17, K1
 	VMOVAPD      Z17, K1, Z0
 	VMOVAPD      Z16, K1, Z2
-	VMOVUPS      64(AX), Z17
+	VMOVUPS      (AX)(R11*1), Z17
 	VCMPPD       $+30, Z1, Z17, K1
 	VMOVAPD      Z17, K1, Z1
 	VMOVAPD      Z16, K1, Z3
@@ -4547,6 +4938,209 @@ tap41:
 	JNE          run40
 
 taps42:
+	LEAQ         (R8)(R9*1), R14
+	VMOVUPS      Z0, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VMOVUPS      Z1, (R14)
+	VMOVAPS      Z23, Z16
+	LEAQ         (R8)(R9*1), R14
+	ADDQ         call_indices+0(DI), R14
+	VADDPD       Z16, Z2, Z2
+	VMOVUPS      Z2, (R14)
+	ADDQ         call_yPixel+0(DI), R14
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VADDPD       Z16, Z3, Z3
+	VMOVUPS      Z3, (R14)
+	ADDQ         $+64, R9
+	JMP          channels39
+
+channelsEnd38:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole46
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels39
+
+whole46:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Z16
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+2, R10
+	JMP          pixels20
+
+pixelsEnd21:
+pixels47:
+	CMPQ R10, $+1
+	JLT  pixelsEnd48
+	XORL R9, R9
+
+channels50:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd49
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext54
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext54:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z4
+	VBROADCASTSD (BX), Z5
+	VBROADCASTSD (BX), Z6
+	VBROADCASTSD (BX), Z7
+	TESTQ        R13, R13
+	JEQ          taps53
+
+run51:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched56
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch55:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch55
+
+prefetched56:
+	MOVQ call_taps+0(DI), CX
+
+tap52:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+30, Z0, Z17, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z4
+	VMOVUPS      64(AX), Z17
+	VCMPPD       $+30, Z1, Z17, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z5
+	VMOVUPS      128(AX), Z17
+	VCMPPD       $+30, Z2, Z17, K1
+	VMOVAPD      Z17, K1, Z2
+	VMOVAPD      Z16, K1, Z6
+	VMOVUPS      192(AX), Z17
+	VCMPPD       $+30, Z3, Z17, K1
+	VMOVAPD      Z17, K1, Z3
+	VMOVAPD      Z16, K1, Z7
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap52
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run51
+
+taps53:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	VMOVAPS Z23, Z16
+	LEAQ    (R8)(R9*1), R14
+	ADDQ    call_indices+0(DI), R14
+	VADDPD  Z16, Z4, Z4
+	VMOVUPS Z4, (R14)
+	VADDPD  Z16, Z5, Z5
+	VMOVUPS Z5, 64(R14)
+	VADDPD  Z16, Z6, Z6
+	VMOVUPS Z6, 128(R14)
+	VADDPD  Z16, Z7, Z7
+	VMOVUPS Z7, 192(R14)
+	ADDQ    $+256, R9
+	JMP     channels50
+
+channelsEnd49:
+channels58:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd57
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext62
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext62:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	MOVQ         call_w+0(DI), BX
+	ADDQ         run_w+0(DX), BX
+	VBROADCASTSD (BX), Z2
+	VBROADCASTSD (BX), Z3
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched64
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch63:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch63
+
+prefetched64:
+	MOVQ call_taps+0(DI), CX
+
+tap60:
+	VBROADCASTSD (BX), Z16
+	VMOVUPS      (AX), Z17
+	VCMPPD       $+30, Z0, Z17, K1
+	VMOVAPD      Z17, K1, Z0
+	VMOVAPD      Z16, K1, Z2
+	VMOVUPS      64(AX), Z17
+	VCMPPD       $+30, Z1, Z17, K1
+	VMOVAPD      Z17, K1, Z1
+	VMOVAPD      Z16, K1, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap60
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run59
+
+taps61:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4558,50 +5152,50 @@ taps42:
 	VADDPD  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels39
+	JMP     channels58
 
-channelsEnd38:
-channels47:
+channelsEnd57:
+channels66:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd46
+	JGT        channelsEnd65
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext51
+	JEQ        noNext70
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext51:
+noNext70:
 	VBROADCASTSD call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps50
+	JEQ          taps69
 
-run48:
+run67:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched53
+	JEQ   prefetched72
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch52:
+prefetch71:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch52
+	JNE        prefetch71
 
-prefetched53:
+prefetched72:
 	MOVQ call_taps+0(DI), CX
 
-tap49:
+tap68:
 	VBROADCASTSD (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPD       $+30, Z0, Z17, K1
@@ -4610,12 +5204,12 @@ tap49:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap49
+	JNE          tap68
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run48
+	JNE          run67
 
-taps50:
+taps69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVAPS Z23, Z16
@@ -4624,16 +5218,16 @@ taps50:
 	VADDPD  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels47
+	JMP     channels66
 
-channelsEnd46:
+channelsEnd65:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole73
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels47
+	JMP  channels66
 
-whole54:
+whole73:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -4641,9 +5235,9 @@ whole54:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels28
+	JMP          pixels47
 
-pixelsEnd29:
+pixelsEnd48:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4674,7 +5268,7 @@ row:
 	VBROADCASTSD call_origin+0(DI), Z23
 
 pixels1:
-	CMPQ R10, $+2
+	CMPQ R10, $+4
 	JLT  pixelsEnd2
 	XORL R9, R9
 
@@ -4695,7 +5289,15 @@ channels4:
 	PREFETCHT0 320(R14)
 	PREFETCHT0 384(R14)
 	PREFETCHT0 448(R14)
-	ADDQ       $+512, call_next+0(DI)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
+	PREFETCHT0 896(R14)
+	PREFETCHT0 960(R14)
+	ADDQ       $+1024, call_next+0(DI)
 
 noNext8:
 	VBROADCASTSD call_start+0(DI), Z0
@@ -4706,6 +5308,14 @@ noNext8:
 	VMOVAPS      Z0, Z5
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	VMOVAPS      Z0, Z14
+	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
 	JEQ          taps7
 
@@ -4739,6 +5349,26 @@ tap6:
 	VADDPD       128(AX)(R11*1), Z6, K1, Z6
 	VCMPPD       $+0, 192(R14)(R11*1), Z16, K1
 	VADDPD       192(AX)(R11*1), Z7, K1, Z7
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*2), Z16, K1
+	VADDPD       (AX)(R11*2), Z8, K1, Z8
+	VCMPPD       $+0, 64(R14)(R11*2), Z16, K1
+	VADDPD       64(AX)(R11*2), Z9, K1, Z9
+	VCMPPD       $+0, 128(R14)(R11*2), Z16, K1
+	VADDPD       128(AX)(R11*2), Z10, K1, Z10
+	VCMPPD       $+0, 192(R14)(R11*2), Z16, K1
+	VADDPD       192(AX)(R11*2), Z11, K1, Z11
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R12*1), Z16, K1
+	VADDPD       (AX)(R12*1), Z12, K1, Z12
+	VCMPPD       $+0, 64(R14)(R12*1), Z16, K1
+	VADDPD       64(AX)(R12*1), Z13, K1, Z13
+	VCMPPD       $+0, 128(R14)(R12*1), Z16, K1
+	VADDPD       128(AX)(R12*1), Z14, K1, Z14
+	VCMPPD       $+0, 192(R14)(R12*1), Z16, K1
+	VADDPD       192(AX)(R12*1), Z15, K1, Z15
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -4760,6 +5390,16 @@ taps7:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	VMOVNTPS Z14, 128(R14)
+	VMOVNTPS Z15, 192(R14)
 	JMP      stored10
 
 cached9:
@@ -4773,6 +5413,16 @@ cached9:
 	VMOVUPS Z5, 64(R14)
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+	VMOVUPS Z14, 128(R14)
+	VMOVUPS Z15, 192(R14)
 
 stored10:
 	ADDQ $+256, R9
@@ -4792,13 +5442,21 @@ channels12:
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
 noNext16:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
 	JEQ          taps15
 
@@ -4824,6 +5482,18 @@ tap14:
 	VADDPD       (AX)(R11*1), Z2, K1, Z2
 	VCMPPD       $+0, 64(R14)(R11*1), Z16, K1
 	VADDPD       64(AX)(R11*1), Z3, K1, Z3
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*2), Z16, K1
+	VADDPD       (AX)(R11*2), Z4, K1, Z4
+	VCMPPD       $+0, 64(R14)(R11*2), Z16, K1
+	VADDPD       64(AX)(R11*2), Z5, K1, Z5
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R12*1), Z16, K1
+	VADDPD       (AX)(R12*1), Z6, K1, Z6
+	VCMPPD       $+0, 64(R14)(R12*1), Z16, K1
+	VADDPD       64(AX)(R12*1), Z7, K1, Z7
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -4841,6 +5511,12 @@ taps15:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
 	JMP      stored18
 
 cached17:
@@ -4850,6 +5526,12 @@ cached17:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
 
 stored18:
 	ADDQ $+128, R9
@@ -4867,11 +5549,15 @@ channels20:
 	JEQ        noNext24
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
 noNext24:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps23
 
@@ -4893,6 +5579,14 @@ tap22:
 	VADDPD       Z17, Z16, Z16
 	VCMPPD       $+0, (R14)(R11*1), Z16, K1
 	VADDPD       (AX)(R11*1), Z1, K1, Z1
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*2), Z16, K1
+	VADDPD       (AX)(R11*2), Z2, K1, Z2
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R12*1), Z16, K1
+	VADDPD       (AX)(R12*1), Z3, K1, Z3
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -4908,6 +5602,10 @@ taps23:
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
 	JMP      stored26
 
 cached25:
@@ -4915,6 +5613,10 @@ cached25:
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
 
 stored26:
 	ADDQ $+64, R9
@@ -4928,19 +5630,21 @@ channelsEnd19:
 	JMP  channels20
 
 whole27:
-	IMUL3Q       $+2, R11, R14
+	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
-	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	IMUL3Q       $+4, call_yPixel+0(DI), R14
 	ADDQ         R14, R8
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	VADDPD       Z16, Z23, Z23
-	SUBQ         $+2, R10
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+4, R10
 	JMP          pixels1
 
 pixelsEnd2:
 pixels28:
-	CMPQ R10, $+1
+	CMPQ R10, $+2
 	JLT  pixelsEnd29
 	XORL R9, R9
 
@@ -4957,13 +5661,21 @@ channels31:
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
 noNext35:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
 	JEQ          taps34
 
@@ -4987,6 +5699,16 @@ tap33:
 	VADDPD       128(AX), Z2, K1, Z2
 	VCMPPD       $+0, 192(R14), Z16, K1
 	VADDPD       192(AX), Z3, K1, Z3
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*1), Z16, K1
+	VADDPD       (AX)(R11*1), Z4, K1, Z4
+	VCMPPD       $+0, 64(R14)(R11*1), Z16, K1
+	VADDPD       64(AX)(R11*1), Z5, K1, Z5
+	VCMPPD       $+0, 128(R14)(R11*1), Z16, K1
+	VADDPD       128(AX)(R11*1), Z6, K1, Z6
+	VCMPPD       $+0, 192(R14)(R11*1), Z16, K1
+	VADDPD       192(AX)(R11*1), Z7, K1, Z7
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -5003,6 +5725,11 @@ taps34:
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
 	JMP      stored37
 
 cached36:
@@ -5011,6 +5738,11 @@ cached36:
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
 
 stored37:
 	ADDQ $+256, R9
@@ -5028,11 +5760,15 @@ channels39:
 	JEQ        noNext43
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
 
 noNext43:
 	VBROADCASTSD call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps42
 
@@ -5052,6 +5788,12 @@ tap41:
 	VADDPD       (AX), Z0, K1, Z0
 	VCMPPD       $+0, 64(R14), Z16, K1
 	VADDPD       64(AX), Z1, K1, Z1
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*1), Z16, K1
+	VADDPD       (AX)(R11*1), Z2, K1, Z2
+	VCMPPD       $+0, 64(R14)(R11*1), Z16, K1
+	VADDPD       64(AX)(R11*1), Z3, K1, Z3
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -5066,12 +5808,18 @@ taps42:
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
 	JMP      stored45
 
 cached44:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 
 stored45:
 	ADDQ $+128, R9
@@ -5088,10 +5836,12 @@ channels47:
 	TESTQ      R14, R14
 	JEQ        noNext51
 	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
 noNext51:
 	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
 	JEQ          taps50
 
@@ -5109,6 +5859,10 @@ tap49:
 	VADDPD       Z23, Z16, Z16
 	VCMPPD       $+0, (R14), Z16, K1
 	VADDPD       (AX), Z0, K1, Z0
+	VBROADCASTSD call_originPixel+0(DI), Z17
+	VADDPD       Z17, Z16, Z16
+	VCMPPD       $+0, (R14)(R11*1), Z16, K1
+	VADDPD       (AX)(R11*1), Z1, K1, Z1
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
@@ -5122,11 +5876,15 @@ taps50:
 	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
 	JMP      stored53
 
 cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
 
 stored53:
 	ADDQ $+64, R9
@@ -5140,6 +5898,218 @@ channelsEnd46:
 	JMP  channels47
 
 whole54:
+	IMUL3Q       $+2, R11, R14
+	ADDQ         R14, SI
+	IMUL3Q       $+2, call_yPixel+0(DI), R14
+	ADDQ         R14, R8
+	VBROADCASTSD call_originPixel+0(DI), Z16
+	VADDPD       Z16, Z23, Z23
+	VADDPD       Z16, Z23, Z23
+	SUBQ         $+2, R10
+	JMP          pixels28
+
+pixelsEnd29:
+pixels55:
+	CMPQ R10, $+1
+	JLT  pixelsEnd56
+	XORL R9, R9
+
+channels58:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd57
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext62
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext62:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps61
+
+run59:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap60:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (BX), Z16
+	VADDPD       Z23, Z16, Z16
+	VCMPPD       $+0, (R14), Z16, K1
+	VADDPD       (AX), Z0, K1, Z0
+	VCMPPD       $+0, 64(R14), Z16, K1
+	VADDPD       64(AX), Z1, K1, Z1
+	VCMPPD       $+0, 128(R14), Z16, K1
+	VADDPD       128(AX), Z2, K1, Z2
+	VCMPPD       $+0, 192(R14), Z16, K1
+	VADDPD       192(AX), Z3, K1, Z3
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap60
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run59
+
+taps61:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached63
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored64
+
+cached63:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored64:
+	ADDQ $+256, R9
+	JMP  channels58
+
+channelsEnd57:
+channels66:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd65
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext70
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext70:
+	VBROADCASTSD call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps69
+
+run67:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap68:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (BX), Z16
+	VADDPD       Z23, Z16, Z16
+	VCMPPD       $+0, (R14), Z16, K1
+	VADDPD       (AX), Z0, K1, Z0
+	VCMPPD       $+0, 64(R14), Z16, K1
+	VADDPD       64(AX), Z1, K1, Z1
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap68
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run67
+
+taps69:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached71
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored72
+
+cached71:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored72:
+	ADDQ $+128, R9
+	JMP  channels66
+
+channelsEnd65:
+channels74:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd73
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext78
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext78:
+	VBROADCASTSD call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps77
+
+run75:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_taps+0(DI), CX
+
+tap76:
+	MOVQ         call_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (BX), Z16
+	VADDPD       Z23, Z16, Z16
+	VCMPPD       $+0, (R14), Z16, K1
+	VADDPD       (AX), Z0, K1, Z0
+	ADDQ         call_xTap+0(DI), AX
+	ADDQ         call_wTap+0(DI), BX
+	DECQ         CX
+	JNE          tap76
+	ADDQ         $run__size, DX
+	DECQ         R13
+	JNE          run75
+
+taps77:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+
+stored80:
+	ADDQ $+64, R9
+	JMP  channels74
+
+channelsEnd73:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole81
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels74
+
+whole81:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -5147,9 +6117,9 @@ whole54:
 	VBROADCASTSD call_originPixel+0(DI), Z16
 	VADDPD       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels28
+	JMP          pixels55
 
-pixelsEnd29:
+pixelsEnd56:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -5701,8 +6671,8 @@ done:
 	VZEROUPPER
 	RET
 
-// func pad1AVX512F64(args *struct{})
-TEXT ·pad1AVX512F64(SB), NOSPLIT, $0-8
+// func copyRows1AVX512F64(args *struct{})
+TEXT ·copyRows1AVX512F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
 	VBROADCASTSD padding_value+0(DI), Z4
@@ -5722,9 +6692,9 @@ row:
 	JGE  leftDone
 
 left:
-	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (R10)(AX*1), Z5
 	VPMOVQ2M   Z5, K1
+	PREFETCHT0 4096(SI)(AX*1)
 	VBLENDMPD  (SI)(AX*1), Z4, K1, Z0
 	VMOVUPS    Z0, (BX)(AX*1)
 	ADDQ       $+64, AX
@@ -5736,7 +6706,7 @@ leftDone:
 	JGE  insideDone
 
 inside:
-	PREFETCHT0 2048(SI)(AX*1)
+	PREFETCHT0 4096(SI)(AX*1)
 	VMOVUPS    (SI)(AX*1), Z0
 	VMOVUPS    Z0, (BX)(AX*1)
 	ADDQ       $+64, AX
@@ -5748,9 +6718,9 @@ insideDone:
 	JGE  rightDone
 
 right:
-	PREFETCHT0 2048(SI)(AX*1)
 	VMOVUPS    (R10)(AX*1), Z5
 	VPMOVQ2M   Z5, K1
+	PREFETCHT0 4096(SI)(AX*1)
 	VBLENDMPD  (SI)(AX*1), Z4, K1, Z0
 	VMOVUPS    Z0, (BX)(AX*1)
 	ADDQ       $+64, AX
@@ -5769,8 +6739,296 @@ rightDone:
 	VZEROUPPER
 	RET
 
-// func pad2AVX512F64(args *struct{})
-TEXT ·pad2AVX512F64(SB), NOSPLIT, $0-8
+// func scaledRows1AVX512F64(args *struct{})
+TEXT ·scaledRows1AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VADDPD     Z3, Z0, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z3
+	VADDPD     Z3, Z0, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VADDPD     Z3, Z0, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxRows1AVX512F64(args *struct{})
+TEXT ·maxRows1AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxSkipNaNRows1AVX512F64(args *struct{})
+TEXT ·maxSkipNaNRows1AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VMAXPD     Z0, Z3, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VMOVUPS    (R11)(AX*1), Z3
+	VMAXPD     Z0, Z3, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*1), Z5
+	VPMOVQ2M Z5, K1
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*1)
+	VBLENDMPD  (R11)(AX*1), Z4, K1, Z3
+	VMAXPD     Z0, Z3, Z0
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func copyRows2AVX512F64(args *struct{})
+TEXT ·copyRows2AVX512F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	MOVQ         padding_masks+0(DI), R10
 	VBROADCASTSD padding_value+0(DI), Z4
@@ -5795,14 +7053,14 @@ row:
 	JGE  leftDone
 
 left:
-	PREFETCHT0 2048(SI)(AX*2)
 	VMOVUPS    (R10)(AX*2), Z5
 	VPMOVQ2M   Z5, K1
+	PREFETCHT0 4096(SI)(AX*2)
 	VBLENDMPD  (SI)(AX*2), Z4, K1, Z0
-	PREFETCHT0 2112(SI)(AX*2)
-	VMOVUPS    64(R10)(AX*2), Z5
-	VPMOVQ2M   Z5, K1
-	VBLENDMPD  64(SI)(AX*2), Z4, K1, Z1
+	VMOVUPS    64(R10)(AX*2), Z6
+	VPMOVQ2M   Z6, K2
+	PREFETCHT0 4160(SI)(AX*2)
+	VBLENDMPD  64(SI)(AX*2), Z4, K2, Z1
 	VMOVAPS    Z0, Z2
 	VPERMT2PD  Z1, Z8, Z2
 	VPERMT2PD  Z1, Z7, Z0
@@ -5817,9 +7075,9 @@ leftDone:
 	JGE  insideDone
 
 inside:
-	PREFETCHT0 2048(SI)(AX*2)
+	PREFETCHT0 4096(SI)(AX*2)
 	VMOVUPS    (SI)(AX*2), Z0
-	PREFETCHT0 2112(SI)(AX*2)
+	PREFETCHT0 4160(SI)(AX*2)
 	VMOVUPS    64(SI)(AX*2), Z1
 	VMOVAPS    Z0, Z2
 	VPERMT2PD  Z1, Z8, Z2
@@ -5835,14 +7093,404 @@ insideDone:
 	JGE  rightDone
 
 right:
-	PREFETCHT0 2048(SI)(AX*2)
 	VMOVUPS    (R10)(AX*2), Z5
 	VPMOVQ2M   Z5, K1
+	PREFETCHT0 4096(SI)(AX*2)
 	VBLENDMPD  (SI)(AX*2), Z4, K1, Z0
-	PREFETCHT0 2112(SI)(AX*2)
-	VMOVUPS    64(R10)(AX*2), Z5
-	VPMOVQ2M   Z5, K1
-	VBLENDMPD  64(SI)(AX*2), Z4, K1, Z1
+	VMOVUPS    64(R10)(AX*2), Z6
+	VPMOVQ2M   Z6, K2
+	PREFETCHT0 4160(SI)(AX*2)
+	VBLENDMPD  64(SI)(AX*2), Z4, K2, Z1
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func scaledRows2AVX512F64(args *struct{})
+TEXT ·scaledRows2AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_picks+0(DI), AX
+	VMOVUPS      (AX), Z7
+	VMOVUPS      64(AX), Z8
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VADDPD     Z3, Z0, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VADDPD     Z3, Z1, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+	VMOVAPS Z4, Z1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Z3
+	VADDPD     Z3, Z0, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VMOVUPS    64(R11)(AX*2), Z3
+	VADDPD     Z3, Z1, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VADDPD     Z3, Z0, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VADDPD     Z3, Z1, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxRows2AVX512F64(args *struct{})
+TEXT ·maxRows2AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_picks+0(DI), AX
+	VMOVUPS      (AX), Z7
+	VMOVUPS      64(AX), Z8
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VCMPPD     $+7, Z1, Z1, K5
+	VMAXPD     Z3, Z1, K5, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+	VMOVAPS Z4, Z1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VMOVUPS    64(R11)(AX*2), Z3
+	VCMPPD     $+7, Z1, Z1, K5
+	VMAXPD     Z3, Z1, K5, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VCMPPD     $+7, Z0, Z0, K5
+	VMAXPD     Z3, Z0, K5, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VCMPPD     $+7, Z1, Z1, K5
+	VMAXPD     Z3, Z1, K5, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_bytes+0(DI)
+	JLT        right
+
+rightDone:
+	ADDQ padding_srcRow+0(DI), SI
+	ADDQ padding_dstRow+0(DI), BX
+	DECQ CX
+	JNE  row
+	ADDQ padding_srcPlane+0(DI), R8
+	ADDQ padding_dstPlane+0(DI), R9
+	DECQ DX
+	JNE  plane
+	VZEROUPPER
+	RET
+
+// func maxSkipNaNRows2AVX512F64(args *struct{})
+TEXT ·maxSkipNaNRows2AVX512F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	MOVQ         padding_masks+0(DI), R10
+	VBROADCASTSD padding_value+0(DI), Z4
+	MOVQ         padding_picks+0(DI), AX
+	VMOVUPS      (AX), Z7
+	VMOVUPS      64(AX), Z8
+	MOVQ         padding_src+0(DI), R8
+	SUBQ         padding_before+0(DI), R8
+	MOVQ         padding_dst+0(DI), R9
+	MOVQ         padding_planes+0(DI), DX
+
+plane:
+	MOVQ R8, SI
+	MOVQ R9, BX
+	MOVQ padding_rows+0(DI), CX
+
+row:
+	XORL AX, AX
+	MOVQ padding_bytes+0(DI), R13
+	ADDQ BX, R13
+	CMPQ AX, padding_insideFrom+0(DI)
+	JGE  leftDone
+
+left:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+leftTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VMAXPD     Z0, Z3, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VMAXPD     Z1, Z3, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        leftTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideFrom+0(DI)
+	JLT        left
+
+leftDone:
+	CMPQ AX, padding_insideTo+0(DI)
+	JGE  insideDone
+
+inside:
+	MOVQ    SI, R11
+	MOVQ    padding_taps+0(DI), R12
+	VMOVAPS Z4, Z0
+	VMOVAPS Z4, Z1
+
+insideTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VMOVUPS    (R11)(AX*2), Z3
+	VMAXPD     Z0, Z3, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VMOVUPS    64(R11)(AX*2), Z3
+	VMAXPD     Z1, Z3, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        insideTap
+	VMOVAPS    Z0, Z2
+	VPERMT2PD  Z1, Z8, Z2
+	VPERMT2PD  Z1, Z7, Z0
+	VMOVUPS    Z2, (R13)(AX*1)
+	VMOVUPS    Z0, (BX)(AX*1)
+	ADDQ       $+64, AX
+	CMPQ       AX, padding_insideTo+0(DI)
+	JLT        inside
+
+insideDone:
+	CMPQ AX, padding_bytes+0(DI)
+	JGE  rightDone
+
+right:
+	VMOVUPS  (R10)(AX*2), Z5
+	VPMOVQ2M Z5, K1
+	VMOVUPS  64(R10)(AX*2), Z6
+	VPMOVQ2M Z6, K2
+	MOVQ     SI, R11
+	MOVQ     padding_taps+0(DI), R12
+	VMOVAPS  Z4, Z0
+	VMOVAPS  Z4, Z1
+
+rightTap:
+	PREFETCHT0 4096(R11)(AX*2)
+	VBLENDMPD  (R11)(AX*2), Z4, K1, Z3
+	VMAXPD     Z0, Z3, Z0
+	PREFETCHT0 4160(R11)(AX*2)
+	VBLENDMPD  64(R11)(AX*2), Z4, K2, Z3
+	VMAXPD     Z1, Z3, Z1
+	ADDQ       padding_srcTap+0(DI), R11
+	DECQ       R12
+	JNE        rightTap
 	VMOVAPS    Z0, Z2
 	VPERMT2PD  Z1, Z8, Z2
 	VPERMT2PD  Z1, Z7, Z0

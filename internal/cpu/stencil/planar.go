@@ -41,9 +41,9 @@ type planar[T vec.Float] struct {
 	top, left       int
 	channels, bands vec.Split
 	tasks           vec.Split
-	// A padded plane has height rows, each of phases × pitch elements.
-	height, pitch int
-	padder        padder[T]
+	// A band lies over reach rows of the input. A padded plane has height rows, each of phases × pitch elements.
+	reach, height, pitch int
+	padder               padder[T]
 	// template has the kernel's arguments that never change.
 	template call
 	codes    []T
@@ -58,7 +58,7 @@ type planar[T vec.Float] struct {
 // bandElements is the padded elements in a band: a level 1 cache's worth, or more when memory sets the pace.
 func (p *planar[T]) bandElements() int {
 	if p.in.Bytes() >= leastFetched {
-		return 20 << 10
+		return 32 << 10
 	}
 	return 5 << 10
 }
@@ -74,7 +74,11 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	p.pitch = ceilDivide(p.out.Dims[4]+reachAcross/phases, lanes) * lanes
 	perRow := phases * p.pitch * p.Stride[1]
 	p.bands = vec.Evenly(p.out.Dims[3], max(p.bandElements()/perRow, 2*reachDown), 8)
-	p.height = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
+	p.reach = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
+	rowOp := Weighted
+	if p.height = p.reach; p.separable() {
+		p.height, rowOp = p.bands.Size, p.Op
+	}
 	if p.channels = vec.Evenly(p.out.Dims[1], p.bandElements()/p.planeElements(), 1); p.bands.Count() > 1 {
 		p.channels.Size = 1
 	}
@@ -83,7 +87,7 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	if Max <= p.Op && p.Op <= ArgMaxSkipNaN {
 		filler = T(math.Inf(-1))
 	}
-	p.padder = newPadder(p.set, p.left, p.in.Dims[4], phases, p.pitch, filler)
+	p.padder = newPadder(p.set, rowOp, p.left, p.in.Dims[4], phases, p.pitch, filler)
 	p.makeTemplate()
 	p.makeGrids()
 	return problem.kernel(pool, vec.TypeOf[T](), true, p.tasks.Count(), p.task)
@@ -93,6 +97,9 @@ func (p *planar[T]) rowElements() int   { return p.Stride[2] * p.pitch }
 func (p *planar[T]) planeElements() int { return p.height * p.rowElements() }
 func (p *planar[T]) locates() bool      { return p.Op == ArgMax || p.Op == ArgMaxSkipNaN }
 
+// separable reports whether a window's rows are combined as they are padded, which leaves only its columns.
+func (p *planar[T]) separable() bool { return Scaled <= p.Op && p.Op <= MaxSkipNaN }
+
 // makeTemplate gives the kernel planes for its rows, and rows for its pixels. A run of
 // taps goes down a column of the window, unless ties make their order matter.
 func (p *planar[T]) makeTemplate() {
@@ -100,6 +107,9 @@ func (p *planar[T]) makeTemplate() {
 	c := call{taps: p.Size[1], xTap: p.Dilation[1] * p.rowElements() * size, wTap: p.Size[2] * size, scale: cell(1 / T(p.Taps()))}
 	c.xPixel, c.xRow, c.bytes = p.Stride[1]*p.rowElements()*size, p.planeElements()*size, max(p.out.Dims[4]*size, vectorBytes)
 	starts := p.Size[2]
+	if p.separable() {
+		c.taps, c.xPixel = 1, p.rowElements()*size
+	}
 	if p.locates() {
 		starts, c.taps, p.codes = p.Taps(), 1, makeCodes[T](&p.Gather)
 	}
@@ -187,7 +197,7 @@ func (p *planar[T]) band(i int) band {
 	b := band{image: group / p.channels.Count(), channels: pieceOf(p.channels, group%p.channels.Count()), results: pieceOf(p.bands, i%p.bands.Count())}
 	start := b.results.start*p.Stride[1] - p.top
 	b.inputs.start, b.above = max(start, 0), min(max(-start, 0), p.height)
-	b.inputs.count = max(min(start+p.height, p.in.Dims[3])-b.inputs.start, 0)
+	b.inputs.count = max(min(start+p.reach, p.in.Dims[3])-b.inputs.start, 0)
 	return b
 }
 
@@ -196,14 +206,14 @@ func (p *planar[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 	padded, results := p.channels.Size*p.planeElements()+32, vec.Padded(p.channels.Size*p.bands.Size*p.out.Dims[4]+16)
 	converted := 0
 	if p.read != nil {
-		converted = p.channels.Size * p.height * p.in.Dims[4]
+		converted = p.channels.Size * p.reach * p.in.Dims[4]
 	}
 	spare := vec.Scratch[T](w, vec.Padded(padded)+2*results+converted)
 	planes, values, indices := vec.Take(&spare, padded), vec.Take(&spare, results), vec.Take(&spare, results)
 	first, count := p.tasks.Piece(task)
 	for i := first; i < first+count; i++ {
 		b := p.band(i)
-		if i == first || p.bands.Count() > 1 {
+		if !p.separable() && (i == first || p.bands.Count() > 1) {
 			p.padRows(planes, &b)
 		}
 		p.copyRows(f, planes, spare, &b)
@@ -236,7 +246,20 @@ func (p *planar[T]) copyRows(f *backend.Frame, planes, spare []T, b *band) {
 		src, row, plane = unsafe.Pointer(&spare[0]), p.in.Dims[4], p.in.Dims[4]*b.inputs.count
 		p.read.Run(f, vec.Block{Row: b.image*p.in.Dims[1] + b.channels.start, Column: b.inputs.start * row, Rows: b.channels.count, Columns: plane}, nil, vec.RowsOf(spare, plane))
 	}
-	p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), src, row, plane, b.inputs.count, b.channels.count)
+	if !p.separable() {
+		p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), source{src, b.channels.count, b.inputs.count, 1, plane, row, 0})
+		return
+	}
+	for done := 0; done < b.results.count; {
+		result, rows := b.results.start+done, 1
+		skipped, taps := p.inside(1, result)
+		if taps == p.Size[1] { // and so have all up to the bottom edge
+			rows = min((p.in.Dims[3]+p.top-taps)/p.Stride[1]+1-result, b.results.count-done)
+		}
+		first := unsafe.Add(src, (result*p.Stride[1]-p.top+skipped-b.inputs.start)*row*vec.TypeOf[T]().Size())
+		p.padder.copy(planes[done*p.rowElements():], p.planeElements(), source{first, b.channels.count, rows, taps, plane, p.Stride[1] * row, row})
+		done += rows
+	}
 }
 
 func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *band, direct bool) {

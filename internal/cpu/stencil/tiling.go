@@ -32,7 +32,8 @@ type tiling struct {
 
 // Sizes in elements, of the larger of a box and its inputs.
 const (
-	planarTile       = 12 << 10
+	planarTile       = 32 << 10
+	smallPlanes      = 12 << 10 // for a box of many whole planes
 	interleavedTile  = 64 << 10
 	mostTileChannels = 1024
 )
@@ -52,12 +53,12 @@ func newTiling[T vec.Float](s *Shape, backward bool) *tiling {
 	}
 	lanes, height, width := vectorBytes/vec.TypeOf[T]().Size(), out.Dims[3], out.Dims[4]
 	shrink := t.axes[1].inStep * t.axes[2].inStep
-	budget, channels := planarTile, planarTile/min(shrink*height*width, planarTile)
+	budget, channels := planarTile, smallPlanes/min(shrink*height*width, smallPlanes)
 	if channelsLast(s.Image) {
 		// Whole pixels are consecutive in memory, so a box has all the channels if some rows of them fit.
 		budget, channels = interleavedTile, 4*interleavedTile/min(width*t.axes[2].inStep*t.axes[1].mostTaps()+1, interleavedTile)
 	}
-	t.channels = vec.Evenly(out.Dims[1], min(max(channels, lanes), mostTileChannels), lanes)
+	t.channels = vec.Evenly(out.Dims[1], min(max(channels, 2*lanes), mostTileChannels), lanes)
 	for t.channels.Count() > 1 && (t.channels.Total-1)%t.channels.Size+1 < lanes && channelsLast(s.Image) {
 		t.channels.Size = min(t.channels.Size+lanes, t.channels.Total) // so that the last piece fills a vector
 	}

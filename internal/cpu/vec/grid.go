@@ -10,7 +10,7 @@ import (
 )
 
 // MaxPorts bounds a grid's inputs and outputs together.
-const MaxPorts = ir.MaxFormulaInputs + ir.MaxMapOutputs + 2
+const MaxPorts = 20
 
 // Port is an input or output of a Grid. With a Tensor, that sets Type and Step.
 // Without, it is local: memory that the caller passes with each block.

@@ -3086,9 +3086,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     R10, AX
 	LEAQ     (CX)(AX*4), AX
 	CMPQ     R11, $+64
-	JLT      partial
+	JLT      awkward
 	TESTL    $+63, AX
-	JNE      cached
+	JNE      awkward
 	VMOVNTPS Y0, (AX)
 	VMOVNTPS Y1, 32(AX)
 	VMOVNTPS Y2, 64(AX)
@@ -3100,7 +3100,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)
@@ -3316,9 +3318,9 @@ TEXT ·writeStreaming_f16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*2), AX
 	CMPQ      R11, $+64
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  X0, (AX)
 	VMOVNTPS  X1, 16(AX)
 	VMOVNTPS  X2, 32(AX)
@@ -3330,7 +3332,9 @@ TEXT ·writeStreaming_f16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)
@@ -3695,9 +3699,9 @@ TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         R10, AX
 	LEAQ         (CX)(AX*2), AX
 	CMPQ         R11, $+64
-	JLT          partial
+	JLT          awkward
 	TESTL        $+63, AX
-	JNE          cached
+	JNE          awkward
 	VMOVNTPS     X0, (AX)
 	VMOVNTPS     X1, 16(AX)
 	VMOVNTPS     X2, 32(AX)
@@ -3709,7 +3713,9 @@ TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)

@@ -3065,9 +3065,9 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     R10, AX
 	LEAQ     (CX)(AX*8), AX
 	CMPQ     R11, $+32
-	JLT      partial
+	JLT      awkward
 	TESTL    $+63, AX
-	JNE      cached
+	JNE      awkward
 	VMOVNTPS Y0, (AX)
 	VMOVNTPS Y1, 32(AX)
 	VMOVNTPS Y2, 64(AX)
@@ -3079,7 +3079,9 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+32
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)
@@ -3258,9 +3260,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ       R10, AX
 	LEAQ       (CX)(AX*4), AX
 	CMPQ       R11, $+32
-	JLT        partial
+	JLT        awkward
 	TESTL      $+63, AX
-	JNE        cached
+	JNE        awkward
 	VMOVNTPS   X0, (AX)
 	VMOVNTPS   X1, 16(AX)
 	VMOVNTPS   X2, 32(AX)
@@ -3272,7 +3274,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+32
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)
@@ -3451,9 +3455,9 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ       R10, AX
 	LEAQ       (CX)(AX*4), AX
 	CMPQ       R11, $+32
-	JLT        partial
+	JLT        awkward
 	TESTL      $+63, AX
-	JNE        cached
+	JNE        awkward
 	VMOVNTPS   X0, (AX)
 	VMOVNTPS   X1, 16(AX)
 	VMOVNTPS   X2, 32(AX)
@@ -3465,7 +3469,9 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
-cached:
+awkward:
+	CMPQ    R11, $+32
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)

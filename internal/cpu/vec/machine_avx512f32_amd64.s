@@ -2874,9 +2874,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     R10, AX
 	LEAQ     (CX)(AX*4), AX
 	CMPQ     R11, $+128
-	JLT      partial
+	JLT      awkward
 	TESTL    $+63, AX
-	JNE      cached
+	JNE      awkward
 	VMOVNTPS Z0, (AX)
 	VMOVNTPS Z1, 64(AX)
 	VMOVNTPS Z2, 128(AX)
@@ -2888,7 +2888,64 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Z0, 512(BX)
+	VMOVUPS    Z1, 576(BX)
+	VMOVUPS    Z2, 640(BX)
+	VMOVUPS    Z3, 704(BX)
+	VMOVUPS    Z4, 768(BX)
+	VMOVUPS    Z5, 832(BX)
+	VMOVUPS    Z6, 896(BX)
+	VMOVUPS    Z7, 960(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+4, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+4, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+128
+	JLT     partial
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -3102,9 +3159,9 @@ TEXT ·writeStreaming_f16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*2), AX
 	CMPQ      R11, $+128
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  Y0, (AX)
 	VMOVNTPS  Y1, 32(AX)
 	VMOVNTPS  Y2, 64(AX)
@@ -3116,7 +3173,64 @@ TEXT ·writeStreaming_f16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Y0, 512(BX)
+	VMOVUPS    Y1, 544(BX)
+	VMOVUPS    Y2, 576(BX)
+	VMOVUPS    Y3, 608(BX)
+	VMOVUPS    Y4, 640(BX)
+	VMOVUPS    Y5, 672(BX)
+	VMOVUPS    Y6, 704(BX)
+	VMOVUPS    Y7, 736(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+2, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+2, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+128
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)
@@ -3463,9 +3577,9 @@ TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         R10, AX
 	LEAQ         (CX)(AX*2), AX
 	CMPQ         R11, $+128
-	JLT          partial
+	JLT          awkward
 	TESTL        $+63, AX
-	JNE          cached
+	JNE          awkward
 	VMOVNTPS     Y0, (AX)
 	VMOVNTPS     Y1, 32(AX)
 	VMOVNTPS     Y2, 64(AX)
@@ -3477,7 +3591,64 @@ TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Y0, 512(BX)
+	VMOVUPS    Y1, 544(BX)
+	VMOVUPS    Y2, 576(BX)
+	VMOVUPS    Y3, 608(BX)
+	VMOVUPS    Y4, 640(BX)
+	VMOVUPS    Y5, 672(BX)
+	VMOVUPS    Y6, 704(BX)
+	VMOVUPS    Y7, 736(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+2, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+2, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+128
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)
@@ -3696,9 +3867,9 @@ TEXT ·writeStreaming_i8<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*1), AX
 	CMPQ      R11, $+128
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  X0, (AX)
 	VMOVNTPS  X1, 16(AX)
 	VMOVNTPS  X2, 32(AX)
@@ -3710,7 +3881,64 @@ TEXT ·writeStreaming_i8<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    X0, 512(BX)
+	VMOVUPS    X1, 528(BX)
+	VMOVUPS    X2, 544(BX)
+	VMOVUPS    X3, 560(BX)
+	VMOVUPS    X4, 576(BX)
+	VMOVUPS    X5, 592(BX)
+	VMOVUPS    X6, 608(BX)
+	VMOVUPS    X7, 624(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+1, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+1, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+128
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)
@@ -3929,9 +4157,9 @@ TEXT ·writeStreaming_u8<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*1), AX
 	CMPQ      R11, $+128
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  X0, (AX)
 	VMOVNTPS  X1, 16(AX)
 	VMOVNTPS  X2, 32(AX)
@@ -3943,7 +4171,64 @@ TEXT ·writeStreaming_u8<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    X0, 512(BX)
+	VMOVUPS    X1, 528(BX)
+	VMOVUPS    X2, 544(BX)
+	VMOVUPS    X3, 560(BX)
+	VMOVUPS    X4, 576(BX)
+	VMOVUPS    X5, 592(BX)
+	VMOVUPS    X6, 608(BX)
+	VMOVUPS    X7, 624(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+1, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+1, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+128
+	JLT     partial
 	VMOVUPS X0, (AX)
 	VMOVUPS X1, 16(AX)
 	VMOVUPS X2, 32(AX)

@@ -2761,9 +2761,9 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     R10, AX
 	LEAQ     (CX)(AX*8), AX
 	CMPQ     R11, $+64
-	JLT      partial
+	JLT      awkward
 	TESTL    $+63, AX
-	JNE      cached
+	JNE      awkward
 	VMOVNTPS Z0, (AX)
 	VMOVNTPS Z1, 64(AX)
 	VMOVNTPS Z2, 128(AX)
@@ -2775,7 +2775,64 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Z0, 512(BX)
+	VMOVUPS    Z1, 576(BX)
+	VMOVUPS    Z2, 640(BX)
+	VMOVUPS    Z3, 704(BX)
+	VMOVUPS    Z4, 768(BX)
+	VMOVUPS    Z5, 832(BX)
+	VMOVUPS    Z6, 896(BX)
+	VMOVUPS    Z7, 960(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+8, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+64, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+8, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -2956,9 +3013,9 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*4), AX
 	CMPQ      R11, $+64
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  Y0, (AX)
 	VMOVNTPS  Y1, 32(AX)
 	VMOVNTPS  Y2, 64(AX)
@@ -2970,7 +3027,64 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Y0, 512(BX)
+	VMOVUPS    Y1, 544(BX)
+	VMOVUPS    Y2, 576(BX)
+	VMOVUPS    Y3, 608(BX)
+	VMOVUPS    Y4, 640(BX)
+	VMOVUPS    Y5, 672(BX)
+	VMOVUPS    Y6, 704(BX)
+	VMOVUPS    Y7, 736(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+4, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+64, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+4, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)
@@ -3151,9 +3265,9 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      R10, AX
 	LEAQ      (CX)(AX*4), AX
 	CMPQ      R11, $+64
-	JLT       partial
+	JLT       awkward
 	TESTL     $+63, AX
-	JNE       cached
+	JNE       awkward
 	VMOVNTPS  Y0, (AX)
 	VMOVNTPS  Y1, 32(AX)
 	VMOVNTPS  Y2, 64(AX)
@@ -3165,7 +3279,64 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Y0, 512(BX)
+	VMOVUPS    Y1, 544(BX)
+	VMOVUPS    Y2, 576(BX)
+	VMOVUPS    Y3, 608(BX)
+	VMOVUPS    Y4, 640(BX)
+	VMOVUPS    Y5, 672(BX)
+	VMOVUPS    Y6, 704(BX)
+	VMOVUPS    Y7, 736(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+4, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+64, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+4, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 cached:
+	CMPQ    R11, $+64
+	JLT     partial
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, 64(AX)

@@ -130,10 +130,10 @@ func (s *scheduler) evaluate(v value) {
 	}
 }
 
-// writeEarly sends the accumulator's value to the outputs that leave it there and cannot harm an input.
+// writeEarly sends the accumulator's value to the outputs that can harm neither it nor an input.
 func (s *scheduler) writeEarly(v value) {
 	for i, a := range s.out {
-		if s.results[i] == v && a.Type == s.g.compute && (a.Private || a.Fold || !s.readsRemain()) {
+		if s.results[i] == v && (a.Type == s.g.compute || s.uses[v.id] == 1) && (a.Private || a.Fold || !s.readsRemain()) {
 			s.write(i)
 		}
 	}

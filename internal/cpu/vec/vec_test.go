@@ -140,6 +140,26 @@ func TestFoldsTakeEveryLength(t *testing.T) {
 	onEachSet(t, foldsTakeEveryLength[float32], foldsTakeEveryLength[float64])
 }
 
+func TestStreamingAtEveryAlignment(t *testing.T) {
+	onEachSet(t, func(t *testing.T) {
+		x := make([]float32, 300)
+		for i := range x {
+			x[i] = float32(i % 100)
+		}
+		for _, storage := range []ir.DType{ir.F32, ir.F16, ir.U8} {
+			k := Compile(expr.Copy(), ir.F32, []Access{Dense(ir.F32)}, []Access{{Type: storage, Step: 1, Stream: true}})
+			for offset := 0; offset < 64; offset += storage.Size() {
+				got, want := bytes.Repeat([]byte{7}, 1400), bytes.Repeat([]byte{7}, 1400)
+				k.Run(1, len(x), nil, RowsOf(x, 0), RowsOf(got[64+offset:], 0))
+				Fence()
+				if writeElements(unsafe.Pointer(&want[64+offset]), storage, 1, x); !bytes.Equal(got, want) {
+					t.Fatalf("%v at offset %d is wrong", storage, offset)
+				}
+			}
+		}
+	})
+}
+
 func TestTranspose(t *testing.T) {
 	onEachSet(t, func(t *testing.T) {
 		rng := rand.New(rand.NewPCG(4, 0))

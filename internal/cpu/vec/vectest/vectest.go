@@ -99,7 +99,8 @@ func (s Solvers) outputs(t *testing.T, op ir.Op, threads int) [][]byte {
 		}
 	}
 	if threads == 1 {
-		if allocations := testing.AllocsPerRun(2, run); allocations != 0 {
+		// The count is the whole process's, so a stray allocation elsewhere gets a second try.
+		if allocations := min(testing.AllocsPerRun(2, run), testing.AllocsPerRun(2, run)); allocations != 0 {
 			t.Errorf("a launch makes %v allocations", allocations)
 		}
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -28,11 +29,13 @@ func generateStencils() error {
 			fmt.Fprintf(&table, "case %d:\n%s%s(c)\n", i, op, t.name())
 			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s%s(args *call)\n\n", op, t.name())
 		}
-		for step := 1; step <= 2; step++ {
-			name := fmt.Sprint("pad", step, t.name())
-			e.pad(name, step)
-			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *padding)\n\n", name)
-			fmt.Fprintf(&pads, "case bytes == %d && size == %d && phases == %d:\n%s(p)\n", t.bytes, t.size, step, name)
+		for phases := 1; phases <= 2; phases++ {
+			for i, op := range []string{"", "scaled", "max", "maxSkipNaN"} { // at the places of these in stencilOps
+				name := fmt.Sprint(cmp.Or(op, "copy"), "Rows", phases, t.name())
+				e.pad(name, phases, op)
+				fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *padding)\n\n", name)
+				fmt.Fprintf(&pads, "case [...]int{%d, %d, %d, %d}:\n%s(p)\n", i, t.bytes, t.size, phases, name)
+			}
 		}
 		table.WriteString("}\n")
 		if err := e.write("stencil", "kernels_"+t.name()); err != nil {
@@ -44,8 +47,8 @@ switch {
 %s}
 }
 
-func padNative(bytes, size, phases int, p *padding) {
-switch {
+func padNative(op Op, bytes, size, phases int, p *padding) {
+switch [...]int{int(op), bytes, size, phases} {
 %s}
 }
 
@@ -102,7 +105,7 @@ func (s *stencil) emit(name string) {
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
 		heights = []int{4, 3, 2, 1}
 	case s.indexed():
-		heights = []int{2, 1}
+		heights = []int{4, 2, 1}
 	}
 	s.function(name, args)
 	s.do("MOVQ", field("xPixel"), xPixel)
@@ -140,7 +143,11 @@ func (s *stencil) pixelLoop(pixels int) {
 	s.do("CMPQ", pixelsLeft, pixels)
 	s.do("JLT", end)
 	s.do("XORL", channel.As32(), channel.As32())
-	for vectors := s.bytes / 4 / max(pixels, 4); vectors > 0; vectors /= 2 {
+	most := s.bytes / 4 / max(pixels, 4)
+	if s.locates() && pixels > 2 {
+		most /= 2
+	}
+	for vectors := most; vectors > 0; vectors /= 2 {
 		fewer := s.label("channelsEnd")
 		last = s.label("channels")
 		s.c.Label(last)

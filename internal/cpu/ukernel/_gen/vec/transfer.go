@@ -152,15 +152,25 @@ func (m *machine) writeTile(s storage, streaming bool) {
 		s.narrow(i)
 	}
 	m.locate(s.size, true)
-	m.do("CMPQ", left, m.tile())
-	m.do("JLT", "partial")
 	if streaming {
+		m.do("CMPQ", left, m.tile())
+		m.do("JLT", "awkward")
 		m.do("TESTL", 63, reg.EAX)
-		m.do("JNE", "cached")
+		m.do("JNE", "awkward")
 		storeAll("VMOVNTPS", reg.RAX, 0)
 		m.next()
-		m.c.Label("cached")
+		if m.c.Label("awkward"); m.wide() {
+			const longRow = 1024 // in shorter ones, the shared lines cost more than streaming saves
+			m.do("CMPQ", member(state, "state_columns"), longRow)
+			m.do("JLT", "cached")
+			storeAll("VMOVUPS", room, spareOffset)
+			m.streamSpare(s.size)
+			m.next()
+			m.c.Label("cached")
+		}
 	}
+	m.do("CMPQ", left, m.tile())
+	m.do("JLT", "partial")
 	storeAll("VMOVUPS", reg.RAX, 0)
 	m.next()
 	m.c.Label("partial")
@@ -175,6 +185,48 @@ func (m *machine) writeTile(s storage, streaming bool) {
 	}
 	storeAll("VMOVUPS", room, spareOffset)
 	m.flushSpare(s.size, max(piece, 16))
+}
+
+// streamSpare copies to AX a spare tile that is partial or unaligned. Only the lines that it shares with its neighbours are cached.
+func (m *machine) streamSpare(size int) {
+	from, to, bytes, mask, shift := reg.RSI, reg.RAX, reg.RDI, reg.RDX, reg.RCX
+	m.do("MOVQ", member(pc, "instruction_operand"), shift)
+	m.do("IMUL3Q", size, at(operands, 8).Idx(shift, 1), shift)
+	m.do("MOVL", pageBytes, mask.As32())
+	m.do("MOVL", m.tile(), bytes.As32())
+	m.do("CMPQ", left, bytes)
+	m.do("CMOVQLT", left, bytes)
+	m.do("CMOVQLT", shift, mask)
+	m.do("IMUL3Q", size, bytes, bytes)
+	m.do("ADDQ", bytes, mask)
+	m.do("PREFETCHT0", at(to, 0).Idx(mask, 1)) // a shared line to come: a page on, or at the end of the next row
+	m.do("MOVL", to.As32(), shift.As32())
+	m.do("ANDL", 63, shift.As32())
+	m.do("LEAQ", at(room, spareOffset), from)
+	m.do("SUBQ", shift, from)
+	m.do("SUBQ", shift, to)
+	m.do("ADDQ", shift, bytes)
+	m.do("MOVQ", -1, mask)
+	m.do("SHLXQ", shift, mask, mask)
+	m.c.Label("line")
+	m.do("VMOVUPS", at(from, 0), m.v(t0))
+	m.do("CMPQ", bytes, 64)
+	m.do("JGE", "reachesEnd")
+	m.do("BZHIQ", bytes, mask, mask)
+	m.c.Label("reachesEnd")
+	m.do("CMPQ", mask, -1)
+	m.do("JNE", "shared")
+	m.do("VMOVNTPS", m.v(t0), at(to, 0))
+	m.do("JMP", "stored")
+	m.c.Label("shared")
+	m.do("KMOVQ", mask, opmask(1))
+	m.do("VMOVDQU8", m.v(t0), opmask(1), at(to, 0))
+	m.do("MOVQ", -1, mask)
+	m.c.Label("stored")
+	m.do("ADDQ", 64, from)
+	m.do("ADDQ", 64, to)
+	m.do("SUBQ", 64, bytes)
+	m.do("JGT", "line")
 }
 
 // flushSpare copies the spare tile's elements that lie within the row to AX.
