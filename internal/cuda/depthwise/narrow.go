@@ -102,6 +102,17 @@ type sweep struct{ outputs, taps, stride, dilation, pad, spread int }
 
 func (s sweep) reach(tile int) int { return (tile-1)*s.stride + (s.taps-1)*s.dilation + 1 }
 
+// tiles lists the sizes that need fewer tiles than the next smaller one does.
+func (s sweep) tiles() []int {
+	sizes := []int{1}
+	for size := 2; size <= min(s.outputs, tilePixels); size++ {
+		if kernel.CeilDiv(s.outputs, size) < kernel.CeilDiv(s.outputs, size-1) {
+			sizes = append(sizes, size)
+		}
+	}
+	return sizes
+}
+
 func sweepsOf(c *ir.Conv) (sweeps [2]sweep) {
 	for i := range sweeps {
 		s := sweep{c.Y.Dims[3+i], c.W.Dims[3+i], c.Stride[1+i], c.Dilation[1+i], c.Pad[1+i], 1}
@@ -122,8 +133,12 @@ func (n narrow) tileCycles(outputs, sources int) float64 {
 // bestTile returns the height and width that cover an image in the fewest cycles, and those.
 func (n narrow) bestTile(s [2]sweep) (tile [2]int, cycles float64) {
 	cycles = math.Inf(1)
-	for height := 1; height <= min(s[0].outputs, tilePixels); height++ {
-		for width := 1; width <= min(s[1].outputs, tilePixels/height) && s[0].reach(height)*s[1].reach(width) <= patchPixels; width++ {
+	widths := s[1].tiles()
+	for _, height := range s[0].tiles() {
+		for _, width := range widths {
+			if height*width > tilePixels || s[0].reach(height)*s[1].reach(width) > patchPixels {
+				break
+			}
 			tiles := kernel.CeilDiv(s[0].outputs, height) * kernel.CeilDiv(s[1].outputs, width)
 			if all := float64(tiles) * n.tileCycles(height*width, s[0].reach(height)*s[1].reach(width)); all < cycles {
 				tile, cycles = [2]int{height, width}, all
