@@ -16,87 +16,15 @@ const (
 	minThreads, maxThreads = 128, 512
 	splitThreads           = 256
 	manyBlocks             = 8192
+	maxWorkspace           = 32 << 20
 	maxStaged              = 32
 	maxCluster             = 8 // the most that every Hopper card schedules
 )
 
-// layout is a Problem with its axes sorted out.
-type layout struct {
-	*Problem
-	Traits
-	limits        *gpu.Limits
-	space         *kernel.Space
-	kept, reduced kernel.Walk
-	rows, terms   int
-	// byColumn says that adjacent elements in memory belong to different rows.
-	byColumn bool
-	// peeled says that rows start anywhere, so that the few terms before and
-	// after a row's aligned vectors are taken one by one.
-	peeled bool
-}
-
-func newLayout(p *Problem, limits *gpu.Limits) *layout {
-	l := &layout{Problem: p, Traits: p.Recipe.Traits(), limits: limits}
-	leader := l.Streams[0]
-	// An operand with no memory and one element for each row keeps the two kinds of axis apart.
-	marker := p.Shape.As(0)
-	for axis := range marker.Rank {
-		if p.Reduces(axis) {
-			marker.Dims[axis] = 1
-		}
-	}
-	operands := append(slices.Clip(p.Operands), ir.Tensor{Desc: marker.PackedIn(p.Operands[leader].Order())})
-	for i, o := range operands {
-		if o.Count() == 0 && !slices.Contains(l.Streams, i) {
-			operands[i] = ir.Tensor{} // rows with no terms may have no memory to read
-		}
-	}
-	l.space = kernel.NewSpace(p.Shape, leader, operands...)
-	kept, reduced := l.space.Partition(len(p.Operands))
-	l.rows, l.terms = l.space.Count(kept...), l.space.Count(reduced...)
-	if l.byColumn = slices.Contains(kept, 0); l.byColumn {
-		l.kept, l.reduced = l.widest(min(l.Elements, 8), kept), l.space.Walk(1, reduced...)
-	} else {
-		l.kept, l.reduced = l.space.Walk(1, kept...), l.widest(l.Elements, reduced)
-		l.peel()
-	}
-	return l
-}
-
-// widest has vectors of 16 bytes of the leading stream at most, whatever the types of the other operands.
-func (l *layout) widest(limit int, axes []int) kernel.Walk {
-	leader := l.Streams[0]
-	return l.space.WidestWalk(leader, min(limit, ir.VectorBytes/l.Operands[leader].Type.Size()), axes...)
-}
-
-// peel gives full vectors to long rows of awkward lengths.
-func (l *layout) peel() {
-	leader := l.Streams[0]
-	width := min(l.Elements, ir.VectorBytes/l.Operands[leader].Type.Size())
-	if len(l.reduced.Axes) != 1 || 2*l.reduced.Width >= width || l.terms < kernel.WarpSize*width {
-		return
-	}
-	walk := l.space.Walk(width, 0)
-	for i, o := range l.space.Operands {
-		inStep := l.space.Stride(i, 0) == 1 && !o.Unaligned && o.Offset%width == 0
-		for _, axis := range l.kept.Axes {
-			inStep = inStep && (l.space.Stride(i, axis)-l.space.Stride(leader, axis))%width == 0
-		}
-		if inStep {
-			walk.Access[i] = kernel.Flat
-		} else if walk.Access[i] != kernel.Still {
-			walk.Access[i] = kernel.Gather
-		}
-	}
-	if walk.Access[leader] == kernel.Flat {
-		l.reduced, l.peeled = walk, true
-	}
-}
-
-func (l *layout) width() int { return l.kept.Width * l.reduced.Width }
-
-// candidate is one way to run a problem. With more than one part it takes a kernel for each stage.
+// candidate is one way to run a problem. A split one takes a kernel for each stage, and has each row in parts.
 type candidate struct {
+	layout *layout
+	split  bool
 	team
 	parts   int
 	seconds float64
@@ -108,7 +36,9 @@ func (c candidate) String() string {
 		config += ",large"
 	}
 	switch {
-	case c.parts > 1:
+	case c.layout.unspread != nil:
+		return fmt.Sprintf("spread%d,%s", c.parts, config)
+	case c.split:
 		return fmt.Sprintf("split%d,%s", c.parts, config)
 	case c.Cluster > 1:
 		config = fmt.Sprintf("%s,cluster%d", config, c.Cluster)
@@ -122,12 +52,16 @@ func (c candidate) String() string {
 	return "loop," + config
 }
 
+const kinds = 6
+
 // kind groups the candidates of which only the best is offered.
 func (c candidate) kind() int {
 	switch {
 	case c.Staged > 0:
 		return 4
-	case c.parts > 1:
+	case c.layout.unspread != nil:
+		return 5
+	case c.split:
 		return 3
 	case c.Cluster > 1:
 		return 2
@@ -212,7 +146,7 @@ func (l *layout) staged(t team) (team, bool) {
 
 // splits reports whether a team is tried in parts. Few are, so that a network's layers share kernels.
 func (l *layout) splits(t team) bool {
-	if l.byColumn && t.Stride != min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), lineBytes/l.leaderBytes(), kernel.WarpSize) {
+	if l.byColumn && l.unspread == nil && t.Stride != min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), lineBytes/l.leaderBytes(), kernel.WarpSize) {
 		return false
 	}
 	return t.Stride*t.Count == splitThreads && l.sharedBytes(t) <= l.limits.SharedBytes
@@ -221,39 +155,54 @@ func (l *layout) splits(t team) bool {
 // leaderBytes is the size of a vector of the leading stream.
 func (l *layout) leaderBytes() int { return l.width() * l.Operands[l.Streams[0]].Type.Size() }
 
-func (l *layout) candidates() (list []candidate) {
+// wholeCandidates lists those with one kernel.
+func (l *layout) wholeCandidates() (list []candidate) {
 	for _, t := range l.teams() {
 		chunks, fillsBlock := l.chunks(t), t.Stride*t.Count >= splitThreads
 		for ; t.Cluster <= maxCluster; t.Cluster *= 2 {
 			t.Resident = chunks <= t.Cluster
 			if l.sharedBytes(t) <= l.limits.SharedBytes {
-				list = append(list, candidate{team: t, parts: 1})
+				list = append(list, candidate{layout: l, team: t, parts: 1})
 			}
 			if staged, ok := l.staged(t); ok {
-				list = append(list, candidate{team: staged, parts: 1})
+				list = append(list, candidate{layout: l, team: staged, parts: 1})
 			}
 			if t.Resident || !fillsBlock || t.Count < maxCluster || l.limits.Arch != ptx.Hopper {
 				break
 			}
 		}
-		t.Cluster, t.Resident = 1, false
+	}
+	return list
+}
+
+// splitCandidates lists those with a kernel for each stage.
+func (l *layout) splitCandidates() (list []candidate) {
+	for _, t := range l.teams() {
 		for _, waves := range []int{2, 4} {
-			if parts := min(chunks, waves*l.limits.Processors/l.rowBlocks(t)); l.splits(t) && parts > 1 {
-				list = append(list, candidate{team: t, parts: parts})
+			c := candidate{layout: l, team: t, split: true, parts: max(min(l.chunks(t), waves*l.limits.Processors/l.rowBlocks(t)), 1)}
+			if l.splits(t) && (c.parts > 1 || l.unspread != nil) && c.partialBytes() <= maxWorkspace {
+				list = append(list, c)
 			}
 		}
 	}
-	for i := range list {
-		list[i].seconds = l.estimate(list[i])
+	return list
+}
+
+func (l *layout) candidates() []candidate {
+	list := append(l.wholeCandidates(), l.splitCandidates()...)
+	if spread := l.spread(); spread != nil {
+		list = append(list, spread.splitCandidates()...)
+	}
+	for i, c := range list {
+		list[i].seconds = c.layout.estimate(c)
 	}
 	return list
 }
 
 // Choices returns the best of each way to run p. At least one needs no workspace.
 func Choices(t gpu.Target, p *Problem) []backend.Choice {
-	l := newLayout(p, t.Limits())
-	var best [5]candidate
-	for _, c := range l.candidates() {
+	var best [kinds]candidate
+	for _, c := range newLayout(p, t.Limits()).candidates() {
 		if old := &best[c.kind()]; old.parts == 0 || c.seconds < old.seconds {
 			*old = c
 		}
@@ -261,50 +210,60 @@ func Choices(t gpu.Target, p *Problem) []backend.Choice {
 	var choices []backend.Choice
 	for _, c := range best {
 		if c.parts > 0 {
-			choices = append(choices, l.choice(t, c))
+			choices = append(choices, c.choice(t))
 		}
 	}
 	return choices
 }
 
-func (l *layout) choice(t gpu.Target, c candidate) backend.Choice {
-	partialBytes := backend.AlignUp(l.State * c.parts * l.rows * slotBytes)
-	program := func(s stage, team team, kept kernel.Walk, parts int) gpu.Step {
-		grid := gpu.Grid{kernel.CeilDiv(l.rows/kept.Width, team.Threads/team.Count) * team.Cluster, parts}
-		if s == merging {
-			grid[1] = 1
-		}
-		return &gpu.Program[params]{
-			Kernel: generator{l.Recipe.Name(), l.Recipe, s, team, kept, l.reduced, l.peeled},
-			Grid:   grid,
-			Params: params{
-				Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(parts),
-				Length: kernel.NewNumber(float64(l.terms), l.Compute), Table: l.space.Table,
-			},
-			Bind: func(p *params, f *backend.Frame) error {
-				l.space.Bind(&p.Table, f)
-				p.Scalars.Bind(f, l.Scalars, l.Compute)
-				for i, s := range l.Settings {
-					p.Settings[i] = kernel.NewNumber(f.Scalar(s), l.Compute)
-				}
-				if c.parts > 1 {
-					p.Partials, p.Constants = gpu.PointerOf(f.Workspace), gpu.PointerOf(unsafe.Add(f.Workspace, partialBytes))
-				}
-				return nil
-			},
-		}
-	}
-	choice := backend.Choice{Config: c.String(), Seconds: c.seconds}
-	if c.parts == 1 {
-		choice.Build = gpu.Steps(t, program(whole, c.team, l.kept, 1))
+func (c candidate) partialBytes() int {
+	return backend.AlignUp(c.layout.State * c.parts * c.layout.rows * slotBytes)
+}
+
+func (c candidate) choice(t gpu.Target) backend.Choice {
+	l, choice := c.layout, backend.Choice{Config: c.String(), Seconds: c.seconds}
+	if !c.split {
+		choice.Build = gpu.Steps(t, c.step(whole))
 		return choice
 	}
-	merger := team{Threads: splitThreads, Stride: 4, Count: splitThreads / 4, Unroll: 4, Cluster: 1}
-	steps := []gpu.Step{program(partial, c.team, l.kept, c.parts), program(merging, merger, l.kept.Scalar(), c.parts)}
+	steps := []gpu.Step{c.step(partial), c.step(merging)}
 	if l.Constants > 0 {
-		// A block for each chunk keeps more loads in flight than a loop does.
-		steps = append(steps, program(rewrite, c.team, l.kept, min(l.chunks(c.team), gpu.MaxGridYZ)))
+		steps = append(steps, c.step(rewrite))
 	}
-	choice.Workspace, choice.Build = partialBytes+l.Constants*l.rows*slotBytes, gpu.Steps(t, steps...)
+	choice.Workspace, choice.Build = c.partialBytes()+l.Constants*l.actual().rows*slotBytes, gpu.Steps(t, steps...)
 	return choice
+}
+
+func (c candidate) step(s stage) gpu.Step {
+	l, actual := c.layout, c.layout.actual()
+	g := generator{l.Recipe.Name(), l.Recipe, s, c.team, l.kept, l.reduced, actual.reduced.Access, l.peeled, l.unspread != nil}
+	p := params{
+		Rows: int64(l.rows), Terms: int64(l.terms), Chunks: int64(l.chunks(c.team)), Parts: int64(c.parts),
+		ActualRows: int64(actual.rows), Spread: kernel.NewDivisor(l.rows / actual.rows),
+		Length: kernel.NewNumber(float64(actual.terms), l.Compute), Table: l.space.Table,
+	}
+	grid := gpu.Grid{l.rowBlocks(c.team) * c.Cluster, c.parts}
+	switch s {
+	case merging:
+		g.Team, g.Kept = team{Threads: splitThreads, Stride: 4, Count: splitThreads / 4, Unroll: 4, Cluster: 1}, actual.kept.Scalar()
+		if l.rows/actual.rows*c.parts <= 64 {
+			g.Team.Stride, g.Team.Count = 1, 16
+		}
+		p.Rows, grid = p.ActualRows, gpu.Grid{kernel.CeilDiv(actual.rows, g.Team.Threads/g.Team.Count)}
+	case rewrite:
+		// A block for each chunk keeps more loads in flight than a loop does.
+		grid[1] = min(l.chunks(c.team), gpu.MaxGridYZ)
+		p.Parts = int64(grid[1])
+	}
+	return &gpu.Program[params]{Kernel: g, Grid: grid, Params: p, Bind: func(p *params, f *backend.Frame) error {
+		l.space.Bind(&p.Table, f)
+		p.Scalars.Bind(f, l.Scalars, l.Compute)
+		for i, s := range l.Settings {
+			p.Settings[i] = kernel.NewNumber(f.Scalar(s), l.Compute)
+		}
+		if c.split {
+			p.Partials, p.Constants = gpu.PointerOf(f.Workspace), gpu.PointerOf(unsafe.Add(f.Workspace, c.partialBytes()))
+		}
+		return nil
+	}}
 }

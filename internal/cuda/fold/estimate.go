@@ -7,7 +7,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 )
 
-// The model's constants.
+// The model's constants, fitted to timings of every candidate on an H200.
 const (
 	loadSeconds       = 0.8e-6  // from a load to its data, with memory busy
 	stagedSeconds     = 0.07e-6 // both passes over a vector in shared memory
@@ -20,60 +20,92 @@ const (
 	clusterLoss       = 1.1 // large clusters leave some multiprocessors idle
 	lineBytes         = 128
 	cacheSpeedup      = 2.5
-	termInstructions  = 10
+	termInstructions  = 11
 	mergeInstructions = 4 // for each member of a state
 )
 
-// estimate is the most of three times: the traffic's, the instructions', and
-// the waits of the blocks that run one after another.
+// estimate blends three times: the traffic's, the instructions', and the waits
+// of the blocks that run one after another.
 func (l *layout) estimate(c candidate) float64 {
-	limits, parts := l.limits, c.Cluster*c.parts
-	blocks := l.rowBlocks(c.team) * parts
-	together := min(l.threadsPerProcessor(c.team)/c.Threads, limits.SharedBytes/l.sharedBytes(c.team))
-	usable := limits.Processors
-	if c.Cluster > 2 {
-		usable -= usable / 11 // a cluster stays within one group of multiprocessors, and some are left over
+	r := l.runOf(c)
+	traffic, issue := r.traffic(), r.issue()
+	wait := r.wait(traffic + issue)
+	seconds := gpu.LaunchSeconds + max(math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait), float64(r.blocks)*blockSeconds)
+	if c.split {
+		seconds += r.passes*stageSeconds + 2*float64(c.partialBytes())/l.limits.Bandwidth
 	}
-	atOnce := min(blocks, max(usable*max(together, 1)/c.Cluster, 1)*c.Cluster)
-	rounds := float64(kernel.CeilDiv(max(l.chunks(c.team), 1), parts))
+	return seconds
+}
 
-	passes, bytes := 1.0, float64(l.Traffic)
+// run is how a candidate fills the card.
+type run struct {
+	*layout
+	c candidate
+	// Of its blocks, atOnce run together on the usable multiprocessors.
+	blocks, atOnce, usable int
+	// A thread loops so many rounds in each of its passes over memory.
+	rounds, passes float64
+}
+
+func (l *layout) runOf(c candidate) run {
+	parts := c.Cluster * c.parts
+	r := run{layout: l, c: c, blocks: l.rowBlocks(c.team) * parts, usable: l.limits.Processors, passes: 1}
+	r.rounds = float64(kernel.CeilDiv(max(l.chunks(c.team), 1), parts))
+	if c.Cluster > 2 {
+		r.usable -= r.usable / 11 // a cluster stays within one group of multiprocessors, and some are left over
+	}
+	together := max(min(l.threadsPerProcessor(c.team)/c.Threads, l.limits.SharedBytes/l.sharedBytes(c.team)), 1)
+	r.atOnce = min(r.blocks, max(r.usable*together/c.Cluster, 1)*c.Cluster)
 	if l.Constants > 0 && !c.Resident && c.Staged == 0 {
-		passes = 2
-		read := float64(l.Shape.Count() * l.streamBytes())
+		r.passes = 2
+	}
+	return r
+}
+
+func (r run) traffic() float64 {
+	bytes := float64(r.Traffic)
+	if r.passes > 1 {
+		read := float64(r.Shape.Count() * r.streamBytes())
 		between := read // the bytes read between two reads of one element
-		if c.parts == 1 {
-			between *= float64(atOnce) / float64(blocks)
+		if !r.c.split {
+			between *= float64(r.atOnce) / float64(r.blocks)
 		}
-		hits := min(1, 0.35*float64(limits.L2Bytes)/between)
+		hits := min(1, 0.35*float64(r.limits.L2Bytes)/max(between, 1))
 		bytes += read * (1 - hits + hits/cacheSpeedup)
 	}
-	busy := min(1, processorShare*float64(blocks)/float64(limits.Processors))
-	traffic := bytes / (limits.Bandwidth * busy * l.coalescing(c.team))
-	if c.Cluster > 2 {
-		traffic *= clusterLoss
+	if r.c.Cluster > 2 {
+		bytes *= clusterLoss
 	}
-	if c.Resident && c.Cluster > 1 {
-		traffic *= clusterLoss * clusterLoss // registers hold too few rows to hide the exchange
+	if r.c.Resident && r.c.Cluster > 1 {
+		bytes *= clusterLoss * clusterLoss // registers hold too few rows to hide the exchange
 	}
+	busy := min(1, processorShare*float64(r.blocks)/float64(r.limits.Processors))
+	return bytes / (r.limits.Bandwidth * busy * r.coalescing(r.c.team))
+}
 
-	merges := (math.Log2(float64(c.Count*c.Cluster)) + 4) * float64(l.kept.Width)
-	if c.regroups(l.kept.Width) {
-		merges = float64(2*l.kept.Width + c.Cluster + 8)
+func (r run) issue() float64 {
+	c := r.c
+	merges := (math.Log2(float64(c.Count*c.Cluster)) + 4) * float64(r.kept.Width)
+	if c.regroups(r.kept.Width) {
+		merges = float64(2*r.kept.Width + c.Cluster + 8)
 	}
-	perTerm, perVector := termInstructions, 4+8*(len(l.reduced.Axes)-1)
-	if l.Constants == 0 {
-		perTerm = 2 * l.State
+	perTerm, perVector := 2*r.State, 4+8*max(len(r.reduced.Axes)-1, 0)
+	if r.Constants > 0 {
+		perTerm, perVector = termInstructions, 2*perVector+4 // each vector is located twice
 	}
-	perThread := passes*rounds*float64(c.Unroll*(l.width()*perTerm+perVector)+12) + merges*float64(l.State*mergeInstructions) + 60
-	perProcessor := float64(kernel.CeilDiv(blocks, usable) * c.Threads)
-	issue := perThread * perProcessor * float64(limits.Processors) / (limits.FMARate / 2)
+	perThread := r.rounds*(float64(c.Unroll*(r.width()*perTerm+perVector))+12*r.passes) + merges*float64(r.State*mergeInstructions) + 60
+	threads := kernel.CeilDiv(r.blocks, r.usable) * c.Threads * r.limits.Processors
+	return perThread * float64(threads) / (r.limits.FMARate / 2)
+}
 
-	wait := passes * rounds * loadSeconds
+// wait is the time in which blocks do nothing else. work is the time of the traffic and the instructions.
+func (r run) wait(work float64) float64 {
+	c := r.c
+	wait := r.passes * r.rounds * loadSeconds
 	if c.Staged > 0 {
-		wait = loadSeconds + rounds*float64(1+c.Unroll)*stagedSeconds
-		if l.readsOthers() {
-			wait += rounds * float64(c.Unroll) * cacheSeconds
+		wait = loadSeconds + r.rounds*float64(1+c.Unroll)*stagedSeconds
+		if r.readsOthers() {
+			wait += r.rounds * float64(c.Unroll) * cacheSeconds
 		}
 	}
 	if c.Stride*c.Count > kernel.WarpSize {
@@ -84,17 +116,10 @@ func (l *layout) estimate(c candidate) float64 {
 	}
 	if c.Resident || c.Staged > 0 {
 		// A block's loads, arithmetic and stores follow one another.
-		wait += (traffic + issue) * float64(limits.Processors) / float64(blocks) * 0.7
+		wait += 0.7 * work * float64(r.limits.Processors) / float64(r.blocks)
 	}
-	waves := float64(blocks) / float64(atOnce)
-	wait *= (waves + math.Ceil(waves)) / 2
-
-	// The three overlap, though never perfectly.
-	seconds := gpu.LaunchSeconds + max(math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait), float64(blocks)*blockSeconds)
-	if c.parts > 1 {
-		seconds += passes*stageSeconds + float64(c.parts*l.rows*l.State*slotBytes)*8/limits.Bandwidth
-	}
-	return seconds
+	waves := float64(r.blocks) / float64(r.atOnce)
+	return wait * (waves + math.Ceil(waves)) / 2
 }
 
 // coalescing is the share of the bandwidth that a warp's runs of adjacent bytes allow.
@@ -103,7 +128,14 @@ func (l *layout) coalescing(t team) float64 {
 	if l.byColumn {
 		lanes = t.Stride
 	}
-	if l.space.Rank == 0 || lanes*l.width() >= l.space.Count(0) {
+	switch {
+	case l.space.Rank == 0:
+		return 1
+	case !l.byColumn && len(l.reduced.Axes) > 1 && lanes*l.width() >= l.space.Count(0):
+		// The row is runs, which share their first and last sectors with other blocks.
+		run := float64(l.space.Count(0) * l.Operands[l.Streams[0]].Type.Size())
+		return min(1, 1.1*run/(run+40))
+	case l.unspread == nil && lanes*l.width() >= l.space.Count(0):
 		return 1
 	}
 	run := float64(lanes * l.leaderBytes())

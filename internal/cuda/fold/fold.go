@@ -75,6 +75,7 @@ type Rows struct {
 
 	params  *params
 	reduced kernel.Walk
+	along   []kernel.Access
 	compute ptx.Type
 }
 
@@ -91,7 +92,7 @@ func (r Rows) Length() ptx.Value { return r.params.Length.Read(r.B, r.compute) }
 func (r Rows) Has(operand int) bool { return r.Types[operand] != 0 }
 
 // Constant reports whether an operand has one value for a whole row.
-func (r Rows) Constant(operand int) bool { return r.reduced.Access[operand] == kernel.Still }
+func (r Rows) Constant(operand int) bool { return r.along[operand] == kernel.Still }
 
 // Read gives each row's value of a Constant operand, or fallback if it is absent.
 func (r Rows) Read(operand int, fallback float64) []ptx.Value {
@@ -111,9 +112,10 @@ func (r Rows) Write(operand int, values []ptx.Value) {
 // Spread gives each element of a vector its row's value.
 func (r Rows) Spread(values []ptx.Value) []ptx.Value { return slices.Repeat(values, r.reduced.Width) }
 
-// Reader returns the function that reads any operand at a vector. A Constant one is read here, once.
+// Reader returns the function that reads any operand at a vector.
+// One that is the same for all the thread's vectors is read here, once.
 func (r Rows) Reader(operand int, fallback float64) func(Vector) []ptx.Value {
-	if r.Constant(operand) {
+	if r.reduced.Access[operand] == kernel.Still {
 		values := r.Spread(r.Read(operand, fallback))
 		return func(Vector) []ptx.Value { return values }
 	}

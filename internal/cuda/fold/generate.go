@@ -33,7 +33,10 @@ type team struct {
 
 type params struct {
 	Rows, Terms, Chunks, Parts int64
-	// Partials is [state][part][row], and Constants [constant][row].
+	// Each of the ActualRows is Spread over so many Rows, which is usually 1.
+	ActualRows int64
+	Spread     kernel.Divisor
+	// Partials is [state][part][row], and Constants [constant][actual row].
 	Partials, Constants gpu.Pointer
 	Zero                uint32
 	Length              kernel.Number
@@ -54,7 +57,9 @@ type generator struct {
 	Stage         stage
 	Team          team
 	Kept, Reduced kernel.Walk
-	Peeled        bool
+	// Along is each operand's access along an actual row.
+	Along          []kernel.Access
+	Peeled, Spread bool
 }
 
 func (g generator) Name() string {
@@ -102,7 +107,7 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 		}
 	case merging:
 		for i, values := range t.finish(t.mergePartials()) {
-			to := t.constantAt(i)
+			to := t.constantAt(i, t.row)
 			b.When(t.rows.Leader, func() { storeRun(to, values) })
 		}
 	case rewrite:
@@ -149,7 +154,7 @@ func (t *thread) placeAt(kept kernel.Walk, stride, count int) (at place) {
 	if t.Team.Cluster > 1 {
 		leader = leader.And(t.part.Eq(0))
 	}
-	at.rows = Rows{Cursor: kept.At(&t.p.Table, at.row), B: b, Valid: valid, Leader: leader, params: t.p, reduced: t.Reduced, compute: t.Compute}
+	at.rows = Rows{Cursor: kept.At(&t.p.Table, at.row), B: b, Valid: valid, Leader: leader, params: t.p, reduced: t.Reduced, along: t.Along, compute: t.Compute}
 	return at
 }
 
@@ -340,20 +345,29 @@ func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
 }
 
 func (t *thread) partialAt(member int, typ ptx.Type, part, row ptx.Value) ptx.Address {
-	rows := t.Kept.Index(t.b, &t.p.Rows)
+	rows := t.Kept.Index(t.b, &t.p.ActualRows)
+	if t.Spread {
+		rows = rows.Mul(t.b.Param(&t.p.Spread.N))
+	}
 	offset := rows.Mul(t.Kept.Index(t.b, &t.p.Parts)).Mul(member * slotBytes).Add(part.MulAdd(rows, row).Mul(typ.Size()))
 	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Partials), offset, ir.U8))
 }
 
-func (t *thread) constantAt(i int) ptx.Address {
-	offset := t.Kept.Index(t.b, &t.p.Rows).MulAdd(i, t.row).Mul(t.Compute.Size())
+func (t *thread) constantAt(i int, row ptx.Value) ptx.Address {
+	offset := t.Kept.Index(t.b, &t.p.ActualRows).MulAdd(i, row).Mul(t.Compute.Size())
 	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Constants), offset, ir.U8))
 }
 
 func (t *thread) loadConstants() [][]ptx.Value {
 	constants := make([][]ptx.Value, t.Constants)
 	for i := range constants {
-		constants[i] = loadRun(t.constantAt(i), t.Compute, t.Kept.Width, t.rows.Valid)
+		if !t.Spread {
+			constants[i] = loadRun(t.constantAt(i, t.row), t.Compute, t.Kept.Width, t.rows.Valid)
+			continue
+		}
+		for lane := range t.Kept.Width {
+			constants[i] = append(constants[i], loadRun(t.constantAt(i, t.p.Spread.Div(t.row.Add(lane))), t.Compute, 1, t.rows.Valid)...)
+		}
 	}
 	return constants
 }
@@ -361,12 +375,20 @@ func (t *thread) loadConstants() [][]ptx.Value {
 // mergePartials merges the thread's share of one row's partial states.
 func (t *thread) mergePartials() [][]ptx.Value {
 	states, parts := t.emptyStates(), t.Kept.Index(t.b, &t.p.Parts)
+	if t.Spread {
+		parts = parts.Mul(t.b.Param(&t.p.Spread.N))
+	}
 	t.b.For(t.member, t.rows.Valid.Select(parts, 0), t.Team.Count*t.Team.Unroll, func(first ptx.Value) {
 		loaded := make([][]ptx.Value, t.Team.Unroll)
 		for u := range loaded {
-			part := first.Add(u * t.Team.Count)
+			part, row := first.Add(u*t.Team.Count), t.row
+			valid := part.Lt(parts)
+			if t.Spread {
+				part, row = t.p.Spread.DivMod(part)
+				row = t.row.MulAdd(t.b.Param(&t.p.Spread.N), row)
+			}
 			for i, empty := range t.Recipe.Empty(t.b) {
-				loaded[u] = append(loaded[u], t.partialAt(i, empty.Type(), part, t.row).LoadOr(empty.Type(), 1, part.Lt(parts), empty)...)
+				loaded[u] = append(loaded[u], t.partialAt(i, empty.Type(), part, row).LoadOr(empty.Type(), 1, valid, empty)...)
 			}
 		}
 		merged := states[0]

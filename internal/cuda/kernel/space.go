@@ -183,11 +183,15 @@ func (s *Space) Walk(width int, axes ...int) Walk {
 }
 
 func (s *Space) access(w *Walk, operand int) Access {
-	still, flat, rowsAligned := true, true, true
-	for i, axis := range w.Axes {
+	still, flat, runsAligned := true, true, true
+	run := 1 // the elements that are adjacent along the first axes
+	for _, axis := range w.Axes {
 		stride := s.Stride(operand, axis)
-		still, flat = still && stride == 0, flat && stride == s.Count(w.Axes[:i]...)
-		rowsAligned = rowsAligned && (i == 0 || stride%w.Width == 0)
+		if still, flat = still && stride == 0, flat && stride == run; flat {
+			run *= s.Count(axis)
+		} else {
+			runsAligned = runsAligned && stride%w.Width == 0
+		}
 	}
 	o := &s.Operands[operand]
 	aligned := w.Width == 1 || !o.Unaligned && o.Offset%w.Width == 0
@@ -201,12 +205,10 @@ func (s *Space) access(w *Walk, operand int) Access {
 		return Flat
 	case w.Width == 1:
 		return Vector
-	case w.Ragged:
-		return Gather
-	case s.Stride(operand, w.Axes[0]) == 0:
-		return Splat
-	case s.Stride(operand, w.Axes[0]) == 1 && aligned && rowsAligned:
+	case run%w.Width == 0 && aligned && runsAligned:
 		return Vector
+	case !w.Ragged && s.Stride(operand, w.Axes[0]) == 0:
+		return Splat
 	}
 	return Gather
 }

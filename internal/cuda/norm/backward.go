@@ -92,19 +92,22 @@ func (n backward) Traits() fold.Traits {
 
 func (n backward) Empty(b *ptx.Builder) []ptx.Value { return zeros(b, n.Compute, n.Traits().State) }
 
-func (n backward) gradient(r fold.Rows, v fold.Vector) []ptx.Value {
-	dy := v.Packets[0].Values(n.Compute)
+// gradients returns the function that gives g.
+func (n backward) gradients(r fold.Rows) func(fold.Vector) []ptx.Value {
 	if r.Constant(scaleOperand) {
-		return dy
+		return func(v fold.Vector) []ptx.Value { return v.Packets[0].Values(n.Compute) }
 	}
-	scale := v.Load(scaleOperand, v.Valid).Values(n.Compute)
-	return each(v.Width, func(j int) ptx.Value { return dy[j].Mul(scale[j]) })
+	scaleAt := r.Reader(scaleOperand, 1)
+	return func(v fold.Vector) []ptx.Value {
+		dy, scale := v.Packets[0].Values(n.Compute), scaleAt(v)
+		return each(v.Width, func(j int) ptx.Value { return dy[j].Mul(scale[j]) })
+	}
 }
 
 // Terms gives u, or x where the statistics are not known yet, and g. A row's
 // own inverse deviation is left for Finish to apply.
 func (n backward) Terms(r fold.Rows) func(fold.Vector) [][]ptx.Value {
-	meanAt := r.Reader(meanOperand, 0)
+	meanAt, gradientAt := r.Reader(meanOperand, 0), n.gradients(r)
 	return func(v fold.Vector) [][]ptx.Value {
 		x, mean := input(v.Packets[1:], n.Compute), meanAt(v)
 		u := each(v.Width, func(j int) ptx.Value { return x[j].Sub(mean[j]) })
@@ -112,7 +115,7 @@ func (n backward) Terms(r fold.Rows) func(fold.Vector) [][]ptx.Value {
 			invStd := v.Load(invStdOperand, v.Valid).Values(n.Compute)
 			u = each(v.Width, func(j int) ptx.Value { return u[j].Mul(invStd[j]) })
 		}
-		return [][]ptx.Value{u, n.gradient(r, v)}
+		return [][]ptx.Value{u, gradientAt(v)}
 	}
 }
 
@@ -169,13 +172,14 @@ func (n backward) Finish(r fold.Rows, totals [][]ptx.Value) [][]ptx.Value {
 
 func (n backward) Rewrite(r fold.Rows, constants [][]ptx.Value) func([]fold.Vector) {
 	mean, offset, slope := r.Spread(constants[0]), r.Spread(constants[2]), r.Spread(constants[3])
+	gradientAt := n.gradients(r)
 	factorAt := func(fold.Vector) []ptx.Value { return r.Spread(constants[1]) }
 	if r.Constant(scaleOperand) {
 		factorAt = scaled(r, constants[1])
 	}
 	return func(vectors []fold.Vector) {
 		for _, v := range vectors {
-			x, g, factor := input(v.Packets[1:], n.Compute), n.gradient(r, v), factorAt(v)
+			x, g, factor := input(v.Packets[1:], n.Compute), gradientAt(v), factorAt(v)
 			v.Store(dxOperand, v.Valid, each(v.Width, func(j int) ptx.Value {
 				return mean[j].Sub(x[j]).MulAdd(slope[j], g[j].Sub(offset[j])).Mul(factor[j])
 			})...)

@@ -35,7 +35,10 @@ func proposeLRN(t gpu.Target, op ir.Op, n *ir.Neighbourhood, out, x, dy ir.Tenso
 		instructions *= 1 + neighbours
 	}
 	if !n.Within && n.Size <= maxUnrolledSize {
-		k.Size, k.Run, instructions = n.Size, 32/k.Compute.Size(), 50*float64(len(ir.Operands(op))-1)
+		k.Size, k.Run, instructions = n.Size, 32/k.Compute.Size(), 35*float64(len(ir.Operands(op))-1)
+		if out.Strides[1] == 1 && !k.Backward {
+			k.Run /= 2 // a warp's loads then touch half as many cache lines
+		}
 	}
 	// The threads run over the indices with the channels in runs.
 	threadShape := out.Desc
@@ -97,40 +100,60 @@ func (k response) Generate(b *ptx.Builder, p *responseParams) {
 	}
 }
 
-// damping gives s^−Beta, and that over s.
-func (t responseThread) damping(squares ptx.Value) (power, slope ptx.Value) {
-	s := squares.MulAdd(t.p.Weight.Read(t.b, t.Compute), t.p.K.Read(t.b, t.Compute))
-	power = raise(s, t.p.Power.Read(t.b, t.Compute))
-	return power, power.Mul(kernel.Reciprocal(s))
+// damping gives s^−Beta for each sum of squares, and that over s.
+func (t responseThread) damping(squares ...ptx.Value) (powers, slopes []ptx.Value) {
+	bases := make([]ptx.Value, len(squares))
+	for i, sum := range squares {
+		bases[i] = sum.MulAdd(t.p.Weight.Read(t.b, t.Compute), t.p.K.Read(t.b, t.Compute))
+	}
+	powers = raise(bases, t.p.Power.Read(t.b, t.Compute))
+	for i, power := range powers {
+		slopes = append(slopes, power.Mul(kernel.Reciprocal(bases[i])))
+	}
+	return powers, slopes
 }
 
-// raise is s^p. The hardware's logarithm is accurate enough while p and the result are moderate.
-func raise(s, p ptx.Value) ptx.Value {
-	if s.Type() == ptx.F64 {
-		return kernel.Apply(expr.Pow, s, p)
+// raise gives each base to the power p. The hardware's logarithm is accurate enough while p and the results are moderate.
+func raise(bases []ptx.Value, p ptx.Value) []ptx.Value {
+	b := p.Builder()
+	powers := b.Vars(len(bases), p.Type(), 0)
+	carefully := func() {
+		for i, base := range bases {
+			powers[i].Set(kernel.Apply(expr.Pow, base, p))
+		}
 	}
-	b, exponent := s.Builder(), s.Unary("lg2.approx.ftz").Mul(p)
-	power := b.Var(ptx.F32, exponent.Unary("ex2.approx.ftz"))
-	b.If(exponent.Unary("abs").Lt(4).And(p.Unary("abs").Le(2)).Not(), func() { power.Set(kernel.Apply(expr.Pow, s, p)) })
-	return power.Copy()
+	if p.Type() == ptx.F64 {
+		carefully()
+		return powers
+	}
+	moderate := p.Unary("abs").Le(2)
+	for i, base := range bases {
+		exponent := base.Unary("lg2.approx.ftz").Mul(p)
+		powers[i].Set(exponent.Unary("ex2.approx.ftz"))
+		moderate = moderate.And(exponent.Unary("abs").Lt(4))
+	}
+	b.If(moderate.Not(), carefully)
+	return powers
 }
 
 func (t responseThread) gradient(x, dy, power, spread ptx.Value) ptx.Value {
 	return x.Mul(t.p.Slope.Read(t.b, t.Compute)).MulAdd(spread, dy.Mul(power))
 }
 
-func (t responseThread) load(operand int, at []ptx.Value, valid ptx.Value) ptx.Value {
-	return t.Walk.AtCoordinates(&t.p.Table, at...).Load(operand, valid).Values(t.Compute)[0]
+func (t responseThread) load(operand int, at []ptx.Value) ptx.Value {
+	return t.Walk.AtCoordinates(&t.p.Table, at...).Load(operand, t.b.True()).Values(t.Compute)[0]
 }
 
 func (t responseThread) unrolled(at []ptx.Value) {
 	b, place := t.b, slices.Index(t.Walk.Axes, 1)
 	before, after := (t.Size-1)/2, t.Size/2
 	first := at[place].Mul(t.Run)
-	channel := func(c int) ([]ptx.Value, ptx.Value) {
-		moved := slices.Clone(at)
-		moved[place] = first.Add(c)
-		return moved, moved[place].Within(t.Walk.Index(b, &t.p.Channels))
+	at[place] = first
+	origin := t.Walk.AtCoordinates(&t.p.Table, at...)
+	channel := func(c int) (kernel.Cursor, ptx.Value) {
+		step := slices.Repeat([]ptx.Value{b.Int(0)}, len(at))
+		step[place] = b.Int(c)
+		return origin.Plus(t.Walk.AtCoordinates(&t.p.Table, step...)), first.Add(c).Within(t.Walk.Index(b, &t.p.Channels))
 	}
 	// over fills in the channels from low up to the run's end plus high.
 	over := func(low, high int, f func(c int) ptx.Value) map[int]ptx.Value {
@@ -143,7 +166,7 @@ func (t responseThread) unrolled(at []ptx.Value) {
 	read := func(operand int) func(int) ptx.Value {
 		return func(c int) ptx.Value {
 			at, valid := channel(c)
-			return t.load(operand, at, valid)
+			return at.Load(operand, valid).Values(t.Compute)[0]
 		}
 	}
 	dot := func(x, y map[int]ptx.Value, low int) ptx.Value {
@@ -158,20 +181,22 @@ func (t responseThread) unrolled(at []ptx.Value) {
 	if t.Backward {
 		low, high, dy = after, before, over(after, before, read(dyOperand))
 	}
-	x, weighted := over(low+before, high+after, read(xOperand)), map[int]ptx.Value{}
-	powers := over(low, high, func(c int) ptx.Value {
-		power, slope := t.damping(dot(x, x, c-before))
+	x, squares := over(low+before, high+after, read(xOperand)), make([]ptx.Value, low+t.Run+high)
+	for i := range squares {
+		squares[i] = dot(x, x, i-low-before)
+	}
+	powers, slopes := t.damping(squares...)
+	weighted := over(low, high, func(c int) ptx.Value {
 		_, valid := channel(c)
-		weighted[c] = valid.Select(x[c].Mul(slope), 0)
-		return power
+		return valid.Select(x[c].Mul(slopes[low+c]), 0)
 	})
 	for c := range t.Run {
-		result := x[c].Mul(powers[c])
+		result := x[c].Mul(powers[low+c])
 		if t.Backward {
-			result = t.gradient(x[c], dy[c], powers[c], dot(dy, weighted, c-after))
+			result = t.gradient(x[c], dy[c], powers[low+c], dot(dy, weighted, c-after))
 		}
 		at, valid := channel(c)
-		t.Walk.AtCoordinates(&t.p.Table, at...).Store(outOperand, valid, result)
+		at.Store(outOperand, valid, result)
 	}
 }
 
@@ -197,21 +222,21 @@ func (t responseThread) sumAround(at []ptx.Value, less int, f func(near []ptx.Va
 }
 
 func (t responseThread) looped(at []ptx.Value) {
-	always := t.b.True()
 	dampingAt := func(at []ptx.Value) (power, slope ptx.Value) {
-		return t.damping(t.sumAround(at, 1, func(near []ptx.Value) ptx.Value {
-			x := t.load(xOperand, near, always)
+		powers, slopes := t.damping(t.sumAround(at, 1, func(near []ptx.Value) ptx.Value {
+			x := t.load(xOperand, near)
 			return x.Mul(x)
 		}))
+		return powers[0], slopes[0]
 	}
-	x := t.load(xOperand, at, always)
+	x := t.load(xOperand, at)
 	power, _ := dampingAt(at)
 	result := x.Mul(power)
 	if t.Backward {
-		result = t.gradient(x, t.load(dyOperand, at, always), power, t.sumAround(at, 0, func(near []ptx.Value) ptx.Value {
+		result = t.gradient(x, t.load(dyOperand, at), power, t.sumAround(at, 0, func(near []ptx.Value) ptx.Value {
 			_, slope := dampingAt(near)
-			return t.load(dyOperand, near, always).Mul(t.load(xOperand, near, always)).Mul(slope)
+			return t.load(dyOperand, near).Mul(t.load(xOperand, near)).Mul(slope)
 		}))
 	}
-	t.Walk.AtCoordinates(&t.p.Table, at...).Store(outOperand, always, result)
+	t.Walk.AtCoordinates(&t.p.Table, at...).Store(outOperand, t.b.True(), result)
 }
