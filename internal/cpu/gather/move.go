@@ -64,7 +64,7 @@ func (m *mover) Cycles(lines, lanes int) float64 {
 		thinning:               float64(lines) * (2 + 5*vectors(lanes)),
 		transposing:            vectors(lines) * vectors(lanes) * float64(width) * 4,
 		thinningAndTransposing: vectors(lines) * vectors(lanes) * float64(width) * 10,
-		picking:                3 * float64(lines*lanes),
+		picking:                6 * float64(lines*lanes),
 	}[m.method]
 	if m.converts {
 		total = 2 * (total + perRectangle)
@@ -115,7 +115,16 @@ func (m *mover) move(r *rectangle, lines, lanes block.Range) {
 	case thinningAndTransposing:
 		m.thinAndTranspose(&b, r.temp)
 	case picking:
-		vec.Move(m.size, vec.Rows{At: b.Dst, Stride: b.DstRow / m.size}, 1, vec.Rows{At: b.Src, Stride: m.lineStride}, m.laneStride, b.Rows, b.Columns)
+		m.pick(b.Dst, b.DstRow/m.size, b.Src, b.Rows, b.Columns)
+	}
+}
+
+// pick copies one element at a time, going along whichever way they are closer in the source.
+func (m *mover) pick(dst unsafe.Pointer, dstStride int, src unsafe.Pointer, lines, lanes int) {
+	if magnitude(m.laneStride) <= magnitude(m.lineStride) {
+		vec.Move(m.size, vec.Rows{At: dst, Stride: dstStride}, 1, vec.Rows{At: src, Stride: m.lineStride}, m.laneStride, lines, lanes)
+	} else {
+		vec.Move(m.size, vec.Rows{At: dst, Stride: 1}, dstStride, vec.Rows{At: src, Stride: m.laneStride}, m.lineStride, lanes, lines)
 	}
 }
 
@@ -156,7 +165,7 @@ func (m *mover) convert(b *ukernel.Block, temp unsafe.Pointer) {
 				widen(temp, pieceLines, src, m.laneStride, lanes, lines)
 				m.k.Transpose(&ukernel.Block{Dst: dst, DstRow: b.DstRow, Src: temp, SrcRow: pieceLines * wide, Rows: lanes, Columns: lines})
 			default:
-				vec.Move(m.size, vec.Rows{At: temp, Stride: pieceLanes}, 1, vec.Rows{At: src, Stride: m.lineStride}, m.laneStride, lines, lanes)
+				m.pick(temp, pieceLanes, src, lines, lanes)
 				widen(dst, b.DstRow/wide, temp, pieceLanes, lines, lanes)
 			}
 		}

@@ -39,7 +39,7 @@ func choiceOf(pool *workers.Pool, config string, problems []Problem, workspace b
 		*k = kernel{scheme: s, pool: pool, task: s.schedule(pool.Threads())}
 		used := k.place(&choice.Prepared)
 		choice.Workspace = max(choice.Workspace, used)
-		choice.Seconds += Seconds(s.nominalCycles(), pool.Threads())
+		choice.Seconds += Seconds(s.nominalCycles())
 	}
 	prepares := choice.Prepared > 0
 	choice.Build = func() (backend.Kernel, error) {

@@ -11,10 +11,11 @@ import (
 // NominalThreads stands in for the pool's size wherever a decision could change a result's bits.
 const NominalThreads = 2
 
-// Seconds turns the cycles that NominalThreads would take into a time on so many threads.
-func Seconds(nominalCycles float64, threads int) float64 {
+// Seconds turns the cycles that NominalThreads would take into a time. It
+// ignores the pool's size, so that the planner chooses alike on any number of threads.
+func Seconds(nominalCycles float64) float64 {
 	const cyclesPerSecond = 3e9
-	return nominalCycles / cyclesPerSecond * NominalThreads / float64(threads)
+	return nominalCycles / cyclesPerSecond
 }
 
 // Makespan is the time that threads take over equal tasks.
@@ -29,12 +30,14 @@ func Makespan(task float64, tasks, threads int) float64 {
 
 // FetchCycles is the time to bring so many bytes of a working set into the second-level cache.
 func FetchCycles(bytes, workingSet int) float64 {
-	const lastLevel = 16 << 20
+	const lastLevel = 16 << 20 // which other cores and programs share
 	switch {
 	case workingSet <= isa.Processor().L2*3/4:
 		return 0
-	case workingSet <= lastLevel:
+	case workingSet <= lastLevel/2:
 		return float64(bytes) / 16
+	case workingSet <= lastLevel:
+		return float64(bytes) / 11
 	}
 	return float64(bytes) / 6
 }

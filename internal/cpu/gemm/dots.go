@@ -50,7 +50,7 @@ func dotsChoice(pool *workers.Pool, config string, p Problem) (backend.Choice, b
 	}
 	d.bInPlace = d.b.IsMatrix() && d.b.Type.Size() == k.Size
 	return backend.Choice{
-		Config: config, Seconds: Seconds(d.schedule(NominalThreads), pool.Threads()),
+		Config: config, Seconds: Seconds(d.schedule(NominalThreads)),
 		Build: func() (backend.Kernel, error) { return d.build(pool), nil },
 	}, true
 }

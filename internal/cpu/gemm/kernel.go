@@ -32,7 +32,8 @@ type kernel struct {
 	// fetchesA and fetchesB say that a factor is too large to stay in the cache.
 	fetchesA, fetchesB bool
 	// fetchesResult says so of a result that is not stored directly.
-	fetchesResult bool
+	// fetchesInputs says so of what the epilogue of a direct store reads.
+	fetchesResult, fetchesInputs bool
 	// keptA is keepsA of the task. The blocks of columns are then the innermost loop.
 	keptA bool
 	// streams says that one line of tiles goes across all of B's whole panels.
@@ -88,7 +89,8 @@ func (k kernel) build() *kernel {
 	k.fetchesA = worthwhile && k.A.Tensor.Bytes() > isa.Processor().L2/4
 	k.fetchesB = worthwhile && k.B.Tensor.Bytes() > isa.Processor().L2/4
 	k.streams = k.bInPlace && k.b.IsMatrix() && k.rows <= ukernel.TileRows
-	k.fetchesResult = worthwhile && k.output.Large() && (k.direct == nil || k.direct.columnRun < min(k.columns, 2*k.k.Panel))
+	k.fetchesResult = worthwhile && k.output.farResult != nil && (k.direct == nil || k.direct.columnRun < min(k.columns, 2*k.k.Panel))
+	k.fetchesInputs = worthwhile && k.output.farInputs != nil && !k.fetchesResult
 	k.layOutScratch()
 
 	parts, blocks := 4*k.pool.Threads(), k.slices.Count*block.Count(k.sliceDepth, k.depthBlock)

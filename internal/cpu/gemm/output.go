@@ -14,9 +14,9 @@ import (
 
 // Output takes sums from scratch memory through an operation's epilogue to its result.
 type Output struct {
-	k      *ukernel.Kernels
-	result *ir.Tensor
-	watch  *gather.Gatherer
+	k *ukernel.Kernels
+	// These are the result and the epilogue's inputs, if they are too large to stay in a core's cache.
+	farResult, farInputs []watched
 	// turned says that the result's rows are adjacent rather than its columns.
 	// direct and general then see it transposed.
 	turned  bool
@@ -24,6 +24,11 @@ type Output struct {
 	general *vec.Epilogue
 	// plain says that direct only copies. If it has no steps and is not plain, its columns are 2 apart.
 	plain bool
+}
+
+type watched struct {
+	tensor *ir.Tensor
+	*gather.Gatherer
 }
 
 // Sums are transposed in pieces of at most this size, which fit gather.TempBytes.
@@ -38,7 +43,17 @@ func isTurned(result *ir.Tensor, rowAxes, columnAxes []int) bool {
 // NewOutput views op's result as a matrix whose rows count through rowAxes and
 // whose columns count through columnAxes. The sums are of the kernels' type, or I32.
 func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnAxes []int) *Output {
-	o := &Output{k: k, result: op.Result(), watch: gather.Watch(k, op.Result(), rowAxes, columnAxes), turned: isTurned(op.Result(), rowAxes, columnAxes)}
+	o := &Output{k: k, turned: isTurned(op.Result(), rowAxes, columnAxes)}
+	far := func(list []watched, t *ir.Tensor) []watched {
+		if t.Bytes() <= isa.Processor().L2/2 {
+			return list
+		}
+		return append(list, watched{t, gather.Watch(k, t, rowAxes, columnAxes)})
+	}
+	o.farResult = far(nil, op.Result())
+	for i := range op.Epilogue().In {
+		o.farInputs = far(o.farInputs, &op.Epilogue().In[i])
+	}
 	if o.turned {
 		rowAxes, columnAxes = columnAxes, rowAxes
 	}
@@ -54,12 +69,16 @@ func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnA
 	return o
 }
 
-// Large reports whether the result is too large to stay in a core's cache.
-func (o *Output) Large() bool { return o.result.Bytes() > isa.Processor().L2/2 }
-
-// Foresee lists the memory of a block, so that storing it need not wait.
+// Foresee lists the memory that storing a block would wait for.
 func (o *Output) Foresee(to *gather.Footprint, f *backend.Frame, rows, columns block.Range) {
-	o.watch.Foresee(to, f.Pointer(o.result), 0, rows, columns, gather.Whole)
+	foresee(o.farResult, to, f, rows, columns)
+	foresee(o.farInputs, to, f, rows, columns)
+}
+
+func foresee(tensors []watched, to *gather.Footprint, f *backend.Frame, rows, columns block.Range) {
+	for _, w := range tensors {
+		w.Foresee(to, f.Pointer(w.tensor), 0, rows, columns, gather.Whole)
+	}
 }
 
 // Store finishes a block whose sums are in rows rowBytes apart, and can

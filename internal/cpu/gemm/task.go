@@ -225,7 +225,7 @@ func (c *cursor) multiplyBand(band block.Range) {
 // foresee lists what to fetch during a band: its part of the result, the next
 // band of A, and a share of the next block of B.
 func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
-	if !c.fetchesA && !c.fetchesB && !c.fetchesResult {
+	if !c.fetchesA && !c.fetchesB && !c.fetchesResult && !c.fetchesInputs {
 		return ukernel.Prefetch{}
 	}
 	f := (*gather.Footprint)(c.at(c.scratch.footprint))
@@ -238,6 +238,9 @@ func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
 	if rows.Len() == 0 {
 		next = &c.next
 		rows = c.bandFrom(next.rows.From, next.rows)
+	}
+	if c.fetchesInputs && next.groups.Len() > 0 && c.slices.Count == 1 && next.depth.To == c.depth {
+		foresee(c.output.farInputs, f, c.f, rows.Shifted(next.groups.From*c.rows), next.columns)
 	}
 	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 && !c.hasA(next) {
 		if o := c.overlap; o != nil {

@@ -58,7 +58,7 @@ func filterChoices(p problem) ([]backend.Choice, error) {
 	if w.scratch > workers.MaxScratch {
 		return nil, fmt.Errorf("the planes and filters need %d bytes of scratch memory", w.scratch)
 	}
-	return []backend.Choice{{Seconds: gemm.Seconds(w.schedule(gemm.NominalThreads), w.pool.Threads()), Build: w.build}}, nil
+	return []backend.Choice{{Seconds: gemm.Seconds(w.schedule(gemm.NominalThreads)), Build: w.build}}, nil
 }
 
 // inMemoryOrder sorts the numbers of axes by their strides, the longest first.

@@ -4,7 +4,7 @@
 // channels; and the products are transformed back. Vector lanes run along the
 // channels, and a block of tiles goes through all three stages in one task.
 //
-// docs/winograd.md gives the bound on the error.
+// docs/performance-cpu.md gives the bound on the error.
 package winograd
 
 import (
@@ -125,6 +125,6 @@ func (p *problem) rowCycles(tiles, side int) float64 {
 func (p *problem) choice(variant string, nominalCycles float64) backend.Choice {
 	return backend.Choice{
 		Config: p.Winograd.Name + variant, Numerics: backend.Winograd,
-		Seconds: gemm.Seconds(nominalCycles, p.pool.Threads()),
+		Seconds: gemm.Seconds(nominalCycles),
 	}
 }
