@@ -202,6 +202,15 @@ func (c *Conv) complete() error {
 	return nil
 }
 
+// inputsRead bounds how many of X's elements are read, where a stride skips some.
+func (c *Conv) inputsRead() int {
+	count := c.X.Dims[0] * c.X.Dims[1]
+	for axis := 2; axis < c.X.Rank; axis++ {
+		count *= min(c.X.Dims[axis], min(c.Y.Dims[axis], c.X.Dims[axis])*min(c.W.Dims[axis], c.Stride[axis-2]))
+	}
+	return count
+}
+
 func (c *Conv) flops() float64 {
 	return 2 * float64(c.Y.Count()) * float64(c.W.Dims[1]*c.Taps())
 }

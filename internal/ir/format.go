@@ -77,7 +77,7 @@ func (w *lineWriter) tensor(t *Tensor) string {
 			return "@" + earlier.Name
 		}
 	}
-	text := t.Desc.String()
+	text := t.String()
 	if !t.Aligned() {
 		text += ":unaligned"
 	}

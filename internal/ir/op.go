@@ -215,6 +215,9 @@ func Traffic(op Op) int {
 	total := 0
 	for _, o := range Operands(op) {
 		bytes := min(o.Count(), o.Span()) * o.Type.Size()
+		if c, ok := op.(*Conv); ok && o.Tensor == &c.X && !o.Written {
+			bytes = min(bytes, c.inputsRead()*o.Type.Size())
+		}
 		total += bytes
 		if o.Read && o.Written {
 			total += bytes

@@ -63,7 +63,7 @@ func randomMatmul(r Rand) string {
 		}
 		return ir.Packed(t, dims...).String() + OneOf(r, "", ":t")
 	}
-	result, dims := ir.ProductType(t), append(batch, rows, columns)
+	result, dims := ir.ProductType(t), slices.Concat(batch, []int{rows, columns})
 	return fmt.Sprintf("matmul a=%s b=%s c=%s", layout(t, append(batchA, rows, depth)), layout(t, append(batchB, depth, columns)), layout(result, dims)) +
 		randomEpilogue(r, "c", result, dims, len(dims)-1-r.IntN(2))
 }

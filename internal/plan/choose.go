@@ -109,7 +109,7 @@ func (c *chooser) ask(d *decision, solvers []backend.Solver, budget, depth int) 
 		for _, choice := range choices {
 			o := option{Pick: Pick{solver.Name, choice.Config}, Choice: choice}
 			if err := c.resolve(&o, budget, depth); err != nil {
-				d.refusals = append(d.refusals, o.Pick.String()+": "+err.Error())
+				d.refusals = append(d.refusals, o.String()+": "+err.Error())
 			} else {
 				d.options = append(d.options, o)
 			}
