@@ -42,7 +42,7 @@ func check(c *ir.Conv) error {
 
 func propose(pool *workers.Pool, c *ir.Conv) backend.Choice {
 	shape := stencil.Shape{Image: &c.X, Windows: &c.Y, Size: ir.Spatial(c.W.Dims[2:]), Window: c.Window, Flip: c.Flip}
-	compute, choice := ir.ComputeType(c), backend.Choice{Seconds: seconds(pool, c)}
+	compute, choice := ir.ComputeType(c), backend.Choice{Seconds: seconds(c)}
 	if c.Pass == ir.BackwardWeights {
 		workspace, build := stencil.WeightGradient{Shape: shape, Weights: &c.W, Epilogue: c.Formula}.Plan(pool, compute)
 		choice.Workspace, choice.Build = workspace, func() (backend.Kernel, error) { return build(), nil }
@@ -59,11 +59,12 @@ func propose(pool *workers.Pool, c *ir.Conv) backend.Choice {
 	return choice
 }
 
-// seconds charges for whole vectors of channels, at 4 ns a vector moved and 0.3 ns a tap.
-func seconds(pool *workers.Pool, c *ir.Conv) float64 {
+// seconds charges for whole vectors of channels, at 4 ns a vector moved and 0.3 ns a tap. It
+// assumes two threads, so that the choice of solver, and with it the bits, does not depend on their number.
+func seconds(c *ir.Conv) float64 {
 	perVector := float64(vec.Padded(c.Groups)) / float64(16*c.Groups)
 	nanoseconds := perVector * (2*float64(c.X.Count()+c.Y.Count()) + 0.3*float64(c.Y.Count())*float64(c.Taps()))
-	return 1e-9 * (500 + nanoseconds/float64(pool.Threads()))
+	return 1e-9 * (500 + nanoseconds/2)
 }
 
 // byMultiplier takes a convolution with several filters a channel as that many with one.

@@ -2,7 +2,6 @@ package depthwise_test
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/tenslet/tenslet/internal/cpu/vec/vectest"
@@ -19,20 +18,16 @@ func TestTable(t *testing.T) { solvers.Table(t) }
 func TestSeveralTasks(t *testing.T) {
 	solvers.Check(t,
 		everyPass+"x=f32[2,{24|48},30,33]{|:nhwc} w=f32[{24|48},1,3,3] groups={24|48} pad=1 stride={1|2}",
+		"conv x=f32[3,200,{13|14},{13|14}] w=f32[200,1,3,3] groups=200 pad=1",
 		everyPass+"x=f32[2,1030,4,4]{|:nhwc} w=f32[1030,1,3,3] groups=1030 pad=1",
 		everyPass+"x=f16[1,16,3000]{|:nhwc} w=f16[16,1,4] groups=16 pad=3",
 		"conv x=f32[1,32,9,9]{|:nhwc} w=f32[32,1,3,3]:const groups=32 program=relu(add(add(x0,x1),x2)) in=f32[32,1,1],f32[1,32,7,7]{|:nhwc}",
 	)
 }
 
-func TestRandomWindows(t *testing.T) {
-	r := rand.New(rand.NewPCG(1, 2))
-	for range 300 {
-		solvers.Verify(t, optest.Case{Problem: randomProblem(r)})
-	}
-}
+func TestRandomWindows(t *testing.T) { solvers.Random(t, 150, randomProblem) }
 
-func randomProblem(r *rand.Rand) string {
+func randomProblem(r optest.Rand) string {
 	t, channels, multiplier := optest.OneOf(r, ir.F32, ir.F32, ir.F64, ir.BF16), optest.OneOf(r, 3, 16, 20, 32, 72), optest.OneOf(r, 1, 1, 1, 2)
 	x, w, y := []int{1 + r.IntN(2), channels}, []int{channels * multiplier, 1}, []int{0, channels * multiplier}
 	y[0] = x[0]
@@ -40,7 +35,7 @@ func randomProblem(r *rand.Rand) string {
 	for range axes {
 		size := optest.OneOf(r, 3, 1+r.IntN(9/axes))
 		reach := (size-1)*dilation + 1
-		input := max(reach-2*pad, 1) + r.IntN(48/axes/axes)
+		input := max(reach-2*pad, 1) + r.IntN([]int{48, 24, 5}[axes-1])
 		x, w, y = append(x, input), append(w, size), append(y, (input+2*pad-reach)/stride+1)
 	}
 	return fmt.Sprintf("conv pass=%v x=%s w=%s y=%s groups=%d stride=%d dilation=%d pad=%d flip=%v", ir.Pass(r.IntN(3)),

@@ -134,7 +134,7 @@ func (n *backward[T]) read(p *pass[T]) (centred, dy, g expr.Value) {
 	return centred, dy, dy
 }
 
-func (n *backward[T]) addSum(p *pass[T]) {
+func (n *backward[T]) AddSum(p *pass[T]) {
 	centred, dy, g := n.read(p)
 	u := centred.Mul(p.vector(invStd))
 	if n.byTerm && n.op.DBias.Present() {
@@ -147,16 +147,16 @@ func (n *backward[T]) addSum(p *pass[T]) {
 	p.fold(secondSum, ir.Sum, g.Mul(u))
 }
 
-func (n *backward[T]) addOutput(p *pass[T]) {
+func (n *backward[T]) AddOutput(p *pass[T]) {
 	if n.op.DX.Present() {
 		centred, _, g := n.read(p)
 		p.stream(n.op, &n.op.DX, g.Mul(p.vector(slope)).Sub(centred.Mul(p.vector(tilt)).Add(p.vector(shift))))
 	}
 }
 
-func (n *backward[T]) load(f *backend.Frame, m memory[T]) { n.given.run(f, &m) }
+func (n *backward[T]) Load(f *backend.Frame, m memory[T]) { n.given.run(f, &m) }
 
-func (n *backward[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
+func (n *backward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	scales, invStds, fan := m.vector(scale), m.vector(invStd), n.g.fan
 	slopes, tilts, shifts := m.vector(slope), m.vector(tilt), m.vector(shift)
 	perCount := 1 / float64(fan*n.g.terms)

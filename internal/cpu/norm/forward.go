@@ -81,7 +81,7 @@ func (n *forward[T]) compileStatistics() {
 	n.statistics = p.compile()
 }
 
-func (n *forward[T]) addSum(p *pass[T]) {
+func (n *forward[T]) AddSum(p *pass[T]) {
 	d := p.sum(n.op.X, n.op.Addend)
 	if !n.op.RMS {
 		d = d.Sub(p.vector(centre))
@@ -90,7 +90,7 @@ func (n *forward[T]) addSum(p *pass[T]) {
 	p.fold(secondSum, ir.Sum, d.Mul(d))
 }
 
-func (n *forward[T]) addOutput(p *pass[T]) {
+func (n *forward[T]) AddOutput(p *pass[T]) {
 	op := n.op
 	y := p.sum(op.X, op.Addend)
 	if !op.RMS {
@@ -122,9 +122,9 @@ func (n *forward[T]) addOutput(p *pass[T]) {
 	p.stream(op, &op.Y, y)
 }
 
-func (*forward[T]) load(*backend.Frame, memory[T]) {}
+func (*forward[T]) Load(*backend.Frame, memory[T]) {}
 
-func (n *forward[T]) begin(f *backend.Frame, m memory[T]) {
+func (n *forward[T]) Begin(f *backend.Frame, m memory[T]) {
 	pivots := m.vector(centre)
 	clear(pivots)
 	clear(m.vector(firstSum))
@@ -140,7 +140,7 @@ func (n *forward[T]) begin(f *backend.Frame, m memory[T]) {
 	}
 }
 
-func (n *forward[T]) end(m memory[T], into []summary) {
+func (n *forward[T]) End(m memory[T], into []summary) {
 	pivots, first, second, perTerm := m.vector(centre), m.vector(firstSum), m.vector(secondSum), 1/float64(m.terms)
 	for i := range into {
 		offset := float64(first[i]) * perTerm
@@ -148,13 +148,13 @@ func (n *forward[T]) end(m memory[T], into []summary) {
 	}
 }
 
-// merge is the pairwise update of Chan, Golub and LeVeque.
-func (*forward[T]) merge(total summary, terms int, later summary, laterTerms int) summary {
+// Merge is the pairwise update of Chan, Golub and LeVeque.
+func (*forward[T]) Merge(total summary, terms int, later summary, laterTerms int) summary {
 	gap, share := later.first-total.first, float64(laterTerms)/float64(terms+laterTerms)
 	return summary{total.first + gap*share, total.second + later.second + gap*gap*share*float64(terms)}
 }
 
-func (n *forward[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
+func (n *forward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	n.parameters.run(f, &m)
 	centres, slopes, scales := m.vector(centre), m.vector(slope), m.vector(scale)
 	means, invStds, variances := m.vector(savedMean), m.vector(savedInvStd), m.vector(savedVariance)

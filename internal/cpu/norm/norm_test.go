@@ -1,9 +1,12 @@
 package norm_test
 
 import (
+	"fmt"
 	"testing"
 
 	"github.com/tenslet/tenslet/internal/cpu/vec/vectest"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
 )
 
 var solvers = vectest.Solvers{Family: "norm", Prefixes: []string{"softmax", "norm"}}
@@ -28,4 +31,19 @@ func TestSeveralTasks(t *testing.T) {
 		"norm-backward axes=0,2,3 scale=f32[1,20,1,1] dscale=f32[1,20,1,1] mean=f32[1,20,1,1] invstd=f32[1,20,1,1] x=f32[{17,20,7,7|5,20,30,30}]{|:nhwc} dx=f32[{17,20,7,7|5,20,30,30}]{|:nhwc}",
 		"norm-backward axes=1 scale=f32[1,300] dscale=f32[1,300] dbias=f32[1,300] mean=f32[400,1] invstd=f32[400,1] x=f32[400,300]{|:t} dx=f32[400,300]{|:t}",
 	)
+}
+
+// The case table's random tensors fit one group.
+func TestRandomLargeTensors(t *testing.T) {
+	solvers.Random(t, 20, func(r optest.Rand) string {
+		dims := []int{optest.OneOf(r, 1, 3, 20), optest.OneOf(r, 2, 33, 100), 0}
+		dims[2] = 1 + r.IntN(100000/dims[0]/dims[1])
+		element, layout := optest.OneOf(r, ir.F32, ir.F32, ir.BF16, ir.F64), optest.OneOf(r, "", ":nhwc")
+		kind := optest.OneOf(r, [2]ir.Axes{5, 5}, [2]ir.Axes{4, 3}, [2]ir.Axes{2, 5}, [2]ir.Axes{4, 5}, [2]ir.Axes{6, 5})
+		d := ir.Packed(element, dims...)
+		x, statistics, parameters := d.String()+layout, kind[0].Reduced(d.As(ir.F32)), kind[1].Reduced(d.As(ir.F32))
+		both := fmt.Sprintf("x=%s epsilon=1e-3 scale=%v mean=%v invstd=%[3]v", x, parameters, statistics)
+		return optest.OneOf(r, "softmax y=@x x="+x, "softmax log x="+x, "softmax-backward y="+x, "norm y=@x "+both,
+			fmt.Sprintf("norm-backward %s dy=%s dx=@dy dscale=%v dbias=%[3]v", both, x, parameters)) + fmt.Sprint(" axes=", kind[0])
+	})
 }

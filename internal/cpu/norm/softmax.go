@@ -44,14 +44,14 @@ func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Ch
 
 func (s *softmax[T]) shifted(p *pass[T]) expr.Value { return p.tensor(s.op.X).Sub(p.vector(peak)) }
 
-func (s *softmax[T]) addSum(p *pass[T]) {
+func (s *softmax[T]) AddSum(p *pass[T]) {
 	exponential := s.shifted(p).Apply(expr.Exp)
 	if p.fold(firstSum, ir.Sum, exponential); s.keeps {
 		p.set(byElement, exponential)
 	}
 }
 
-func (s *softmax[T]) addOutput(p *pass[T]) {
+func (s *softmax[T]) AddOutput(p *pass[T]) {
 	switch {
 	case s.keeps:
 		p.stream(s.op, &s.op.Y, p.vector(byElement).Mul(p.vector(factor)))
@@ -62,9 +62,9 @@ func (s *softmax[T]) addOutput(p *pass[T]) {
 	}
 }
 
-func (*softmax[T]) load(*backend.Frame, memory[T]) {}
+func (*softmax[T]) Load(*backend.Frame, memory[T]) {}
 
-func (s *softmax[T]) begin(f *backend.Frame, m memory[T]) {
+func (s *softmax[T]) Begin(f *backend.Frame, m memory[T]) {
 	// A finite peak makes a chunk of only −Inf sum to 0, not NaN.
 	lowest := -math.MaxFloat64
 	if vec.TypeOf[T]() == ir.F32 {
@@ -75,21 +75,21 @@ func (s *softmax[T]) begin(f *backend.Frame, m memory[T]) {
 	s.peak.run(f, &m)
 }
 
-func (s *softmax[T]) end(m memory[T], into []summary) {
+func (s *softmax[T]) End(m memory[T], into []summary) {
 	peaks, sums := m.vector(peak), m.vector(firstSum)
 	for i := 0; i < len(into) && !s.keeps; i++ {
 		into[i] = summary{float64(peaks[i]), float64(sums[i])}
 	}
 }
 
-func (*softmax[T]) merge(total summary, _ int, later summary, _ int) summary {
+func (*softmax[T]) Merge(total summary, _ int, later summary, _ int) summary {
 	if total.first < later.first {
 		total, later = later, total
 	}
 	return summary{total.first, total.second + later.second*math.Exp(later.first-total.first)}
 }
 
-func (s *softmax[T]) finish(f *backend.Frame, m memory[T], totals []summary) {
+func (s *softmax[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	peaks, sums := m.vector(peak), m.vector(firstSum)
 	if !s.keeps {
 		share(s, totals, s.g)
@@ -112,7 +112,7 @@ func proposeSoftmaxBackward[T vec.Float](pool *workers.Pool, op *ir.SoftmaxBackw
 	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) { return &softmaxBackward[T]{op: op, g: g}, nil }), nil
 }
 
-func (s *softmaxBackward[T]) addSum(p *pass[T]) {
+func (s *softmaxBackward[T]) AddSum(p *pass[T]) {
 	term := p.tensor(s.op.DY)
 	if !s.op.Log {
 		term = term.Mul(p.tensor(s.op.Y))
@@ -120,7 +120,7 @@ func (s *softmaxBackward[T]) addSum(p *pass[T]) {
 	p.fold(firstSum, ir.Sum, term)
 }
 
-func (s *softmaxBackward[T]) addOutput(p *pass[T]) {
+func (s *softmaxBackward[T]) AddOutput(p *pass[T]) {
 	y, dy, total := p.tensor(s.op.Y), p.tensor(s.op.DY), p.vector(coefficient0)
 	if s.op.Log {
 		p.stream(s.op, &s.op.DX, dy.Sub(y.Apply(expr.Exp).Mul(total)))
@@ -129,9 +129,9 @@ func (s *softmaxBackward[T]) addOutput(p *pass[T]) {
 	}
 }
 
-func (*softmaxBackward[T]) load(*backend.Frame, memory[T]) {}
+func (*softmaxBackward[T]) Load(*backend.Frame, memory[T]) {}
 
-func (s *softmaxBackward[T]) finish(_ *backend.Frame, m memory[T], totals []summary) {
+func (s *softmaxBackward[T]) Finish(_ *backend.Frame, m memory[T], totals []summary) {
 	share(s, totals, s.g)
 	result := m.vector(coefficient0)
 	for i, total := range totals {

@@ -15,18 +15,18 @@ type summary struct{ first, second float64 }
 
 // method is one operation's arithmetic. It takes memory by value, which keeps that off the heap.
 type method[T vec.Float] interface {
-	// load readies a group for its sums and for finish.
-	load(f *backend.Frame, m memory[T])
-	// addSum adds to a pass what sums a chunk of each cell's terms. begin comes before that, and end summarises.
-	addSum(p *pass[T])
-	begin(f *backend.Frame, m memory[T])
-	end(m memory[T], into []summary)
-	// merge joins the summaries of so many terms and so many later ones.
-	merge(total summary, terms int, later summary, laterTerms int) summary
-	// finish sets the coefficients, and writes whatever small outputs there are.
-	finish(f *backend.Frame, m memory[T], totals []summary)
-	// addOutput adds to a pass what applies the coefficients.
-	addOutput(p *pass[T])
+	// Load readies a group for its sums and for Finish.
+	Load(f *backend.Frame, m memory[T])
+	// AddSum adds to a pass what sums a chunk of each cell's terms. Begin comes before that, and End summarises.
+	AddSum(p *pass[T])
+	Begin(f *backend.Frame, m memory[T])
+	End(m memory[T], into []summary)
+	// Merge joins the summaries of so many terms and so many later ones.
+	Merge(total summary, terms int, later summary, laterTerms int) summary
+	// Finish sets the coefficients, and writes whatever small outputs there are.
+	Finish(f *backend.Frame, m memory[T], totals []summary)
+	// AddOutput adds to a pass what applies the coefficients.
+	AddOutput(p *pass[T])
 }
 
 // sweep takes a method through every group. No split depends on the number of threads, so neither do the bits.
@@ -36,7 +36,7 @@ type sweep[T vec.Float] struct {
 	tasks  vec.Split // of the groups, when there is one part
 	// both, if not nil, is one group's output with the next one's sum, so that memory is read and written at once.
 	sum, output, both *pass[T]
-	// readsFirst says that begin reads all of a chunk, which must then be fetched a group earlier.
+	// readsFirst says that Begin reads all of a chunk, which must then be fetched a group earlier.
 	readsFirst bool
 	// keeps asks for a byElement vector, and termSums for a task's own two vectors
 	// by term, at the start of the workspace. The method has reserved bytes there in all.
@@ -81,15 +81,15 @@ func (s sweep[T]) choice(pool *workers.Pool, op ir.Op, build func() (m method[T]
 
 func (s *sweep[T]) compile() {
 	s.sum, s.output = newPass[T](s.geometry), newPass[T](s.geometry)
-	s.method.addSum(s.sum)
-	s.method.addOutput(s.output)
+	s.method.AddSum(s.sum)
+	s.method.AddOutput(s.output)
 	even := len(vec.Runs(expr.Program{}, s.x.Shape(), s.sheetAxes(), s.sum.in)) == 1
 	ports := len(s.sum.in) + len(s.sum.out) + len(s.output.in) + len(s.output.out)
 	if even && s.parts.Count() == 1 && s.tasks.Size > 1 && s.groups.Count() > 1 && ports <= vec.MaxPorts {
 		s.both = newPass[T](s.geometry)
-		s.method.addOutput(s.both)
+		s.method.AddOutput(s.both)
 		s.both.ahead = true
-		s.method.addSum(s.both)
+		s.method.AddSum(s.both)
 		s.fetchForSum(s.both.in[len(s.output.in):])
 		s.both.compile()
 	}
@@ -142,7 +142,7 @@ func (s *sweep[T]) wholeGroups(f *backend.Frame, w *workers.Worker, task int) {
 			s.output.run(f, &previous)
 		}
 		s.gatherSpan(f, m, pending, totals[:m.cells], later[:m.cells])
-		s.method.finish(f, m, totals[:m.cells])
+		s.method.Finish(f, m, totals[:m.cells])
 		m, previous = previous, m
 	}
 	s.output.run(f, &previous)
@@ -151,21 +151,21 @@ func (s *sweep[T]) wholeGroups(f *backend.Frame, w *workers.Worker, task int) {
 
 // gatherSpan summarises m's span, and writes the output of the group before it if that is pending.
 func (s *sweep[T]) gatherSpan(f *backend.Frame, m memory[T], pending *memory[T], totals, later []summary) {
-	s.method.load(f, m)
+	s.method.Load(f, m)
 	start, chunks := m.term, vec.Split{Total: m.terms, Size: s.chunk}
 	for i := range chunks.Count() {
 		done, terms := chunks.Piece(i)
 		m.term, m.terms = start+done, terms
-		if s.method.begin(f, m); pending == nil {
+		if s.method.Begin(f, m); pending == nil {
 			s.sum.run(f, &m)
 		} else {
 			pending.term, pending.terms = m.term, m.terms
 			s.both.runBoth(f, pending, &m)
 		}
 		if i == 0 {
-			s.method.end(m, totals)
+			s.method.End(m, totals)
 		} else {
-			s.method.end(m, later)
+			s.method.End(m, later)
 			s.mergeAll(totals, done, later, terms)
 		}
 	}
@@ -173,7 +173,7 @@ func (s *sweep[T]) gatherSpan(f *backend.Frame, m memory[T], pending *memory[T],
 
 func (s *sweep[T]) mergeAll(totals []summary, terms int, later []summary, laterTerms int) {
 	for i := range totals {
-		totals[i] = s.method.merge(totals[i], terms, later[i], laterTerms)
+		totals[i] = s.method.Merge(totals[i], terms, later[i], laterTerms)
 	}
 }
 
@@ -209,8 +209,8 @@ func (s *sweep[T]) finishParts(f *backend.Frame, w *workers.Worker, group int) {
 		done, terms := s.parts.Piece(part)
 		s.mergeAll(totals, done, s.summaries(f, m.span, part), terms)
 	}
-	s.method.load(f, m)
-	s.method.finish(f, m, totals)
+	s.method.Load(f, m)
+	s.method.Finish(f, m, totals)
 	for i := range coefficients {
 		copy(s.coefficient(f, m.span, i), m.vector(vector(i)))
 	}
@@ -230,19 +230,19 @@ func (s *sweep[T]) applyPart(f *backend.Frame, w *workers.Worker, task int) {
 // sums is the part of a method whose summaries are two plain sums.
 type sums[T vec.Float] struct{}
 
-func (sums[T]) begin(_ *backend.Frame, m memory[T]) {
+func (sums[T]) Begin(_ *backend.Frame, m memory[T]) {
 	clear(m.vector(firstSum))
 	clear(m.vector(secondSum))
 }
 
-func (sums[T]) end(m memory[T], into []summary) {
+func (sums[T]) End(m memory[T], into []summary) {
 	first, second := m.vector(firstSum), m.vector(secondSum)
 	for i := range into {
 		into[i] = summary{float64(first[i]), float64(second[i])}
 	}
 }
 
-func (sums[T]) merge(total summary, _ int, later summary, _ int) summary {
+func (sums[T]) Merge(total summary, _ int, later summary, _ int) summary {
 	return summary{total.first + later.first, total.second + later.second}
 }
 
@@ -257,7 +257,7 @@ func share[T vec.Float](m method[T], cells []summary, g *geometry) {
 func pooled[T vec.Float](m method[T], cells []summary, terms int) summary {
 	total := cells[0]
 	for i, cell := range cells[1:] {
-		total = m.merge(total, (i+1)*terms, cell, terms)
+		total = m.Merge(total, (i+1)*terms, cell, terms)
 	}
 	return total
 }

@@ -1,7 +1,6 @@
 package stencil
 
 import (
-	"cmp"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -72,12 +71,9 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 
 // kernel runs the tasks, once any weights are packed: as [channels][taps] for planes, and otherwise as [taps][channels].
 func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks int, task workers.Task) backend.Kernel {
-	launch := func(f *backend.Frame) error {
-		pool.Run(f, tasks, task)
-		return nil
-	}
+	launch := func(f *backend.Frame) { pool.Run(f, tasks, task) }
 	if g.Op != Weighted {
-		return backend.Kernel{Launch: launch}
+		return backend.Kernel{Launch: inTurn(launch)}
 	}
 	layout := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}
 	block, pitch := vec.Block{Rows: g.Taps(), Columns: g.Image.Dims[1]}, weightPitch(g.Image)
@@ -86,17 +82,25 @@ func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks
 		block.Rows, block.Columns, pitch = block.Columns, block.Rows, g.Taps()
 	}
 	grid := vec.NewGrid(expr.Copy(), compute, layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{{Access: vec.Dense(compute)}})
-	pack := func(f *backend.Frame) error {
+	pack := func(f *backend.Frame) {
 		if pitch > block.Columns {
 			clear(unsafe.Slice((*byte)(g.packedWeights(f)), g.WeightBytes(compute)))
 		}
 		grid.Run(f, block, nil, vec.Rows{At: g.packedWeights(f), Stride: pitch})
-		return nil
 	}
 	if g.Weights.Constant {
-		return backend.Kernel{Prepare: pack, Launch: launch}
+		return backend.Kernel{Prepare: inTurn(pack), Launch: inTurn(launch)}
 	}
-	return backend.Kernel{Launch: func(f *backend.Frame) error { return cmp.Or(pack(f), launch(f)) }}
+	return backend.Kernel{Launch: inTurn(pack, launch)}
+}
+
+func inTurn(steps ...func(*backend.Frame)) func(*backend.Frame) error {
+	return func(f *backend.Frame) error {
+		for _, step := range steps {
+			step(f)
+		}
+		return nil
+	}
 }
 
 func (g *gatherer[T]) makeStages() {

@@ -105,7 +105,8 @@ func (p *planar[T]) separable() bool { return Scaled <= p.Op && p.Op <= MaxSkipN
 func (p *planar[T]) makeTemplate() {
 	size, phases := vec.TypeOf[T]().Size(), p.Stride[2]
 	c := call{taps: p.Size[1], xTap: p.Dilation[1] * p.rowElements() * size, wTap: p.Size[2] * size, scale: cell(1 / T(p.Taps()))}
-	c.xPixel, c.xRow, c.bytes = p.Stride[1]*p.rowElements()*size, p.planeElements()*size, max(p.out.Dims[4]*size, vectorBytes)
+	// A row narrower than one vector runs over into the next, which is written later.
+	c.xPixel, c.xRow, c.bytes = p.Stride[1]*p.rowElements()*size, p.planeElements()*size, max(p.out.Dims[4]*size, nativeBytes(p.set))
 	starts := p.Size[2]
 	if p.separable() {
 		c.taps, c.xPixel = 1, p.rowElements()*size

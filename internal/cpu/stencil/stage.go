@@ -1,6 +1,7 @@
 package stencil
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -73,7 +74,7 @@ func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, stream 
 	}
 	in, out := []vec.Port{{Tensor: t}}, []vec.Port{local}
 	if s.written {
-		in, out = append(out, vec.Ports(formula.In)...), in
+		in, out = slices.Concat(out, vec.Ports(formula.In)), in
 		if s.scalars, out[0].Stream = formula.Scalars, stream; !formula.Program.Empty() {
 			program = formula.Program
 		}

@@ -3,7 +3,10 @@ package vectest
 
 import (
 	"bytes"
+	"math/rand/v2"
+	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"unsafe"
@@ -105,6 +108,17 @@ func (s Solvers) outputs(t *testing.T, op ir.Op, threads int) [][]byte {
 		}
 	}
 	return written
+}
+
+// Random verifies so many of a generator's problems, or as many as TENSLET_TEST_PROBLEMS says.
+func (s Solvers) Random(t *testing.T, count int, problem func(optest.Rand) string) {
+	if more, err := strconv.Atoi(os.Getenv("TENSLET_TEST_PROBLEMS")); err == nil {
+		count = more
+	}
+	r := rand.New(rand.NewPCG(uint64(count), 0))
+	for range count {
+		s.Verify(t, optest.Case{Problem: problem(r)})
+	}
 }
 
 // Verify requires that one of the solvers takes a problem, and holds it to the oracle on every instruction set.
