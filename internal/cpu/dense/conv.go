@@ -1,9 +1,6 @@
 package dense
 
 import (
-	"slices"
-
-	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
 	"github.com/tenslet/tenslet/internal/cpu/gemm"
 	"github.com/tenslet/tenslet/internal/cpu/taps"
@@ -101,18 +98,4 @@ func weightsProblem(c *ir.Conv) gemm.Problem {
 	}
 	joinChannelsToRows(&c.X, p.B.Window, &p.Columns[0], p.Columns, p.Depth)
 	return p
-}
-
-// reorderingFilter first moves the filter's channels innermost. Each phase of a
-// strided backward-data pass would otherwise pick out its taps one element at a time.
-func reorderingFilter(c *ir.Conv) []backend.Choice {
-	if c.Pass != ir.BackwardData || c.W.Constant || c.W.Count() == 0 || c.W.IsChannelsLast() || !slices.Contains(c.Stride[:], 2) {
-		return nil
-	}
-	cycles := gemm.Makespan(float64(c.W.Count())/4, gemm.NominalThreads, gemm.NominalThreads) // beyond a plain copy's
-	return []backend.Choice{{Config: "reorder-w", Seconds: gemm.Seconds(cycles), Expand: func(g *ir.Graph) {
-		reordered := ir.Clone(c)
-		reordered.W = g.Temp(c.W.ChannelsLast())
-		g.Add(ir.Copy(reordered.W, c.W), reordered)
-	}}}
 }

@@ -18,7 +18,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			return gemm.Choices(pool, [2]string{"a", "b"}, matmulProblem(m)), nil
 		}),
 		backend.SolverOf("cpu.conv", 1, func(c *ir.Conv) ([]backend.Choice, error) {
-			return append(gemm.Choices(pool, factorNames[c.Pass], convProblems(c)...), reorderingFilter(c)...), nil
+			return gemm.Choices(pool, factorNames[c.Pass], convProblems(c)...), nil
 		}),
 		planar.Solver(pool),
 		winograd.Solver(pool),

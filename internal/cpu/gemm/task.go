@@ -160,116 +160,96 @@ func (c *cursor) panelOfB(column, width int) ukernel.Matrix {
 	return ukernel.Matrix{At: c.packedPanel(column), Row: block.RoundUp(width, c.k.Lanes) * c.k.Size}
 }
 
-// sumsOf is where a band's sums wait, from the block's first column. The rows count through the groups too.
-func (c *cursor) sumsOf(rows block.Range) (at unsafe.Pointer, rowBytes int) {
+// finishes reports whether a block completes its sums.
+func (c *cursor) finishes(b *box) bool { return c.slices.Count == 1 && b.depth.To == c.depth }
+
+// resultRows numbers a block's rows as the result does, counting through the groups too.
+func (c *cursor) resultRows(b *box, rows block.Range) block.Range {
+	return rows.Shifted(b.groups.From * c.rows)
+}
+
+// sumsOf is where a band's sums wait, from a column on.
+func (c *cursor) sumsOf(band block.Range, column int) ukernel.Matrix {
 	if c.slices.Count > 1 {
-		return c.slices.At(c.f, c.slice, rows.From, c.now.columns.From), c.slices.RowBytes
+		return ukernel.Downwards(c.slices.At(c.f, c.slice, c.resultRows(&c.now, band).From, column), c.slices.RowBytes)
 	}
-	at = c.at(c.scratch.sums)
+	row, first := 0, c.now.columns.From
 	if c.depth > c.depthBlock {
-		at = unsafe.Add(at, (rows.From-c.now.groups.From*c.rows-c.now.rows.From)*c.scratch.sumsRow)
-		if c.keptA {
-			at = unsafe.Add(at, (c.now.columns.From-c.part.columns.From)*c.k.Size)
+		if row = band.From - c.now.rows.From; c.keptA {
+			first = c.part.columns.From
 		}
 	}
-	return at, c.scratch.sumsRow
+	return ukernel.Downwards(c.at(c.scratch.sums+row*c.scratch.sumsRow+(column-first)*c.k.Size), c.scratch.sumsRow)
 }
 
 func (c *cursor) multiplyBand(band block.Range) {
-	k, columns, rows := c.k, c.now.columns, band.Shifted(c.now.groups.From*c.rows)
-	last, earlier := c.slices.Count == 1 && c.now.depth.To == c.depth, min(c.now.depth.From-c.part.depth.From, 1)
-	sums, rowBytes := c.sumsOf(rows)
-	unstored := columns.From
-	storeUpTo := func(column int) {
-		if last && unstored < column {
-			from := unsafe.Add(sums, (unstored-columns.From)*k.Size)
-			c.output.Store(c.f, rows, block.Range{From: unstored, To: column}, from, rowBytes, c.at(c.scratch.temp))
-		}
-	}
+	k, columns, finishes := c.k, c.now.columns, c.finishes(&c.now)
+	// The first step, if any block of depth came before, adds the waiting sums.
 	var steps [1 + maxSteps]ukernel.Step
+	earlier := steps[:min(c.now.depth.From-c.part.depth.From, 1)]
 	tile := ukernel.Tile{Depth: c.now.depth.Len()}
-	a, aColumn := c.bandOfA(band)
-	tile.AColumn, tile.Ahead = aColumn, c.foresee(band)
-	column := columns.From
-	if panels := columns.Len() / k.Panel; c.streams && panels > 0 && !last {
-		next := k.Panel * k.Size
-		tile.Columns, tile.A, tile.B, tile.C = k.Panel, ukernel.Matrix{At: a.At, Row: a.Row}, c.panelOfB(column, k.Panel), ukernel.Matrix{At: sums, Row: rowBytes, Next: next}
-		tile.B.Next, steps[0], tile.Steps = next, k.Adding(tile.C), steps[:earlier]
-		k.Line(&tile, rows.Len(), panels)
-		column += panels * k.Panel
-	}
-	for ; column < columns.To; column += k.Panel {
-		width := min(k.Panel, columns.To-column)
-		waiting := ukernel.Downwards(unsafe.Add(sums, (column-columns.From)*k.Size), rowBytes)
-		tile.Columns, tile.A, tile.B, tile.C = width, a, c.panelOfB(column, width), waiting
-		switch {
+	tile.A, tile.AColumn = c.bandOfA(band)
+	tile.Ahead = c.foresee(band)
+	unstored := columns.From
+	for column := columns.From; column < columns.To; column += k.Panel {
+		tile.Columns = min(k.Panel, columns.To-column)
+		tile.B, tile.C, tile.Steps = c.panelOfB(column, tile.Columns), c.sumsOf(band, column), earlier
+		switch steps[0] = k.Adding(tile.C); {
 		case c.integers:
-			c.addIntegers(&tile, rows.Len())
-		case last && c.direct.holds(column, width):
-			storeUpTo(column)
-			for down := block.WithinRun(rows, c.direct.rowRun); down.Len() > 0; down = block.WithinRun(rows.After(down), c.direct.rowRun) {
-				tile.A.At = unsafe.Add(a.At, (down.From-rows.From)*a.Row)
-				steps[0] = k.Adding(ukernel.Downwards(unsafe.Add(waiting.At, (down.From-rows.From)*rowBytes), rowBytes))
-				tile.Steps = c.direct.aim(&tile, c.f, down.From, column, steps[:earlier])
-				k.Down(&tile, down.Len())
-			}
-			unstored = column + width
+			c.addIntegers(&tile, band.Len())
+		case c.streams && !finishes && tile.Columns == k.Panel:
+			panels := (columns.To - column) / k.Panel
+			c.multiplyAcross(tile, band.Len(), panels)
+			column += (panels - 1) * k.Panel
+		case finishes && c.direct.holds(column, tile.Columns):
+			c.store(band, block.Range{From: unstored, To: column})
+			c.storeDirectly(&tile, c.resultRows(&c.now, band), column)
+			unstored = column + tile.Columns
 		default:
-			steps[0], tile.Steps = k.Adding(waiting), steps[:earlier]
-			k.Down(&tile, rows.Len())
+			k.Down(&tile, band.Len())
 		}
 	}
-	storeUpTo(columns.To)
+	if finishes {
+		c.store(band, block.Range{From: unstored, To: columns.To})
+	}
 }
 
-// foresee lists what to fetch during a band: its part of the result, the next
-// band of A, and a share of the next block of B.
-func (c *cursor) foresee(band block.Range) ukernel.Prefetch {
-	if !c.fetchesA && !c.fetchesB && !c.fetchesResult && !c.fetchesInputs {
-		return ukernel.Prefetch{}
+// multiplyAcross goes along whole panels of a matrix that is read in place, with one tile's rows.
+func (c *cursor) multiplyAcross(tile ukernel.Tile, rows, panels int) {
+	next := c.k.Panel * c.k.Size
+	tile.A.Next, tile.B.Next, tile.C.Next = 0, next, next
+	for i := range tile.Steps {
+		tile.Steps[i].Matrix.Next = next
 	}
-	f := (*gather.Footprint)(c.at(c.scratch.footprint))
-	f.Reset()
-	if c.fetchesResult && c.slices.Count == 1 && c.now.depth.To == c.depth {
-		c.output.Foresee(f, c.f, band.Shifted(c.now.groups.From*c.rows), c.now.columns)
+	c.k.Line(&tile, rows, panels)
+}
+
+// storeDirectly computes a panel's last block of depth, and sends it through the epilogue to the result.
+func (c *cursor) storeDirectly(tile *ukernel.Tile, rows block.Range, column int) {
+	var steps [1 + maxSteps]ukernel.Step
+	t := *tile
+	for down := block.WithinRun(rows, c.direct.rowRun); down.Len() > 0; down = block.WithinRun(rows.After(down), c.direct.rowRun) {
+		skipped := down.From - rows.From
+		steps[0] = c.k.Adding(ukernel.Downwards(unsafe.Add(tile.C.At, skipped*tile.C.Row), tile.C.Row))
+		t.A.At = unsafe.Add(tile.A.At, skipped*tile.A.Row)
+		t.Steps = c.direct.aim(&t, c.f, down.From, column, steps[:len(tile.Steps)])
+		c.k.Down(&t, down.Len())
 	}
-	size, next := c.k.Size, &c.now
-	rows := c.bandFrom(band.To, next.rows)
-	if rows.Len() == 0 {
-		next = &c.next
-		rows = c.bandFrom(next.rows.From, next.rows)
+	tile.Ahead = t.Ahead
+}
+
+// store finishes sums that are waiting in scratch memory.
+func (c *cursor) store(band, columns block.Range) {
+	if columns.Len() > 0 {
+		sums := c.sumsOf(band, columns.From)
+		c.output.Store(c.f, c.resultRows(&c.now, band), columns, sums.At, sums.Row, c.at(c.scratch.temp))
 	}
-	if c.fetchesInputs && next.groups.Len() > 0 && c.slices.Count == 1 && next.depth.To == c.depth {
-		foresee(c.output.farInputs, f, c.f, rows.Shifted(next.groups.From*c.rows), next.columns)
-	}
-	if group := next.groups.From; c.fetchesA && next.groups.Len() > 0 && !c.hasA(next) {
-		if o := c.overlap; o != nil {
-			o.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), o.lines(rows), block.Span(0, o.Lanes.Count()), gather.Whole)
-		} else if c.task.a == byEachTask {
-			c.a.Foresee(f, c.f.Pointer(c.A.Tensor), c.aGroups.Offset(group), rows, next.depth, gather.Whole)
-		} else {
-			f.Add(uintptr(c.packedA(c.f, group, rows.From, next.depth.From)), next.depth.Len()*size, rows.Len(), c.depth*size)
-		}
-	}
-	// Only the last rows share in fetching B, so that it is still there when it is needed.
-	parts := min(c.now.rows.Len(), 16*bandRows)
-	part := band.Shifted(parts - c.now.rows.To)
-	part.From = max(part.From, 0)
-	if next, group := &c.next, c.next.groups.From; c.fetchesB && part.Len() > 0 && next.groups.Len() > 0 {
-		if c.task.b == byEachTask {
-			c.b.Foresee(f, c.f.Pointer(c.B.Tensor), c.bGroups.Offset(group), next.depth, next.columns, gather.Share{Range: part, Of: parts})
-		} else {
-			each := next.depth.Len() * block.RoundUp(next.columns.Len(), c.k.Lanes) * size / parts
-			f.Add(uintptr(c.packedB(c.f, group, next.depth, next.columns.From))+uintptr(part.From*each), part.Len()*each, 1, 0)
-		}
-	}
-	return f.Prefetch(c.k, ukernel.TileTurns(band.Len(), c.now.depth.Len()*block.Count(c.now.columns.Len(), c.k.Panel)))
 }
 
 // addIntegers adds a panel's products, exact as float32s, to the 32-bit sums at tile.C.
 func (c *cursor) addIntegers(tile *ukernel.Tile, rows int) {
 	sums, fresh, freshRow := tile.C, c.at(c.scratch.fresh), c.k.Panel*c.k.Size
-	tile.C = ukernel.Downwards(fresh, freshRow)
+	tile.C, tile.Steps = ukernel.Downwards(fresh, freshRow), nil
 	c.k.Down(tile, rows)
 	for i := range rows {
 		totals := unsafe.Slice((*int32)(unsafe.Add(sums.At, i*sums.Row)), tile.Columns)
