@@ -150,12 +150,12 @@ func (g *Grid) Run(f *backend.Frame, b Block, scalars []ir.Scalar, locals ...Row
 		values[i] = f.Scalar(s)
 	}
 	var operands [MaxPorts]Rows
-	for row, rows := 0, 0; row < b.Rows; row += rows {
+	for row := 0; row < b.Rows; {
 		var rowOffsets [MaxPorts]int
-		rows = min(b.Rows-row, g.rows.locate(b.Row+row, rowOffsets[:len(g.ports)], values[originSlot:]))
-		for column, columns := 0, 0; column < b.Columns; column += columns {
+		rows := min(b.Rows-row, g.rows.locate(b.Row+row, rowOffsets[:len(g.ports)], values[originSlot:]))
+		for column := 0; column < b.Columns; {
 			offsets, local, staged := rowOffsets, 0, false
-			columns = min(b.Columns-column, g.columns.locate(b.Column+column, offsets[:len(g.ports)], values[originSlot:]))
+			columns := min(b.Columns-column, g.columns.locate(b.Column+column, offsets[:len(g.ports)], values[originSlot:]))
 			for i := range g.ports {
 				port := &g.ports[i]
 				if t := port.Tensor; t != nil {
@@ -176,7 +176,9 @@ func (g *Grid) Run(f *backend.Frame, b Block, scalars []ir.Scalar, locals ...Row
 			default:
 				g.kernel.Run(rows, columns, values[:], operands[:len(g.ports)]...)
 			}
+			column += columns
 		}
+		row += rows
 	}
 }
 

@@ -81,10 +81,12 @@ func newTrial(t *testing.T, op ir.Op, threads int) (*plan.Queue, *optest.Trial) 
 func (s Solvers) compile(t *testing.T, q *plan.Queue, op ir.Op) *plan.Plan {
 	best, err := plan.Sketch(q.Device, ir.GraphOf(op), plan.Options{})
 	must(t, err)
-	if !s.keep(best.Pick) {
-		t.Fatalf("the planner chose %v:\n%s", best.Pick, best.Explain())
+	outlines := best.Alternatives()
+	i := slices.IndexFunc(outlines, func(o *plan.Outline) bool { return s.keep(o.Pick) })
+	if i < 0 {
+		t.Fatalf("no solver took it:\n%s", best.Explain())
 	}
-	p, err := best.Build()
+	p, err := outlines[i].Build()
 	must(t, err)
 	return p
 }
