@@ -134,6 +134,7 @@ func rnnCases() (cases []Case) {
 	return slices.Concat(cases, Problems(Small,
 		plainNetwork(ir.LSTM, ir.F32, 6, 4, 3, 5).deep(4, 2, 3).forward()+" padding=7 dropout=0.5",
 		"rnn x=f16[3,2,8] h0=f32[1,2,8] hn=@h0 biasr=f32[24] cell=gru hidden=8",
+		"rnn x=f32[9,7,4] w=f32[160,4]:const r=f32[160,24]:const proj=f32[24,40]{|:const} cell=lstm hidden=40 projection=24",
 		"rnn x=f32[3,2,4] w=f32[20,4]:t r=f32[20,5]:(7,1):unaligned cell=lstm hidden=5",
 		"rnn x=f32[3,20,4] cell=tanh hidden=5 layers=3 dropout=0.5 deviceoffset=i64[1] seedlow=? training lengths=3,2,1,0,3,3,2,2,1,1,3,2,1,0,3,3,2,1,2,3",
 		"rnn-backward-data dy=f32[3,2,5] dh0=f32[1,2,5] cell=tanh hidden=5",

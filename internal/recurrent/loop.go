@@ -42,8 +42,9 @@ type loop struct {
 
 	seconds  float64
 	numerics backend.Numerics
-	// The workspace holds the stages' prepared weights, and then their own workspace.
-	prepared, workspace int
+	// The stages' rearranged weights lie in the plan's prepared memory if they are
+	// constant, and otherwise in the workspace, before the stages' own.
+	lasting, passing, workspace int
 }
 
 // moving is an argument at the first turn, and its change with each turn.
@@ -55,29 +56,43 @@ type moving[T, Step any] struct {
 type stage struct {
 	backend.Choice
 	kernel backend.Kernel
-	// prepared is the offset of the stage's prepared memory.
+	// prepared is the offset of the stage's rearranged weights.
 	prepared int
+	constant bool
 }
 
 // minTurnsToPrepare is how many uses repay rearranging the weights first.
-const minTurnsToPrepare = 4
+const minTurnsToPrepare = 8
 
 func newLoop(sweep Sweep, parts []backend.Solver, allow backend.Numerics) (*loop, error) {
 	l := &loop{turns: sweep.Turns}
 	for d := range sweep.Directions {
 		second := sweep.Turn(d, 1)
 		for i, op := range sweep.Turn(d, 0) {
+			product, isProduct := op.(*ir.Matmul)
+			constant := isProduct && product.B.Constant
 			l.adopt(op, second[i])
+			if isProduct {
+				product.B.Constant = constant || l.turns >= minTurnsToPrepare
+			}
 			best, err := fastest(op, parts, allow)
 			if err != nil {
 				return nil, err
 			}
-			l.stages = append(l.stages, stage{Choice: best, prepared: l.prepared})
-			l.prepared, l.workspace = l.prepared+backend.AlignUp(best.Prepared), max(l.workspace, best.Workspace)
-			l.seconds, l.numerics = l.seconds+best.Seconds*float64(l.turns), l.numerics|best.Numerics
+			l.add(best, constant)
 		}
 	}
 	return l, nil
+}
+
+func (l *loop) add(c backend.Choice, constant bool) {
+	prepared := &l.passing
+	if constant {
+		prepared = &l.lasting
+	}
+	l.stages = append(l.stages, stage{Choice: c, prepared: *prepared, constant: constant})
+	*prepared, l.workspace = *prepared+backend.AlignUp(c.Prepared), max(l.workspace, c.Workspace)
+	l.seconds, l.numerics = l.seconds+c.Seconds*float64(l.turns), l.numerics|c.Numerics
 }
 
 // adopt renumbers op's arguments into the loop's frame; later is op at the next turn.
@@ -95,9 +110,6 @@ func (l *loop) adopt(op, later ir.Op) {
 		}
 		o.Unaligned = !o.Aligned() || view.step%ir.VectorBytes != 0
 		o.Buffer, o.Offset, o.Constant = ir.Buffer(at), 0, false
-	}
-	if product, ok := op.(*ir.Matmul); ok {
-		product.B.Constant = l.turns >= minTurnsToPrepare
 	}
 	for i, s := range ir.Scalars(op) {
 		l.scalars = append(l.scalars, moving[ir.Scalar, float64]{*s, laterScalars[i].Value - s.Value})
@@ -121,7 +133,7 @@ func fastest(op ir.Op, parts []backend.Solver, allow backend.Numerics) (best bac
 }
 
 func (l *loop) choice(config string) backend.Choice {
-	return backend.Choice{Config: config, Numerics: l.numerics, Seconds: l.seconds, Workspace: l.prepared + l.workspace, Build: l.build}
+	return backend.Choice{Config: config, Numerics: l.numerics, Seconds: l.seconds, Workspace: l.passing + l.workspace, Prepared: l.lasting, Build: l.build}
 }
 
 func (l *loop) build() (backend.Kernel, error) {
@@ -135,26 +147,52 @@ func (l *loop) build() (backend.Kernel, error) {
 	frames := sync.Pool{New: func() any {
 		return &backend.Frame{Buffers: make([]unsafe.Pointer, len(l.views)), Scalars: make([]float64, len(l.scalars))}
 	}}
-	return backend.Kernel{Launch: func(outer *backend.Frame) error {
-		f, _ := frames.Get().(*backend.Frame)
-		err := l.run(stages, outer, f)
-		clear(f.Buffers)
-		f.Stream, f.Workspace, f.Prepared = nil, nil, nil
-		frames.Put(f)
-		return err
-	}}, nil
+	inOwnFrame := func(do func(stages []stage, outer, f *backend.Frame) error) func(*backend.Frame) error {
+		return func(outer *backend.Frame) error {
+			f, _ := frames.Get().(*backend.Frame)
+			f.Stream = outer.Stream
+			err := do(stages, outer, f)
+			clear(f.Buffers)
+			f.Stream, f.Workspace, f.Prepared = nil, nil, nil
+			frames.Put(f)
+			return err
+		}
+	}
+	k := backend.Kernel{Launch: inOwnFrame(l.run)}
+	if l.lasting > 0 {
+		k.Prepare = inOwnFrame(l.prepare)
+	}
+	return k, nil
 }
 
-// region is part of a workspace. An empty one is nil, since a pointer just past Go memory is invalid.
-func region(workspace unsafe.Pointer, offset, bytes int) unsafe.Pointer {
+// prepare rearranges the constant weights.
+func (l *loop) prepare(stages []stage, outer, f *backend.Frame) error {
+	for i := range l.views {
+		if view := &l.views[i].first; view.Constant {
+			f.Buffers[i] = outer.Pointer(view)
+		}
+	}
+	for _, s := range stages {
+		if s.constant && s.kernel.Prepare != nil {
+			f.Prepared = region(outer.Prepared, s.prepared, s.Prepared)
+			if err := s.kernel.Prepare(f); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// region is part of a stretch of memory. An empty one is nil, since a pointer just past Go memory is invalid.
+func region(base unsafe.Pointer, offset, bytes int) unsafe.Pointer {
 	if bytes == 0 {
 		return nil
 	}
-	return unsafe.Add(workspace, offset)
+	return unsafe.Add(base, offset)
 }
 
 func (l *loop) run(stages []stage, outer, f *backend.Frame) error {
-	f.Stream, f.Workspace = outer.Stream, region(outer.Workspace, l.prepared, l.workspace)
+	f.Workspace = region(outer.Workspace, l.passing, l.workspace)
 	for turn := range l.turns {
 		for i := range l.views {
 			f.Buffers[i] = unsafe.Add(outer.Pointer(&l.views[i].first), turn*l.views[i].step)
@@ -164,8 +202,9 @@ func (l *loop) run(stages []stage, outer, f *backend.Frame) error {
 		}
 		for i := range stages {
 			s := &stages[i]
-			f.Prepared = region(outer.Workspace, s.prepared, s.Prepared)
-			if turn == 0 && s.kernel.Prepare != nil {
+			if s.constant {
+				f.Prepared = region(outer.Prepared, s.prepared, s.Prepared)
+			} else if f.Prepared = region(outer.Workspace, s.prepared, s.Prepared); turn == 0 && s.kernel.Prepare != nil {
 				if err := s.kernel.Prepare(f); err != nil {
 					return err
 				}
