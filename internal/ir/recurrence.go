@@ -62,3 +62,29 @@ type RecurrenceBackward struct {
 func (*RecurrenceBackward) Name() string { return "recurrence-backward" }
 
 func (r *RecurrenceBackward) check() error { return r.checkLayer(r.Gates, r.States) }
+
+// Repack copies a packed sequence to a padded one, whose padding it sets to 0,
+// or a padded one to a packed one. Lengths, F32 [B], holds HostLengths.
+type Repack struct {
+	From        Tensor `ir:"in"`
+	Lengths     Tensor `ir:"in"`
+	To          Tensor `ir:"out"`
+	HostLengths []int
+}
+
+// Name implements Op.
+func (*Repack) Name() string { return "repack" }
+
+// Sides returns From and To in the order of their forms.
+func (r *Repack) Sides() (packed, padded Tensor) {
+	if r.From.Rank == 2 {
+		return r.From, r.To
+	}
+	return r.To, r.From
+}
+
+func (r *Repack) check() error {
+	packed, padded := r.Sides()
+	return cmp.Or(expectDesc("the padded sequence", padded, Packed(packed.Type, padded.Dims[0], len(r.HostLengths), packed.Dims[1])),
+		expectDesc("lengths", r.Lengths, Packed(F32, len(r.HostLengths))))
+}

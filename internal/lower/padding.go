@@ -78,15 +78,31 @@ func (b *batch) newPadded(t ir.DType, features int) ir.Tensor {
 	return b.Temp(ir.Packed(t, b.steps, b.size, features))
 }
 
-// eachRun pairs the parts of a packed sequence and a padded one over which the number of samples stays the same.
-func (b *batch) eachRun(packed, padded ir.Tensor, visit func(packed, padded ir.Tensor)) {
-	t, row := 0, 0
-	for i, length := range slices.Backward(b.Lengths) {
-		if steps, samples := length-t, i+1; steps > 0 {
-			visit(reshaped(packed.Slice(0, row, steps*samples), steps, samples, packed.Dims[1]), padded.Slice(0, t, steps).Slice(1, 0, samples))
-			t, row = length, row+steps*samples
-		}
+// repack copies each run of steps over which the number of samples stays the same.
+func repack(g *ir.Graph, r *ir.Repack) {
+	packed, padded := r.Sides()
+	pads := r.To.Rank == 3
+	if pads {
+		g.Add(ir.Fill(padded, ir.Fixed(0)))
 	}
+	t, row := 0, 0
+	for i, length := range slices.Backward(r.HostLengths) {
+		steps, samples := length-t, i+1
+		if steps == 0 {
+			continue
+		}
+		from, to := padded.Slice(0, t, steps).Slice(1, 0, samples), reshaped(packed.Slice(0, row, steps*samples), steps, samples, packed.Dims[1])
+		if pads {
+			from, to = to, from
+		}
+		g.Add(ir.Copy(to, from))
+		t, row = length, row+steps*samples
+	}
+}
+
+func (b *batch) repack(to, from ir.Tensor) ir.Tensor {
+	b.Add(&ir.Repack{From: from, Lengths: b.deviceLengths(), To: to, HostLengths: b.Lengths})
+	return to
 }
 
 // pad returns a sequence in padded form. What lies past a sample's length is not defined.
@@ -94,10 +110,7 @@ func (b *batch) pad(sequence ir.Tensor) ir.Tensor {
 	if view, ok := b.asPadded(sequence); ok {
 		return view
 	}
-	padded := b.newPadded(sequence.Type, sequence.Dims[1])
-	b.Add(ir.Fill(padded, ir.Fixed(0)))
-	b.eachRun(sequence, padded, func(packed, padded ir.Tensor) { b.Add(ir.Copy(padded, packed)) })
-	return padded
+	return b.repack(b.newPadded(sequence.Type, sequence.Dims[1]), sequence)
 }
 
 // input returns x as a matrix whose padding is zeros.
@@ -116,7 +129,7 @@ func (b *batch) output(sequence, padded ir.Tensor, padding ir.Scalar) {
 	view, ok := b.asPadded(sequence)
 	switch {
 	case !ok:
-		b.eachRun(sequence, padded, func(packed, padded ir.Tensor) { b.Add(ir.Copy(packed, padded)) })
+		b.repack(sequence, padded)
 	case !b.ragged:
 		b.Add(ir.Copy(view, padded))
 	default:

@@ -14,6 +14,7 @@ func sequenceSolvers() []backend.Solver {
 		expansion("lower.rnn", rnn),
 		expansion("lower.rnn-backward-data", rnnBackwardData),
 		expansion("lower.rnn-backward-weights", rnnBackwardWeights),
+		expansion("lower.repack", repack),
 		{Name: "lower.recurrence", Revision: 1, Propose: unroll},
 		backend.SolverOf("lower.ctc", 1, takeLogarithms),
 	}

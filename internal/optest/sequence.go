@@ -130,6 +130,8 @@ func rnnCases() (cases []Case) {
 	for _, t := range []ir.DType{ir.F32, ir.F16} {
 		add(Large, plainNetwork(ir.LSTM, t, 136, 9, 70, 40), plainNetwork(ir.GRU, t, 64, 40, 5, 24).deep(40, 7, 33, 1, 39))
 	}
+	descending := slices.Concat(slices.Repeat([]int{3}, 100), slices.Repeat([]int{1}, 190), make([]int, 10))
+	add(Large, plainNetwork(ir.TanhCell, ir.F64, 4, 490, 40).with(func(n *network) { n.Lengths = descending }))
 	add(Large, plainNetwork(ir.LSTM, ir.BF16, 520, 4, 20, 16), plainNetwork(ir.TanhCell, ir.F16, 256, 12, 33, 16))
 	return slices.Concat(cases, Problems(Small,
 		plainNetwork(ir.LSTM, ir.F32, 6, 4, 3, 5).deep(4, 2, 3).forward()+" padding=7 dropout=0.5",

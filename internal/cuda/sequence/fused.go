@@ -87,11 +87,31 @@ func proposeFused(t gpu.Target, op ir.Op) ([]backend.Choice, error) {
 	if !l.readable() {
 		return []backend.Choice{{Config: "rearranged", Numerics: numerics, Expand: func(g *ir.Graph) { rearrange(g, op) }}}, nil
 	}
-	choices := append(l.stepChoices(t), l.residentChoices(t)...)
+	choices := l.choices(t)
 	for i := range choices {
 		choices[i].Numerics = numerics
 	}
 	return choices, nil
+}
+
+// unlessBeaten spares the planning of a loop whose launches alone, two for each
+// step, would outlast a fused kernel that takes no liberties.
+func unlessBeaten(t gpu.Target, loop backend.Solver) backend.Solver {
+	propose := loop.Propose
+	loop.Propose = func(op ir.Op) ([]backend.Choice, error) {
+		if l, ok := newFusedLayer(op); ok && l.States.Type.IsHalf() && l.check(t.Limits()) == nil {
+			launches := 2 * hostSeconds * float64(len(l.R)*l.Gates.Dims[1])
+			if slices.ContainsFunc(l.choices(t), func(c backend.Choice) bool { return c.Seconds < launches }) {
+				return nil, fmt.Errorf("its launches alone take %.0f µs, longer than a fused kernel", launches*1e6)
+			}
+		}
+		return propose(op)
+	}
+	return loop
+}
+
+func (l *fusedLayer) choices(t gpu.Target) []backend.Choice {
+	return append(l.stepChoices(t), l.residentChoices(t)...)
 }
 
 func (l *fusedLayer) stepChoices(t gpu.Target) (choices []backend.Choice) {

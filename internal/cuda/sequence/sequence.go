@@ -16,7 +16,8 @@ import (
 func Solvers(t gpu.Target) []backend.Solver {
 	return []backend.Solver{
 		{Name: "cuda.fused-steps", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return proposeFused(t, op) }},
-		recurrent.Loop("cuda.recurrence", slices.Concat(dense.Solvers(t), pointwise.Solvers(t))),
+		unlessBeaten(t, recurrent.Loop("cuda.recurrence", slices.Concat(dense.Solvers(t), pointwise.Solvers(t)))),
+		backend.SolverOf("cuda.repack", 1, func(r *ir.Repack) ([]backend.Choice, error) { return proposeRepack(t, r) }),
 		backend.SolverOf("cuda.ctc", 1, func(c *ir.CTC) ([]backend.Choice, error) { return proposeCTC(t, c) }),
 	}
 }
