@@ -2,7 +2,11 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
+
+	"github.com/tenslet/tenslet/internal/bench"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // row is one problem. Rows of a group share a geometric mean.
@@ -52,25 +56,16 @@ func everyPass(group, dtype, layout string, layers ...layer) (rows []row) {
 	return rows
 }
 
-// resNet50 lists the 53 convolutions of ResNet-50 v1.5, each shape once.
+// resNet50 lists the network's 53 convolutions, each shape once.
 func resNet50() (rows []row) {
-	add := func(repeats, channels, filters, size, taps, stride int) {
-		l := layer{"", channels, filters, size, taps, stride, 1, 1}
-		rows = append(rows, row{"network", fmt.Sprintf("%d-%d@%d/%dx%[4]ds%d", channels, filters, size, taps, stride), l.problem("forward", "f16", "nhwc"), repeats})
-	}
-	add(1, 3, 64, 224, 7, 2)
-	add(1, 64, 64, 56, 1, 1)
-	add(3, 64, 64, 56, 3, 1)
-	add(4, 64, 256, 56, 1, 1)
-	add(2, 256, 64, 56, 1, 1)
-	for stage, blocks := range []int{4, 6, 3} {
-		width, size := 128<<stage, 28>>stage
-		add(1, 2*width, width, 2*size, 1, 1)
-		add(1, width, width, 2*size, 3, 2)
-		add(1, 2*width, 4*width, 2*size, 1, 2)
-		add(blocks, width, 4*width, size, 1, 1)
-		add(blocks-1, 4*width, width, size, 1, 1)
-		add(blocks-1, width, width, size, 3, 1)
+	layers, _ := bench.Network{Batch: batch, Type: ir.F16, ChannelsLast: true}.ResNet50()
+	for _, l := range layers {
+		problem := ir.Format(l.Op)
+		if i := slices.IndexFunc(rows, func(r row) bool { return r.problem == problem }); i >= 0 {
+			rows[i].repeats++
+		} else {
+			rows = append(rows, row{"network", l.Name, problem, 1})
+		}
 	}
 	return rows
 }

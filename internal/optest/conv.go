@@ -107,6 +107,7 @@ func convReports() []Case {
 		{Name: "3-D with channels in eights", Problem: "conv x=f16[1,8,5,7,13] w=f16[8,8,3,1,1] pad=1,0,0"},
 		{Name: "fused bias and ReLU on NCHW", Size: Large, Problem: "conv x=f16[2,256,7,7] w=f16[256,256,3,3] pad=1 program=relu(add(x0,x1)) in=f16[256,1,1]"},
 		{Name: "input past 2^31 bytes", Size: Huge, Problem: "conv x=bf16[1,16,124,1282,722] w=bf16[16,16,1,3,3]"},
+		{Name: "images 2^31 elements apart", Size: Huge, Problem: "conv x=f16[2,24,6,6]:(2147483648,36,6,1) w=f16[16,24,3,3]:nhwc pad=1"},
 		{Name: "unfolded input past 2^32 elements", Size: Huge, Problem: "conv x=f16[1,256,19,146,258] w=f16[256,256,3,3,3]"},
 	}
 	for _, c := range Problems(Small, "conv x={f16|f32|f64}[1,2,2,2] w={f16|f32|f64}[1,2,1,1] stride=2") {

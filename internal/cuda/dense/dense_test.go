@@ -4,8 +4,10 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/cuda/dense"
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
 	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -99,4 +101,43 @@ func TestChosenTilesInterpreted(t *testing.T) {
 			verify(t, d, problem, func(p plan.Pick) bool { return usesWGMMA(p) && slices.Contains(configs, p.Config) })
 		}
 	})
+}
+
+func TestWideOffsets(t *testing.T) {
+	withChoices(t, 1)
+	dense.UseWideOffsets(t)
+	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+		for _, problem := range []string{
+			"conv x=f16[2,24,6,6] w=f16[16,24,3,3]:nhwc pad=1 program=add(x0,x1) in=f16[2,16,6,6]",
+			"conv pass=data x=f16[2,8,7,7]:nhwc w=f16[24,8,3,3]:nhwc stride=2",
+			"conv pass=weights x=f16[2,24,6,6] w=f16[16,24,3,3] pad=1",
+			"matmul a=bf16[24,32] b=bf16[32,40] program=add(x0,x1) in=bf16[24,40]",
+		} {
+			verify(t, d, problem, table.Suite(d).Keep)
+		}
+	})
+}
+
+// A sum of real numbers shows any change in the order of its terms.
+func TestSameBitsOnCard(t *testing.T) {
+	q, err := plan.NewQueue(cudatest.Card(t, 0))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range optest.Problems(optest.Large, "conv pass={data|weights} x=f32[32,16,32,32] w=f32[16,16,3,3] pad=1") {
+		op, _ := ir.Parse(c.Problem)
+		trial, err := optest.NewTrial(q, op, c, optest.Reals, 1)
+		for _, allow := range []backend.Numerics{0, backend.TF32} {
+			var p *plan.Plan
+			if err == nil {
+				p, err = plan.Compile(q.Device, ir.GraphOf(op), plan.Options{Allow: allow})
+			}
+			if err == nil {
+				err = trial.CheckRepeatable(p, 50)
+			}
+		}
+		if err != nil {
+			t.Errorf("%s: %v", c.Problem, err)
+		}
+	}
 }

@@ -71,6 +71,9 @@ type indexTable struct {
 	forms  int
 }
 
+// maxNarrowSpan is the most elements that 32-bit offsets reach. Tests lower it.
+var maxNarrowSpan = maxCount
+
 func newIndexTable(c *contraction) *indexTable {
 	t := &indexTable{indexing: indexing{Phases: len(c.phases)}}
 	for s := range spaces {
@@ -87,7 +90,7 @@ func newIndexTable(c *contraction) *indexTable {
 		t.params.Size[depth][1+j].N = int32(c.sizes[depth][1+j])
 	}
 	t.params.Size[depth][0].N = int32(c.sizes[depth][0])
-	t.Wide = slices.ContainsFunc(c.operands(), func(o *operand) bool { return o.tensor.Span() > maxCount })
+	t.Wide = slices.ContainsFunc(c.operands(), func(o *operand) bool { return o.tensor.Span() > maxNarrowSpan })
 	return t
 }
 

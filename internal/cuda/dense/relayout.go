@@ -151,7 +151,11 @@ func inLines(t ir.Tensor, axis int) ir.Desc {
 	vector := ir.VectorBytes / d.Type.Size()
 	d.Strides[axis] = 1
 	stride := (d.Dims[axis] + vector - 1) / vector * vector
-	for other := d.Rank - 1; other >= 0; other-- {
+	order := ir.Packed(d.Type, d.Shape()...).Order()
+	if axis == 0 && d.Rank > 2 {
+		order = d.ChannelsLast().Order() // a box of images by channels is then contiguous
+	}
+	for _, other := range slices.Backward(order) {
 		if repeats := t.Strides[other] == 0 && other < d.Rank-2 && axis >= d.Rank-2; other != axis && !repeats {
 			d.Strides[other], stride = stride, stride*d.Dims[other]
 		}
