@@ -89,7 +89,7 @@ func (c config) spareRegisters() int {
 		spare = 72
 	}
 	if c.Bias.Type != 0 || c.DBias.Type != 0 || c.AmaxDS || c.Ragged {
-		spare += 16
+		spare += 20
 	}
 	if c.Bias.Type != 0 && !c.Bias.Vector {
 		spare += 16
