@@ -37,13 +37,13 @@ def median_seconds(run: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
-def time_cudnn(shape: list[int], causal: bool) -> list[float]:
+def time_cudnn(shape: list[int], causal: bool, dropout: float) -> list[float]:
     q, k, v, dy = (
         torch.empty(shape, device="cuda", dtype=torch.bfloat16).uniform_(-1, 1).requires_grad_() for _ in range(4)
     )
 
     def forward() -> torch.Tensor:
-        return scaled_dot_product_attention(q, k, v, is_causal=causal)
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, dropout_p=dropout)
 
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         y = forward()
@@ -53,9 +53,9 @@ def time_cudnn(shape: list[int], causal: bool) -> list[float]:
         ]
 
 
-def problems(shape: list[int], causal: bool) -> list[str]:
+def problems(shape: list[int], causal: bool, dropout: float) -> list[str]:
     dims = [str(size) for size in shape]
-    inputs = f"q=bf16[{','.join(dims)}] logsumexp=f32[{','.join(dims[:3])}]"
+    inputs = f"q=bf16[{','.join(dims)}] logsumexp=f32[{','.join(dims[:3])}] dropout={dropout}"
     if causal:
         inputs += " causal=topleft"
     return [f"attention {inputs}", f"attention-backward {inputs}"]
@@ -65,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tenslet", default="dist/bin/tenslet", help="the command's path")
     parser.add_argument("--solver", help="attention.wgmma gives the deterministic gradient")
+    parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("shapes", nargs="*", default=["4,16,4096,128"], help="batch,heads,length,depth")
     args = parser.parse_args()
 
@@ -72,12 +73,12 @@ def main() -> None:
     command = [args.tenslet, "bench", "--device=cuda", "--json", f"--time={SECONDS}s"]
     if args.solver:
         command.append(f"--solver={args.solver}")
-    command += [problem for row in rows for problem in problems(*row)]
+    command += [problem for row in rows for problem in problems(*row, args.dropout)]
     ours = iter(json.loads(subprocess.check_output(command))["results"])
 
     print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
     for shape, causal in rows:
-        for direction, theirs in zip(("forward", "backward"), time_cudnn(shape, causal), strict=True):
+        for direction, theirs in zip(("forward", "backward"), time_cudnn(shape, causal, args.dropout), strict=True):
             result = next(ours)
             seconds = result["seconds"]
             print(

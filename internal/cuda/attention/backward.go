@@ -68,15 +68,13 @@ func (d *gradient) summaries(which int) []ptx.Value {
 func (d *gradient) step(p, dp []ptx.Value, sums [2][]ptx.Value, dropper dropper) {
 	e, t := d.engine, d.task
 	e.acquire(0, t, t.column)
+	e.compare(0, t, p)
+	e.acquire(1, t, t.column)
 	pending := 0
-	e.inTurn(func() {
-		e.compare(0, t, p)
-		e.acquire(1, t, t.column)
-		if sums[0] != nil {
-			e.compare(1, t, dp)
-			pending = 1
-		}
-	})
+	if sums[0] != nil {
+		e.compare(1, t, dp)
+		pending = 1
+	}
 	kept := dropper.draw(t)
 	e.wait(pending)
 	d.probabilities(p)

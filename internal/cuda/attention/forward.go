@@ -200,7 +200,8 @@ func (g *generator) forward() {
 }
 
 // overlappedSteps starts a tile's scores together with the last tile's product
-// with V. While one warp group takes exponentials, the others multiply.
+// with V. While one warp group takes exponentials, the others multiply; making
+// them take turns by barriers gained nothing.
 //
 // The exponentials wait for the group's own product, so that ptxas can
 // interleave them with their conversions: 4 to 20% faster on an H200 than not waiting.
@@ -224,10 +225,8 @@ func (s *softmax) overlappedSteps(e *wgmmaEngine, dropper dropper, scores, sums 
 	assign(weights, s.weights(scores, admit(0, nil)))
 	b.While(t.advance, func() {
 		e.acquire(0, t, t.column)
-		e.inTurn(func() {
-			e.compare(0, t, scores)
-			combinePrevious()
-		})
+		e.compare(0, t, scores)
+		combinePrevious()
 		kept := admit(1, sums)
 		e.wait(0)
 		e.release(1)

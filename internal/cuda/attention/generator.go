@@ -93,8 +93,6 @@ type engine interface {
 	// acquire waits for a tile of streamed operand i, and release gives it up.
 	acquire(i int, t *task, column ptx.Value)
 	release(i int)
-	// inTurn calls start, which starts products, when it is the turn of the thread's warp group.
-	inTurn(start func())
 	// compare starts scores = resident i · (streamed i)ᵀ.
 	compare(i int, t *task, scores []ptx.Value)
 	// weights converts scores to the form that combine takes.

@@ -8,10 +8,9 @@ import (
 // lockstep is the part of an engine whose warps all load, all compute, and finish each product at once.
 type lockstep struct{}
 
-func (lockstep) finish(ptx.Value)    {}
-func (lockstep) release(int)         {}
-func (lockstep) wait(int)            {}
-func (lockstep) inTurn(start func()) { start() }
+func (lockstep) finish(ptx.Value) {}
+func (lockstep) release(int)      {}
+func (lockstep) wait(int)         {}
 
 func (lockstep) columnSummary(which int, t *task) ptx.Address {
 	return summaryAt(&t.p.Summaries, which, t.sample, t.columnHead, t.laneColumn())

@@ -168,7 +168,7 @@ func (c config) rate(limits *gpu.Limits) float64 {
 	case c.Rows == 3*groupRows && c.Depths[0] <= panelDepth:
 		return 1.05 * limits.TensorRate
 	case c.Rows == 3*groupRows:
-		return 0.95 * limits.TensorRate
+		return 0.96 * limits.TensorRate
 	}
 	return 0.92 * limits.TensorRate
 }

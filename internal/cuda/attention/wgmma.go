@@ -150,10 +150,7 @@ func (e *wgmmaEngine) run(work func(warp ptx.Value)) {
 		b.If(warp.Eq(0), func() { b.If(b.Elect(), e.load) })
 	}, func() {
 		b.ClaimRegisters(e.registers())
-		if e.warp = warp.Sub(4); e.takesTurns() {
-			b.If(e.group().Eq(1), e.passTurn)
-		}
-		if work(e.warp); e.Fused {
+		if work(warp.Sub(4)); e.Fused {
 			b.WaitStoresRead(0)
 		}
 	})
@@ -221,27 +218,6 @@ func (e *wgmmaEngine) finish(last ptx.Value) {
 	e.b.When(last.And(e.b.Lane().Eq(0)), e.resident.empty().Arrive)
 }
 
-// Named barriers: one for each group's turn, and one for each group alone.
-const (
-	turnBarrier  = 1
-	groupBarrier = 3
-)
-
-// takesTurns is for two groups; three drift apart by themselves.
-func (e *wgmmaEngine) takesTurns() bool { return e.groups() == 2 }
-
-func (e *wgmmaEngine) inTurn(start func()) {
-	if !e.takesTurns() {
-		start()
-		return
-	}
-	e.b.SyncGroup(e.group().Add(turnBarrier), 2*ptx.WarpGroup)
-	start()
-	e.passTurn()
-}
-
-func (e *wgmmaEngine) passTurn() { e.b.ArriveGroup(e.group().Xor(1).Add(turnBarrier), 2*ptx.WarpGroup) }
-
 func (e *wgmmaEngine) acquire(i int, t *task, column ptx.Value) {
 	e.streamed[i].full().Wait(e.streamed[i].parity)
 	if e.Ragged && (i == 1 || e.Pass != forward) {
@@ -260,7 +236,7 @@ func (e *wgmmaEngine) clearPadding(i int, rows ptx.Value) {
 		}
 	})
 	b.FenceAsyncShared()
-	b.SyncGroup(e.group().Add(groupBarrier), ptx.WarpGroup)
+	b.SyncGroup(e.group().Add(1), ptx.WarpGroup)
 }
 
 func (e *wgmmaEngine) release(i int) {
