@@ -17,6 +17,7 @@ import (
 func Solvers(t gpu.Target) []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("cuda.depthwise", 1, func(c *ir.Conv) ([]backend.Choice, error) { return proposeDepthwise(t, c) }),
+		backend.SolverOf("cuda.depthwise.banded", 1, func(c *ir.Conv) ([]backend.Choice, error) { return proposeBanded(t, c) }),
 		backend.SolverOf("cuda.narrow-groups", 1, func(c *ir.Conv) ([]backend.Choice, error) { return proposeNarrow(t, c) }),
 	}
 }

@@ -27,6 +27,9 @@ var edges = append(optest.Problems(optest.Small,
 	everyPass+"x=f64[1,2,4,5,6]:nhwc w=f64[2,1,3,2,3] groups=2 pad=1 stride=2,1,1",
 	everyPass+"x=f32[2,3,37]:(300,90,2):unaligned w=f32[3,1,4] groups=3 pad=3",
 	everyPass+"x=f16[1,4,6,20]{|:nhwc} w=f16[4,1,31,31] groups=4 pad=15",
+	everyPass+"x=bf16[3,2,35,40] w=bf16[2,1,3,9] groups=2 pad=0,3 padafter=1,5 flip",
+	everyPass+"x=f16[2,2,9,11] w=f16[2,1,6,5] groups=2 pad=5,6",
+	"conv x=f16[1,4,8,8]{|:nhwc} w=f16[4,1,5,5] groups=4 pad=2 program=relu(add(add(x0,x1),i3)) in=f32[4,1,1]",
 	everyPass+"x=f16[2,4,6,8]:nhwc w=f16[12,1,3,3] groups=4",
 	everyPass+"x=f32[2,6,3,6,8] w=f32[4,3,2,3,2] groups=2 pad=1 flip",
 	everyPass+"x=f16[1,24,12,13] w=f16[24,8,3,3] groups=3 pad=1 stride=1,2",
@@ -38,6 +41,9 @@ var edges = append(optest.Problems(optest.Small,
 ), optest.Case{
 	Problem: "conv x=f16[1,8,2,2]:nhwc w=f16[8,4,1,1] groups=2", // an infinity stays in its group
 	Data:    map[string][]float64{"x": append([]float64{math.Inf(1)}, optest.Sequence(1, 31)...), "w": {1}},
+}, optest.Case{
+	Problem: "conv x=f16[1,2,4,24] w=f16[2,1,2,5] groups=2 pad=0,2", // and under its filter
+	Data:    map[string][]float64{"x": append([]float64{math.Inf(1)}, optest.Sequence(1, 60)...), "w": {1, 2, 3}},
 })
 
 func TestEdges(t *testing.T) { solvers.TestProblems(t, []ptx.Arch{ptx.Hopper}, edges) }
