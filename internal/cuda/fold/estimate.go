@@ -9,19 +9,23 @@ import (
 
 // The model's constants, fitted to timings of every candidate on an H200.
 const (
-	loadSeconds       = 0.8e-6  // from a load to its data, with memory busy
-	stagedSeconds     = 0.07e-6 // both passes over a vector in shared memory
-	cacheSeconds      = 0.4e-6  // a load from the second cache
-	blockSeconds      = 1.22e-9 // between the starts of blocks, over the whole card
-	stageSeconds      = 1.3e-6  // a further kernel, started early
-	barrierSeconds    = 0.3e-6
-	clusterSeconds    = 1.2e-6
-	processorShare    = 2.0 // one processor's rate, over its share of the bandwidth
-	clusterLoss       = 1.1 // large clusters leave some multiprocessors idle
-	lineBytes         = 128
-	cacheSpeedup      = 2.5
-	termInstructions  = 11
-	mergeInstructions = 4 // for each member of a state
+	loadSeconds        = 0.73e-6 // from a load to its data, with memory busy
+	stagedSeconds      = 0.08e-6 // both passes over a vector in shared memory
+	cacheSeconds       = 0.35e-6 // a load from the second cache
+	blockSeconds       = 1.22e-9 // between the starts of blocks, over the whole card
+	stageSeconds       = 1.3e-6  // a further kernel, started early
+	barrierSeconds     = 0.15e-6
+	clusterSeconds     = 1.0e-6
+	processorShare     = 2.6  // one processor's rate, over its share of the bandwidth
+	clusterLoss        = 1.12 // large clusters leave some multiprocessors idle
+	lineBytes          = 128
+	cacheShare         = 0.26 // of the L2 cache that keeps a row for its second pass
+	serialShare        = 0.5
+	loopLoss           = 1.04 // a loop keeps fewer loads in flight than new blocks do
+	vectorInstructions = 11   // for each division that locates a vector
+	cacheSpeedup       = 2.3
+	termInstructions   = 11
+	mergeInstructions  = 4 // for each member of a state
 )
 
 // estimate blends three times: the traffic's, the instructions', and the waits
@@ -70,8 +74,11 @@ func (r run) traffic() float64 {
 		if !r.c.split {
 			between *= float64(r.atOnce) / float64(r.blocks)
 		}
-		hits := min(1, 0.35*float64(r.limits.L2Bytes)/max(between, 1))
+		hits := min(1, cacheShare*float64(r.limits.L2Bytes)/max(between, 1))
 		bytes += read * (1 - hits + hits/cacheSpeedup)
+	}
+	if r.passes > 1 && !r.c.split {
+		bytes *= loopLoss
 	}
 	if r.c.Cluster > 2 {
 		bytes *= clusterLoss
@@ -89,7 +96,7 @@ func (r run) issue() float64 {
 	if c.regroups(r.kept.Width) {
 		merges = float64(2*r.kept.Width + c.Cluster + 8)
 	}
-	perTerm, perVector := 2*r.State, 4+8*max(len(r.reduced.Axes)-1, 0)
+	perTerm, perVector := 2*r.State, 4+vectorInstructions*max(len(r.reduced.Axes)-1, 0)
 	if r.Constants > 0 {
 		perTerm, perVector = termInstructions, 2*perVector+4 // each vector is located twice
 	}
@@ -116,7 +123,7 @@ func (r run) wait(work float64) float64 {
 	}
 	if c.Resident || c.Staged > 0 {
 		// A block's loads, arithmetic and stores follow one another.
-		wait += 0.7 * work * float64(r.limits.Processors) / float64(r.blocks)
+		wait += serialShare * work * float64(r.limits.Processors) / float64(r.blocks)
 	}
 	waves := float64(r.blocks) / float64(r.atOnce)
 	return wait * (waves + math.Ceil(waves)) / 2

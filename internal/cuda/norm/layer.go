@@ -156,8 +156,7 @@ func (k layer) Generate(b *ptx.Builder, p *layerParams) {
 	stage := b.Var(ptx.S32, 0)
 	b.For(b.Block(0).Mul(teams), b.Param(&p.Rows), step, func(first ptx.Value) {
 		b.WaitCopies(k.Stages - 1)
-		t.differentiate(first.Add(team), stage)
-		t.fetch(step.MulAdd(k.Stages, first.Add(team)), stage)
+		t.differentiate(first.Add(team), stage, func() { t.fetch(step.MulAdd(k.Stages, first.Add(team)), stage) })
 		stage.Set(stage.Ne((k.Stages-1)*stageBytes).Select(stage.Add(stageBytes), 0))
 	})
 	b.WaitCopies(0)
@@ -188,8 +187,8 @@ func (t *layerThread) fetch(row, stage ptx.Value) {
 	t.b.CommitCopies()
 }
 
-// differentiate reads the row twice: for its two means, and then for DX.
-func (t *layerThread) differentiate(row, stage ptx.Value) {
+// differentiate finds the row's two means and then DX, and calls release when it is done with the stage.
+func (t *layerThread) differentiate(row, stage ptx.Value, release func()) {
 	b, vectors := t.b, t.vectors(row)
 	statistic := func(operand int) ptx.Value {
 		if t.Row.Types[operand] == 0 {
@@ -213,8 +212,10 @@ func (t *layerThread) differentiate(row, stage ptx.Value) {
 		return each(v.Width, func(j int) ptx.Value { return x[j].Sub(mean).Mul(invStd) }), dy, g
 	}
 	plain, weighted := b.Const(ptx.F32, 0), b.Const(ptx.F32, 0)
+	us, gs := make([][]ptx.Value, t.Unroll), make([][]ptx.Value, t.Unroll)
 	for i := range vectors {
 		u, dy, g := read(i)
+		us[i], gs[i] = u, g
 		for j := range u {
 			for which, operand := range t.parameters() {
 				if sum := t.sums[which][i*len(u)+j]; operand == dScaleOperand {
@@ -228,11 +229,21 @@ func (t *layerThread) differentiate(row, stage ptx.Value) {
 			}
 		}
 	}
+	keeps := t.Unroll*t.Row.Width <= 16 // a longer share is read again
+	if keeps {
+		release()
+	}
 	totals := kernel.GroupReduce(1, t.Count, kernel.Each(expr.Add), plain, weighted)
 	offset, slope := totals[0].Mul(b.Param(&t.p.Share)), totals[1].Mul(b.Param(&t.p.Share)).Unary("neg")
-	b.SyncWarp() // only so that the assembler reads again, and does not keep the row in registers
+	if !keeps {
+		defer release()
+		b.SyncWarp() // only so that the assembler does not keep the row in registers
+	}
 	for i, v := range vectors {
-		u, _, g := read(i)
+		u, g := us[i], gs[i]
+		if !keeps {
+			u, _, g = read(i)
+		}
 		v.Store(dxOperand, v.Valid, each(v.Width, func(j int) ptx.Value { return u[j].MulAdd(slope, g[j].Sub(offset)).Mul(invStd) })...)
 	}
 }
