@@ -16,6 +16,7 @@ import (
 	"gonum.org/v1/gonum/blas/gonum"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
 )
@@ -43,38 +44,47 @@ func (c *contestant) on(work func() error) (err error) {
 	return err
 }
 
+// busyTime is the processor time that the process has used.
+func busyTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // only a bad argument can fail
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // settle waits until the process is idle, so that one library's spinning threads do not slow the next.
 func settle() error {
 	const nap = 4 * time.Millisecond
-	var before time.Duration
 	for range 250 {
-		var usage syscall.Rusage
-		if err := syscall.Getrusage(syscall.RUSAGE_SELF, &usage); err != nil {
-			return err
-		}
-		used := time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-		if used-before < nap/8 {
+		before := busyTime()
+		if time.Sleep(nap); busyTime()-before < nap/8 {
 			return nil
 		}
-		before = used
-		time.Sleep(nap)
 	}
 	return errors.New("threads keep spinning between turns; is OMP_WAIT_POLICY active?")
 }
 
 // burst times runs, at least two, for about so long, and keeps the shortest.
-func (c *contestant) burst(length time.Duration) error {
-	return c.on(func() error {
-		for runs, began := 0, time.Now(); runs < 2 || time.Since(began) < length; runs++ {
-			start := time.Now()
-			if err := c.run(); err != nil {
-				return err
+// It goes again, a few times at most, if its threads did not have the cores to themselves.
+func (c *contestant) burst(length time.Duration) (err error) {
+	for try, crowded := 0, true; crowded && try < 4 && err == nil; try++ {
+		err = c.on(func() error {
+			began, busy := time.Now(), busyTime()
+			for runs := 0; runs < 2 || time.Since(began) < length; runs++ {
+				start := time.Now()
+				if err := c.run(); err != nil {
+					return err
+				}
+				c.best = min(time.Since(start), cmp.Or(c.best, math.MaxInt64))
 			}
-			c.best = min(time.Since(start), cmp.Or(c.best, math.MaxInt64))
-		}
-		return nil
-	})
+			crowded = busyTime()-busy < time.Since(began)*time.Duration(threads)*2/3
+			return nil
+		})
+	}
+	return err
 }
+
+// threads is how many each library is expected to use.
+var threads = workers.NewPool(0).Threads()
 
 // tensletPlans gives the planner's first choice, or with every set, all choices.
 func tensletPlans(q *plan.Queue, op ir.Op, data [3][]float32, allow backend.Numerics, every bool) ([]contestant, error) {

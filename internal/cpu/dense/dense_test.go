@@ -92,7 +92,7 @@ func edges() []optest.Case {
 		"matmul a=f32[3,1,7,9] b=f32[5,9,70] program=relu(mul(add(x1,x0),s0)) scalars=? in=f32[3,5,1,70]",
 		"matmul a={f32|f64}[40,8,8] b={f32|f64}[40,8,8]{|:t:const}",
 		// Skinny products, and long sums that are cut into slices.
-		"matmul a={f32|f64|bf16}[{1|3|5},531] b={f32|f64|bf16}[531,{77|80|133}]{|:t}",
+		"matmul a={f32|f64|bf16}[{1|3|5},801] b={f32|f64|bf16}[801,{77|80|133}]{|:t}",
 		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
 		"matmul a=f32[90,211]{|:t} b=f32[211,{1|2}]",
 		"matmul a={f32|f64|i8}[5,9001]:t b={f32|f64|i8}[9001,7]",

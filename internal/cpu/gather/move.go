@@ -63,7 +63,7 @@ func (m *mover) Cycles(lines, lanes int) float64 {
 		copying:                float64(lines) * (2 + 2*vectors(lanes)),
 		thinning:               float64(lines) * (2 + 5*vectors(lanes)),
 		transposing:            vectors(lines) * vectors(lanes) * float64(width) * 4,
-		thinningAndTransposing: vectors(lines) * vectors(lanes) * float64(width) * 10,
+		thinningAndTransposing: vectors(lines) * vectors(lanes) * float64(width) * 14,
 		picking:                6 * float64(lines*lanes),
 	}[m.method]
 	if m.converts {

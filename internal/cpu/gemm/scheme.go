@@ -109,13 +109,15 @@ func crowds(stride int) bool { return stride%2048 == 0 }
 
 // cutBlocks sets the blocks and slices. crowded says that B's rows crowd a few sets.
 func (s *scheme) cutBlocks(crowded bool) {
-	k, deepest := s.k, maxDepthBytes/s.k.Size
+	k, deepest, shortestSlice := s.k, maxDepthBytes/s.k.Size, minSliceDepth
 	// The fewer the rows, or the more B's rows crowd the cache, the more it pays to read B in long runs.
 	switch {
 	case s.Op.Accumulator() == ir.I32:
 		deepest = maxExactDepth
 	case s.bInPlace && s.rows <= ukernel.TileRows && s.columns > k.Panel:
-		deepest = streamedRows
+		if deepest, shortestSlice = streamedRows, minSliceDepth/4; crowded {
+			deepest /= 2
+		}
 	case s.bInPlace && crowded:
 		deepest = 2 * streamedRows
 	case crowded && !s.B.Tensor.Constant || s.bInPlace && s.rows <= maxBandRows:
@@ -127,7 +129,7 @@ func (s *scheme) cutBlocks(crowded bool) {
 
 	most := 1
 	if s.workspace && s.Op.Accumulator().IsFloat() {
-		most = s.depth / minSliceDepth
+		most = s.depth / shortestSlice
 	}
 	s.slices = NewSlices(k, s.groups*s.rows, s.columns, most, maxSliceBytes)
 	if s.sliceDepth = s.slices.Cut(s.depth, k.Lanes); s.slices.Count > 1 {
