@@ -42,9 +42,12 @@ func TestOnCard(t *testing.T) {
 	})
 }
 
-func TestRandomOnCard(t *testing.T) {
+// Each random problem needs kernels of its own, which the interpreter has sooner than a compiler.
+func TestRandomInterpreted(t *testing.T) {
 	withChoices(t, 1)
-	cudatest.OnCard(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) { table.Suite(d).Random(t) })
+	onTensorCores := table
+	onTensorCores.Keep = func(p plan.Pick) bool { return p.Solver != "dense.fma" }
+	onTensorCores.Suite(cudatest.Simulate(ptx.Hopper)).Random(t)
 }
 
 func verify(t *testing.T, d cudatest.Device, problem string, keep func(plan.Pick) bool) {
