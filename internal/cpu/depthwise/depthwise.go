@@ -42,7 +42,7 @@ func check(c *ir.Conv) error {
 
 func propose(pool *workers.Pool, c *ir.Conv) backend.Choice {
 	shape := stencil.Shape{Image: &c.X, Windows: &c.Y, Size: ir.Spatial(c.W.Dims[2:]), Window: c.Window, Flip: c.Flip}
-	compute, choice := ir.ComputeType(c), backend.Choice{Seconds: seconds(c)}
+	compute, choice := ir.ComputeType(c), backend.Choice{Seconds: seconds(c, vec.Padded(c.Groups))}
 	if c.Pass == ir.BackwardWeights {
 		workspace, build := stencil.WeightGradient{Shape: shape, Weights: &c.W, Epilogue: c.Formula}.Plan(pool, compute)
 		choice.Workspace, choice.Build = workspace, func() (backend.Kernel, error) { return build(), nil }
@@ -52,6 +52,9 @@ func propose(pool *workers.Pool, c *ir.Conv) backend.Choice {
 		Shape: shape, Op: stencil.Weighted, Backward: c.Pass == ir.BackwardData, Weights: new(c.W.Permute(1, 0)),
 		Epilogue: c.Formula, Stream: vec.Streams(c, c.Result()),
 	}
+	if gather.SuitsPlanes(compute) {
+		choice.Seconds = seconds(c, c.Groups)
+	}
 	if choice.Workspace = gather.WeightBytes(compute); c.W.Constant {
 		choice.Workspace, choice.Prepared = 0, choice.Workspace
 	}
@@ -59,10 +62,10 @@ func propose(pool *workers.Pool, c *ir.Conv) backend.Choice {
 	return choice
 }
 
-// seconds charges for whole vectors of channels, at 4 ns a vector moved and 0.3 ns a tap. It
+// seconds charges for the lanes that the channels take, at 4 ns a vector moved and 0.3 ns a tap. It
 // assumes two threads, so that the choice of solver, and with it the bits, does not depend on their number.
-func seconds(c *ir.Conv) float64 {
-	perVector := float64(vec.Padded(c.Groups)) / float64(16*c.Groups)
+func seconds(c *ir.Conv, lanes int) float64 {
+	perVector := float64(lanes) / float64(16*c.Groups)
 	nanoseconds := perVector * (2*float64(c.X.Count()+c.Y.Count()) + 0.3*float64(c.Y.Count())*float64(c.Taps()))
 	return 1e-9 * (500 + nanoseconds/2)
 }

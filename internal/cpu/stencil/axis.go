@@ -62,6 +62,13 @@ func backwardAxis(w *ir.Window, i, size, windows, results int) axis {
 			a.add(segment{out, 1, latest + first*a.inPerTap, tap + first*a.tapStep, end - first})
 		}
 	}
+	// Taps are taken from the last, so that their inputs go the way that the results' do.
+	for i := range a.segments {
+		if s := &a.segments[i]; s.taps > 0 {
+			s.in, s.tap = s.in+(s.taps-1)*a.inPerTap, s.tap+(s.taps-1)*a.tapStep
+		}
+	}
+	a.inPerTap, a.tapStep = -a.inPerTap, -a.tapStep
 	return a
 }
 
@@ -101,8 +108,7 @@ func (a *axis) reach(results interval) interval {
 	low, high := ir.MaxElements, -1
 	for _, s := range a.segments {
 		if s = a.clip(s, results); s.count > 0 && s.taps > 0 {
-			spread := (s.taps - 1) * a.inPerTap
-			low, high = min(low, s.in+min(spread, 0)), max(high, s.in+(s.count-1)*a.inStep+max(spread, 0))
+			low, high = min(low, s.in), max(high, s.in+(s.count-1)*a.inStep+(s.taps-1)*a.inPerTap)
 		}
 	}
 	if high < 0 {

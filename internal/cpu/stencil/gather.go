@@ -39,6 +39,7 @@ func weightPitch(image *ir.Tensor) int { return vec.Padded(image.Dims[1]) }
 type gatherer[T vec.Float] struct {
 	Gather
 	*tiling
+	mostRuns         int
 	fetches          bool
 	set              isa.Set
 	in, out, indices *stage[T]
@@ -58,10 +59,11 @@ func (g Gather) Build(pool *workers.Pool, compute ir.DType) backend.Kernel {
 }
 
 func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
-	if problem.suitsPlanes(vec.TypeOf[T]()) {
+	if problem.SuitsPlanes(vec.TypeOf[T]()) {
 		return buildPlanar[T](pool, problem)
 	}
 	g := &gatherer[T]{Gather: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
+	g.mostRuns = g.axes[0].mostTaps()*max(g.axes[1].mostTaps(), g.axes[2].mostTaps()) + 1
 	g.makeStages()
 	g.fetches = g.in.direct && g.in.tensor.Bytes() >= leastFetched
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
@@ -178,7 +180,7 @@ func (g *gatherer[T]) scratch(w *workers.Worker) (s scratch[T]) {
 	if g.Backward {
 		indexed = g.mostInputs
 	}
-	runs := g.axes[0].mostTaps()*g.axes[1].mostTaps() + 1
+	runs := g.mostRuns
 	in, inSpare := g.in.room(g.mostInputs)
 	out, outSpare := g.out.room(g.mostResults())
 	indices, indicesSpare := g.indices.room(indexed)
@@ -252,19 +254,27 @@ func (g *gatherer[T]) weighWindows(in *view, inputs *box) {
 }
 
 func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weightStep int) {
-	d, h, w := &g.axes[0], &g.axes[1], &g.axes[2]
-	c.y, c.rows, c.pixels = out.pixel(p[0].out, p[1].out, p[2].out), p[1].count, p[2].count
-	c.yRow, c.yPixel = h.outStep*out.steps[1], w.outStep*out.steps[2]
+	// Kernels take several pixels of a row at once, so a narrow patch is turned on its side, unless ties make the order matter.
+	down, across := 1, 2
+	if g.indices == nil && p[2].count < min(p[1].count, 4) {
+		down, across = across, down
+	}
+	d, h, w, rows, pixels := &g.axes[0], &g.axes[down], &g.axes[across], &p[down], &p[across]
+	tapSteps := [...]int{g.Size[1] * g.Size[2] * weightStep, g.Size[2] * weightStep, weightStep}
+	c.y, c.rows, c.pixels = out.pixel(p[0].out, p[1].out, p[2].out), rows.count, pixels.count
+	c.yRow, c.yPixel = h.outStep*out.steps[down], w.outStep*out.steps[across]
 	if c.x, c.runCount, c.taps, c.origin = c.y, 0, 0, 0; p.taps() > 0 {
-		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in), h.inStep*in.steps[1], w.inStep*in.steps[2]
-		c.runCount, c.taps, c.xTap, c.wTap = p[0].taps*p[1].taps, p[2].taps, w.inPerTap*in.steps[2], w.tapStep*weightStep
+		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in), h.inStep*in.steps[down], w.inStep*in.steps[across]
+		c.runCount, c.taps, c.xTap, c.wTap = p[0].taps*rows.taps, pixels.taps, w.inPerTap*in.steps[across], w.tapStep*tapSteps[across]
+		c.ahead = ceilDivide(aheadBytes, max(c.xPixel, 1)) * c.xPixel
 	}
 	for i := 0; i < p[0].taps && c.runCount > 0; i++ {
-		for j := range p[1].taps {
-			tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap+j*h.tapStep)*g.Size[2] + p[2].tap
-			runs[i*p[1].taps+j] = run{i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[1], tap * weightStep, 0}
-			if g.fetches && i == p[0].taps-1 && j >= p[1].taps-h.inStep {
-				c.ahead, runs[i*p[1].taps+j].fetches = ceilDivide(aheadBytes, max(c.xPixel, 1))*c.xPixel, min(w.inStep, c.taps)
+		for j := range rows.taps {
+			r := &runs[i*rows.taps+j]
+			*r = run{x: i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[down]}
+			r.w = (p[0].tap+i*d.tapStep)*tapSteps[0] + (rows.tap+j*h.tapStep)*tapSteps[down] + pixels.tap*tapSteps[across]
+			if g.fetches && across == 2 && i == p[0].taps-1 && j >= rows.taps-h.inStep {
+				r.fetches = min(w.inStep, c.taps)
 			}
 		}
 	}
@@ -281,22 +291,9 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
 	}
 	c.stream = g.Stream && g.out.direct && c.aligned()
-	if c.bytes < 4*sliceBytes || g.fetches || c.xPixel != c.xTap {
+	if g.fetches {
 		runKernel[T](g.set, g.Op, c)
-		return
-	}
-	for done := 0; done < c.bytes; {
-		slice := *c
-		if slice.bytes -= done; slice.bytes >= sliceBytes+vectorBytes {
-			slice.bytes = sliceBytes
-		}
-		if slice.x, slice.y = unsafe.Add(c.x, done), unsafe.Add(c.y, done); g.Op == Weighted {
-			slice.w = unsafe.Add(c.w, done)
-		}
-		done += slice.bytes
-		runKernel[T](g.set, g.Op, &slice)
+	} else {
+		runInSlices[T](g.set, g.Op, c)
 	}
 }
-
-// Many channels go a slice at a time, so that the rows which windows share stay in a level 1 cache.
-const sliceBytes = 256

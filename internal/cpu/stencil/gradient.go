@@ -108,7 +108,7 @@ func (g *correlator[T]) addPatch(p *patch, image, windows *view, runs []run, sum
 	}
 	for i := range p[0].taps {
 		tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap)*g.Size[2] + p[2].tap
-		runKernel[T](g.set, Weighted, &call{
+		runInSlices[T](g.set, Weighted, &call{
 			x: image.pixel(p[0].in+i*d.inPerTap, p[1].in, p[2].in), w: windows.pixel(p[0].out, p[1].out, p[2].out), y: unsafe.Pointer(&sums[tap*g.pitch]),
 			runs: &runs[0], runCount: p[1].count, taps: p[2].count, xTap: w.inStep * image.steps[2], wTap: windows.steps[2],
 			rows: p[1].taps, xRow: h.inPerTap * image.steps[1], yRow: h.tapStep * g.Size[2] * tapBytes,

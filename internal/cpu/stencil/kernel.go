@@ -29,7 +29,7 @@ const (
 	Matched                 // Σ x over the taps whose index is code + origin
 
 	broadcast // Weighted with one weight for all lanes
-	// In float32 assembly, Weighted and broadcast have forms for runs of 3 taps whose pixels lie 1 or 2 taps apart.
+	// In float32 assembly, Weighted and broadcast have forms for runs of 3 taps or more whose pixels lie 1 or 2 taps apart.
 	firstSliding
 )
 
@@ -76,7 +76,7 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	}
 	size := vec.TypeOf[T]().Size()
 	if width := nativeBytes(set); width > 0 {
-		if (op == Weighted || op == broadcast) && size == 4 && c.taps == 3 && !c.accumulate && (c.xPixel == c.xTap || c.xPixel == 2*c.xTap) {
+		if (op == Weighted || op == broadcast) && size == 4 && c.taps >= 3 && (c.xPixel == c.xTap || c.xPixel == 2*c.xTap && !c.accumulate) {
 			if op = firstSliding + 2*min(op, 1); c.xPixel != c.xTap {
 				op++
 			}
@@ -89,6 +89,26 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 			origin := fromCell[T](c.origin) + T(row)*fromCell[T](c.originRow) + T(pixel)*fromCell[T](c.originPixel)
 			portablePixel(op, c, row*c.xRow+pixel*c.xPixel, row*c.wRow, row*c.yRow+pixel*c.yPixel, origin)
 		}
+	}
+}
+
+// runInSlices takes many channels a slice at a time, so that the rows which windows share stay in a level 1 cache.
+func runInSlices[T vec.Float](set isa.Set, op Op, c *call) {
+	const sliceBytes = 256
+	if c.bytes < 4*sliceBytes || c.xPixel > c.xTap {
+		runKernel[T](set, op, c)
+		return
+	}
+	for done := 0; done < c.bytes; {
+		slice := *c
+		if slice.bytes -= done; slice.bytes >= sliceBytes+vectorBytes {
+			slice.bytes = sliceBytes
+		}
+		if slice.x, slice.y = unsafe.Add(c.x, done), unsafe.Add(c.y, done); op == Weighted {
+			slice.w = unsafe.Add(c.w, done)
+		}
+		done += slice.bytes
+		runKernel[T](set, op, &slice)
 	}
 }
 

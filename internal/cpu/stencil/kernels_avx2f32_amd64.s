@@ -4046,57 +4046,118 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three10:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y10, Y2
 	VFMADD231PS Y8, Y9, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y3
 	VFMADD231PS Y8, Y9, Y4
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y3
 	VFMADD231PS Y8, Y10, Y4
 	VFMADD231PS Y8, Y9, Y5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y10, Y5
 	VFMADD231PS Y8, Y9, Y6
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y5
 	VFMADD231PS Y8, Y10, Y6
 	VFMADD231PS Y8, Y9, Y7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VFMADD231PS Y8, Y10, Y7
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run5
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid12
+	CMPQ        CX, $+3
+	JGE         three10
+
+single11:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y7
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single11
+
+slid12:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain13
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y3, Y3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y4, Y4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y5, Y5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y6, Y6
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y7, Y7
+
+plain13:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4113,9 +4174,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored11
+	JMP      stored15
 
-cached10:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4133,18 +4194,18 @@ cached10:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored11:
+stored15:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole12
+	JEQ  whole16
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole12:
+whole16:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -4153,15 +4214,15 @@ whole12:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels13:
+pixels17:
 	CMPQ R10, $+4
-	JLT  pixelsEnd14
+	JLT  pixelsEnd18
 	XORL R9, R9
 
-channels16:
+channels20:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd15
+	JGT          channelsEnd19
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4173,9 +4234,9 @@ channels16:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps23
 
-run17:
+run21:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4183,20 +4244,24 @@ run17:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched21
+	JEQ   prefetched25
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch20:
+prefetch24:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch20
+	JNE        prefetch24
 
-prefetched21:
+prefetched25:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three26:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4205,18 +4270,18 @@ prefetched21:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
 	VFMADD231PS Y8, Y12, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y2
@@ -4225,32 +4290,84 @@ prefetched21:
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y13, Y3
 	VFMADD231PS Y8, Y12, Y5
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y4
 	VFMADD231PS Y8, Y9, Y6
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y3
 	VFMADD231PS Y8, Y13, Y5
 	VFMADD231PS Y8, Y12, Y7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y10, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y5
 	VFMADD231PS Y8, Y13, Y7
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y6
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run17
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid28
+	CMPQ        CX, $+3
+	JGE         three26
 
-taps19:
+single27:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y7
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single27
+
+slid28:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run21
+
+taps23:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain29
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	VADDPS 32(R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	VADDPS 32(R14), Y3, Y3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y4, Y4
+	VADDPS 32(R14), Y5, Y5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y6, Y6
+	VADDPS 32(R14), Y7, Y7
+
+plain29:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached22
+	JEQ      cached30
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -4263,9 +4380,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored23
+	JMP      stored31
 
-cached22:
+cached30:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4279,15 +4396,15 @@ cached22:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored23:
+stored31:
 	ADDQ $+64, R9
-	JMP  channels16
+	JMP  channels20
 
-channelsEnd15:
-channels25:
+channelsEnd19:
+channels33:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
+	JGT          channelsEnd32
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4295,9 +4412,9 @@ channels25:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps36
 
-run26:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4305,53 +4422,96 @@ run26:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched38
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch37:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch37
 
-prefetched30:
+prefetched38:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three39:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y10, Y2
 	VFMADD231PS Y8, Y9, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y3
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run26
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid41
+	CMPQ        CX, $+3
+	JGE         three39
 
-taps28:
+single40:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y3
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single40
+
+slid41:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run34
+
+taps36:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain42
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y3, Y3
+
+plain42:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4360,9 +4520,9 @@ taps28:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4372,35 +4532,335 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored32:
+stored44:
 	ADDQ $+32, R9
-	JMP  channels25
+	JMP  channels33
 
-channelsEnd24:
+channelsEnd32:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole45
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels25
+	JMP  channels33
 
-whole33:
+whole45:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels13
+	JMP    pixels17
 
-pixelsEnd14:
-pixels34:
-	CMPQ R10, $+2
-	JLT  pixelsEnd35
+pixelsEnd18:
+pixels46:
+	CMPQ R10, $+3
+	JLT  pixelsEnd47
 	XORL R9, R9
 
-channels37:
+channels49:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd36
+	JGT          channelsEnd48
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps52
+
+run50:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched54
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch53:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch53
+
+prefetched54:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three55:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y13
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	VMOVUPS     32(BX), Y14
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y1
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y1
+	VFMADD231PS Y8, Y12, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y1
+	VFMADD231PS Y8, Y13, Y3
+	VFMADD231PS Y8, Y12, Y5
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y10, Y4
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y14, Y3
+	VFMADD231PS Y8, Y13, Y5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y5
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid57
+	CMPQ        CX, $+3
+	JGE         three55
+
+single56:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single56
+
+slid57:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run50
+
+taps52:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain58
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	VADDPS 32(R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	VADDPS 32(R14), Y3, Y3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y4, Y4
+	VADDPS 32(R14), Y5, Y5
+
+plain58:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached59
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	JMP      stored60
+
+cached59:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+
+stored60:
+	ADDQ $+64, R9
+	JMP  channels49
+
+channelsEnd48:
+channels62:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd61
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	TESTQ        R13, R13
+	JEQ          taps65
+
+run63:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched67
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch66:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch66
+
+prefetched67:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three68:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y10, Y2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid70
+	CMPQ        CX, $+3
+	JGE         three68
+
+single69:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single69
+
+slid70:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run63
+
+taps65:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain71
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+
+plain71:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached72
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	JMP      stored73
+
+cached72:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+
+stored73:
+	ADDQ $+32, R9
+	JMP  channels62
+
+channelsEnd61:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole74
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels62
+
+whole74:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels46
+
+pixelsEnd47:
+pixels75:
+	CMPQ R10, $+2
+	JLT  pixelsEnd76
+	XORL R9, R9
+
+channels78:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd77
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4408,9 +4868,9 @@ channels37:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps81
 
-run38:
+run79:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4418,18 +4878,22 @@ run38:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched42
+	JEQ   prefetched83
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch41:
+prefetch82:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch41
+	JNE        prefetch82
 
-prefetched42:
+prefetched83:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three84:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4438,44 +4902,81 @@ prefetched42:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
 	VFMADD231PS Y8, Y12, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y13, Y3
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y2
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run38
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid86
+	CMPQ        CX, $+3
+	JGE         three84
 
-taps40:
+single85:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single85
+
+slid86:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run79
+
+taps81:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain87
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	VADDPS 32(R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	VADDPS 32(R14), Y3, Y3
+
+plain87:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
+	JEQ      cached88
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored44
+	JMP      stored89
 
-cached43:
+cached88:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4483,23 +4984,23 @@ cached43:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored44:
+stored89:
 	ADDQ $+64, R9
-	JMP  channels37
+	JMP  channels78
 
-channelsEnd36:
-channels46:
+channelsEnd77:
+channels91:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd45
+	JGT          channelsEnd90
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps94
 
-run47:
+run92:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4507,91 +5008,125 @@ run47:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched51
+	JEQ   prefetched96
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch50:
+prefetch95:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch50
+	JNE        prefetch95
 
-prefetched51:
+prefetched96:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three97:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run47
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid99
+	CMPQ        CX, $+3
+	JGE         three97
 
-taps49:
+single98:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single98
+
+slid99:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run92
+
+taps94:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain100
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+
+plain100:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached101
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored53
+	JMP      stored102
 
-cached52:
+cached101:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored53:
+stored102:
 	ADDQ $+32, R9
-	JMP  channels46
+	JMP  channels91
 
-channelsEnd45:
+channelsEnd90:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole103
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels46
+	JMP  channels91
 
-whole54:
+whole103:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels34
+	JMP    pixels75
 
-pixelsEnd35:
-pixels55:
+pixelsEnd76:
+pixels104:
 	CMPQ R10, $+1
-	JLT  pixelsEnd56
+	JLT  pixelsEnd105
 	XORL R9, R9
 
-channels58:
+channels107:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd57
+	JGT          channelsEnd106
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps110
 
-run59:
+run108:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4599,17 +5134,21 @@ run59:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched63
+	JEQ   prefetched112
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch62:
+prefetch111:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch62
+	JNE        prefetch111
 
-prefetched63:
+prefetched112:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three113:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4618,53 +5157,83 @@ prefetched63:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run59
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid115
+	CMPQ        CX, $+3
+	JGE         three113
 
-taps61:
+single114:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single114
+
+slid115:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run108
+
+taps110:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain116
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	VADDPS 32(R14), Y1, Y1
+
+plain116:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached117
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored65
+	JMP      stored118
 
-cached64:
+cached117:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored65:
+stored118:
 	ADDQ $+64, R9
-	JMP  channels58
+	JMP  channels107
 
-channelsEnd57:
-channels67:
+channelsEnd106:
+channels120:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd66
+	JGT          channelsEnd119
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps123
 
-run68:
+run121:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4672,65 +5241,95 @@ run68:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched72
+	JEQ   prefetched125
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch71:
+prefetch124:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch71
+	JNE        prefetch124
 
-prefetched72:
+prefetched125:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three126:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run68
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid128
+	CMPQ        CX, $+3
+	JGE         three126
 
-taps70:
+single127:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single127
+
+slid128:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run121
+
+taps123:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain129
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+
+plain129:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
+	JEQ      cached130
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored74
+	JMP      stored131
 
-cached73:
+cached130:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored74:
+stored131:
 	ADDQ $+32, R9
-	JMP  channels67
+	JMP  channels120
 
-channelsEnd66:
+channelsEnd119:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole75
+	JEQ  whole132
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels67
+	JMP  channels120
 
-whole75:
+whole132:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels55
+	JMP    pixels104
 
-pixelsEnd56:
+pixelsEnd105:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -4807,68 +5406,113 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three10:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y3
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y3
 	VFMADD231PS Y8, Y9, Y4
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y4
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y9, Y5
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y5
 	VFMADD231PS Y8, Y9, Y6
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y6
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VFMADD231PS Y8, Y9, Y7
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run5
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid12
+	CMPQ        CX, $+3
+	JGE         three10
+
+single11:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y7
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single11
+
+slid12:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4885,9 +5529,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored11
+	JMP      stored14
 
-cached10:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4905,18 +5549,18 @@ cached10:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored11:
+stored14:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole12
+	JEQ  whole15
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole12:
+whole15:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -4925,15 +5569,15 @@ whole12:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels13:
+pixels16:
 	CMPQ R10, $+4
-	JLT  pixelsEnd14
+	JLT  pixelsEnd17
 	XORL R9, R9
 
-channels16:
+channels19:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd15
+	JGT          channelsEnd18
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4945,9 +5589,9 @@ channels16:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps22
 
-run17:
+run20:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4955,20 +5599,24 @@ run17:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched21
+	JEQ   prefetched24
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch20:
+prefetch23:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch20
+	JNE        prefetch23
 
-prefetched21:
+prefetched24:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three25:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4977,60 +5625,98 @@ prefetched21:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y12, Y3
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y3
 	VFMADD231PS Y8, Y12, Y5
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y4
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y9, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y5
 	VFMADD231PS Y8, Y12, Y7
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y6
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run17
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid27
+	CMPQ        CX, $+3
+	JGE         three25
 
-taps19:
+single26:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y7
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single26
+
+slid27:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run20
+
+taps22:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached22
+	JEQ      cached28
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5043,9 +5729,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored23
+	JMP      stored29
 
-cached22:
+cached28:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5059,15 +5745,15 @@ cached22:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored23:
+stored29:
 	ADDQ $+64, R9
-	JMP  channels16
+	JMP  channels19
 
-channelsEnd15:
-channels25:
+channelsEnd18:
+channels31:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
+	JGT          channelsEnd30
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -5075,9 +5761,9 @@ channels25:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps34
 
-run26:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5085,58 +5771,91 @@ run26:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched36
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch35:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch35
 
-prefetched30:
+prefetched36:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three37:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y3
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run26
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid39
+	CMPQ        CX, $+3
+	JGE         three37
 
-taps28:
+single38:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single38
+
+slid39:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run32
+
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5145,9 +5864,9 @@ taps28:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored32
+	JMP      stored41
 
-cached31:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5157,133 +5876,41 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored32:
+stored41:
 	ADDQ $+32, R9
-	JMP  channels25
+	JMP  channels31
 
-channelsEnd24:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels25
+	JMP  channels31
 
-whole33:
+whole42:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels13
+	JMP    pixels16
 
-pixelsEnd14:
-pixels34:
+pixelsEnd17:
+pixels43:
 	CMPQ R10, $+2
-	JLT  pixelsEnd35
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels37:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd36
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	VMOVAPS      Y0, Y2
-	VMOVAPS      Y0, Y3
-	TESTQ        R13, R13
-	JEQ          taps40
-
-run38:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	ADDQ  R9, BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched42
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch41:
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch41
-
-prefetched42:
-	VMOVUPS     (BX), Y9
-	VMOVUPS     32(BX), Y12
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Y10
-	VMOVUPS     32(BX), Y13
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Y11
-	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
-	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     32(AX), Y8
-	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
-	VFMADD231PS Y8, Y10, Y0
-	VMOVUPS     32(AX)(CX*1), Y8
-	VFMADD231PS Y8, Y13, Y1
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y11, Y0
-	VFMADD231PS Y8, Y9, Y2
-	VMOVUPS     32(AX), Y8
-	VFMADD231PS Y8, Y14, Y1
-	VFMADD231PS Y8, Y12, Y3
-	VMOVUPS     (AX)(CX*1), Y8
-	VFMADD231PS Y8, Y10, Y2
-	VMOVUPS     32(AX)(CX*1), Y8
-	VFMADD231PS Y8, Y13, Y3
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y11, Y2
-	VMOVUPS     32(AX), Y8
-	VFMADD231PS Y8, Y14, Y3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run38
-
-taps40:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	VMOVNTPS Y1, 32(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y2, (R14)
-	VMOVNTPS Y3, 32(R14)
-	JMP      stored44
-
-cached43:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	VMOVUPS Y1, 32(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y2, (R14)
-	VMOVUPS Y3, 32(R14)
-
-stored44:
-	ADDQ $+64, R9
-	JMP  channels37
-
-channelsEnd36:
 channels46:
-	LEAQ         32(R9), R14
+	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
 	JGT          channelsEnd45
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
 	JEQ          taps49
 
@@ -5307,71 +5934,101 @@ prefetch50:
 	JNE        prefetch50
 
 prefetched51:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three52:
 	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y13
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     32(BX), Y14
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y1
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y1
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
-	VFMADD231PS Y8, Y9, Y1
-	VMOVUPS     (AX)(CX*1), Y8
-	VFMADD231PS Y8, Y10, Y1
-	LEAQ        (AX)(CX*2), AX
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y1
+	VFMADD231PS Y8, Y12, Y3
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y3
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
-	VFMADD231PS Y8, Y11, Y1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run47
+	VFMADD231PS Y8, Y11, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y3
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid54
+	CMPQ        CX, $+3
+	JGE         three52
+
+single53:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single53
+
+slid54:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run47
 
 taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached55
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	JMP      stored53
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored56
 
-cached52:
+cached55:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
 	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
 
-stored53:
-	ADDQ $+32, R9
+stored56:
+	ADDQ $+64, R9
 	JMP  channels46
 
 channelsEnd45:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels46
-
-whole54:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels34
-
-pixelsEnd35:
-pixels55:
-	CMPQ R10, $+1
-	JLT  pixelsEnd56
-	XORL R9, R9
-
 channels58:
-	LEAQ         64(R9), R14
+	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
 	JGT          channelsEnd57
 	MOVQ         call_runs+0(DI), DX
@@ -5395,11 +6052,136 @@ run59:
 
 prefetch62:
 	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch62
 
 prefetched63:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three64:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y1
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid66
+	CMPQ        CX, $+3
+	JGE         three64
+
+single65:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single65
+
+slid66:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run59
+
+taps61:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached67
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored68
+
+cached67:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored68:
+	ADDQ $+32, R9
+	JMP  channels58
+
+channelsEnd57:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole69
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels58
+
+whole69:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels43
+
+pixelsEnd44:
+pixels70:
+	CMPQ R10, $+1
+	JLT  pixelsEnd71
+	XORL R9, R9
+
+channels73:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd72
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps76
+
+run74:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched78
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch77:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch77
+
+prefetched78:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three79:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -5408,53 +6190,76 @@ prefetched63:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	VMOVUPS     32(AX)(CX*1), Y8
+	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run59
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid81
+	CMPQ        CX, $+3
+	JGE         three79
 
-taps61:
+single80:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single80
+
+slid81:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run74
+
+taps76:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached82
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored65
+	JMP      stored83
 
-cached64:
+cached82:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored65:
+stored83:
 	ADDQ $+64, R9
-	JMP  channels58
+	JMP  channels73
 
-channelsEnd57:
-channels67:
+channelsEnd72:
+channels85:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd66
+	JGT          channelsEnd84
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps88
 
-run68:
+run86:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5462,65 +6267,89 @@ run68:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched72
+	JEQ   prefetched90
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch71:
+prefetch89:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch71
+	JNE        prefetch89
 
-prefetched72:
+prefetched90:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three91:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	VMOVUPS     (AX)(CX*1), Y8
+	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run68
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid93
+	CMPQ        CX, $+3
+	JGE         three91
 
-taps70:
+single92:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single92
+
+slid93:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run86
+
+taps88:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
+	JEQ      cached94
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored74
+	JMP      stored95
 
-cached73:
+cached94:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored74:
+stored95:
 	ADDQ $+32, R9
-	JMP  channels67
+	JMP  channels85
 
-channelsEnd66:
+channelsEnd84:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole75
+	JEQ  whole96
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels67
+	JMP  channels85
 
-whole75:
+whole96:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels55
+	JMP    pixels70
 
-pixelsEnd56:
+pixelsEnd71:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -5579,61 +6408,102 @@ noNext8:
 	JEQ          taps7
 
 run5:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three9:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y10, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y10, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y3
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y8, Y9, Y5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y8, Y10, Y5
 	VFMADD231PS  Y8, Y9, Y6
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y5
 	VFMADD231PS  Y8, Y10, Y6
 	VFMADD231PS  Y8, Y9, Y7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y6
 	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run5
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid11
+	CMPQ         CX, $+3
+	JGE          three9
+
+single10:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single10
+
+slid11:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached9
+	JEQ      cached12
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5650,9 +6520,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored10
+	JMP      stored13
 
-cached9:
+cached12:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5670,18 +6540,18 @@ cached9:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored10:
+stored13:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole11
+	JEQ  whole14
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole11:
+whole14:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -5690,27 +6560,27 @@ whole11:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels12:
+pixels15:
 	CMPQ R10, $+4
-	JLT  pixelsEnd13
+	JLT  pixelsEnd16
 	XORL R9, R9
 
-channels15:
+channels18:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd17
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext22
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext19:
+noNext22:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -5720,30 +6590,34 @@ noNext19:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps21
 
-run16:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run19:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three23:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
 	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y10, Y2
@@ -5752,32 +6626,67 @@ run16:
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y10, Y3
 	VFMADD231PS  Y8, Y9, Y5
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y10, Y4
 	VFMADD231PS  Y8, Y9, Y6
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y3
 	VFMADD231PS  Y8, Y10, Y5
 	VFMADD231PS  Y8, Y9, Y7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y8, Y10, Y6
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y5
 	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y6
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run16
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid25
+	CMPQ         CX, $+3
+	JGE          three23
 
-taps18:
+single24:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single24
+
+slid25:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run19
+
+taps21:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached20
+	JEQ      cached26
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5790,9 +6699,9 @@ taps18:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored21
+	JMP      stored27
 
-cached20:
+cached26:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5806,70 +6715,101 @@ cached20:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored21:
+stored27:
 	ADDQ $+64, R9
-	JMP  channels15
+	JMP  channels18
 
-channelsEnd14:
-channels23:
+channelsEnd17:
+channels29:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd28
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext33
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext27:
+noNext33:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps32
 
-run24:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run30:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three34:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y10, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y10, Y2
 	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run24
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid36
+	CMPQ         CX, $+3
+	JGE          three34
 
-taps26:
+single35:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single35
+
+slid36:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run30
+
+taps32:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5878,9 +6818,9 @@ taps26:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored29
+	JMP      stored38
 
-cached28:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5890,100 +6830,130 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored29:
+stored38:
 	ADDQ $+32, R9
-	JMP  channels23
+	JMP  channels29
 
-channelsEnd22:
+channelsEnd28:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole39
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels23
+	JMP  channels29
 
-whole30:
+whole39:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels12
+	JMP    pixels15
 
-pixelsEnd13:
-pixels31:
+pixelsEnd16:
+pixels40:
 	CMPQ R10, $+2
-	JLT  pixelsEnd32
+	JLT  pixelsEnd41
 	XORL R9, R9
 
-channels34:
+channels43:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd33
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext38
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext38:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps46
 
-run35:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three48:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
 	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y10, Y2
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y2
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run35
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid50
+	CMPQ         CX, $+3
+	JGE          three48
 
-taps37:
+single49:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single49
+
+slid50:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run44
+
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached39
+	JEQ      cached51
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored40
+	JMP      stored52
 
-cached39:
+cached51:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5991,229 +6961,305 @@ cached39:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored40:
+stored52:
 	ADDQ $+64, R9
-	JMP  channels34
+	JMP  channels43
 
-channelsEnd33:
-channels42:
+channelsEnd42:
+channels54:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd41
+	JGT        channelsEnd53
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext46
+	JEQ        noNext58
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext46:
+noNext58:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps57
 
-run43:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run55:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three59:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run43
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid61
+	CMPQ         CX, $+3
+	JGE          three59
 
-taps45:
+single60:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single60
+
+slid61:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run55
+
+taps57:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached47
+	JEQ      cached62
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored48
+	JMP      stored63
 
-cached47:
+cached62:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored48:
+stored63:
 	ADDQ $+32, R9
-	JMP  channels42
+	JMP  channels54
 
-channelsEnd41:
+channelsEnd53:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole49
+	JEQ  whole64
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels42
+	JMP  channels54
 
-whole49:
+whole64:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels31
+	JMP    pixels40
 
-pixelsEnd32:
-pixels50:
+pixelsEnd41:
+pixels65:
 	CMPQ R10, $+1
-	JLT  pixelsEnd51
+	JLT  pixelsEnd66
 	XORL R9, R9
 
-channels53:
+channels68:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd52
+	JGT        channelsEnd67
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext57
+	JEQ        noNext72
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext57:
+noNext72:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps56
+	JEQ          taps71
 
-run54:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run69:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three73:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run54
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid75
+	CMPQ         CX, $+3
+	JGE          three73
 
-taps56:
+single74:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single74
+
+slid75:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run69
+
+taps71:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached76
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored59
+	JMP      stored77
 
-cached58:
+cached76:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored59:
+stored77:
 	ADDQ $+64, R9
-	JMP  channels53
+	JMP  channels68
 
-channelsEnd52:
-channels61:
+channelsEnd67:
+channels79:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd60
+	JGT        channelsEnd78
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext65
+	JEQ        noNext83
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext65:
+noNext83:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps64
+	JEQ          taps82
 
-run62:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run80:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three84:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run62
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid86
+	CMPQ         CX, $+3
+	JGE          three84
 
-taps64:
+single85:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single85
+
+slid86:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run80
+
+taps82:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached66
+	JEQ      cached87
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored67
+	JMP      stored88
 
-cached66:
+cached87:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored67:
+stored88:
 	ADDQ $+32, R9
-	JMP  channels61
+	JMP  channels79
 
-channelsEnd60:
+channelsEnd78:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole68
+	JEQ  whole89
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels61
+	JMP  channels79
 
-whole68:
+whole89:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels50
+	JMP    pixels65
 
-pixelsEnd51:
+pixelsEnd66:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -6272,72 +7318,117 @@ noNext8:
 	JEQ          taps7
 
 run5:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three9:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y2
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y9, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y3
 	VFMADD231PS  Y8, Y9, Y4
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y4
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y8, Y9, Y5
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y5
 	VFMADD231PS  Y8, Y9, Y6
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y6
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y6
 	VFMADD231PS  Y8, Y9, Y7
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run5
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid11
+	CMPQ         CX, $+3
+	JGE          three9
+
+single10:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single10
+
+slid11:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached9
+	JEQ      cached12
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6354,9 +7445,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored10
+	JMP      stored13
 
-cached9:
+cached12:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6374,18 +7465,18 @@ cached9:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored10:
+stored13:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole11
+	JEQ  whole14
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole11:
+whole14:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -6394,27 +7485,27 @@ whole11:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels12:
+pixels15:
 	CMPQ R10, $+4
-	JLT  pixelsEnd13
+	JLT  pixelsEnd16
 	XORL R9, R9
 
-channels15:
+channels18:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd17
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext22
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext19:
+noNext22:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -6424,72 +7515,113 @@ noNext19:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps21
 
-run16:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run19:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three23:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y9, Y2
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y9, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y2
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y9, Y4
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y3
 	VFMADD231PS  Y8, Y9, Y5
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y4
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y4
 	VFMADD231PS  Y8, Y9, Y6
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y5
 	VFMADD231PS  Y8, Y9, Y7
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y6
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y6
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run16
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid25
+	CMPQ         CX, $+3
+	JGE          three23
 
-taps18:
+single24:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single24
+
+slid25:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run19
+
+taps21:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached20
+	JEQ      cached26
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -6502,9 +7634,9 @@ taps18:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored21
+	JMP      stored27
 
-cached20:
+cached26:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6518,75 +7650,108 @@ cached20:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored21:
+stored27:
 	ADDQ $+64, R9
-	JMP  channels15
+	JMP  channels18
 
-channelsEnd14:
-channels23:
+channelsEnd17:
+channels29:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd28
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext33
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext27:
+noNext33:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps32
 
-run24:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run30:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three34:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y2
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VFMADD231PS  Y8, Y9, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run24
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid36
+	CMPQ         CX, $+3
+	JGE          three34
 
-taps26:
+single35:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single35
+
+slid36:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run30
+
+taps32:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6595,9 +7760,9 @@ taps26:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored29
+	JMP      stored38
 
-cached28:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6607,103 +7772,134 @@ cached28:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored29:
+stored38:
 	ADDQ $+32, R9
-	JMP  channels23
+	JMP  channels29
 
-channelsEnd22:
+channelsEnd28:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole39
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels23
+	JMP  channels29
 
-whole30:
+whole39:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels12
+	JMP    pixels15
 
-pixelsEnd13:
-pixels31:
+pixelsEnd16:
+pixels40:
 	CMPQ R10, $+2
-	JLT  pixelsEnd32
+	JLT  pixelsEnd41
 	XORL R9, R9
 
-channels34:
+channels43:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd33
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext38
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext38:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps46
 
-run35:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run44:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three48:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y9, Y2
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
 	VFMADD231PS  Y8, Y9, Y3
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y2
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y2
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run35
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid50
+	CMPQ         CX, $+3
+	JGE          three48
 
-taps37:
+single49:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single49
+
+slid50:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run44
+
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached39
+	JEQ      cached51
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored40
+	JMP      stored52
 
-cached39:
+cached51:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6711,231 +7907,308 @@ cached39:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored40:
+stored52:
 	ADDQ $+64, R9
-	JMP  channels34
+	JMP  channels43
 
-channelsEnd33:
-channels42:
+channelsEnd42:
+channels54:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd41
+	JGT        channelsEnd53
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext46
+	JEQ        noNext58
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext46:
+noNext58:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps57
 
-run43:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run55:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three59:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run43
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid61
+	CMPQ         CX, $+3
+	JGE          three59
 
-taps45:
+single60:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single60
+
+slid61:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run55
+
+taps57:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached47
+	JEQ      cached62
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored48
+	JMP      stored63
 
-cached47:
+cached62:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored48:
+stored63:
 	ADDQ $+32, R9
-	JMP  channels42
+	JMP  channels54
 
-channelsEnd41:
+channelsEnd53:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole49
+	JEQ  whole64
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels42
+	JMP  channels54
 
-whole49:
+whole64:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels31
+	JMP    pixels40
 
-pixelsEnd32:
-pixels50:
+pixelsEnd41:
+pixels65:
 	CMPQ R10, $+1
-	JLT  pixelsEnd51
+	JLT  pixelsEnd66
 	XORL R9, R9
 
-channels53:
+channels68:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd52
+	JGT        channelsEnd67
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext57
+	JEQ        noNext72
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext57:
+noNext72:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps56
+	JEQ          taps71
 
-run54:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run69:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three73:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(CX*1), Y8
+	VMOVUPS      32(AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
 	VMOVUPS      32(AX), Y8
 	VFMADD231PS  Y8, Y11, Y1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run54
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid75
+	CMPQ         CX, $+3
+	JGE          three73
 
-taps56:
+single74:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single74
+
+slid75:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run69
+
+taps71:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached58
+	JEQ      cached76
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored59
+	JMP      stored77
 
-cached58:
+cached76:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored59:
+stored77:
 	ADDQ $+64, R9
-	JMP  channels53
+	JMP  channels68
 
-channelsEnd52:
-channels61:
+channelsEnd67:
+channels79:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd60
+	JGT        channelsEnd78
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext65
+	JEQ        noNext83
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext65:
+noNext83:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps64
+	JEQ          taps82
 
-run62:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run80:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three84:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y11
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(CX*1), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run62
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid86
+	CMPQ         CX, $+3
+	JGE          three84
 
-taps64:
+single85:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single85
+
+slid86:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run80
+
+taps82:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached66
+	JEQ      cached87
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored67
+	JMP      stored88
 
-cached66:
+cached87:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored67:
+stored88:
 	ADDQ $+32, R9
-	JMP  channels61
+	JMP  channels79
 
-channelsEnd60:
+channelsEnd78:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole68
+	JEQ  whole89
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels61
+	JMP  channels79
 
-whole68:
+whole89:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels50
+	JMP    pixels65
 
-pixelsEnd51:
+pixelsEnd66:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

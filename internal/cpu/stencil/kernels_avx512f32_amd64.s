@@ -6749,6 +6749,10 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three10:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -6757,18 +6761,18 @@ prefetched9:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
@@ -6777,15 +6781,15 @@ prefetched9:
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
 	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z4
 	VFMADD231PS Z16, Z17, Z6
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z21, Z5
 	VFMADD231PS Z16, Z20, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z6
@@ -6794,15 +6798,15 @@ prefetched9:
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z21, Z7
 	VFMADD231PS Z16, Z20, Z9
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z18, Z8
 	VFMADD231PS Z16, Z17, Z10
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z7
 	VFMADD231PS Z16, Z21, Z9
 	VFMADD231PS Z16, Z20, Z11
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z18, Z10
@@ -6811,32 +6815,114 @@ prefetched9:
 	VFMADD231PS Z16, Z22, Z9
 	VFMADD231PS Z16, Z21, Z11
 	VFMADD231PS Z16, Z20, Z13
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z10
 	VFMADD231PS Z16, Z18, Z12
 	VFMADD231PS Z16, Z17, Z14
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z11
 	VFMADD231PS Z16, Z21, Z13
 	VFMADD231PS Z16, Z20, Z15
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VFMADD231PS Z16, Z18, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z13
 	VFMADD231PS Z16, Z21, Z15
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z14
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z15
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run5
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid12
+	CMPQ        CX, $+3
+	JGE         three10
+
+single11:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z11
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z13
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z15
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single11
+
+slid12:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain13
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+	VADDPS 64(R14), Z7, Z7
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z8, Z8
+	VADDPS 64(R14), Z9, Z9
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z10, Z10
+	VADDPS 64(R14), Z11, Z11
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z12, Z12
+	VADDPS 64(R14), Z13, Z13
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z14, Z14
+	VADDPS 64(R14), Z15, Z15
+
+plain13:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -6861,9 +6947,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored11
+	JMP      stored15
 
-cached10:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6889,15 +6975,15 @@ cached10:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored11:
+stored15:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
+channels17:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd12
+	JGT          channelsEnd16
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -6909,9 +6995,9 @@ channels13:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps20
 
-run14:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -6919,11 +7005,11 @@ run14:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch17:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
@@ -6937,60 +7023,121 @@ prefetch17:
 	SUBQ       R11, R14
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch21
 
-prefetched18:
+prefetched22:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three23:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z18, Z2
 	VFMADD231PS Z16, Z17, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z3
 	VFMADD231PS Z16, Z17, Z4
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z3
 	VFMADD231PS Z16, Z18, Z4
 	VFMADD231PS Z16, Z17, Z5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z5
 	VFMADD231PS Z16, Z17, Z6
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z5
 	VFMADD231PS Z16, Z18, Z6
 	VFMADD231PS Z16, Z17, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z18, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run14
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid25
+	CMPQ        CX, $+3
+	JGE         three23
 
-taps16:
+single24:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z7
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single24
+
+slid25:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run18
+
+taps20:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain26
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z7, Z7
+
+plain26:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7007,9 +7154,9 @@ taps16:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored20
+	JMP      stored28
 
-cached19:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7027,18 +7174,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored20:
+stored28:
 	ADDQ $+64, R9
-	JMP  channels13
+	JMP  channels17
 
-channelsEnd12:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels13
+	JMP  channels17
 
-whole21:
+whole29:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -7047,15 +7194,15 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels30:
 	CMPQ R10, $+4
-	JLT  pixelsEnd23
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels25:
+channels33:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
+	JGT          channelsEnd32
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7075,9 +7222,9 @@ channels25:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps36
 
-run26:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7085,11 +7232,11 @@ run26:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched38
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch37:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -7108,9 +7255,13 @@ prefetch29:
 	PREFETCHT0 192(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch37
 
-prefetched30:
+prefetched38:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three39:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -7125,7 +7276,7 @@ prefetched30:
 	VMOVUPS     64(BX), Z22
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7134,19 +7285,19 @@ prefetched30:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z2
 	VFMADD231PS Z16, Z23, Z6
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
 	VFMADD231PS Z16, Z26, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z4
@@ -7163,23 +7314,23 @@ prefetched30:
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z27, Z7
 	VFMADD231PS Z16, Z26, Z11
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z8
 	VFMADD231PS Z16, Z17, Z12
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z21, Z9
 	VFMADD231PS Z16, Z20, Z13
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z25, Z6
 	VFMADD231PS Z16, Z24, Z10
 	VFMADD231PS Z16, Z23, Z14
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z7
 	VFMADD231PS Z16, Z27, Z11
 	VFMADD231PS Z16, Z26, Z15
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z18, Z12
@@ -7192,21 +7343,99 @@ prefetched30:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z11
 	VFMADD231PS Z16, Z27, Z15
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z12
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z13
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z25, Z14
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z15
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run26
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid41
+	CMPQ        CX, $+3
+	JGE         three39
 
-taps28:
+single40:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z13
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z14
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z15
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single40
+
+slid41:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run34
+
+taps36:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain42
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	VADDPS 128(R14), Z2, Z2
+	VADDPS 192(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	VADDPS 128(R14), Z6, Z6
+	VADDPS 192(R14), Z7, Z7
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z8, Z8
+	VADDPS 64(R14), Z9, Z9
+	VADDPS 128(R14), Z10, Z10
+	VADDPS 192(R14), Z11, Z11
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z12, Z12
+	VADDPS 64(R14), Z13, Z13
+	VADDPS 128(R14), Z14, Z14
+	VADDPS 192(R14), Z15, Z15
+
+plain42:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7227,9 +7456,9 @@ taps28:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored32
+	JMP      stored44
 
-cached31:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7251,15 +7480,15 @@ cached31:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored32:
+stored44:
 	ADDQ $+256, R9
-	JMP  channels25
+	JMP  channels33
 
-channelsEnd24:
-channels34:
+channelsEnd32:
+channels46:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd33
+	JGT          channelsEnd45
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7271,9 +7500,9 @@ channels34:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps49
 
-run35:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7281,11 +7510,11 @@ run35:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched39
+	JEQ   prefetched51
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch38:
+prefetch50:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -7296,9 +7525,13 @@ prefetch38:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch38
+	JNE        prefetch50
 
-prefetched39:
+prefetched51:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three52:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -7307,18 +7540,18 @@ prefetched39:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
@@ -7327,32 +7560,84 @@ prefetched39:
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
 	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z4
 	VFMADD231PS Z16, Z17, Z6
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z21, Z5
 	VFMADD231PS Z16, Z20, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z21, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z6
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run35
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid54
+	CMPQ        CX, $+3
+	JGE         three52
 
-taps37:
+single53:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single53
+
+slid54:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run47
+
+taps49:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain55
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+	VADDPS 64(R14), Z7, Z7
+
+plain55:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7365,9 +7650,9 @@ taps37:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored41
+	JMP      stored57
 
-cached40:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7381,15 +7666,15 @@ cached40:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored41:
+stored57:
 	ADDQ $+128, R9
-	JMP  channels34
+	JMP  channels46
 
-channelsEnd33:
-channels43:
+channelsEnd45:
+channels59:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd42
+	JGT          channelsEnd58
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7397,9 +7682,9 @@ channels43:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps62
 
-run44:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7407,53 +7692,96 @@ run44:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched64
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch47:
+prefetch63:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch63
 
-prefetched48:
+prefetched64:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three65:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z18, Z2
 	VFMADD231PS Z16, Z17, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run44
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid67
+	CMPQ        CX, $+3
+	JGE         three65
 
-taps46:
+single66:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z3
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single66
+
+slid67:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run60
+
+taps62:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain68
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z3, Z3
+
+plain68:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached69
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7462,9 +7790,9 @@ taps46:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored50
+	JMP      stored70
 
-cached49:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7474,35 +7802,35 @@ cached49:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored50:
+stored70:
 	ADDQ $+64, R9
-	JMP  channels43
+	JMP  channels59
 
-channelsEnd42:
+channelsEnd58:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole51
+	JEQ  whole71
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels43
+	JMP  channels59
 
-whole51:
+whole71:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels22
+	JMP    pixels30
 
-pixelsEnd23:
-pixels52:
-	CMPQ R10, $+2
-	JLT  pixelsEnd53
+pixelsEnd31:
+pixels72:
+	CMPQ R10, $+3
+	JLT  pixelsEnd73
 	XORL R9, R9
 
-channels55:
+channels75:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd54
+	JGT          channelsEnd74
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7513,10 +7841,14 @@ channels55:
 	VMOVAPS      Z0, Z5
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps78
 
-run56:
+run76:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7524,11 +7856,11 @@ run56:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched80
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch59:
+prefetch79:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -7537,11 +7869,19 @@ prefetch59:
 	PREFETCHT0 64(R14)(R11*1)
 	PREFETCHT0 128(R14)(R11*1)
 	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch79
 
-prefetched60:
+prefetched80:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three81:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -7556,7 +7896,7 @@ prefetched60:
 	VMOVUPS     64(BX), Z22
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7565,19 +7905,553 @@ prefetched60:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z2
 	VFMADD231PS Z16, Z23, Z6
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
 	VFMADD231PS Z16, Z26, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z24, Z6
+	VFMADD231PS Z16, Z23, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	VFMADD231PS Z16, Z27, Z7
+	VFMADD231PS Z16, Z26, Z11
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z9
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VFMADD231PS Z16, Z24, Z10
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z28, Z7
+	VFMADD231PS Z16, Z27, Z11
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z11
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid83
+	CMPQ        CX, $+3
+	JGE         three81
+
+single82:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single82
+
+slid83:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run76
+
+taps78:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain84
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	VADDPS 128(R14), Z2, Z2
+	VADDPS 192(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	VADDPS 128(R14), Z6, Z6
+	VADDPS 192(R14), Z7, Z7
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z8, Z8
+	VADDPS 64(R14), Z9, Z9
+	VADDPS 128(R14), Z10, Z10
+	VADDPS 192(R14), Z11, Z11
+
+plain84:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached85
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	JMP      stored86
+
+cached85:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+
+stored86:
+	ADDQ $+256, R9
+	JMP  channels75
+
+channelsEnd74:
+channels88:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd87
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps91
+
+run89:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched93
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch92:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch92
+
+prefetched93:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three94:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z21, Z5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid96
+	CMPQ        CX, $+3
+	JGE         three94
+
+single95:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single95
+
+slid96:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run89
+
+taps91:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain97
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+
+plain97:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached98
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	JMP      stored99
+
+cached98:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+
+stored99:
+	ADDQ $+128, R9
+	JMP  channels88
+
+channelsEnd87:
+channels101:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd100
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	TESTQ        R13, R13
+	JEQ          taps104
+
+run102:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched106
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch105:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch105
+
+prefetched106:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three107:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z18, Z2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid109
+	CMPQ        CX, $+3
+	JGE         three107
+
+single108:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single108
+
+slid109:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run102
+
+taps104:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain110
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+
+plain110:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached111
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	JMP      stored112
+
+cached111:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+
+stored112:
+	ADDQ $+64, R9
+	JMP  channels101
+
+channelsEnd100:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole113
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels101
+
+whole113:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels72
+
+pixelsEnd73:
+pixels114:
+	CMPQ R10, $+2
+	JLT  pixelsEnd115
+	XORL R9, R9
+
+channels117:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd116
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps120
+
+run118:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched122
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch121:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch121
+
+prefetched122:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three123:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VFMADD231PS Z16, Z23, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	VFMADD231PS Z16, Z26, Z7
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z4
@@ -7590,21 +8464,72 @@ prefetched60:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z27, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z5
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z25, Z6
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run56
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid125
+	CMPQ        CX, $+3
+	JGE         three123
 
-taps58:
+single124:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single124
+
+slid125:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run118
+
+taps120:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain126
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	VADDPS 128(R14), Z2, Z2
+	VADDPS 192(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	VADDPS 128(R14), Z6, Z6
+	VADDPS 192(R14), Z7, Z7
+
+plain126:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached127
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7615,9 +8540,9 @@ taps58:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored62
+	JMP      stored128
 
-cached61:
+cached127:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7629,15 +8554,15 @@ cached61:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored62:
+stored128:
 	ADDQ $+256, R9
-	JMP  channels55
+	JMP  channels117
 
-channelsEnd54:
-channels64:
+channelsEnd116:
+channels130:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd63
+	JGT          channelsEnd129
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7645,9 +8570,9 @@ channels64:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps67
+	JEQ          taps133
 
-run65:
+run131:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7655,20 +8580,24 @@ run65:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched69
+	JEQ   prefetched135
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch68:
+prefetch134:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch68
+	JNE        prefetch134
 
-prefetched69:
+prefetched135:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three136:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -7677,44 +8606,81 @@ prefetched69:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run65
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid138
+	CMPQ        CX, $+3
+	JGE         three136
 
-taps67:
+single137:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single137
+
+slid138:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run131
+
+taps133:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain139
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+
+plain139:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached70
+	JEQ      cached140
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored71
+	JMP      stored141
 
-cached70:
+cached140:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7722,23 +8688,23 @@ cached70:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored71:
+stored141:
 	ADDQ $+128, R9
-	JMP  channels64
+	JMP  channels130
 
-channelsEnd63:
-channels73:
+channelsEnd129:
+channels143:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd72
+	JGT          channelsEnd142
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps76
+	JEQ          taps146
 
-run74:
+run144:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7746,83 +8712,117 @@ run74:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched78
+	JEQ   prefetched148
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch77:
+prefetch147:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch77
+	JNE        prefetch147
 
-prefetched78:
+prefetched148:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three149:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run74
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid151
+	CMPQ        CX, $+3
+	JGE         three149
 
-taps76:
+single150:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single150
+
+slid151:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run144
+
+taps146:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain152
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+
+plain152:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached153
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored80
+	JMP      stored154
 
-cached79:
+cached153:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored80:
+stored154:
 	ADDQ $+64, R9
-	JMP  channels73
+	JMP  channels143
 
-channelsEnd72:
+channelsEnd142:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole81
+	JEQ  whole155
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels73
+	JMP  channels143
 
-whole81:
+whole155:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels52
+	JMP    pixels114
 
-pixelsEnd53:
-pixels82:
+pixelsEnd115:
+pixels156:
 	CMPQ R10, $+1
-	JLT  pixelsEnd83
+	JLT  pixelsEnd157
 	XORL R9, R9
 
-channels85:
+channels159:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd84
+	JGT          channelsEnd158
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7830,9 +8830,9 @@ channels85:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps88
+	JEQ          taps162
 
-run86:
+run160:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7840,20 +8840,24 @@ run86:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched90
+	JEQ   prefetched164
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch89:
+prefetch163:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch89
+	JNE        prefetch163
 
-prefetched90:
+prefetched164:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three165:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -7868,7 +8872,7 @@ prefetched90:
 	VMOVUPS     64(BX), Z22
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7877,15 +8881,15 @@ prefetched90:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z2
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VMOVUPS     64(AX), Z16
@@ -7894,44 +8898,82 @@ prefetched90:
 	VFMADD231PS Z16, Z25, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run86
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid167
+	CMPQ        CX, $+3
+	JGE         three165
 
-taps88:
+single166:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single166
+
+slid167:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run160
+
+taps162:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain168
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	VADDPS 128(R14), Z2, Z2
+	VADDPS 192(R14), Z3, Z3
+
+plain168:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached91
+	JEQ      cached169
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored92
+	JMP      stored170
 
-cached91:
+cached169:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored92:
+stored170:
 	ADDQ $+256, R9
-	JMP  channels85
+	JMP  channels159
 
-channelsEnd84:
-channels94:
+channelsEnd158:
+channels172:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd93
+	JGT          channelsEnd171
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps97
+	JEQ          taps175
 
-run95:
+run173:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7939,18 +8981,22 @@ run95:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched99
+	JEQ   prefetched177
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch98:
+prefetch176:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch98
+	JNE        prefetch176
 
-prefetched99:
+prefetched177:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three178:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -7959,53 +9005,83 @@ prefetched99:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run95
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid180
+	CMPQ        CX, $+3
+	JGE         three178
 
-taps97:
+single179:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single179
+
+slid180:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run173
+
+taps175:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain181
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+
+plain181:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached100
+	JEQ      cached182
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored101
+	JMP      stored183
 
-cached100:
+cached182:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored101:
+stored183:
 	ADDQ $+128, R9
-	JMP  channels94
+	JMP  channels172
 
-channelsEnd93:
-channels103:
+channelsEnd171:
+channels185:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd102
+	JGT          channelsEnd184
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps106
+	JEQ          taps188
 
-run104:
+run186:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8013,65 +9089,95 @@ run104:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched108
+	JEQ   prefetched190
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch107:
+prefetch189:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch107
+	JNE        prefetch189
 
-prefetched108:
+prefetched190:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three191:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run104
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid193
+	CMPQ        CX, $+3
+	JGE         three191
 
-taps106:
+single192:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single192
+
+slid193:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run186
+
+taps188:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain194
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+
+plain194:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached109
+	JEQ      cached195
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored110
+	JMP      stored196
 
-cached109:
+cached195:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored110:
+stored196:
 	ADDQ $+64, R9
-	JMP  channels103
+	JMP  channels185
 
-channelsEnd102:
+channelsEnd184:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole111
+	JEQ  whole197
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels103
+	JMP  channels185
 
-whole111:
+whole197:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels82
+	JMP    pixels156
 
-pixelsEnd83:
+pixelsEnd157:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -8164,6 +9270,10 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three10:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -8172,104 +9282,162 @@ prefetched9:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z20, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z20, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z6
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z7
 	VFMADD231PS Z16, Z20, Z9
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z8
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z9
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z17, Z10
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z9
 	VFMADD231PS Z16, Z20, Z11
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z10
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z11
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z10
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z11
 	VFMADD231PS Z16, Z20, Z13
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z12
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z13
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VFMADD231PS Z16, Z17, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z13
 	VFMADD231PS Z16, Z20, Z15
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z14
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z15
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z15
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run5
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid12
+	CMPQ        CX, $+3
+	JGE         three10
+
+single11:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z11
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z13
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z15
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single11
+
+slid12:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached10
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8294,9 +9462,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored11
+	JMP      stored14
 
-cached10:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8322,15 +9490,15 @@ cached10:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored11:
+stored14:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels13:
+channels16:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd12
+	JGT          channelsEnd15
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8342,9 +9510,9 @@ channels13:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps16
+	JEQ          taps19
 
-run14:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8352,11 +9520,11 @@ run14:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched21
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch17:
+prefetch20:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
@@ -8370,71 +9538,116 @@ prefetch17:
 	SUBQ       R11, R14
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch20
 
-prefetched18:
+prefetched21:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three22:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z3
 	VFMADD231PS Z16, Z17, Z4
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z5
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z5
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z5
 	VFMADD231PS Z16, Z17, Z6
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z6
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z17, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run14
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid24
+	CMPQ        CX, $+3
+	JGE         three22
 
-taps16:
+single23:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z7
+	IMUL3Q      $-13, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single23
+
+slid24:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run17
+
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached19
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -8451,9 +9664,9 @@ taps16:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored20
+	JMP      stored26
 
-cached19:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -8471,18 +9684,18 @@ cached19:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored20:
+stored26:
 	ADDQ $+64, R9
-	JMP  channels13
+	JMP  channels16
 
-channelsEnd12:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole21
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels13
+	JMP  channels16
 
-whole21:
+whole27:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -8491,15 +9704,15 @@ whole21:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels22:
+pixels28:
 	CMPQ R10, $+4
-	JLT  pixelsEnd23
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels25:
+channels31:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd24
+	JGT          channelsEnd30
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8519,9 +9732,9 @@ channels25:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps28
+	JEQ          taps34
 
-run26:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8529,11 +9742,11 @@ run26:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched36
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch35:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -8552,9 +9765,13 @@ prefetch29:
 	PREFETCHT0 192(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch35
 
-prefetched30:
+prefetched36:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three37:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -8569,7 +9786,7 @@ prefetched30:
 	VMOVUPS     64(BX), Z22
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -8578,15 +9795,15 @@ prefetched30:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z2
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -8599,15 +9816,15 @@ prefetched30:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z26, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z5
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z6
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z8
@@ -8620,15 +9837,15 @@ prefetched30:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z7
 	VFMADD231PS Z16, Z26, Z11
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z8
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z9
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z10
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z11
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z17, Z12
@@ -8641,15 +9858,15 @@ prefetched30:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z11
 	VFMADD231PS Z16, Z26, Z15
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z12
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z13
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z14
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z15
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VMOVUPS     64(AX), Z16
@@ -8658,13 +9875,69 @@ prefetched30:
 	VFMADD231PS Z16, Z25, Z14
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z15
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run26
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid39
+	CMPQ        CX, $+3
+	JGE         three37
 
-taps28:
+single38:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z15
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single38
+
+slid39:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run32
+
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8685,9 +9958,9 @@ taps28:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored32
+	JMP      stored41
 
-cached31:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8709,15 +9982,15 @@ cached31:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored32:
+stored41:
 	ADDQ $+256, R9
-	JMP  channels25
+	JMP  channels31
 
-channelsEnd24:
-channels34:
+channelsEnd30:
+channels43:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd33
+	JGT          channelsEnd42
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8728,140 +10001,6 @@ channels34:
 	VMOVAPS      Z0, Z5
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
-	TESTQ        R13, R13
-	JEQ          taps37
-
-run35:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	ADDQ  R9, BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched39
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch38:
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 (R14)(R11*1)
-	PREFETCHT0 64(R14)(R11*1)
-	PREFETCHT0 (R14)(R11*2)
-	PREFETCHT0 64(R14)(R11*2)
-	PREFETCHT0 (R14)(R12*1)
-	PREFETCHT0 64(R14)(R12*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch38
-
-prefetched39:
-	VMOVUPS     (BX), Z17
-	VMOVUPS     64(BX), Z20
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z18
-	VMOVUPS     64(BX), Z21
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z19
-	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z21, Z1
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z0
-	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z22, Z1
-	VFMADD231PS Z16, Z20, Z3
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z21, Z3
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z2
-	VFMADD231PS Z16, Z17, Z4
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z22, Z3
-	VFMADD231PS Z16, Z20, Z5
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z21, Z5
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z4
-	VFMADD231PS Z16, Z17, Z6
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z22, Z5
-	VFMADD231PS Z16, Z20, Z7
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z6
-	VMOVUPS     64(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z21, Z7
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z6
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z22, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run35
-
-taps37:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z4, (R14)
-	VMOVNTPS Z5, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z6, (R14)
-	VMOVNTPS Z7, 64(R14)
-	JMP      stored41
-
-cached40:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z4, (R14)
-	VMOVUPS Z5, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z6, (R14)
-	VMOVUPS Z7, 64(R14)
-
-stored41:
-	ADDQ $+128, R9
-	JMP  channels34
-
-channelsEnd33:
-channels43:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd42
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
 	JEQ          taps46
 
@@ -8879,99 +10018,157 @@ run44:
 
 prefetch47:
 	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch47
 
 prefetched48:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three49:
 	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
-	VFMADD231PS Z16, Z17, Z1
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z1
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z17, Z2
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
-	LEAQ        (AX)(CX*2), AX
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
-	VFMADD231PS Z16, Z17, Z3
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z3
-	LEAQ        (AX)(CX*2), AX
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run44
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z7
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z7
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z7
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid51
+	CMPQ        CX, $+3
+	JGE         three49
+
+single50:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z7
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single50
+
+slid51:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run44
 
 taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached49
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
+	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z3, (R14)
-	JMP      stored50
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored53
 
-cached49:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
+	VMOVUPS Z1, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
 
-stored50:
-	ADDQ $+64, R9
+stored53:
+	ADDQ $+128, R9
 	JMP  channels43
 
 channelsEnd42:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole51
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels43
-
-whole51:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels22
-
-pixelsEnd23:
-pixels52:
-	CMPQ R10, $+2
-	JLT  pixelsEnd53
-	XORL R9, R9
-
 channels55:
-	LEAQ         256(R9), R14
+	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
 	JGT          channelsEnd54
 	MOVQ         call_runs+0(DI), DX
@@ -8980,10 +10177,6 @@ channels55:
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
 	JEQ          taps58
 
@@ -9001,6 +10194,161 @@ run56:
 
 prefetch59:
 	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch59
+
+prefetched60:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three61:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid63
+	CMPQ        CX, $+3
+	JGE         three61
+
+single62:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+	IMUL3Q      $-5, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single62
+
+slid63:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run56
+
+taps58:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached64
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored65
+
+cached64:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored65:
+	ADDQ $+64, R9
+	JMP  channels55
+
+channelsEnd54:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole66
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels55
+
+whole66:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels28
+
+pixelsEnd29:
+pixels67:
+	CMPQ R10, $+2
+	JLT  pixelsEnd68
+	XORL R9, R9
+
+channels70:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd69
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps73
+
+run71:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched75
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch74:
+	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
@@ -9010,9 +10358,13 @@ prefetch59:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch74
 
-prefetched60:
+prefetched75:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three76:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -9027,7 +10379,7 @@ prefetched60:
 	VMOVUPS     64(BX), Z22
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -9036,15 +10388,15 @@ prefetched60:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z2
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -9057,15 +10409,15 @@ prefetched60:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z26, Z7
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z5
-	VMOVUPS     128(AX)(CX*1), Z16
+	VMOVUPS     128(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z24, Z6
-	VMOVUPS     192(AX)(CX*1), Z16
+	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z7
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VMOVUPS     64(AX), Z16
@@ -9074,13 +10426,51 @@ prefetched60:
 	VFMADD231PS Z16, Z25, Z6
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z7
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run56
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid78
+	CMPQ        CX, $+3
+	JGE         three76
 
-taps58:
+single77:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single77
+
+slid78:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run71
+
+taps73:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached61
+	JEQ      cached79
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -9091,9 +10481,9 @@ taps58:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored62
+	JMP      stored80
 
-cached61:
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9105,15 +10495,15 @@ cached61:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored62:
+stored80:
 	ADDQ $+256, R9
-	JMP  channels55
+	JMP  channels70
 
-channelsEnd54:
-channels64:
+channelsEnd69:
+channels82:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd63
+	JGT          channelsEnd81
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -9121,9 +10511,9 @@ channels64:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps67
+	JEQ          taps85
 
-run65:
+run83:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -9131,20 +10521,24 @@ run65:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched69
+	JEQ   prefetched87
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch68:
+prefetch86:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch68
+	JNE        prefetch86
 
-prefetched69:
+prefetched87:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three88:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -9153,47 +10547,75 @@ prefetched69:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z20, Z3
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z3
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run65
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid90
+	CMPQ        CX, $+3
+	JGE         three88
 
-taps67:
+single89:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single89
+
+slid90:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run83
+
+taps85:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached70
+	JEQ      cached91
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored71
+	JMP      stored92
 
-cached70:
+cached91:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9201,208 +10623,13 @@ cached70:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored71:
-	ADDQ $+128, R9
-	JMP  channels64
-
-channelsEnd63:
-channels73:
-	LEAQ         64(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd72
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	TESTQ        R13, R13
-	JEQ          taps76
-
-run74:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	ADDQ  R9, BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched78
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch77:
-	PREFETCHT0 (R14)
-	PREFETCHT0 (R14)(R11*1)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch77
-
-prefetched78:
-	VMOVUPS     (BX), Z17
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z18
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z0
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z0
-	VFMADD231PS Z16, Z17, Z1
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z1
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run74
-
-taps76:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	JMP      stored80
-
-cached79:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-
-stored80:
-	ADDQ $+64, R9
-	JMP  channels73
-
-channelsEnd72:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole81
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels73
-
-whole81:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels52
-
-pixelsEnd53:
-pixels82:
-	CMPQ R10, $+1
-	JLT  pixelsEnd83
-	XORL R9, R9
-
-channels85:
-	LEAQ         256(R9), R14
-	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd84
-	MOVQ         call_runs+0(DI), DX
-	MOVQ         call_runCount+0(DI), R13
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps88
-
-run86:
-	LEAQ  (SI)(R9*1), AX
-	ADDQ  run_x+0(DX), AX
-	MOVQ  call_w+0(DI), BX
-	ADDQ  run_w+0(DX), BX
-	ADDQ  R9, BX
-	MOVQ  run_fetches+0(DX), CX
-	TESTQ CX, CX
-	JEQ   prefetched90
-	MOVQ  call_ahead+0(DI), R14
-	ADDQ  AX, R14
-
-prefetch89:
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	ADDQ       call_xTap+0(DI), R14
-	DECQ       CX
-	JNE        prefetch89
-
-prefetched90:
-	VMOVUPS     (BX), Z17
-	VMOVUPS     64(BX), Z20
-	VMOVUPS     128(BX), Z23
-	VMOVUPS     192(BX), Z26
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z18
-	VMOVUPS     64(BX), Z21
-	VMOVUPS     128(BX), Z24
-	VMOVUPS     192(BX), Z27
-	ADDQ        call_wTap+0(DI), BX
-	VMOVUPS     (BX), Z19
-	VMOVUPS     64(BX), Z22
-	VMOVUPS     128(BX), Z25
-	VMOVUPS     192(BX), Z28
-	MOVQ        call_xTap+0(DI), CX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     128(AX), Z16
-	VFMADD231PS Z16, Z23, Z2
-	VMOVUPS     192(AX), Z16
-	VFMADD231PS Z16, Z26, Z3
-	VMOVUPS     (AX)(CX*1), Z16
-	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z21, Z1
-	VMOVUPS     128(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z24, Z2
-	VMOVUPS     192(AX)(CX*1), Z16
-	VFMADD231PS Z16, Z27, Z3
-	LEAQ        (AX)(CX*2), AX
-	VMOVUPS     (AX), Z16
-	VFMADD231PS Z16, Z19, Z0
-	VMOVUPS     64(AX), Z16
-	VFMADD231PS Z16, Z22, Z1
-	VMOVUPS     128(AX), Z16
-	VFMADD231PS Z16, Z25, Z2
-	VMOVUPS     192(AX), Z16
-	VFMADD231PS Z16, Z28, Z3
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run86
-
-taps88:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached91
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
-	JMP      stored92
-
-cached91:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-
 stored92:
-	ADDQ $+256, R9
-	JMP  channels85
+	ADDQ $+128, R9
+	JMP  channels82
 
-channelsEnd84:
+channelsEnd81:
 channels94:
-	LEAQ         128(R9), R14
+	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
 	JGT          channelsEnd93
 	MOVQ         call_runs+0(DI), DX
@@ -9426,12 +10653,271 @@ run95:
 
 prefetch98:
 	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
 	JNE        prefetch98
 
 prefetched99:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three100:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid102
+	CMPQ        CX, $+3
+	JGE         three100
+
+single101:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+	IMUL3Q      $-1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single101
+
+slid102:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run95
+
+taps97:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached103
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored104
+
+cached103:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored104:
+	ADDQ $+64, R9
+	JMP  channels94
+
+channelsEnd93:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole105
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels94
+
+whole105:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels67
+
+pixelsEnd68:
+pixels106:
+	CMPQ R10, $+1
+	JLT  pixelsEnd107
+	XORL R9, R9
+
+channels109:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd108
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps112
+
+run110:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched114
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch113:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch113
+
+prefetched114:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three115:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+	LEAQ        (AX)(R14*2), AX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid117
+	CMPQ        CX, $+3
+	JGE         three115
+
+single116:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single116
+
+slid117:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run110
+
+taps112:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached118
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored119
+
+cached118:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored119:
+	ADDQ $+256, R9
+	JMP  channels109
+
+channelsEnd108:
+channels121:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd120
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps124
+
+run122:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched126
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch125:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch125
+
+prefetched126:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three127:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -9440,53 +10926,76 @@ prefetched99:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	VMOVUPS     64(AX)(CX*1), Z16
+	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run95
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid129
+	CMPQ        CX, $+3
+	JGE         three127
 
-taps97:
+single128:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single128
+
+slid129:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run122
+
+taps124:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached100
+	JEQ      cached130
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored101
+	JMP      stored131
 
-cached100:
+cached130:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored101:
+stored131:
 	ADDQ $+128, R9
-	JMP  channels94
+	JMP  channels121
 
-channelsEnd93:
-channels103:
+channelsEnd120:
+channels133:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd102
+	JGT          channelsEnd132
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps106
+	JEQ          taps136
 
-run104:
+run134:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -9494,65 +11003,89 @@ run104:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched108
+	JEQ   prefetched138
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch107:
+prefetch137:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch107
+	JNE        prefetch137
 
-prefetched108:
+prefetched138:
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three139:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
-	MOVQ        call_xTap+0(DI), CX
+	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	VMOVUPS     (AX)(CX*1), Z16
+	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
-	LEAQ        (AX)(CX*2), AX
+	LEAQ        (AX)(R14*2), AX
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
-	ADDQ        $run__size, DX
-	DECQ        R13
-	JNE         run104
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	SUBQ        $+3, CX
+	JEQ         slid141
+	CMPQ        CX, $+3
+	JGE         three139
 
-taps106:
+single140:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	IMUL3Q      $+1, R14, R14
+	ADDQ        R14, AX
+	MOVQ        call_xTap+0(DI), R14
+	DECQ        CX
+	JNE         single140
+
+slid141:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run134
+
+taps136:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached109
+	JEQ      cached142
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored110
+	JMP      stored143
 
-cached109:
+cached142:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored110:
+stored143:
 	ADDQ $+64, R9
-	JMP  channels103
+	JMP  channels133
 
-channelsEnd102:
+channelsEnd132:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole111
+	JEQ  whole144
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels103
+	JMP  channels133
 
-whole111:
+whole144:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels82
+	JMP    pixels106
 
-pixelsEnd83:
+pixelsEnd107:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -9631,27 +11164,31 @@ noNext8:
 	JEQ          taps7
 
 run5:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three9:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z2
@@ -9660,15 +11197,15 @@ run5:
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z18, Z3
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z18, Z4
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z18, Z5
 	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z18, Z6
@@ -9677,15 +11214,15 @@ run5:
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z18, Z7
 	VFMADD231PS  Z16, Z17, Z9
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VFMADD231PS  Z16, Z18, Z8
 	VFMADD231PS  Z16, Z17, Z10
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
 	VFMADD231PS  Z16, Z18, Z9
 	VFMADD231PS  Z16, Z17, Z11
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z8
 	VFMADD231PS  Z16, Z18, Z10
@@ -9694,32 +11231,85 @@ run5:
 	VFMADD231PS  Z16, Z19, Z9
 	VFMADD231PS  Z16, Z18, Z11
 	VFMADD231PS  Z16, Z17, Z13
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z10
 	VFMADD231PS  Z16, Z18, Z12
 	VFMADD231PS  Z16, Z17, Z14
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z11
 	VFMADD231PS  Z16, Z18, Z13
 	VFMADD231PS  Z16, Z17, Z15
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z12
 	VFMADD231PS  Z16, Z18, Z14
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z13
 	VFMADD231PS  Z16, Z18, Z15
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z14
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z15
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run5
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid11
+	CMPQ         CX, $+3
+	JGE          three9
+
+single10:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single10
+
+slid11:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached9
+	JEQ      cached12
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -9744,9 +11334,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored10
+	JMP      stored13
 
-cached9:
+cached12:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9772,20 +11362,20 @@ cached9:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored10:
+stored13:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels12:
+channels15:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
+	JGT        channelsEnd14
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext16
+	JEQ        noNext19
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -9796,7 +11386,7 @@ channels12:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext16:
+noNext19:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -9806,64 +11396,105 @@ noNext16:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps15
+	JEQ          taps18
 
-run13:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run16:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three20:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z18, Z2
 	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z18, Z3
 	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z18, Z4
 	VFMADD231PS  Z16, Z17, Z5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z18, Z5
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z18, Z6
 	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run13
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid22
+	CMPQ         CX, $+3
+	JGE          three20
 
-taps15:
+single21:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single21
+
+slid22:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run16
+
+taps18:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached17
+	JEQ      cached23
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -9880,9 +11511,9 @@ taps15:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored18
+	JMP      stored24
 
-cached17:
+cached23:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -9900,18 +11531,18 @@ cached17:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored18:
+stored24:
 	ADDQ $+64, R9
-	JMP  channels12
+	JMP  channels15
 
-channelsEnd11:
+channelsEnd14:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
+	JEQ  whole25
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels12
+	JMP  channels15
 
-whole19:
+whole25:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -9920,20 +11551,20 @@ whole19:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels20:
+pixels26:
 	CMPQ R10, $+4
-	JLT  pixelsEnd21
+	JLT  pixelsEnd27
 	XORL R9, R9
 
-channels23:
+channels29:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd28
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext33
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -9952,7 +11583,7 @@ channels23:
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext27:
+noNext33:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -9970,19 +11601,23 @@ noNext27:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps32
 
-run24:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run30:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three34:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -9991,19 +11626,19 @@ run24:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
 	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z4
@@ -10020,23 +11655,23 @@ run24:
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z18, Z7
 	VFMADD231PS  Z16, Z17, Z11
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z18, Z8
 	VFMADD231PS  Z16, Z17, Z12
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z18, Z9
 	VFMADD231PS  Z16, Z17, Z13
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VFMADD231PS  Z16, Z18, Z10
 	VFMADD231PS  Z16, Z17, Z14
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
 	VFMADD231PS  Z16, Z18, Z11
 	VFMADD231PS  Z16, Z17, Z15
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z8
 	VFMADD231PS  Z16, Z18, Z12
@@ -10049,21 +11684,72 @@ run24:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z11
 	VFMADD231PS  Z16, Z18, Z15
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z12
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z13
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z14
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z15
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run24
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid36
+	CMPQ         CX, $+3
+	JGE          three34
 
-taps26:
+single35:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single35
+
+slid36:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run30
+
+taps32:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -10084,9 +11770,9 @@ taps26:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored29
+	JMP      stored38
 
-cached28:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10108,20 +11794,20 @@ cached28:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored29:
+stored38:
 	ADDQ $+256, R9
-	JMP  channels23
+	JMP  channels29
 
-channelsEnd22:
-channels31:
+channelsEnd28:
+channels40:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd39
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext44
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -10132,7 +11818,7 @@ channels31:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext35:
+noNext44:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -10142,30 +11828,34 @@ noNext35:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps43
 
-run32:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run41:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three45:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z2
@@ -10174,32 +11864,67 @@ run32:
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z18, Z3
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z18, Z4
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z18, Z5
 	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z18, Z6
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run32
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid47
+	CMPQ         CX, $+3
+	JGE          three45
 
-taps34:
+single46:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single46
+
+slid47:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run41
+
+taps43:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached36
+	JEQ      cached48
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -10212,9 +11937,9 @@ taps34:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored37
+	JMP      stored49
 
-cached36:
+cached48:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10228,72 +11953,103 @@ cached36:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored37:
+stored49:
 	ADDQ $+128, R9
-	JMP  channels31
+	JMP  channels40
 
-channelsEnd30:
-channels39:
+channelsEnd39:
+channels51:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd38
+	JGT        channelsEnd50
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext43
+	JEQ        noNext55
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext43:
+noNext55:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps42
+	JEQ          taps54
 
-run40:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run52:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three56:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z18, Z2
 	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z18, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run40
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid58
+	CMPQ         CX, $+3
+	JGE          three56
 
-taps42:
+single57:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single57
+
+slid58:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run52
+
+taps54:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached59
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -10302,9 +12058,9 @@ taps42:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored45
+	JMP      stored60
 
-cached44:
+cached59:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -10314,40 +12070,40 @@ cached44:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored45:
+stored60:
 	ADDQ $+64, R9
-	JMP  channels39
+	JMP  channels51
 
-channelsEnd38:
+channelsEnd50:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole61
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels39
+	JMP  channels51
 
-whole46:
+whole61:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels20
+	JMP    pixels26
 
-pixelsEnd21:
-pixels47:
+pixelsEnd27:
+pixels62:
 	CMPQ R10, $+2
-	JLT  pixelsEnd48
+	JLT  pixelsEnd63
 	XORL R9, R9
 
-channels50:
+channels65:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd49
+	JGT        channelsEnd64
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext54
+	JEQ        noNext69
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -10358,7 +12114,7 @@ channels50:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext54:
+noNext69:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -10368,19 +12124,23 @@ noNext54:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps53
+	JEQ          taps68
 
-run51:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run66:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three70:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -10389,19 +12149,19 @@ run51:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
 	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z4
@@ -10414,21 +12174,55 @@ run51:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run51
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid72
+	CMPQ         CX, $+3
+	JGE          three70
 
-taps53:
+single71:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single71
+
+slid72:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run66
+
+taps68:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached55
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -10439,9 +12233,9 @@ taps53:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored56
+	JMP      stored74
 
-cached55:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10453,82 +12247,112 @@ cached55:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored56:
+stored74:
 	ADDQ $+256, R9
-	JMP  channels50
+	JMP  channels65
 
-channelsEnd49:
-channels58:
+channelsEnd64:
+channels76:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd75
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext80
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext62:
+noNext80:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps79
 
-run59:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run77:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three81:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z18, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run59
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid83
+	CMPQ         CX, $+3
+	JGE          three81
 
-taps61:
+single82:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single82
+
+slid83:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run77
+
+taps79:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached63
+	JEQ      cached84
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored64
+	JMP      stored85
 
-cached63:
+cached84:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10536,130 +12360,160 @@ cached63:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored64:
+stored85:
 	ADDQ $+128, R9
-	JMP  channels58
+	JMP  channels76
 
-channelsEnd57:
-channels66:
+channelsEnd75:
+channels87:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd65
+	JGT        channelsEnd86
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext70
+	JEQ        noNext91
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext70:
+noNext91:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps69
+	JEQ          taps90
 
-run67:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run88:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three92:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run67
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid94
+	CMPQ         CX, $+3
+	JGE          three92
 
-taps69:
+single93:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single93
+
+slid94:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run88
+
+taps90:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached71
+	JEQ      cached95
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored72
+	JMP      stored96
 
-cached71:
+cached95:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored72:
+stored96:
 	ADDQ $+64, R9
-	JMP  channels66
+	JMP  channels87
 
-channelsEnd65:
+channelsEnd86:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole73
+	JEQ  whole97
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels66
+	JMP  channels87
 
-whole73:
+whole97:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels47
+	JMP    pixels62
 
-pixelsEnd48:
-pixels74:
+pixelsEnd63:
+pixels98:
 	CMPQ R10, $+1
-	JLT  pixelsEnd75
+	JLT  pixelsEnd99
 	XORL R9, R9
 
-channels77:
+channels101:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd76
+	JGT        channelsEnd100
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext81
+	JEQ        noNext105
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext81:
+noNext105:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps80
+	JEQ          taps104
 
-run78:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run102:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three106:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -10668,15 +12522,15 @@ run78:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VMOVUPS      64(AX), Z16
@@ -10685,167 +12539,243 @@ run78:
 	VFMADD231PS  Z16, Z19, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run78
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid108
+	CMPQ         CX, $+3
+	JGE          three106
 
-taps80:
+single107:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single107
+
+slid108:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run102
+
+taps104:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached82
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored83
+	JMP      stored110
 
-cached82:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored83:
+stored110:
 	ADDQ $+256, R9
-	JMP  channels77
+	JMP  channels101
 
-channelsEnd76:
-channels85:
+channelsEnd100:
+channels112:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd84
+	JGT        channelsEnd111
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext89
+	JEQ        noNext116
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext89:
+noNext116:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps88
+	JEQ          taps115
 
-run86:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run113:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three117:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run86
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid119
+	CMPQ         CX, $+3
+	JGE          three117
 
-taps88:
+single118:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single118
+
+slid119:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run113
+
+taps115:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached90
+	JEQ      cached120
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored91
+	JMP      stored121
 
-cached90:
+cached120:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored91:
+stored121:
 	ADDQ $+128, R9
-	JMP  channels85
+	JMP  channels112
 
-channelsEnd84:
-channels93:
+channelsEnd111:
+channels123:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd92
+	JGT        channelsEnd122
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext97
+	JEQ        noNext127
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext97:
+noNext127:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps96
+	JEQ          taps126
 
-run94:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run124:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three128:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run94
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid130
+	CMPQ         CX, $+3
+	JGE          three128
 
-taps96:
+single129:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single129
+
+slid130:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run124
+
+taps126:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached98
+	JEQ      cached131
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored99
+	JMP      stored132
 
-cached98:
+cached131:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored99:
+stored132:
 	ADDQ $+64, R9
-	JMP  channels93
+	JMP  channels123
 
-channelsEnd92:
+channelsEnd122:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole100
+	JEQ  whole133
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels93
+	JMP  channels123
 
-whole100:
+whole133:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels74
+	JMP    pixels98
 
-pixelsEnd75:
+pixelsEnd99:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -10924,113 +12854,174 @@ noNext8:
 	JEQ          taps7
 
 run5:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three9:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z17, Z4
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z17, Z6
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VFMADD231PS  Z16, Z17, Z8
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z7
 	VFMADD231PS  Z16, Z17, Z9
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z8
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z9
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z8
 	VFMADD231PS  Z16, Z17, Z10
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z9
 	VFMADD231PS  Z16, Z17, Z11
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z10
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z11
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z10
 	VFMADD231PS  Z16, Z17, Z12
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z11
 	VFMADD231PS  Z16, Z17, Z13
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z12
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z13
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z12
 	VFMADD231PS  Z16, Z17, Z14
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z13
 	VFMADD231PS  Z16, Z17, Z15
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z14
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z15
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z14
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z15
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run5
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid11
+	CMPQ         CX, $+3
+	JGE          three9
+
+single10:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single10
+
+slid11:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached9
+	JEQ      cached12
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11055,9 +13046,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored10
+	JMP      stored13
 
-cached9:
+cached12:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11083,20 +13074,20 @@ cached9:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored10:
+stored13:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels12:
+channels15:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
+	JGT        channelsEnd14
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext16
+	JEQ        noNext19
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11107,7 +13098,7 @@ channels12:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext16:
+noNext19:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11117,75 +13108,120 @@ noNext16:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps15
+	JEQ          taps18
 
-run13:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run16:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three20:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z4
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z6
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run13
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid22
+	CMPQ         CX, $+3
+	JGE          three20
 
-taps15:
+single21:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-13, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single21
+
+slid22:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run16
+
+taps18:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached17
+	JEQ      cached23
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -11202,9 +13238,9 @@ taps15:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored18
+	JMP      stored24
 
-cached17:
+cached23:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -11222,18 +13258,18 @@ cached17:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored18:
+stored24:
 	ADDQ $+64, R9
-	JMP  channels12
+	JMP  channels15
 
-channelsEnd11:
+channelsEnd14:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
+	JEQ  whole25
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels12
+	JMP  channels15
 
-whole19:
+whole25:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -11242,20 +13278,20 @@ whole19:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels20:
+pixels26:
 	CMPQ R10, $+4
-	JLT  pixelsEnd21
+	JLT  pixelsEnd27
 	XORL R9, R9
 
-channels23:
+channels29:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd28
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext33
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11274,7 +13310,7 @@ channels23:
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext27:
+noNext33:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11292,19 +13328,23 @@ noNext27:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps32
 
-run24:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run30:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three34:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -11313,15 +13353,15 @@ run24:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z4
@@ -11334,15 +13374,15 @@ run24:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z17, Z8
@@ -11355,15 +13395,15 @@ run24:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z7
 	VFMADD231PS  Z16, Z17, Z11
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z8
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z9
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z10
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z11
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z8
 	VFMADD231PS  Z16, Z17, Z12
@@ -11376,15 +13416,15 @@ run24:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z11
 	VFMADD231PS  Z16, Z17, Z15
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z12
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z13
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z14
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z15
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z12
 	VMOVUPS      64(AX), Z16
@@ -11393,13 +13433,66 @@ run24:
 	VFMADD231PS  Z16, Z19, Z14
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z15
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run24
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid36
+	CMPQ         CX, $+3
+	JGE          three34
 
-taps26:
+single35:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single35
+
+slid36:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run30
+
+taps32:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11420,9 +13513,9 @@ taps26:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored29
+	JMP      stored38
 
-cached28:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11444,20 +13537,20 @@ cached28:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored29:
+stored38:
 	ADDQ $+256, R9
-	JMP  channels23
+	JMP  channels29
 
-channelsEnd22:
-channels31:
+channelsEnd28:
+channels40:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd39
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext44
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11468,7 +13561,7 @@ channels31:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext35:
+noNext44:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11478,72 +13571,113 @@ noNext35:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps43
 
-run32:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run41:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three45:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z17, Z4
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z5
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VFMADD231PS  Z16, Z17, Z6
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z5
 	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z6
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run32
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid47
+	CMPQ         CX, $+3
+	JGE          three45
 
-taps34:
+single46:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single46
+
+slid47:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run41
+
+taps43:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached36
+	JEQ      cached48
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11556,9 +13690,9 @@ taps34:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored37
+	JMP      stored49
 
-cached36:
+cached48:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11572,77 +13706,110 @@ cached36:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored37:
+stored49:
 	ADDQ $+128, R9
-	JMP  channels31
+	JMP  channels40
 
-channelsEnd30:
-channels39:
+channelsEnd39:
+channels51:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd38
+	JGT        channelsEnd50
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext43
+	JEQ        noNext55
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext43:
+noNext55:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps42
+	JEQ          taps54
 
-run40:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run52:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three56:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run40
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid58
+	CMPQ         CX, $+3
+	JGE          three56
 
-taps42:
+single57:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single57
+
+slid58:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run52
+
+taps54:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached59
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -11651,9 +13818,9 @@ taps42:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored45
+	JMP      stored60
 
-cached44:
+cached59:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -11663,40 +13830,40 @@ cached44:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored45:
+stored60:
 	ADDQ $+64, R9
-	JMP  channels39
+	JMP  channels51
 
-channelsEnd38:
+channelsEnd50:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole61
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels39
+	JMP  channels51
 
-whole46:
+whole61:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels20
+	JMP    pixels26
 
-pixelsEnd21:
-pixels47:
+pixelsEnd27:
+pixels62:
 	CMPQ R10, $+2
-	JLT  pixelsEnd48
+	JLT  pixelsEnd63
 	XORL R9, R9
 
-channels50:
+channels65:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd49
+	JGT        channelsEnd64
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext54
+	JEQ        noNext69
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11707,7 +13874,7 @@ channels50:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext54:
+noNext69:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11717,19 +13884,23 @@ noNext54:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps53
+	JEQ          taps68
 
-run51:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run66:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three70:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -11738,15 +13909,15 @@ run51:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z4
@@ -11759,15 +13930,15 @@ run51:
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
 	VFMADD231PS  Z16, Z17, Z7
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z5
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z7
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z4
 	VMOVUPS      64(AX), Z16
@@ -11776,13 +13947,48 @@ run51:
 	VFMADD231PS  Z16, Z19, Z6
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z7
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run51
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid72
+	CMPQ         CX, $+3
+	JGE          three70
 
-taps53:
+single71:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single71
+
+slid72:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run66
+
+taps68:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached55
+	JEQ      cached73
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11793,9 +13999,9 @@ taps53:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored56
+	JMP      stored74
 
-cached55:
+cached73:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11807,85 +14013,116 @@ cached55:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored56:
+stored74:
 	ADDQ $+256, R9
-	JMP  channels50
+	JMP  channels65
 
-channelsEnd49:
-channels58:
+channelsEnd64:
+channels76:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd75
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext80
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext62:
+noNext80:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps79
 
-run59:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run77:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three81:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z2
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run59
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid83
+	CMPQ         CX, $+3
+	JGE          three81
 
-taps61:
+single82:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single82
+
+slid83:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run77
+
+taps79:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached63
+	JEQ      cached84
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored64
+	JMP      stored85
 
-cached63:
+cached84:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11893,132 +14130,163 @@ cached63:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored64:
+stored85:
 	ADDQ $+128, R9
-	JMP  channels58
+	JMP  channels76
 
-channelsEnd57:
-channels66:
+channelsEnd75:
+channels87:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd65
+	JGT        channelsEnd86
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext70
+	JEQ        noNext91
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext70:
+noNext91:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps69
+	JEQ          taps90
 
-run67:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run88:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three92:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run67
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid94
+	CMPQ         CX, $+3
+	JGE          three92
 
-taps69:
+single93:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single93
+
+slid94:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run88
+
+taps90:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached71
+	JEQ      cached95
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored72
+	JMP      stored96
 
-cached71:
+cached95:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored72:
+stored96:
 	ADDQ $+64, R9
-	JMP  channels66
+	JMP  channels87
 
-channelsEnd65:
+channelsEnd86:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole73
+	JEQ  whole97
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels66
+	JMP  channels87
 
-whole73:
+whole97:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels47
+	JMP    pixels62
 
-pixelsEnd48:
-pixels74:
+pixelsEnd63:
+pixels98:
 	CMPQ R10, $+1
-	JLT  pixelsEnd75
+	JLT  pixelsEnd99
 	XORL R9, R9
 
-channels77:
+channels101:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd76
+	JGT        channelsEnd100
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext81
+	JEQ        noNext105
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext81:
+noNext105:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps80
+	JEQ          taps104
 
-run78:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run102:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three106:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
@@ -12027,15 +14295,15 @@ run78:
 	VFMADD231PS  Z16, Z17, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(CX*1), Z16
+	VMOVUPS      128(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(CX*1), Z16
+	VMOVUPS      192(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VMOVUPS      64(AX), Z16
@@ -12044,167 +14312,243 @@ run78:
 	VFMADD231PS  Z16, Z19, Z2
 	VMOVUPS      192(AX), Z16
 	VFMADD231PS  Z16, Z19, Z3
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run78
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid108
+	CMPQ         CX, $+3
+	JGE          three106
 
-taps80:
+single107:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single107
+
+slid108:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run102
+
+taps104:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached82
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored83
+	JMP      stored110
 
-cached82:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored83:
+stored110:
 	ADDQ $+256, R9
-	JMP  channels77
+	JMP  channels101
 
-channelsEnd76:
-channels85:
+channelsEnd100:
+channels112:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd84
+	JGT        channelsEnd111
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext89
+	JEQ        noNext116
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext89:
+noNext116:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps88
+	JEQ          taps115
 
-run86:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run113:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three117:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(CX*1), Z16
+	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
 	VMOVUPS      64(AX), Z16
 	VFMADD231PS  Z16, Z19, Z1
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run86
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid119
+	CMPQ         CX, $+3
+	JGE          three117
 
-taps88:
+single118:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single118
+
+slid119:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run113
+
+taps115:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached90
+	JEQ      cached120
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored91
+	JMP      stored121
 
-cached90:
+cached120:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored91:
+stored121:
 	ADDQ $+128, R9
-	JMP  channels85
+	JMP  channels112
 
-channelsEnd84:
-channels93:
+channelsEnd111:
+channels123:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd92
+	JGT        channelsEnd122
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext97
+	JEQ        noNext127
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext97:
+noNext127:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps96
+	JEQ          taps126
 
-run94:
-	LEAQ         (SI)(R9*1), AX
-	ADDQ         run_x+0(DX), AX
-	MOVQ         call_w+0(DI), BX
-	ADDQ         run_w+0(DX), BX
+run124:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+
+three128:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z19
-	MOVQ         call_xTap+0(DI), CX
+	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(CX*1), Z16
+	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
-	LEAQ         (AX)(CX*2), AX
+	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Z16
 	VFMADD231PS  Z16, Z19, Z0
-	ADDQ         $run__size, DX
-	DECQ         R13
-	JNE          run94
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid130
+	CMPQ         CX, $+3
+	JGE          three128
 
-taps96:
+single129:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	DECQ         CX
+	JNE          single129
+
+slid130:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run124
+
+taps126:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached98
+	JEQ      cached131
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored99
+	JMP      stored132
 
-cached98:
+cached131:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored99:
+stored132:
 	ADDQ $+64, R9
-	JMP  channels93
+	JMP  channels123
 
-channelsEnd92:
+channelsEnd122:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole100
+	JEQ  whole133
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels93
+	JMP  channels123
 
-whole100:
+whole133:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels74
+	JMP    pixels98
 
-pixelsEnd75:
+pixelsEnd99:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

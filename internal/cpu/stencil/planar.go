@@ -12,8 +12,8 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// suitsPlanes reports whether a small window slides over row-major planes, which are then better not transposed.
-func (g *Gather) suitsPlanes(compute ir.DType) bool {
+// SuitsPlanes reports whether a small window slides over row-major planes, which are then better not transposed.
+func (g *Gather) SuitsPlanes(compute ir.DType) bool {
 	const mostTaps, mostReach, widest, mostPixels = 25, 64, 8 << 10, 4 << 20
 	in, out := g.sides()
 	reach := max(g.Size[1]*g.Dilation[1], g.Size[2]*g.Dilation[2], g.Stride[1], g.Pad[1], g.Pad[2])

@@ -60,7 +60,7 @@ switch [...]int{int(op), bytes, size, phases} {
 type stencil struct {
 	*emitter
 	op string
-	// slide, if not 0, says that a run is 3 taps, and that pixels lie so many taps apart. They then share loads.
+	// slide, if not 0, says that pixels lie so many taps apart. They then share loads, three taps at a time.
 	slide  int
 	labels int
 }
@@ -101,7 +101,10 @@ func (s *stencil) emit(name string) {
 	heights := []int{4, 1}
 	switch {
 	case s.slide > 0:
-		heights = []int{8, 4, 2, 1}
+		heights = []int{8, 4, 3, 2, 1}
+		if s.op != "weighted" || s.slide > 1 {
+			heights = []int{8, 4, 2, 1}
+		}
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
 		heights = []int{4, 3, 2, 1}
 	case s.indexed():
@@ -282,9 +285,25 @@ func (t tile) prefetchNext() {
 	t.c.Label(done)
 }
 
-// slideOver loads each input of a run once, and adds it to every pixel that has it as a tap.
 func (t tile) slideOver() {
-	const taps = 3
+	three, single, done := t.label("three"), t.label("single"), t.label("slid")
+	t.do("MOVQ", field("xTap"), cursor)
+	t.do("MOVQ", field("taps"), tapsLeft)
+	t.c.Label(three)
+	t.slideBy(3)
+	t.do("SUBQ", 3, tapsLeft)
+	t.do("JEQ", done)
+	t.do("CMPQ", tapsLeft, 3)
+	t.do("JGE", three)
+	t.c.Label(single)
+	t.slideBy(1)
+	t.do("DECQ", tapsLeft)
+	t.do("JNE", single)
+	t.c.Label(done)
+}
+
+// slideBy loads each input of some taps once, and adds it to every pixel that has it as one of them.
+func (t tile) slideBy(taps int) {
 	weight := func(tap, v int) reg.Register {
 		if t.op == "broadcast" {
 			v = 0
@@ -292,26 +311,27 @@ func (t tile) slideOver() {
 		return t.free(1 + v*taps + tap)
 	}
 	for tap := range taps {
-		if tap > 0 {
-			t.do("ADDQ", field("wTap"), wTap)
-		}
 		if t.op == "broadcast" {
 			t.do("VBROADCASTS#", at(wTap, 0), weight(tap, 0))
-			continue
 		}
-		for v := range t.vectors {
+		for v := 0; v < t.vectors && t.op != "broadcast"; v++ {
 			t.do("VMOVUPS", at(wTap, v*t.bytes), weight(tap, v))
 		}
+		t.do("ADDQ", field("wTap"), wTap)
 	}
-	t.do("MOVQ", field("xTap"), tapsLeft)
+	base := 0 // the input that xTap points at
 	for i := range (t.pixels-1)*t.slide + taps {
-		if i > 0 && i%2 == 0 {
-			t.do("LEAQ", at(xTap, 0).Idx(tapsLeft, 2), xTap)
+		if i%t.slide >= taps {
+			continue
+		}
+		if i-base >= 2 {
+			t.do("LEAQ", at(xTap, 0).Idx(cursor, 2), xTap)
+			base += 2
 		}
 		for v := range t.vectors {
 			from := at(xTap, v*t.bytes)
-			if i%2 == 1 {
-				from = from.Idx(tapsLeft, 1)
+			if i > base {
+				from = from.Idx(cursor, 1)
 			}
 			t.do("VMOVUPS", from, t.free(0))
 			for p := range t.pixels {
@@ -321,6 +341,9 @@ func (t tile) slideOver() {
 			}
 		}
 	}
+	t.do("IMUL3Q", taps-base, cursor, cursor)
+	t.do("ADDQ", cursor, xTap)
+	t.do("MOVQ", field("xTap"), cursor)
 }
 
 func (t tile) start() {
@@ -434,7 +457,7 @@ func (t tile) toOutputs(distance any, body func(p, v int, y operand.Mem)) {
 
 func (t tile) store() {
 	switch {
-	case t.op == "weighted" && t.slide == 0:
+	case t.op == "weighted" && t.slide < 2:
 		plain := t.label("plain")
 		t.do("CMPB", field("accumulate"), 0)
 		t.do("JEQ", plain)
