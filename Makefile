@@ -12,7 +12,7 @@ SONAMES := $(basename $(notdir $(STUBS)))
 HIP_SONAMES := $(filter libamdhip64%,$(SONAMES))
 vpath %.c $(sort $(dir $(STUBS)))
 
-.PHONY: dist libraries core headers hosttime clean
+.PHONY: dist libraries core headers dist-windows windows-libraries hosttime clean
 dist: libraries
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags='$(GO_LDFLAGS)' -o $(DIST)/bin/tenslet ./cmd/tenslet
 
@@ -41,12 +41,27 @@ $(DIST)/lib/hip/%: %.c $(STUB_PARTS)
 $(DIST)/lib/%: %.c $(STUB_PARTS)
 	$(call link_stub)
 
+# `make dist-windows` cross-builds with mingw-w64. A stub's source names its DLL, if it has one.
+WINDOWS_CC ?= x86_64-w64-mingw32-gcc
+WINDOWS_GO = GOOS=windows GOARCH=amd64 $(GO) build -buildvcs=false -ldflags='$(GO_LDFLAGS)'
+
+dist-windows: windows-libraries
+	CGO_ENABLED=0 $(WINDOWS_GO) -o $(DIST)/windows/tenslet.exe ./cmd/tenslet
+
+windows-libraries: headers
+	CGO_ENABLED=1 CC=$(WINDOWS_CC) $(WINDOWS_GO) -buildmode=c-shared -o $(DIST)/windows/tenslet.dll ./cmd/libtenslet
+	rm -f $(DIST)/windows/tenslet.h
+	for stub in $(STUBS); do \
+		dll=$$(sed -n 's|^/\* On Windows: \(.*\) \*/$$|\1|p' $$stub); \
+		[ -z "$$dll" ] || $(WINDOWS_CC) $(CFLAGS) -shared -static -s -Icmd/libtenslet -o $(DIST)/windows/$$dll $$stub || exit 1; \
+	done
+
 # A MIOpen client links to the library and, to run with no ROCm, to the HIP shim.
 MIOPEN_CLIENT = -I$(DIST)/include -L$(DIST)/lib -L$(DIST)/lib/hip -lMIOpen -lamdhip64 -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../lib/hip'
 
 $(DIST)/bin/hosttime: bench/hosttime/miopen.c libraries
 	mkdir -p $(@D)
-	$(CC) $(CFLAGS) -o $@ $< $(MIOPEN_CLIENT)
+	$(CC) $(CFLAGS) -o $@ $< $(MIOPEN_CLIENT) -ldl
 
 hosttime: $(DIST)/bin/hosttime
 	$<

@@ -1,6 +1,7 @@
 /* Measures the host time that libMIOpen adds to a convolution. The problem is
  * so small that its kernel is nearly free, and the figures include it (on a
- * GPU, the driver's launch). `make hosttime` builds and runs it. */
+ * GPU, the driver's launch, which is also timed by itself). `make hosttime` builds and runs it. */
+#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <miopen/miopen.h>
 #include <stdio.h>
@@ -49,6 +50,22 @@ static void whole_sequence(void) {
     OK(miopenDestroyConvolutionDescriptor(p.conv));
 }
 
+static int (*launch_kernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
+static void *empty_kernel;
+
+static void bare_launch(void) { OK(launch_kernel(empty_kernel, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL)); }
+
+/* If the library is on an NVIDIA GPU, makes its context current, as a CUDA program's would be, and loads a kernel that does nothing. */
+static int load_empty_kernel(void) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), *context, *module;
+    if (!driver) return 0;
+    int (*retain)(void **, int) = dlsym(driver, "cuDevicePrimaryCtxRetain"), (*set_current)(void *) = dlsym(driver, "cuCtxSetCurrent");
+    int (*load)(void **, const char *) = dlsym(driver, "cuModuleLoadData"), (*get)(void **, void *, const char *) = dlsym(driver, "cuModuleGetFunction");
+    launch_kernel = dlsym(driver, "cuLaunchKernel");
+    return !retain(&context, 0) && !set_current(context) &&
+           !load(&module, ".version 7.0\n.target sm_52\n.address_size 64\n.visible .entry empty() { ret; }\n") && !get(&empty_kernel, module, "empty");
+}
+
 static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
 
 /* Batches are short enough that a GPU's queue never fills. */
@@ -78,6 +95,11 @@ int main(void) {
     measure("a call that does nothing", empty_call);
     measure("a cached convolution", cached);
     measure("create, Find, convolve and destroy (15 calls)", whole_sequence);
+    if (load_empty_kernel()) {
+        measure("the driver's launch of an empty kernel", bare_launch);
+        measure("a cached convolution, with the context current", cached);
+        measure("the 15 calls, with the context current", whole_sequence);
+    }
     OK(hipMemcpy(&result, y, 4, hipMemcpyDeviceToHost) || result != 6);
     return 0;
 }

@@ -62,7 +62,7 @@ func run(docs string) error {
 // text is a file being written.
 type text struct{ strings.Builder }
 
-func (w *text) line(format string, args ...any) { fmt.Fprintf(w, format+"\n", args...) }
+func (w *text) line(format string, args ...any) { fmt.Fprintf(&w.Builder, format+"\n", args...) }
 
 func writeFile(path string, write func(*text) error) error {
 	var w text

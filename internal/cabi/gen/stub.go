@@ -25,6 +25,9 @@ func (g *generator) writeStub(w *text, library facts.Item) error {
 	w.line("#define TENSLET_UNAVAILABLE %s", cmp.Or(library.Options["unavailable"], "1"))
 	w.line("#define TENSLET_VENDOR %q", library.Options["version"])
 	w.line(`#include "stub.h"`)
+	if library.Options["marked"] != "" {
+		w.line("\n/* Tells the ROCm back end that this is not AMD's library. */\nTENSLET_EXPORT const int tenslet_stub = 1;")
+	}
 	for i := range g.Functions {
 		f := &g.Functions[i]
 		if only := f.Options["only"]; only == "" || slices.Contains(strings.Split(only, ","), library.Options["variant"]) {

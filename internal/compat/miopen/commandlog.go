@@ -26,7 +26,7 @@ type commandLine struct{ strings.Builder }
 // add appends pairs of a flag and its value.
 func (c *commandLine) add(pairs ...any) {
 	for _, word := range pairs {
-		fmt.Fprint(c, " ", word)
+		fmt.Fprint(&c.Builder, " ", word)
 	}
 }
 

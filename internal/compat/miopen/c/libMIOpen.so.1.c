@@ -6,6 +6,9 @@
 #define TENSLET_VENDOR "MIOPEN_HIP_1"
 #include "stub.h"
 
+/* Tells the ROCm back end that this is not AMD's library. */
+TENSLET_EXPORT const int tenslet_stub = 1;
+
 TENSLET_EXPORT const void *miopenGetErrorString(int a0) {
     const union tenslet_word args[] = {{.i = a0}};
     const void *text = enter(0, args, 0).result.p;
