@@ -12,6 +12,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu"
 	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/logging"
+	"github.com/tenslet/tenslet/internal/rocm"
 )
 
 // Kind is a back end.
@@ -27,6 +28,7 @@ type Kind struct {
 func Kinds() []Kind {
 	return []Kind{
 		{"cuda", cuda.Count, func(ordinal int) (backend.Device, error) { return cuda.Open(ordinal, 0) }},
+		{"rocm", rocm.Count, func(ordinal int) (backend.Device, error) { return rocm.OpenForCUDA(ordinal) }},
 		{"cpu", func() (int, error) { return 1, nil }, func(int) (backend.Device, error) { return cpu.New(0), nil }},
 	}
 }
@@ -53,7 +55,11 @@ func Choose(name string) (Choice, error) {
 		}
 		return choice, err
 	}
-	for _, kind := range Kinds() {
+	kinds := Kinds()
+	if rocm.UnderZLUDA() {
+		kinds[0], kinds[1] = kinds[1], kinds[0] // AMD's own libraries beat translated kernels
+	}
+	for _, kind := range kinds {
 		_, err := kind.Count()
 		if err == nil {
 			return Choice{Kind: kind}, nil

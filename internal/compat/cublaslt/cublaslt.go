@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/front"
 	"github.com/tenslet/tenslet/internal/plan"
@@ -19,6 +20,9 @@ var errNoHandle = errors.New("lightHandle is null or destroyed")
 func statusOf(_ *cabi.Call, err error) int32 {
 	if errors.Is(err, errNoHandle) {
 		return int32(statusNotInitialized)
+	}
+	if errors.Is(err, backend.ErrArchitecture) {
+		return int32(statusArchMismatch)
 	}
 	return int32(map[front.Fault]status{
 		front.BadParam: statusInvalidValue, front.Unsupported: statusNotSupported, front.OutOfMemory: statusAllocFailed,

@@ -11,6 +11,7 @@ import (
 	"github.com/tenslet/tenslet/internal/devices"
 	"github.com/tenslet/tenslet/internal/dynlib"
 	"github.com/tenslet/tenslet/internal/logging"
+	"github.com/tenslet/tenslet/internal/rocm"
 )
 
 var chosen = sync.OnceValues(func() (devices.Choice, error) { return devices.Choose("") })
@@ -19,11 +20,13 @@ var chosen = sync.OnceValues(func() (devices.Choice, error) { return devices.Cho
 var defaultDevice = sync.OnceValues(func() (backend.Device, error) { return devices.Open("") })
 
 // CurrentDevice returns the device that TENSLET_DEVICE chooses. For CUDA it is
-// the calling thread's context, if there is one. Devices stay open.
+// the calling thread's context, if there is one, and for ROCm the thread's GPU. Devices stay open.
 func CurrentDevice() (device backend.Device, err error) {
 	choice, err := chosen()
 	if err == nil && choice.Name == "cuda" {
 		device, err = contextDevice()
+	} else if err == nil && choice.Name == "rocm" && choice.Ordinal == 0 {
+		device, err = threadsAMDDevice()
 	}
 	if err == nil && device == nil {
 		device, err = defaultDevice()
@@ -79,10 +82,39 @@ func contextDevice() (backend.Device, error) {
 	return device, nil
 }
 
+var amdDevices struct {
+	sync.Mutex
+	byOrdinal map[int]*rocm.Device
+}
+
+func threadsAMDDevice() (backend.Device, error) {
+	ordinal, err := rocm.CurrentOrdinal()
+	if err != nil {
+		return nil, err
+	}
+	amdDevices.Lock()
+	defer amdDevices.Unlock()
+	if amdDevices.byOrdinal[ordinal] == nil {
+		device, err := rocm.OpenForCUDA(ordinal)
+		if err != nil {
+			return nil, err
+		}
+		logging.Infof("using rocm:%d, %s", ordinal, device.Info().Fingerprint)
+		if amdDevices.byOrdinal == nil {
+			amdDevices.byOrdinal = map[int]*rocm.Device{}
+		}
+		amdDevices.byOrdinal[ordinal] = device
+	}
+	return amdDevices.byOrdinal[ordinal], nil
+}
+
 // AdoptStream wraps a caller's stream, which closing the result leaves open.
 func AdoptStream(device backend.Device, stream uintptr) (backend.Stream, error) {
-	if gpu, ok := device.(*cuda.Device); ok {
+	switch gpu := device.(type) {
+	case *cuda.Device:
 		return gpu.AdoptStream(driver.Stream(stream)), nil
+	case *rocm.Device:
+		return gpu.AdoptStream(stream)
 	}
 	return device.NewStream()
 }

@@ -38,7 +38,8 @@ func Classify(err error) Fault {
 		return OutOfMemory
 	case errors.Is(err, cabi.ErrBadParam), errors.Is(err, plan.ErrBadArgument):
 		return BadParam
-	case errors.Is(err, cabi.ErrUnsupported), errors.Is(err, plan.ErrUnsupported):
+	case errors.Is(err, cabi.ErrUnsupported), errors.Is(err, plan.ErrUnsupported),
+		errors.Is(err, errors.ErrUnsupported), errors.Is(err, backend.ErrArchitecture):
 		return Unsupported
 	case errors.Is(err, ErrNoDevice):
 		return NoDevice

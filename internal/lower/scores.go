@@ -1,0 +1,187 @@
+package lower
+
+import (
+	"math"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// AttentionByParts spells attention as matmuls, maps and reductions over the
+// whole matrix of scores, for a device with no fused kernel. Its memory grows
+// with the product of the lengths, so no device gets it without asking.
+func AttentionByParts() []backend.Solver {
+	return []backend.Solver{whenBare("lower.scores", attend), whenBare("lower.scores-backward", attendBackward)}
+}
+
+func whenBare[O interface {
+	ir.Op
+	CheckBare() error
+}](name string, expand func(*ir.Graph, O)) backend.Solver {
+	return backend.SolverOf(name, 1, func(op O) ([]backend.Choice, error) {
+		if err := op.CheckBare(); err != nil {
+			return nil, err
+		}
+		return []backend.Choice{{Expand: func(g *ir.Graph) { expand(g, op) }}}, nil
+	})
+}
+
+// scores holds what the two passes share. Its tensors are [batch, heads, length, …], with K and V repeated for each head.
+type scores struct {
+	rows
+	in      *ir.AttentionInputs
+	factor  ir.DType
+	q, k, v ir.Tensor
+	// keep is 0 where dropout removes a probability, and otherwise what it multiplies it by.
+	keep formula
+}
+
+func newScores(g *ir.Graph, in *ir.AttentionInputs) *scores {
+	s := &scores{rows: rows{g, in.ScoresDesc(), ir.AxesOf(3)}, in: in, factor: in.Q.Type}
+	if s.factor.IsFP8() {
+		s.factor = ir.BF16
+	}
+	s.q, s.k, s.v = s.cleaned(in.Q, in.QueryLengths), s.cleaned(in.K, in.KeyLengths), s.cleaned(in.V, in.KeyLengths)
+	s.keep = func(m *ir.Mapper) expr.Value { return m.Const(1) }
+	if in.Drops() {
+		draws := g.Temp(s.shape.As(ir.F32))
+		g.Add(&ir.Random{Out: draws, B: ir.Fixed(1), Draws: in.Draws})
+		s.keep = func(m *ir.Mapper) expr.Value {
+			p := m.Scalar(in.Dropout).Add(single(m, in.DeviceDropout, 0))
+			return m.Read(draws).Apply(expr.Less, p).Select(m.Const(0), m.Const(1).Div(m.Const(1).Sub(p)))
+		}
+	}
+	return s
+}
+
+func single(m *ir.Mapper, t ir.Tensor, absent float64) expr.Value {
+	if !t.Present() {
+		return m.Const(absent)
+	}
+	return m.ReadOne(t)
+}
+
+// length reads a sample's length, held within all, in a formula of the given rank.
+func length(m *ir.Mapper, lengths ir.Tensor, rank, all int) expr.Value {
+	limit := m.Scalar(ir.Fixed(float64(all)))
+	if !lengths.Present() {
+		return limit
+	}
+	for lengths.Rank < rank {
+		lengths = lengths.Insert(1, 1)
+	}
+	return m.Read(lengths).ReLU().Apply(expr.Min, limit)
+}
+
+// byGroup views [batch, heads, …] as [batch, key heads, heads in a group, …].
+func (s *scores) byGroup(t ir.Tensor) ir.Tensor {
+	keyHeads := s.in.Sizes().KeyHeads
+	group := t.Dims[1] / max(keyHeads, 1)
+	t = t.Insert(2, group)
+	t.Dims[1], t.Strides[2], t.Strides[1] = keyHeads, t.Strides[1], t.Strides[1]*group
+	return t
+}
+
+// cleaned copies a factor for every head, with zeros in the rows past the lengths, which may hold anything.
+func (s *scores) cleaned(t, lengths ir.Tensor) ir.Tensor {
+	out := s.Temp(ir.Packed(s.factor, t.Dims[0], s.shape.Dims[1], t.Dims[2], t.Dims[3]))
+	store(s.Graph, s.byGroup(out), func(m *ir.Mapper) expr.Value {
+		return m.Index(3).Apply(expr.Less, length(m, lengths, 5, t.Dims[2])).Select(m.Read(s.byGroup(t)), m.Const(0))
+	})
+	return out
+}
+
+// product multiplies unrounded.
+func (s *scores) product(a, b ir.Tensor) ir.Tensor {
+	c := s.Temp(ir.Packed(s.shape.Type, a.Dims[0], a.Dims[1], a.Dims[2], b.Dims[3]))
+	s.Add(&ir.Matmul{A: a, B: b, C: c})
+	return c
+}
+
+// sees is whether the current query sees the current key.
+func (s *scores) sees(m *ir.Mapper) expr.Value {
+	own, key := m.Index(2), m.Index(3)
+	queries, keys := length(m, s.in.QueryLengths, 4, s.shape.Dims[2]), length(m, s.in.KeyLengths, 4, s.shape.Dims[3])
+	seen := own.Apply(expr.Less, queries).Mul(key.Apply(expr.Less, keys))
+	if s.in.Causal == ir.BottomRight {
+		own = own.Add(keys).Sub(queries)
+	}
+	if s.in.Causal != ir.NotCausal {
+		seen = seen.Mul(key.Apply(expr.LessEqual, own))
+	}
+	if s.in.Window > 0 {
+		seen = seen.Mul(own.Sub(m.Scalar(ir.Fixed(float64(s.in.Window)))).Apply(expr.Less, key))
+	}
+	return seen
+}
+
+// masked returns S.
+func (s *scores) masked() ir.Tensor {
+	products := s.product(s.q, s.k.Transposed())
+	return store(s.Graph, s.Temp(s.shape), func(m *ir.Mapper) expr.Value {
+		scale := m.Scalar(s.in.Scale).Mul(single(m, s.in.DescaleQ, 1)).Mul(single(m, s.in.DescaleK, 1))
+		return s.sees(m).Select(m.Affine(m.Read(products).Mul(scale), ir.Tensor{}, s.in.Bias), m.Const(math.Inf(-1)))
+	})
+}
+
+// relative is exp(S − shift), and 0 for a key that is hidden.
+func relative(m *ir.Mapper, masked, shift ir.Tensor) expr.Value {
+	return m.Read(masked).Apply(expr.Equal, m.Const(math.Inf(-1))).Select(m.Const(0), m.Read(masked).Sub(m.Read(shift)).Apply(expr.Exp))
+}
+
+func attend(g *ir.Graph, a *ir.Attention) {
+	s := newScores(g, &a.AttentionInputs)
+	masked := s.masked()
+	peak := s.reduce(ir.Max, s.perRow(), func(m *ir.Mapper) expr.Value { return m.Read(masked) })
+	sum := s.sum(func(m *ir.Mapper) expr.Value { return relative(m, masked, peak) })
+	inverse := func(m *ir.Mapper) expr.Value { return m.Read(sum).Select(m.Const(1).Div(m.Read(sum)), m.Const(0)) }
+	weights := store(g, g.Temp(s.shape.As(s.factor)), func(m *ir.Mapper) expr.Value { return relative(m, masked, peak).Mul(s.keep(m)) })
+	mixed := s.product(weights, s.v)
+	store(g, a.O, func(m *ir.Mapper) expr.Value { return m.Read(mixed).Mul(inverse(m)).Mul(single(m, a.DescaleV, 1)) })
+	m := ir.NewMapper(peak.Desc)
+	m.Write(perRow(a.LogSumExp), m.Read(peak).Add(m.Read(sum).Apply(expr.Log)))
+	m.Write(perRow(a.Max), m.Read(peak))
+	m.Write(perRow(a.InverseSum), inverse(m))
+	if statistics := m.Map(); len(statistics.Out) > 0 {
+		g.Add(statistics)
+	}
+}
+
+// perRow gives statistics the rank of the scores.
+func perRow(t ir.Tensor) ir.Tensor {
+	if !t.Present() {
+		return t
+	}
+	return t.Insert(3, 1)
+}
+
+func attendBackward(g *ir.Graph, a *ir.AttentionBackward) {
+	s := newScores(g, &a.AttentionInputs)
+	masked, dOut := s.masked(), s.cleaned(a.DO, a.QueryLengths)
+	p := func(m *ir.Mapper) expr.Value { return relative(m, masked, perRow(a.LogSumExp)) }
+	along := rows{g, a.O.As(s.shape.Type), ir.AxesOf(3)}.sum(func(m *ir.Mapper) expr.Value { return m.Read(a.O).Mul(m.Read(a.DO)) })
+	dWeights := s.product(dOut, s.v.Transposed())
+	dScores := store(g, g.Temp(s.shape), func(m *ir.Mapper) expr.Value {
+		inner := m.Read(dWeights).Mul(s.keep(m)).Mul(single(m, a.DescaleV, 1)).Sub(m.Read(along).Mul(single(m, a.DescaleO, 1)))
+		return p(m).Select(p(m).Mul(inner).Mul(single(m, a.DescaleDO, 1)), m.Const(0))
+	})
+	if a.DBias.Present() {
+		g.Add(ir.Copy(a.DBias, dScores))
+	}
+	if a.AmaxDS.Present() {
+		g.Add(greatestMagnitude(a.AmaxDS, store(g, g.Temp(s.shape), func(m *ir.Mapper) expr.Value { return m.Read(dScores).Mul(m.Scalar(a.Scale)) })))
+	}
+	rounded := store(g, g.Temp(s.shape.As(s.factor)), func(m *ir.Mapper) expr.Value { return m.Read(dScores) })
+	weights := store(g, g.Temp(rounded.Desc), func(m *ir.Mapper) expr.Value { return p(m).Mul(s.keep(m)) })
+	s.gather(a.DQ, s.product(rounded, s.k), a.Scale, a.DescaleK)
+	s.gather(a.DK, s.product(rounded.Transposed(), s.q), a.Scale, a.DescaleQ)
+	s.gather(a.DV, s.product(weights.Transposed(), dOut), ir.Fixed(1), a.DescaleDO)
+}
+
+// gather scales each head's gradient into out, summing over a group if out has only the key heads.
+func (s *scores) gather(out, byHead ir.Tensor, scale ir.Scalar, descale ir.Tensor) {
+	terms := s.byGroup(byHead)
+	m := ir.NewMapper(terms.Desc)
+	s.Add(m.Reduce(ir.Sum, s.byGroup(out), m.Read(terms).Mul(m.Scalar(scale)).Mul(single(m, descale, 1))))
+}

@@ -1,0 +1,92 @@
+package kernel
+
+import (
+	"errors"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func ctcSolver(t Target) backend.Solver {
+	return backend.SolverOf("hip.ctc", 1, func(op *ir.CTC) ([]backend.Choice, error) {
+		if op.Input != ir.LogProbabilities || op.X.Type != op.Compute() {
+			return nil, errors.New("it takes log-probabilities in the compute type")
+		}
+		c := ctc{op, op.X.Dims[0], 2*op.LabelLimit() + 1}
+		return []backend.Choice{{
+			Seconds: untiled * Seconds(op), Workspace: 8 * op.X.Dims[1] * c.stride(),
+			Build: func() (backend.Kernel, error) {
+				if op.Gradient.Present() && op.Gradient.Count() > 0 {
+					return build(t, c.lattice(), c.gradient())
+				}
+				return build(t, c.lattice())
+			},
+		}}, nil
+	})
+}
+
+// ctc's workspace has, for each sample, the logarithm of its likelihood and two
+// tables [frames, states] of logarithms: of reaching a state and emitting its
+// class, and of finishing from there.
+type ctc struct {
+	*ir.CTC
+	frames, states int
+}
+
+func (c ctc) stride() int { return 1 + 2*c.frames*c.states }
+
+// sample declares what both kernels know of sample b, and the macro CLASS, which gives a state's class.
+func (c ctc) sample(s *source) {
+	s.line("i64 S = %s, first = 0, length = %s, frames = %s;", s.number(c.states), s.element(c.LabelLengths, "b"), s.number(c.frames))
+	if c.InputLengths.Present() {
+		s.line("frames = %s;", s.element(c.InputLengths, "b"))
+	}
+	label := s.element(c.Labels, []string{"b", "first + (state) / 2"}[2-c.Labels.Rank:]...)
+	if c.Labels.Rank == 1 {
+		s.line("for (i64 k = 0; k < b; k++) { i64 n = %s; first += n > 0 ? n : 0; }", s.element(c.LabelLengths, "k"))
+	}
+	s.line("i64 states = 2 * length + 1, blank = %s;\n#define CLASS(state) ((state) & 1 ? (i64)%s : blank)", s.number(c.Blank), label)
+	s.line("double *likelihood = %s + b * %s, *reach = likelihood + 1, *rest = reach + %s;", s.workspace("double"), s.number(c.stride()), s.number(c.frames*c.states))
+}
+
+// lattice has two threads for each sample, one for each table.
+func (c ctc) lattice() *source {
+	s := newSource(c.Compute(), 2*c.X.Dims[1])
+	s.line("i64 b = i / 2;")
+	c.sample(s)
+	s.line("#define EMIT(t, state) (double)%s", s.load(c.X, "t", "b", "CLASS(state)"))
+	s.line("bool valid = frames >= 0 && frames <= %s && length >= 0 && states <= S && first + length <= %s;", s.number(c.frames), s.number(c.Labels.Dims[c.Labels.Rank-1]))
+	s.line("for (i64 k = 1; valid && k < states; k += 2) valid = CLASS(k) >= 0 && CLASS(k) < %s && CLASS(k) != blank;", s.number(c.X.Dims[2]))
+	s.line("%s", `if (i & 1) {
+	for (i64 t = frames - 1; valid && t >= 0; t--) for (i64 k = 0; k < states; k++) {
+		double sum = t == frames - 1 && k >= states - 2 ? 0 : -INF;
+		for (i64 to = k; t < frames - 1 && to < states && to <= k + 2; to++)
+			if (to < k + 2 || CLASS(to) != CLASS(k)) sum = log_add(sum, rest[(t + 1) * S + to] + EMIT(t + 1, to));
+		rest[t * S + k] = sum;
+	}
+	continue;
+}
+for (i64 t = 0; valid && t < frames; t++) for (i64 k = 0; k < states; k++) {
+	double sum = t == 0 && k < 2 ? 0 : -INF;
+	for (i64 from = k; t > 0 && from >= 0 && from >= k - 2; from--)
+		if (from > k - 2 || CLASS(from) != CLASS(k)) sum = log_add(sum, reach[(t - 1) * S + from]);
+	reach[t * S + k] = sum + EMIT(t, k);
+}
+double total = !valid ? NOT_A_NUMBER : frames == 0 && length == 0 ? 0 : -INF;
+for (i64 k = states - 1; valid && frames > 0 && k >= 0 && k >= states - 2; k--) total = log_add(total, reach[(frames - 1) * S + k]);
+*likelihood = valid ? total : -INF;`)
+	s.store(c.Loss, "(real)(0 - total)", "b")
+	return s
+}
+
+func (c ctc) gradient() *source {
+	s, index := over(c.Compute(), c.Gradient.Desc)
+	s.line("i64 t = %s, b = %s;", index[0], index[1])
+	c.sample(s)
+	s.line("double slope = 0;\nif (*likelihood != -INF && t < frames) {")
+	s.line("double share = 0, score = %s;", s.load(c.X, index...))
+	s.line("for (i64 k = 0; k < states; k++) if (CLASS(k) == %s) share += exp(reach[t * S + k] + rest[t * S + k] - *likelihood);", index[2])
+	s.line("slope = %s;\n}", [...]string{ir.Logits: "exp(score) - share", ir.LogProbabilities: "0 - share", ir.Probabilities: "share == 0 ? 0 : -share / exp(score)"}[c.With])
+	s.store(c.Gradient, "(real)slope", index...)
+	return s
+}

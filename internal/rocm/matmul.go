@@ -1,0 +1,281 @@
+package rocm
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/rocm/kernel"
+)
+
+// blas is a device's hipBLASLt handle.
+type blas struct {
+	device *Device
+	handle uintptr
+
+	mu sync.Mutex
+	// advice has hipBLASLt's answers, refusals included. It is emptied when it fills.
+	advice map[product]advice
+}
+
+const maxAdvice = 4096
+
+func openBLAS(d *Device) (*blas, error) {
+	if d.BLAS.Err != nil {
+		return nil, d.BLAS.Err
+	}
+	b := &blas{device: d, advice: map[product]advice{}}
+	if err := d.BLAS.Call("hipblasLtCreate", uintptr(unsafe.Pointer(&b.handle))); err != nil {
+		return nil, err
+	}
+	return b, nil
+}
+
+func (b *blas) solvers() []backend.Solver {
+	return []backend.Solver{backend.SolverOf("hipblaslt.matmul", 1, b.propose)}
+}
+
+func (b *blas) close() error {
+	if b == nil {
+		return nil
+	}
+	return b.device.BLAS.Call("hipblasLtDestroy", b.handle)
+}
+
+// hipTypes gives each hipDataType.
+var hipTypes = map[ir.DType]uintptr{ir.F32: 0, ir.F16: 2, ir.BF16: 14}
+
+// matrix is a batch of column-major matrices, or of their transposes.
+type matrix struct {
+	element                ir.DType
+	rows, columns, leading int
+	batch, batchStride     int
+	transposed             bool
+}
+
+// matrixOf reads [batch, rows, columns].
+func matrixOf(t ir.Tensor) (matrix, bool) {
+	for _, transposed := range []bool{false, true} {
+		if transposed {
+			t = t.Transposed()
+		}
+		m := matrix{t.Type, t.Dims[1], t.Dims[2], t.Strides[2], t.Dims[0], t.Strides[0], transposed}
+		if m.columns == 1 {
+			m.leading = m.rows
+		}
+		if (m.rows == 1 || t.Strides[1] == 1) && m.leading >= m.rows {
+			return m, t.Aligned()
+		}
+	}
+	return matrix{}, false
+}
+
+// product is a problem as hipBLASLt takes it.
+type product struct {
+	a, b, d matrix
+	bias    ir.DType
+}
+
+// batched views a matmul's tensor with one batch axis.
+func batched(t ir.Tensor) (ir.Tensor, bool) {
+	rows, columns := t.Dims[t.Rank-2], t.Dims[t.Rank-1]
+	return t.Reshape(t.Count()/rows/columns, rows, columns)
+}
+
+// byColumns returns the same products with one batch axis and a result whose columns are contiguous, if there is such a view.
+func byColumns(m *ir.Matmul) (*ir.Matmul, bool) {
+	m = ir.Clone(m)
+	for _, o := range ir.Operands(m) {
+		var ok bool
+		if *o.Tensor, ok = batched(*o.Tensor); !ok {
+			return nil, false
+		}
+	}
+	if c, _ := matrixOf(m.C); c.transposed {
+		m.A, m.B = m.B, m.A
+		for _, o := range ir.Operands(m) {
+			*o.Tensor = o.Transposed()
+		}
+	}
+	return m, !m.Program.Uses(expr.Index)
+}
+
+func productOf(op *ir.Matmul) (p product, m *ir.Matmul, l linear, ok bool) {
+	if m, ok = byColumns(op); !ok {
+		return p, nil, l, false
+	}
+	var fits [4]bool
+	p.a, fits[0] = matrixOf(m.A)
+	p.b, fits[1] = matrixOf(m.B)
+	p.d, fits[2] = matrixOf(m.C)
+	l, fits[3] = linearOf(m)
+	p.bias = l.bias.Type
+	return p, m, l, !slices.Contains(fits[:], false) && !p.d.transposed && (m.C.Type == m.A.Type || m.C.Type == ir.F32)
+}
+
+func (b *blas) propose(op *ir.Matmul) ([]backend.Choice, error) {
+	if _, known := hipTypes[op.A.Type]; !known {
+		return nil, fmt.Errorf("the inputs are %v", op.A.Type)
+	}
+	if err := checkSized(op); err != nil {
+		return nil, err
+	}
+	p, m, l, ok := productOf(op)
+	if !ok {
+		return stagedProduct(op), nil
+	}
+	advice := b.adviceOn(p)
+	var choices []backend.Choice
+	for i, h := range advice.heuristics {
+		choices = append(choices, backend.Choice{
+			Config: fmt.Sprint(i), Workspace: h.workspace, Seconds: kernel.Seconds(op) * (1 + 0.1*float64(i)),
+			Build: func() (backend.Kernel, error) { return b.build(p, m, l, h) },
+		})
+	}
+	return choices, advice.err
+}
+
+// stagedProduct packs what hipBLASLt cannot read in place, and leaves the epilogue to a map.
+func stagedProduct(op *ir.Matmul) []backend.Choice {
+	layout := func(t *ir.Tensor, isResult bool) (ir.Desc, bool) {
+		view, ok := batched(*t)
+		if ok {
+			_, ok = matrixOf(view)
+		}
+		if isResult && (!op.Program.Empty() || t.Type != op.A.Type) {
+			return t.As(ir.F32).Packed(), !ok || t.Type != ir.F32
+		}
+		return t.Packed(), !ok
+	}
+	return staging(op, layout, func(g *ir.Graph, bare *ir.Matmul) { g.Add(bare) })
+}
+
+// heuristic is hipblasLtMatmulHeuristicResult_t.
+type heuristic struct {
+	algorithm [3]uint64
+	workspace int
+	state     int32
+	_         [5]int32
+}
+
+type advice struct {
+	heuristics []heuristic
+	err        error
+}
+
+// maxBLASWorkspace is what AMD recommends for its largest cards.
+const maxBLASWorkspace = 76 << 20
+
+// adviceOn asks for the best algorithms, and for the best that needs no workspace.
+func (b *blas) adviceOn(p product) advice {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	a, known := b.advice[p]
+	if known {
+		return a
+	}
+	a.err = b.device.within(func() (err error) {
+		if a.heuristics, err = b.ask(p, maxBLASWorkspace, 3); err == nil && !slices.ContainsFunc(a.heuristics, func(h heuristic) bool { return h.workspace == 0 }) {
+			frugal, _ := b.ask(p, 0, 1) // having none is no reason to refuse the others
+			a.heuristics = append(a.heuristics, frugal...)
+		}
+		return err
+	})
+	if a.err == nil && len(a.heuristics) == 0 {
+		a.err = errors.New("hipBLASLt has no kernel for it on this GPU")
+	}
+	if len(b.advice) == maxAdvice {
+		clear(b.advice)
+	}
+	if !errors.Is(a.err, backend.ErrOutOfMemory) {
+		b.advice[p] = a
+	}
+	return a
+}
+
+func (b *blas) ask(p product, workspace uint64, count int) ([]heuristic, error) {
+	const maxWorkspaceAttribute = 1
+	o, results, returned := &objects{library: b.device.BLAS}, make([]heuristic, count), int32(0)
+	d := o.product(p)
+	preference := o.create("hipblasLtMatmulPreferenceCreate", "hipblasLtMatmulPreferenceDestroy")
+	setAttribute(o, "hipblasLtMatmulPreferenceSetAttribute", preference, maxWorkspaceAttribute, workspace)
+	o.call("hipblasLtMatmulAlgoGetHeuristic", b.handle, d.operation, d.a, d.b, d.d, d.d, preference, uintptr(count),
+		uintptr(unsafe.Pointer(&results[0])), uintptr(unsafe.Pointer(&returned)))
+	if o.err != nil {
+		return nil, o.err
+	}
+	return slices.DeleteFunc(results[:returned], func(h heuristic) bool { return h.state != 0 }), nil
+}
+
+func setAttribute[T any](o *objects, function string, descriptor, attribute uintptr, value T) {
+	o.call(function, descriptor, attribute, uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value))
+}
+
+type productDescs struct{ operation, a, b, d uintptr }
+
+// The attributes of an operation.
+const (
+	setOperation         = "hipblasLtMatmulDescSetAttribute"
+	transposeAAttribute  = 0
+	transposeBAttribute  = 1
+	epilogueAttribute    = 2
+	biasPointerAttribute = 3
+	biasTypeAttribute    = 4
+)
+
+func (o *objects) product(p product) productDescs {
+	const computeF32, biasEpilogue = 2, 4
+	operation := o.create("hipblasLtMatmulDescCreate", "hipblasLtMatmulDescDestroy", computeF32, hipTypes[ir.F32])
+	operations := map[bool]int32{false: 111, true: 112}
+	setAttribute(o, setOperation, operation, transposeAAttribute, operations[p.a.transposed])
+	setAttribute(o, setOperation, operation, transposeBAttribute, operations[p.b.transposed])
+	if p.bias != 0 {
+		setAttribute(o, setOperation, operation, epilogueAttribute, uint32(biasEpilogue))
+		setAttribute(o, setOperation, operation, biasTypeAttribute, int32(hipTypes[p.bias]))
+		// The heuristics only check that there is one.
+		setAttribute(o, setOperation, operation, biasPointerAttribute, one)
+	}
+	return productDescs{operation, o.matrix(p.a), o.matrix(p.b), o.matrix(p.d)}
+}
+
+func (o *objects) matrix(m matrix) uintptr {
+	const batchCountAttribute, batchStrideAttribute = 0, 1
+	layout := o.create("hipblasLtMatrixLayoutCreate", "hipblasLtMatrixLayoutDestroy", hipTypes[m.element], uintptr(m.rows), uintptr(m.columns), uintptr(m.leading))
+	if m.batch > 1 {
+		setAttribute(o, "hipblasLtMatrixLayoutSetAttribute", layout, batchCountAttribute, int32(m.batch))
+		setAttribute(o, "hipblasLtMatrixLayoutSetAttribute", layout, batchStrideAttribute, int64(m.batchStride))
+	}
+	return layout
+}
+
+func (b *blas) build(p product, m *ir.Matmul, l linear, h heuristic) (backend.Kernel, error) {
+	o := &objects{library: b.device.BLAS}
+	d := o.product(p)
+	// hipBLASLt refuses a null C, even when beta is 0.
+	addend := cmp.Or(l.addend, m.C)
+	// The bias is an attribute of the descriptor, so launches take turns.
+	held := new(struct {
+		sync.Mutex
+		alpha, beta float32
+		bias        uintptr
+	})
+	return o.kernel(func(s *Stream, f *backend.Frame) error {
+		held.Lock()
+		defer held.Unlock()
+		held.alpha, held.beta = float32(f.Scalar(l.alpha)), float32(f.Scalar(l.beta))
+		if held.bias = address(f, &l.bias); held.bias != 0 {
+			if err := o.library.Call(setOperation, d.operation, biasPointerAttribute, uintptr(unsafe.Pointer(&held.bias)), 8); err != nil {
+				return err
+			}
+		}
+		return o.library.Call("hipblasLtMatmul", b.handle, d.operation, uintptr(unsafe.Pointer(&held.alpha)), address(f, &m.A), d.a, address(f, &m.B), d.b,
+			uintptr(unsafe.Pointer(&held.beta)), address(f, &addend), d.d, address(f, &m.C), d.d, uintptr(unsafe.Pointer(&h.algorithm)),
+			uintptr(f.Workspace), uintptr(h.workspace), s.handle)
+	})
+}

@@ -1,0 +1,132 @@
+package rocm
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/rocm/kernel"
+)
+
+// miopen is a device's one MIOpen handle. Streams take turns on it, because a Find holds only for its own handle.
+type miopen struct {
+	device *Device
+
+	mu             sync.Mutex
+	handle, stream uintptr
+	// found has the results of every Find, which MIOpen too keeps for the handle's life.
+	found map[findKey][]algorithm
+	doubles
+}
+
+func openMIOpen(d *Device) (*miopen, error) {
+	if d.MIOpen.Err != nil {
+		return nil, d.MIOpen.Err
+	}
+	m := &miopen{device: d, found: map[findKey][]algorithm{}, doubles: bindDoubles(d.MIOpen)}
+	if err := d.MIOpen.Call("miopenCreateWithStream", uintptr(unsafe.Pointer(&m.handle)), 0); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (m *miopen) solvers() []backend.Solver {
+	return []backend.Solver{
+		backend.SolverOf("miopen.conv", 1, m.proposeConv),
+		miopenSolver(m, "miopen.batch-norm", checkBatchNorm, m.batchNorm),
+		miopenSolver(m, "miopen.batch-norm-backward", checkBatchNormBackward, m.batchNormBackward),
+		miopenSolver(m, "miopen.softmax", checkSoftmax, m.softmax),
+		miopenSolver(m, "miopen.softmax-backward", checkSoftmaxBackward, m.softmaxBackward),
+		miopenSolver(m, "miopen.pool", checkPool, m.pool),
+		miopenSolver(m, "miopen.pool-backward", checkPoolBackward, m.poolBackward),
+		miopenSolver(m, "miopen.lrn", checkLRN, m.lrn),
+	}
+}
+
+// call is what a kernel does with the handle.
+type call func(s *Stream, f *backend.Frame) error
+
+func miopenSolver[O ir.Op](m *miopen, name string, check func(O) error, build func(*objects, O) call) backend.Solver {
+	return backend.SolverOf(name, 1, func(op O) ([]backend.Choice, error) {
+		if err := checkSized(op); err != nil {
+			return nil, err
+		}
+		if err := check(op); err != nil {
+			return nil, err
+		}
+		return []backend.Choice{{Seconds: kernel.Seconds(op), Build: func() (backend.Kernel, error) {
+			o := m.objects()
+			return m.kernel(o, build(o, op))
+		}}}, nil
+	})
+}
+
+func (m *miopen) objects() *objects { return &objects{library: m.device.MIOpen} }
+
+func (m *miopen) kernel(o *objects, launch call) (backend.Kernel, error) {
+	return o.kernel(func(s *Stream, f *backend.Frame) error {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		if err := m.moveTo(s.handle); err != nil {
+			return err
+		}
+		return launch(s, f)
+	})
+}
+
+func (m *miopen) moveTo(stream uintptr) error {
+	if stream == m.stream {
+		return nil
+	}
+	err := m.device.MIOpen.Call("miopenSetStream", m.handle, stream)
+	if err == nil {
+		m.stream = stream
+	}
+	return err
+}
+
+// leave takes the handle off a stream, if it is on it.
+func (m *miopen) leave(stream uintptr) error {
+	if m == nil {
+		return nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.stream != stream {
+		return nil
+	}
+	return m.moveTo(0)
+}
+
+func (m *miopen) close() error {
+	if m == nil {
+		return nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.device.MIOpen.Call("miopenDestroy", m.handle)
+}
+
+// MIOpen takes no other alpha and beta in most calls. Blending is a map of the planner's.
+var (
+	scalings  = [2]float32{1, 0}
+	one, zero = uintptr(unsafe.Pointer(&scalings[0])), uintptr(unsafe.Pointer(&scalings[1]))
+)
+
+var miopenTypes = map[ir.DType]uintptr{ir.F16: 0, ir.F32: 1, ir.BF16: 5}
+
+func ints(values []int) *int32 {
+	array := make([]int32, len(values))
+	for i, value := range values {
+		array[i] = int32(value)
+	}
+	return &array[0]
+}
+
+// tensor describes d, whose strides MIOpen reads its layout from.
+func (o *objects) tensor(d ir.Desc) uintptr {
+	t := o.create("miopenCreateTensorDescriptor", "miopenDestroyTensorDescriptor")
+	o.call("miopenSetTensorDescriptor", t, miopenTypes[d.Type], uintptr(d.Rank), uintptr(unsafe.Pointer(ints(d.Shape()))), uintptr(unsafe.Pointer(ints(d.Strides[:d.Rank]))))
+	return t
+}

@@ -1,0 +1,205 @@
+package rocm_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cabi/ctest"
+	"github.com/tenslet/tenslet/internal/dynlib"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/rocm"
+	"github.com/tenslet/tenslet/internal/rocm/standin"
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func withRelease(t *testing.T, release int, env ...string) bool {
+	t.Helper()
+	return standin.InChild(t, func() []string { return append(standin.Build(t, release).Env(false), env...) })
+}
+
+// calls counts those that a stand-in has had.
+func calls(d *rocm.Device, function string) int {
+	name := append([]byte(function), 0)
+	return int(int32(must(must(dynlib.Open(d.HIP.Path)).Func("standin_count")).Call(uintptr(unsafe.Pointer(&name[0])))))
+}
+
+func wantCalls(t *testing.T, d *rocm.Device, functions string) {
+	t.Helper()
+	for function := range strings.FieldsSeq(functions) {
+		if calls(d, function) == 0 {
+			t.Errorf("%s was never called", function)
+		}
+	}
+}
+
+// The second GPU is not the threads' own, so that every call has to switch to it.
+func TestCaseTable(t *testing.T) {
+	if !withRelease(t, 7) {
+		return
+	}
+	d := must(rocm.Open(1))
+	suite.Suite{Device: d}.Cases(t)
+	wantCalls(t, d, `miopenConvolutionForward miopenConvolutionBackwardData miopenConvolutionBackwardWeights hipblasLtMatmul
+		miopenBatchNormalizationForwardTraining miopenBatchNormalizationBackward miopenSoftmaxForward_V2 miopenSoftmaxBackward_V2
+		miopenPoolingForward miopenPoolingBackward miopenLRNForward hipModuleLaunchKernel`)
+	if err := d.Close(); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestRelease6(t *testing.T) {
+	if withRelease(t, 6) {
+		isAMDs := func(p plan.Pick) bool {
+			return p.Config != "staged" && !strings.HasPrefix(p.Solver, "hip.") && !strings.HasPrefix(p.Solver, "lower.")
+		}
+		suite.Suite{Device: must(rocm.Open(0)), Families: []string{"conv", "matmul", "norm", "window"}, Keep: isAMDs}.Cases(t)
+	}
+}
+
+// check runs the planner's own choice for a problem, and returns its pick.
+func check(t testing.TB, q *plan.Queue, problem string, allow backend.Numerics) (*plan.Plan, *plan.Args) {
+	t.Helper()
+	op := must(ir.Parse(problem))
+	p, trial := must(plan.Compile(q.Device, ir.GraphOf(op), plan.Options{Allow: allow})), must(optest.NewTrial(q, op, optest.Case{}, optest.Reals, 1))
+	if err := trial.Check(p); err != nil {
+		t.Errorf("%s by %v: %v", problem, p.Pick, err)
+	}
+	return p, trial.Args()
+}
+
+const (
+	smallConv   = "conv x=f32[2,3,6,6] w=f32[4,3,3,3] pad=1"
+	smallMatmul = "matmul a=f16[8,16] b=f16[16,24]"
+)
+
+func TestChoices(t *testing.T) {
+	if !withRelease(t, 7) {
+		return
+	}
+	d := must(rocm.Open(0))
+	q := must(plan.NewQueue(d))
+	for range 3 {
+		check(t, q, smallConv, backend.Nondeterministic)
+	}
+	if finds, winograds := calls(d, "miopenFindConvolutionForwardAlgorithm"), calls(d, "winograd"); finds != 1 || winograds != 0 {
+		t.Errorf("three plans that rule Winograd out took %d Finds, and ran it %d times", finds, winograds)
+	}
+	if check(t, q, smallConv, backend.AnyNumerics); calls(d, "winograd") == 0 {
+		t.Error("Winograd was allowed and fastest, and did not run")
+	}
+	for problem, want := range map[string]string{
+		smallConv + " flip=true": "miopen.conv/staged",
+		smallMatmul + " program=add(add(mul(s0,x0),mul(x1,s1)),x2) in=f16[8,24],f16[24] scalars=2,-1": "hipblaslt.matmul/0",
+		smallMatmul + " program=max(x0,0)": "hipblaslt.matmul/staged",
+	} {
+		if p, _ := check(t, q, problem, 0); p.Pick.String() != want {
+			t.Errorf("%s went to %v, not %s", problem, p.Pick, want)
+		}
+	}
+}
+
+func TestCardsWithNoKernelsInAMDsLibraries(t *testing.T) {
+	if !withRelease(t, 7, "STANDIN_NO_KERNELS=1", "STANDIN_FAIL=miopenFindConvolutionForwardAlgorithm:7") {
+		return
+	}
+	d := must(rocm.Open(0))
+	for _, problem := range []string{smallConv, smallMatmul} {
+		check(t, must(plan.NewQueue(d)), problem, 0)
+	}
+	if used := calls(d, "miopenConvolutionForward") + calls(d, "hipblasLtMatmul"); used != 0 {
+		t.Errorf("the libraries were called %d times", used)
+	}
+}
+
+func TestOwnLibrariesAreNeverTaken(t *testing.T) {
+	own := func() []string {
+		root, dist := standin.Build(t, 7), ctest.Dist(t)
+		library := filepath.Join(string(root), "lib/libMIOpen.so.1")
+		if err := errors.Join(os.Remove(library), os.Symlink(filepath.Join(dist, "lib/libMIOpen.so.1"), library)); err != nil {
+			t.Fatal(err)
+		}
+		// The HIP shim comes first, where it would be found.
+		decoy := t.TempDir()
+		if err := os.Symlink(filepath.Join(dist, "lib/hip"), filepath.Join(decoy, "lib")); err != nil {
+			t.Fatal(err)
+		}
+		return []string{"ROCM_PATH=" + decoy, "HIP_PATH=" + string(root)}
+	}
+	if !standin.InChild(t, own) {
+		return
+	}
+	d := must(rocm.Open(0))
+	if d.Info().Name != "Stand-in GPU 0" || d.MIOpen.Err != nil && !strings.Contains(d.MIOpen.Err.Error(), "is tenslet's own") || strings.HasPrefix(d.MIOpen.Path, os.TempDir()) {
+		t.Errorf("the device is %s, and MIOpen is %+v", d.Info().Name, d.MIOpen)
+	}
+}
+
+// TestAMDsCompilerTakesTheKernels needs a real hipRTC, though no GPU: TENSLET_TEST_HIPRTC names its library.
+func TestAMDsCompilerTakesTheKernels(t *testing.T) {
+	if os.Getenv("TENSLET_TEST_HIPRTC") == "" {
+		t.Skip("TENSLET_TEST_HIPRTC is not set")
+	}
+	if !withRelease(t, 7, "STANDIN_SOURCES="+filepath.Join(t.TempDir(), "sources")) {
+		return
+	}
+	q := must(plan.NewQueue(must(rocm.Open(0))))
+	for _, problem := range everyKindOfKernel {
+		for _, outline := range must(plan.Sketch(q.Device, ir.GraphOf(must(ir.Parse(problem))), plan.Options{})).Alternatives() {
+			must(outline.Build())
+		}
+	}
+	compiler := ctest.Compile(t, ctest.Client{Sources: []string{"testdata/compile.c"}})
+	if stdout, stderr, err := ctest.Exec(t, compiler, ctest.Client{Args: []string{os.Getenv("TENSLET_TEST_HIPRTC"), os.Getenv("STANDIN_SOURCES")}}); err != nil {
+		t.Errorf("%v\n%s%s", err, stdout, stderr)
+	}
+}
+
+var everyKindOfKernel = slices.Concat([]string{
+	"conv x=f16[2,3,6,6] w=f16[4,3,3,3] flip=true program=max(x0,0)", "conv pass=data x=f64[1,2,5] w=f64[2,2,3]", "conv pass=weights x=i8[1,2,5,5,5] w=i32[2,2,3,3,3] y=i8[1,2,3,3,3]",
+	"matmul a=e4m3[4,4] b=e5m2fnuz[4,4] c=bf16[4,4]", "reduce by=max in=bf16[2,9000] out=bf16[2,1] indices=i64[2,1]",
+	"pool x=f32[1,2,5,5] size=2 mode=average", "pool-backward x=f16[1,2,5,5] size=2", "random out=f32[9] from=normal b=1",
+	"ctc x=f32[4,2,3] labels=i32[2,2] gradient=f32[4,2,3]", "grid-sample x=f32[1,1,2,2] grid=f32[1,1,8,2]", "grid-sample-backward x=f32[1,1,2,2] grid=f32[1,1,8,2]",
+}, everyOperator("f32", "e4m3fnuz"), everyOperator("f64", "i64"))
+
+func everyOperator(in, out string) []string {
+	program := "select(x0,neg(x0),1)"
+	for op := range strings.FieldsSeq("abs sqrt exp expm1 log log1p tanh sigmoid erf sin cos tan floor ceil") {
+		program = fmt.Sprintf("%s(%s)", op, program)
+	}
+	for op := range strings.FieldsSeq("add sub mul div min max pow mod atan2 lt le eq ne") {
+		program = fmt.Sprintf("%s(%s,x0)", op, program)
+	}
+	return []string{fmt.Sprintf("map program=%s in=%s[3] out=%s[3]", program, in, out)}
+}
+
+// BenchmarkForwarding times a cached call whose work in the stand-in, included here, is one product.
+func BenchmarkForwarding(b *testing.B) {
+	b.Setenv("ROCM_PATH", string(standin.Build(b, 7)))
+	q := must(plan.NewQueue(must(rocm.Open(0))))
+	for _, problem := range []string{"conv x=f32[1,1,1,1] w=f32[1,1,1,1]", "matmul a=f32[1,1] b=f32[1,1]"} {
+		p, args := check(b, q, problem, 0)
+		b.Run(p.Pick.Solver, func(b *testing.B) {
+			for b.Loop() {
+				if err := q.Run(p, args); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
+	}
+}

@@ -1,0 +1,135 @@
+#include "standin.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_image = 200, invalid_handle = 400, most = 1 << 14 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct { const char *start; size_t bytes; } memories[most], streams[most];
+static struct { const char *function; int count; } calls[256];
+static const void *last_stream;
+static _Thread_local int current;
+
+static int tally(const char *function, int more) {
+    int i = 0;
+    pthread_mutex_lock(&lock);
+    while (calls[i].function && calls[i].function != function && strcmp(calls[i].function, function)) i++;
+    if (more) calls[i].function = function;
+    int count = calls[i].count += more;
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+int standin_count(const char *function) { return tally(function, 0); }
+
+int standin_enter(const char *function) {
+    const char *wanted = getenv("STANDIN_FAIL");
+    size_t length = strlen(function);
+    tally(function, 1);
+    return wanted && !strncmp(wanted, function, length) && wanted[length] == ':' ? atoi(wanted + length + 1) : 0;
+}
+
+int standin_release(void) { return getenv("STANDIN_RELEASE") ? atoi(getenv("STANDIN_RELEASE")) : RELEASE; }
+
+void standin_use(const void *stream) { last_stream = stream; }
+const void *standin_last_stream(void) { return last_stream; }
+
+/* A list has no gaps: the last entry takes the place of one that is removed. */
+typedef __typeof__(memories[0]) Range;
+
+static void *add(Range *list, size_t bytes) {
+    char *start = bytes >> 40 ? NULL : aligned_alloc(256, bytes + 255 - (bytes + 255) % 256);
+    pthread_mutex_lock(&lock);
+    while (list->start) list++;
+    if (start) *list = (Range){memset(start, 0xff, bytes), bytes};
+    pthread_mutex_unlock(&lock);
+    return start;
+}
+
+static bool find(Range *list, const char *start, size_t bytes, bool remove) {
+    pthread_mutex_lock(&lock);
+    while (list->start && !(remove ? start == list->start : start >= list->start && start + bytes <= list->start + list->bytes)) list++;
+    bool found = list->start;
+    if (found && remove) {
+        Range *last = list;
+        while (last[1].start) last++;
+        *list = *last, last->start = NULL;
+        free((void *)start);
+    }
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+bool standin_owns(const void *start, size_t bytes) { return find(memories, start, bytes, false); }
+bool standin_knows(const void *stream) { return !stream || find((Range *)streams, stream, 1, false); }
+
+int hipRuntimeGetVersion(int *version) { ENTER(); *version = standin_release() * 10000000 + 200001; return 0; }
+int hipGetDeviceCount(int *count) { ENTER(); *count = 2; return 0; }
+int hipGetDevice(int *device) { *device = current; return 0; }
+int hipSetDevice(int device) { ENTER(); REQUIRE(device == 0 || device == 1, invalid_device); current = device; return 0; }
+int hipDeviceGetName(char *name, int length, int device) { ENTER(); snprintf(name, length, "Stand-in GPU %d", device); return 0; }
+int hipDeviceSynchronize(void) { ENTER(); return 0; }
+int hipMalloc(void **memory, size_t bytes) { ENTER(); return (*memory = add(memories, bytes)) ? 0 : out_of_memory; }
+int hipFree(void *memory) { ENTER(); REQUIRE(find(memories, memory, 0, true), invalid_value); return 0; }
+
+int hipMemcpyAsync(void *dst, const void *src, size_t bytes, int kind, void *stream) {
+    ENTER();
+    REQUIRE(standin_knows(stream), invalid_handle);
+    REQUIRE(kind >= 1 && kind <= 3 && standin_owns(dst, bytes) == (kind != 2) && standin_owns(src, bytes) == (kind != 1), invalid_value);
+    memcpy(dst, src, bytes);
+    return 0;
+}
+
+int hipStreamCreateWithFlags(void **stream, unsigned flags) { ENTER(); REQUIRE(flags <= 1, invalid_value); *stream = add((Range *)streams, 1); return 0; }
+int hipStreamDestroy(void *stream) { ENTER(); REQUIRE(find((Range *)streams, stream, 0, true), invalid_handle); return 0; }
+int hipStreamSynchronize(void *stream) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); return 0; }
+int hipStreamIsCapturing(void *stream, int *status) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); *status = 0; return 0; }
+
+int hipEventCreate(struct timespec **event) { ENTER(); *event = calloc(1, sizeof **event); return 0; }
+int hipEventDestroy(struct timespec *event) { ENTER(); free(event); return 0; }
+int hipEventRecord(struct timespec *event, void *stream) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); return clock_gettime(CLOCK_MONOTONIC, event); }
+int hipEventSynchronize(struct timespec *event) { ENTER(); REQUIRE(event, invalid_handle); return 0; }
+
+int hipEventElapsedTime(float *milliseconds, struct timespec *start, struct timespec *stop) {
+    ENTER();
+    *milliseconds = (stop->tv_sec - start->tv_sec) * 1e3 + (stop->tv_nsec - start->tv_nsec) / 1e6;
+    return 0;
+}
+
+/* A code object is its size and then a shared library; see rtc.c. */
+int hipModuleLoadData(void **module, const size_t *code) {
+    ENTER();
+    char path[] = "/tmp/standin-module-XXXXXX";
+    int file = mkstemp(path);
+    bool written = write(file, code + 1, *code) == (ssize_t)*code;
+    *module = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+    close(file), unlink(path);
+    if (!*module) fprintf(stderr, "stand-in: %s\n", dlerror());
+    REQUIRE(written && *module, invalid_image);
+    return 0;
+}
+
+int hipModuleUnload(void *module) { ENTER(); return dlclose(module); }
+
+int hipModuleGetFunction(void **function, void *module, const char *name) {
+    ENTER();
+    REQUIRE(dlsym(module, name), invalid_value);
+    *function = dlsym(module, "standin_launch");
+    return 0;
+}
+
+int hipModuleLaunchKernel(void (*launch)(unsigned, unsigned, void *), unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+                          unsigned shared, void *stream, void **parameters, void **extra) {
+    ENTER();
+    REQUIRE(standin_knows(stream), invalid_handle);
+    REQUIRE(blocks && threads && threads <= 1024 && (uint64_t)blocks * threads <= UINT32_MAX && y * z * ty * tz == 1 && !shared && parameters && !extra, invalid_value);
+    standin_use(stream);
+    static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER; /* a kernel's indices are global */
+    pthread_mutex_lock(&running);
+    launch(blocks, threads, parameters[0]);
+    pthread_mutex_unlock(&running);
+    return 0;
+}

@@ -1,0 +1,55 @@
+/* Stand-ins for AMD's libraries. They compute real results in the host's
+ * memory with plain loops, and refuse what the real libraries refuse. */
+#define _GNU_SOURCE
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Counts a call, and returns the status that STANDIN_FAIL=function:status asks of it, or 0. */
+int standin_enter(const char *function);
+int standin_count(const char *function);
+/* STANDIN_RELEASE, or else RELEASE. */
+int standin_release(void);
+/* Whether memory lies within one allocation, and whether a stream is null or alive. */
+bool standin_owns(const void *start, size_t bytes);
+bool standin_knows(const void *stream);
+/* Notes the stream on which work was last queued. */
+void standin_use(const void *stream);
+
+#define ENTER()                                 \
+    do {                                        \
+        int failure = standin_enter(__func__);  \
+        if (failure) return failure;            \
+    } while (0)
+
+#define REQUIRE(condition, status)                                              \
+    do {                                                                        \
+        if (!(condition)) {                                                     \
+            fprintf(stderr, "stand-in: %s needs %s\n", __func__, #condition);   \
+            return status;                                                      \
+        }                                                                       \
+    } while (0)
+
+#define FOR(i, n) for (long i = 0; i < (long)(n); i++)
+
+enum element { SINGLE, HALF, BRAIN };
+
+static inline size_t size_of(enum element e) { return e == SINGLE ? 4 : 2; }
+
+static inline double get(enum element e, const void *data, long i) {
+    union { uint32_t bits; float value; } wide;
+    if (e != BRAIN) return e == SINGLE ? ((const float *)data)[i] : (double)((const _Float16 *)data)[i];
+    wide.bits = (uint32_t)((const uint16_t *)data)[i] << 16;
+    return wide.value;
+}
+
+static inline void put(enum element e, void *data, long i, double value) {
+    union { float value; uint32_t bits; } wide = {value};
+    if (e == SINGLE) ((float *)data)[i] = value;
+    if (e == HALF) ((_Float16 *)data)[i] = value;
+    if (e == BRAIN) ((uint16_t *)data)[i] = isnan(value) ? 0x7fc0 : (wide.bits + 0x7fff + (wide.bits >> 16 & 1)) >> 16;
+}
