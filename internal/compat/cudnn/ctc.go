@@ -72,14 +72,29 @@ func getCTCLossDescriptor(d *ctcDesc, compute *dataType) error { return store(co
 type ctcProblem struct {
 	ctcDesc
 	x, gradient ir.Desc
+	// labels is the length of the list of all samples' labels. With guessed it is
+	// only the most that there can be, their lengths being out of the host's sight.
+	labels  int
+	guessed bool
 }
 
-// op has the labels one sample after another. It cannot know how many there are, so it allows for the most.
+// withLengths is the problem of labels that stay where they are.
+func (d *ctcDesc) withLengths(x, gradient ir.Desc) ctcProblem {
+	return ctcProblem{*d, x, gradient, x.Dims[1] * d.maxLabels, true}
+}
+
+func totalOf(lengths []int32) (total int) {
+	for _, n := range lengths {
+		total += max(int(n), 0)
+	}
+	return total
+}
+
 func (p ctcProblem) op(g *ir.Graph) *ir.CTC {
 	batch := p.x.Dims[1]
 	op := &ir.CTC{X: g.External(p.x), Loss: g.External(ir.Packed(p.x.Type, batch)), Gradient: g.External(p.gradient), MaxLabels: p.maxLabels}
 	op.LabelLengths, op.InputLengths = g.External(ir.Packed(ir.I32, batch)), g.External(ir.Packed(ir.I32, batch))
-	op.Labels = g.External(ir.Packed(ir.I32, batch*p.maxLabels))
+	op.Labels = g.External(ir.Packed(ir.I32, p.labels))
 	if p.normalization == lossNormalizationNone {
 		op.Input, op.With = ir.Probabilities, ir.Probabilities
 	}
@@ -94,11 +109,17 @@ func (p ctcProblem) describe(g *ir.Graph) error {
 	costs, gradient := op.Loss, op.Gradient
 	op.Loss = g.Temp(costs.Desc)
 	g.Add(op)
-	if gradient.Present() && p.impossible == ctcSkipOobGradients {
+	switch {
+	case !gradient.Present():
+	case p.impossible == ctcSkipOobGradients:
 		op.Gradient = g.Temp(gradient.Packed())
 		m := ir.NewMapper(gradient.Desc)
 		m.Write(gradient, isInfinite(m.Read(op.Loss.Insert(0, 1).Insert(2, 1))).Select(m.Read(gradient), m.Read(op.Gradient)))
 		g.Add(m.Map())
+	case p.guessed:
+		// The gradient may lie within the guessed list, so it is written only after that has been read.
+		op.Gradient = g.Temp(gradient.Packed())
+		g.Add(ir.Copy(gradient, op.Gradient))
 	}
 	m := ir.NewMapper(costs.Desc)
 	m.Write(costs, isInfinite(m.Read(op.Loss)).Select(m.Const(0), m.Read(op.Loss)))
@@ -109,12 +130,15 @@ func (p ctcProblem) describe(g *ir.Graph) error {
 func isInfinite(v expr.Value) expr.Value { return v.Apply(expr.Equal, v.Const(math.Inf(1))) }
 
 func getCTCLossWorkspaceSizeV8(h *handle, _ ctcLossAlgo, d *ctcDesc, x, gradientOrNil *tensorDesc, bytes *int) error {
-	return workspaceOf(h, &ctcs, ctcProblem{*d, x.Desc, gradientOrNil.or(ir.Desc{})}, bytes)
+	return workspaceOf(h, &ctcs, d.withLengths(x.Desc, gradientOrNil.or(ir.Desc{})), bytes)
 }
 
 func ctcLossV8(h *handle, _ ctcLossAlgo, d *ctcDesc, xDesc *tensorDesc, x, labels, labelLengths, inputLengths, costs unsafe.Pointer,
 	gradientDescOrNil *tensorDesc, gradient unsafe.Pointer, bytes int, workspace unsafe.Pointer) error {
-	p := ctcProblem{*d, xDesc.Desc, onlyIf(gradient != nil, gradientDescOrNil.or(ir.Desc{}))}
+	p := d.withLengths(xDesc.Desc, onlyIf(gradient != nil, gradientDescOrNil.or(ir.Desc{})))
+	if h.Device.Info().HostMemory && labelLengths != nil { // where the whole list is read
+		p.labels, p.guessed = totalOf(unsafe.Slice((*int32)(labelLengths), xDesc.Dims[1])), false
+	}
 	return run(h, &ctcs, p, &plan.Args{Buffers: memory{x, costs, gradient, labelLengths, inputLengths, labels}, Workspace: workspace, WorkspaceBytes: bytes})
 }
 
@@ -124,16 +148,14 @@ func (d *ctcDesc) withHostLabels(x, gradient ir.Desc, labelArray, labelLengthArr
 	if x.Rank != 3 {
 		return p, nil, 0, cabi.Badf("probs has shape %v, not [frames, batch, classes]", x.Shape())
 	}
-	batch, total := x.Dims[1], 0
+	batch := x.Dims[1]
 	labelLengths, inputLengths := unsafe.Slice(labelLengthArray, batch), unsafe.Slice(inputLengthArray, batch)
-	for _, n := range labelLengths {
-		total += max(int(n), 0)
-	}
 	// Rounding the limit up lets batches share a plan.
-	p = ctcProblem{*d, x, gradient}
+	p = ctcProblem{ctcDesc: *d, x: x, gradient: gradient}
 	p.maxLabels = 1 << bits.Len32(uint32(max(slices.Max(labelLengths), 1)-1))
+	p.labels = batch * p.maxLabels
 	op := p.op(&ir.Graph{})
-	labels, err := cabi.Slice(labelArray, total, "labels")
+	labels, err := cabi.Slice(labelArray, totalOf(labelLengths), "labels")
 	if err = cmp.Or(err, ir.Validate(op)); err != nil {
 		return p, nil, 0, err
 	}

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/reduction"
 )
 
@@ -211,13 +212,16 @@ func (m *matcher) gradients(a *AttentionBackward, last *Matmul, weights *Tensor)
 		return false
 	}
 	m.assumeProduct(kept.numbers, a.kept())
-	a.DQ, a.DK, a.DV = m.destination(last.C), m.destination(keys.C), m.destination(values.C)
+	a.DQ, a.DK, a.DV = m.destination(last.C, last.C.Type == ir.F32), m.destination(keys.C, false), m.destination(values.C, false)
 	return true
 }
 
 // destination follows a gradient through the sum over a group's heads and a
-// conversion. What it passes through is an accumulator, even if it is real.
-func (m *matcher) destination(t *Tensor) *Tensor {
+// conversion. It stops at a real tensor, unless that may be an accumulator.
+func (m *matcher) destination(t *Tensor, accumulator bool) *Tensor {
+	if !t.Virtual && !accumulator {
+		return t
+	}
 	next := t
 	if sum, ok := find(m, func(r *Reduction) bool { return r.Kind == reduction.Sum && same(r.X, t) && onlyHeadsDiffer(t, r.Y) }); ok {
 		next = sum.Y
@@ -228,7 +232,7 @@ func (m *matcher) destination(t *Tensor) *Tensor {
 		return t
 	}
 	m.scratch = append(m.scratch, t)
-	return m.destination(next)
+	return m.destination(next, false)
 }
 
 func onlyHeadsDiffer(a, b *Tensor) bool {

@@ -16,7 +16,7 @@ type spelling struct {
 	mask                         func(a *attention, scores *Tensor) *Tensor
 	lengths, bias                bool
 	dropout, oneNode             bool
-	keepsWeights                 bool
+	keepsMore                    bool
 	unraised, fallback, refitted bool
 }
 
@@ -85,7 +85,7 @@ func (a *attention) forward() (o, stats *Tensor) {
 		sum := a.reduce(reduction.Sum, terms, a.row())
 		p, stats = a.apply(Mul, a.apply(Reciprocal, sum), terms), a.apply(Add, a.apply(Log, sum), peak)
 	}
-	if a.keepsWeights {
+	if a.keepsMore {
 		a.output(p)
 	}
 	if a.dropout {
@@ -111,7 +111,10 @@ func (a *attention) backward(o, stats *Tensor) {
 	ds = a.apply(Mul, ds, a.scale)
 	a.output(a.product(ds, a.k, lq, nil, lk))
 	a.output(a.reduce(reduction.Sum, a.product(a.transposed(ds), a.q, lk, nil, lq), a.virtual(a.k.Shape()...)))
-	a.output(a.reduce(reduction.Sum, a.product(a.transposed(weights), do, lk, nil, lq), a.virtual(a.v.Shape()...)))
+	dv := a.output(a.reduce(reduction.Sum, a.product(a.transposed(weights), do, lk, nil, lq), a.virtual(a.v.Shape()...)))
+	if a.keepsMore {
+		a.output(a.apply(Identity, dv))
+	}
 }
 
 // check compares the raised graph with the one as written, and returns its results.
@@ -133,7 +136,7 @@ func (a *attention) check(name string) map[int64][]float64 {
 	} else if literal {
 		return a.run(p)
 	}
-	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsWeights {
+	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsMore {
 		a.Errorf("%s: the graph has %d operations, starting with %s", name, len(ops), ir.Format(ops[0]))
 	}
 	got, want := a.run(p), a.run(p.Literal)
@@ -163,7 +166,7 @@ func TestRaising(t *testing.T) {
 		"plain":            {},
 		"softmax node":     {oneNode: true, mask: topLeft},
 		"bias and dropout": {bias: true, dropout: true},
-		"weights kept":     {keepsWeights: true, oneNode: true},
+		"more outputs":     {keepsMore: true, oneNode: true},
 		"lengths":          {lengths: true, mask: topLeft},
 		"bottom right":     {mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(keys), a.number(queries) })},
 		"ragged bottom right": {lengths: true, dropout: true, mask: shifted(func(a *attention) (_, _ *Tensor) {
@@ -189,7 +192,7 @@ func TestRaising(t *testing.T) {
 			a := spell(t, s)
 			o, stats := a.forward()
 			results := a.check("attention")
-			a.nodes, a.keepsWeights = nil, false
+			a.nodes = nil
 			a.values[o.UID], a.values[stats.UID] = results[o.UID], results[stats.UID]
 			a.backward(o, stats)
 			a.check("attention-backward")

@@ -1,4 +1,6 @@
 // The legacy calls that the differential program leaves out: getters, searches, dropout's generator and the error channels.
+#include <sys/mman.h>
+
 #include "client.h"
 
 static void tensors(void) {
@@ -219,6 +221,14 @@ static void ctc(void) {
   CHECK(cost == -1);
   OK(cudnnCTCLoss(handle, t, FLOATS(.5, .5, .5, .5), NULL, INTS(0), INTS(2), &cost, NULL, NULL, 0, d, workspace, sizeof workspace));
   CHECK(fabs(cost - log(4)) < 1e-6);
+  // The one label is the last word of its page.
+  char *pages = mmap(NULL, 1 << 17, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  int *label = (int *)(pages + (1 << 16)) - 1;
+  float gradient[4];
+  *label = 1;
+  CHECK(mprotect(label + 1, 1 << 16, PROT_NONE) == 0);
+  OK(cudnnCTCLoss_v8(handle, 0, d, t, FLOATS(.5, .5, .5, .5), label, INTS(1), INTS(2), &cost, t, gradient, 0, NULL));
+  CHECK(fabs(cost + log(0.75)) < 1e-6 && fabs(gradient[1] + 4 / 3.) < 1e-6);
   OK(cudnnDestroyCTCLossDescriptor(d));
 }
 
