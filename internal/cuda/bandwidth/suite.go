@@ -11,10 +11,11 @@ const (
 	forward  = " scale=P bias=P mean=S invstd=S epsilon=1e-5"
 	backward = " scale=P mean=S invstd=S dscale=P dbias=P"
 	batch    = "{f16|f32}[64,256,56,56]{|:nhwc}"
+	grouped  = "f16[32,32,10,64,64]:(1310720,10,1,20480,320)" // channels last
 	pooled   = "{f16|f32}[64,64,112,112]{|:nhwc}"
 )
 
-// suite has tensors of at least twice an H100's L2 cache.
+// suite moves at least twice an H100's L2 cache in each problem.
 var suite = []string{
 	"map program=relu(add(x0,x1)) in={f16|f32}[51380224],{f16|f32}[51380224]",
 	"map program=gelu(add(x0,x1)) in=bf16[16384,3072],bf16[3072]",
@@ -35,6 +36,7 @@ var suite = []string{
 	spell("norm x="+batch+" axes=0,2,3"+forward, "f32[1,256,1,1]", "f32[1,256,1,1]"),
 	spell("norm-backward x="+batch+" axes=0,2,3 dx="+batch+backward, "f32[1,256,1,1]", "f32[1,256,1,1]"),
 	spell("norm x=f16[32,32,10,64,64] axes=2,3,4"+forward, "f16[1,32,10,1,1]", "f32[32,32,1,1,1]"),
+	spell("norm x="+grouped+" y="+grouped+" axes=2,3,4"+forward, "f16[1,32,10,1,1]", "f32[32,32,1,1,1]"),
 	"pool x=" + pooled + " size=3 stride=2 pad=1 mode={max|average}",
 	"pool x=" + pooled + " size=3 stride=2 pad=1 indices=u8[64,64,56,56]{|:nhwc}",
 	"pool x=f16[512,2048,7,7]{|:nhwc} size=7 mode=average",

@@ -15,10 +15,10 @@ import (
 const (
 	minThreads, maxThreads = 128, 512
 	splitThreads           = 256
-	manyBlocks             = 8192
+	manyBlocks             = 8192 // enough for their starts to take a noticeable time
 	maxWorkspace           = 32 << 20
-	maxStaged              = 32
-	maxCluster             = 8 // the most that every Hopper card schedules
+	maxStaged              = 32 // groups of copies in flight
+	maxCluster             = 8  // the most that every Hopper card schedules
 )
 
 // candidate is one way to run a problem. A split one takes a kernel for each stage, and has each row in parts.
@@ -52,23 +52,31 @@ func (c candidate) String() string {
 	return "loop," + config
 }
 
-const kinds = 6
+// The kinds of candidate. Only the best of each is offered.
+const (
+	loopKind = iota
+	residentKind
+	clusterKind
+	splitKind
+	stagedKind
+	spreadKind
+	kinds
+)
 
-// kind groups the candidates of which only the best is offered.
 func (c candidate) kind() int {
 	switch {
 	case c.Staged > 0:
-		return 4
+		return stagedKind
 	case c.layout.unspread != nil:
-		return 5
+		return spreadKind
 	case c.split:
-		return 3
+		return splitKind
 	case c.Cluster > 1:
-		return 2
+		return clusterKind
 	case c.Resident:
-		return 1
+		return residentKind
 	}
-	return 0
+	return loopKind
 }
 
 func (l *layout) chunks(t team) int { return kernel.CeilDiv(l.terms/l.reduced.Width, t.Count*t.Unroll) }

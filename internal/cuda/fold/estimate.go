@@ -17,7 +17,7 @@ const (
 	barrierSeconds     = 0.15e-6
 	clusterSeconds     = 1.0e-6
 	processorShare     = 2.6  // one processor's rate, over its share of the bandwidth
-	clusterLoss        = 1.12 // large clusters leave some multiprocessors idle
+	clusterLoss        = 1.12 // the largest clusters leave some multiprocessors idle
 	lineBytes          = 128
 	cacheShare         = 0.26 // of the L2 cache that keeps a row for its second pass
 	serialShare        = 0.5
@@ -81,7 +81,7 @@ func (r run) traffic() float64 {
 		bytes *= loopLoss
 	}
 	if r.c.Cluster > 2 {
-		bytes *= clusterLoss
+		bytes *= 1 + (clusterLoss-1)*float64(r.c.Cluster)/maxCluster
 	}
 	if r.c.Resident && r.c.Cluster > 1 {
 		bytes *= clusterLoss * clusterLoss // registers hold too few rows to hide the exchange
