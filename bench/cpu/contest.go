@@ -242,19 +242,20 @@ func (s *settings) fastest(routes []contestant) (contestant, error) {
 	if len(routes) == 0 {
 		return contestant{}, errors.New("oneDNN has no kernel for it")
 	}
-	byTime := func(a, b contestant) int { return cmp.Compare(a.best, b.best) }
-	for heat := range min(s.rounds, 2) {
-		for i := range routes {
-			c := &routes[i]
-			if heat > 0 && c.best > 2*slices.MinFunc(routes, byTime).best {
-				continue
-			}
-			if err := errors.Join(c.on(c.first), c.burst(s.burst)); err != nil {
-				return contestant{}, err
-			}
+	var winner contestant
+	for _, c := range routes {
+		err := c.on(c.first)
+		start := time.Now()
+		if err = errors.Join(err, c.on(c.run)); winner.best == 0 || time.Since(start) < 4*winner.best {
+			err = errors.Join(err, c.burst(s.burst), c.burst(s.burst))
+		}
+		if err != nil {
+			return contestant{}, err
+		}
+		if c.best > 0 && (winner.best == 0 || c.best < winner.best) {
+			winner = c
 		}
 	}
-	winner := slices.MinFunc(routes, byTime)
 	winner.best = 0
 	return winner, nil
 }

@@ -49,11 +49,11 @@ func statusError(status C.dnnl_status_t) error {
 	return nil
 }
 
-// oneDNNRoutes lists the ways in which oneDNN can do a row's work: on the
-// caller's layouts, with its own layout for the weights, and with its own for all.
+// oneDNNRoutes lists the ways in which oneDNN can do a row's work: with its own
+// layouts for all, with its own for the weights, and on the caller's. Its reference kernels are left out.
 func oneDNNRoutes(r *row, data [3][]float32) []contestant {
 	var routes []contestant
-	for _, free := range [][3]C.int{{0, 0, 0}, {0, 1, 0}, {1, 1, 1}} {
+	for _, free := range [][3]C.int{{1, 1, 1}, {0, 1, 0}, {0, 0, 0}} {
 		route := (*C.route)(C.calloc(1, C.sizeof_route))
 		route.request = requestFor(r, data)
 		for i := range free {
@@ -67,7 +67,7 @@ func oneDNNRoutes(r *row, data [3][]float32) []contestant {
 		}
 		var status C.dnnl_status_t
 		oneDNNThread(func() { status = C.route_build(route) })
-		if c.name = C.GoString(route.name); status != C.dnnl_success || strings.HasPrefix(c.name, "ref") {
+		if c.name = C.GoString(route.name); status != C.dnnl_success || strings.Contains(c.name, "ref") {
 			c.close()
 			continue
 		}
