@@ -143,7 +143,8 @@ func (t *Tiling) wavefronts(c tileCost) float64 {
 	lines := func(tensor ir.Tensor) float64 {
 		size := tensor.Type.Size()
 		if !s.Planar {
-			return float64(kernel.WarpSize*s.Channels*size) / float64(min(t.lanes*s.Channels*size, lineBytes))
+			apart := min(max(tensor.Strides[channelAxis], 1)*s.Channels*size, lineBytes)
+			return float64(kernel.WarpSize*apart) / float64(min(t.lanes*apart, lineBytes))
 		}
 		// A warp has one or more rows of tiles, and reads one row of the tensor for each.
 		rowBytes, perRow := float64(tensor.Dims[columnAxis]*size), float64(tiles[2])
