@@ -2,6 +2,8 @@
 package pointwise
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
@@ -48,6 +50,14 @@ func stride(port vec.Port, run []int) int {
 // cheapestRun returns the position of the run that makes the best columns; of equals, the innermost.
 func cheapestRun(shape []int, runs [][]int, ports []vec.Port) int {
 	best := len(runs) - 1
+	// Kernels join short rows that follow each other, or are all the same.
+	apart := func(port vec.Port) bool {
+		next := stride(port, runs[best-1])
+		return stride(port, runs[best]) > 1 || next != 0 && next != stride(port, runs[best])*vec.Count(shape, runs[best])
+	}
+	if best > 0 && !slices.ContainsFunc(ports, apart) {
+		return best
+	}
 	for i := best - 1; i >= 0; i-- {
 		if rowCost(shape, runs[i], ports) < 0.7*rowCost(shape, runs[best], ports) {
 			best = i
