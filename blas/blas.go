@@ -1,5 +1,5 @@
 // Package blas runs gonum's matrix products on tenslet's CPU kernels. One line
-// for each precision speeds up a program built on gonum or gorgonia:
+// for each precision speeds up a program built on gonum:
 //
 //	blas32.Use(blas.Float32{})
 //	blas64.Use(blas.Float64{})
