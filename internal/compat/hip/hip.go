@@ -51,6 +51,9 @@ var open = sync.OnceValues(func() (*platform, error) {
 	return &platform{device, &host{}}, nil
 })
 
+// lastSpecialStream is hipStreamPerThread; before it come the null stream and hipStreamLegacy. CUDA numbers them alike.
+const lastSpecialStream = 2
+
 // with does some work on the device, once each of the objects is known to be alive.
 func with(work func(*platform) error, objects ...object) error {
 	p, err := open()
@@ -58,7 +61,7 @@ func with(work func(*platform) error, objects ...object) error {
 		return err
 	}
 	for _, o := range objects {
-		if _, alive := live.Load(o); !alive && o != (object{streamKind, 0}) {
+		if _, alive := live.Load(o); !alive && (o.kind != streamKind || o.id > lastSpecialStream) {
 			return o.stale()
 		}
 	}

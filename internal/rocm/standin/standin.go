@@ -59,6 +59,12 @@ func (i Installation) Env(zluda bool) []string {
 	return env
 }
 
+// ClientEnv returns the settings under which a C client that gets its memory and
+// streams from the CUDA driver has every result computed by the stand-ins.
+func (i Installation) ClientEnv() []string {
+	return append(i.Env(true), "STANDIN_UNNAMED=1", "TENSLET_DEVICE=rocm")
+}
+
 // childVariable marks a test that runs in a process of its own.
 const childVariable = "TENSLET_TEST_CHILD"
 

@@ -5,7 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_image = 200, invalid_handle = 400, most = 1 << 14 };
+enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_image = 200, invalid_handle = 400, most = 1 << 16 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct { const char *start; size_t bytes; } memories[most], streams[most];

@@ -1,11 +1,13 @@
 /* ZLUDA's driver. A CUstream is the HIP stream itself, or with STANDIN_WRAPPED_STREAMS
- * an object that an export table translates. It checks and counts PTX launches, but cannot run them. */
+ * an object that an export table translates. It checks and counts PTX launches, but cannot run them;
+ * with STANDIN_UNNAMED it is not recognised, so that none are made and every result is real. */
 #include "standin.h"
 
 enum { invalid_value = 1, invalid_ptx = 218, invalid_handle = 400, magic = 0x5a4c5544 };
 
 int hipStreamCreateWithFlags(void **stream, unsigned flags);
 int hipStreamDestroy(void *stream);
+int hipMalloc(void **memory, size_t bytes);
 
 typedef struct { long magic; void *hip; } Wrapper;
 typedef struct { int status; void *hip; } Translation;
@@ -39,13 +41,19 @@ int cuInit(unsigned flags) { return flags ? invalid_value : 0; }
 int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in GPU %d [ZLUDA]", device); return 0; }
+int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in GPU %d%s", device, getenv("STANDIN_UNNAMED") ? "" : " [ZLUDA]"); return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)cuInit; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxGetCurrent(void **context) { *context = current; return 0; }
 int cuCtxGetDevice(int *device) { *device = 0; return current ? 0 : 201; }
 int cuCtxPushCurrent_v2(void *context) { previous = current, current = context; return 0; }
 int cuCtxPopCurrent_v2(void **context) { *context = current, current = previous; return 0; }
+int cuCtxSetCurrent(void *context) { current = context; return 0; }
+int cuStreamSynchronize(void *stream) { return standin_knows(translate(stream).hip) ? 0 : invalid_handle; }
+int cuMemAlloc_v2(void **memory, size_t bytes) { return hipMalloc(memory, bytes); }
+int cuMemcpy(void *dst, const void *src, size_t bytes) { memcpy(dst, src, bytes); return 0; }
+int cuMemcpyHtoD_v2(void *dst, const void *src, size_t bytes) { return cuMemcpy(dst, src, bytes); }
+int cuMemcpyDtoH_v2(void *dst, const void *src, size_t bytes) { return cuMemcpy(dst, src, bytes); }
 int cuCtxSynchronize(void) { return 0; }
 int cuModuleUnload(void *module) { return 0; }
 int cuFuncSetAttribute(void *function, int attribute, int value) { return 0; }
