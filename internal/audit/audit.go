@@ -3,3 +3,4 @@
 package audit
 
 //go:generate go run ./optable ../../docs/operations.md
+//go:generate go run ./surface ../.. surface.txt
