@@ -16,11 +16,14 @@ import (
 
 type inherited = gonum.Implementation
 
+// accelerated has both precisions, for libraries such as gorgonia that take one value for all.
+type accelerated struct{ inherited }
+
 // Float32 implements gonum's blas.Float32. It is safe for concurrent use.
-type Float32 struct{ inherited }
+type Float32 struct{ accelerated }
 
 // Float64 implements gonum's blas.Float64. It is safe for concurrent use.
-type Float64 struct{ inherited }
+type Float64 struct{ accelerated }
 
 var (
 	_ blas.Float32 = Float32{}
@@ -32,71 +35,71 @@ var (
 )
 
 // Sgemv sets y to alpha·op(A)·x + beta·y.
-func (Float32) Sgemv(tA blas.Transpose, m, n int, alpha float32, a []float32, lda int, x []float32, incX int, beta float32, y []float32, incY int) {
+func (accelerated) Sgemv(tA blas.Transpose, m, n int, alpha float32, a []float32, lda int, x []float32, incX int, beta float32, y []float32, incY int) {
 	single.gemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY)
 }
 
 // Dgemv sets y to alpha·op(A)·x + beta·y.
-func (Float64) Dgemv(tA blas.Transpose, m, n int, alpha float64, a []float64, lda int, x []float64, incX int, beta float64, y []float64, incY int) {
+func (accelerated) Dgemv(tA blas.Transpose, m, n int, alpha float64, a []float64, lda int, x []float64, incX int, beta float64, y []float64, incY int) {
 	double.gemv(tA, m, n, alpha, a, lda, x, incX, beta, y, incY)
 }
 
 // Sgemm sets C to alpha·op(A)·op(B) + beta·C.
-func (Float32) Sgemm(tA, tB blas.Transpose, m, n, k int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
+func (accelerated) Sgemm(tA, tB blas.Transpose, m, n, k int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
 	single.gemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Dgemm sets C to alpha·op(A)·op(B) + beta·C.
-func (Float64) Dgemm(tA, tB blas.Transpose, m, n, k int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
+func (accelerated) Dgemm(tA, tB blas.Transpose, m, n, k int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
 	double.gemm(tA, tB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Ssymm sets C to alpha·A·B + beta·C, or alpha·B·A + beta·C, for a symmetric A.
-func (Float32) Ssymm(s blas.Side, ul blas.Uplo, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
+func (accelerated) Ssymm(s blas.Side, ul blas.Uplo, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
 	single.symm(s, ul, m, n, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Dsymm sets C to alpha·A·B + beta·C, or alpha·B·A + beta·C, for a symmetric A.
-func (Float64) Dsymm(s blas.Side, ul blas.Uplo, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
+func (accelerated) Dsymm(s blas.Side, ul blas.Uplo, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
 	double.symm(s, ul, m, n, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Ssyrk sets a triangle of C to alpha·op(A)·op(A)ᵀ + beta·C.
-func (Float32) Ssyrk(ul blas.Uplo, t blas.Transpose, n, k int, alpha float32, a []float32, lda int, beta float32, c []float32, ldc int) {
+func (accelerated) Ssyrk(ul blas.Uplo, t blas.Transpose, n, k int, alpha float32, a []float32, lda int, beta float32, c []float32, ldc int) {
 	single.syrk(ul, t, n, k, alpha, a, lda, beta, c, ldc)
 }
 
 // Dsyrk sets a triangle of C to alpha·op(A)·op(A)ᵀ + beta·C.
-func (Float64) Dsyrk(ul blas.Uplo, t blas.Transpose, n, k int, alpha float64, a []float64, lda int, beta float64, c []float64, ldc int) {
+func (accelerated) Dsyrk(ul blas.Uplo, t blas.Transpose, n, k int, alpha float64, a []float64, lda int, beta float64, c []float64, ldc int) {
 	double.syrk(ul, t, n, k, alpha, a, lda, beta, c, ldc)
 }
 
 // Ssyr2k sets a triangle of C to alpha·(op(A)·op(B)ᵀ + op(B)·op(A)ᵀ) + beta·C.
-func (Float32) Ssyr2k(ul blas.Uplo, t blas.Transpose, n, k int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
+func (accelerated) Ssyr2k(ul blas.Uplo, t blas.Transpose, n, k int, alpha float32, a []float32, lda int, b []float32, ldb int, beta float32, c []float32, ldc int) {
 	single.syr2k(ul, t, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Dsyr2k sets a triangle of C to alpha·(op(A)·op(B)ᵀ + op(B)·op(A)ᵀ) + beta·C.
-func (Float64) Dsyr2k(ul blas.Uplo, t blas.Transpose, n, k int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
+func (accelerated) Dsyr2k(ul blas.Uplo, t blas.Transpose, n, k int, alpha float64, a []float64, lda int, b []float64, ldb int, beta float64, c []float64, ldc int) {
 	double.syr2k(ul, t, n, k, alpha, a, lda, b, ldb, beta, c, ldc)
 }
 
 // Strmm sets B to alpha·op(A)·B, or alpha·B·op(A), for a triangular A.
-func (Float32) Strmm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int) {
+func (accelerated) Strmm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int) {
 	single.trmm(s, ul, tA, d, m, n, alpha, a, lda, b, ldb)
 }
 
 // Dtrmm sets B to alpha·op(A)·B, or alpha·B·op(A), for a triangular A.
-func (Float64) Dtrmm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int) {
+func (accelerated) Dtrmm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int) {
 	double.trmm(s, ul, tA, d, m, n, alpha, a, lda, b, ldb)
 }
 
 // Strsm sets B to alpha·op(A)⁻¹·B, or alpha·B·op(A)⁻¹, for a triangular A.
-func (Float32) Strsm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int) {
+func (accelerated) Strsm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float32, a []float32, lda int, b []float32, ldb int) {
 	single.trsm(s, ul, tA, d, m, n, alpha, a, lda, b, ldb)
 }
 
 // Dtrsm sets B to alpha·op(A)⁻¹·B, or alpha·B·op(A)⁻¹, for a triangular A.
-func (Float64) Dtrsm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int) {
+func (accelerated) Dtrsm(s blas.Side, ul blas.Uplo, tA blas.Transpose, d blas.Diag, m, n int, alpha float64, a []float64, lda int, b []float64, ldb int) {
 	double.trsm(s, ul, tA, d, m, n, alpha, a, lda, b, ldb)
 }
