@@ -62,6 +62,7 @@ func TestClientsUnderZLUDA(t *testing.T) {
 	for status, want := range map[int]int{7: 15, 2: 3, 8: 8, 5: 13} {
 		expect(7, []string{fmt.Sprint("STANDIN_FAIL=hipblasLtMatmul:", status), "ONLY_PLAIN=1"}, fmt.Sprintf("product: %d\n", want))
 	}
+	expect(7, []string{"STANDIN_WRAPPED_STREAMS=1", "FOREIGN_STREAM=1"}, "cudnnSetStream: 2000\n", "product: 7\n", "ZLUDA cannot translate stream")
 	expect(6, []string{"STANDIN_RELEASE=5", "TENSLET_DEVICE=rocm"}, "cudnnCreate: 1001", "cublasLtCreate: 1", "is HIP 5.2.1, and only that of ROCm 6 or 7")
 }
 

@@ -152,7 +152,9 @@ func TestOwnLibrariesAreNeverTaken(t *testing.T) {
 
 // TestAMDsCompilerTakesTheKernels needs a real hipRTC, though no GPU: TENSLET_TEST_HIPRTC names its library.
 func TestAMDsCompilerTakesTheKernels(t *testing.T) {
-	if os.Getenv("TENSLET_TEST_HIPRTC") == "" {
+	if unset := os.Getenv("TENSLET_TEST_HIPRTC") == ""; unset && os.Getenv("CI") == "true" {
+		t.Fatal("TENSLET_TEST_HIPRTC is not set")
+	} else if unset {
 		t.Skip("TENSLET_TEST_HIPRTC is not set")
 	}
 	if !withRelease(t, 7, "STANDIN_SOURCES="+filepath.Join(t.TempDir(), "sources")) {

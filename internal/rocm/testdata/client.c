@@ -51,7 +51,8 @@ static void convolutions(void) {
     void *handle, *x, *w, *y, *conv, *got = NULL, *workspace = FLOATS(0);
     int status = cudnnCreate(&handle);
     if (status) return show("cudnnCreate", status, NULL, 0);
-    cudnnSetStream(handle, stream), cudnnGetStream(handle, &got);
+    if ((status = cudnnSetStream(handle, stream))) return show("cudnnSetStream", status, NULL, 0);
+    cudnnGetStream(handle, &got);
     printf("stream: %s\n", got == stream ? "the caller's" : "another");
     cudnnCreateTensorDescriptor(&x), cudnnSetTensor4dDescriptor(x, 0, 0, 1, 1, 1, 3);
     cudnnCreateTensorDescriptor(&y), cudnnSetTensor4dDescriptor(y, 0, 0, 1, 1, 1, 2);
@@ -86,6 +87,7 @@ static void products(void) {
 int main(void) {
 #ifdef ZLUDA
     cuStreamCreate(&stream, 1);
+    if (getenv("FOREIGN_STREAM")) stream = calloc(1, 64);
 #endif
     convolutions();
     products();
