@@ -136,6 +136,14 @@ func TestEdges(t *testing.T) {
 	}
 }
 
+func TestIntegerSumsWrap(t *testing.T) {
+	verify(t, newQueue(t, 2), optest.Case{
+		Problem: "matmul a=i8[1,140000] b=i8[140000,2]",
+		Data:    map[string][]float64{"a": {-128}, "b": {-128, 127}},
+		Want:    map[string][]float64{"c": {140000*128*128 - 1<<32, -140000*128*127 + 1<<32}},
+	}, optest.Integers)
+}
+
 func TestCommonTableOnEverySet(t *testing.T) {
 	q, rng := newQueue(t, 2), rand.New(rand.NewPCG(1, 2))
 	for _, family := range optest.Families()[:2] {
