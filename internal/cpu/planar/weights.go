@@ -59,7 +59,7 @@ func weightsChoices(p problem) ([]backend.Choice, error) {
 		unaligned*float64(g.chunk*block.Count(positions, g.dotLength(positions)))*gemm.DotCycles(g.k, g.Filters, g.columns, g.dotLength(positions))
 	cycles := gemm.Makespan(each*float64(block.Count(g.sliceRows, g.blockRows)), chunks*g.slices.Count, gemm.NominalThreads)
 	return []backend.Choice{{
-		Seconds: gemm.Seconds(cycles+g.slices.Cycles(gemm.NominalThreads)), Workspace: g.slices.Bytes(), Build: g.build,
+		Seconds: gemm.Seconds(cycles + g.slices.Cycles(gemm.NominalThreads)), Workspace: g.slices.Bytes(), Build: g.build,
 	}}, nil
 }
 
