@@ -94,6 +94,8 @@ func edges() []optest.Case {
 		// Skinny products, and long sums that are cut into slices.
 		"matmul a={f32|f64|bf16}[{1|3|5},801] b={f32|f64|bf16}[801,{77|80|133}]{|:t}",
 		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
+		"matmul a=f32[{2|9},140] b=f32[140,80]:(512,1)",
+		"conv pass=data x=f32[1,2,1,1] w=f32[3,2,2,2] stride=2 dilation=2 pad=1 program=add(x0,mul(i2,s0)) scalars=?",
 		"matmul a=f32[90,211]{|:t} b=f32[211,{1|2}]",
 		"matmul a={f32|f64|i8}[5,9001]:t b={f32|f64|i8}[9001,7]",
 		"conv pass=weights "+both("f32", "3,5,40,41", "6,5,1,1")+" program=add(x0,x1) in=@w",
