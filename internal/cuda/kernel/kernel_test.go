@@ -40,14 +40,16 @@ func TestFunctionsKeepTheirBounds(t *testing.T) {
 	for _, op := range []expr.Op{
 		expr.Exp, expr.Expm1, expr.Log, expr.Log1p, expr.Tanh, expr.Sigmoid, expr.Erf, expr.Sin, expr.Cos, expr.Tan, expr.Pow, expr.Mod, expr.Atan2,
 	} {
-		for typ, exponent := range map[string]float64{"f32": 124, "f64": 1018} {
-			if op == expr.Atan2 {
-				exponent /= 2 // math.Atan2 loses the sign when the quotient underflows
+		for i, typ := range []string{"f32", "f64"} {
+			exponent := [...]float64{124, 1018}[i]
+			x, y := spread(rng, n, exponent), spread(rng, n, exponent)
+			if op == expr.Pow && typ == "f64" {
+				y = spread(rng, n, 0) // the oracle's math.Pow squares repeatedly, and is itself out of bounds at large powers
 			}
 			args := [...]string{1: "x0", 2: "x0,x1"}[op.Arity()]
 			cases = append(cases, optest.Case{
 				Problem: fmt.Sprintf("map program=%v(%s) in=%s[%d],%[3]s[%[4]d]", op, args, typ, n),
-				Data:    map[string][]float64{"in[0]": spread(rng, n, exponent), "in[1]": spread(rng, n, exponent)},
+				Data:    map[string][]float64{"in[0]": x, "in[1]": y},
 			})
 		}
 	}
