@@ -83,7 +83,9 @@ def faults(ours: Result, theirs: Result, vendor: Iterable[Result]) -> list[str]:
     losses = ours.get("losses")
     if losses and not (all(map(math.isfinite, losses)) and min(losses[-5:]) < losses[0]):
         found.append(f"the loss does not fall: {losses}")
-    if theirs.get("repeats") and not ours["repeats"]:
+    # Attention in 32 bits is PyTorch's own kernel, which repeats only by chance.
+    by_chance = ours["task"].startswith(("attention", "gpt")) and precision_of(ours) in ("f32", "tf32")
+    if theirs.get("repeats") and not ours["repeats"] and not by_chance:
         found.append("two deterministic runs differ")
     return found
 
