@@ -39,7 +39,7 @@ func (w *Worker) grow(bytes int) {
 	if bytes >= hugePage/8 {
 		alignment = hugePage
 	}
-	size := (max(min(2*bytes, MaxScratch), bytes, 1) + alignment - 1) &^ (alignment - 1)
+	size := (max(min(2*bytes, hugePage), bytes, 1) + alignment - 1) &^ (alignment - 1)
 	memory := make([]byte, size+alignment)
 	w.scratch = memory[-uintptr(unsafe.Pointer(&memory[0]))%uintptr(alignment):][:size]
 	PreferHugePages(w.scratch)
