@@ -10,7 +10,6 @@ import json
 import math
 import subprocess
 import sys
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -64,21 +63,17 @@ def precision_of(result: Result) -> str:
     return str(result["setting"]).split("-")[0]
 
 
-def bound(ours: Result, vendor: Iterable[Result], part: str) -> float:
-    """The vendor's error is its worst in this precision, since in some layouts it leaves TF32 unused."""
-    alike = [
-        r[part] for r in vendor if part in r and (r["task"], precision_of(r)) == (ours["task"], precision_of(ours))
-    ]
-    return float(max(TOLERANCE[precision_of(ours)], VENDOR_FACTOR * max(alike)))
+def bound(theirs: Result, part: str) -> float:
+    return float(max(TOLERANCE[precision_of(theirs)], VENDOR_FACTOR * theirs[part]))
 
 
-def faults(ours: Result, theirs: Result, vendor: Iterable[Result]) -> list[str]:
+def faults(ours: Result, theirs: Result) -> list[str]:
     if "error" in ours or "error" in theirs:
         return [ours.get("error") or "the vendor's run failed: " + theirs["error"]]
     found = [
         f"the {part} is wrong"
         for part in ("output", "gradient")
-        if part in ours and not ours[part] <= bound(ours, vendor, part)
+        if part in ours and not ours[part] <= bound(theirs, part)
     ]
     losses = ours.get("losses")
     if losses and not (all(map(math.isfinite, losses)) and min(losses[-5:]) < losses[0]):
@@ -108,7 +103,7 @@ def compare(args: argparse.Namespace, task: str) -> int:
         mine, other = (side.get(key, {"error": "it did not run"}) for side in (ours, theirs))
         shown = [name for name in ("output", "gradient", "step_ms") if name in mine and name in other]
         print(f"{key[0]:20}{key[1]:24}", "  ".join(f"{n} {mine[n]:.3g} ({other[n]:.3g})" for n in shown))
-        found += [f"{key[0]} {key[1]}: {fault}" for fault in faults(mine, other, theirs.values())]
+        found += [f"{key[0]} {key[1]}: {fault}" for fault in faults(mine, other)]
     for fault in found:
         print(f"FAIL {task}: {fault}")
     return len(found)
