@@ -133,14 +133,6 @@ func (b *Builder) Param(field any) Value {
 	return b.Op("ld.param."+t.String(), t, Arg{Kind: Memory, N: offset, List: []Arg{{Kind: Symbol, Name: ParamSymbol}}})
 }
 
-// ParamAt reads the parameter that lies a run-time number of bytes (an S32) after field.
-func (b *Builder) ParamAt(field any, bytes Value) Value {
-	offset, kind := b.offsetOf(field)
-	t := paramTypes[kind]
-	base := b.Op("mov.u64", U64, Arg{Kind: Symbol, Name: ParamSymbol}).Add(bytes.To(U64))
-	return b.Op("ld.param."+t.String(), t, Address{base: base, offset: offset})
-}
-
 // ParamAddress is the generic address of a field, which is how TMA names a
 // tensor map. The field must lie at a multiple of 64 bytes.
 func (b *Builder) ParamAddress(field any) Value {

@@ -95,27 +95,21 @@ func (b *Builder) ArriveGroup(barrier Operand, threads int) { b.Emit("bar.arrive
 // SyncWarp waits for all the warp's lanes, and orders their memory accesses.
 func (b *Builder) SyncWarp() { b.Emit("bar.warp.sync", allLanes) }
 
-const allLanes = -1
+const allLanes, lastLane = -1, 31
 
-func (v Value) shuffle(mode string, lane Operand, clamp int) Value {
+func (v Value) shuffle(mode string, lane Operand) Value {
 	if v.typ.class() == Bits64 {
 		low, high := v.Halves()
-		return Join(low.shuffle(mode, lane, clamp), high.shuffle(mode, lane, clamp)).As(v.typ)
+		return Join(low.shuffle(mode, lane), high.shuffle(mode, lane)).As(v.typ)
 	}
-	return v.b.Op("shfl.sync."+mode+".b32", v.typ, v.InRegister(), lane, clamp, allLanes)
+	return v.b.Op("shfl.sync."+mode+".b32", v.typ, v.InRegister(), lane, lastLane, allLanes)
 }
 
 // ShuffleFrom is v in the given lane. All 32 lanes take part in a shuffle or a vote.
-func (v Value) ShuffleFrom(lane Operand) Value { return v.shuffle("idx", lane, 31) }
+func (v Value) ShuffleFrom(lane Operand) Value { return v.shuffle("idx", lane) }
 
 // ShuffleXor is v in the lane whose index differs from this one's by mask.
-func (v Value) ShuffleXor(mask Operand) Value { return v.shuffle("bfly", mask, 31) }
-
-// ShuffleUp is v in the lane so many below, or this lane's own if there is none.
-func (v Value) ShuffleUp(lanes Operand) Value { return v.shuffle("up", lanes, 0) }
-
-// ShuffleDown is v in the lane so many above, or this lane's own if there is none.
-func (v Value) ShuffleDown(lanes Operand) Value { return v.shuffle("down", lanes, 31) }
+func (v Value) ShuffleXor(mask Operand) Value { return v.shuffle("bfly", mask) }
 
 // Any is whether the predicate v holds in any lane.
 func (v Value) Any() Value { return v.b.Op("vote.sync.any.pred", Pred, v.InRegister(), allLanes) }

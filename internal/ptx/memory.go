@@ -101,9 +101,6 @@ func (a Address) Atomic(op string, x Value) Value {
 	return x.b.Op("atom."+a.space+"."+op+"."+x.typ.String(), x.typ, a, x)
 }
 
-// FenceDevice orders the thread's earlier accesses before its later ones, as every block sees them.
-func (b *Builder) FenceDevice() { b.Emit("membar.gl") }
-
 // CopyAsync starts copying 4, 8 or 16 aligned bytes from global to shared
 // memory (Ampere). Where valid is false it reads nothing and writes zeros.
 func (b *Builder) CopyAsync(dst, src Address, bytes int, valid Value) {

@@ -30,11 +30,6 @@ func (m Barrier) ArriveExpecting(bytes Operand) {
 	m.Address.b.Emit("mbarrier.arrive.expect_tx.shared.b64", sink, Shared(m.Address), bytes)
 }
 
-// ArriveAfterCopies counts one arrival when the thread's earlier CopyAsyncs have landed.
-func (m Barrier) ArriveAfterCopies() {
-	m.Address.b.Emit("cp.async.mbarrier.arrive.noinc.shared.b64", Shared(m.Address))
-}
-
 // Wait waits for the phase of the given parity to end. On a new barrier, parity 1 has.
 func (m Barrier) Wait(parity Operand) {
 	b := m.Address.b
