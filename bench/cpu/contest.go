@@ -30,6 +30,31 @@ type contestant struct {
 	// openMP says that it runs on OpenMP's threads, and not on Go's.
 	openMP bool
 	best   time.Duration
+	// turns holds the shortest run of each round.
+	turns []time.Duration
+}
+
+// seconds is the median over the rounds.
+func (c *contestant) seconds() float64 {
+	return median(len(c.turns), func(round int) float64 { return c.turns[round].Seconds() })
+}
+
+// lead is the median of the rounds' ratios. A shared machine changes its speed
+// from moment to moment, so only neighbouring turns can be compared.
+func (c *contestant) lead(peer *contestant) float64 {
+	return median(len(peer.turns), func(round int) float64 { return peer.turns[round].Seconds() / c.turns[round].Seconds() })
+}
+
+func median(count int, value func(int) float64) float64 {
+	if count == 0 {
+		return 0
+	}
+	values := make([]float64, count)
+	for i := range values {
+		values[i] = value(i)
+	}
+	slices.Sort(values)
+	return (values[(count-1)/2] + values[count/2]) / 2
 }
 
 func (c *contestant) on(work func() error) (err error) {
@@ -53,8 +78,11 @@ func busyTime() time.Duration {
 
 // settle waits until the process is idle, so that one library's spinning threads do not slow the next.
 func settle() error {
-	const nap = 4 * time.Millisecond
-	for range 250 {
+	const nap = 2 * time.Millisecond
+	if threads == 1 {
+		return nil
+	}
+	for range 500 {
 		before := busyTime()
 		if time.Sleep(nap); busyTime()-before < nap/8 {
 			return nil
@@ -181,7 +209,7 @@ func agree(result []float32, contestants []*contestant) error {
 	return nil
 }
 
-// outcome is the best times of a row. A library that did not take part has none.
+// outcome is the times of a row. A library that did not take part has none.
 type outcome struct {
 	tenslet       []contestant
 	oneDNN, gonum contestant
@@ -229,9 +257,11 @@ func (s *settings) contest(q *plan.Queue, r *row) (o outcome, err error) {
 func (s *settings) takeTurns(field []*contestant) error {
 	for range s.rounds {
 		for _, c := range field {
+			c.best = 0
 			if err := errors.Join(settle(), c.burst(s.burst)); err != nil {
 				return err
 			}
+			c.turns = append(c.turns, c.best)
 		}
 	}
 	return nil
@@ -256,6 +286,5 @@ func (s *settings) fastest(routes []contestant) (contestant, error) {
 			winner = c
 		}
 	}
-	winner.best = 0
 	return winner, nil
 }

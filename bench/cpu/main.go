@@ -35,8 +35,8 @@ type settings struct {
 func main() {
 	s := settings{only: regexp.MustCompile(""), allow: backend.Winograd}
 	flag.TextVar(s.only, "only", s.only, "run the rows whose \"suite row\" matches this `regexp`")
-	flag.IntVar(&s.rounds, "rounds", 5, "how many turns each library gets on each row")
-	flag.DurationVar(&s.burst, "burst", 10*time.Millisecond, "the length of a turn")
+	flag.IntVar(&s.rounds, "rounds", 7, "how many turns each library gets on each row")
+	flag.DurationVar(&s.burst, "burst", 4*time.Millisecond, "the length of a turn")
 	flag.BoolVar(&s.every, "every", false, "time all of tenslet's choices, not just the planner's")
 	flag.BoolVar(&s.gonum, "gonum", true, "time gonum on the matmuls")
 	flag.BoolVar(&s.alone, "alone", false, "leave out the peers, and so the check, for profiling")
@@ -102,17 +102,17 @@ func (s *settings) runSuite(q *plan.Queue, suite suite, peak float64) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", r.name, err)
 		}
-		work, peer := ir.FLOPs(r.op), o.oneDNN.best.Seconds()
+		work := ir.FLOPs(r.op)
 		for _, c := range o.tenslet {
-			own := c.best.Seconds()
-			fmt.Printf("%-26s ×%d %8.0f %4.0f%% %8.0f %6.2f  %s, %s", r.name, r.count, own*1e6, 100*work/own/peak, peer*1e6, peer/own, c.name, o.oneDNN.name)
+			own := c.seconds()
+			fmt.Printf("%-26s ×%d %8.1f %4.0f%% %8.1f %6.2f  %s, %s", r.name, r.count, own*1e6, 100*work/own/peak, o.oneDNN.seconds()*1e6, c.lead(&o.oneDNN), c.name, o.oneDNN.name)
 			if o.gonum.best > 0 {
-				fmt.Printf("; %.1f× gonum", o.gonum.best.Seconds()/own)
+				fmt.Printf("; %.1f× gonum", c.lead(&o.gonum))
 			}
 			fmt.Println()
 		}
-		own, n := o.tenslet[0].best.Seconds(), float64(r.count)
-		ours, theirs, flops, logs, worst = ours+n*own, theirs+n*peer, flops+n*work, logs+math.Log(peer/own), min(worst, peer/own)
+		own, lead, n := o.tenslet[0].seconds(), o.tenslet[0].lead(&o.oneDNN), float64(r.count)
+		ours, theirs, flops, logs, worst = ours+n*own, theirs+n*own*lead, flops+n*work, logs+math.Log(lead), min(worst, lead)
 	}
 	ratio, mean := theirs/ours, "of total times"
 	if suite.geometric {

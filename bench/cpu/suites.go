@@ -85,7 +85,9 @@ func (s *suites) addLayers(name string, pass ir.Pass, batch int, layout string, 
 
 var (
 	mobileNet = []layer{{32, 32, 112, 3, 1, 32}, {96, 96, 112, 3, 2, 96}, {144, 144, 56, 3, 1, 144}, {512, 512, 14, 3, 1, 512}, {960, 960, 7, 3, 1, 960}}
-	resNeXt   = []layer{{128, 128, 56, 3, 1, 32}, {256, 256, 28, 3, 1, 32}, {512, 512, 28, 3, 2, 32}, {512, 512, 14, 3, 1, 32}, {1024, 1024, 7, 3, 1, 32}}
+	// Depthwise layers of EfficientNet, ConvNeXt and RepLKNet.
+	wideDepthwise = []layer{{240, 240, 28, 5, 1, 240}, {672, 672, 14, 5, 2, 672}, {192, 192, 28, 7, 1, 192}, {768, 768, 7, 7, 1, 768}, {128, 128, 56, 31, 1, 128}}
+	resNeXt       = []layer{{128, 128, 56, 3, 1, 32}, {256, 256, 28, 3, 1, 32}, {512, 512, 28, 3, 2, 32}, {512, 512, 14, 3, 1, 32}, {1024, 1024, 7, 3, 1, 32}}
 	// Layers of VGG, AlexNet, Inception, U-Net, YOLO, MobileNet and ViT.
 	others = []layer{
 		{3, 64, 112, 3, 1, 1}, {128, 256, 56, 3, 1, 1}, {64, 192, 27, 5, 1, 1}, {192, 384, 13, 3, 1, 1}, {48, 64, 35, 5, 1, 1},
@@ -104,6 +106,9 @@ func allSuites() ([]suite, error) {
 		}
 		for _, pass := range passes {
 			s.addResNet(fmt.Sprintf("resnet50/%v/%s/b8", pass, layout), bench.Network{Batch: 8, ChannelsLast: last, Pass: pass})
+			if s.addLayers("depthwise-wide", pass, 2, layout, wideDepthwise); pass != ir.Forward {
+				s.addLayers("depthwise", pass, 8, layout, mobileNet)
+			}
 			s.addLayers("grouped", pass, 8, layout, resNeXt)
 			s.addLayers("others", pass, 4, layout, others)
 		}

@@ -2,6 +2,7 @@ package workers
 
 import (
 	"runtime"
+	"runtime/debug"
 	"sync/atomic"
 	"time"
 
@@ -113,6 +114,7 @@ func (n *counter) await(ready func(int64) bool) bool {
 }
 
 func (c *crew) help(thread int, wake <-chan struct{}) {
+	debug.SetPanicOnFault(true) // so that a bad address reaches the caller, as any panic does
 	var w Worker
 	var seen int64
 	for range wake {
