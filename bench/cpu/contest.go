@@ -59,8 +59,10 @@ func median(count int, value func(int) float64) float64 {
 
 func (c *contestant) on(work func() error) (err error) {
 	if !c.openMP {
+		// A first run leaves the helpers spinning, so that they do not sleep and lose their seats.
+		err = c.first()
 		seatGo()
-		return work()
+		return errors.Join(err, work())
 	}
 	oneDNNThread(func() {
 		seatOpenMP()

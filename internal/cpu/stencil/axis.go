@@ -1,6 +1,10 @@
 package stencil
 
-import "github.com/tenslet/tenslet/internal/ir"
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
 
 // axis says which inputs and taps each result has along one spatial axis.
 type axis struct {
@@ -9,6 +13,9 @@ type axis struct {
 	outStep, inStep int
 	// From one tap to the next, the filter's position moves by tapStep and the input's by inPerTap.
 	tapStep, inPerTap int
+	inputs            int
+	// joined says that one segment has all the results and taps, and that kernels skip the inputs outside the image.
+	joined bool
 }
 
 // segment is count results, from out, that have the same taps: so many, from position tap of the filter. in is the first input.
@@ -29,7 +36,7 @@ func floorDivide(a, b int) int {
 // forwardAxis is for results at the windows' positions.
 func forwardAxis(w *ir.Window, i, size, inputs, results int) axis {
 	stride, dilation := w.Stride[i], w.Dilation[i]
-	a := axis{outStep: 1, inStep: stride, tapStep: 1, inPerTap: dilation}
+	a := axis{outStep: 1, inStep: stride, tapStep: 1, inPerTap: dilation, inputs: inputs}
 	for out := range results {
 		start := out*stride - w.Pad[i]
 		first, end := max(ceilDivide(-start, dilation), 0), min(ceilDivide(inputs-start, dilation), size)
@@ -46,7 +53,7 @@ func backwardAxis(w *ir.Window, i, size, windows, results int) axis {
 	for rest := dilation; rest != 0; {
 		common, rest = rest, common%rest
 	}
-	a := axis{outStep: stride, inStep: 1, tapStep: stride / common, inPerTap: -dilation / common}
+	a := axis{outStep: stride, inStep: 1, tapStep: stride / common, inPerTap: -dilation / common, inputs: windows}
 	for phase := range min(stride, results) {
 		tap := 0
 		for tap < min(size, a.tapStep) && (phase+w.Pad[i]-tap*dilation)%stride != 0 {
@@ -85,6 +92,16 @@ func (a *axis) add(s segment) {
 	a.segments = append(a.segments, s)
 }
 
+// join makes one segment of them all, for a filter of the given size, if the sliding kernels can take it.
+func (a *axis) join(size, results int) {
+	some := slices.IndexFunc(a.segments, func(s segment) bool { return s.taps > 0 })
+	if some < 0 || size < 3 || a.outStep != 1 || a.inStep > 2 || a.inPerTap != 1 || a.tapStep*a.tapStep != 1 {
+		return
+	}
+	s, first := a.segments[some], (size-1)*(1-a.tapStep)/2
+	a.segments, a.joined = []segment{{0, results, s.in - s.out*a.inStep - (s.tap-first)*a.tapStep, first, size}}, true
+}
+
 // flip reverses the filter, which has the given size.
 func (a *axis) flip(size int) {
 	a.tapStep = -a.tapStep
@@ -111,7 +128,7 @@ func (a *axis) reach(results interval) interval {
 			low, high = min(low, s.in), max(high, s.in+(s.count-1)*a.inStep+(s.taps-1)*a.inPerTap)
 		}
 	}
-	if high < 0 {
+	if low, high = max(low, 0), min(high, a.inputs-1); high < low {
 		return interval{}
 	}
 	return interval{low, high - low + 1}

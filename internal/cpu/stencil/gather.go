@@ -63,6 +63,9 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 		return buildPlanar[T](pool, problem)
 	}
 	g := &gatherer[T]{Gather: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
+	if g.Op == Weighted {
+		joinRows[T](g.tiling, &g.Shape)
+	}
 	g.mostRuns = g.axes[0].mostTaps()*max(g.axes[1].mostTaps(), g.axes[2].mostTaps()) + 1
 	g.makeStages()
 	g.fetches = g.in.direct && g.in.tensor.Bytes() >= leastFetched
@@ -256,22 +259,26 @@ func (g *gatherer[T]) weighWindows(in *view, inputs *box) {
 func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weightStep int) {
 	// Kernels take several pixels of a row at once, so a narrow patch is turned on its side, unless ties make the order matter.
 	down, across := 1, 2
-	if g.indices == nil && p[2].count < min(p[1].count, 4) {
+	if g.indices == nil && !g.axes[2].joined && p[2].count < min(p[1].count, 4) {
 		down, across = across, down
 	}
 	d, h, w, rows, pixels := &g.axes[0], &g.axes[down], &g.axes[across], &p[down], &p[across]
 	tapSteps := [...]int{g.Size[1] * g.Size[2] * weightStep, g.Size[2] * weightStep, weightStep}
 	c.y, c.rows, c.pixels = out.pixel(p[0].out, p[1].out, p[2].out), rows.count, pixels.count
 	c.yRow, c.yPixel = h.outStep*out.steps[down], w.outStep*out.steps[across]
-	if c.x, c.runCount, c.taps, c.origin = c.y, 0, 0, 0; p.taps() > 0 {
-		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in), h.inStep*in.steps[down], w.inStep*in.steps[across]
+	before := max(-p[2].in, 0) // inputs of a joined row that lie outside the image
+	if c.x, c.runCount, c.taps, c.origin, c.width = c.y, 0, 0, 0, 0; p.taps() > 0 {
+		if w.joined {
+			c.first, c.width = p[2].in, w.inputs
+		}
+		c.x, c.xRow, c.xPixel = in.pixel(p[0].in, p[1].in, p[2].in+before), h.inStep*in.steps[down], w.inStep*in.steps[across]
 		c.runCount, c.taps, c.xTap, c.wTap = p[0].taps*rows.taps, pixels.taps, w.inPerTap*in.steps[across], w.tapStep*tapSteps[across]
 		c.ahead = ceilDivide(aheadBytes, max(c.xPixel, 1)) * c.xPixel
 	}
 	for i := 0; i < p[0].taps && c.runCount > 0; i++ {
 		for j := range rows.taps {
 			r := &runs[i*rows.taps+j]
-			*r = run{x: i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[down]}
+			*r = run{x: i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[down] - before*in.steps[2]}
 			r.w = (p[0].tap+i*d.tapStep)*tapSteps[0] + (rows.tap+j*h.tapStep)*tapSteps[down] + pixels.tap*tapSteps[across]
 			if g.fetches && across == 2 && i == p[0].taps-1 && j >= rows.taps-h.inStep {
 				r.fetches = min(w.inStep, c.taps)

@@ -47,6 +47,7 @@ func planGradient[T vec.Float](pool *workers.Pool, problem WeightGradient) (work
 	g.shares = vec.Evenly(boxes, max(ceilDivide(boxes*g.channels.Count(), enoughTasks), 128/g.mostResults()), 1)
 	return g.channels.Count() * g.shares.Count() * g.shareElements() * vec.TypeOf[T]().Size(), func() backend.Kernel {
 		g := g
+		g.tiling = new(*g.tiling)
 		g.compile()
 		add, finish := g.addShare, g.finishChannels
 		return backend.Kernel{Launch: func(f *backend.Frame) error {
@@ -62,6 +63,9 @@ func (g *correlator[T]) shareElements() int { return g.Taps() * g.pitch }
 func (g *correlator[T]) compile() {
 	compute, program := vec.TypeOf[T](), g.Epilogue.Program
 	g.set, g.image, g.windows = isa.Active(), newStage[T](g.Image, g.pitch, nil, false), newStage[T](g.Windows, g.pitch, nil, false)
+	if g.Stride[2] == 1 {
+		joinRows[T](g.tiling, &g.Shape)
+	}
 	whole := g.channels.Total*compute.Size()%vectorBytes == 0
 	g.image.direct, g.windows.direct = whole && usableInPlace[T](g.Image), whole && usableInPlace[T](g.Windows)
 	if program.Empty() {
@@ -103,17 +107,21 @@ func (g *correlator[T]) addShare(f *backend.Frame, w *workers.Worker, task int) 
 
 func (g *correlator[T]) addPatch(p *patch, image, windows *view, runs []run, sums []T, bytes int) {
 	d, h, w, tapBytes := &g.axes[0], &g.axes[1], &g.axes[2], g.pitch*vec.TypeOf[T]().Size()
+	before, width := max(-p[2].in, 0), 0
+	if w.joined {
+		width = w.inputs
+	}
 	for i := range p[1].count {
-		runs[i] = run{i * h.inStep * image.steps[1], i * windows.steps[1], 0}
+		runs[i] = run{i*h.inStep*image.steps[1] - before*image.steps[2], i * windows.steps[1], 0}
 	}
 	for i := range p[0].taps {
 		tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap)*g.Size[2] + p[2].tap
 		runInSlices[T](g.set, Weighted, &call{
-			x: image.pixel(p[0].in+i*d.inPerTap, p[1].in, p[2].in), w: windows.pixel(p[0].out, p[1].out, p[2].out), y: unsafe.Pointer(&sums[tap*g.pitch]),
+			x: image.pixel(p[0].in+i*d.inPerTap, p[1].in, p[2].in+before), w: windows.pixel(p[0].out, p[1].out, p[2].out), y: unsafe.Pointer(&sums[tap*g.pitch]),
 			runs: &runs[0], runCount: p[1].count, taps: p[2].count, xTap: w.inStep * image.steps[2], wTap: windows.steps[2],
 			rows: p[1].taps, xRow: h.inPerTap * image.steps[1], yRow: h.tapStep * g.Size[2] * tapBytes,
 			pixels: p[2].taps, xPixel: w.inPerTap * image.steps[2], yPixel: w.tapStep * tapBytes,
-			bytes: bytes, accumulate: true,
+			bytes: bytes, accumulate: true, first: p[2].in, width: width,
 		})
 	}
 }

@@ -47,6 +47,9 @@ type call struct {
 	rows, xRow, wRow, yRow     int
 	pixels, xPixel, yPixel     int
 	bytes                      int
+	// width, if not 0, makes Weighted skip the inputs of a run that are not numbered from 0 to width−1. The
+	// first pixel's first is numbered first, and pixels lie 1 or 2 taps apart. end is for the assembly.
+	first, width, end int
 	// indices is the distance to the indices: from x for Matched, and otherwise from y.
 	indices int
 	// These hold a number of the compute type; see cell.
@@ -76,9 +79,12 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	}
 	size := vec.TypeOf[T]().Size()
 	if width := nativeBytes(set); width > 0 {
-		if (op == Weighted || op == broadcast) && size == 4 && c.taps >= 3 && (c.xPixel == c.xTap || c.xPixel == 2*c.xTap && !c.accumulate) {
-			if op = firstSliding + 2*min(op, 1); c.xPixel != c.xTap {
-				op++
+		if (op == Weighted || op == broadcast) && size == 4 && (c.taps >= 3 || c.width > 0) && (c.xPixel == c.xTap || c.xPixel == 2*c.xTap && !c.accumulate) {
+			if c.width == 0 {
+				c.first, c.width = 0, math.MaxInt
+			}
+			if op, c.end = firstSliding+2*min(op, 1), c.first+c.pixels; c.xPixel != c.xTap {
+				op, c.end = op+1, c.end+c.pixels
 			}
 		}
 		runNative(op, width, size, c)
@@ -87,7 +93,7 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	for row := range c.rows {
 		for pixel := range c.pixels {
 			origin := fromCell[T](c.origin) + T(row)*fromCell[T](c.originRow) + T(pixel)*fromCell[T](c.originPixel)
-			portablePixel(op, c, row*c.xRow+pixel*c.xPixel, row*c.wRow, row*c.yRow+pixel*c.yPixel, origin)
+			portablePixel(op, c, pixel, row*c.xRow+pixel*c.xPixel, row*c.wRow, row*c.yRow+pixel*c.yPixel, origin)
 		}
 	}
 }
@@ -118,7 +124,7 @@ func nativeBytes(set isa.Set) int { return [...]int{isa.AVX2: 32, isa.AVX512: 64
 // aligned reports whether all of c's results are whole cache lines.
 func (c *call) aligned() bool { return (int(uintptr(c.y))|c.yRow|c.yPixel|c.bytes)%vectorBytes == 0 }
 
-func portablePixel[T vec.Float](op Op, c *call, x, weights, y int, origin T) {
+func portablePixel[T vec.Float](op Op, c *call, pixel, x, weights, y int, origin T) {
 	channels := func(base unsafe.Pointer, offset int) []T {
 		return unsafe.Slice((*T)(unsafe.Add(base, offset)), c.bytes/vec.TypeOf[T]().Size())
 	}
@@ -128,6 +134,9 @@ func portablePixel[T vec.Float](op Op, c *call, x, weights, y int, origin T) {
 	}
 	for i, r := range unsafe.Slice(c.runs, c.runCount) {
 		for tap := range c.taps {
+			if c.width > 0 && uint(c.first+pixel*c.xPixel/c.xTap+tap) >= uint(c.width) {
+				continue
+			}
 			in, w := x+r.x+tap*c.xTap, weights+r.w+tap*c.wTap
 			switch op {
 			case Weighted:

@@ -4026,6 +4026,7 @@ run5:
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
 	JEQ   prefetched9
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
@@ -4046,8 +4047,12 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer11
 
 three10:
 	VMOVUPS     (BX), Y9
@@ -4056,88 +4061,262 @@ three10:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped14
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped14:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped15
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped15:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped16
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
 	VFMADD231PS Y8, Y9, Y2
+
+skipped16:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped17
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y10, Y2
 	VFMADD231PS Y8, Y9, Y3
+
+skipped17:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped18
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y3
 	VFMADD231PS Y8, Y9, Y4
+
+skipped18:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped19
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y3
 	VFMADD231PS Y8, Y10, Y4
 	VFMADD231PS Y8, Y9, Y5
+
+skipped19:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped20
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y10, Y5
 	VFMADD231PS Y8, Y9, Y6
+
+skipped20:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped21
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y5
 	VFMADD231PS Y8, Y10, Y6
 	VFMADD231PS Y8, Y9, Y7
+
+skipped21:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped22
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VFMADD231PS Y8, Y10, Y7
+
+skipped22:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped23
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid12
-	CMPQ        CX, $+3
-	JGE         three10
 
-single11:
+skipped23:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid13
+	CMPQ   CX, $+3
+	JGE    three10
+
+fewer11:
+	DECQ        CX
+	JEQ         single12
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped24
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped24:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped25
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped25:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped26
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped26:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped27
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped27:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped28
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped28:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped29
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped29:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped30
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+	VFMADD231PS Y8, Y9, Y6
+
+skipped30:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped31
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+	VFMADD231PS Y8, Y9, Y7
+
+skipped31:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped32
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y7
+
+skipped32:
+	ADDQ   $-6, R12
+	IMUL3Q $-6, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid13
+
+single12:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped33
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped33:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped34
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y1
+
+skipped34:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped35
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
+
+skipped35:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped36
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y3
+
+skipped36:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped37
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y4
+
+skipped37:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped38
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y5
+
+skipped38:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped39
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y6
+
+skipped39:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped40
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single11
 
-slid12:
+skipped40:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid13:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain13
+	JEQ    plain41
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
@@ -4155,9 +4334,9 @@ taps7:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Y7, Y7
 
-plain13:
+plain41:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached14
+	JEQ      cached42
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4174,9 +4353,9 @@ plain13:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored15
+	JMP      stored43
 
-cached14:
+cached42:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4194,18 +4373,18 @@ cached14:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored15:
+stored43:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole16
+	JEQ  whole44
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole16:
+whole44:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -4214,15 +4393,711 @@ whole16:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels17:
-	CMPQ R10, $+4
-	JLT  pixelsEnd18
+pixels45:
+	CMPQ R10, $+7
+	JLT  pixelsEnd46
 	XORL R9, R9
 
-channels20:
+channels48:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd47
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	TESTQ        R13, R13
+	JEQ          taps51
+
+run49:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched53
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch52:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch52
+
+prefetched53:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer55
+
+three54:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped58
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped58:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped59
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped59:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped60
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped60:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped61
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped61:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped62
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped62:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped63
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped63:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped64
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y10, Y5
+	VFMADD231PS Y8, Y9, Y6
+
+skipped64:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped65
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y5
+	VFMADD231PS Y8, Y10, Y6
+
+skipped65:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped66
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y6
+
+skipped66:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid57
+	CMPQ   CX, $+3
+	JGE    three54
+
+fewer55:
+	DECQ        CX
+	JEQ         single56
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped67
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped67:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped68
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped68:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped69
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped69:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped70
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped70:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped71
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped71:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped72
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped72:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped73
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+	VFMADD231PS Y8, Y9, Y6
+
+skipped73:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped74
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+
+skipped74:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid57
+
+single56:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped75
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped75:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped76
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped76:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped77
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped77:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped78
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped78:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped79
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped79:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped80
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped80:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped81
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+
+skipped81:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid57:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run49
+
+taps51:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain82
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y3, Y3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y4, Y4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y5, Y5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y6, Y6
+
+plain82:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached83
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	JMP      stored84
+
+cached83:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+
+stored84:
+	ADDQ $+32, R9
+	JMP  channels48
+
+channelsEnd47:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole85
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels48
+
+whole85:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels45
+
+pixelsEnd46:
+pixels86:
+	CMPQ R10, $+6
+	JLT  pixelsEnd87
+	XORL R9, R9
+
+channels89:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd88
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps92
+
+run90:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched94
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch93:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch93
+
+prefetched94:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer96
+
+three95:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped99
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped99:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped100
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped100:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped101
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped101:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped102
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped102:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped103
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped103:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped104
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped104:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped105
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y10, Y5
+
+skipped105:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped106
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y11, Y5
+
+skipped106:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid98
+	CMPQ   CX, $+3
+	JGE    three95
+
+fewer96:
+	DECQ        CX
+	JEQ         single97
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped107
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped107:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped108
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped108:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped109
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped109:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped110
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped110:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped111
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped111:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped112
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped112:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped113
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped113:
+	ADDQ   $-4, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid98
+
+single97:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped114
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped114:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped115
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped115:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped116
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped116:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped117
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped117:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped118
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped118:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped119
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped119:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid98:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run90
+
+taps92:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain120
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Y0, Y0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y1, Y1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y2, Y2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y3, Y3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y4, Y4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Y5, Y5
+
+plain120:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached121
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	JMP      stored122
+
+cached121:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+
+stored122:
+	ADDQ $+32, R9
+	JMP  channels89
+
+channelsEnd88:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole123
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels89
+
+whole123:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels86
+
+pixelsEnd87:
+pixels124:
+	CMPQ R10, $+4
+	JLT  pixelsEnd125
+	XORL R9, R9
+
+channels127:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd19
+	JGT          channelsEnd126
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4234,9 +5109,9 @@ channels20:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps23
+	JEQ          taps130
 
-run21:
+run128:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4244,24 +5119,29 @@ run21:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched25
+	JEQ   prefetched132
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch24:
+prefetch131:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch24
+	JNE        prefetch131
 
-prefetched25:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched132:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer134
 
-three26:
+three133:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4271,17 +5151,29 @@ three26:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped137
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped137:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped138
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
 	VFMADD231PS Y8, Y12, Y3
+
+skipped138:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped139
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y2
@@ -4290,6 +5182,11 @@ three26:
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y13, Y3
 	VFMADD231PS Y8, Y12, Y5
+
+skipped139:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped140
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y4
@@ -4298,60 +5195,158 @@ three26:
 	VFMADD231PS Y8, Y14, Y3
 	VFMADD231PS Y8, Y13, Y5
 	VFMADD231PS Y8, Y12, Y7
+
+skipped140:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped141
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y10, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y5
 	VFMADD231PS Y8, Y13, Y7
+
+skipped141:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped142
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid28
-	CMPQ        CX, $+3
-	JGE         three26
 
-single27:
+skipped142:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid136
+	CMPQ   CX, $+3
+	JGE    three133
+
+fewer134:
+	DECQ        CX
+	JEQ         single135
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped143
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped143:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped144
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+	VFMADD231PS Y8, Y11, Y3
+
+skipped144:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped145
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y3
+	VFMADD231PS Y8, Y11, Y5
+
+skipped145:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped146
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y5
+	VFMADD231PS Y8, Y11, Y7
+
+skipped146:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped147
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y6
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y7
+
+skipped147:
+	ADDQ   $-2, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid136
+
+single135:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped148
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped148:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped149
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
+
+skipped149:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped150
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y5
+
+skipped150:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped151
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y6
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single27
 
-slid28:
+skipped151:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid136:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run21
+	JNE  run128
 
-taps23:
+taps130:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain29
+	JEQ    plain152
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	VADDPS 32(R14), Y1, Y1
@@ -4365,9 +5360,9 @@ taps23:
 	VADDPS (R14), Y6, Y6
 	VADDPS 32(R14), Y7, Y7
 
-plain29:
+plain152:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached30
+	JEQ      cached153
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -4380,9 +5375,9 @@ plain29:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored31
+	JMP      stored154
 
-cached30:
+cached153:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4396,15 +5391,15 @@ cached30:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored31:
+stored154:
 	ADDQ $+64, R9
-	JMP  channels20
+	JMP  channels127
 
-channelsEnd19:
-channels33:
+channelsEnd126:
+channels156:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd32
+	JGT          channelsEnd155
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4412,9 +5407,9 @@ channels33:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps36
+	JEQ          taps159
 
-run34:
+run157:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4422,84 +5417,189 @@ run34:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched38
+	JEQ   prefetched161
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch37:
+prefetch160:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch37
+	JNE        prefetch160
 
-prefetched38:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched161:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer163
 
-three39:
+three162:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped166
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped166:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped167
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped167:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped168
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
 	VFMADD231PS Y8, Y9, Y2
+
+skipped168:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped169
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y10, Y2
 	VFMADD231PS Y8, Y9, Y3
+
+skipped169:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped170
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y3
+
+skipped170:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped171
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid41
-	CMPQ        CX, $+3
-	JGE         three39
 
-single40:
+skipped171:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid165
+	CMPQ   CX, $+3
+	JGE    three162
+
+fewer163:
+	DECQ        CX
+	JEQ         single164
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped172
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped172:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped173
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped173:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped174
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped174:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped175
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped175:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped176
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped176:
+	ADDQ   $-2, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid165
+
+single164:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped177
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped177:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped178
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y1
+
+skipped178:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped179
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
+
+skipped179:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped180
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single40
 
-slid41:
+skipped180:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid165:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run34
+	JNE  run157
 
-taps36:
+taps159:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain42
+	JEQ    plain181
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
@@ -4509,9 +5609,9 @@ taps36:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Y3, Y3
 
-plain42:
+plain181:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
+	JEQ      cached182
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -4520,9 +5620,9 @@ plain42:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored44
+	JMP      stored183
 
-cached43:
+cached182:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4532,35 +5632,35 @@ cached43:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored44:
+stored183:
 	ADDQ $+32, R9
-	JMP  channels33
+	JMP  channels156
 
-channelsEnd32:
+channelsEnd155:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole45
+	JEQ  whole184
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels33
+	JMP  channels156
 
-whole45:
+whole184:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels17
+	JMP    pixels124
 
-pixelsEnd18:
-pixels46:
+pixelsEnd125:
+pixels185:
 	CMPQ R10, $+3
-	JLT  pixelsEnd47
+	JLT  pixelsEnd186
 	XORL R9, R9
 
-channels49:
+channels188:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd48
+	JGT          channelsEnd187
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4570,9 +5670,9 @@ channels49:
 	VMOVAPS      Y0, Y4
 	VMOVAPS      Y0, Y5
 	TESTQ        R13, R13
-	JEQ          taps52
+	JEQ          taps191
 
-run50:
+run189:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4580,23 +5680,28 @@ run50:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched54
+	JEQ   prefetched193
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch53:
+prefetch192:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch53
+	JNE        prefetch192
 
-prefetched54:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched193:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer195
 
-three55:
+three194:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4606,17 +5711,29 @@ three55:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped198
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped198:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped199
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
 	VFMADD231PS Y8, Y12, Y3
+
+skipped199:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped200
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y2
@@ -4625,56 +5742,137 @@ three55:
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y13, Y3
 	VFMADD231PS Y8, Y12, Y5
+
+skipped200:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped201
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y10, Y4
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y3
 	VFMADD231PS Y8, Y13, Y5
+
+skipped201:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped202
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y5
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid57
-	CMPQ        CX, $+3
-	JGE         three55
 
-single56:
+skipped202:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid197
+	CMPQ   CX, $+3
+	JGE    three194
+
+fewer195:
+	DECQ        CX
+	JEQ         single196
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped203
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped203:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped204
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+	VFMADD231PS Y8, Y11, Y3
+
+skipped204:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped205
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y3
+	VFMADD231PS Y8, Y11, Y5
+
+skipped205:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped206
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y5
+
+skipped206:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid197
+
+single196:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped207
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped207:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped208
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
+
+skipped208:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped209
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y5
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single56
 
-slid57:
+skipped209:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid197:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run50
+	JNE  run189
 
-taps52:
+taps191:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain58
+	JEQ    plain210
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	VADDPS 32(R14), Y1, Y1
@@ -4685,9 +5883,9 @@ taps52:
 	VADDPS (R14), Y4, Y4
 	VADDPS 32(R14), Y5, Y5
 
-plain58:
+plain210:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached59
+	JEQ      cached211
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -4697,9 +5895,9 @@ plain58:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y4, (R14)
 	VMOVNTPS Y5, 32(R14)
-	JMP      stored60
+	JMP      stored212
 
-cached59:
+cached211:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4710,24 +5908,24 @@ cached59:
 	VMOVUPS Y4, (R14)
 	VMOVUPS Y5, 32(R14)
 
-stored60:
+stored212:
 	ADDQ $+64, R9
-	JMP  channels49
+	JMP  channels188
 
-channelsEnd48:
-channels62:
+channelsEnd187:
+channels214:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd61
+	JGT          channelsEnd213
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	TESTQ        R13, R13
-	JEQ          taps65
+	JEQ          taps217
 
-run63:
+run215:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4735,77 +5933,163 @@ run63:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched67
+	JEQ   prefetched219
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch66:
+prefetch218:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch66
+	JNE        prefetch218
 
-prefetched67:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched219:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer221
 
-three68:
+three220:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped224
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped224:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped225
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped225:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped226
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
 	VFMADD231PS Y8, Y9, Y2
+
+skipped226:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped227
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y10, Y2
+
+skipped227:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped228
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid70
-	CMPQ        CX, $+3
-	JGE         three68
 
-single69:
+skipped228:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid223
+	CMPQ   CX, $+3
+	JGE    three220
+
+fewer221:
+	DECQ        CX
+	JEQ         single222
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped229
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped229:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped230
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped230:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped231
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped231:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped232
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped232:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid223
+
+single222:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped233
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped233:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped234
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y1
+
+skipped234:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped235
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single69
 
-slid70:
+skipped235:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid223:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run63
+	JNE  run215
 
-taps65:
+taps217:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain71
+	JEQ    plain236
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
@@ -4813,18 +6097,18 @@ taps65:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Y2, Y2
 
-plain71:
+plain236:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached72
+	JEQ      cached237
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
-	JMP      stored73
+	JMP      stored238
 
-cached72:
+cached237:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -4832,35 +6116,35 @@ cached72:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y2, (R14)
 
-stored73:
+stored238:
 	ADDQ $+32, R9
-	JMP  channels62
+	JMP  channels214
 
-channelsEnd61:
+channelsEnd213:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole74
+	JEQ  whole239
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels62
+	JMP  channels214
 
-whole74:
+whole239:
 	IMUL3Q $+3, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+3, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+3, R10
-	JMP    pixels46
+	JMP    pixels185
 
-pixelsEnd47:
-pixels75:
+pixelsEnd186:
+pixels240:
 	CMPQ R10, $+2
-	JLT  pixelsEnd76
+	JLT  pixelsEnd241
 	XORL R9, R9
 
-channels78:
+channels243:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd77
+	JGT          channelsEnd242
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -4868,9 +6152,9 @@ channels78:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps81
+	JEQ          taps246
 
-run79:
+run244:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -4878,22 +6162,27 @@ run79:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched83
+	JEQ   prefetched248
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch82:
+prefetch247:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch82
+	JNE        prefetch247
 
-prefetched83:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched248:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer250
 
-three84:
+three249:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -4903,61 +6192,133 @@ three84:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped253
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped253:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped254
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
 	VFMADD231PS Y8, Y12, Y3
+
+skipped254:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped255
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y13, Y3
+
+skipped255:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped256
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y14, Y3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid86
-	CMPQ        CX, $+3
-	JGE         three84
 
-single85:
+skipped256:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid252
+	CMPQ   CX, $+3
+	JGE    three249
+
+fewer250:
+	DECQ        CX
+	JEQ         single251
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped257
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped257:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped258
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+	VFMADD231PS Y8, Y11, Y3
+
+skipped258:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped259
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y3
+
+skipped259:
+	ADDQ   $+0, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid252
+
+single251:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped260
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped260:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped261
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single85
 
-slid86:
+skipped261:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid252:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run79
+	JNE  run244
 
-taps81:
+taps246:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain87
+	JEQ    plain262
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	VADDPS 32(R14), Y1, Y1
@@ -4965,18 +6326,18 @@ taps81:
 	VADDPS (R14), Y2, Y2
 	VADDPS 32(R14), Y3, Y3
 
-plain87:
+plain262:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached88
+	JEQ      cached263
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored89
+	JMP      stored264
 
-cached88:
+cached263:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -4984,23 +6345,23 @@ cached88:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored89:
+stored264:
 	ADDQ $+64, R9
-	JMP  channels78
+	JMP  channels243
 
-channelsEnd77:
-channels91:
+channelsEnd242:
+channels266:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd90
+	JGT          channelsEnd265
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps94
+	JEQ          taps269
 
-run92:
+run267:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5008,125 +6369,193 @@ run92:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched96
+	JEQ   prefetched271
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch95:
+prefetch270:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch95
+	JNE        prefetch270
 
-prefetched96:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched271:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer273
 
-three97:
+three272:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped276
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped276:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped277
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped277:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped278
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y10, Y1
+
+skipped278:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped279
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y11, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid99
-	CMPQ        CX, $+3
-	JGE         three97
 
-single98:
+skipped279:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid275
+	CMPQ   CX, $+3
+	JGE    three272
+
+fewer273:
+	DECQ        CX
+	JEQ         single274
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped280
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped280:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped281
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped281:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped282
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped282:
+	ADDQ   $+0, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid275
+
+single274:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped283
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped283:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped284
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y9, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single98
 
-slid99:
+skipped284:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid275:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run92
+	JNE  run267
 
-taps94:
+taps269:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain100
+	JEQ    plain285
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Y1, Y1
 
-plain100:
+plain285:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached101
+	JEQ      cached286
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored102
+	JMP      stored287
 
-cached101:
+cached286:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored102:
+stored287:
 	ADDQ $+32, R9
-	JMP  channels91
+	JMP  channels266
 
-channelsEnd90:
+channelsEnd265:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole103
+	JEQ  whole288
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels91
+	JMP  channels266
 
-whole103:
+whole288:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels75
+	JMP    pixels240
 
-pixelsEnd76:
-pixels104:
+pixelsEnd241:
+pixels289:
 	CMPQ R10, $+1
-	JLT  pixelsEnd105
+	JLT  pixelsEnd290
 	XORL R9, R9
 
-channels107:
+channels292:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd106
+	JGT          channelsEnd291
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps110
+	JEQ          taps295
 
-run108:
+run293:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5134,21 +6563,26 @@ run108:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched112
+	JEQ   prefetched297
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch111:
+prefetch296:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch111
+	JNE        prefetch296
 
-prefetched112:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched297:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer299
 
-three113:
+three298:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -5158,82 +6592,132 @@ three113:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped302
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped302:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped303
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
+
+skipped303:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped304
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid115
-	CMPQ        CX, $+3
-	JGE         three113
 
-single114:
+skipped304:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid301
+	CMPQ   CX, $+3
+	JGE    three298
+
+fewer299:
+	DECQ        CX
+	JEQ         single300
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped305
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped305:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped306
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped306:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid301
+
+single300:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped307
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single114
 
-slid115:
+skipped307:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid301:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run108
+	JNE  run293
 
-taps110:
+taps295:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain116
+	JEQ    plain308
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 	VADDPS 32(R14), Y1, Y1
 
-plain116:
+plain308:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached117
+	JEQ      cached309
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored118
+	JMP      stored310
 
-cached117:
+cached309:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored118:
+stored310:
 	ADDQ $+64, R9
-	JMP  channels107
+	JMP  channels292
 
-channelsEnd106:
-channels120:
+channelsEnd291:
+channels312:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd119
+	JGT          channelsEnd311
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps123
+	JEQ          taps315
 
-run121:
+run313:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5241,95 +6725,144 @@ run121:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched125
+	JEQ   prefetched317
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch124:
+prefetch316:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch124
+	JNE        prefetch316
 
-prefetched125:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched317:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer319
 
-three126:
+three318:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped322
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped322:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped323
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
+
+skipped323:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped324
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid128
-	CMPQ        CX, $+3
-	JGE         three126
 
-single127:
+skipped324:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid321
+	CMPQ   CX, $+3
+	JGE    three318
+
+fewer319:
+	DECQ        CX
+	JEQ         single320
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped325
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single127
 
-slid128:
+skipped325:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped326
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped326:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid321
+
+single320:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped327
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped327:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid321:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run121
+	JNE  run313
 
-taps123:
+taps315:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain129
+	JEQ    plain328
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Y0, Y0
 
-plain129:
+plain328:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached130
+	JEQ      cached329
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored131
+	JMP      stored330
 
-cached130:
+cached329:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored131:
+stored330:
 	ADDQ $+32, R9
-	JMP  channels120
+	JMP  channels312
 
-channelsEnd119:
+channelsEnd311:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole132
+	JEQ  whole331
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels120
+	JMP  channels312
 
-whole132:
+whole331:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels104
+	JMP    pixels289
 
-pixelsEnd105:
+pixelsEnd290:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -5386,6 +6919,7 @@ run5:
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
 	JEQ   prefetched9
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
@@ -5406,8 +6940,12 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer11
 
 three10:
 	VMOVUPS     (BX), Y9
@@ -5416,103 +6954,357 @@ three10:
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped14
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped14:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped15
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
+
+skipped15:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped16
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped16:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped17
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped17:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped18
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y9, Y2
+
+skipped18:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped19
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
+
+skipped19:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped20
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y3
+
+skipped20:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped21
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
+
+skipped21:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped22
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y3
 	VFMADD231PS Y8, Y9, Y4
+
+skipped22:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped23
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y4
+
+skipped23:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped24
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y9, Y5
+
+skipped24:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped25
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y5
+
+skipped25:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped26
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y5
 	VFMADD231PS Y8, Y9, Y6
+
+skipped26:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped27
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y6
+
+skipped27:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped28
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VFMADD231PS Y8, Y9, Y7
+
+skipped28:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped29
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y7
+
+skipped29:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped30
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y7
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid12
-	CMPQ        CX, $+3
-	JGE         three10
 
-single11:
+skipped30:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid13
+	CMPQ   CX, $+3
+	JGE    three10
+
+fewer11:
+	DECQ        CX
+	JEQ         single12
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped31
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped31:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped32
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped32:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped33
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y1
+
+skipped33:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped34
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped34:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped35
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
+
+skipped35:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped36
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped36:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped37
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y3
+
+skipped37:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped38
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped38:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped39
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y4
+
+skipped39:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped40
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+
+skipped40:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped41
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y5
+
+skipped41:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped42
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped42:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped43
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y6
+
+skipped43:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped44
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+
+skipped44:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped45
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y7
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single11
 
-slid12:
+skipped45:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped46
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y7
+
+skipped46:
+	ADDQ   $-13, R12
+	IMUL3Q $-12, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid13
+
+single12:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped47
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped47:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped48
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped48:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped49
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped49:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped50
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped50:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped51
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped51:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped52
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped52:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped53
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+
+skipped53:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped54
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y7
+
+skipped54:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid13:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached55
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5529,9 +7321,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored14
+	JMP      stored56
 
-cached13:
+cached55:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5549,18 +7341,18 @@ cached13:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored14:
+stored56:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole15
+	JEQ  whole57
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole15:
+whole57:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -5569,15 +7361,826 @@ whole15:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels16:
-	CMPQ R10, $+4
-	JLT  pixelsEnd17
+pixels58:
+	CMPQ R10, $+7
+	JLT  pixelsEnd59
 	XORL R9, R9
 
-channels19:
+channels61:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd60
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	TESTQ        R13, R13
+	JEQ          taps64
+
+run62:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched66
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch65:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch65
+
+prefetched66:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer68
+
+three67:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped71
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped71:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped72
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped72:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped73
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped73:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped74
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped74:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped75
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped75:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped76
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped76:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped77
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped77:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped78
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped78:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped79
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped79:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped80
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+
+skipped80:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped81
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped81:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped82
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped82:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped83
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y5
+	VFMADD231PS Y8, Y9, Y6
+
+skipped83:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped84
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+
+skipped84:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped85
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y6
+
+skipped85:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid70
+	CMPQ   CX, $+3
+	JGE    three67
+
+fewer68:
+	DECQ        CX
+	JEQ         single69
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped86
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped86:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped87
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped87:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped88
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped88:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped89
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped89:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped90
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped90:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped91
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped91:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped92
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped92:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped93
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped93:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped94
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped94:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped95
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+
+skipped95:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped96
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped96:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped97
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped97:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped98
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+
+skipped98:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped99
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+
+skipped99:
+	ADDQ   $-11, R12
+	IMUL3Q $-10, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid70
+
+single69:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped100
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped100:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped101
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped101:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped102
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped102:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped103
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped103:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped104
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped104:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped105
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped105:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped106
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+
+skipped106:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid70:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run62
+
+taps64:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached107
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	JMP      stored108
+
+cached107:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+
+stored108:
+	ADDQ $+32, R9
+	JMP  channels61
+
+channelsEnd60:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole109
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels61
+
+whole109:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels58
+
+pixelsEnd59:
+pixels110:
+	CMPQ R10, $+6
+	JLT  pixelsEnd111
+	XORL R9, R9
+
+channels113:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd112
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps116
+
+run114:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched118
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch117:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch117
+
+prefetched118:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer120
+
+three119:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped123
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped123:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped124
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped124:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped125
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped125:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped126
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped126:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped127
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped127:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped128
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped128:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped129
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y9, Y3
+
+skipped129:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped130
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped130:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped131
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+	VFMADD231PS Y8, Y9, Y4
+
+skipped131:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped132
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+
+skipped132:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped133
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VFMADD231PS Y8, Y9, Y5
+
+skipped133:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped134
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped134:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped135
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y5
+
+skipped135:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid122
+	CMPQ   CX, $+3
+	JGE    three119
+
+fewer120:
+	DECQ        CX
+	JEQ         single121
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped136
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped136:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped137
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped137:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped138
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped138:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped139
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped139:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped140
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped140:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped141
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped141:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped142
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped142:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped143
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped143:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped144
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped144:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped145
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+
+skipped145:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped146
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped146:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped147
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped147:
+	ADDQ   $-9, R12
+	IMUL3Q $-8, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid122
+
+single121:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped148
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped148:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped149
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped149:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped150
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped150:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped151
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped151:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped152
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+
+skipped152:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped153
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y5
+
+skipped153:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid122:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run114
+
+taps116:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached154
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	JMP      stored155
+
+cached154:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+
+stored155:
+	ADDQ $+32, R9
+	JMP  channels113
+
+channelsEnd112:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole156
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels113
+
+whole156:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels110
+
+pixelsEnd111:
+pixels157:
+	CMPQ R10, $+4
+	JLT  pixelsEnd158
+	XORL R9, R9
+
+channels160:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd18
+	JGT          channelsEnd159
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -5589,9 +8192,9 @@ channels19:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps22
+	JEQ          taps163
 
-run20:
+run161:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5599,24 +8202,29 @@ run20:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched24
+	JEQ   prefetched165
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch23:
+prefetch164:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch23
+	JNE        prefetch164
 
-prefetched24:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched165:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer167
 
-three25:
+three166:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -5626,97 +8234,249 @@ three25:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped170
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped170:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped171
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
+
+skipped171:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped172
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y12, Y3
+
+skipped172:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped173
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y3
+
+skipped173:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped174
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y3
 	VFMADD231PS Y8, Y12, Y5
+
+skipped174:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped175
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y4
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y5
+
+skipped175:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped176
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y4
 	VFMADD231PS Y8, Y9, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y5
 	VFMADD231PS Y8, Y12, Y7
+
+skipped176:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped177
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y6
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y7
+
+skipped177:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped178
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid27
-	CMPQ        CX, $+3
-	JGE         three25
 
-single26:
+skipped178:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid169
+	CMPQ   CX, $+3
+	JGE    three166
+
+fewer167:
+	DECQ        CX
+	JEQ         single168
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped179
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped179:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped180
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped180:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped181
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+
+skipped181:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped182
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y3
+
+skipped182:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped183
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y5
+
+skipped183:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped184
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y5
+
+skipped184:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped185
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y6
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y7
+
+skipped185:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped186
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y6
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y7
+
+skipped186:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid169
+
+single168:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped187
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped187:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped188
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y3
+
+skipped188:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped189
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y4
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y5
+
+skipped189:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped190
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y6
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single26
 
-slid27:
+skipped190:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid169:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run20
+	JNE  run161
 
-taps22:
+taps163:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached191
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -5729,9 +8489,9 @@ taps22:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored29
+	JMP      stored192
 
-cached28:
+cached191:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -5745,15 +8505,15 @@ cached28:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored29:
+stored192:
 	ADDQ $+64, R9
-	JMP  channels19
+	JMP  channels160
 
-channelsEnd18:
-channels31:
+channelsEnd159:
+channels194:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd30
+	JGT          channelsEnd193
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -5761,9 +8521,9 @@ channels31:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps197
 
-run32:
+run195:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5771,91 +8531,230 @@ run32:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched36
+	JEQ   prefetched199
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch35:
+prefetch198:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch35
+	JNE        prefetch198
 
-prefetched36:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched199:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer201
 
-three37:
+three200:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped204
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped204:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped205
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
+
+skipped205:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped206
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped206:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped207
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped207:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped208
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y1
 	VFMADD231PS Y8, Y9, Y2
+
+skipped208:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped209
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
+
+skipped209:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped210
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VFMADD231PS Y8, Y9, Y3
+
+skipped210:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped211
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y3
+
+skipped211:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped212
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y3
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid39
-	CMPQ        CX, $+3
-	JGE         three37
 
-single38:
+skipped212:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid203
+	CMPQ   CX, $+3
+	JGE    three200
+
+fewer201:
+	DECQ        CX
+	JEQ         single202
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped213
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped213:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped214
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped214:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped215
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y1
+
+skipped215:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped216
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped216:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped217
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
+
+skipped217:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped218
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped218:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped219
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y3
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single38
 
-slid39:
+skipped219:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped220
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped220:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid203
+
+single202:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped221
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped221:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped222
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped222:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped223
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped223:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped224
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y3
+
+skipped224:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid203:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run32
+	JNE  run195
 
-taps34:
+taps197:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached225
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5864,9 +8763,9 @@ taps34:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored41
+	JMP      stored226
 
-cached40:
+cached225:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5876,35 +8775,554 @@ cached40:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored41:
+stored226:
 	ADDQ $+32, R9
-	JMP  channels31
+	JMP  channels194
 
-channelsEnd30:
+channelsEnd193:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole227
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels31
+	JMP  channels194
 
-whole42:
+whole227:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels16
+	JMP    pixels157
 
-pixelsEnd17:
-pixels43:
-	CMPQ R10, $+2
-	JLT  pixelsEnd44
+pixelsEnd158:
+pixels228:
+	CMPQ R10, $+3
+	JLT  pixelsEnd229
 	XORL R9, R9
 
-channels46:
+channels231:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd45
+	JGT          channelsEnd230
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps234
+
+run232:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched236
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch235:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch235
+
+prefetched236:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer238
+
+three237:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y13
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	VMOVUPS     32(BX), Y14
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped241
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped241:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped242
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y1
+
+skipped242:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped243
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y1
+	VFMADD231PS Y8, Y12, Y3
+
+skipped243:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped244
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y3
+
+skipped244:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped245
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y3
+	VFMADD231PS Y8, Y12, Y5
+
+skipped245:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped246
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y13, Y5
+
+skipped246:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped247
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y14, Y5
+
+skipped247:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid240
+	CMPQ   CX, $+3
+	JGE    three237
+
+fewer238:
+	DECQ        CX
+	JEQ         single239
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped248
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped248:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped249
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped249:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped250
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+
+skipped250:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped251
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y3
+
+skipped251:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped252
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y5
+
+skipped252:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped253
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y4
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y5
+
+skipped253:
+	ADDQ   $-3, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid240
+
+single239:
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped254
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped254:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped255
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y3
+
+skipped255:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped256
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y4
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y10, Y5
+
+skipped256:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid240:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run232
+
+taps234:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached257
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	JMP      stored258
+
+cached257:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+
+stored258:
+	ADDQ $+64, R9
+	JMP  channels231
+
+channelsEnd230:
+channels260:
+	LEAQ         32(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd259
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	TESTQ        R13, R13
+	JEQ          taps263
+
+run261:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched265
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch264:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch264
+
+prefetched265:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer267
+
+three266:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped270
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped270:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped271
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped271:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped272
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y0
+	VFMADD231PS Y8, Y9, Y1
+
+skipped272:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped273
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped273:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped274
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+	VFMADD231PS Y8, Y9, Y2
+
+skipped274:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped275
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped275:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped276
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y11, Y2
+
+skipped276:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid269
+	CMPQ   CX, $+3
+	JGE    three266
+
+fewer267:
+	DECQ        CX
+	JEQ         single268
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped277
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped277:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped278
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped278:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped279
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped279:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped280
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped280:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped281
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped281:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped282
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+
+skipped282:
+	ADDQ   $-3, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid269
+
+single268:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped283
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped283:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped284
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped284:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped285
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+
+skipped285:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid269:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run261
+
+taps263:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached286
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	JMP      stored287
+
+cached286:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+
+stored287:
+	ADDQ $+32, R9
+	JMP  channels260
+
+channelsEnd259:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole288
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels260
+
+whole288:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels228
+
+pixelsEnd229:
+pixels289:
+	CMPQ R10, $+2
+	JLT  pixelsEnd290
+	XORL R9, R9
+
+channels292:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd291
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
@@ -5912,9 +9330,9 @@ channels46:
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps295
 
-run47:
+run293:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -5922,22 +9340,27 @@ run47:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched51
+	JEQ   prefetched297
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch50:
+prefetch296:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch50
+	JNE        prefetch296
 
-prefetched51:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched297:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer299
 
-three52:
+three298:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -5947,74 +9370,158 @@ three52:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped302
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped302:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped303
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
+
+skipped303:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped304
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
 	VFMADD231PS Y8, Y12, Y3
+
+skipped304:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped305
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y2
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y3
+
+skipped305:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped306
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid54
-	CMPQ        CX, $+3
-	JGE         three52
 
-single53:
+skipped306:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid301
+	CMPQ   CX, $+3
+	JGE    three298
+
+fewer299:
+	DECQ        CX
+	JEQ         single300
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped307
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped307:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped308
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped308:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped309
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y2
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y3
+
+skipped309:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped310
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y2
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y3
+
+skipped310:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid301
+
+single300:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped311
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped311:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped312
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y2
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single53
 
-slid54:
+skipped312:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid301:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run47
+	JNE  run293
 
-taps49:
+taps295:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached55
+	JEQ      cached313
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored56
+	JMP      stored314
 
-cached55:
+cached313:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6022,23 +9529,23 @@ cached55:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored56:
+stored314:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels292
 
-channelsEnd45:
-channels58:
+channelsEnd291:
+channels316:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd57
+	JGT          channelsEnd315
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps319
 
-run59:
+run317:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -6046,120 +9553,199 @@ run59:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched63
+	JEQ   prefetched321
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch62:
+prefetch320:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch62
+	JNE        prefetch320
 
-prefetched63:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched321:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer323
 
-three64:
+three322:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped326
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped326:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped327
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
+
+skipped327:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped328
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VFMADD231PS Y8, Y9, Y1
+
+skipped328:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped329
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y1
+
+skipped329:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped330
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y1
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid66
-	CMPQ        CX, $+3
-	JGE         three64
 
-single65:
+skipped330:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid325
+	CMPQ   CX, $+3
+	JGE    three322
+
+fewer323:
+	DECQ        CX
+	JEQ         single324
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped331
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped331:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped332
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped332:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped333
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y1
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single65
 
-slid66:
+skipped333:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped334
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y1
+
+skipped334:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid325
+
+single324:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped335
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped335:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped336
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y1
+
+skipped336:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid325:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run59
+	JNE  run317
 
-taps61:
+taps319:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached67
+	JEQ      cached337
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored68
+	JMP      stored338
 
-cached67:
+cached337:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored68:
+stored338:
 	ADDQ $+32, R9
-	JMP  channels58
+	JMP  channels316
 
-channelsEnd57:
+channelsEnd315:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole69
+	JEQ  whole339
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels58
+	JMP  channels316
 
-whole69:
+whole339:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels43
+	JMP    pixels289
 
-pixelsEnd44:
-pixels70:
+pixelsEnd290:
+pixels340:
 	CMPQ R10, $+1
-	JLT  pixelsEnd71
+	JLT  pixelsEnd341
 	XORL R9, R9
 
-channels73:
+channels343:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd72
+	JGT          channelsEnd342
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps76
+	JEQ          taps346
 
-run74:
+run344:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -6167,21 +9753,26 @@ run74:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched78
+	JEQ   prefetched348
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch77:
+prefetch347:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch77
+	JNE        prefetch347
 
-prefetched78:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched348:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer350
 
-three79:
+three349:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y12
 	ADDQ        call_wTap+0(DI), BX
@@ -6191,75 +9782,125 @@ three79:
 	VMOVUPS     (BX), Y11
 	VMOVUPS     32(BX), Y14
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped353
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y12, Y1
+
+skipped353:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped354
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
 	VMOVUPS     32(AX)(R14*1), Y8
 	VFMADD231PS Y8, Y13, Y1
+
+skipped354:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped355
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y14, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid81
-	CMPQ        CX, $+3
-	JGE         three79
 
-single80:
+skipped355:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid352
+	CMPQ   CX, $+3
+	JGE    three349
+
+fewer350:
+	DECQ        CX
+	JEQ         single351
+	VMOVUPS     (BX), Y9
+	VMOVUPS     32(BX), Y11
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	VMOVUPS     32(BX), Y12
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped356
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+	VMOVUPS     32(AX), Y8
+	VFMADD231PS Y8, Y11, Y1
+
+skipped356:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped357
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+	VMOVUPS     32(AX)(R14*1), Y8
+	VFMADD231PS Y8, Y12, Y1
+
+skipped357:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid352
+
+single351:
 	VMOVUPS     (BX), Y9
 	VMOVUPS     32(BX), Y10
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped358
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
 	VMOVUPS     32(AX), Y8
 	VFMADD231PS Y8, Y10, Y1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single80
 
-slid81:
+skipped358:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid352:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run74
+	JNE  run344
 
-taps76:
+taps346:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached82
+	JEQ      cached359
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored83
+	JMP      stored360
 
-cached82:
+cached359:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored83:
+stored360:
 	ADDQ $+64, R9
-	JMP  channels73
+	JMP  channels343
 
-channelsEnd72:
-channels85:
+channelsEnd342:
+channels362:
 	LEAQ         32(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd84
+	JGT          channelsEnd361
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps88
+	JEQ          taps365
 
-run86:
+run363:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -6267,89 +9908,138 @@ run86:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched90
+	JEQ   prefetched367
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch89:
+prefetch366:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch89
+	JNE        prefetch366
 
-prefetched90:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched367:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer369
 
-three91:
+three368:
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y10
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Y11
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped372
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
+
+skipped372:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped373
 	VMOVUPS     (AX)(R14*1), Y8
 	VFMADD231PS Y8, Y10, Y0
+
+skipped373:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped374
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y11, Y0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid93
-	CMPQ        CX, $+3
-	JGE         three91
 
-single92:
+skipped374:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid371
+	CMPQ   CX, $+3
+	JGE    three368
+
+fewer369:
+	DECQ        CX
+	JEQ         single370
 	VMOVUPS     (BX), Y9
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Y10
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped375
 	VMOVUPS     (AX), Y8
 	VFMADD231PS Y8, Y9, Y0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single92
 
-slid93:
+skipped375:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped376
+	VMOVUPS     (AX)(R14*1), Y8
+	VFMADD231PS Y8, Y10, Y0
+
+skipped376:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid371
+
+single370:
+	VMOVUPS     (BX), Y9
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped377
+	VMOVUPS     (AX), Y8
+	VFMADD231PS Y8, Y9, Y0
+
+skipped377:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid371:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run86
+	JNE  run363
 
-taps88:
+taps365:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached94
+	JEQ      cached378
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored95
+	JMP      stored379
 
-cached94:
+cached378:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored95:
+stored379:
 	ADDQ $+32, R9
-	JMP  channels85
+	JMP  channels362
 
-channelsEnd84:
+channelsEnd361:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole96
+	JEQ  whole380
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels85
+	JMP  channels362
 
-whole96:
+whole380:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels70
+	JMP    pixels340
 
-pixelsEnd71:
+pixelsEnd341:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -6414,6 +10104,8 @@ run5:
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer10
 
 three9:
 	VBROADCASTSS (BX), Y9
@@ -6464,11 +10156,52 @@ three9:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid11
+	JEQ          slid12
 	CMPQ         CX, $+3
 	JGE          three9
 
-single10:
+fewer10:
+	DECQ         CX
+	JEQ          single11
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y8, Y9, Y7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y7
+	IMUL3Q       $-6, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid12
+
+single11:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -6493,17 +10226,15 @@ single10:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single10
 
-slid11:
+slid12:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached12
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6520,9 +10251,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored13
+	JMP      stored41
 
-cached12:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6540,18 +10271,18 @@ cached12:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored13:
+stored41:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole14
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole14:
+whole42:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -6560,27 +10291,27 @@ whole14:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels15:
+pixels43:
 	CMPQ R10, $+4
-	JLT  pixelsEnd16
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels18:
+channels46:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd17
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext22
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext22:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -6590,17 +10321,19 @@ noNext22:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps21
+	JEQ          taps49
 
-run19:
+run47:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer52
 
-three23:
+three51:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -6649,11 +10382,51 @@ three23:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid25
+	JEQ          slid54
 	CMPQ         CX, $+3
-	JGE          three23
+	JGE          three51
 
-single24:
+fewer52:
+	DECQ         CX
+	JEQ          single53
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y9, Y7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y7
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid54
+
+single53:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -6676,17 +10449,15 @@ single24:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single24
 
-slid25:
+slid54:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run19
+	JNE  run47
 
-taps21:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached26
+	JEQ      cached70
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -6699,9 +10470,9 @@ taps21:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored27
+	JMP      stored71
 
-cached26:
+cached70:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6715,41 +10486,43 @@ cached26:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored27:
+stored71:
 	ADDQ $+64, R9
-	JMP  channels18
+	JMP  channels46
 
-channelsEnd17:
-channels29:
+channelsEnd45:
+channels73:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd28
+	JGT        channelsEnd72
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext33
+	JEQ        noNext77
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext33:
+noNext77:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps32
+	JEQ          taps76
 
-run30:
+run74:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer79
 
-three34:
+three78:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -6780,11 +10553,38 @@ three34:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid36
+	JEQ          slid81
 	CMPQ         CX, $+3
-	JGE          three34
+	JGE          three78
 
-single35:
+fewer79:
+	DECQ         CX
+	JEQ          single80
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid81
+
+single80:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -6799,17 +10599,15 @@ single35:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single35
 
-slid36:
+slid81:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run30
+	JNE  run74
 
-taps32:
+taps76:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached97
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -6818,9 +10616,9 @@ taps32:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored38
+	JMP      stored98
 
-cached37:
+cached97:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -6830,61 +10628,63 @@ cached37:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored38:
+stored98:
 	ADDQ $+32, R9
-	JMP  channels29
+	JMP  channels73
 
-channelsEnd28:
+channelsEnd72:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole39
+	JEQ  whole99
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels29
+	JMP  channels73
 
-whole39:
+whole99:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels15
+	JMP    pixels43
 
-pixelsEnd16:
-pixels40:
+pixelsEnd44:
+pixels100:
 	CMPQ R10, $+2
-	JLT  pixelsEnd41
+	JLT  pixelsEnd101
 	XORL R9, R9
 
-channels43:
+channels103:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd102
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext107
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext47:
+noNext107:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps106
 
-run44:
+run104:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer109
 
-three48:
+three108:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -6916,11 +10716,38 @@ three48:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid50
+	JEQ          slid111
 	CMPQ         CX, $+3
-	JGE          three48
+	JGE          three108
 
-single49:
+fewer109:
+	DECQ         CX
+	JEQ          single110
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid111
+
+single110:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -6934,26 +10761,24 @@ single49:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single49
 
-slid50:
+slid111:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run44
+	JNE  run104
 
-taps46:
+taps106:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached51
+	JEQ      cached121
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored52
+	JMP      stored122
 
-cached51:
+cached121:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -6961,38 +10786,40 @@ cached51:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored52:
+stored122:
 	ADDQ $+64, R9
-	JMP  channels43
+	JMP  channels103
 
-channelsEnd42:
-channels54:
+channelsEnd102:
+channels124:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd53
+	JGT        channelsEnd123
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext58
+	JEQ        noNext128
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext58:
+noNext128:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps57
+	JEQ          taps127
 
-run55:
+run125:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer130
 
-three59:
+three129:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7014,11 +10841,31 @@ three59:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid61
+	JEQ          slid132
 	CMPQ         CX, $+3
-	JGE          three59
+	JGE          three129
 
-single60:
+fewer130:
+	DECQ         CX
+	JEQ          single131
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid132
+
+single131:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7028,81 +10875,81 @@ single60:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single60
 
-slid61:
+slid132:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run55
+	JNE  run125
 
-taps57:
+taps127:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached62
+	JEQ      cached142
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored63
+	JMP      stored143
 
-cached62:
+cached142:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored63:
+stored143:
 	ADDQ $+32, R9
-	JMP  channels54
+	JMP  channels124
 
-channelsEnd53:
+channelsEnd123:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole64
+	JEQ  whole144
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels54
+	JMP  channels124
 
-whole64:
+whole144:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels40
+	JMP    pixels100
 
-pixelsEnd41:
-pixels65:
+pixelsEnd101:
+pixels145:
 	CMPQ R10, $+1
-	JLT  pixelsEnd66
+	JLT  pixelsEnd146
 	XORL R9, R9
 
-channels68:
+channels148:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd67
+	JGT        channelsEnd147
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext72
+	JEQ        noNext152
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext72:
+noNext152:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps71
+	JEQ          taps151
 
-run69:
+run149:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer154
 
-three73:
+three153:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7126,11 +10973,31 @@ three73:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid75
+	JEQ          slid156
 	CMPQ         CX, $+3
-	JGE          three73
+	JGE          three153
 
-single74:
+fewer154:
+	DECQ         CX
+	JEQ          single155
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid156
+
+single155:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7140,58 +11007,58 @@ single74:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single74
 
-slid75:
+slid156:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run69
+	JNE  run149
 
-taps71:
+taps151:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached76
+	JEQ      cached163
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored77
+	JMP      stored164
 
-cached76:
+cached163:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored77:
+stored164:
 	ADDQ $+64, R9
-	JMP  channels68
+	JMP  channels148
 
-channelsEnd67:
-channels79:
+channelsEnd147:
+channels166:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd78
+	JGT        channelsEnd165
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext83
+	JEQ        noNext170
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext83:
+noNext170:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps82
+	JEQ          taps169
 
-run80:
+run167:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer172
 
-three84:
+three171:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7209,11 +11076,27 @@ three84:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid86
+	JEQ          slid174
 	CMPQ         CX, $+3
-	JGE          three84
+	JGE          three171
 
-single85:
+fewer172:
+	DECQ         CX
+	JEQ          single173
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid174
+
+single173:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7221,45 +11104,43 @@ single85:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single85
 
-slid86:
+slid174:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run80
+	JNE  run167
 
-taps82:
+taps169:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached87
+	JEQ      cached181
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored88
+	JMP      stored182
 
-cached87:
+cached181:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored88:
+stored182:
 	ADDQ $+32, R9
-	JMP  channels79
+	JMP  channels166
 
-channelsEnd78:
+channelsEnd165:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole89
+	JEQ  whole183
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels79
+	JMP  channels166
 
-whole89:
+whole183:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels65
+	JMP    pixels145
 
-pixelsEnd66:
+pixelsEnd146:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -7324,6 +11205,8 @@ run5:
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer10
 
 three9:
 	VBROADCASTSS (BX), Y9
@@ -7385,11 +11268,62 @@ three9:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid11
+	JEQ          slid12
 	CMPQ         CX, $+3
 	JGE          three9
 
-single10:
+fewer10:
+	DECQ         CX
+	JEQ          single11
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y7
+	IMUL3Q       $-12, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid12
+
+single11:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7418,17 +11352,15 @@ single10:
 	IMUL3Q       $-13, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single10
 
-slid11:
+slid12:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached12
+	JEQ      cached54
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7445,9 +11377,9 @@ taps7:
 	VMOVNTPS Y6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y7, (R14)
-	JMP      stored13
+	JMP      stored55
 
-cached12:
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7465,18 +11397,18 @@ cached12:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y7, (R14)
 
-stored13:
+stored55:
 	ADDQ $+32, R9
 	JMP  channels4
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole14
+	JEQ  whole56
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole14:
+whole56:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -7485,27 +11417,27 @@ whole14:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels15:
+pixels57:
 	CMPQ R10, $+4
-	JLT  pixelsEnd16
+	JLT  pixelsEnd58
 	XORL R9, R9
 
-channels18:
+channels60:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd17
+	JGT        channelsEnd59
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext22
+	JEQ        noNext64
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext22:
+noNext64:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -7515,17 +11447,19 @@ noNext22:
 	VMOVAPS      Y0, Y6
 	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
-	JEQ          taps21
+	JEQ          taps63
 
-run19:
+run61:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer66
 
-three23:
+three65:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7582,11 +11516,58 @@ three23:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid25
+	JEQ          slid68
 	CMPQ         CX, $+3
-	JGE          three23
+	JGE          three65
 
-single24:
+fewer66:
+	DECQ         CX
+	JEQ          single67
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y7
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y7
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid68
+
+single67:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7611,17 +11592,15 @@ single24:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single24
 
-slid25:
+slid68:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run19
+	JNE  run61
 
-taps21:
+taps63:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached26
+	JEQ      cached90
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -7634,9 +11613,9 @@ taps21:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored27
+	JMP      stored91
 
-cached26:
+cached90:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -7650,41 +11629,43 @@ cached26:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored27:
+stored91:
 	ADDQ $+64, R9
-	JMP  channels18
+	JMP  channels60
 
-channelsEnd17:
-channels29:
+channelsEnd59:
+channels93:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd28
+	JGT        channelsEnd92
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext33
+	JEQ        noNext97
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext33:
+noNext97:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps32
+	JEQ          taps96
 
-run30:
+run94:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer99
 
-three34:
+three98:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7720,11 +11701,42 @@ three34:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid36
+	JEQ          slid101
 	CMPQ         CX, $+3
-	JGE          three34
+	JGE          three98
 
-single35:
+fewer99:
+	DECQ         CX
+	JEQ          single100
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid101
+
+single100:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7741,17 +11753,15 @@ single35:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single35
 
-slid36:
+slid101:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run30
+	JNE  run94
 
-taps32:
+taps96:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached123
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7760,9 +11770,9 @@ taps32:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored38
+	JMP      stored124
 
-cached37:
+cached123:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7772,61 +11782,63 @@ cached37:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored38:
+stored124:
 	ADDQ $+32, R9
-	JMP  channels29
+	JMP  channels93
 
-channelsEnd28:
+channelsEnd92:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole39
+	JEQ  whole125
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels29
+	JMP  channels93
 
-whole39:
+whole125:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels15
+	JMP    pixels57
 
-pixelsEnd16:
-pixels40:
+pixelsEnd58:
+pixels126:
 	CMPQ R10, $+2
-	JLT  pixelsEnd41
+	JLT  pixelsEnd127
 	XORL R9, R9
 
-channels43:
+channels129:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd128
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext133
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext47:
+noNext133:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps132
 
-run44:
+run130:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer135
 
-three48:
+three134:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7861,11 +11873,40 @@ three48:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid50
+	JEQ          slid137
 	CMPQ         CX, $+3
-	JGE          three48
+	JGE          three134
 
-single49:
+fewer135:
+	DECQ         CX
+	JEQ          single136
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid137
+
+single136:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7880,26 +11921,24 @@ single49:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single49
 
-slid50:
+slid137:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run44
+	JNE  run130
 
-taps46:
+taps132:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached51
+	JEQ      cached149
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored52
+	JMP      stored150
 
-cached51:
+cached149:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -7907,38 +11946,40 @@ cached51:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored52:
+stored150:
 	ADDQ $+64, R9
-	JMP  channels43
+	JMP  channels129
 
-channelsEnd42:
-channels54:
+channelsEnd128:
+channels152:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd53
+	JGT        channelsEnd151
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext58
+	JEQ        noNext156
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext58:
+noNext156:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps57
+	JEQ          taps155
 
-run55:
+run153:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer158
 
-three59:
+three157:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -7962,11 +12003,32 @@ three59:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid61
+	JEQ          slid160
 	CMPQ         CX, $+3
-	JGE          three59
+	JGE          three157
 
-single60:
+fewer158:
+	DECQ         CX
+	JEQ          single159
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid160
+
+single159:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -7977,81 +12039,81 @@ single60:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single60
 
-slid61:
+slid160:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run55
+	JNE  run153
 
-taps57:
+taps155:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached62
+	JEQ      cached172
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored63
+	JMP      stored173
 
-cached62:
+cached172:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored63:
+stored173:
 	ADDQ $+32, R9
-	JMP  channels54
+	JMP  channels152
 
-channelsEnd53:
+channelsEnd151:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole64
+	JEQ  whole174
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels54
+	JMP  channels152
 
-whole64:
+whole174:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels40
+	JMP    pixels126
 
-pixelsEnd41:
-pixels65:
+pixelsEnd127:
+pixels175:
 	CMPQ R10, $+1
-	JLT  pixelsEnd66
+	JLT  pixelsEnd176
 	XORL R9, R9
 
-channels68:
+channels178:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd67
+	JGT        channelsEnd177
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext72
+	JEQ        noNext182
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext72:
+noNext182:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps71
+	JEQ          taps181
 
-run69:
+run179:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer184
 
-three73:
+three183:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -8075,11 +12137,31 @@ three73:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid75
+	JEQ          slid186
 	CMPQ         CX, $+3
-	JGE          three73
+	JGE          three183
 
-single74:
+fewer184:
+	DECQ         CX
+	JEQ          single185
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid186
+
+single185:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -8089,58 +12171,58 @@ single74:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single74
 
-slid75:
+slid186:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run69
+	JNE  run179
 
-taps71:
+taps181:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached76
+	JEQ      cached193
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored77
+	JMP      stored194
 
-cached76:
+cached193:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored77:
+stored194:
 	ADDQ $+64, R9
-	JMP  channels68
+	JMP  channels178
 
-channelsEnd67:
-channels79:
+channelsEnd177:
+channels196:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd78
+	JGT        channelsEnd195
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext83
+	JEQ        noNext200
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext83:
+noNext200:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps82
+	JEQ          taps199
 
-run80:
+run197:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer202
 
-three84:
+three201:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -8158,11 +12240,27 @@ three84:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid86
+	JEQ          slid204
 	CMPQ         CX, $+3
-	JGE          three84
+	JGE          three201
 
-single85:
+fewer202:
+	DECQ         CX
+	JEQ          single203
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid204
+
+single203:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -8170,45 +12268,43 @@ single85:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single85
 
-slid86:
+slid204:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run80
+	JNE  run197
 
-taps82:
+taps199:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached87
+	JEQ      cached211
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored88
+	JMP      stored212
 
-cached87:
+cached211:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored88:
+stored212:
 	ADDQ $+32, R9
-	JMP  channels79
+	JMP  channels196
 
-channelsEnd78:
+channelsEnd195:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole89
+	JEQ  whole213
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels79
+	JMP  channels196
 
-whole89:
+whole213:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels65
+	JMP    pixels175
 
-pixelsEnd66:
+pixelsEnd176:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

@@ -6721,6 +6721,7 @@ run5:
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
 	JEQ   prefetched9
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
@@ -6749,8 +6750,12 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer11
 
 three10:
 	VMOVUPS     (BX), Z17
@@ -6762,17 +6767,29 @@ three10:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped14
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped14:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped15
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped15:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped16
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
@@ -6781,6 +6798,11 @@ three10:
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
 	VFMADD231PS Z16, Z20, Z5
+
+skipped16:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped17
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z4
@@ -6789,7 +6811,12 @@ three10:
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z21, Z5
 	VFMADD231PS Z16, Z20, Z7
+
+skipped17:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped18
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z6
@@ -6798,6 +6825,11 @@ three10:
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z21, Z7
 	VFMADD231PS Z16, Z20, Z9
+
+skipped18:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped19
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z18, Z8
@@ -6806,7 +6838,12 @@ three10:
 	VFMADD231PS Z16, Z22, Z7
 	VFMADD231PS Z16, Z21, Z9
 	VFMADD231PS Z16, Z20, Z11
+
+skipped19:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped20
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z18, Z10
@@ -6815,6 +6852,11 @@ three10:
 	VFMADD231PS Z16, Z22, Z9
 	VFMADD231PS Z16, Z21, Z11
 	VFMADD231PS Z16, Z20, Z13
+
+skipped20:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped21
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z10
 	VFMADD231PS Z16, Z18, Z12
@@ -6823,78 +6865,242 @@ three10:
 	VFMADD231PS Z16, Z22, Z11
 	VFMADD231PS Z16, Z21, Z13
 	VFMADD231PS Z16, Z20, Z15
+
+skipped21:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped22
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VFMADD231PS Z16, Z18, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z13
 	VFMADD231PS Z16, Z21, Z15
+
+skipped22:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped23
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z14
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z15
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid12
-	CMPQ        CX, $+3
-	JGE         three10
 
-single11:
+skipped23:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid13
+	CMPQ   CX, $+3
+	JGE    three10
+
+fewer11:
+	DECQ        CX
+	JEQ         single12
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped24
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped24:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped25
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped25:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped26
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VFMADD231PS Z16, Z19, Z5
+
+skipped26:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped27
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z7
+
+skipped27:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped28
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+	VFMADD231PS Z16, Z19, Z9
+
+skipped28:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped29
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VFMADD231PS Z16, Z19, Z11
+
+skipped29:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped30
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+	VFMADD231PS Z16, Z19, Z13
+
+skipped30:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped31
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z13
+	VFMADD231PS Z16, Z19, Z15
+
+skipped31:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped32
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z15
+
+skipped32:
+	ADDQ   $-6, R12
+	IMUL3Q $-6, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid13
+
+single12:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped33
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped33:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped34
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped34:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped35
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z5
+
+skipped35:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped36
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z7
+
+skipped36:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped37
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z9
+
+skipped37:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped38
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z10
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z11
+
+skipped38:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped39
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z13
+
+skipped39:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped40
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z14
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z15
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single11
 
-slid12:
+skipped40:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid13:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain13
+	JEQ    plain41
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -6920,9 +7126,9 @@ taps7:
 	VADDPS (R14), Z14, Z14
 	VADDPS 64(R14), Z15, Z15
 
-plain13:
+plain41:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached14
+	JEQ      cached42
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -6947,9 +7153,9 @@ plain13:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored15
+	JMP      stored43
 
-cached14:
+cached42:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -6975,15 +7181,15 @@ cached14:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored15:
+stored43:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels17:
+channels45:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd16
+	JGT          channelsEnd44
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -6995,9 +7201,9 @@ channels17:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps20
+	JEQ          taps48
 
-run18:
+run46:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7005,11 +7211,12 @@ run18:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched50
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch49:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
@@ -7023,101 +7230,279 @@ prefetch21:
 	SUBQ       R11, R14
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch49
 
-prefetched22:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched50:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer52
 
-three23:
+three51:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped55
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped55:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped56
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped56:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped57
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
 	VFMADD231PS Z16, Z17, Z2
+
+skipped57:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped58
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z18, Z2
 	VFMADD231PS Z16, Z17, Z3
+
+skipped58:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped59
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z3
 	VFMADD231PS Z16, Z17, Z4
+
+skipped59:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped60
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z3
 	VFMADD231PS Z16, Z18, Z4
 	VFMADD231PS Z16, Z17, Z5
+
+skipped60:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped61
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z5
 	VFMADD231PS Z16, Z17, Z6
+
+skipped61:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped62
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z5
 	VFMADD231PS Z16, Z18, Z6
 	VFMADD231PS Z16, Z17, Z7
+
+skipped62:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped63
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z18, Z7
+
+skipped63:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped64
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid25
-	CMPQ        CX, $+3
-	JGE         three23
 
-single24:
+skipped64:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid54
+	CMPQ   CX, $+3
+	JGE    three51
+
+fewer52:
+	DECQ        CX
+	JEQ         single53
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped65
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped65:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped66
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped66:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped67
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped67:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped68
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped68:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped69
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped69:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped70
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped70:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped71
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VFMADD231PS Z16, Z17, Z6
+
+skipped71:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped72
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z7
+
+skipped72:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped73
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped73:
+	ADDQ   $-6, R12
+	IMUL3Q $-6, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid54
+
+single53:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped74
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped74:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped75
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z1
+
+skipped75:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped76
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
+
+skipped76:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped77
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z3
+
+skipped77:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped78
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
+
+skipped78:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped79
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z5
+
+skipped79:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped80
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z6
+
+skipped80:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped81
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single24
 
-slid25:
+skipped81:
+	ADDQ   $-6, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid54:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run18
+	JNE  run46
 
-taps20:
+taps48:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain26
+	JEQ    plain82
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
@@ -7135,9 +7520,9 @@ taps20:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z7, Z7
 
-plain26:
+plain82:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached27
+	JEQ      cached83
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7154,9 +7539,9 @@ plain26:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored28
+	JMP      stored84
 
-cached27:
+cached83:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7174,18 +7559,18 @@ cached27:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored28:
+stored84:
 	ADDQ $+64, R9
-	JMP  channels17
+	JMP  channels45
 
-channelsEnd16:
+channelsEnd44:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole29
+	JEQ  whole85
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels17
+	JMP  channels45
 
-whole29:
+whole85:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -7194,15 +7579,1567 @@ whole29:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels30:
-	CMPQ R10, $+4
-	JLT  pixelsEnd31
+pixels86:
+	CMPQ R10, $+7
+	JLT  pixelsEnd87
 	XORL R9, R9
 
-channels33:
+channels89:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd88
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	TESTQ        R13, R13
+	JEQ          taps92
+
+run90:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched94
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch93:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch93
+
+prefetched94:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer96
+
+three95:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped99
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped99:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped100
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+
+skipped100:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped101
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VFMADD231PS Z16, Z20, Z5
+
+skipped101:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped102
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z7
+
+skipped102:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped103
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z7
+	VFMADD231PS Z16, Z20, Z9
+
+skipped103:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped104
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z21, Z9
+	VFMADD231PS Z16, Z20, Z11
+
+skipped104:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped105
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z18, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z21, Z11
+	VFMADD231PS Z16, Z20, Z13
+
+skipped105:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped106
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z11
+	VFMADD231PS Z16, Z21, Z13
+
+skipped106:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped107
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z13
+
+skipped107:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid98
+	CMPQ   CX, $+3
+	JGE    three95
+
+fewer96:
+	DECQ        CX
+	JEQ         single97
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped108
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped108:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped109
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped109:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped110
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VFMADD231PS Z16, Z19, Z5
+
+skipped110:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped111
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z7
+
+skipped111:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped112
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+	VFMADD231PS Z16, Z19, Z9
+
+skipped112:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped113
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VFMADD231PS Z16, Z19, Z11
+
+skipped113:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped114
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+	VFMADD231PS Z16, Z19, Z13
+
+skipped114:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped115
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z13
+
+skipped115:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid98
+
+single97:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped116
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped116:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped117
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped117:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped118
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped118:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped119
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped119:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped120
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+
+skipped120:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped121
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z11
+
+skipped121:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped122
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z13
+
+skipped122:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid98:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run90
+
+taps92:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain123
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+	VADDPS 64(R14), Z7, Z7
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z8, Z8
+	VADDPS 64(R14), Z9, Z9
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z10, Z10
+	VADDPS 64(R14), Z11, Z11
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z12, Z12
+	VADDPS 64(R14), Z13, Z13
+
+plain123:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached124
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	JMP      stored125
+
+cached124:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+
+stored125:
+	ADDQ $+128, R9
+	JMP  channels89
+
+channelsEnd88:
+channels127:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd126
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	TESTQ        R13, R13
+	JEQ          taps130
+
+run128:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched132
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch131:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch131
+
+prefetched132:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer134
+
+three133:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped137
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped137:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped138
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped138:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped139
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped139:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped140
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped140:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped141
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped141:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped142
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped142:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped143
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z5
+	VFMADD231PS Z16, Z17, Z6
+
+skipped143:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped144
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VFMADD231PS Z16, Z18, Z6
+
+skipped144:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped145
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+
+skipped145:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid136
+	CMPQ   CX, $+3
+	JGE    three133
+
+fewer134:
+	DECQ        CX
+	JEQ         single135
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped146
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped146:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped147
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped147:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped148
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped148:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped149
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped149:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped150
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped150:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped151
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped151:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped152
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VFMADD231PS Z16, Z17, Z6
+
+skipped152:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped153
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+
+skipped153:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid136
+
+single135:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped154
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped154:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped155
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped155:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped156
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped156:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped157
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped157:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped158
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped158:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped159
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped159:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped160
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+
+skipped160:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid136:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run128
+
+taps130:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain161
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+
+plain161:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached162
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	JMP      stored163
+
+cached162:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+
+stored163:
+	ADDQ $+64, R9
+	JMP  channels127
+
+channelsEnd126:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole164
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels127
+
+whole164:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels86
+
+pixelsEnd87:
+pixels165:
+	CMPQ R10, $+6
+	JLT  pixelsEnd166
+	XORL R9, R9
+
+channels168:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd167
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps171
+
+run169:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched173
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch172:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch172
+
+prefetched173:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer175
+
+three174:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped178
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped178:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped179
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VFMADD231PS Z16, Z20, Z3
+
+skipped179:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped180
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z21, Z3
+	VFMADD231PS Z16, Z20, Z5
+
+skipped180:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped181
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z21, Z5
+	VFMADD231PS Z16, Z20, Z7
+
+skipped181:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped182
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z21, Z7
+	VFMADD231PS Z16, Z20, Z9
+
+skipped182:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped183
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z21, Z9
+	VFMADD231PS Z16, Z20, Z11
+
+skipped183:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped184
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z21, Z11
+
+skipped184:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped185
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z11
+
+skipped185:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid177
+	CMPQ   CX, $+3
+	JGE    three174
+
+fewer175:
+	DECQ        CX
+	JEQ         single176
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped186
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped186:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped187
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped187:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped188
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VFMADD231PS Z16, Z19, Z5
+
+skipped188:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped189
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z7
+
+skipped189:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped190
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+	VFMADD231PS Z16, Z19, Z9
+
+skipped190:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped191
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VFMADD231PS Z16, Z19, Z11
+
+skipped191:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped192
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+
+skipped192:
+	ADDQ   $-4, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid177
+
+single176:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped193
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped193:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped194
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped194:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped195
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped195:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped196
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped196:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped197
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+
+skipped197:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped198
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z11
+
+skipped198:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid177:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run169
+
+taps171:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain199
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	VADDPS 64(R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	VADDPS 64(R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	VADDPS 64(R14), Z5, Z5
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z6, Z6
+	VADDPS 64(R14), Z7, Z7
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z8, Z8
+	VADDPS 64(R14), Z9, Z9
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z10, Z10
+	VADDPS 64(R14), Z11, Z11
+
+plain199:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached200
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	JMP      stored201
+
+cached200:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+
+stored201:
+	ADDQ $+128, R9
+	JMP  channels168
+
+channelsEnd167:
+channels203:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd202
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps206
+
+run204:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched208
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch207:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch207
+
+prefetched208:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer210
+
+three209:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped213
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped213:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped214
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped214:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped215
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped215:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped216
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped216:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped217
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped217:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped218
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped218:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped219
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z18, Z5
+
+skipped219:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped220
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped220:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid212
+	CMPQ   CX, $+3
+	JGE    three209
+
+fewer210:
+	DECQ        CX
+	JEQ         single211
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped221
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped221:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped222
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped222:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped223
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped223:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped224
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped224:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped225
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped225:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped226
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped226:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped227
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped227:
+	ADDQ   $-4, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid212
+
+single211:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped228
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped228:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped229
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped229:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped230
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped230:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped231
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped231:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped232
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped232:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped233
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped233:
+	ADDQ   $-4, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid212:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run204
+
+taps206:
+	CMPB   call_accumulate+0(DI), $+0
+	JEQ    plain234
+	LEAQ   (R8)(R9*1), R14
+	VADDPS (R14), Z0, Z0
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z1, Z1
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z2, Z2
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z3, Z3
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z4, Z4
+	ADDQ   call_yPixel+0(DI), R14
+	VADDPS (R14), Z5, Z5
+
+plain234:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached235
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	JMP      stored236
+
+cached235:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+
+stored236:
+	ADDQ $+64, R9
+	JMP  channels203
+
+channelsEnd202:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole237
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels203
+
+whole237:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels165
+
+pixelsEnd166:
+pixels238:
+	CMPQ R10, $+4
+	JLT  pixelsEnd239
+	XORL R9, R9
+
+channels241:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd32
+	JGT          channelsEnd240
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7222,9 +9159,9 @@ channels33:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps36
+	JEQ          taps244
 
-run34:
+run242:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7232,11 +9169,12 @@ run34:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched38
+	JEQ   prefetched246
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch37:
+prefetch245:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -7255,13 +9193,17 @@ prefetch37:
 	PREFETCHT0 192(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch37
+	JNE        prefetch245
 
-prefetched38:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched246:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer248
 
-three39:
+three247:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -7277,6 +9219,8 @@ three39:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped251
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7285,6 +9229,11 @@ three39:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped251:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped252
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -7297,7 +9246,12 @@ three39:
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
 	VFMADD231PS Z16, Z26, Z7
+
+skipped252:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped253
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z4
@@ -7314,6 +9268,11 @@ three39:
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z27, Z7
 	VFMADD231PS Z16, Z26, Z11
+
+skipped253:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped254
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z8
@@ -7330,7 +9289,12 @@ three39:
 	VFMADD231PS Z16, Z28, Z7
 	VFMADD231PS Z16, Z27, Z11
 	VFMADD231PS Z16, Z26, Z15
+
+skipped254:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped255
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z18, Z12
@@ -7343,6 +9307,11 @@ three39:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z11
 	VFMADD231PS Z16, Z27, Z15
+
+skipped255:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped256
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -7351,20 +9320,122 @@ three39:
 	VFMADD231PS Z16, Z25, Z14
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z15
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid41
-	CMPQ        CX, $+3
-	JGE         three39
 
-single40:
+skipped256:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid250
+	CMPQ   CX, $+3
+	JGE    three247
+
+fewer248:
+	DECQ        CX
+	JEQ         single249
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped257
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped257:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped258
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+	VFMADD231PS Z16, Z23, Z7
+
+skipped258:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped259
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VFMADD231PS Z16, Z21, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z24, Z7
+	VFMADD231PS Z16, Z23, Z11
+
+skipped259:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped260
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VFMADD231PS Z16, Z19, Z13
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z10
+	VFMADD231PS Z16, Z21, Z14
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z11
+	VFMADD231PS Z16, Z23, Z15
+
+skipped260:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped261
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z22, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z24, Z15
+
+skipped261:
+	ADDQ   $-2, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid250
+
+single249:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped262
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7373,6 +9444,11 @@ single40:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
+
+skipped262:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped263
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -7381,7 +9457,12 @@ single40:
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z20, Z7
+
+skipped263:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped264
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
@@ -7390,6 +9471,11 @@ single40:
 	VFMADD231PS Z16, Z19, Z10
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z11
+
+skipped264:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped265
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -7398,20 +9484,21 @@ single40:
 	VFMADD231PS Z16, Z19, Z14
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z20, Z15
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single40
 
-slid41:
+skipped265:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid250:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run34
+	JNE  run242
 
-taps36:
+taps244:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain42
+	JEQ    plain266
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -7433,9 +9520,9 @@ taps36:
 	VADDPS 128(R14), Z14, Z14
 	VADDPS 192(R14), Z15, Z15
 
-plain42:
+plain266:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached43
+	JEQ      cached267
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7456,9 +9543,9 @@ plain42:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored44
+	JMP      stored268
 
-cached43:
+cached267:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7480,15 +9567,15 @@ cached43:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored44:
+stored268:
 	ADDQ $+256, R9
-	JMP  channels33
+	JMP  channels241
 
-channelsEnd32:
-channels46:
+channelsEnd240:
+channels270:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd45
+	JGT          channelsEnd269
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7500,9 +9587,9 @@ channels46:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps273
 
-run47:
+run271:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7510,11 +9597,12 @@ run47:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched51
+	JEQ   prefetched275
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch50:
+prefetch274:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -7525,13 +9613,17 @@ prefetch50:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch50
+	JNE        prefetch274
 
-prefetched51:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched275:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer277
 
-three52:
+three276:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -7541,17 +9633,29 @@ three52:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped280
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped280:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped281
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped281:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped282
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
@@ -7560,6 +9664,11 @@ three52:
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
 	VFMADD231PS Z16, Z20, Z5
+
+skipped282:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped283
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z4
@@ -7568,60 +9677,158 @@ three52:
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z21, Z5
 	VFMADD231PS Z16, Z20, Z7
+
+skipped283:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped284
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z21, Z7
+
+skipped284:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped285
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid54
-	CMPQ        CX, $+3
-	JGE         three52
 
-single53:
+skipped285:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid279
+	CMPQ   CX, $+3
+	JGE    three276
+
+fewer277:
+	DECQ        CX
+	JEQ         single278
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped286
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped286:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped287
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped287:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped288
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VFMADD231PS Z16, Z19, Z5
+
+skipped288:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped289
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z7
+
+skipped289:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped290
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped290:
+	ADDQ   $-2, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid279
+
+single278:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped291
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped291:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped292
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped292:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped293
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z5
+
+skipped293:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped294
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single53
 
-slid54:
+skipped294:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid279:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run47
+	JNE  run271
 
-taps49:
+taps273:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain55
+	JEQ    plain295
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -7635,9 +9842,9 @@ taps49:
 	VADDPS (R14), Z6, Z6
 	VADDPS 64(R14), Z7, Z7
 
-plain55:
+plain295:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached56
+	JEQ      cached296
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -7650,9 +9857,9 @@ plain55:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored57
+	JMP      stored297
 
-cached56:
+cached296:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -7666,15 +9873,15 @@ cached56:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored57:
+stored297:
 	ADDQ $+128, R9
-	JMP  channels46
+	JMP  channels270
 
-channelsEnd45:
-channels59:
+channelsEnd269:
+channels299:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd58
+	JGT          channelsEnd298
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7682,9 +9889,9 @@ channels59:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps62
+	JEQ          taps302
 
-run60:
+run300:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7692,84 +9899,189 @@ run60:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched64
+	JEQ   prefetched304
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch63:
+prefetch303:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch63
+	JNE        prefetch303
 
-prefetched64:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched304:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer306
 
-three65:
+three305:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped309
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped309:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped310
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped310:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped311
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
 	VFMADD231PS Z16, Z17, Z2
+
+skipped311:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped312
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z18, Z2
 	VFMADD231PS Z16, Z17, Z3
+
+skipped312:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped313
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z3
+
+skipped313:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped314
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid67
-	CMPQ        CX, $+3
-	JGE         three65
 
-single66:
+skipped314:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid308
+	CMPQ   CX, $+3
+	JGE    three305
+
+fewer306:
+	DECQ        CX
+	JEQ         single307
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped315
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped315:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped316
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped316:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped317
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped317:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped318
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped318:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped319
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped319:
+	ADDQ   $-2, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid308
+
+single307:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped320
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped320:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped321
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z1
+
+skipped321:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped322
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
+
+skipped322:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped323
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single66
 
-slid67:
+skipped323:
+	ADDQ   $-2, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid308:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run60
+	JNE  run300
 
-taps62:
+taps302:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain68
+	JEQ    plain324
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
@@ -7779,9 +10091,9 @@ taps62:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z3, Z3
 
-plain68:
+plain324:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached69
+	JEQ      cached325
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -7790,9 +10102,9 @@ plain68:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored70
+	JMP      stored326
 
-cached69:
+cached325:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -7802,35 +10114,35 @@ cached69:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored70:
+stored326:
 	ADDQ $+64, R9
-	JMP  channels59
+	JMP  channels299
 
-channelsEnd58:
+channelsEnd298:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole71
+	JEQ  whole327
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels59
+	JMP  channels299
 
-whole71:
+whole327:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels30
+	JMP    pixels238
 
-pixelsEnd31:
-pixels72:
+pixelsEnd239:
+pixels328:
 	CMPQ R10, $+3
-	JLT  pixelsEnd73
+	JLT  pixelsEnd329
 	XORL R9, R9
 
-channels75:
+channels331:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd74
+	JGT          channelsEnd330
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -7846,9 +10158,9 @@ channels75:
 	VMOVAPS      Z0, Z10
 	VMOVAPS      Z0, Z11
 	TESTQ        R13, R13
-	JEQ          taps78
+	JEQ          taps334
 
-run76:
+run332:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -7856,11 +10168,12 @@ run76:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched80
+	JEQ   prefetched336
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch79:
+prefetch335:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -7875,13 +10188,17 @@ prefetch79:
 	PREFETCHT0 192(R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch79
+	JNE        prefetch335
 
-prefetched80:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched336:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer338
 
-three81:
+three337:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -7897,6 +10214,8 @@ three81:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped341
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7905,6 +10224,11 @@ three81:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped341:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped342
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -7917,7 +10241,12 @@ three81:
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
 	VFMADD231PS Z16, Z26, Z7
+
+skipped342:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped343
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z4
@@ -7934,6 +10263,11 @@ three81:
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z27, Z7
 	VFMADD231PS Z16, Z26, Z11
+
+skipped343:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped344
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z18, Z8
@@ -7946,7 +10280,12 @@ three81:
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z7
 	VFMADD231PS Z16, Z27, Z11
+
+skipped344:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped345
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VMOVUPS     64(AX), Z16
@@ -7955,20 +10294,104 @@ three81:
 	VFMADD231PS Z16, Z25, Z10
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z11
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid83
-	CMPQ        CX, $+3
-	JGE         three81
 
-single82:
+skipped345:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid340
+	CMPQ   CX, $+3
+	JGE    three337
+
+fewer338:
+	DECQ        CX
+	JEQ         single339
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped346
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped346:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped347
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+	VFMADD231PS Z16, Z23, Z7
+
+skipped347:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped348
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VFMADD231PS Z16, Z19, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VFMADD231PS Z16, Z21, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z24, Z7
+	VFMADD231PS Z16, Z23, Z11
+
+skipped348:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped349
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z10
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z11
+
+skipped349:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid340
+
+single339:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped350
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -7977,6 +10400,11 @@ single82:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
+
+skipped350:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped351
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -7985,7 +10413,12 @@ single82:
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z20, Z7
+
+skipped351:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped352
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
@@ -7994,20 +10427,21 @@ single82:
 	VFMADD231PS Z16, Z19, Z10
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z11
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single82
 
-slid83:
+skipped352:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid340:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run76
+	JNE  run332
 
-taps78:
+taps334:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain84
+	JEQ    plain353
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -8024,9 +10458,9 @@ taps78:
 	VADDPS 128(R14), Z10, Z10
 	VADDPS 192(R14), Z11, Z11
 
-plain84:
+plain353:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached85
+	JEQ      cached354
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8042,9 +10476,9 @@ plain84:
 	VMOVNTPS Z9, 64(R14)
 	VMOVNTPS Z10, 128(R14)
 	VMOVNTPS Z11, 192(R14)
-	JMP      stored86
+	JMP      stored355
 
-cached85:
+cached354:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8061,15 +10495,15 @@ cached85:
 	VMOVUPS Z10, 128(R14)
 	VMOVUPS Z11, 192(R14)
 
-stored86:
+stored355:
 	ADDQ $+256, R9
-	JMP  channels75
+	JMP  channels331
 
-channelsEnd74:
-channels88:
+channelsEnd330:
+channels357:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd87
+	JGT          channelsEnd356
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8079,9 +10513,9 @@ channels88:
 	VMOVAPS      Z0, Z4
 	VMOVAPS      Z0, Z5
 	TESTQ        R13, R13
-	JEQ          taps91
+	JEQ          taps360
 
-run89:
+run358:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8089,11 +10523,12 @@ run89:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched93
+	JEQ   prefetched362
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch92:
+prefetch361:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -8102,13 +10537,17 @@ prefetch92:
 	PREFETCHT0 64(R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch92
+	JNE        prefetch361
 
-prefetched93:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched362:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer364
 
-three94:
+three363:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -8118,17 +10557,29 @@ three94:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped367
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped367:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped368
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped368:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped369
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
@@ -8137,56 +10588,137 @@ three94:
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
 	VFMADD231PS Z16, Z20, Z5
+
+skipped369:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped370
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z18, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z21, Z5
+
+skipped370:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped371
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid96
-	CMPQ        CX, $+3
-	JGE         three94
 
-single95:
+skipped371:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid366
+	CMPQ   CX, $+3
+	JGE    three363
+
+fewer364:
+	DECQ        CX
+	JEQ         single365
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped372
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped372:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped373
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped373:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped374
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+	VFMADD231PS Z16, Z19, Z5
+
+skipped374:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped375
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped375:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid366
+
+single365:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped376
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped376:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped377
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped377:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped378
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z5
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single95
 
-slid96:
+skipped378:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid366:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run89
+	JNE  run358
 
-taps91:
+taps360:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain97
+	JEQ    plain379
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -8197,9 +10729,9 @@ taps91:
 	VADDPS (R14), Z4, Z4
 	VADDPS 64(R14), Z5, Z5
 
-plain97:
+plain379:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached98
+	JEQ      cached380
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8209,9 +10741,9 @@ plain97:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z4, (R14)
 	VMOVNTPS Z5, 64(R14)
-	JMP      stored99
+	JMP      stored381
 
-cached98:
+cached380:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8222,24 +10754,24 @@ cached98:
 	VMOVUPS Z4, (R14)
 	VMOVUPS Z5, 64(R14)
 
-stored99:
+stored381:
 	ADDQ $+128, R9
-	JMP  channels88
+	JMP  channels357
 
-channelsEnd87:
-channels101:
+channelsEnd356:
+channels383:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd100
+	JGT          channelsEnd382
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	TESTQ        R13, R13
-	JEQ          taps104
+	JEQ          taps386
 
-run102:
+run384:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8247,77 +10779,163 @@ run102:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched106
+	JEQ   prefetched388
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch105:
+prefetch387:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch105
+	JNE        prefetch387
 
-prefetched106:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched388:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer390
 
-three107:
+three389:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped393
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped393:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped394
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped394:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped395
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
 	VFMADD231PS Z16, Z17, Z2
+
+skipped395:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped396
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z18, Z2
+
+skipped396:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped397
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid109
-	CMPQ        CX, $+3
-	JGE         three107
 
-single108:
+skipped397:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid392
+	CMPQ   CX, $+3
+	JGE    three389
+
+fewer390:
+	DECQ        CX
+	JEQ         single391
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped398
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped398:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped399
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped399:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped400
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped400:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped401
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped401:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid392
+
+single391:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped402
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped402:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped403
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z1
+
+skipped403:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped404
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single108
 
-slid109:
+skipped404:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid392:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run102
+	JNE  run384
 
-taps104:
+taps386:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain110
+	JEQ    plain405
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
@@ -8325,18 +10943,18 @@ taps104:
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z2, Z2
 
-plain110:
+plain405:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached111
+	JEQ      cached406
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
-	JMP      stored112
+	JMP      stored407
 
-cached111:
+cached406:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -8344,35 +10962,35 @@ cached111:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
 
-stored112:
+stored407:
 	ADDQ $+64, R9
-	JMP  channels101
+	JMP  channels383
 
-channelsEnd100:
+channelsEnd382:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole113
+	JEQ  whole408
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels101
+	JMP  channels383
 
-whole113:
+whole408:
 	IMUL3Q $+3, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+3, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+3, R10
-	JMP    pixels72
+	JMP    pixels328
 
-pixelsEnd73:
-pixels114:
+pixelsEnd329:
+pixels409:
 	CMPQ R10, $+2
-	JLT  pixelsEnd115
+	JLT  pixelsEnd410
 	XORL R9, R9
 
-channels117:
+channels412:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd116
+	JGT          channelsEnd411
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8384,9 +11002,9 @@ channels117:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps120
+	JEQ          taps415
 
-run118:
+run413:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8394,11 +11012,12 @@ run118:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched122
+	JEQ   prefetched417
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch121:
+prefetch416:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -8409,13 +11028,17 @@ prefetch121:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch121
+	JNE        prefetch416
 
-prefetched122:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched417:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer419
 
-three123:
+three418:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -8431,6 +11054,8 @@ three123:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped422
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -8439,6 +11064,11 @@ three123:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped422:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped423
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -8451,7 +11081,12 @@ three123:
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
 	VFMADD231PS Z16, Z26, Z7
+
+skipped423:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped424
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z4
@@ -8464,6 +11099,11 @@ three123:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z27, Z7
+
+skipped424:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped425
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -8472,20 +11112,87 @@ three123:
 	VFMADD231PS Z16, Z25, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z28, Z7
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid125
-	CMPQ        CX, $+3
-	JGE         three123
 
-single124:
+skipped425:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid421
+	CMPQ   CX, $+3
+	JGE    three418
+
+fewer419:
+	DECQ        CX
+	JEQ         single420
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped426
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped426:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped427
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+	VFMADD231PS Z16, Z23, Z7
+
+skipped427:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped428
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z24, Z7
+
+skipped428:
+	ADDQ   $+0, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid421
+
+single420:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped429
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -8494,6 +11201,11 @@ single124:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
+
+skipped429:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped430
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -8502,20 +11214,21 @@ single124:
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z20, Z7
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single124
 
-slid125:
+skipped430:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid421:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run118
+	JNE  run413
 
-taps120:
+taps415:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain126
+	JEQ    plain431
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -8527,9 +11240,9 @@ taps120:
 	VADDPS 128(R14), Z6, Z6
 	VADDPS 192(R14), Z7, Z7
 
-plain126:
+plain431:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached127
+	JEQ      cached432
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -8540,9 +11253,9 @@ plain126:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored128
+	JMP      stored433
 
-cached127:
+cached432:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8554,15 +11267,15 @@ cached127:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored128:
+stored433:
 	ADDQ $+256, R9
-	JMP  channels117
+	JMP  channels412
 
-channelsEnd116:
-channels130:
+channelsEnd411:
+channels435:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd129
+	JGT          channelsEnd434
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8570,9 +11283,9 @@ channels130:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps133
+	JEQ          taps438
 
-run131:
+run436:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8580,24 +11293,29 @@ run131:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched135
+	JEQ   prefetched440
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch134:
+prefetch439:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch134
+	JNE        prefetch439
 
-prefetched135:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched440:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer442
 
-three136:
+three441:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -8607,61 +11325,133 @@ three136:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped445
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped445:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped446
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped446:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped447
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z21, Z3
+
+skipped447:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped448
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z22, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid138
-	CMPQ        CX, $+3
-	JGE         three136
 
-single137:
+skipped448:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid444
+	CMPQ   CX, $+3
+	JGE    three441
+
+fewer442:
+	DECQ        CX
+	JEQ         single443
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped449
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped449:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped450
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VFMADD231PS Z16, Z19, Z3
+
+skipped450:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped451
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped451:
+	ADDQ   $+0, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid444
+
+single443:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped452
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped452:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped453
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single137
 
-slid138:
+skipped453:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid444:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run131
+	JNE  run436
 
-taps133:
+taps438:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain139
+	JEQ    plain454
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
@@ -8669,18 +11459,18 @@ taps133:
 	VADDPS (R14), Z2, Z2
 	VADDPS 64(R14), Z3, Z3
 
-plain139:
+plain454:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached140
+	JEQ      cached455
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored141
+	JMP      stored456
 
-cached140:
+cached455:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -8688,23 +11478,23 @@ cached140:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored141:
+stored456:
 	ADDQ $+128, R9
-	JMP  channels130
+	JMP  channels435
 
-channelsEnd129:
-channels143:
+channelsEnd434:
+channels458:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd142
+	JGT          channelsEnd457
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps146
+	JEQ          taps461
 
-run144:
+run459:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8712,117 +11502,185 @@ run144:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched148
+	JEQ   prefetched463
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch147:
+prefetch462:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch147
+	JNE        prefetch462
 
-prefetched148:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched463:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer465
 
-three149:
+three464:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped468
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped468:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped469
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped469:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped470
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z18, Z1
+
+skipped470:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped471
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z19, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid151
-	CMPQ        CX, $+3
-	JGE         three149
 
-single150:
+skipped471:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid467
+	CMPQ   CX, $+3
+	JGE    three464
+
+fewer465:
+	DECQ        CX
+	JEQ         single466
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped472
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped472:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped473
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped473:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped474
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped474:
+	ADDQ   $+0, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid467
+
+single466:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped475
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped475:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped476
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z17, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single150
 
-slid151:
+skipped476:
+	ADDQ   $+0, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid467:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run144
+	JNE  run459
 
-taps146:
+taps461:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain152
+	JEQ    plain477
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	ADDQ   call_yPixel+0(DI), R14
 	VADDPS (R14), Z1, Z1
 
-plain152:
+plain477:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached153
+	JEQ      cached478
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored154
+	JMP      stored479
 
-cached153:
+cached478:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored154:
+stored479:
 	ADDQ $+64, R9
-	JMP  channels143
+	JMP  channels458
 
-channelsEnd142:
+channelsEnd457:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole155
+	JEQ  whole480
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels143
+	JMP  channels458
 
-whole155:
+whole480:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels114
+	JMP    pixels409
 
-pixelsEnd115:
-pixels156:
+pixelsEnd410:
+pixels481:
 	CMPQ R10, $+1
-	JLT  pixelsEnd157
+	JLT  pixelsEnd482
 	XORL R9, R9
 
-channels159:
+channels484:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd158
+	JGT          channelsEnd483
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -8830,9 +11688,9 @@ channels159:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps162
+	JEQ          taps487
 
-run160:
+run485:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8840,24 +11698,29 @@ run160:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched164
+	JEQ   prefetched489
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch163:
+prefetch488:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch163
+	JNE        prefetch488
 
-prefetched164:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched489:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer491
 
-three165:
+three490:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -8873,6 +11736,8 @@ three165:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped494
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -8881,6 +11746,11 @@ three165:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped494:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped495
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -8889,7 +11759,12 @@ three165:
 	VFMADD231PS Z16, Z24, Z2
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
+
+skipped495:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped496
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VMOVUPS     64(AX), Z16
@@ -8898,20 +11773,69 @@ three165:
 	VFMADD231PS Z16, Z25, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid167
-	CMPQ        CX, $+3
-	JGE         three165
 
-single166:
+skipped496:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid493
+	CMPQ   CX, $+3
+	JGE    three490
+
+fewer491:
+	DECQ        CX
+	JEQ         single492
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped497
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped497:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped498
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+
+skipped498:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid493
+
+single492:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped499
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -8920,60 +11844,61 @@ single166:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single166
 
-slid167:
+skipped499:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid493:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run160
+	JNE  run485
 
-taps162:
+taps487:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain168
+	JEQ    plain500
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
 	VADDPS 128(R14), Z2, Z2
 	VADDPS 192(R14), Z3, Z3
 
-plain168:
+plain500:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached169
+	JEQ      cached501
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored170
+	JMP      stored502
 
-cached169:
+cached501:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored170:
+stored502:
 	ADDQ $+256, R9
-	JMP  channels159
+	JMP  channels484
 
-channelsEnd158:
-channels172:
+channelsEnd483:
+channels504:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd171
+	JGT          channelsEnd503
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps175
+	JEQ          taps507
 
-run173:
+run505:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -8981,22 +11906,27 @@ run173:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched177
+	JEQ   prefetched509
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch176:
+prefetch508:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch176
+	JNE        prefetch508
 
-prefetched177:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched509:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer511
 
-three178:
+three510:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -9006,82 +11936,132 @@ three178:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped514
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped514:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped515
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
+
+skipped515:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped516
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid180
-	CMPQ        CX, $+3
-	JGE         three178
 
-single179:
+skipped516:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid513
+	CMPQ   CX, $+3
+	JGE    three510
+
+fewer511:
+	DECQ        CX
+	JEQ         single512
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped517
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped517:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped518
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped518:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid513
+
+single512:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped519
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single179
 
-slid180:
+skipped519:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid513:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run173
+	JNE  run505
 
-taps175:
+taps507:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain181
+	JEQ    plain520
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 	VADDPS 64(R14), Z1, Z1
 
-plain181:
+plain520:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached182
+	JEQ      cached521
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored183
+	JMP      stored522
 
-cached182:
+cached521:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored183:
+stored522:
 	ADDQ $+128, R9
-	JMP  channels172
+	JMP  channels504
 
-channelsEnd171:
-channels185:
+channelsEnd503:
+channels524:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd184
+	JGT          channelsEnd523
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps188
+	JEQ          taps527
 
-run186:
+run525:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -9089,95 +12069,144 @@ run186:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched190
+	JEQ   prefetched529
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch189:
+prefetch528:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch189
+	JNE        prefetch528
 
-prefetched190:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched529:
+	IMUL3Q $-1, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer531
 
-three191:
+three530:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped534
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped534:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped535
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
+
+skipped535:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped536
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid193
-	CMPQ        CX, $+3
-	JGE         three191
 
-single192:
+skipped536:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid533
+	CMPQ   CX, $+3
+	JGE    three530
+
+fewer531:
+	DECQ        CX
+	JEQ         single532
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped537
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single192
 
-slid193:
+skipped537:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped538
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped538:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid533
+
+single532:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped539
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped539:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid533:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run186
+	JNE  run525
 
-taps188:
+taps527:
 	CMPB   call_accumulate+0(DI), $+0
-	JEQ    plain194
+	JEQ    plain540
 	LEAQ   (R8)(R9*1), R14
 	VADDPS (R14), Z0, Z0
 
-plain194:
+plain540:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached195
+	JEQ      cached541
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored196
+	JMP      stored542
 
-cached195:
+cached541:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored196:
+stored542:
 	ADDQ $+64, R9
-	JMP  channels185
+	JMP  channels524
 
-channelsEnd184:
+channelsEnd523:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole197
+	JEQ  whole543
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels185
+	JMP  channels524
 
-whole197:
+whole543:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels156
+	JMP    pixels481
 
-pixelsEnd157:
+pixelsEnd482:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -9242,6 +12271,7 @@ run5:
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
 	JEQ   prefetched9
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
@@ -9270,8 +12300,12 @@ prefetch8:
 	JNE        prefetch8
 
 prefetched9:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer11
 
 three10:
 	VMOVUPS     (BX), Z17
@@ -9283,161 +12317,449 @@ three10:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped14
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped14:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped15
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
+
+skipped15:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped16
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped16:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped17
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z3
+
+skipped17:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped18
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z20, Z5
+
+skipped18:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped19
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z5
+
+skipped19:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped20
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z20, Z7
+
+skipped20:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped21
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z6
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z7
+
+skipped21:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped22
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z7
 	VFMADD231PS Z16, Z20, Z9
+
+skipped22:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped23
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z8
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z9
+
+skipped23:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped24
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z17, Z10
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z9
 	VFMADD231PS Z16, Z20, Z11
+
+skipped24:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped25
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z10
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z11
+
+skipped25:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped26
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z10
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z11
 	VFMADD231PS Z16, Z20, Z13
+
+skipped26:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped27
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z12
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z13
+
+skipped27:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped28
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VFMADD231PS Z16, Z17, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z13
 	VFMADD231PS Z16, Z20, Z15
+
+skipped28:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped29
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z14
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z15
+
+skipped29:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped30
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z15
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid12
-	CMPQ        CX, $+3
-	JGE         three10
 
-single11:
+skipped30:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid13
+	CMPQ   CX, $+3
+	JGE    three10
+
+fewer11:
+	DECQ        CX
+	JEQ         single12
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped31
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped31:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped32
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped32:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped33
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped33:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped34
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped34:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped35
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped35:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped36
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped36:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped37
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z7
+
+skipped37:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped38
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped38:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped39
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z9
+
+skipped39:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped40
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+
+skipped40:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped41
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z11
+
+skipped41:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped42
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z11
+
+skipped42:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped43
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z13
+
+skipped43:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped44
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z13
+
+skipped44:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped45
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z14
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z15
+
+skipped45:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped46
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z14
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z15
+
+skipped46:
+	ADDQ   $-13, R12
+	IMUL3Q $-12, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid13
+
+single12:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped47
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped47:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped48
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped48:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped49
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z5
+
+skipped49:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped50
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z7
+
+skipped50:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped51
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z9
+
+skipped51:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped52
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z10
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z11
+
+skipped52:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped53
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z13
+
+skipped53:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped54
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z14
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z15
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single11
 
-slid12:
+skipped54:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid13:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached55
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -9462,9 +12784,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored14
+	JMP      stored56
 
-cached13:
+cached55:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9490,15 +12812,15 @@ cached13:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored14:
+stored56:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels58:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd15
+	JGT          channelsEnd57
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -9510,9 +12832,9 @@ channels16:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps61
 
-run17:
+run59:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -9520,11 +12842,12 @@ run17:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched21
+	JEQ   prefetched63
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch20:
+prefetch62:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
@@ -9538,116 +12861,374 @@ prefetch20:
 	SUBQ       R11, R14
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch20
+	JNE        prefetch62
 
-prefetched21:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched63:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer65
 
-three22:
+three64:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped68
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped68:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped69
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
+
+skipped69:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped70
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped70:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped71
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped71:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped72
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z17, Z2
+
+skipped72:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped73
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
+
+skipped73:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped74
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z3
+
+skipped74:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped75
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped75:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped76
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z3
 	VFMADD231PS Z16, Z17, Z4
+
+skipped76:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped77
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
+
+skipped77:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped78
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z5
+
+skipped78:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped79
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z5
+
+skipped79:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped80
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z5
 	VFMADD231PS Z16, Z17, Z6
+
+skipped80:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped81
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z6
+
+skipped81:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped82
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VFMADD231PS Z16, Z17, Z7
+
+skipped82:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped83
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z7
+
+skipped83:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped84
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z7
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid24
-	CMPQ        CX, $+3
-	JGE         three22
 
-single23:
+skipped84:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid67
+	CMPQ   CX, $+3
+	JGE    three64
+
+fewer65:
+	DECQ        CX
+	JEQ         single66
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped85
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped85:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped86
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped86:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped87
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z1
+
+skipped87:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped88
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped88:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped89
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
+
+skipped89:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped90
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped90:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped91
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z3
+
+skipped91:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped92
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped92:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped93
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
+
+skipped93:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped94
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+
+skipped94:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped95
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z5
+
+skipped95:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped96
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped96:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped97
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z6
+
+skipped97:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped98
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+
+skipped98:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped99
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z7
-	IMUL3Q      $-13, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single23
 
-slid24:
+skipped99:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped100
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped100:
+	ADDQ   $-13, R12
+	IMUL3Q $-12, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid67
+
+single66:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped101
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped101:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped102
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped102:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped103
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped103:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped104
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped104:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped105
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped105:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped106
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped106:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped107
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+
+skipped107:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped108
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z7
+
+skipped108:
+	ADDQ   $-13, R12
+	IMUL3Q $-13, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid67:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run17
+	JNE  run59
 
-taps19:
+taps61:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -9664,9 +13245,9 @@ taps19:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored26
+	JMP      stored110
 
-cached25:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -9684,18 +13265,18 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored26:
+stored110:
 	ADDQ $+64, R9
-	JMP  channels16
+	JMP  channels58
 
-channelsEnd15:
+channelsEnd57:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole111
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels16
+	JMP  channels58
 
-whole27:
+whole111:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -9704,15 +13285,1806 @@ whole27:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels28:
-	CMPQ R10, $+4
-	JLT  pixelsEnd29
+pixels112:
+	CMPQ R10, $+7
+	JLT  pixelsEnd113
 	XORL R9, R9
 
-channels31:
+channels115:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd114
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	TESTQ        R13, R13
+	JEQ          taps118
+
+run116:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched120
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch119:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch119
+
+prefetched120:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer122
+
+three121:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped125
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped125:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped126
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+
+skipped126:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped127
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+
+skipped127:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped128
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+
+skipped128:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped129
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z20, Z5
+
+skipped129:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped130
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+
+skipped130:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped131
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z7
+
+skipped131:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped132
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z7
+
+skipped132:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped133
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z20, Z9
+
+skipped133:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped134
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z9
+
+skipped134:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped135
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z20, Z11
+
+skipped135:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped136
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z11
+
+skipped136:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped137
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z11
+	VFMADD231PS Z16, Z20, Z13
+
+skipped137:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped138
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z13
+
+skipped138:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped139
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z13
+
+skipped139:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid124
+	CMPQ   CX, $+3
+	JGE    three121
+
+fewer122:
+	DECQ        CX
+	JEQ         single123
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped140
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped140:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped141
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped141:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped142
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped142:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped143
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped143:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped144
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped144:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped145
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped145:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped146
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z7
+
+skipped146:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped147
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped147:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped148
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z9
+
+skipped148:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped149
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+
+skipped149:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped150
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z11
+
+skipped150:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped151
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z11
+
+skipped151:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped152
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z13
+
+skipped152:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped153
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z13
+
+skipped153:
+	ADDQ   $-11, R12
+	IMUL3Q $-10, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid124
+
+single123:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped154
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped154:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped155
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped155:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped156
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped156:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped157
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped157:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped158
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+
+skipped158:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped159
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z11
+
+skipped159:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped160
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z13
+
+skipped160:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid124:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run116
+
+taps118:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached161
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	JMP      stored162
+
+cached161:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+
+stored162:
+	ADDQ $+128, R9
+	JMP  channels115
+
+channelsEnd114:
+channels164:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd163
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	TESTQ        R13, R13
+	JEQ          taps167
+
+run165:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched169
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch168:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch168
+
+prefetched169:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer171
+
+three170:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped174
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped174:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped175
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped175:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped176
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped176:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped177
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped177:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped178
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped178:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped179
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped179:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped180
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped180:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped181
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped181:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped182
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped182:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped183
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+
+skipped183:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped184
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped184:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped185
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped185:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped186
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VFMADD231PS Z16, Z17, Z6
+
+skipped186:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped187
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+
+skipped187:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped188
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+
+skipped188:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid173
+	CMPQ   CX, $+3
+	JGE    three170
+
+fewer171:
+	DECQ        CX
+	JEQ         single172
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped189
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped189:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped190
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped190:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped191
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped191:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped192
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped192:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped193
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped193:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped194
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped194:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped195
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped195:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped196
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped196:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped197
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped197:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped198
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+
+skipped198:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped199
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped199:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped200
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped200:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped201
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+
+skipped201:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped202
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+
+skipped202:
+	ADDQ   $-11, R12
+	IMUL3Q $-10, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid173
+
+single172:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped203
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped203:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped204
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped204:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped205
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped205:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped206
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped206:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped207
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped207:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped208
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped208:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped209
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+
+skipped209:
+	ADDQ   $-11, R12
+	IMUL3Q $-11, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid173:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run165
+
+taps167:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached210
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	JMP      stored211
+
+cached210:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+
+stored211:
+	ADDQ $+64, R9
+	JMP  channels164
+
+channelsEnd163:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole212
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels164
+
+whole212:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels112
+
+pixelsEnd113:
+pixels213:
+	CMPQ R10, $+6
+	JLT  pixelsEnd214
+	XORL R9, R9
+
+channels216:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd215
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps219
+
+run217:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched221
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch220:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	PREFETCHT0 64(R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch220
+
+prefetched221:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer223
+
+three222:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped226
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped226:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped227
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+
+skipped227:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped228
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z3
+
+skipped228:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped229
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+
+skipped229:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped230
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+	VFMADD231PS Z16, Z20, Z5
+
+skipped230:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped231
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+
+skipped231:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped232
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z7
+
+skipped232:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped233
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z7
+
+skipped233:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped234
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z7
+	VFMADD231PS Z16, Z20, Z9
+
+skipped234:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped235
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z9
+
+skipped235:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped236
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VFMADD231PS Z16, Z20, Z11
+
+skipped236:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped237
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z11
+
+skipped237:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped238
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z11
+
+skipped238:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid225
+	CMPQ   CX, $+3
+	JGE    three222
+
+fewer223:
+	DECQ        CX
+	JEQ         single224
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped239
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped239:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped240
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped240:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped241
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped241:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped242
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped242:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped243
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped243:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped244
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped244:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped245
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z7
+
+skipped245:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped246
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped246:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped247
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z9
+
+skipped247:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped248
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+
+skipped248:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped249
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z11
+
+skipped249:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped250
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z10
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z11
+
+skipped250:
+	ADDQ   $-9, R12
+	IMUL3Q $-8, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid225
+
+single224:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped251
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped251:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped252
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped252:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped253
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped253:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped254
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z7
+
+skipped254:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped255
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+
+skipped255:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped256
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z10
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z11
+
+skipped256:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid225:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run217
+
+taps219:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached257
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	JMP      stored258
+
+cached257:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+
+stored258:
+	ADDQ $+128, R9
+	JMP  channels216
+
+channelsEnd215:
+channels260:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd259
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps263
+
+run261:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched265
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch264:
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 (R14)(R12*1)
+	LEAQ       (R14)(R11*4), R14
+	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
+	SUBQ       R12, R14
+	SUBQ       R11, R14
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch264
+
+prefetched265:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer267
+
+three266:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped270
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped270:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped271
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped271:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped272
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z1
+
+skipped272:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped273
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped273:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped274
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VFMADD231PS Z16, Z17, Z2
+
+skipped274:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped275
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped275:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped276
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z3
+
+skipped276:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped277
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped277:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped278
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+	VFMADD231PS Z16, Z17, Z4
+
+skipped278:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped279
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+
+skipped279:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped280
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z5
+
+skipped280:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped281
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped281:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped282
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped282:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid269
+	CMPQ   CX, $+3
+	JGE    three266
+
+fewer267:
+	DECQ        CX
+	JEQ         single268
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped283
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped283:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped284
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped284:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped285
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped285:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped286
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped286:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped287
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped287:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped288
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped288:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped289
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped289:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped290
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped290:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped291
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped291:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped292
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+
+skipped292:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped293
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped293:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped294
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped294:
+	ADDQ   $-9, R12
+	IMUL3Q $-8, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid269
+
+single268:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped295
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped295:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped296
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped296:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped297
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped297:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped298
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped298:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped299
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+
+skipped299:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped300
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z5
+
+skipped300:
+	ADDQ   $-9, R12
+	IMUL3Q $-9, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid269:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run261
+
+taps263:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached301
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	JMP      stored302
+
+cached301:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+
+stored302:
+	ADDQ $+64, R9
+	JMP  channels260
+
+channelsEnd259:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole303
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels260
+
+whole303:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels213
+
+pixelsEnd214:
+pixels304:
+	CMPQ R10, $+4
+	JLT  pixelsEnd305
+	XORL R9, R9
+
+channels307:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd30
+	JGT          channelsEnd306
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -9732,9 +15104,9 @@ channels31:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps310
 
-run32:
+run308:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -9742,11 +15114,12 @@ run32:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched36
+	JEQ   prefetched312
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch35:
+prefetch311:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -9765,13 +15138,17 @@ prefetch35:
 	PREFETCHT0 192(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch35
+	JNE        prefetch311
 
-prefetched36:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched312:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer314
 
-three37:
+three313:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -9787,6 +15164,8 @@ three37:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped317
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -9795,6 +15174,11 @@ three37:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped317:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped318
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -9803,7 +15187,12 @@ three37:
 	VFMADD231PS Z16, Z24, Z2
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
+
+skipped318:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped319
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -9816,6 +15205,11 @@ three37:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z26, Z7
+
+skipped319:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped320
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -9824,7 +15218,12 @@ three37:
 	VFMADD231PS Z16, Z24, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z7
+
+skipped320:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped321
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z8
@@ -9837,6 +15236,11 @@ three37:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z7
 	VFMADD231PS Z16, Z26, Z11
+
+skipped321:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped322
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z8
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -9845,7 +15249,12 @@ three37:
 	VFMADD231PS Z16, Z24, Z10
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z11
+
+skipped322:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped323
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z8
 	VFMADD231PS Z16, Z17, Z12
@@ -9858,6 +15267,11 @@ three37:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z11
 	VFMADD231PS Z16, Z26, Z15
+
+skipped323:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped324
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z12
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -9866,7 +15280,12 @@ three37:
 	VFMADD231PS Z16, Z24, Z14
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z15
+
+skipped324:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped325
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z12
 	VMOVUPS     64(AX), Z16
@@ -9875,20 +15294,150 @@ three37:
 	VFMADD231PS Z16, Z25, Z14
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z15
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid39
-	CMPQ        CX, $+3
-	JGE         three37
 
-single38:
+skipped325:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid316
+	CMPQ   CX, $+3
+	JGE    three313
+
+fewer314:
+	DECQ        CX
+	JEQ         single315
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped326
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped326:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped327
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+
+skipped327:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped328
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z7
+
+skipped328:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped329
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z7
+
+skipped329:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped330
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z11
+
+skipped330:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped331
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z10
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z11
+
+skipped331:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped332
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z12
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z13
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z14
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z15
+
+skipped332:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped333
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z12
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z13
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z14
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z15
+
+skipped333:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid316
+
+single315:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped334
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -9897,7 +15446,12 @@ single38:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
+
+skipped334:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped335
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
@@ -9906,7 +15460,12 @@ single38:
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z7
+
+skipped335:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped336
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
@@ -9915,7 +15474,12 @@ single38:
 	VFMADD231PS Z16, Z19, Z10
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z11
+
+skipped336:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped337
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z12
 	VMOVUPS     64(AX), Z16
@@ -9924,20 +15488,21 @@ single38:
 	VFMADD231PS Z16, Z19, Z14
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z15
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single38
 
-slid39:
+skipped337:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid316:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run32
+	JNE  run308
 
-taps34:
+taps310:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached338
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -9958,9 +15523,9 @@ taps34:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored41
+	JMP      stored339
 
-cached40:
+cached338:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -9982,15 +15547,15 @@ cached40:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored41:
+stored339:
 	ADDQ $+256, R9
-	JMP  channels31
+	JMP  channels307
 
-channelsEnd30:
-channels43:
+channelsEnd306:
+channels341:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd42
+	JGT          channelsEnd340
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -10002,9 +15567,9 @@ channels43:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps344
 
-run44:
+run342:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10012,11 +15577,12 @@ run44:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched346
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch47:
+prefetch345:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -10027,13 +15593,17 @@ prefetch47:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch345
 
-prefetched48:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched346:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer348
 
-three49:
+three347:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -10043,97 +15613,249 @@ three49:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped351
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped351:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped352
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
+
+skipped352:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped353
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped353:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped354
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z3
+
+skipped354:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped355
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z3
 	VFMADD231PS Z16, Z20, Z5
+
+skipped355:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped356
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z5
+
+skipped356:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped357
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
 	VFMADD231PS Z16, Z20, Z7
+
+skipped357:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped358
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z6
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z7
+
+skipped358:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped359
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid51
-	CMPQ        CX, $+3
-	JGE         three49
 
-single50:
+skipped359:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid350
+	CMPQ   CX, $+3
+	JGE    three347
+
+fewer348:
+	DECQ        CX
+	JEQ         single349
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped360
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped360:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped361
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped361:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped362
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped362:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped363
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped363:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped364
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped364:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped365
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped365:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped366
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z6
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z7
+
+skipped366:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped367
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z6
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped367:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid350
+
+single349:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped368
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped368:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped369
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped369:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped370
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z5
+
+skipped370:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped371
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z6
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z7
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single50
 
-slid51:
+skipped371:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid350:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run44
+	JNE  run342
 
-taps46:
+taps344:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached372
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -10146,9 +15868,9 @@ taps46:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored53
+	JMP      stored373
 
-cached52:
+cached372:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10162,15 +15884,15 @@ cached52:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored53:
+stored373:
 	ADDQ $+128, R9
-	JMP  channels43
+	JMP  channels341
 
-channelsEnd42:
-channels55:
+channelsEnd340:
+channels375:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd54
+	JGT          channelsEnd374
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -10178,9 +15900,9 @@ channels55:
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps378
 
-run56:
+run376:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10188,91 +15910,230 @@ run56:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched60
+	JEQ   prefetched380
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch59:
+prefetch379:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch59
+	JNE        prefetch379
 
-prefetched60:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched380:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer382
 
-three61:
+three381:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped385
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped385:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped386
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
+
+skipped386:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped387
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped387:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped388
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped388:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped389
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z1
 	VFMADD231PS Z16, Z17, Z2
+
+skipped389:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped390
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
+
+skipped390:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped391
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
 	VFMADD231PS Z16, Z17, Z3
+
+skipped391:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped392
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z3
+
+skipped392:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped393
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z3
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid63
-	CMPQ        CX, $+3
-	JGE         three61
 
-single62:
+skipped393:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid384
+	CMPQ   CX, $+3
+	JGE    three381
+
+fewer382:
+	DECQ        CX
+	JEQ         single383
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped394
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped394:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped395
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped395:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped396
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z1
+
+skipped396:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped397
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped397:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped398
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
+
+skipped398:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped399
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped399:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped400
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z3
-	IMUL3Q      $-5, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single62
 
-slid63:
+skipped400:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped401
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped401:
+	ADDQ   $-5, R12
+	IMUL3Q $-4, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid384
+
+single383:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped402
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped402:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped403
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped403:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped404
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped404:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped405
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z3
+
+skipped405:
+	ADDQ   $-5, R12
+	IMUL3Q $-5, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid384:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run56
+	JNE  run376
 
-taps58:
+taps378:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached406
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -10281,9 +16142,9 @@ taps58:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored65
+	JMP      stored407
 
-cached64:
+cached406:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -10293,35 +16154,35 @@ cached64:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored65:
+stored407:
 	ADDQ $+64, R9
-	JMP  channels55
+	JMP  channels375
 
-channelsEnd54:
+channelsEnd374:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole408
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels55
+	JMP  channels375
 
-whole66:
+whole408:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels28
+	JMP    pixels304
 
-pixelsEnd29:
-pixels67:
-	CMPQ R10, $+2
-	JLT  pixelsEnd68
+pixelsEnd305:
+pixels409:
+	CMPQ R10, $+3
+	JLT  pixelsEnd410
 	XORL R9, R9
 
-channels70:
+channels412:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd69
+	JGT          channelsEnd411
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
@@ -10332,10 +16193,14 @@ channels70:
 	VMOVAPS      Z0, Z5
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
 	TESTQ        R13, R13
-	JEQ          taps73
+	JEQ          taps415
 
-run71:
+run413:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10343,11 +16208,12 @@ run71:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched75
+	JEQ   prefetched417
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch74:
+prefetch416:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -10356,15 +16222,23 @@ prefetch74:
 	PREFETCHT0 64(R14)(R11*1)
 	PREFETCHT0 128(R14)(R11*1)
 	PREFETCHT0 192(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
+	PREFETCHT0 128(R14)(R11*2)
+	PREFETCHT0 192(R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch74
+	JNE        prefetch416
 
-prefetched75:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched417:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer419
 
-three76:
+three418:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -10380,6 +16254,8 @@ three76:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped422
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -10388,6 +16264,11 @@ three76:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped422:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped423
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -10396,7 +16277,12 @@ three76:
 	VFMADD231PS Z16, Z24, Z2
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
+
+skipped423:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped424
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z4
@@ -10409,6 +16295,11 @@ three76:
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
 	VFMADD231PS Z16, Z26, Z7
+
+skipped424:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped425
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z4
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -10417,29 +16308,168 @@ three76:
 	VFMADD231PS Z16, Z24, Z6
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z7
+
+skipped425:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped426
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z4
+	VFMADD231PS Z16, Z17, Z8
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z5
+	VFMADD231PS Z16, Z20, Z9
 	VMOVUPS     128(AX), Z16
 	VFMADD231PS Z16, Z25, Z6
+	VFMADD231PS Z16, Z23, Z10
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid78
-	CMPQ        CX, $+3
-	JGE         three76
+	VFMADD231PS Z16, Z26, Z11
 
-single77:
+skipped426:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped427
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z9
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z10
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z27, Z11
+
+skipped427:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped428
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z11
+
+skipped428:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid421
+	CMPQ   CX, $+3
+	JGE    three418
+
+fewer419:
+	DECQ        CX
+	JEQ         single420
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped429
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped429:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped430
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+
+skipped430:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped431
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z7
+
+skipped431:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped432
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z7
+
+skipped432:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped433
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z11
+
+skipped433:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped434
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z8
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z9
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z10
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z11
+
+skipped434:
+	ADDQ   $-3, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid421
+
+single420:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped435
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -10448,7 +16478,12 @@ single77:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
+
+skipped435:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped436
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
@@ -10457,20 +16492,35 @@ single77:
 	VFMADD231PS Z16, Z19, Z6
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z7
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single77
 
-slid78:
+skipped436:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped437
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z8
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z9
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z10
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z11
+
+skipped437:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid421:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run71
+	JNE  run413
 
-taps73:
+taps415:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached438
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -10481,9 +16531,14 @@ taps73:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored80
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	JMP      stored439
 
-cached79:
+cached438:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -10494,26 +16549,33 @@ cached79:
 	VMOVUPS Z5, 64(R14)
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
 
-stored80:
+stored439:
 	ADDQ $+256, R9
-	JMP  channels70
+	JMP  channels412
 
-channelsEnd69:
-channels82:
+channelsEnd411:
+channels441:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd81
+	JGT          channelsEnd440
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps444
 
-run83:
+run442:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10521,24 +16583,31 @@ run83:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched87
+	JEQ   prefetched446
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch86:
+prefetch445:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
+	PREFETCHT0 64(R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch86
+	JNE        prefetch445
 
-prefetched87:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched446:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer448
 
-three88:
+three447:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -10548,98 +16617,239 @@ three88:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped451
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped451:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped452
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
+
+skipped452:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped453
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
 	VFMADD231PS Z16, Z20, Z3
+
+skipped453:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped454
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z2
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z3
+
+skipped454:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped455
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z2
+	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid90
-	CMPQ        CX, $+3
-	JGE         three88
+	VFMADD231PS Z16, Z20, Z5
 
-single89:
+skipped455:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped456
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+
+skipped456:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped457
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+
+skipped457:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid450
+	CMPQ   CX, $+3
+	JGE    three447
+
+fewer448:
+	DECQ        CX
+	JEQ         single449
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped458
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped458:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped459
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped459:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped460
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped460:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped461
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped461:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped462
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+
+skipped462:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped463
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+
+skipped463:
+	ADDQ   $-3, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid450
+
+single449:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped464
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped464:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped465
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z3
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single89
 
-slid90:
+skipped465:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped466
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+
+skipped466:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid450:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run83
+	JNE  run442
 
-taps85:
+taps444:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached91
+	JEQ      cached467
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored92
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	JMP      stored468
 
-cached91:
+cached467:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
 
-stored92:
+stored468:
 	ADDQ $+128, R9
-	JMP  channels82
+	JMP  channels441
 
-channelsEnd81:
-channels94:
+channelsEnd440:
+channels470:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd93
+	JGT          channelsEnd469
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
 	TESTQ        R13, R13
-	JEQ          taps97
+	JEQ          taps473
 
-run95:
+run471:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10647,122 +16857,249 @@ run95:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched99
+	JEQ   prefetched475
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch98:
+prefetch474:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 (R14)(R11*2)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch98
+	JNE        prefetch474
 
-prefetched99:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched475:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer477
 
-three100:
+three476:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped480
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped480:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped481
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
+
+skipped481:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped482
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
 	VFMADD231PS Z16, Z17, Z1
+
+skipped482:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped483
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z1
+
+skipped483:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped484
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z1
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid102
-	CMPQ        CX, $+3
-	JGE         three100
+	VFMADD231PS Z16, Z17, Z2
 
-single101:
+skipped484:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped485
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped485:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped486
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+
+skipped486:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid479
+	CMPQ   CX, $+3
+	JGE    three476
+
+fewer477:
+	DECQ        CX
+	JEQ         single478
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped487
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped487:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped488
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped488:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped489
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z1
-	IMUL3Q      $-1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single101
 
-slid102:
+skipped489:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped490
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped490:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped491
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped491:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped492
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+
+skipped492:
+	ADDQ   $-3, R12
+	IMUL3Q $-2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid479
+
+single478:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped493
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped493:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped494
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped494:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped495
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+
+skipped495:
+	ADDQ   $-3, R12
+	IMUL3Q $-3, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid479:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run95
+	JNE  run471
 
-taps97:
+taps473:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached103
+	JEQ      cached496
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored104
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	JMP      stored497
 
-cached103:
+cached496:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
 
-stored104:
+stored497:
 	ADDQ $+64, R9
-	JMP  channels94
+	JMP  channels470
 
-channelsEnd93:
+channelsEnd469:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole105
+	JEQ  whole498
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels94
+	JMP  channels470
 
-whole105:
-	IMUL3Q $+2, R11, R14
+whole498:
+	IMUL3Q $+3, R11, R14
 	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
+	IMUL3Q $+3, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels67
+	SUBQ   $+3, R10
+	JMP    pixels409
 
-pixelsEnd68:
-pixels106:
-	CMPQ R10, $+1
-	JLT  pixelsEnd107
+pixelsEnd410:
+pixels499:
+	CMPQ R10, $+2
+	JLT  pixelsEnd500
 	XORL R9, R9
 
-channels109:
+channels502:
 	LEAQ         256(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd108
+	JGT          channelsEnd501
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps112
+	JEQ          taps505
 
-run110:
+run503:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10770,24 +17107,33 @@ run110:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched114
+	JEQ   prefetched507
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch113:
+prefetch506:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
+	PREFETCHT0 128(R14)(R11*1)
+	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch113
+	JNE        prefetch506
 
-prefetched114:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched507:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer509
 
-three115:
+three508:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	VMOVUPS     128(BX), Z23
@@ -10803,6 +17149,8 @@ three115:
 	VMOVUPS     128(BX), Z25
 	VMOVUPS     192(BX), Z28
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped512
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -10811,6 +17159,11 @@ three115:
 	VFMADD231PS Z16, Z23, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z26, Z3
+
+skipped512:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped513
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
@@ -10819,29 +17172,141 @@ three115:
 	VFMADD231PS Z16, Z24, Z2
 	VMOVUPS     192(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z27, Z3
+
+skipped513:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped514
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z4
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
+	VFMADD231PS Z16, Z20, Z5
 	VMOVUPS     128(AX), Z16
 	VFMADD231PS Z16, Z25, Z2
+	VFMADD231PS Z16, Z23, Z6
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z28, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid117
-	CMPQ        CX, $+3
-	JGE         three115
+	VFMADD231PS Z16, Z26, Z7
 
-single116:
+skipped514:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped515
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z27, Z7
+
+skipped515:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped516
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z7
+
+skipped516:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid511
+	CMPQ   CX, $+3
+	JGE    three508
+
+fewer509:
+	DECQ        CX
+	JEQ         single510
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped517
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped517:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped518
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+
+skipped518:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped519
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z7
+
+skipped519:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped520
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z4
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z5
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z6
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z7
+
+skipped520:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid511
+
+single510:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	VMOVUPS     128(BX), Z19
 	VMOVUPS     192(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped521
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
@@ -10850,51 +17315,78 @@ single116:
 	VFMADD231PS Z16, Z19, Z2
 	VMOVUPS     192(AX), Z16
 	VFMADD231PS Z16, Z20, Z3
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single116
 
-slid117:
+skipped521:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped522
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z4
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z5
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z6
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z7
+
+skipped522:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid511:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run110
+	JNE  run503
 
-taps112:
+taps505:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached118
+	JEQ      cached523
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored119
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored524
 
-cached118:
+cached523:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
 
-stored119:
+stored524:
 	ADDQ $+256, R9
-	JMP  channels109
+	JMP  channels502
 
-channelsEnd108:
-channels121:
+channelsEnd501:
+channels526:
 	LEAQ         128(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd120
+	JGT          channelsEnd525
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps124
+	JEQ          taps529
 
-run122:
+run527:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -10902,22 +17394,29 @@ run122:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched126
+	JEQ   prefetched531
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch125:
+prefetch530:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
+	PREFETCHT0 (R14)(R11*1)
+	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch125
+	JNE        prefetch530
 
-prefetched126:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched531:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer533
 
-three127:
+three532:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z20
 	ADDQ        call_wTap+0(DI), BX
@@ -10927,75 +17426,182 @@ three127:
 	VMOVUPS     (BX), Z19
 	VMOVUPS     64(BX), Z22
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped536
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z20, Z1
+
+skipped536:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped537
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
 	VMOVUPS     64(AX)(R14*1), Z16
 	VFMADD231PS Z16, Z21, Z1
+
+skipped537:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped538
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
+	VFMADD231PS Z16, Z17, Z2
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z22, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid129
-	CMPQ        CX, $+3
-	JGE         three127
+	VFMADD231PS Z16, Z20, Z3
 
-single128:
+skipped538:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped539
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z3
+
+skipped539:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped540
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z3
+
+skipped540:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid535
+	CMPQ   CX, $+3
+	JGE    three532
+
+fewer533:
+	DECQ        CX
+	JEQ         single534
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped541
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped541:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped542
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped542:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped543
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z3
+
+skipped543:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped544
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z2
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped544:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid535
+
+single534:
 	VMOVUPS     (BX), Z17
 	VMOVUPS     64(BX), Z18
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped545
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
 	VMOVUPS     64(AX), Z16
 	VFMADD231PS Z16, Z18, Z1
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single128
 
-slid129:
+skipped545:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped546
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z2
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z3
+
+skipped546:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid535:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run122
+	JNE  run527
 
-taps124:
+taps529:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached130
+	JEQ      cached547
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored131
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored548
 
-cached130:
+cached547:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
 
-stored131:
+stored548:
 	ADDQ $+128, R9
-	JMP  channels121
+	JMP  channels526
 
-channelsEnd120:
-channels133:
+channelsEnd525:
+channels550:
 	LEAQ         64(R9), R14
 	CMPQ         R14, call_bytes+0(DI)
-	JGT          channelsEnd132
+	JGT          channelsEnd549
 	MOVQ         call_runs+0(DI), DX
 	MOVQ         call_runCount+0(DI), R13
 	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps136
+	JEQ          taps553
 
-run134:
+run551:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
@@ -11003,89 +17609,695 @@ run134:
 	ADDQ  R9, BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched138
+	JEQ   prefetched555
+	LEAQ  (R11)(R11*2), R12
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch137:
+prefetch554:
 	PREFETCHT0 (R14)
+	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch137
+	JNE        prefetch554
 
-prefetched138:
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
+prefetched555:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer557
 
-three139:
+three556:
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z18
 	ADDQ        call_wTap+0(DI), BX
 	VMOVUPS     (BX), Z19
 	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped560
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
+
+skipped560:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped561
 	VMOVUPS     (AX)(R14*1), Z16
 	VFMADD231PS Z16, Z18, Z0
+
+skipped561:
 	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped562
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z19, Z0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	SUBQ        $+3, CX
-	JEQ         slid141
-	CMPQ        CX, $+3
-	JGE         three139
+	VFMADD231PS Z16, Z17, Z1
 
-single140:
+skipped562:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped563
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped563:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped564
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped564:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid559
+	CMPQ   CX, $+3
+	JGE    three556
+
+fewer557:
+	DECQ        CX
+	JEQ         single558
 	VMOVUPS     (BX), Z17
 	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped565
 	VMOVUPS     (AX), Z16
 	VFMADD231PS Z16, Z17, Z0
-	IMUL3Q      $+1, R14, R14
-	ADDQ        R14, AX
-	MOVQ        call_xTap+0(DI), R14
-	DECQ        CX
-	JNE         single140
 
-slid141:
+skipped565:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped566
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped566:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped567
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped567:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped568
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped568:
+	ADDQ   $-1, R12
+	IMUL3Q $+0, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid559
+
+single558:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped569
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped569:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+2, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped570
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z1
+
+skipped570:
+	ADDQ   $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid559:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run134
+	JNE  run551
 
-taps136:
+taps553:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached142
+	JEQ      cached571
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored143
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored572
 
-cached142:
+cached571:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored572:
+	ADDQ $+64, R9
+	JMP  channels550
+
+channelsEnd549:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole573
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels550
+
+whole573:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels499
+
+pixelsEnd500:
+pixels574:
+	CMPQ R10, $+1
+	JLT  pixelsEnd575
+	XORL R9, R9
+
+channels577:
+	LEAQ         256(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd576
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps580
+
+run578:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched582
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch581:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch581
+
+prefetched582:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer584
+
+three583:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z23
+	VMOVUPS     192(BX), Z26
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	VMOVUPS     128(BX), Z24
+	VMOVUPS     192(BX), Z27
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	VMOVUPS     128(BX), Z25
+	VMOVUPS     192(BX), Z28
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped587
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z23, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z26, Z3
+
+skipped587:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped588
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z27, Z3
+
+skipped588:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped589
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z25, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z28, Z3
+
+skipped589:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid586
+	CMPQ   CX, $+3
+	JGE    three583
+
+fewer584:
+	DECQ        CX
+	JEQ         single585
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	VMOVUPS     128(BX), Z21
+	VMOVUPS     192(BX), Z23
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	VMOVUPS     128(BX), Z22
+	VMOVUPS     192(BX), Z24
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped590
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z21, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z23, Z3
+
+skipped590:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped591
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+	VMOVUPS     128(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z22, Z2
+	VMOVUPS     192(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z24, Z3
+
+skipped591:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid586
+
+single585:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	VMOVUPS     128(BX), Z19
+	VMOVUPS     192(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped592
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+	VMOVUPS     128(AX), Z16
+	VFMADD231PS Z16, Z19, Z2
+	VMOVUPS     192(AX), Z16
+	VFMADD231PS Z16, Z20, Z3
+
+skipped592:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid586:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run578
+
+taps580:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached593
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored594
+
+cached593:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored594:
+	ADDQ $+256, R9
+	JMP  channels577
+
+channelsEnd576:
+channels596:
+	LEAQ         128(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd595
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps599
+
+run597:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched601
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch600:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch600
+
+prefetched601:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer603
+
+three602:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z21
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	VMOVUPS     64(BX), Z22
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped606
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped606:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped607
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z21, Z1
+
+skipped607:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped608
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z22, Z1
+
+skipped608:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid605
+	CMPQ   CX, $+3
+	JGE    three602
+
+fewer603:
+	DECQ        CX
+	JEQ         single604
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	VMOVUPS     64(BX), Z20
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped609
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z19, Z1
+
+skipped609:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped610
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+	VMOVUPS     64(AX)(R14*1), Z16
+	VFMADD231PS Z16, Z20, Z1
+
+skipped610:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid605
+
+single604:
+	VMOVUPS     (BX), Z17
+	VMOVUPS     64(BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped611
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+	VMOVUPS     64(AX), Z16
+	VFMADD231PS Z16, Z18, Z1
+
+skipped611:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid605:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run597
+
+taps599:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached612
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored613
+
+cached612:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+
+stored613:
+	ADDQ $+128, R9
+	JMP  channels596
+
+channelsEnd595:
+channels615:
+	LEAQ         64(R9), R14
+	CMPQ         R14, call_bytes+0(DI)
+	JGT          channelsEnd614
+	MOVQ         call_runs+0(DI), DX
+	MOVQ         call_runCount+0(DI), R13
+	VBROADCASTSS call_start+0(DI), Z0
+	TESTQ        R13, R13
+	JEQ          taps618
+
+run616:
+	LEAQ  (SI)(R9*1), AX
+	ADDQ  run_x+0(DX), AX
+	MOVQ  call_w+0(DI), BX
+	ADDQ  run_w+0(DX), BX
+	ADDQ  R9, BX
+	MOVQ  run_fetches+0(DX), CX
+	TESTQ CX, CX
+	JEQ   prefetched620
+	LEAQ  (R11)(R11*2), R12
+	MOVQ  call_ahead+0(DI), R14
+	ADDQ  AX, R14
+
+prefetch619:
+	PREFETCHT0 (R14)
+	ADDQ       call_xTap+0(DI), R14
+	DECQ       CX
+	JNE        prefetch619
+
+prefetched620:
+	IMUL3Q $-2, R10, R12
+	ADDQ   call_end+0(DI), R12
+	MOVQ   call_xTap+0(DI), R14
+	MOVQ   call_taps+0(DI), CX
+	CMPQ   CX, $+3
+	JLT    fewer622
+
+three621:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z19
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped625
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped625:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped626
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped626:
+	LEAQ        (AX)(R14*2), AX
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped627
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z19, Z0
+
+skipped627:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	SUBQ   $+3, CX
+	JEQ    slid624
+	CMPQ   CX, $+3
+	JGE    three621
+
+fewer622:
+	DECQ        CX
+	JEQ         single623
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	VMOVUPS     (BX), Z18
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped628
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped628:
+	ADDQ        $+1, R12
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped629
+	VMOVUPS     (AX)(R14*1), Z16
+	VFMADD231PS Z16, Z18, Z0
+
+skipped629:
+	ADDQ   $+1, R12
+	IMUL3Q $+2, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+	JMP    slid624
+
+single623:
+	VMOVUPS     (BX), Z17
+	ADDQ        call_wTap+0(DI), BX
+	CMPQ        R12, call_width+0(DI)
+	JCC         skipped630
+	VMOVUPS     (AX), Z16
+	VFMADD231PS Z16, Z17, Z0
+
+skipped630:
+	ADDQ   $+1, R12
+	IMUL3Q $+1, R14, R14
+	ADDQ   R14, AX
+	MOVQ   call_xTap+0(DI), R14
+
+slid624:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run616
+
+taps618:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached631
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored632
+
+cached631:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored143:
+stored632:
 	ADDQ $+64, R9
-	JMP  channels133
+	JMP  channels615
 
-channelsEnd132:
+channelsEnd614:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole144
+	JEQ  whole633
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels133
+	JMP  channels615
 
-whole144:
+whole633:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels106
+	JMP    pixels574
 
-pixelsEnd107:
+pixelsEnd575:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -11170,6 +18382,8 @@ run5:
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer10
 
 three9:
 	VBROADCASTSS (BX), Z17
@@ -11254,11 +18468,77 @@ three9:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid11
+	JEQ          slid12
 	CMPQ         CX, $+3
 	JGE          three9
 
-single10:
+fewer10:
+	DECQ         CX
+	JEQ          single11
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	VFMADD231PS  Z16, Z17, Z15
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	IMUL3Q       $-6, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid12
+
+single11:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -11299,17 +18579,15 @@ single10:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single10
 
-slid11:
+slid12:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached12
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11334,9 +18612,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored13
+	JMP      stored41
 
-cached12:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11362,20 +18640,20 @@ cached12:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored13:
+stored41:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels15:
+channels43:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11386,7 +18664,7 @@ channels15:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext19:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11396,17 +18674,19 @@ noNext19:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps46
 
-run16:
+run44:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer49
 
-three20:
+three48:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -11455,11 +18735,52 @@ three20:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid22
+	JEQ          slid51
 	CMPQ         CX, $+3
-	JGE          three20
+	JGE          three48
 
-single21:
+fewer49:
+	DECQ         CX
+	JEQ          single50
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $-6, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid51
+
+single50:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -11484,17 +18805,15 @@ single21:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single21
 
-slid22:
+slid51:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run16
+	JNE  run44
 
-taps18:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached23
+	JEQ      cached79
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -11511,9 +18830,9 @@ taps18:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored24
+	JMP      stored80
 
-cached23:
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -11531,18 +18850,18 @@ cached23:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored24:
+stored80:
 	ADDQ $+64, R9
-	JMP  channels15
+	JMP  channels43
 
-channelsEnd14:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole25
+	JEQ  whole81
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels15
+	JMP  channels43
 
-whole25:
+whole81:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -11551,20 +18870,20 @@ whole25:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels26:
+pixels82:
 	CMPQ R10, $+4
-	JLT  pixelsEnd27
+	JLT  pixelsEnd83
 	XORL R9, R9
 
-channels29:
+channels85:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd28
+	JGT        channelsEnd84
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext33
+	JEQ        noNext89
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -11583,7 +18902,7 @@ channels29:
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext33:
+noNext89:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -11601,17 +18920,19 @@ noNext33:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps32
+	JEQ          taps88
 
-run30:
+run86:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer91
 
-three34:
+three90:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -11696,11 +19017,77 @@ three34:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid36
+	JEQ          slid93
 	CMPQ         CX, $+3
-	JGE          three34
+	JGE          three90
 
-single35:
+fewer91:
+	DECQ         CX
+	JEQ          single92
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z15
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid93
+
+single92:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -11739,17 +19126,15 @@ single35:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single35
 
-slid36:
+slid93:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run30
+	JNE  run86
 
-taps32:
+taps88:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached109
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -11770,9 +19155,9 @@ taps32:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored38
+	JMP      stored110
 
-cached37:
+cached109:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -11794,803 +19179,11 @@ cached37:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored38:
-	ADDQ $+256, R9
-	JMP  channels29
-
-channelsEnd28:
-channels40:
-	LEAQ       128(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd39
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext44
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	PREFETCHT0 256(R14)
-	PREFETCHT0 320(R14)
-	PREFETCHT0 384(R14)
-	PREFETCHT0 448(R14)
-	ADDQ       $+512, call_next+0(DI)
-
-noNext44:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z0, Z7
-	TESTQ        R13, R13
-	JEQ          taps43
-
-run41:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three45:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z3
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z4
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	VFMADD231PS  Z16, Z18, Z5
-	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z4
-	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z5
-	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z7
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid47
-	CMPQ         CX, $+3
-	JGE          three45
-
-single46:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z7
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single46
-
-slid47:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run41
-
-taps43:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached48
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z4, (R14)
-	VMOVNTPS Z5, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z6, (R14)
-	VMOVNTPS Z7, 64(R14)
-	JMP      stored49
-
-cached48:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z4, (R14)
-	VMOVUPS Z5, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z6, (R14)
-	VMOVUPS Z7, 64(R14)
-
-stored49:
-	ADDQ $+128, R9
-	JMP  channels40
-
-channelsEnd39:
-channels51:
-	LEAQ       64(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd50
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext55
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
-
-noNext55:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps54
-
-run52:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three56:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z3
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid58
-	CMPQ         CX, $+3
-	JGE          three56
-
-single57:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single57
-
-slid58:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run52
-
-taps54:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached59
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z3, (R14)
-	JMP      stored60
-
-cached59:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z3, (R14)
-
-stored60:
-	ADDQ $+64, R9
-	JMP  channels51
-
-channelsEnd50:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole61
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels51
-
-whole61:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels26
-
-pixelsEnd27:
-pixels62:
-	CMPQ R10, $+2
-	JLT  pixelsEnd63
-	XORL R9, R9
-
-channels65:
-	LEAQ       256(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd64
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext69
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	PREFETCHT0 256(R14)
-	PREFETCHT0 320(R14)
-	PREFETCHT0 384(R14)
-	PREFETCHT0 448(R14)
-	ADDQ       $+512, call_next+0(DI)
-
-noNext69:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	VMOVAPS      Z0, Z4
-	VMOVAPS      Z0, Z5
-	VMOVAPS      Z0, Z6
-	VMOVAPS      Z0, Z7
-	TESTQ        R13, R13
-	JEQ          taps68
-
-run66:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three70:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      128(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      192(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	VFMADD231PS  Z16, Z17, Z7
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z4
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z5
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VFMADD231PS  Z16, Z18, Z6
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	VFMADD231PS  Z16, Z18, Z7
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z4
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z5
-	VMOVUPS      128(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z6
-	VMOVUPS      192(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z7
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid72
-	CMPQ         CX, $+3
-	JGE          three70
-
-single71:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z4
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z5
-	VMOVUPS      128(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z6
-	VMOVUPS      192(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z7
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single71
-
-slid72:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run66
-
-taps68:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z4, (R14)
-	VMOVNTPS Z5, 64(R14)
-	VMOVNTPS Z6, 128(R14)
-	VMOVNTPS Z7, 192(R14)
-	JMP      stored74
-
-cached73:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z4, (R14)
-	VMOVUPS Z5, 64(R14)
-	VMOVUPS Z6, 128(R14)
-	VMOVUPS Z7, 192(R14)
-
-stored74:
-	ADDQ $+256, R9
-	JMP  channels65
-
-channelsEnd64:
-channels76:
-	LEAQ       128(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd75
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext80
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
-
-noNext80:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps79
-
-run77:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three81:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VFMADD231PS  Z16, Z17, Z3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VFMADD231PS  Z16, Z18, Z3
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid83
-	CMPQ         CX, $+3
-	JGE          three81
-
-single82:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single82
-
-slid83:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run77
-
-taps79:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached84
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z2, (R14)
-	VMOVNTPS Z3, 64(R14)
-	JMP      stored85
-
-cached84:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z2, (R14)
-	VMOVUPS Z3, 64(R14)
-
-stored85:
-	ADDQ $+128, R9
-	JMP  channels76
-
-channelsEnd75:
-channels87:
-	LEAQ       64(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd86
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext91
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
-
-noNext91:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	TESTQ        R13, R13
-	JEQ          taps90
-
-run88:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three92:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VFMADD231PS  Z16, Z17, Z1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid94
-	CMPQ         CX, $+3
-	JGE          three92
-
-single93:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single93
-
-slid94:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run88
-
-taps90:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached95
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Z1, (R14)
-	JMP      stored96
-
-cached95:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Z1, (R14)
-
-stored96:
-	ADDQ $+64, R9
-	JMP  channels87
-
-channelsEnd86:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole97
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+64, R9
-	JMP  channels87
-
-whole97:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels62
-
-pixelsEnd63:
-pixels98:
-	CMPQ R10, $+1
-	JLT  pixelsEnd99
-	XORL R9, R9
-
-channels101:
-	LEAQ       256(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd100
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext105
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	PREFETCHT0 128(R14)
-	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
-
-noNext105:
-	VBROADCASTSS call_start+0(DI), Z0
-	VMOVAPS      Z0, Z1
-	VMOVAPS      Z0, Z2
-	VMOVAPS      Z0, Z3
-	TESTQ        R13, R13
-	JEQ          taps104
-
-run102:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-
-three106:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z18
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Z19
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	VMOVUPS      (AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z0
-	VMOVUPS      64(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z1
-	VMOVUPS      128(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z2
-	VMOVUPS      192(AX)(R14*1), Z16
-	VFMADD231PS  Z16, Z18, Z3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z19, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z19, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z19, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z19, Z3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid108
-	CMPQ         CX, $+3
-	JGE          three106
-
-single107:
-	VBROADCASTSS (BX), Z17
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Z16
-	VFMADD231PS  Z16, Z17, Z0
-	VMOVUPS      64(AX), Z16
-	VFMADD231PS  Z16, Z17, Z1
-	VMOVUPS      128(AX), Z16
-	VFMADD231PS  Z16, Z17, Z2
-	VMOVUPS      192(AX), Z16
-	VFMADD231PS  Z16, Z17, Z3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single107
-
-slid108:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run102
-
-taps104:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached109
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Z0, (R14)
-	VMOVNTPS Z1, 64(R14)
-	VMOVNTPS Z2, 128(R14)
-	VMOVNTPS Z3, 192(R14)
-	JMP      stored110
-
-cached109:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Z0, (R14)
-	VMOVUPS Z1, 64(R14)
-	VMOVUPS Z2, 128(R14)
-	VMOVUPS Z3, 192(R14)
-
 stored110:
 	ADDQ $+256, R9
-	JMP  channels101
+	JMP  channels85
 
-channelsEnd100:
+channelsEnd84:
 channels112:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
@@ -12602,11 +19195,23 @@ channels112:
 	JEQ        noNext116
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
 
 noNext116:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
 	JEQ          taps115
 
@@ -12617,6 +19222,8 @@ run113:
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer118
 
 three117:
 	VBROADCASTSS (BX), Z17
@@ -12631,6 +19238,969 @@ three117:
 	VFMADD231PS  Z16, Z17, Z1
 	VMOVUPS      (AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid120
+	CMPQ         CX, $+3
+	JGE          three117
+
+fewer118:
+	DECQ         CX
+	JEQ          single119
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid120
+
+single119:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid120:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run113
+
+taps115:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached136
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored137
+
+cached136:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored137:
+	ADDQ $+128, R9
+	JMP  channels112
+
+channelsEnd111:
+channels139:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd138
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext143
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext143:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps142
+
+run140:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer145
+
+three144:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid147
+	CMPQ         CX, $+3
+	JGE          three144
+
+fewer145:
+	DECQ         CX
+	JEQ          single146
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid147
+
+single146:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid147:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run140
+
+taps142:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached163
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored164
+
+cached163:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored164:
+	ADDQ $+64, R9
+	JMP  channels139
+
+channelsEnd138:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole165
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels139
+
+whole165:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels82
+
+pixelsEnd83:
+pixels166:
+	CMPQ R10, $+2
+	JLT  pixelsEnd167
+	XORL R9, R9
+
+channels169:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd168
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext173
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	ADDQ       $+512, call_next+0(DI)
+
+noNext173:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	TESTQ        R13, R13
+	JEQ          taps172
+
+run170:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer175
+
+three174:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid177
+	CMPQ         CX, $+3
+	JGE          three174
+
+fewer175:
+	DECQ         CX
+	JEQ          single176
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid177
+
+single176:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid177:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run170
+
+taps172:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached187
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored188
+
+cached187:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored188:
+	ADDQ $+256, R9
+	JMP  channels169
+
+channelsEnd168:
+channels190:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd189
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext194
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext194:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps193
+
+run191:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer196
+
+three195:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid198
+	CMPQ         CX, $+3
+	JGE          three195
+
+fewer196:
+	DECQ         CX
+	JEQ          single197
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid198
+
+single197:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid198:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run191
+
+taps193:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached208
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored209
+
+cached208:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored209:
+	ADDQ $+128, R9
+	JMP  channels190
+
+channelsEnd189:
+channels211:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd210
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext215
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext215:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps214
+
+run212:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer217
+
+three216:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid219
+	CMPQ         CX, $+3
+	JGE          three216
+
+fewer217:
+	DECQ         CX
+	JEQ          single218
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid219
+
+single218:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid219:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run212
+
+taps214:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached229
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored230
+
+cached229:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored230:
+	ADDQ $+64, R9
+	JMP  channels211
+
+channelsEnd210:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole231
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels211
+
+whole231:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels166
+
+pixelsEnd167:
+pixels232:
+	CMPQ R10, $+1
+	JLT  pixelsEnd233
+	XORL R9, R9
+
+channels235:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd234
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext239
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext239:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	TESTQ        R13, R13
+	JEQ          taps238
+
+run236:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer241
+
+three240:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid243
+	CMPQ         CX, $+3
+	JGE          three240
+
+fewer241:
+	DECQ         CX
+	JEQ          single242
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid243
+
+single242:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid243:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run236
+
+taps238:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached250
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored251
+
+cached250:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+
+stored251:
+	ADDQ $+256, R9
+	JMP  channels235
+
+channelsEnd234:
+channels253:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd252
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext257
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext257:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	TESTQ        R13, R13
+	JEQ          taps256
+
+run254:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer259
+
+three258:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
 	VMOVUPS      64(AX)(R14*1), Z16
 	VFMADD231PS  Z16, Z18, Z1
 	LEAQ         (AX)(R14*2), AX
@@ -12642,11 +20212,31 @@ three117:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid119
+	JEQ          slid261
 	CMPQ         CX, $+3
-	JGE          three117
+	JGE          three258
 
-single118:
+fewer259:
+	DECQ         CX
+	JEQ          single260
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid261
+
+single260:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -12656,58 +20246,58 @@ single118:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single118
 
-slid119:
+slid261:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run113
+	JNE  run254
 
-taps115:
+taps256:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached120
+	JEQ      cached268
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored121
+	JMP      stored269
 
-cached120:
+cached268:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored121:
+stored269:
 	ADDQ $+128, R9
-	JMP  channels112
+	JMP  channels253
 
-channelsEnd111:
-channels123:
+channelsEnd252:
+channels271:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd122
+	JGT        channelsEnd270
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext127
+	JEQ        noNext275
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext127:
+noNext275:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps126
+	JEQ          taps274
 
-run124:
+run272:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer277
 
-three128:
+three276:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -12725,11 +20315,27 @@ three128:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid130
+	JEQ          slid279
 	CMPQ         CX, $+3
-	JGE          three128
+	JGE          three276
 
-single129:
+fewer277:
+	DECQ         CX
+	JEQ          single278
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid279
+
+single278:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -12737,45 +20343,43 @@ single129:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single129
 
-slid130:
+slid279:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run124
+	JNE  run272
 
-taps126:
+taps274:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached131
+	JEQ      cached286
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored132
+	JMP      stored287
 
-cached131:
+cached286:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored132:
+stored287:
 	ADDQ $+64, R9
-	JMP  channels123
+	JMP  channels271
 
-channelsEnd122:
+channelsEnd270:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole133
+	JEQ  whole288
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels123
+	JMP  channels271
 
-whole133:
+whole288:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels98
+	JMP    pixels232
 
-pixelsEnd99:
+pixelsEnd233:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -12860,6 +20464,8 @@ run5:
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer10
 
 three9:
 	VBROADCASTSS (BX), Z17
@@ -12962,11 +20568,94 @@ three9:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid11
+	JEQ          slid12
 	CMPQ         CX, $+3
 	JGE          three9
 
-single10:
+fewer10:
+	DECQ         CX
+	JEQ          single11
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	IMUL3Q       $-12, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid12
+
+single11:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13011,17 +20700,15 @@ single10:
 	IMUL3Q       $-13, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single10
 
-slid11:
+slid12:
 	ADDQ $run__size, DX
 	DECQ R13
 	JNE  run5
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached12
+	JEQ      cached54
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -13046,9 +20733,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z14, (R14)
 	VMOVNTPS Z15, 64(R14)
-	JMP      stored13
+	JMP      stored55
 
-cached12:
+cached54:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -13074,20 +20761,20 @@ cached12:
 	VMOVUPS Z14, (R14)
 	VMOVUPS Z15, 64(R14)
 
-stored13:
+stored55:
 	ADDQ $+128, R9
 	JMP  channels4
 
 channelsEnd3:
-channels15:
+channels57:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd56
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext61
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -13098,7 +20785,7 @@ channels15:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext19:
+noNext61:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -13108,17 +20795,19 @@ noNext19:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps60
 
-run16:
+run58:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer63
 
-three20:
+three62:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -13178,11 +20867,62 @@ three20:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid22
+	JEQ          slid65
 	CMPQ         CX, $+3
-	JGE          three20
+	JGE          three62
 
-single21:
+fewer63:
+	DECQ         CX
+	JEQ          single64
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $-12, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid65
+
+single64:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13211,17 +20951,15 @@ single21:
 	IMUL3Q       $-13, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single21
 
-slid22:
+slid65:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run16
+	JNE  run58
 
-taps18:
+taps60:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached23
+	JEQ      cached107
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -13238,9 +20976,9 @@ taps18:
 	VMOVNTPS Z6, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z7, (R14)
-	JMP      stored24
+	JMP      stored108
 
-cached23:
+cached107:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -13258,18 +20996,18 @@ cached23:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z7, (R14)
 
-stored24:
+stored108:
 	ADDQ $+64, R9
-	JMP  channels15
+	JMP  channels57
 
-channelsEnd14:
+channelsEnd56:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole25
+	JEQ  whole109
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels15
+	JMP  channels57
 
-whole25:
+whole109:
 	IMUL3Q $+8, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+8, call_yPixel+0(DI), R14
@@ -13278,20 +21016,20 @@ whole25:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels26:
+pixels110:
 	CMPQ R10, $+4
-	JLT  pixelsEnd27
+	JLT  pixelsEnd111
 	XORL R9, R9
 
-channels29:
+channels113:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd28
+	JGT        channelsEnd112
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext33
+	JEQ        noNext117
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -13310,7 +21048,7 @@ channels29:
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext33:
+noNext117:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -13328,17 +21066,19 @@ noNext33:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps32
+	JEQ          taps116
 
-run30:
+run114:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer119
 
-three34:
+three118:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -13437,11 +21177,90 @@ three34:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid36
+	JEQ          slid121
 	CMPQ         CX, $+3
-	JGE          three34
+	JGE          three118
 
-single35:
+fewer119:
+	DECQ         CX
+	JEQ          single120
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z14
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z15
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z14
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z15
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid121
+
+single120:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13482,17 +21301,15 @@ single35:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single35
 
-slid36:
+slid121:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run30
+	JNE  run114
 
-taps32:
+taps116:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached143
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -13513,9 +21330,9 @@ taps32:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored38
+	JMP      stored144
 
-cached37:
+cached143:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -13537,20 +21354,20 @@ cached37:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored38:
+stored144:
 	ADDQ $+256, R9
-	JMP  channels29
+	JMP  channels113
 
-channelsEnd28:
-channels40:
+channelsEnd112:
+channels146:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd39
+	JGT        channelsEnd145
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext44
+	JEQ        noNext150
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -13561,7 +21378,7 @@ channels40:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext44:
+noNext150:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -13571,17 +21388,19 @@ noNext44:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps43
+	JEQ          taps149
 
-run41:
+run147:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer152
 
-three45:
+three151:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -13638,11 +21457,58 @@ three45:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid47
+	JEQ          slid154
 	CMPQ         CX, $+3
-	JGE          three45
+	JGE          three151
 
-single46:
+fewer152:
+	DECQ         CX
+	JEQ          single153
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid154
+
+single153:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13667,17 +21533,15 @@ single46:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single46
 
-slid47:
+slid154:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run41
+	JNE  run147
 
-taps43:
+taps149:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached48
+	JEQ      cached176
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -13690,9 +21554,9 @@ taps43:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored49
+	JMP      stored177
 
-cached48:
+cached176:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -13706,43 +21570,45 @@ cached48:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored49:
+stored177:
 	ADDQ $+128, R9
-	JMP  channels40
+	JMP  channels146
 
-channelsEnd39:
-channels51:
+channelsEnd145:
+channels179:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd50
+	JGT        channelsEnd178
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext55
+	JEQ        noNext183
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext55:
+noNext183:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps54
+	JEQ          taps182
 
-run52:
+run180:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer185
 
-three56:
+three184:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -13778,11 +21644,42 @@ three56:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid58
+	JEQ          slid187
 	CMPQ         CX, $+3
-	JGE          three56
+	JGE          three184
 
-single57:
+fewer185:
+	DECQ         CX
+	JEQ          single186
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid187
+
+single186:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13799,17 +21696,15 @@ single57:
 	IMUL3Q       $-5, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single57
 
-slid58:
+slid187:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run52
+	JNE  run180
 
-taps54:
+taps182:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached59
+	JEQ      cached209
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -13818,9 +21713,9 @@ taps54:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored60
+	JMP      stored210
 
-cached59:
+cached209:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -13830,40 +21725,40 @@ cached59:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored60:
+stored210:
 	ADDQ $+64, R9
-	JMP  channels51
+	JMP  channels179
 
-channelsEnd50:
+channelsEnd178:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole61
+	JEQ  whole211
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels51
+	JMP  channels179
 
-whole61:
+whole211:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels26
+	JMP    pixels110
 
-pixelsEnd27:
-pixels62:
+pixelsEnd111:
+pixels212:
 	CMPQ R10, $+2
-	JLT  pixelsEnd63
+	JLT  pixelsEnd213
 	XORL R9, R9
 
-channels65:
+channels215:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd64
+	JGT        channelsEnd214
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext69
+	JEQ        noNext219
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -13874,7 +21769,7 @@ channels65:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext69:
+noNext219:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -13884,17 +21779,19 @@ noNext69:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps68
+	JEQ          taps218
 
-run66:
+run216:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer221
 
-three70:
+three220:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -13951,11 +21848,56 @@ three70:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid72
+	JEQ          slid223
 	CMPQ         CX, $+3
-	JGE          three70
+	JGE          three220
 
-single71:
+fewer221:
+	DECQ         CX
+	JEQ          single222
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid223
+
+single222:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -13978,17 +21920,15 @@ single71:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single71
 
-slid72:
+slid223:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run66
+	JNE  run216
 
-taps68:
+taps218:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached73
+	JEQ      cached235
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -13999,9 +21939,9 @@ taps68:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored74
+	JMP      stored236
 
-cached73:
+cached235:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -14013,43 +21953,45 @@ cached73:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored74:
+stored236:
 	ADDQ $+256, R9
-	JMP  channels65
+	JMP  channels215
 
-channelsEnd64:
-channels76:
+channelsEnd214:
+channels238:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd75
+	JGT        channelsEnd237
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext80
+	JEQ        noNext242
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext80:
+noNext242:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps79
+	JEQ          taps241
 
-run77:
+run239:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer244
 
-three81:
+three243:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -14084,11 +22026,40 @@ three81:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid83
+	JEQ          slid246
 	CMPQ         CX, $+3
-	JGE          three81
+	JGE          three243
 
-single82:
+fewer244:
+	DECQ         CX
+	JEQ          single245
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid246
+
+single245:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -14103,26 +22074,24 @@ single82:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single82
 
-slid83:
+slid246:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run77
+	JNE  run239
 
-taps79:
+taps241:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached84
+	JEQ      cached258
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored85
+	JMP      stored259
 
-cached84:
+cached258:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -14130,39 +22099,41 @@ cached84:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored85:
+stored259:
 	ADDQ $+128, R9
-	JMP  channels76
+	JMP  channels238
 
-channelsEnd75:
-channels87:
+channelsEnd237:
+channels261:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd86
+	JGT        channelsEnd260
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext91
+	JEQ        noNext265
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext91:
+noNext265:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps90
+	JEQ          taps264
 
-run88:
+run262:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer267
 
-three92:
+three266:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -14186,11 +22157,32 @@ three92:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid94
+	JEQ          slid269
 	CMPQ         CX, $+3
-	JGE          three92
+	JGE          three266
 
-single93:
+fewer267:
+	DECQ         CX
+	JEQ          single268
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid269
+
+single268:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -14201,86 +22193,86 @@ single93:
 	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single93
 
-slid94:
+slid269:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run88
+	JNE  run262
 
-taps90:
+taps264:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached95
+	JEQ      cached281
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored96
+	JMP      stored282
 
-cached95:
+cached281:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored96:
+stored282:
 	ADDQ $+64, R9
-	JMP  channels87
+	JMP  channels261
 
-channelsEnd86:
+channelsEnd260:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole97
+	JEQ  whole283
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels87
+	JMP  channels261
 
-whole97:
+whole283:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels62
+	JMP    pixels212
 
-pixelsEnd63:
-pixels98:
+pixelsEnd213:
+pixels284:
 	CMPQ R10, $+1
-	JLT  pixelsEnd99
+	JLT  pixelsEnd285
 	XORL R9, R9
 
-channels101:
+channels287:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd100
+	JGT        channelsEnd286
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext105
+	JEQ        noNext291
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext105:
+noNext291:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps104
+	JEQ          taps290
 
-run102:
+run288:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer293
 
-three106:
+three292:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -14316,11 +22308,39 @@ three106:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid108
+	JEQ          slid295
 	CMPQ         CX, $+3
-	JGE          three106
+	JGE          three292
 
-single107:
+fewer293:
+	DECQ         CX
+	JEQ          single294
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid295
+
+single294:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -14334,64 +22354,64 @@ single107:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single107
 
-slid108:
+slid295:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run102
+	JNE  run288
 
-taps104:
+taps290:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached109
+	JEQ      cached302
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored110
+	JMP      stored303
 
-cached109:
+cached302:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored110:
+stored303:
 	ADDQ $+256, R9
-	JMP  channels101
+	JMP  channels287
 
-channelsEnd100:
-channels112:
+channelsEnd286:
+channels305:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd111
+	JGT        channelsEnd304
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext116
+	JEQ        noNext309
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext116:
+noNext309:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps115
+	JEQ          taps308
 
-run113:
+run306:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer311
 
-three117:
+three310:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -14415,11 +22435,31 @@ three117:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid119
+	JEQ          slid313
 	CMPQ         CX, $+3
-	JGE          three117
+	JGE          three310
 
-single118:
+fewer311:
+	DECQ         CX
+	JEQ          single312
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid313
+
+single312:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -14429,58 +22469,58 @@ single118:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single118
 
-slid119:
+slid313:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run113
+	JNE  run306
 
-taps115:
+taps308:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached120
+	JEQ      cached320
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored121
+	JMP      stored321
 
-cached120:
+cached320:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored121:
+stored321:
 	ADDQ $+128, R9
-	JMP  channels112
+	JMP  channels305
 
-channelsEnd111:
-channels123:
+channelsEnd304:
+channels323:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd122
+	JGT        channelsEnd322
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext127
+	JEQ        noNext327
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext127:
+noNext327:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps126
+	JEQ          taps326
 
-run124:
+run324:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
 	ADDQ run_w+0(DX), BX
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer329
 
-three128:
+three328:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -14498,11 +22538,27 @@ three128:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid130
+	JEQ          slid331
 	CMPQ         CX, $+3
-	JGE          three128
+	JGE          three328
 
-single129:
+fewer329:
+	DECQ         CX
+	JEQ          single330
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid331
+
+single330:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -14510,45 +22566,43 @@ single129:
 	IMUL3Q       $+1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	DECQ         CX
-	JNE          single129
 
-slid130:
+slid331:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run124
+	JNE  run324
 
-taps126:
+taps326:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached131
+	JEQ      cached338
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored132
+	JMP      stored339
 
-cached131:
+cached338:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored132:
+stored339:
 	ADDQ $+64, R9
-	JMP  channels123
+	JMP  channels323
 
-channelsEnd122:
+channelsEnd322:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole133
+	JEQ  whole340
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels123
+	JMP  channels323
 
-whole133:
+whole340:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels98
+	JMP    pixels284
 
-pixelsEnd99:
+pixelsEnd285:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

@@ -80,6 +80,13 @@ func newTiling[T vec.Float](s *Shape, backward bool) *tiling {
 	return t
 }
 
+// joinRows lets a patch be whole rows, edges included. Only float32 kernels can skip inputs.
+func joinRows[T vec.Float](t *tiling, s *Shape) {
+	if vec.TypeOf[T]() == ir.F32 && t.space[2].Count() == 1 && s.Dilation[2] == 1 {
+		t.axes[2].join(s.Size[2], t.space[2].Total)
+	}
+}
+
 func pieceOf(s vec.Split, i int) interval {
 	start, count := s.Piece(i)
 	return interval{start, count}

@@ -74,6 +74,7 @@ var (
 	pixelsLeft = reg.R10
 	xPixel     = reg.R11
 	xPixel3    = reg.R12
+	position   = xPixel3 // while weighted taps slide, the number of the next input in its row
 	xTap       = reg.RAX
 	wTap       = reg.RBX
 	tapsLeft   = reg.RCX
@@ -90,6 +91,7 @@ func (s *stencil) label(stem string) string {
 }
 
 func (s *stencil) locates() bool { return strings.HasPrefix(s.op, "arg") }
+func (s *stencil) clips() bool   { return s.op == "weighted" && s.slide > 0 }
 func (s *stencil) indexed() bool { return s.locates() || s.op == "matched" }
 
 // free is register i of those that no tile uses.
@@ -101,8 +103,8 @@ func (s *stencil) emit(name string) {
 	heights := []int{4, 1}
 	switch {
 	case s.slide > 0:
-		heights = []int{8, 4, 3, 2, 1}
-		if s.op != "weighted" || s.slide > 1 {
+		heights = []int{8, 7, 6, 4, 3, 2, 1}
+		if s.op != "weighted" {
 			heights = []int{8, 4, 2, 1}
 		}
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
@@ -251,6 +253,9 @@ func (t tile) prefetchRun() {
 	t.do("MOVQ", member(nextRun, "run_fetches"), tapsLeft)
 	t.do("TESTQ", tapsLeft, tapsLeft)
 	t.do("JEQ", done)
+	if t.clips() {
+		t.do("LEAQ", at(xPixel, 0).Idx(xPixel, 2), xPixel3)
+	}
 	t.do("MOVQ", field("ahead"), cursor)
 	t.do("ADDQ", xTap, cursor)
 	t.c.Label(again)
@@ -286,19 +291,28 @@ func (t tile) prefetchNext() {
 }
 
 func (t tile) slideOver() {
-	three, single, done := t.label("three"), t.label("single"), t.label("slid")
+	three, fewer, single, done := t.label("three"), t.label("fewer"), t.label("single"), t.label("slid")
+	if t.clips() {
+		t.do("IMUL3Q", -t.slide, pixelsLeft, position)
+		t.do("ADDQ", field("end"), position)
+	}
 	t.do("MOVQ", field("xTap"), cursor)
 	t.do("MOVQ", field("taps"), tapsLeft)
+	t.do("CMPQ", tapsLeft, 3)
+	t.do("JLT", fewer)
 	t.c.Label(three)
 	t.slideBy(3)
 	t.do("SUBQ", 3, tapsLeft)
 	t.do("JEQ", done)
 	t.do("CMPQ", tapsLeft, 3)
 	t.do("JGE", three)
+	t.c.Label(fewer)
+	t.do("DECQ", tapsLeft)
+	t.do("JEQ", single)
+	t.slideBy(2)
+	t.do("JMP", done)
 	t.c.Label(single)
 	t.slideBy(1)
-	t.do("DECQ", tapsLeft)
-	t.do("JNE", single)
 	t.c.Label(done)
 }
 
@@ -319,7 +333,7 @@ func (t tile) slideBy(taps int) {
 		}
 		t.do("ADDQ", field("wTap"), wTap)
 	}
-	base := 0 // the input that xTap points at
+	base, counted := 0, 0 // the inputs that xTap points at, and that position numbers
 	for i := range (t.pixels-1)*t.slide + taps {
 		if i%t.slide >= taps {
 			continue
@@ -327,6 +341,15 @@ func (t tile) slideBy(taps int) {
 		if i-base >= 2 {
 			t.do("LEAQ", at(xTap, 0).Idx(cursor, 2), xTap)
 			base += 2
+		}
+		skipped := t.label("skipped")
+		if t.clips() {
+			if i > counted {
+				t.do("ADDQ", i-counted, position)
+			}
+			counted = i
+			t.do("CMPQ", position, field("width"))
+			t.do("JCC", skipped) // as unsigned, so that a negative one is too large
 		}
 		for v := range t.vectors {
 			from := at(xTap, v*t.bytes)
@@ -340,6 +363,12 @@ func (t tile) slideBy(taps int) {
 				}
 			}
 		}
+		if t.clips() {
+			t.c.Label(skipped)
+		}
+	}
+	if t.clips() {
+		t.do("ADDQ", taps-counted, position)
 	}
 	t.do("IMUL3Q", taps-base, cursor, cursor)
 	t.do("ADDQ", cursor, xTap)
