@@ -1,11 +1,14 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"syscall"
@@ -78,17 +81,24 @@ func busyTime() time.Duration {
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
+// runningThreads counts the process's, this one included. Processor time would not do: Linux counts that of other cores only at each tick.
+func runningThreads() (count int) {
+	files, _ := filepath.Glob("/proc/self/task/*/stat") // only a bad pattern can fail
+	for _, file := range files {
+		if stat, err := os.ReadFile(file); err == nil && bytes.Contains(stat, []byte(") R ")) {
+			count++
+		}
+	}
+	return count
+}
+
 // settle waits until the process is idle, so that one library's spinning threads do not slow the next.
 func settle() error {
-	const nap = 2 * time.Millisecond
-	if threads == 1 {
-		return nil
-	}
-	for range 500 {
-		before := busyTime()
-		if time.Sleep(nap); busyTime()-before < nap/8 {
+	for range 1000 {
+		if threads == 1 || runningThreads() <= 1 {
 			return nil
 		}
+		time.Sleep(time.Millisecond)
 	}
 	return errors.New("threads keep spinning between turns; is OMP_WAIT_POLICY active?")
 }

@@ -48,6 +48,8 @@ type gatherer[T vec.Float] struct {
 	windows *tiling
 	rescale *vec.Kernel
 	tasks   vec.Split
+	// ownWeights, if not nil, packs a piece of the channels' weights into a task's scratch memory.
+	ownWeights *vec.Grid
 }
 
 // Build compiles the kernel, which computes in F32 or F64.
@@ -71,22 +73,36 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	g.fetches = g.in.direct && g.in.tensor.Bytes() >= leastFetched
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
 	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
+	// Weights that one core packs reach the others slowly, so a task with much more to do packs its own.
+	const fewestResults, mostOwnElements = 32, 16 << 10
+	if g.Op == Weighted && !g.Weights.Constant && g.tasks.Size*g.mostResults() >= fewestResults && g.Taps()*g.pitch <= mostOwnElements {
+		g.ownWeights = g.packer(vec.TypeOf[T](), false)
+		task := workers.Task(g.task)
+		return backend.Kernel{Launch: inTurn(func(f *backend.Frame) { pool.Run(f, g.tasks.Count(), task) })}
+	}
 	return problem.kernel(pool, vec.TypeOf[T](), false, g.tasks.Count(), g.task)
 }
 
-// kernel runs the tasks, once any weights are packed: as [channels][taps] for planes, and otherwise as [taps][channels].
+// packer copies the weights as [channels][taps] for planes, and otherwise as [taps][channels].
+func (g *Gather) packer(compute ir.DType, planar bool) *vec.Grid {
+	layout := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}
+	if planar {
+		layout.Rows, layout.Columns = layout.Columns, layout.Rows
+	}
+	return vec.NewGrid(expr.Copy(), compute, layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{{Access: vec.Dense(compute)}})
+}
+
+// kernel runs the tasks, once any weights are packed.
 func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks int, task workers.Task) backend.Kernel {
 	launch := func(f *backend.Frame) { pool.Run(f, tasks, task) }
 	if g.Op != Weighted {
 		return backend.Kernel{Launch: inTurn(launch)}
 	}
-	layout := vec.Layout{Shape: g.Weights.Shape(), Rows: []int{2, 3, 4}, Columns: []int{1}}
 	block, pitch := vec.Block{Rows: g.Taps(), Columns: g.Image.Dims[1]}, weightPitch(g.Image)
 	if planar {
-		layout.Rows, layout.Columns = layout.Columns, layout.Rows
 		block.Rows, block.Columns, pitch = block.Columns, block.Rows, g.Taps()
 	}
-	grid := vec.NewGrid(expr.Copy(), compute, layout, []vec.Port{{Tensor: g.Weights}}, []vec.Port{{Access: vec.Dense(compute)}})
+	grid := g.packer(compute, planar)
 	pack := func(f *backend.Frame) {
 		if pitch > block.Columns {
 			clear(unsafe.Slice((*byte)(g.packedWeights(f)), g.WeightBytes(compute)))
@@ -167,8 +183,8 @@ func (g *Gather) packedWeights(f *backend.Frame) unsafe.Pointer {
 
 // scratch is a task's memory.
 type scratch[T vec.Float] struct {
-	runs                    []run
-	in, out, indices, spare []T
+	runs                             []run
+	in, out, indices, weights, spare []T
 }
 
 func takeRuns[T vec.Float](from *[]T, count int) []run {
@@ -183,12 +199,16 @@ func (g *gatherer[T]) scratch(w *workers.Worker) (s scratch[T]) {
 	if g.Backward {
 		indexed = g.mostInputs
 	}
-	runs := g.mostRuns
+	runs, weights := g.mostRuns, 0
+	if g.ownWeights != nil {
+		weights = vec.Padded(g.Taps() * g.pitch)
+	}
 	in, inSpare := g.in.room(g.mostInputs)
 	out, outSpare := g.out.room(g.mostResults())
 	indices, indicesSpare := g.indices.room(indexed)
-	all := vec.Scratch[T](w, vec.Padded(runs*runElements)+vec.Padded(in)+vec.Padded(out)+vec.Padded(indices)+max(inSpare, outSpare, indicesSpare))
+	all := vec.Scratch[T](w, weights+vec.Padded(runs*runElements)+vec.Padded(in)+vec.Padded(out)+vec.Padded(indices)+max(inSpare, outSpare, indicesSpare))
 	s.runs, s.in, s.out, s.indices = takeRuns(&all, runs), vec.Take(&all, in), vec.Take(&all, out), vec.Take(&all, indices)
+	s.weights = vec.Take(&all, weights)
 	s.spare = all
 	return s
 }
@@ -199,6 +219,12 @@ func (g *gatherer[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 	for i := first; i < first+count; i++ {
 		plane := i / g.perImage()
 		results, inputs := g.boxes(plane/g.channels.Count(), plane%g.channels.Count(), i%g.perImage())
+		if g.ownWeights != nil && (i == first || i%g.perImage() == 0 && g.channels.Count() > 1) {
+			if results.channels.count*vec.TypeOf[T]().Size() < vectorBytes {
+				clear(s.weights)
+			}
+			g.ownWeights.Run(f, vec.Block{Column: results.channels.start, Rows: g.Taps(), Columns: results.channels.count}, nil, vec.RowsOf(s.weights, g.pitch))
+		}
 		g.doBox(f, &s, &results, &inputs)
 	}
 	if g.Stream {
@@ -213,6 +239,8 @@ func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *bo
 	c := call{runs: &s.runs[0], bytes: results.channels.count * size, w: unsafe.Pointer(unsafe.SliceData(g.codes))}
 	weightStep := size
 	switch {
+	case g.ownWeights != nil:
+		c.w, weightStep = unsafe.Pointer(&s.weights[0]), g.pitch*size
 	case g.Op == Weighted:
 		c.w, weightStep = unsafe.Add(g.packedWeights(f), results.channels.start*size), weightPitch(g.Image)*size
 	case g.Op == Matched:

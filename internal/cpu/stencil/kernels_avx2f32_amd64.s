@@ -6887,6 +6887,8 @@ row:
 	MOVQ call_x+0(DI), SI
 	MOVQ call_y+0(DI), R8
 	MOVQ call_pixels+0(DI), R10
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd2
 
 pixels1:
 	CMPQ R10, $+8
@@ -7361,6 +7363,9 @@ whole57:
 	JMP    pixels1
 
 pixelsEnd2:
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd59
+
 pixels58:
 	CMPQ R10, $+7
 	JLT  pixelsEnd59
@@ -7789,6 +7794,9 @@ whole109:
 	JMP    pixels58
 
 pixelsEnd59:
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd111
+
 pixels110:
 	CMPQ R10, $+6
 	JLT  pixelsEnd111

@@ -12231,6 +12231,8 @@ row:
 	MOVQ call_x+0(DI), SI
 	MOVQ call_y+0(DI), R8
 	MOVQ call_pixels+0(DI), R10
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd2
 
 pixels1:
 	CMPQ R10, $+8
@@ -13285,6 +13287,9 @@ whole111:
 	JMP    pixels1
 
 pixelsEnd2:
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd113
+
 pixels112:
 	CMPQ R10, $+7
 	JLT  pixelsEnd113
@@ -14233,6 +14238,9 @@ whole212:
 	JMP    pixels112
 
 pixelsEnd113:
+	CMPQ call_taps+0(DI), $+3
+	JLE  pixelsEnd214
+
 pixels213:
 	CMPQ R10, $+6
 	JLT  pixelsEnd214

@@ -57,6 +57,9 @@ func newTiling[T vec.Float](s *Shape, backward bool) *tiling {
 	if channelsLast(s.Image) {
 		// Whole pixels are consecutive in memory, so a box has all the channels if some rows of them fit.
 		budget, channels = interleavedTile, 4*interleavedTile/min(width*t.axes[2].inStep*t.axes[1].mostTaps()+1, interleavedTile)
+		if t.images*out.Dims[2] == 1 && height*width*out.Dims[1] <= interleavedTile {
+			channels = min(channels, interleavedTile*3/8/(height*width)) // or else one thread would have the only box
+		}
 	}
 	t.channels = vec.Evenly(out.Dims[1], min(max(channels, 2*lanes), mostTileChannels), lanes)
 	for t.channels.Count() > 1 && (t.channels.Total-1)%t.channels.Size+1 < lanes && channelsLast(s.Image) {

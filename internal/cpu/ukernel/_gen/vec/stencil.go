@@ -144,6 +144,11 @@ func (s *stencil) emit(name string) {
 // pixelLoop does so many pixels at a time while there are enough. A last partial vector overlaps the one before.
 func (s *stencil) pixelLoop(pixels int) {
 	top, end, last := s.label("pixels"), s.label("pixelsEnd"), ""
+	if s.clips() && s.slide == 2 && pixels > 4 {
+		// Memory limits three taps at stride 2, and shorter tiles read it more nearly in order.
+		s.do("CMPQ", field("taps"), 3)
+		s.do("JLE", end)
+	}
 	s.c.Label(top)
 	s.do("CMPQ", pixelsLeft, pixels)
 	s.do("JLT", end)
