@@ -126,13 +126,13 @@ func inTurn(steps ...func(*backend.Frame)) func(*backend.Frame) error {
 
 func (g *gatherer[T]) makeStages() {
 	in, out := g.sides()
-	g.in, g.out = newStage[T](in, g.pitch, nil, false), newStage[T](out, g.pitch, &g.Epilogue, g.Stream)
+	g.in, g.out = newStage[T](in, g.pitch, nil, vec.Access{}), newStage[T](out, g.pitch, &g.Epilogue, vec.Access{Stream: g.Stream})
 	g.in.direct, g.out.direct = usableInPlace[T](in), usableInPlace[T](out) && g.Epilogue.Program.Empty()
 	switch g.Op {
 	case Matched:
-		g.in.direct, g.indices = false, newStage[T](g.Indices, g.pitch, nil, false)
+		g.in.direct, g.indices = false, newStage[T](g.Indices, g.pitch, nil, vec.Access{})
 	case ArgMax, ArgMaxSkipNaN:
-		g.out.direct, g.indices = false, newStage[T](g.Indices, g.pitch, &ir.Formula{}, false)
+		g.out.direct, g.indices = false, newStage[T](g.Indices, g.pitch, &ir.Formula{}, vec.Access{Counts: g.position(g.Image.Dims[2], 0, 0) < 1<<31})
 	case Scaled:
 		if windows := newTiling[T](&g.Shape, false); g.Backward && g.ByTapsInside && windows.clipsAny(g.Size) {
 			var b expr.Builder
@@ -315,15 +315,15 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 	}
 	switch {
 	case g.Op == Scaled && g.ByTapsInside && !g.Backward:
-		c.scale = cell(1 / T(p.taps()))
+		c.scale = vec.Cell(1 / T(p.taps()))
 	case g.Op == Scaled:
-		c.scale = cell(1 / T(g.Taps()))
+		c.scale = vec.Cell(1 / T(g.Taps()))
 	case g.ImageIndices:
 		origin := g.position(p[0].in-p[0].tap, p[1].in-p[1].tap, p[2].in-p[2].tap)
 		if g.Backward {
 			origin = g.position(p[0].out, p[1].out, p[2].out)
 		}
-		c.origin, c.originRow, c.originPixel = cell(T(origin)), cell(T(g.position(0, g.Stride[1], 0))), cell(T(g.Stride[2]))
+		c.origin, c.originRow, c.originPixel = vec.Cell(T(origin)), vec.Cell(T(g.position(0, g.Stride[1], 0))), vec.Cell(T(g.Stride[2]))
 	}
 	c.stream = g.Stream && g.out.direct && c.aligned()
 	if g.fetches {

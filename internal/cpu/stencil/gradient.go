@@ -62,7 +62,7 @@ func (g *correlator[T]) shareElements() int { return g.Taps() * g.pitch }
 
 func (g *correlator[T]) compile() {
 	compute, program := vec.TypeOf[T](), g.Epilogue.Program
-	g.set, g.image, g.windows = isa.Active(), newStage[T](g.Image, g.pitch, nil, false), newStage[T](g.Windows, g.pitch, nil, false)
+	g.set, g.image, g.windows = isa.Active(), newStage[T](g.Image, g.pitch, nil, vec.Access{}), newStage[T](g.Windows, g.pitch, nil, vec.Access{})
 	if g.Stride[2] == 1 {
 		joinRows[T](g.tiling, &g.Shape)
 	}

@@ -4,7 +4,7 @@
 // Its kernels have channels along their vectors, so padding is taps left out,
 // and any stride or dilation costs the same. A tensor that is channels-last in
 // the compute type is used where it lies; any other passes through a cache, a tile at a time.
-// Small windows on row-major planes run the same kernels with rows along the vectors.
+// Small filters on row-major planes run the same kernels with rows along the vectors.
 package stencil
 
 import (
@@ -52,7 +52,7 @@ type call struct {
 	first, width, end int
 	// indices is the distance to the indices: from x for Matched, and otherwise from y.
 	indices int
-	// These hold a number of the compute type; see cell.
+	// These hold a number of the compute type; see vec.Cell.
 	start, scale, origin, originPixel, originRow uint64
 	// accumulate makes Weighted add to y. bytes must then be whole vectors.
 	accumulate bool
@@ -63,19 +63,12 @@ type call struct {
 	next  uintptr
 }
 
-func cell[T vec.Float](x T) (c uint64) {
-	*(*T)(unsafe.Pointer(&c)) = x
-	return c
-}
-
-func fromCell[T vec.Float](c uint64) T { return *(*T)(unsafe.Pointer(&c)) }
-
 // vectorBytes is the widest vector. Kernels need at least that many bytes of channels.
 const vectorBytes = 64
 
 func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	if c.start = 0; Max <= op && op <= ArgMaxSkipNaN {
-		c.start = cell(T(math.Inf(-1)))
+		c.start = vec.Cell(T(math.Inf(-1)))
 	}
 	size := vec.TypeOf[T]().Size()
 	if width := nativeBytes(set); width > 0 {
@@ -92,7 +85,7 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 	}
 	for row := range c.rows {
 		for pixel := range c.pixels {
-			origin := fromCell[T](c.origin) + T(row)*fromCell[T](c.originRow) + T(pixel)*fromCell[T](c.originPixel)
+			origin := vec.FromCell[T](c.origin) + T(row)*vec.FromCell[T](c.originRow) + T(pixel)*vec.FromCell[T](c.originPixel)
 			portablePixel(op, c, pixel, row*c.xRow+pixel*c.xPixel, row*c.wRow, row*c.yRow+pixel*c.yPixel, origin)
 		}
 	}
@@ -130,7 +123,7 @@ func portablePixel[T vec.Float](op Op, c *call, pixel, x, weights, y int, origin
 	}
 	result := channels(c.y, y)
 	if !c.accumulate {
-		vec.Fill(result, fromCell[T](c.start))
+		vec.Fill(result, vec.FromCell[T](c.start))
 	}
 	for i, r := range unsafe.Slice(c.runs, c.runCount) {
 		for tap := range c.taps {
@@ -157,7 +150,7 @@ func portablePixel[T vec.Float](op Op, c *call, pixel, x, weights, y int, origin
 		}
 	}
 	for i := 0; op == Scaled && i < len(result); i++ {
-		result[i] *= fromCell[T](c.scale)
+		result[i] *= vec.FromCell[T](c.scale)
 	}
 }
 
@@ -206,6 +199,6 @@ func SumShifted[T vec.Float](dst, src []T, taps, step int, scale T) {
 	src = src[:len(dst)+(taps-1)*step]
 	runKernel[T](isa.Active(), Scaled, &call{
 		x: unsafe.Pointer(&src[0]), y: unsafe.Pointer(&dst[0]), runs: &run{}, runCount: 1, taps: taps, xTap: step * size,
-		rows: 1, pixels: 1, bytes: len(dst) * size, scale: cell(scale),
+		rows: 1, pixels: 1, bytes: len(dst) * size, scale: vec.Cell(scale),
 	})
 }

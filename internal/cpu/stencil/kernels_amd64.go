@@ -99,72 +99,24 @@ func runNative(op Op, bytes, size int, c *call) {
 	}
 }
 
-func padNative(op Op, bytes, size, phases int, p *padding) {
-	switch [...]int{int(op), bytes, size, phases} {
-	case [...]int{0, 32, 4, 1}:
+func padNative(bytes, size, phases int, p *padding) {
+	switch [...]int{bytes, size, phases} {
+	case [...]int{32, 4, 1}:
 		copyRows1AVX2F32(p)
-	case [...]int{1, 32, 4, 1}:
-		scaledRows1AVX2F32(p)
-	case [...]int{2, 32, 4, 1}:
-		maxRows1AVX2F32(p)
-	case [...]int{3, 32, 4, 1}:
-		maxSkipNaNRows1AVX2F32(p)
-	case [...]int{0, 32, 4, 2}:
+	case [...]int{32, 4, 2}:
 		copyRows2AVX2F32(p)
-	case [...]int{1, 32, 4, 2}:
-		scaledRows2AVX2F32(p)
-	case [...]int{2, 32, 4, 2}:
-		maxRows2AVX2F32(p)
-	case [...]int{3, 32, 4, 2}:
-		maxSkipNaNRows2AVX2F32(p)
-	case [...]int{0, 32, 8, 1}:
+	case [...]int{32, 8, 1}:
 		copyRows1AVX2F64(p)
-	case [...]int{1, 32, 8, 1}:
-		scaledRows1AVX2F64(p)
-	case [...]int{2, 32, 8, 1}:
-		maxRows1AVX2F64(p)
-	case [...]int{3, 32, 8, 1}:
-		maxSkipNaNRows1AVX2F64(p)
-	case [...]int{0, 32, 8, 2}:
+	case [...]int{32, 8, 2}:
 		copyRows2AVX2F64(p)
-	case [...]int{1, 32, 8, 2}:
-		scaledRows2AVX2F64(p)
-	case [...]int{2, 32, 8, 2}:
-		maxRows2AVX2F64(p)
-	case [...]int{3, 32, 8, 2}:
-		maxSkipNaNRows2AVX2F64(p)
-	case [...]int{0, 64, 4, 1}:
+	case [...]int{64, 4, 1}:
 		copyRows1AVX512F32(p)
-	case [...]int{1, 64, 4, 1}:
-		scaledRows1AVX512F32(p)
-	case [...]int{2, 64, 4, 1}:
-		maxRows1AVX512F32(p)
-	case [...]int{3, 64, 4, 1}:
-		maxSkipNaNRows1AVX512F32(p)
-	case [...]int{0, 64, 4, 2}:
+	case [...]int{64, 4, 2}:
 		copyRows2AVX512F32(p)
-	case [...]int{1, 64, 4, 2}:
-		scaledRows2AVX512F32(p)
-	case [...]int{2, 64, 4, 2}:
-		maxRows2AVX512F32(p)
-	case [...]int{3, 64, 4, 2}:
-		maxSkipNaNRows2AVX512F32(p)
-	case [...]int{0, 64, 8, 1}:
+	case [...]int{64, 8, 1}:
 		copyRows1AVX512F64(p)
-	case [...]int{1, 64, 8, 1}:
-		scaledRows1AVX512F64(p)
-	case [...]int{2, 64, 8, 1}:
-		maxRows1AVX512F64(p)
-	case [...]int{3, 64, 8, 1}:
-		maxSkipNaNRows1AVX512F64(p)
-	case [...]int{0, 64, 8, 2}:
+	case [...]int{64, 8, 2}:
 		copyRows2AVX512F64(p)
-	case [...]int{1, 64, 8, 2}:
-		scaledRows2AVX512F64(p)
-	case [...]int{2, 64, 8, 2}:
-		maxRows2AVX512F64(p)
-	case [...]int{3, 64, 8, 2}:
-		maxSkipNaNRows2AVX512F64(p)
 	}
 }
 
@@ -208,25 +160,7 @@ func broadcast3By2AVX2F32(args *call)
 func copyRows1AVX2F32(args *padding)
 
 //go:noescape
-func scaledRows1AVX2F32(args *padding)
-
-//go:noescape
-func maxRows1AVX2F32(args *padding)
-
-//go:noescape
-func maxSkipNaNRows1AVX2F32(args *padding)
-
-//go:noescape
 func copyRows2AVX2F32(args *padding)
-
-//go:noescape
-func scaledRows2AVX2F32(args *padding)
-
-//go:noescape
-func maxRows2AVX2F32(args *padding)
-
-//go:noescape
-func maxSkipNaNRows2AVX2F32(args *padding)
 
 //go:noescape
 func weightedAVX2F64(args *call)
@@ -256,25 +190,7 @@ func broadcastAVX2F64(args *call)
 func copyRows1AVX2F64(args *padding)
 
 //go:noescape
-func scaledRows1AVX2F64(args *padding)
-
-//go:noescape
-func maxRows1AVX2F64(args *padding)
-
-//go:noescape
-func maxSkipNaNRows1AVX2F64(args *padding)
-
-//go:noescape
 func copyRows2AVX2F64(args *padding)
-
-//go:noescape
-func scaledRows2AVX2F64(args *padding)
-
-//go:noescape
-func maxRows2AVX2F64(args *padding)
-
-//go:noescape
-func maxSkipNaNRows2AVX2F64(args *padding)
 
 //go:noescape
 func weightedAVX512F32(args *call)
@@ -316,25 +232,7 @@ func broadcast3By2AVX512F32(args *call)
 func copyRows1AVX512F32(args *padding)
 
 //go:noescape
-func scaledRows1AVX512F32(args *padding)
-
-//go:noescape
-func maxRows1AVX512F32(args *padding)
-
-//go:noescape
-func maxSkipNaNRows1AVX512F32(args *padding)
-
-//go:noescape
 func copyRows2AVX512F32(args *padding)
-
-//go:noescape
-func scaledRows2AVX512F32(args *padding)
-
-//go:noescape
-func maxRows2AVX512F32(args *padding)
-
-//go:noescape
-func maxSkipNaNRows2AVX512F32(args *padding)
 
 //go:noescape
 func weightedAVX512F64(args *call)
@@ -364,22 +262,4 @@ func broadcastAVX512F64(args *call)
 func copyRows1AVX512F64(args *padding)
 
 //go:noescape
-func scaledRows1AVX512F64(args *padding)
-
-//go:noescape
-func maxRows1AVX512F64(args *padding)
-
-//go:noescape
-func maxSkipNaNRows1AVX512F64(args *padding)
-
-//go:noescape
 func copyRows2AVX512F64(args *padding)
-
-//go:noescape
-func scaledRows2AVX512F64(args *padding)
-
-//go:noescape
-func maxRows2AVX512F64(args *padding)
-
-//go:noescape
-func maxSkipNaNRows2AVX512F64(args *padding)

@@ -6,4 +6,4 @@ package stencil
 
 func runNative(Op, int, int, *call) {}
 
-func padNative(Op, int, int, int, *padding) {}
+func padNative(int, int, int, *padding) {}

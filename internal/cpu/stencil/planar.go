@@ -1,7 +1,6 @@
 package stencil
 
 import (
-	"math"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -12,16 +11,16 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// SuitsPlanes reports whether a small window slides over row-major planes, which are then better not transposed.
+// SuitsPlanes reports whether a small filter slides over row-major planes, which are then better not transposed.
 func (g *Gather) SuitsPlanes(compute ir.DType) bool {
 	const mostTaps, mostReach, widest, mostPixels = 25, 64, 8 << 10, 4 << 20
 	in, out := g.sides()
 	reach := max(g.Size[1]*g.Dilation[1], g.Size[2]*g.Dilation[2], g.Stride[1], g.Pad[1], g.Pad[2])
 	taps := g.Taps() <= mostTaps && reach <= mostReach || in.Dims[1]*compute.Size() < vectorBytes && reach <= 4*mostReach
 	flat := in.Dims[2] == 1 && out.Dims[2] == 1 && g.Size[0] == 1 && g.Pad[0] == 0
-	steps := g.Stride[2] <= 2 && (!g.Backward || g.Op == Weighted && g.Stride[1] == 1 && g.Stride[2] == 1)
+	steps := g.Stride[2] <= 2 && (!g.Backward || g.Stride[1] == 1 && g.Stride[2] == 1)
 	wide := out.Dims[4]*compute.Size() >= 48 && out.Dims[4] <= widest && out.Dims[3]*out.Dims[4] <= mostPixels
-	return taps && flat && steps && wide && in.Strides[4] == 1 && !channelsLast(out)
+	return g.Op == Weighted && taps && flat && steps && wide && in.Strides[4] == 1 && !channelsLast(out)
 }
 
 func (g *Gather) sides() (in, out *ir.Tensor) {
@@ -41,15 +40,12 @@ type planar[T vec.Float] struct {
 	top, left       int
 	channels, bands vec.Split
 	tasks           vec.Split
-	// A band lies over reach rows of the input. A padded plane has height rows, each of phases × pitch elements.
-	reach, height, pitch int
-	padder               padder[T]
+	// A band lies over reach rows of the input. Padded, each has phases × pitch elements.
+	reach, pitch int
+	padder       padder[T]
 	// template has the kernel's arguments that never change.
-	template call
-	codes    []T
-	// table has a number for each result of a plane: an average's correction for clipping, or an index's origin.
-	table               []T
-	read, write, report *vec.Grid
+	template    call
+	read, write *vec.Grid
 	// direct says that the kernel writes the results where they belong. spills says that it may
 	// when the task's next band will overwrite what a row narrower than a vector leaves behind it.
 	direct, spills bool
@@ -75,73 +71,38 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	perRow := phases * p.pitch * p.Stride[1]
 	p.bands = vec.Evenly(p.out.Dims[3], max(p.bandElements()/perRow, 2*reachDown), 8)
 	p.reach = (p.bands.Size-1)*p.Stride[1] + reachDown + 1
-	rowOp := Weighted
-	if p.height = p.reach; p.separable() {
-		p.height, rowOp = p.bands.Size, p.Op
-	}
 	if p.channels = vec.Evenly(p.out.Dims[1], p.bandElements()/p.planeElements(), 1); p.bands.Count() > 1 {
 		p.channels.Size = 1
 	}
 	p.tasks = vec.Evenly(p.out.Dims[0]*p.channels.Count()*p.bands.Count(), 2*vec.TaskElements/(p.channels.Size*p.planeElements()), 1)
-	filler := T(0)
-	if Max <= p.Op && p.Op <= ArgMaxSkipNaN {
-		filler = T(math.Inf(-1))
-	}
-	p.padder = newPadder(p.set, rowOp, p.left, p.in.Dims[4], phases, p.pitch, filler)
+	p.padder = newPadder[T](p.set, p.left, p.in.Dims[4], phases, p.pitch)
 	p.makeTemplate()
 	p.makeGrids()
 	return problem.kernel(pool, vec.TypeOf[T](), true, p.tasks.Count(), p.task)
 }
 
 func (p *planar[T]) rowElements() int   { return p.Stride[2] * p.pitch }
-func (p *planar[T]) planeElements() int { return p.height * p.rowElements() }
-func (p *planar[T]) locates() bool      { return p.Op == ArgMax || p.Op == ArgMaxSkipNaN }
-
-// separable reports whether a window's rows are combined as they are padded, which leaves only its columns.
-func (p *planar[T]) separable() bool { return Scaled <= p.Op && p.Op <= MaxSkipNaN }
+func (p *planar[T]) planeElements() int { return p.reach * p.rowElements() }
 
 // makeTemplate gives the kernel planes for its rows, and rows for its pixels. A run of
-// taps goes down a column of the window, unless ties make their order matter.
+// taps goes down a column of the filter.
 func (p *planar[T]) makeTemplate() {
 	size, phases := vec.TypeOf[T]().Size(), p.Stride[2]
-	c := call{taps: p.Size[1], xTap: p.Dilation[1] * p.rowElements() * size, wTap: p.Size[2] * size, scale: cell(1 / T(p.Taps()))}
+	c := call{taps: p.Size[1], xTap: p.Dilation[1] * p.rowElements() * size, wTap: p.Size[2] * size, wRow: p.Taps() * size}
 	// A row narrower than one vector runs over into the next, which is written later.
 	c.xPixel, c.xRow, c.bytes = p.Stride[1]*p.rowElements()*size, p.planeElements()*size, max(p.out.Dims[4]*size, nativeBytes(p.set))
-	starts := p.Size[2]
-	if p.separable() {
-		c.taps, c.xPixel = 1, p.rowElements()*size
-	}
-	if p.locates() {
-		starts, c.taps, p.codes = p.Taps(), 1, makeCodes[T](&p.Gather)
-	}
-	runs := make([]run, starts)
+	runs := make([]run, p.Size[2])
 	for tap := range runs {
-		column := tap % p.Size[2] * p.Dilation[2]
-		if runs[tap] = (run{tap/p.Size[2]*c.xTap + (column%phases*p.pitch+column/phases)*size, tap * size, 0}); p.Flip {
+		column := tap * p.Dilation[2]
+		if runs[tap] = (run{(column%phases*p.pitch + column/phases) * size, tap * size, 0}); p.Flip {
 			runs[tap].w = (p.Taps() - 1 - tap) * size
 		}
 	}
 	if p.Flip {
 		c.wTap = -c.wTap
 	}
-	if p.Op == Weighted {
-		c.wRow = p.Taps() * size
-	}
 	c.runs, c.runCount = &runs[0], len(runs)
 	p.template = c
-}
-
-// inside returns the first row or column of a window that lies in the image, and how many do.
-func (p *planar[T]) inside(axis, result int) (first, count int) {
-	start := result*p.Stride[axis] - p.Pad[axis]
-	return max(-start, 0), min(start+p.Size[axis], p.in.Dims[2+axis]) - max(start, 0)
-}
-
-func (p *planar[T]) makeTable(entry func(h, w int) float64) {
-	p.table = make([]T, p.out.Dims[3]*p.out.Dims[4])
-	for i := range p.table {
-		p.table[i] = T(entry(i/p.out.Dims[4], i%p.out.Dims[4]))
-	}
 }
 
 func (p *planar[T]) makeGrids() {
@@ -150,32 +111,13 @@ func (p *planar[T]) makeGrids() {
 	grid := func(program expr.Program, t *ir.Tensor, in, out []vec.Port) *vec.Grid {
 		return vec.NewGrid(program, compute, vec.Layout{Shape: t.Shape(), Rows: []int{0, 1}, Columns: []int{2, 3, 4}}, in, out)
 	}
-	withTable := func(op expr.Op) expr.Program {
-		var b expr.Builder
-		return b.Program(b.Apply(op, b.Input(0), b.Input(1)))
-	}
 	if p.in.Type != compute {
 		p.read = grid(expr.Copy(), p.in, []vec.Port{{Tensor: p.in}}, []vec.Port{local})
 	}
 	program, in := expr.Copy(), append([]vec.Port{local}, vec.Ports(p.Epilogue.In)...)
-	switch {
-	case !p.Epilogue.Program.Empty():
+	if !p.Epilogue.Program.Empty() {
 		program = p.Epilogue.Program
-	case p.ByTapsInside && newTiling[T](&p.Shape, false).clipsAny(p.Size):
-		program, in = withTable(expr.Mul), append(in, local)
-		p.makeTable(func(h, w int) float64 {
-			_, rows := p.inside(1, h)
-			_, columns := p.inside(2, w)
-			return float64(p.Taps()) / float64(rows*columns)
-		})
-	case p.locates():
-		if p.ImageIndices {
-			p.makeTable(func(h, w int) float64 { return float64(p.position(0, h*p.Stride[1]-p.top, w*p.Stride[2]-p.left)) })
-			p.report = grid(withTable(expr.Add), p.out, []vec.Port{local, local}, []vec.Port{{Tensor: p.Indices}})
-		} else {
-			p.report = grid(expr.Copy(), p.out, []vec.Port{local}, []vec.Port{{Tensor: p.Indices}})
-		}
-	default:
+	} else {
 		rowBytes := p.out.Dims[4] * compute.Size()
 		p.direct = p.out.Type == compute && p.out.Strides[4] == 1 && rowBytes >= vectorBytes && (!p.Stream || rowBytes%vectorBytes == 0)
 		p.spills = p.out.Type == compute && p.out.IsPacked() && !p.Stream
@@ -197,7 +139,7 @@ func (p *planar[T]) band(i int) band {
 	group := i / p.bands.Count()
 	b := band{image: group / p.channels.Count(), channels: pieceOf(p.channels, group%p.channels.Count()), results: pieceOf(p.bands, i%p.bands.Count())}
 	start := b.results.start*p.Stride[1] - p.top
-	b.inputs.start, b.above = max(start, 0), min(max(-start, 0), p.height)
+	b.inputs.start, b.above = max(start, 0), min(max(-start, 0), p.reach)
 	b.inputs.count = max(min(start+p.reach, p.in.Dims[3])-b.inputs.start, 0)
 	return b
 }
@@ -209,16 +151,16 @@ func (p *planar[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 	if p.read != nil {
 		converted = p.channels.Size * p.reach * p.in.Dims[4]
 	}
-	spare := vec.Scratch[T](w, vec.Padded(padded)+2*results+converted)
-	planes, values, indices := vec.Take(&spare, padded), vec.Take(&spare, results), vec.Take(&spare, results)
+	spare := vec.Scratch[T](w, vec.Padded(padded)+results+converted)
+	planes, values := vec.Take(&spare, padded), vec.Take(&spare, results)
 	first, count := p.tasks.Piece(task)
 	for i := first; i < first+count; i++ {
 		b := p.band(i)
-		if !p.separable() && (i == first || p.bands.Count() > 1) {
+		if i == first || p.bands.Count() > 1 {
 			p.padRows(planes, &b)
 		}
 		p.copyRows(f, planes, spare, &b)
-		p.compute(f, planes, values, indices, &b, p.direct || p.spills && i+1 < first+count)
+		p.compute(f, planes, values, &b, p.direct || p.spills && i+1 < first+count)
 	}
 	if p.Stream {
 		vec.Fence()
@@ -229,8 +171,8 @@ func (p *planar[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 func (p *planar[T]) padRows(planes []T, b *band) {
 	for i := range p.channels.Size {
 		plane := planes[i*p.planeElements():][:p.planeElements()]
-		p.padder.fill(plane[:b.above*p.rowElements()])
-		p.padder.fill(plane[(b.above+b.inputs.count)*p.rowElements():])
+		clear(plane[:b.above*p.rowElements()])
+		clear(plane[(b.above+b.inputs.count)*p.rowElements():])
 	}
 }
 
@@ -247,30 +189,14 @@ func (p *planar[T]) copyRows(f *backend.Frame, planes, spare []T, b *band) {
 		src, row, plane = unsafe.Pointer(&spare[0]), p.in.Dims[4], p.in.Dims[4]*b.inputs.count
 		p.read.Run(f, vec.Block{Row: b.image*p.in.Dims[1] + b.channels.start, Column: b.inputs.start * row, Rows: b.channels.count, Columns: plane}, nil, vec.RowsOf(spare, plane))
 	}
-	if !p.separable() {
-		p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), source{src, b.channels.count, b.inputs.count, 1, plane, row, 0})
-		return
-	}
-	for done := 0; done < b.results.count; {
-		result, rows := b.results.start+done, 1
-		skipped, taps := p.inside(1, result)
-		if taps == p.Size[1] { // and so have all up to the bottom edge
-			rows = min((p.in.Dims[3]+p.top-taps)/p.Stride[1]+1-result, b.results.count-done)
-		}
-		first := unsafe.Add(src, (result*p.Stride[1]-p.top+skipped-b.inputs.start)*row*vec.TypeOf[T]().Size())
-		p.padder.copy(planes[done*p.rowElements():], p.planeElements(), source{first, b.channels.count, rows, taps, plane, p.Stride[1] * row, row})
-		done += rows
-	}
+	p.padder.copy(planes[b.above*p.rowElements():], p.planeElements(), source{src, b.channels.count, b.inputs.count, plane, row})
 }
 
-func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *band, direct bool) {
-	size, width, op := vec.TypeOf[T]().Size(), p.out.Dims[4], p.Op
+func (p *planar[T]) compute(f *backend.Frame, planes, values []T, b *band, direct bool) {
+	size, width := vec.TypeOf[T]().Size(), p.out.Dims[4]
 	c, length := p.template, b.results.count*width
-	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Pointer(unsafe.SliceData(p.codes)), unsafe.Pointer(&values[0])
-	c.rows, c.pixels, c.yPixel, c.yRow, c.indices = b.channels.count, b.results.count, width*size, length*size, distance(values, indices)
-	if op == Weighted {
-		op, c.w = broadcast, unsafe.Add(p.packedWeights(f), b.channels.start*c.wRow)
-	}
+	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Add(p.packedWeights(f), b.channels.start*c.wRow), unsafe.Pointer(&values[0])
+	c.rows, c.pixels, c.yPixel, c.yRow = b.channels.count, b.results.count, width*size, length*size
 	if direct {
 		c.y = unsafe.Add(f.Pointer(p.out), offset(p.out, b.image, b.channels.start, b.results.start))
 		c.yPixel, c.yRow = p.out.Strides[3]*size, p.out.Strides[1]*size
@@ -279,28 +205,9 @@ func (p *planar[T]) compute(f *backend.Frame, planes, values, indices []T, b *ba
 	if p.in.Bytes() >= leastFetched/8 {
 		c.next = uintptr(f.Pointer(p.in)) + uintptr(offset(p.in, b.image, b.channels.start+b.channels.count-1, b.inputs.start+b.inputs.count))
 	}
-	if runKernel[T](p.set, op, &c); direct {
+	if runKernel[T](p.set, broadcast, &c); direct {
 		return
 	}
 	block := vec.Block{Row: b.image*p.out.Dims[1] + b.channels.start, Column: b.results.start * width, Rows: b.channels.count, Columns: length}
-	table := vec.RowsOf(p.table[min(block.Column, len(p.table)):], 0)
-	if p.write.Run(f, block, p.Epilogue.Scalars, vec.RowsOf(values, length), table); p.locates() {
-		p.keepIndicesInside(values[:block.Rows*length], indices, b)
-		p.report.Run(f, block, nil, vec.RowsOf(indices, length), table)
-	}
-}
-
-// keepIndicesInside corrects the windows of only −Inf, whose first tap may be padding.
-func (p *planar[T]) keepIndicesInside(values, indices []T, b *band) {
-	least := [1]T{0}
-	if vec.FoldRows(ir.Min, least[:], values, 0, len(values)); least[0] > T(math.Inf(-1)) {
-		return
-	}
-	for i, v := range values {
-		if width := p.out.Dims[4]; math.IsInf(float64(v), -1) {
-			row, _ := p.inside(1, b.results.start+i/width%b.results.count)
-			column, _ := p.inside(2, i%width)
-			indices[i] = p.codes[row*p.Size[2]+column]
-		}
-	}
+	p.write.Run(f, block, p.Epilogue.Scalars, vec.RowsOf(values, length))
 }

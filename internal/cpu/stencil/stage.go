@@ -62,7 +62,7 @@ func usableInPlace[T vec.Float](t *ir.Tensor) bool {
 }
 
 // newStage returns a stage that reads t, if formula is nil, and otherwise one that writes it.
-func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, stream bool) *stage[T] {
+func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, writing vec.Access) *stage[T] {
 	s := &stage[T]{tensor: t, pitch: pitch, planar: !channelsLast(t), written: formula != nil}
 	compute, program := vec.TypeOf[T](), expr.Copy()
 	layout, local := vec.Layout{Shape: t.Shape(), Rows: []int{0, 2, 3, 4}, Columns: []int{1}}, vec.Port{Access: vec.Dense(compute)}
@@ -75,7 +75,7 @@ func newStage[T vec.Float](t *ir.Tensor, pitch int, formula *ir.Formula, stream 
 	in, out := []vec.Port{{Tensor: t}}, []vec.Port{local}
 	if s.written {
 		in, out = slices.Concat(out, vec.Ports(formula.In)), in
-		if s.scalars, out[0].Stream = formula.Scalars, stream; !formula.Program.Empty() {
+		if s.scalars, out[0].Access = formula.Scalars, writing; !formula.Program.Empty() {
 			program = formula.Program
 		}
 	}

@@ -92,7 +92,7 @@ func (v value) inRangeOf(t ir.DType) value {
 		return v.by(opNotEqual, 0).by(opAnd, 1)
 	case v.g.storedAs(t) != t:
 		return v.toFP8(t)
-	case t == ir.I8, t == ir.U8, t == ir.I32 && v.g.compute == ir.F64:
+	case t == ir.I8, t == ir.U8, t == ir.U16, t == ir.I32:
 		return v.with(opEqual, v).with(opAnd, v).by(opMax, t.Round(math.Inf(-1))).by(opMin, t.Round(math.Inf(1)))
 	}
 	return v
@@ -189,7 +189,9 @@ func (g *graph) lower(p expr.Program, in, out []Access, rowAxis, columnAxis int)
 		if results[k] = values[p.Results[k]]; o.Fold && o.Step != 0 {
 			results[k] = results[k].with(foldOpcodes[o.By], g.input(len(in)+k, o))
 		}
-		results[k] = results[k].inRangeOf(o.Type)
+		if !o.Counts {
+			results[k] = results[k].inRangeOf(o.Type)
+		}
 	}
 	return results
 }

@@ -47,6 +47,8 @@ type Access struct {
 	Private bool
 	// Stream writes an output past the caches, where its address allows. See Fence.
 	Stream bool
+	// Counts promises that an integer output's values are whole, in its range, and from 0 to under 2³¹.
+	Counts bool
 	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on.
 	Ahead int
 }

@@ -4322,6 +4322,279 @@ after1:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
+// func read_u16<>()
+TEXT ·read_u16<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ   instruction_operand+0(R13), CX
+	MOVQ   8(R8)(CX*1), AX
+	MOVQ   (R8)(CX*1), CX
+	IMULQ  R9, AX
+	ADDQ   R10, AX
+	LEAQ   (CX)(AX*2), AX
+	CMPQ   R11, $+64
+	JGE    readable
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3968
+	JLE    readable
+	MOVQ   AX, SI
+	LEAQ   512(BX), AX
+	MOVQ   AX, DI
+	IMUL3Q $+2, R11, CX
+	REP
+	MOVSB
+
+readable:
+	VPMOVZXWD (AX), Y0
+	VCVTDQ2PS Y0, Y0
+	VPMOVZXWD 16(AX), Y1
+	VCVTDQ2PS Y1, Y1
+	VPMOVZXWD 32(AX), Y2
+	VCVTDQ2PS Y2, Y2
+	VPMOVZXWD 48(AX), Y3
+	VCVTDQ2PS Y3, Y3
+	VPMOVZXWD 64(AX), Y4
+	VCVTDQ2PS Y4, Y4
+	VPMOVZXWD 80(AX), Y5
+	VCVTDQ2PS Y5, Y5
+	VPMOVZXWD 96(AX), Y6
+	VCVTDQ2PS Y6, Y6
+	VPMOVZXWD 112(AX), Y7
+	VCVTDQ2PS Y7, Y7
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+// func readElement_u16<>()
+TEXT ·readElement_u16<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ         instruction_operand+0(R13), CX
+	MOVQ         8(R8)(CX*1), AX
+	MOVQ         (R8)(CX*1), CX
+	IMULQ        R9, AX
+	LEAQ         (CX)(AX*2), AX
+	VPBROADCASTW (AX), X0
+	VPMOVZXWD    X0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+// func write_u16<>()
+TEXT ·write_u16<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ    Y0, Y0
+	VEXTRACTI128 $+1, Y0, X8
+	VPACKUSDW    X8, X0, X0
+	VCVTPS2DQ    Y1, Y1
+	VEXTRACTI128 $+1, Y1, X8
+	VPACKUSDW    X8, X1, X1
+	VCVTPS2DQ    Y2, Y2
+	VEXTRACTI128 $+1, Y2, X8
+	VPACKUSDW    X8, X2, X2
+	VCVTPS2DQ    Y3, Y3
+	VEXTRACTI128 $+1, Y3, X8
+	VPACKUSDW    X8, X3, X3
+	VCVTPS2DQ    Y4, Y4
+	VEXTRACTI128 $+1, Y4, X8
+	VPACKUSDW    X8, X4, X4
+	VCVTPS2DQ    Y5, Y5
+	VEXTRACTI128 $+1, Y5, X8
+	VPACKUSDW    X8, X5, X5
+	VCVTPS2DQ    Y6, Y6
+	VEXTRACTI128 $+1, Y6, X8
+	VPACKUSDW    X8, X6, X6
+	VCVTPS2DQ    Y7, Y7
+	VEXTRACTI128 $+1, Y7, X8
+	VPACKUSDW    X8, X7, X7
+	MOVQ         instruction_operand+0(R13), CX
+	MOVQ         8(R8)(CX*1), AX
+	MOVQ         (R8)(CX*1), CX
+	IMULQ        R9, AX
+	ADDQ         R10, AX
+	LEAQ         (CX)(AX*2), AX
+	CMPQ         R11, $+64
+	JLT          partial
+	VMOVUPS      X0, (AX)
+	VMOVUPS      X1, 16(AX)
+	VMOVUPS      X2, 32(AX)
+	VMOVUPS      X3, 48(AX)
+	VMOVUPS      X4, 64(AX)
+	VMOVUPS      X5, 80(AX)
+	VMOVUPS      X6, 96(AX)
+	VMOVUPS      X7, 112(AX)
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+partial:
+	VMOVUPS X0, 512(BX)
+	VMOVUPS X1, 528(BX)
+	VMOVUPS X2, 544(BX)
+	VMOVUPS X3, 560(BX)
+	VMOVUPS X4, 576(BX)
+	VMOVUPS X5, 592(BX)
+	VMOVUPS X6, 608(BX)
+	VMOVUPS X7, 624(BX)
+	LEAQ    512(BX), SI
+	IMUL3Q  $+2, R11, CX
+
+by16:
+	CMPL    CX, $+16
+	JLT     after16
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
+	ADDQ    $+16, SI
+	ADDQ    $+16, AX
+	SUBL    $+16, CX
+	JMP     by16
+
+after16:
+	CMPL CX, $+8
+	JLT  after8
+	MOVQ (SI), DX
+	MOVQ DX, (AX)
+	ADDQ $+8, SI
+	ADDQ $+8, AX
+	SUBL $+8, CX
+
+after8:
+	CMPL CX, $+4
+	JLT  after4
+	MOVL (SI), DX
+	MOVL DX, (AX)
+	ADDQ $+4, SI
+	ADDQ $+4, AX
+	SUBL $+4, CX
+
+after4:
+	CMPL CX, $+2
+	JLT  after2
+	MOVW (SI), DX
+	MOVW DX, (AX)
+	ADDQ $+2, SI
+	ADDQ $+2, AX
+	SUBL $+2, CX
+
+after2:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+// func writeStreaming_u16<>()
+TEXT ·writeStreaming_u16<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ    Y0, Y0
+	VEXTRACTI128 $+1, Y0, X8
+	VPACKUSDW    X8, X0, X0
+	VCVTPS2DQ    Y1, Y1
+	VEXTRACTI128 $+1, Y1, X8
+	VPACKUSDW    X8, X1, X1
+	VCVTPS2DQ    Y2, Y2
+	VEXTRACTI128 $+1, Y2, X8
+	VPACKUSDW    X8, X2, X2
+	VCVTPS2DQ    Y3, Y3
+	VEXTRACTI128 $+1, Y3, X8
+	VPACKUSDW    X8, X3, X3
+	VCVTPS2DQ    Y4, Y4
+	VEXTRACTI128 $+1, Y4, X8
+	VPACKUSDW    X8, X4, X4
+	VCVTPS2DQ    Y5, Y5
+	VEXTRACTI128 $+1, Y5, X8
+	VPACKUSDW    X8, X5, X5
+	VCVTPS2DQ    Y6, Y6
+	VEXTRACTI128 $+1, Y6, X8
+	VPACKUSDW    X8, X6, X6
+	VCVTPS2DQ    Y7, Y7
+	VEXTRACTI128 $+1, Y7, X8
+	VPACKUSDW    X8, X7, X7
+	MOVQ         instruction_operand+0(R13), CX
+	MOVQ         8(R8)(CX*1), AX
+	MOVQ         (R8)(CX*1), CX
+	IMULQ        R9, AX
+	ADDQ         R10, AX
+	LEAQ         (CX)(AX*2), AX
+	CMPQ         R11, $+64
+	JLT          awkward
+	TESTL        $+63, AX
+	JNE          awkward
+	VMOVNTPS     X0, (AX)
+	VMOVNTPS     X1, 16(AX)
+	VMOVNTPS     X2, 32(AX)
+	VMOVNTPS     X3, 48(AX)
+	VMOVNTPS     X4, 64(AX)
+	VMOVNTPS     X5, 80(AX)
+	VMOVNTPS     X6, 96(AX)
+	VMOVNTPS     X7, 112(AX)
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+awkward:
+	CMPQ    R11, $+64
+	JLT     partial
+	VMOVUPS X0, (AX)
+	VMOVUPS X1, 16(AX)
+	VMOVUPS X2, 32(AX)
+	VMOVUPS X3, 48(AX)
+	VMOVUPS X4, 64(AX)
+	VMOVUPS X5, 80(AX)
+	VMOVUPS X6, 96(AX)
+	VMOVUPS X7, 112(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	VMOVUPS X0, 512(BX)
+	VMOVUPS X1, 528(BX)
+	VMOVUPS X2, 544(BX)
+	VMOVUPS X3, 560(BX)
+	VMOVUPS X4, 576(BX)
+	VMOVUPS X5, 592(BX)
+	VMOVUPS X6, 608(BX)
+	VMOVUPS X7, 624(BX)
+	LEAQ    512(BX), SI
+	IMUL3Q  $+2, R11, CX
+
+by16:
+	CMPL    CX, $+16
+	JLT     after16
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
+	ADDQ    $+16, SI
+	ADDQ    $+16, AX
+	SUBL    $+16, CX
+	JMP     by16
+
+after16:
+	CMPL CX, $+8
+	JLT  after8
+	MOVQ (SI), DX
+	MOVQ DX, (AX)
+	ADDQ $+8, SI
+	ADDQ $+8, AX
+	SUBL $+8, CX
+
+after8:
+	CMPL CX, $+4
+	JLT  after4
+	MOVL (SI), DX
+	MOVL DX, (AX)
+	ADDQ $+4, SI
+	ADDQ $+4, AX
+	SUBL $+4, CX
+
+after4:
+	CMPL CX, $+2
+	JLT  after2
+	MOVW (SI), DX
+	MOVW DX, (AX)
+	ADDQ $+2, SI
+	ADDQ $+2, AX
+	SUBL $+2, CX
+
+after2:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -4354,6 +4627,234 @@ readable:
 	VCVTDQ2PS 224(AX), Y7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+// func write_i32<>()
+TEXT ·write_i32<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Y0, Y8
+	VANDNPS   Y8, Y0, Y0
+	VPSRAD    $+31, Y0, Y0
+	VXORPS    Y8, Y0, Y0
+	VCVTPS2DQ Y1, Y8
+	VANDNPS   Y8, Y1, Y1
+	VPSRAD    $+31, Y1, Y1
+	VXORPS    Y8, Y1, Y1
+	VCVTPS2DQ Y2, Y8
+	VANDNPS   Y8, Y2, Y2
+	VPSRAD    $+31, Y2, Y2
+	VXORPS    Y8, Y2, Y2
+	VCVTPS2DQ Y3, Y8
+	VANDNPS   Y8, Y3, Y3
+	VPSRAD    $+31, Y3, Y3
+	VXORPS    Y8, Y3, Y3
+	VCVTPS2DQ Y4, Y8
+	VANDNPS   Y8, Y4, Y4
+	VPSRAD    $+31, Y4, Y4
+	VXORPS    Y8, Y4, Y4
+	VCVTPS2DQ Y5, Y8
+	VANDNPS   Y8, Y5, Y5
+	VPSRAD    $+31, Y5, Y5
+	VXORPS    Y8, Y5, Y5
+	VCVTPS2DQ Y6, Y8
+	VANDNPS   Y8, Y6, Y6
+	VPSRAD    $+31, Y6, Y6
+	VXORPS    Y8, Y6, Y6
+	VCVTPS2DQ Y7, Y8
+	VANDNPS   Y8, Y7, Y7
+	VPSRAD    $+31, Y7, Y7
+	VXORPS    Y8, Y7, Y7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*4), AX
+	CMPQ      R11, $+64
+	JLT       partial
+	VMOVUPS   Y0, (AX)
+	VMOVUPS   Y1, 32(AX)
+	VMOVUPS   Y2, 64(AX)
+	VMOVUPS   Y3, 96(AX)
+	VMOVUPS   Y4, 128(AX)
+	VMOVUPS   Y5, 160(AX)
+	VMOVUPS   Y6, 192(AX)
+	VMOVUPS   Y7, 224(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+partial:
+	VMOVUPS Y0, 512(BX)
+	VMOVUPS Y1, 544(BX)
+	VMOVUPS Y2, 576(BX)
+	VMOVUPS Y3, 608(BX)
+	VMOVUPS Y4, 640(BX)
+	VMOVUPS Y5, 672(BX)
+	VMOVUPS Y6, 704(BX)
+	VMOVUPS Y7, 736(BX)
+	LEAQ    512(BX), SI
+	IMUL3Q  $+4, R11, CX
+
+by32:
+	CMPL    CX, $+32
+	JLT     after32
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
+	ADDQ    $+32, SI
+	ADDQ    $+32, AX
+	SUBL    $+32, CX
+	JMP     by32
+
+after32:
+	CMPL    CX, $+16
+	JLT     after16
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
+	ADDQ    $+16, SI
+	ADDQ    $+16, AX
+	SUBL    $+16, CX
+
+after16:
+	CMPL CX, $+8
+	JLT  after8
+	MOVQ (SI), DX
+	MOVQ DX, (AX)
+	ADDQ $+8, SI
+	ADDQ $+8, AX
+	SUBL $+8, CX
+
+after8:
+	CMPL CX, $+4
+	JLT  after4
+	MOVL (SI), DX
+	MOVL DX, (AX)
+	ADDQ $+4, SI
+	ADDQ $+4, AX
+	SUBL $+4, CX
+
+after4:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+// func writeStreaming_i32<>()
+TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Y0, Y8
+	VANDNPS   Y8, Y0, Y0
+	VPSRAD    $+31, Y0, Y0
+	VXORPS    Y8, Y0, Y0
+	VCVTPS2DQ Y1, Y8
+	VANDNPS   Y8, Y1, Y1
+	VPSRAD    $+31, Y1, Y1
+	VXORPS    Y8, Y1, Y1
+	VCVTPS2DQ Y2, Y8
+	VANDNPS   Y8, Y2, Y2
+	VPSRAD    $+31, Y2, Y2
+	VXORPS    Y8, Y2, Y2
+	VCVTPS2DQ Y3, Y8
+	VANDNPS   Y8, Y3, Y3
+	VPSRAD    $+31, Y3, Y3
+	VXORPS    Y8, Y3, Y3
+	VCVTPS2DQ Y4, Y8
+	VANDNPS   Y8, Y4, Y4
+	VPSRAD    $+31, Y4, Y4
+	VXORPS    Y8, Y4, Y4
+	VCVTPS2DQ Y5, Y8
+	VANDNPS   Y8, Y5, Y5
+	VPSRAD    $+31, Y5, Y5
+	VXORPS    Y8, Y5, Y5
+	VCVTPS2DQ Y6, Y8
+	VANDNPS   Y8, Y6, Y6
+	VPSRAD    $+31, Y6, Y6
+	VXORPS    Y8, Y6, Y6
+	VCVTPS2DQ Y7, Y8
+	VANDNPS   Y8, Y7, Y7
+	VPSRAD    $+31, Y7, Y7
+	VXORPS    Y8, Y7, Y7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*4), AX
+	CMPQ      R11, $+64
+	JLT       awkward
+	TESTL     $+63, AX
+	JNE       awkward
+	VMOVNTPS  Y0, (AX)
+	VMOVNTPS  Y1, 32(AX)
+	VMOVNTPS  Y2, 64(AX)
+	VMOVNTPS  Y3, 96(AX)
+	VMOVNTPS  Y4, 128(AX)
+	VMOVNTPS  Y5, 160(AX)
+	VMOVNTPS  Y6, 192(AX)
+	VMOVNTPS  Y7, 224(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+awkward:
+	CMPQ    R11, $+64
+	JLT     partial
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VMOVUPS Y4, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VMOVUPS Y6, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	VMOVUPS Y0, 512(BX)
+	VMOVUPS Y1, 544(BX)
+	VMOVUPS Y2, 576(BX)
+	VMOVUPS Y3, 608(BX)
+	VMOVUPS Y4, 640(BX)
+	VMOVUPS Y5, 672(BX)
+	VMOVUPS Y6, 704(BX)
+	VMOVUPS Y7, 736(BX)
+	LEAQ    512(BX), SI
+	IMUL3Q  $+4, R11, CX
+
+by32:
+	CMPL    CX, $+32
+	JLT     after32
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
+	ADDQ    $+32, SI
+	ADDQ    $+32, AX
+	SUBL    $+32, CX
+	JMP     by32
+
+after32:
+	CMPL    CX, $+16
+	JLT     after16
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
+	ADDQ    $+16, SI
+	ADDQ    $+16, AX
+	SUBL    $+16, CX
+
+after16:
+	CMPL CX, $+8
+	JLT  after8
+	MOVQ (SI), DX
+	MOVQ DX, (AX)
+	ADDQ $+8, SI
+	ADDQ $+8, AX
+	SUBL $+8, CX
+
+after8:
+	CMPL CX, $+4
+	JLT  after4
+	MOVL (SI), DX
+	MOVL DX, (AX)
+	ADDQ $+4, SI
+	ADDQ $+4, AX
+	SUBL $+4, CX
+
+after4:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
 
 // func fold_sum<>()
 TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
@@ -4849,12 +5350,18 @@ DATA handlers<>+880(SB)/8, $·writeStreaming_i8<>(SB)
 DATA handlers<>+888(SB)/8, $·read_u8<>(SB)
 DATA handlers<>+896(SB)/8, $·write_u8<>(SB)
 DATA handlers<>+904(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+912(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+920(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+928(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+936(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+944(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $952
+DATA handlers<>+912(SB)/8, $·read_u16<>(SB)
+DATA handlers<>+920(SB)/8, $·readElement_u16<>(SB)
+DATA handlers<>+928(SB)/8, $·write_u16<>(SB)
+DATA handlers<>+936(SB)/8, $·writeStreaming_u16<>(SB)
+DATA handlers<>+944(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+952(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+960(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+968(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+976(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+984(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+992(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $1000
 
 // func handlersAVX2F32() *uintptr
 TEXT ·handlersAVX2F32(SB), NOSPLIT, $0-8

@@ -4292,6 +4292,316 @@ written:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
+// func read_u16<>()
+TEXT ·read_u16<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ   instruction_operand+0(R13), CX
+	MOVQ   8(R8)(CX*1), AX
+	MOVQ   (R8)(CX*1), CX
+	IMULQ  R9, AX
+	ADDQ   R10, AX
+	LEAQ   (CX)(AX*2), AX
+	CMPQ   R11, $+128
+	JGE    readable
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	MOVQ   AX, SI
+	LEAQ   512(BX), AX
+	MOVQ   AX, DI
+	IMUL3Q $+2, R11, CX
+	REP
+	MOVSB
+
+readable:
+	VPMOVZXWD (AX), Z0
+	VCVTDQ2PS Z0, Z0
+	VPMOVZXWD 32(AX), Z1
+	VCVTDQ2PS Z1, Z1
+	VPMOVZXWD 64(AX), Z2
+	VCVTDQ2PS Z2, Z2
+	VPMOVZXWD 96(AX), Z3
+	VCVTDQ2PS Z3, Z3
+	VPMOVZXWD 128(AX), Z4
+	VCVTDQ2PS Z4, Z4
+	VPMOVZXWD 160(AX), Z5
+	VCVTDQ2PS Z5, Z5
+	VPMOVZXWD 192(AX), Z6
+	VCVTDQ2PS Z6, Z6
+	VPMOVZXWD 224(AX), Z7
+	VCVTDQ2PS Z7, Z7
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+// func readElement_u16<>()
+TEXT ·readElement_u16<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ         instruction_operand+0(R13), CX
+	MOVQ         8(R8)(CX*1), AX
+	MOVQ         (R8)(CX*1), CX
+	IMULQ        R9, AX
+	LEAQ         (CX)(AX*2), AX
+	VPBROADCASTW (AX), Y0
+	VPMOVZXWD    Y0, Z0
+	VCVTDQ2PS    Z0, Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+// func write_u16<>()
+TEXT ·write_u16<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Z0, Z0
+	VPMOVDW   Z0, Y0
+	VCVTPS2DQ Z1, Z1
+	VPMOVDW   Z1, Y1
+	VCVTPS2DQ Z2, Z2
+	VPMOVDW   Z2, Y2
+	VCVTPS2DQ Z3, Z3
+	VPMOVDW   Z3, Y3
+	VCVTPS2DQ Z4, Z4
+	VPMOVDW   Z4, Y4
+	VCVTPS2DQ Z5, Z5
+	VPMOVDW   Z5, Y5
+	VCVTPS2DQ Z6, Z6
+	VPMOVDW   Z6, Y6
+	VCVTPS2DQ Z7, Z7
+	VPMOVDW   Z7, Y7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*2), AX
+	CMPQ      R11, $+128
+	JLT       partial
+	VMOVUPS   Y0, (AX)
+	VMOVUPS   Y1, 32(AX)
+	VMOVUPS   Y2, 64(AX)
+	VMOVUPS   Y3, 96(AX)
+	VMOVUPS   Y4, 128(AX)
+	VMOVUPS   Y5, 160(AX)
+	VMOVUPS   Y6, 192(AX)
+	VMOVUPS   Y7, 224(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU16 Y0, K2, (AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU16 Y1, K2, 32(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU16 Y2, K2, 64(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU16 Y3, K2, 96(AX)
+	CMPQ      R11, $+64
+	JLE       written
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+64, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU16 Y4, K2, 128(AX)
+	CMPQ      R11, $+80
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU16 Y5, K2, 160(AX)
+	CMPQ      R11, $+96
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU16 Y6, K2, 192(AX)
+	CMPQ      R11, $+112
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU16 Y7, K2, 224(AX)
+	CMPQ      R11, $+128
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+// func writeStreaming_u16<>()
+TEXT ·writeStreaming_u16<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Z0, Z0
+	VPMOVDW   Z0, Y0
+	VCVTPS2DQ Z1, Z1
+	VPMOVDW   Z1, Y1
+	VCVTPS2DQ Z2, Z2
+	VPMOVDW   Z2, Y2
+	VCVTPS2DQ Z3, Z3
+	VPMOVDW   Z3, Y3
+	VCVTPS2DQ Z4, Z4
+	VPMOVDW   Z4, Y4
+	VCVTPS2DQ Z5, Z5
+	VPMOVDW   Z5, Y5
+	VCVTPS2DQ Z6, Z6
+	VPMOVDW   Z6, Y6
+	VCVTPS2DQ Z7, Z7
+	VPMOVDW   Z7, Y7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*2), AX
+	CMPQ      R11, $+128
+	JLT       awkward
+	TESTL     $+63, AX
+	JNE       awkward
+	VMOVNTPS  Y0, (AX)
+	VMOVNTPS  Y1, 32(AX)
+	VMOVNTPS  Y2, 64(AX)
+	VMOVNTPS  Y3, 96(AX)
+	VMOVNTPS  Y4, 128(AX)
+	VMOVNTPS  Y5, 160(AX)
+	VMOVNTPS  Y6, 192(AX)
+	VMOVNTPS  Y7, 224(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Y0, 512(BX)
+	VMOVUPS    Y1, 544(BX)
+	VMOVUPS    Y2, 576(BX)
+	VMOVUPS    Y3, 608(BX)
+	VMOVUPS    Y4, 640(BX)
+	VMOVUPS    Y5, 672(BX)
+	VMOVUPS    Y6, 704(BX)
+	VMOVUPS    Y7, 736(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+2, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+2, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+cached:
+	CMPQ    R11, $+128
+	JLT     partial
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VMOVUPS Y4, 128(AX)
+	VMOVUPS Y5, 160(AX)
+	VMOVUPS Y6, 192(AX)
+	VMOVUPS Y7, 224(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU16 Y0, K2, (AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU16 Y1, K2, 32(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU16 Y2, K2, 64(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU16 Y3, K2, 96(AX)
+	CMPQ      R11, $+64
+	JLE       written
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+64, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU16 Y4, K2, 128(AX)
+	CMPQ      R11, $+80
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU16 Y5, K2, 160(AX)
+	CMPQ      R11, $+96
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU16 Y6, K2, 192(AX)
+	CMPQ      R11, $+112
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU16 Y7, K2, 224(AX)
+	CMPQ      R11, $+128
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ   instruction_operand+0(R13), CX
@@ -4324,6 +4634,320 @@ readable:
 	VCVTDQ2PS 448(AX), Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+// func write_i32<>()
+TEXT ·write_i32<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Z0, Z8
+	VANDNPS   Z8, Z0, Z0
+	VPSRAD    $+31, Z0, Z0
+	VXORPS    Z8, Z0, Z0
+	VCVTPS2DQ Z1, Z8
+	VANDNPS   Z8, Z1, Z1
+	VPSRAD    $+31, Z1, Z1
+	VXORPS    Z8, Z1, Z1
+	VCVTPS2DQ Z2, Z8
+	VANDNPS   Z8, Z2, Z2
+	VPSRAD    $+31, Z2, Z2
+	VXORPS    Z8, Z2, Z2
+	VCVTPS2DQ Z3, Z8
+	VANDNPS   Z8, Z3, Z3
+	VPSRAD    $+31, Z3, Z3
+	VXORPS    Z8, Z3, Z3
+	VCVTPS2DQ Z4, Z8
+	VANDNPS   Z8, Z4, Z4
+	VPSRAD    $+31, Z4, Z4
+	VXORPS    Z8, Z4, Z4
+	VCVTPS2DQ Z5, Z8
+	VANDNPS   Z8, Z5, Z5
+	VPSRAD    $+31, Z5, Z5
+	VXORPS    Z8, Z5, Z5
+	VCVTPS2DQ Z6, Z8
+	VANDNPS   Z8, Z6, Z6
+	VPSRAD    $+31, Z6, Z6
+	VXORPS    Z8, Z6, Z6
+	VCVTPS2DQ Z7, Z8
+	VANDNPS   Z8, Z7, Z7
+	VPSRAD    $+31, Z7, Z7
+	VXORPS    Z8, Z7, Z7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*4), AX
+	CMPQ      R11, $+128
+	JLT       partial
+	VMOVUPS   Z0, (AX)
+	VMOVUPS   Z1, 64(AX)
+	VMOVUPS   Z2, 128(AX)
+	VMOVUPS   Z3, 192(AX)
+	VMOVUPS   Z4, 256(AX)
+	VMOVUPS   Z5, 320(AX)
+	VMOVUPS   Z6, 384(AX)
+	VMOVUPS   Z7, 448(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z0, K2, (AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z1, K2, 64(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z2, K2, 128(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z3, K2, 192(AX)
+	CMPQ      R11, $+64
+	JLE       written
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+64, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z4, K2, 256(AX)
+	CMPQ      R11, $+80
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z5, K2, 320(AX)
+	CMPQ      R11, $+96
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z6, K2, 384(AX)
+	CMPQ      R11, $+112
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z7, K2, 448(AX)
+	CMPQ      R11, $+128
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+// func writeStreaming_i32<>()
+TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
+	VCVTPS2DQ Z0, Z8
+	VANDNPS   Z8, Z0, Z0
+	VPSRAD    $+31, Z0, Z0
+	VXORPS    Z8, Z0, Z0
+	VCVTPS2DQ Z1, Z8
+	VANDNPS   Z8, Z1, Z1
+	VPSRAD    $+31, Z1, Z1
+	VXORPS    Z8, Z1, Z1
+	VCVTPS2DQ Z2, Z8
+	VANDNPS   Z8, Z2, Z2
+	VPSRAD    $+31, Z2, Z2
+	VXORPS    Z8, Z2, Z2
+	VCVTPS2DQ Z3, Z8
+	VANDNPS   Z8, Z3, Z3
+	VPSRAD    $+31, Z3, Z3
+	VXORPS    Z8, Z3, Z3
+	VCVTPS2DQ Z4, Z8
+	VANDNPS   Z8, Z4, Z4
+	VPSRAD    $+31, Z4, Z4
+	VXORPS    Z8, Z4, Z4
+	VCVTPS2DQ Z5, Z8
+	VANDNPS   Z8, Z5, Z5
+	VPSRAD    $+31, Z5, Z5
+	VXORPS    Z8, Z5, Z5
+	VCVTPS2DQ Z6, Z8
+	VANDNPS   Z8, Z6, Z6
+	VPSRAD    $+31, Z6, Z6
+	VXORPS    Z8, Z6, Z6
+	VCVTPS2DQ Z7, Z8
+	VANDNPS   Z8, Z7, Z7
+	VPSRAD    $+31, Z7, Z7
+	VXORPS    Z8, Z7, Z7
+	MOVQ      instruction_operand+0(R13), CX
+	MOVQ      8(R8)(CX*1), AX
+	MOVQ      (R8)(CX*1), CX
+	IMULQ     R9, AX
+	ADDQ      R10, AX
+	LEAQ      (CX)(AX*4), AX
+	CMPQ      R11, $+128
+	JLT       awkward
+	TESTL     $+63, AX
+	JNE       awkward
+	VMOVNTPS  Z0, (AX)
+	VMOVNTPS  Z1, 64(AX)
+	VMOVNTPS  Z2, 128(AX)
+	VMOVNTPS  Z3, 192(AX)
+	VMOVNTPS  Z4, 256(AX)
+	VMOVNTPS  Z5, 320(AX)
+	VMOVNTPS  Z6, 384(AX)
+	VMOVNTPS  Z7, 448(AX)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+awkward:
+	CMPQ       state_columns+0(R12), $+1024
+	JLT        cached
+	VMOVUPS    Z0, 512(BX)
+	VMOVUPS    Z1, 576(BX)
+	VMOVUPS    Z2, 640(BX)
+	VMOVUPS    Z3, 704(BX)
+	VMOVUPS    Z4, 768(BX)
+	VMOVUPS    Z5, 832(BX)
+	VMOVUPS    Z6, 896(BX)
+	VMOVUPS    Z7, 960(BX)
+	MOVQ       instruction_operand+0(R13), CX
+	IMUL3Q     $+4, 8(R8)(CX*1), CX
+	MOVL       $+4096, DX
+	MOVL       $+128, DI
+	CMPQ       R11, DI
+	CMOVQLT    R11, DI
+	CMOVQLT    CX, DX
+	IMUL3Q     $+4, DI, DI
+	ADDQ       DI, DX
+	PREFETCHT0 (AX)(DX*1)
+	MOVL       AX, CX
+	ANDL       $+63, CX
+	LEAQ       512(BX), SI
+	SUBQ       CX, SI
+	SUBQ       CX, AX
+	ADDQ       CX, DI
+	MOVQ       $-1, DX
+	SHLXQ      CX, DX, DX
+
+line:
+	VMOVUPS (SI), Z8
+	CMPQ    DI, $+64
+	JGE     reachesEnd
+	BZHIQ   DI, DX, DX
+
+reachesEnd:
+	CMPQ     DX, $-1
+	JNE      shared
+	VMOVNTPS Z8, (AX)
+	JMP      stored
+
+shared:
+	KMOVQ    DX, K1
+	VMOVDQU8 Z8, K1, (AX)
+	MOVQ     $-1, DX
+
+stored:
+	ADDQ $+64, SI
+	ADDQ $+64, AX
+	SUBQ $+64, DI
+	JGT  line
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+cached:
+	CMPQ    R11, $+128
+	JLT     partial
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, 192(AX)
+	VMOVUPS Z4, 256(AX)
+	VMOVUPS Z5, 320(AX)
+	VMOVUPS Z6, 384(AX)
+	VMOVUPS Z7, 448(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z0, K2, (AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z1, K2, 64(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z2, K2, 128(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z3, K2, 192(AX)
+	CMPQ      R11, $+64
+	JLE       written
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+64, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z4, K2, 256(AX)
+	CMPQ      R11, $+80
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z5, K2, 320(AX)
+	CMPQ      R11, $+96
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z6, K2, 384(AX)
+	CMPQ      R11, $+112
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z7, K2, 448(AX)
+	CMPQ      R11, $+128
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+// func read_u32<>()
+TEXT ·read_u32<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ   instruction_operand+0(R13), CX
+	MOVQ   8(R8)(CX*1), AX
+	MOVQ   (R8)(CX*1), CX
+	IMULQ  R9, AX
+	ADDQ   R10, AX
+	LEAQ   (CX)(AX*4), AX
+	CMPQ   R11, $+128
+	JGE    readable
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	MOVQ   AX, SI
+	LEAQ   512(BX), AX
+	MOVQ   AX, DI
+	IMUL3Q $+4, R11, CX
+	REP
+	MOVSB
+
+readable:
+	VCVTUDQ2PS (AX), Z0
+	VCVTUDQ2PS 64(AX), Z1
+	VCVTUDQ2PS 128(AX), Z2
+	VCVTUDQ2PS 192(AX), Z3
+	VCVTUDQ2PS 256(AX), Z4
+	VCVTUDQ2PS 320(AX), Z5
+	VCVTUDQ2PS 384(AX), Z6
+	VCVTUDQ2PS 448(AX), Z7
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_sum<>()
 TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
@@ -4841,12 +5465,19 @@ DATA handlers<>+880(SB)/8, $·writeStreaming_i8<>(SB)
 DATA handlers<>+888(SB)/8, $·read_u8<>(SB)
 DATA handlers<>+896(SB)/8, $·write_u8<>(SB)
 DATA handlers<>+904(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+912(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+920(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+928(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+936(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+944(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $952
+DATA handlers<>+912(SB)/8, $·read_u16<>(SB)
+DATA handlers<>+920(SB)/8, $·readElement_u16<>(SB)
+DATA handlers<>+928(SB)/8, $·write_u16<>(SB)
+DATA handlers<>+936(SB)/8, $·writeStreaming_u16<>(SB)
+DATA handlers<>+944(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+952(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+960(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+968(SB)/8, $·read_u32<>(SB)
+DATA handlers<>+976(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+984(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+992(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+1000(SB)/8, $·fold_max<>(SB)
+GLOBL handlers<>(SB), NOPTR, $1008
 
 // func handlersAVX512F32() *uintptr
 TEXT ·handlersAVX512F32(SB), NOSPLIT, $0-8

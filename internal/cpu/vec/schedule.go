@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // scheduler orders a graph for a machine with one accumulator.
@@ -179,7 +180,9 @@ func (s *scheduler) write(output int) {
 	s.release(s.results[output])
 	s.results[output] = value{}
 	converts := a.Type != s.g.compute
-	a.Type = s.g.storedAs(a.Type)
+	if a.Type = s.g.storedAs(a.Type); a.Counts && a.Type == ir.U32 {
+		a.Type = ir.I32
+	}
 	in := transfer(opWrite, operand, a)
 	in.stream = a.Stream && !a.Fold
 	if a.Fold && a.Step == 0 {

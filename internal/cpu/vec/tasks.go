@@ -77,6 +77,15 @@ func Fill[T any](s []T, x T) {
 	}
 }
 
+// Cell holds a number of either compute type where assembly can broadcast it.
+func Cell[T Float](x T) (c uint64) {
+	*(*T)(unsafe.Pointer(&c)) = x
+	return c
+}
+
+// FromCell is the number that a cell holds.
+func FromCell[T Float](c uint64) T { return *(*T)(unsafe.Pointer(&c)) }
+
 // Split cuts Total positions into pieces of Size, the last perhaps shorter.
 type Split struct{ Total, Size int }
 

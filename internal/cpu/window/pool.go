@@ -87,7 +87,15 @@ func choices(pool *workers.Pool, op ir.Op, gather stencil.Gather, compute ir.DTy
 			compute = ir.F64
 		}
 	}
-	return []backend.Choice{{Seconds: vec.Seconds(op), Build: func() (backend.Kernel, error) { return gather.Build(pool, compute), nil }}}, nil
+	return []backend.Choice{{Seconds: vec.Seconds(op), Build: func() (backend.Kernel, error) {
+		switch {
+		case !suitsPlanes(&gather, compute):
+			return gather.Build(pool, compute), nil
+		case compute == ir.F64:
+			return buildPlanePool[float64](pool, gather), nil
+		}
+		return buildPlanePool[float32](pool, gather), nil
+	}}}, nil
 }
 
 // isGlobal reports whether each channel is exactly one window. Pooling is then a reduction, and its gradient a map.

@@ -40,11 +40,11 @@ func TestPaddingIsNeverTheMaximum(t *testing.T) {
 func TestRandomWideImages(t *testing.T) {
 	solvers.Random(t, 100, func(r optest.Rand) string {
 		element, n, c := optest.OneOf(r, ir.F32, ir.F32, ir.F64, ir.F16), 1+r.IntN(2), optest.OneOf(r, 1, 3, 17)
-		size, stride := [2]int{1 + r.IntN(4), 1 + r.IntN(4)}, [2]int{1 + r.IntN(3), 1 + r.IntN(2)}
-		pad, h, w := [2]int{r.IntN(size[0]), r.IntN(size[1])}, 4+r.IntN(400/c), 12+r.IntN(70)
+		size, stride := [2]int{1 + r.IntN(5), 1 + r.IntN(5)}, [2]int{1 + r.IntN(3), 1 + r.IntN(2)}
+		pad, h, w := [2]int{r.IntN(size[0]), r.IntN(size[1])}, 5+r.IntN(400/c), 12+r.IntN(70)
 		out := []int{n, c, (h+2*pad[0]-size[0])/stride[0] + 1, (w+2*pad[1]-size[1])/stride[1] + 1}
 		x, y := optest.RandomLayout(r, element, n, c, h, w), optest.RandomLayout(r, element, out...)
-		indices := "indices=" + optest.RandomLayout(r, ir.I32, out...) + optest.OneOf(r, "", " imageindices")
+		indices := "indices=" + optest.RandomLayout(r, optest.OneOf(r, ir.I32, ir.U32, ir.U16, ir.I64), out...) + optest.OneOf(r, "", " imageindices")
 		return optest.OneOf(r,
 			fmt.Sprintf("pool x=%s y=%s %s", x, y, optest.OneOf(r, "", "skipnan", indices, "mode=average", "mode=average-padded")),
 			fmt.Sprintf("pool-backward dx=%s dy=%s %s", x, y, optest.OneOf(r, indices, "mode=average")),

@@ -215,6 +215,7 @@ func (m *machine) locateReadable(size int) {
 const (
 	equal, unordered, notEqual, notLess, ordered = 0x00, 0x03, 0x04, 0x15, 0x07
 	less, lessEqual, greaterEqual, greater       = 0x11, 0x12, 0x1d, 0x1e
+	notLessEqual                                 = 0x16
 )
 
 // binary emits a = a op b, where b is a vector register or a slot.

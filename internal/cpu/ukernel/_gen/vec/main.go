@@ -1,4 +1,4 @@
-// Command vec writes the assembly of packages vec and stencil.
+// Command vec writes the assembly of packages vec, stencil and window.
 package main
 
 import (
@@ -14,7 +14,7 @@ const generatorName = "ukernel/_gen/vec"
 var targets = []target{{32, 4}, {32, 8}, {64, 4}, {64, 8}}
 
 func main() {
-	for _, generate := range []func() error{generateMachines, generateTransposes, generateStencils} {
+	for _, generate := range []func() error{generateMachines, generateTransposes, generateStencils, generateRowPools} {
 		if err := generate(); err != nil {
 			log.Fatal(err)
 		}

@@ -3,46 +3,23 @@ package main
 import "github.com/mmcloughlin/avo/reg"
 
 // pad emits the copy of planes into padded ones. With two phases, even elements
-// go to one row and odd ones to another. With an op, each row combines several of the source's.
+// go to one row and odd ones to another.
 // Only the vectors at a row's ends are loaded under a mask.
-func (e *emitter) pad(name string, phases int, op string) {
+func (e *emitter) pad(name string, phases int) {
 	src, dst, srcPlane, dstPlane, masks := reg.RSI, reg.RBX, reg.R8, reg.R9, reg.R10
 	column, phase, rows, planes := reg.RAX, reg.R13, reg.RCX, reg.RDX
 	of := func(name string) any { return member(args, "padding_"+name) }
-	const filler, mask, evens, odds, aheadBytes = 4, 5, 7, 8, 4 << 10
+	const mask, evens, odds, aheadBytes = 5, 7, 8, 4 << 10
 	load := func(row reg.Register, i int, masked bool, to reg.Register) {
 		from := at(row, i*e.bytes).Idx(column, uint8(phases))
 		switch e.do("PREFETCHT0", from.Offset(aheadBytes)); {
 		case !masked:
 			e.do("VMOVUPS", from, to)
 		case e.wide():
-			e.do("VBLENDMP#", from, e.v(filler), opmask(1+i), to)
+			e.do("VMOVUP#.Z", from, opmask(1+i), to)
 		default:
 			e.do("VMASKMOVPS", from, e.v(mask+i), to)
-			e.do("VBLENDVPS", e.v(mask+i), to, e.v(filler), to)
 		}
-	}
-	combine := func(label string, masked bool) {
-		row, taps, x := reg.R11, reg.R12, e.v(3)
-		e.do("MOVQ", src, row)
-		e.do("MOVQ", of("taps"), taps)
-		for i := range phases {
-			e.do("VMOVAPS", e.v(filler), e.v(i))
-		}
-		e.c.Label(label)
-		for i := range phases {
-			switch load(row, i, masked, x); op {
-			case "scaled":
-				e.do("VADDP#", x, e.v(i), e.v(i))
-			case "max":
-				(&machine{emitter: e}).extreme("VMAXP#")(e.v(i), x)
-			default:
-				e.do("VMAXP#", e.v(i), x, e.v(i))
-			}
-		}
-		e.do("ADDQ", of("srcTap"), row)
-		e.do("DECQ", taps)
-		e.do("JNE", label)
 	}
 	columns := func(label, end string, masked bool) {
 		e.do("CMPQ", column, of(end))
@@ -54,12 +31,7 @@ func (e *emitter) pad(name string, phases int, op string) {
 					e.do("VPMOV@2M", e.v(mask+i), opmask(1+i))
 				}
 			}
-			if op == "" {
-				load(src, i, masked, e.v(i))
-			}
-		}
-		if op != "" {
-			combine(label+"Tap", masked)
+			load(src, i, masked, e.v(i))
 		}
 		if phases == 2 {
 			e.deinterleave(evens, odds)
@@ -73,7 +45,6 @@ func (e *emitter) pad(name string, phases int, op string) {
 	}
 	e.function(name, args)
 	e.do("MOVQ", of("masks"), masks)
-	e.do("VBROADCASTS#", of("value"), e.v(filler))
 	if e.wide() && phases == 2 {
 		e.do("MOVQ", of("picks"), reg.RAX)
 		e.do("VMOVUPS", at(reg.RAX, 0), e.v(evens))

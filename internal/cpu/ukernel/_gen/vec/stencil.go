@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 	"strings"
 
@@ -30,12 +29,10 @@ func generateStencils() error {
 			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s%s(args *call)\n\n", op, t.name())
 		}
 		for phases := 1; phases <= 2; phases++ {
-			for i, op := range []string{"", "scaled", "max", "maxSkipNaN"} { // at the places of these in stencilOps
-				name := fmt.Sprint(cmp.Or(op, "copy"), "Rows", phases, t.name())
-				e.pad(name, phases, op)
-				fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *padding)\n\n", name)
-				fmt.Fprintf(&pads, "case [...]int{%d, %d, %d, %d}:\n%s(p)\n", i, t.bytes, t.size, phases, name)
-			}
+			name := fmt.Sprint("copyRows", phases, t.name())
+			e.pad(name, phases)
+			fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *padding)\n\n", name)
+			fmt.Fprintf(&pads, "case [...]int{%d, %d, %d}:\n%s(p)\n", t.bytes, t.size, phases, name)
 		}
 		table.WriteString("}\n")
 		if err := e.write("stencil", "kernels_"+t.name()); err != nil {
@@ -47,8 +44,8 @@ switch {
 %s}
 }
 
-func padNative(op Op, bytes, size, phases int, p *padding) {
-switch [...]int{int(op), bytes, size, phases} {
+func padNative(bytes, size, phases int, p *padding) {
+switch [...]int{bytes, size, phases} {
 %s}
 }
 
@@ -425,7 +422,6 @@ func (t tile) tap() {
 
 // keepGreater takes an input that is greater than the best so far, or the first NaN.
 func (t tile) keepGreater(p, v int) {
-	const notLessEqual = 0x16
 	code, x, best, index := t.free(0), t.free(1), t.sum(p, v), t.index(p, v)
 	wins, open := t.free(2), t.free(3)
 	if t.wide() {

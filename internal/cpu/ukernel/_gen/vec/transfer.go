@@ -34,7 +34,7 @@ func (m *machine) storages() []storage {
 		}
 	}
 	toFloat := func(i int) { m.do("VCVTDQ2PS", m.v(i), m.v(i)) }
-	return []storage{
+	all := []storage{
 		same,
 		{name: "f16", size: 2, load: "VCVTPH2PS", loadSize: 4, narrow: func(i int) { m.do("VCVTPS2PH", 0, m.v(i), sized(i, m.bytes/2)) }},
 		{
@@ -43,8 +43,25 @@ func (m *machine) storages() []storage {
 		},
 		{name: "i8", size: 1, load: "VPMOVSXBD", loadSize: 4, then: toFloat, narrow: func(i int) { m.narrowByte(i, "VPACKSSWB") }},
 		{name: "u8", size: 1, load: "VPMOVZXBD", loadSize: 4, then: toFloat, narrow: func(i int) { m.narrowByte(i, "VPACKUSWB") }},
-		{name: "i32", size: 4, load: "VCVTDQ2PS", loadSize: 4},
+		{name: "u16", size: 2, load: "VPMOVZXWD", loadSize: 4, then: toFloat, narrow: func(i int) {
+			m.do("VCVTPS2DQ", m.v(i), m.v(i))
+			m.packWords(i)
+		}},
+		{name: "i32", size: 4, load: "VCVTDQ2PS", loadSize: 4, narrow: m.narrowInt32},
 	}
+	if m.wide() {
+		all = append(all, storage{name: "u32", size: 4, load: "VCVTUDQ2PS", loadSize: 4})
+	}
+	return all
+}
+
+// narrowInt32 mends 2³¹, the nearest float32 to the greatest integer, which converts to the least.
+func (m *machine) narrowInt32(i int) {
+	a, t := m.v(i), m.v(t0)
+	m.do("VCVTPS2DQ", a, t)
+	m.do("VANDNPS", t, a, a)
+	m.do("VPSRAD", 31, a, a)
+	m.do("VXORPS", t, a, a)
 }
 
 func (m *machine) prepareBFloat16() {
@@ -70,11 +87,15 @@ func (m *machine) narrowBFloat16(i int) {
 	m.do("VPADDD", m.v(14), a, a)
 	m.do("VPADDD", t, a, a)
 	m.do("VPSRLD", 16, a, a)
+	m.packWords(i)
+}
+
+func (m *machine) packWords(i int) {
 	if m.wide() {
-		m.do("VPMOVDW", a, sized(i, 32))
+		m.do("VPMOVDW", m.v(i), sized(i, 32))
 		return
 	}
-	m.do("VEXTRACTI128", 1, a, sized(t0, 16))
+	m.do("VEXTRACTI128", 1, m.v(i), sized(t0, 16))
 	m.do("VPACKUSDW", sized(t0, 16), sized(i, 16), sized(i, 16))
 }
 
