@@ -239,7 +239,9 @@ func (a *Attention) flops() float64 { return 2 * a.Pairs() * float64(a.Q.Dims[3]
 //	dS = W∘(DO·Vᵀ) − P∘rowsum(DO∘O)
 //	DQ = Scale·dS·K    DK = Scale·dSᵀ·Q    DV = Wᵀ·DO    DBias = dS
 //
-// DK and DV sum over the heads of a group, and DBias over the axes where its dimension is 1.
+// DK and DV sum over the heads of a group, and DBias over the axes where its
+// dimension is 1. With a Bias, a row of P whose log-sum-exp has a magnitude of
+// CoarseLogSumExp or more is divided by its own sum.
 type AttentionBackward struct {
 	AttentionInputs
 	O  Tensor `ir:"in"`
@@ -262,6 +264,36 @@ type AttentionBackward struct {
 	AmaxDV     Tensor `ir:"out,optional"`
 	// AmaxDS is that of Scale·dS.
 	AmaxDS Tensor `ir:"out,optional"`
+}
+
+// CoarseLogSumExp is where rounding starts to take a row's sum out of its
+// log-sum-exp. A row that is wholly masked by the lowest finite number has lost all of it.
+const CoarseLogSumExp = 1024.0
+
+// SumsDBias reports whether DBias is summed over an axis of the scores.
+func (a *AttentionBackward) SumsDBias(axis int) bool {
+	return a.DBias.Present() && a.DBias.Dims[axis] != a.ScoresDesc().Dims[axis]
+}
+
+// BareDBias describes the DBias that solvers write. They sum it in the compute
+// type, over the queries, or the keys, or any of the samples and heads.
+func (a *AttentionBackward) BareDBias() Desc {
+	bare := a.ScoresDesc()
+	switch {
+	case !a.DBias.Present() || a.DBias.SameShape(bare):
+		return a.DBias.Desc
+	case bare.Count() == 0:
+	case a.SumsDBias(2):
+		bare.Dims[2] = 1
+	case a.SumsDBias(3):
+		bare.Dims[3] = 1
+	default:
+		bare.Dims = a.DBias.Dims
+	}
+	if bare.SameShape(a.DBias.Desc) && bare.Type == a.DBias.Type {
+		return a.DBias.Desc
+	}
+	return bare.Packed()
 }
 
 // Name implements Op.
@@ -302,7 +334,7 @@ func (a *AttentionBackward) flops() float64 {
 }
 
 // errTrimmings is the refusal of what only the lowering computes, around a bare operation.
-var errTrimmings = errors.New("scaled outputs, their amax, a summed dbias and split statistics are separate passes")
+var errTrimmings = errors.New("scaled outputs, their amax, some sums of dbias and split statistics are separate passes")
 
 func anyPresent(tensors ...Tensor) bool {
 	return slices.ContainsFunc(tensors, func(t Tensor) bool { return t.Present() })
@@ -318,7 +350,7 @@ func (a *Attention) CheckBare() error {
 
 // CheckBare is nil if a is in the form that solvers take; the rest is lowered to that.
 func (a *AttentionBackward) CheckBare() error {
-	if anyPresent(a.Max, a.ScaleDQ, a.ScaleDK, a.ScaleDV, a.AmaxDQ, a.AmaxDK, a.AmaxDV) || a.DBias.Present() && !a.DBias.SameShape(a.ScoresDesc()) {
+	if anyPresent(a.Max, a.ScaleDQ, a.ScaleDK, a.ScaleDV, a.AmaxDQ, a.AmaxDK, a.AmaxDV) || a.BareDBias() != a.DBias.Desc {
 		return errTrimmings
 	}
 	return nil

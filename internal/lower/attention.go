@@ -53,8 +53,8 @@ func trimAttentionBackward(a *ir.AttentionBackward) ([]backend.Choice, error) {
 			quantise(g, &bare.DQ, &bare.ScaleDQ, &bare.AmaxDQ),
 			quantise(g, &bare.DK, &bare.ScaleDK, &bare.AmaxDK),
 			quantise(g, &bare.DV, &bare.ScaleDV, &bare.AmaxDV))
-		if a.DBias.Present() && !a.DBias.SameShape(a.ScoresDesc()) {
-			bare.DBias = g.Temp(a.ScoresDesc())
+		if partial := a.BareDBias(); partial != a.DBias.Desc {
+			bare.DBias = g.Temp(partial)
 			after = append(after, &ir.Reduce{By: ir.Sum, Formula: ir.Formula{Program: expr.Copy(), In: []ir.Tensor{bare.DBias}}, Out: a.DBias})
 		}
 		g.Add(bare)

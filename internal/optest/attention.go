@@ -51,6 +51,11 @@ func attentionFamily() Family {
 		"attention q=bf16[2,1,9,8] o=f32[2,1,9,8]{|:t} logsumexp=f32[2,1,9]:(1,1,2) keylengths=i32[2]",
 		"attention q={f32|e4m3|e4m3fnuz}[1,2,9,16] devicedropout=f32[1] scaleo=f32[1] amaxo=f32[1] amaxp=f32[1]"+descales+split,
 		"attention-backward q={f32|bf16}[2,2,9,8] k={f32|bf16}[2,1,140,8] causal=topleft bias={f32|bf16}[{2,2,9,140|1,2,1,140}] dbias={f32|bf16}[{2,2,9,140|1,2,1,140}]",
+		"attention-backward q={f32|bf16}[2,4,9,8] k={f32|bf16}[2,2,70,8] querylengths=i32[2] keylengths=i32[2] "+
+			"bias=f32[{1,4,9,70|2,1,9,70|1,1,9,70|2,4,1,70|2,4,9,1}] dbias=f32[{1,4,9,70|2,1,9,70|1,1,9,70|2,4,1,70|2,4,9,1}]",
+		"attention-backward q=f32[2,2,140,8] k=f32[2,1,20,8] v=f32[2,1,20,136] causal=bottomright bias=f32[{1,1,140,20|2,2,1,20}] dbias=f32[{1,1,140,20|2,2,1,20}]:t",
+		"attention-backward q=bf16[2,2,9,8] bias=bf16[{1,2,9,9|1,1,1,1}] dbias=bf16[{1,2,9,9|1,1,1,1}]",
+		"attention-backward q=f32[0,2,9,16] bias=f32[1,2,9,9] dbias=f32[1,2,9,9]",
 		"attention-backward q=f32[0,2,9,16] amaxds=f32[1]",
 		"attention-backward q=f32[1,2,9,16] amaxds=f32[1]"+descales+split,
 		"attention-backward q=e4m3[1,2,9,16] do=e5m2[1,2,9,16] dq=e5m2[1,2,9,16] descaleo=f32[1] descaledo=f32[1] "+
@@ -65,8 +70,11 @@ func attentionFamily() Family {
 		"q=f16[2,8,1,128] k=f16[2,2,2100,128] scale=1",
 		"q=f32[70001,1,2,2]",
 	)
+	large = append(large, Problems(Large,
+		"attention-backward q=bf16[3,4,300,{64|128|256}] k=bf16[3,2,330,{64|128|256}] causal=topleft dropout=0.1 bias=f32[1,4,300,330] dbias=f32[1,4,300,330]",
+		"attention-backward q=f16[3,4,300,64] bias=f32[{3,1,300,300|3,4,1,300}] dbias=f32[{3,1,300,300|3,4,1,300}]")...)
 	return Family{
-		Name: "attention", Cases: slices.Concat(small, large, maskedRowCases(), paddedTileCases()),
+		Name: "attention", Cases: slices.Concat(small, large, maskedRowCases(), coarseRowCases(), paddedTileCases()),
 		Gradients: attentionGradients(), Random: randomAttention, Fill: fillAttention,
 	}
 }
@@ -95,6 +103,26 @@ func maskedRowCases() (cases []Case) {
 			Name: t + " attention to the last of 2049 keys", Problem: strings.ReplaceAll("attention q=T[1,1,1,8] k=T[1,1,2049,8] bias=T[1,1,1,2049]", "T", t),
 			Data: map[string][]float64{"bias": append(slices.Repeat([]float64{hide}, 2048), 0), "v": append(make([]float64, 2048*8), Sequence(1, 8)...)},
 			Want: map[string][]float64{"o": Sequence(1, 8)}, Within: 1e-5,
+		})
+	}
+	return cases
+}
+
+// coarseRowCases mask the last of 130 queries wholly, with a finite number. With
+// Q of 0 and DO of 1, every P is 1/160, whatever the log-sum-exp has kept of that.
+func coarseRowCases() (cases []Case) {
+	for _, c := range []struct {
+		typ, statistics string
+		mask            float64
+	}{
+		{"f32", "", -0x1.fffffep127}, {"f32", " max=f32[1,1,130] inversesum=f32[1,1,130]", -1e9},
+		{"bf16", "", -0x1.fep127}, {"f64", "", -math.MaxFloat64}, {"f16", "", -65504},
+	} {
+		line := strings.ReplaceAll("attention-backward q=T[1,1,130,8] k=T[1,1,160,8] bias=T[1,1,130,1]", "T", c.typ)
+		cases = append(cases, Case{
+			Name: fmt.Sprintf("%s attention gradient of a row masked by %g", c.typ, c.mask), Problem: line + c.statistics,
+			Data: map[string][]float64{"q": {0}, "do": {1}, "bias": append(make([]float64, 129), c.mask)},
+			Want: map[string][]float64{"dv": {130.0 / 160}}, Within: map[string]float64{"f32": 1e-5, "f64": 1e-12, "bf16": 1e-2, "f16": 1e-3}[c.typ],
 		})
 	}
 	return cases

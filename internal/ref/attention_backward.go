@@ -11,6 +11,8 @@ type attentionGradient struct {
 	op    *ir.AttentionBackward
 	do    func(line) []float64
 	delta func(line) Value
+	// share is what a row's exponentials are multiplied by.
+	share func(line) float64
 }
 
 func (g *attentionGradient) logSumExp(query line) Value {
@@ -25,6 +27,21 @@ func (g *attentionGradient) logSumExp(query line) Value {
 	return Value{at(&g.op.Max) - log, 8 * g.u * (math.Abs(at(&g.op.Max)) + math.Abs(log))}
 }
 
+// recount is 1, or the inverse of the row's sum where a bias has made the log-sum-exp too coarse to hold it.
+func (g *attentionGradient) recount(query line) float64 {
+	top, sum := g.logSumExp(query), 0.0
+	if !g.Bias.Present() || math.Abs(top.Want) < ir.CoarseLogSumExp {
+		return 1
+	}
+	for key := range g.Keys {
+		sum += g.exponential(g.score(query, key), top).Want
+	}
+	if sum > 0 {
+		return 1 / sum
+	}
+	return 1
+}
+
 // at gives W and dS for a query and a key, and whether the query sees it.
 func (g *attentionGradient) at(query line, key int) (w, ds Value, seen bool) {
 	if !g.sees(query, key) {
@@ -33,6 +50,7 @@ func (g *attentionGradient) at(query line, key int) (w, ds Value, seen bool) {
 	var p Value
 	if top := g.logSumExp(query); !math.IsInf(top.Want, -1) {
 		p = g.exponential(g.score(query, key), top)
+		p.Want, p.Slack = p.Want*g.share(query), p.Slack*g.share(query)
 	}
 	kept := g.kept(query, key)
 	dp, delta := g.times(g.inner(g.do(query), g.v(g.keyOf(query, key))), kept), g.times(g.delta(query), 1)
@@ -90,6 +108,7 @@ func (a *attention) backward(op *ir.AttentionBackward) []Output {
 	g := &attentionGradient{attention: a, op: op, do: a.rows(&op.DO, &op.DescaleDO)}
 	o := a.rows(&op.O, &op.DescaleO)
 	g.delta = remembered(&a.Q, func(query line) Value { return a.inner(g.do(query), o(query)) })
+	g.share = remembered(&a.Q, g.recount)
 	rows, columns, columnCost := remembered(&a.Q, g.row), remembered(&a.K, g.column), a.cost(a.Group()*a.Queries)
 	dq := Output{&op.DQ, func(index []int) Value { return a.combine(rows(lineAt(index)), index[3]) }, a.cost(a.Keys)}
 	dk := Output{&op.DK, func(index []int) Value { return a.combine(columns(lineAt(index)).dk, index[3]) }, columnCost}

@@ -14,6 +14,7 @@ func TestTable(t *testing.T) { solvers.Table(t) }
 func TestSeveralTasks(t *testing.T) {
 	solvers.Check(t,
 		"{attention|attention-backward} q=f32[1,2,500,8] k=f32[1,1,600,8]{| causal=bottomright window=100 dropout=0.2}",
+		"attention-backward q=f32[2,2,100,4] k=f32[2,1,270,4] bias=f32[{1,2,100,270|2,2,1,270}] dbias=f32[{1,2,100,270|2,2,1,270}] causal=bottomright",
 		"{attention|attention-backward} q=f32[1,1,50,1500] k=f32[1,1,70,1500] v=f32[1,1,70,8]",
 	)
 }

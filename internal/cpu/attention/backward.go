@@ -16,24 +16,28 @@ type backward[T vec.Float] struct {
 	problem[T]
 	op                       *ir.AttentionBackward
 	gradient, dots, greatest *vec.Kernel
+	total, addToBias         *vec.Kernel
+	biasSums                 ir.Tensor // a summed DBias, broadcast
+	biasPieces               [4]vec.Split
 	scratchLen               int
 }
 
 // queryState is what the workspace holds for one head's queries.
 type queryState[T any] struct {
 	offset, delta []T // what to subtract in the exponent, and DO·O
+	excess        []T // what else to subtract, with a bias: see recount
 	greatest      []T // |dS|
 	dq            []T
 }
 
-func headLen(a *ir.AttentionBackward) int { return a.Q.Dims[2] * (3 + pitch(a.Q.Dims[3])) }
+func headLen(a *ir.AttentionBackward) int { return a.Q.Dims[2] * (4 + pitch(a.Q.Dims[3])) }
 
 func workspaceLen(a *ir.AttentionBackward) int { return a.Q.Dims[0] * a.Q.Dims[1] * headLen(a) }
 
 // state starts at a given query.
 func (k *backward[T]) state(s *sample[T], head, first int) queryState[T] {
 	all, n := unsafe.Slice((*T)(s.f.Workspace), workspaceLen(k.op))[(s.index*k.Heads+head)*headLen(k.op):], k.Queries
-	return queryState[T]{all[first:], all[n+first:], all[2*n+first:], all[3*n+first*k.depthPitch:]}
+	return queryState[T]{all[first:], all[n+first:], all[2*n+first:], all[3*n+first:], all[4*n+first*k.depthPitch:]}
 }
 
 // backwardScratch holds a tile of keys with their gradients, a block of queries, and a block of scores.
@@ -67,17 +71,22 @@ func (k *backward[T]) job(f *backend.Frame, w *workers.Worker, sample int) job[T
 func (k *backward[T]) compileKernels() {
 	dense, perRow := vec.Dense(vec.TypeOf[T]()), vec.PerRow(vec.TypeOf[T]())
 	k.gradient = compile[T](func(b *expr.Builder) []expr.Value {
-		p, dp := b.Input(0).Sub(b.Input(1)).Apply(expr.Exp), b.Input(2)
+		exponent := b.Input(0).Sub(b.Input(1))
+		if k.Bias.Present() {
+			exponent = exponent.Sub(b.Input(5))
+		}
+		p, dp := exponent.Apply(expr.Exp), b.Input(2)
 		w := p
 		if k.Drops() {
 			w, dp = keep(b.Input(4), w), keep(b.Input(4), dp)
 		}
 		return []expr.Value{w, p.Mul(dp.Sub(b.Input(3)))}
-	}, []vec.Access{dense, perRow, dense, perRow, dense}, []vec.Access{dense, dense})
+	}, []vec.Access{dense, perRow, dense, perRow, dense, perRow}, []vec.Access{dense, dense})
 	k.dots = compile[T](func(b *expr.Builder) []expr.Value { return []expr.Value{b.Input(0).Mul(b.Input(1))} },
 		[]vec.Access{dense, dense}, []vec.Access{perRow.Folding(ir.Sum)})
 	k.greatest = compile[T](func(b *expr.Builder) []expr.Value { return []expr.Value{b.Input(0).Apply(expr.Abs)} },
 		[]vec.Access{dense}, []vec.Access{perRow.Folding(ir.Max)})
+	k.compileBiasKernels()
 }
 
 // newBackward gives each task a key head. If split, there are tasks for each
@@ -89,6 +98,7 @@ func newBackward[T vec.Float](pool *workers.Pool, a *ir.AttentionBackward, split
 	k.carve(&counter)
 	k.scratchLen = counter.asked
 	heads, queries, keys := workers.Task(k.headTask), workers.Task(k.queryTask), workers.Task(k.keyTask)
+	bias := workers.Task(k.biasTask)
 	return backend.Kernel{Launch: func(f *backend.Frame) error {
 		if err := k.checkData(f); err != nil {
 			return err
@@ -98,6 +108,9 @@ func newBackward[T vec.Float](pool *workers.Pool, a *ir.AttentionBackward, split
 			pool.Run(f, k.Batch*k.KeyHeads*k.tiles(), keys)
 		} else {
 			pool.Run(f, k.Batch*k.KeyHeads, heads)
+		}
+		if k.addToBias != nil {
+			pool.Run(f, k.biasTasks(), bias)
 		}
 		k.saveAmax(f)
 		return nil
@@ -171,7 +184,10 @@ func (j *job[T]) startQueries(head int, rows span) {
 			state.offset[i] = T(math.Inf(1))
 		}
 	}
-	for first := 0; op.DBias.Present() && first < j.Keys; first += j.tileKeys {
+	if j.Bias.Present() {
+		j.recount(head, seen, state)
+	}
+	for first := 0; j.kernel.storesBias() && first < j.Keys; first += j.tileKeys {
 		clear(j.ds[:j.tileKeys])
 		j.store(&op.DBias, head, rows, span{first, min(j.tileKeys, j.Keys-first)}, j.ds, 0)
 	}
@@ -240,13 +256,13 @@ func (j *job[T]) scoreGradients(b block, state *queryState[T]) {
 	}
 	p, ds := vec.RowsOf(j.p, j.scorePitch), vec.RowsOf(j.ds, j.scorePitch)
 	j.kernel.gradient.Run(b.queries.count, b.keys.count, j.threshold[:],
-		p, vec.RowsOf(state.offset, 1), ds, vec.RowsOf(state.delta, 1), vec.RowsOf(j.draws, j.scorePitch), p, ds)
+		p, vec.RowsOf(state.offset, 1), ds, vec.RowsOf(state.delta, 1), vec.RowsOf(j.draws, j.scorePitch), vec.RowsOf(state.excess, 1), p, ds)
 }
 
 func (j *job[T]) addToQueries(b block, state *queryState[T]) {
 	op := j.kernel.op
 	j.accumulate(state.dq, gemm.Rows(j.ds, j.scorePitch), b.queries.count, b.keys.count, j.k[b.skipped*j.depthPitch:], j.Depth)
-	if op.DBias.Present() {
+	if j.kernel.storesBias() {
 		j.store(&op.DBias, b.head, b.queries, b.keys, j.ds, j.scorePitch)
 	}
 	if op.AmaxDS.Present() {

@@ -20,6 +20,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 	solvers := []backend.Solver{
 		{Name: "attention.widen", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return widen(t, op) }},
 		backend.SolverOf("attention.fused", 1, func(a *ir.AttentionBackward) ([]backend.Choice, error) { return proposeFused(t, a) }),
+		backend.SolverOf("attention.bias-parts", 1, proposeBiasParts),
 	}
 	for _, engine := range []ptx.Arch{ptx.Hopper, ptx.Ampere, ptx.Maxwell} {
 		solvers = append(solvers, backend.Solver{
@@ -87,7 +88,7 @@ func propose(t gpu.Target, engine ptx.Arch, op ir.Op) ([]backend.Choice, error) 
 	if a, ok := op.(*ir.AttentionBackward); ok && err == nil {
 		s.Workspace = summaryBytes(&a.AttentionInputs)
 		s.addStreaming(summaryProgram(a, engine != ptx.Maxwell && !a.Bias.Present(), false), a.O.Bytes()+a.DO.Bytes())
-		err = s.addLaunches(backwardLaunches(a, engine)...)
+		err = s.addLaunches(append(recountLaunches(a, engine), backwardLaunches(a, engine)...)...)
 	}
 	return s.choices(err)
 }
@@ -109,7 +110,7 @@ func proposeFused(t gpu.Target, a *ir.AttentionBackward) ([]backend.Choice, erro
 	s, shares, keys := sequence{target: t}, shareBytes(&a.AttentionInputs), backwardLaunches(a, ptx.Hopper)[1]
 	s.Workspace, s.Numerics, keys.Fused = backend.AlignUp(summaryBytes(&a.AttentionInputs))+shares, backend.Nondeterministic, true
 	s.addStreaming(summaryProgram(a, !a.Bias.Present(), true), a.O.Bytes()+a.DO.Bytes()+shares)
-	err := s.addLaunches(keys)
+	err := s.addLaunches(append(recountLaunches(a, ptx.Hopper), keys)...)
 	s.addStreaming(gatherProgram(a), shares+a.DQ.Bytes())
 	return s.choices(err)
 }

@@ -11,9 +11,10 @@ type gradient struct {
 	*task
 	// scale takes Q·K to a score, or to an exponent unless scalesFirst; gain takes DO·V to dP.
 	scale, gain ptx.Value
-	// rowSummaries are those of the lane's queries in a queryPass.
-	rowSummaries [summaryCount][2]ptx.Value
+	// rowSummaries are those of the lane's queries if they are its rows.
+	rowSummaries [markSummary][2]ptx.Value
 	greatest     [2]ptx.Value // bits of |dS|
+	biasTotals   [2]ptx.Value // of dS over a head's columns
 }
 
 func (g *generator) backward() {
@@ -31,6 +32,9 @@ func (g *generator) backward() {
 				sums[i] = b.Vars(g.Depths[i]/2, g.compute, 0)
 			}
 		}
+		if g.BiasSum.Columns {
+			d.biasTotals = [2]ptx.Value(b.Vars(2, g.compute, 0))
+		}
 		if g.Pass == queryPass {
 			d.loadRowSummaries()
 		}
@@ -41,7 +45,7 @@ func (g *generator) backward() {
 }
 
 func (d *gradient) loadRowSummaries() {
-	for which := range d.rowSummaries {
+	for which := range d.usedSummaries() {
 		for half := range 2 {
 			d.rowSummaries[which][half] = summaryAt(&d.p.Summaries, which, d.sample, d.head, d.row(half)).Load(d.compute)
 		}
@@ -51,7 +55,7 @@ func (d *gradient) loadRowSummaries() {
 // summaries gives each score's query's summary.
 func (d *gradient) summaries(which int) []ptx.Value {
 	values := make([]ptx.Value, d.Columns/2)
-	if d.Pass == queryPass {
+	if d.Pass != keyPass {
 		for i := range values {
 			values[i] = d.rowSummaries[which][halfOf(i)]
 		}
@@ -139,10 +143,17 @@ func (d *gradient) probabilities(p []ptx.Value) {
 	if d.scalesFirst() {
 		d.scaleAndBias(p, d.scale)
 	}
+	var excess []ptx.Value
+	if d.usedSummaries() > excessSummary {
+		excess = d.summaries(excessSummary)
+	}
 	for i, offset := range d.summaries(offsetSummary) {
-		if d.scalesFirst() {
+		switch {
+		case excess != nil:
+			p[i].Set(p[i].Sub(offset).MulAdd(math.Log2E, excess[i].Unary("neg")))
+		case d.scalesFirst():
 			p[i].Set(p[i].Sub(offset).Mul(math.Log2E))
-		} else {
+		default:
 			p[i].Set(p[i].MulAdd(d.scale, offset.Unary("neg")))
 		}
 	}
@@ -159,19 +170,8 @@ func (d *gradient) recordScoreGradients(ds []ptx.Value) {
 		greatest := d.greatest[halfOf(i)]
 		greatest.Set(greatest.Max(ds[i].To(ptx.F32).As(ptx.U32).And(math.MaxInt32)))
 	}
-	if d.DBias.Type == 0 {
-		return
-	}
-	for half, address := range d.scoreRows(&d.p.DBias) {
-		row := d.row(half)
-		var values []ptx.Value
-		for i, x := range ds {
-			if halfOf(i) == half {
-				values = append(values, row.Lt(d.rowLimit).Select(x, 0))
-			}
-		}
-		limit := row.Lt(d.b.Param(&d.p.Rows.Full)).Select(d.b.Param(&d.p.Columns.Full), 0)
-		d.storeRow(&d.p.DBias, d.DBias, values, address, d.laneColumn(), limit)
+	if d.DBias.Type != 0 {
+		d.recordBiasGradient(ds)
 	}
 }
 

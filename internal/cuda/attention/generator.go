@@ -11,10 +11,11 @@ import (
 
 // pass says which side of the scores stays in a block, and what it sums.
 //
-//	pass       rows      resident  streamed  sums
-//	forward    queries   Q         K, V      O
-//	queryPass  queries   Q, DO     K, V      DQ
-//	keyPass    keys      K, V      Q, DO     DK, DV
+//	pass         rows      resident  streamed  sums
+//	forward      queries   Q         K, V      O
+//	queryPass    queries   Q, DO     K, V      DQ
+//	keyPass      keys      K, V      Q, DO     DK, DV
+//	recountPass  queries   Q         K         none
 //
 // Operand 0 of each side has the depth of Q, and operand 1 that of V. Sum i is
 // a weighted sum of the rows of streamed operand i.
@@ -24,6 +25,7 @@ const (
 	forward pass = iota
 	queryPass
 	keyPass
+	recountPass
 )
 
 // warpRows is the number of rows that a warp works on. Its lanes hold scores
@@ -55,6 +57,7 @@ type config struct {
 	Stages        int
 	Outputs       [2]access
 	Bias, DBias   access
+	BiasSum       biasSum
 	Dropout       dropout
 	// Ragged says that the columns' lengths may be less than their tensors'.
 	Ragged bool
@@ -66,14 +69,22 @@ type config struct {
 }
 
 func (c config) Name() string {
-	return "attention_" + [...]string{"forward", "dq", "dkdv"}[c.Pass] + "_" + engineNames[c.Engine]
+	return "attention_" + [...]string{"forward", "dq", "dkdv", "recount"}[c.Pass] + "_" + engineNames[c.Engine]
 }
 
 var engineNames = map[ptx.Arch]string{ptx.Maxwell: "fma", ptx.Ampere: "mma", ptx.Hopper: "wgmma"}
 
 // residents is the number of resident operands.
 func (c config) residents() int {
-	if c.Pass == forward {
+	if c.Pass == forward || c.Pass == recountPass {
+		return 1
+	}
+	return 2
+}
+
+// streams is the number of streamed operands.
+func (c config) streams() int {
+	if c.Pass == recountPass {
 		return 1
 	}
 	return 2
@@ -127,9 +138,12 @@ func (c config) Generate(b *ptx.Builder, p *params) {
 		g.engine = &fmaEngine{generator: g}
 	}
 	g.engine.run(func(warp ptx.Value) {
-		if g.warp = warp; c.Pass == forward {
+		switch g.warp = warp; c.Pass {
+		case forward:
 			g.forward()
-		} else {
+		case recountPass:
+			g.recount()
+		default:
 			g.backward()
 		}
 	})

@@ -41,6 +41,16 @@ func forwardLaunch(a *ir.Attention, engine ptx.Arch) launch {
 	return l
 }
 
+// recountLaunches come after the summaries and before the backwardLaunches.
+func recountLaunches(a *ir.AttentionBackward, engine ptx.Arch) []launch {
+	if !a.Bias.Present() || a.Sizes().Keys == 0 {
+		return nil
+	}
+	l := newLaunch(&a.AttentionInputs, recountPass, engine)
+	l.Dropout = noDropout
+	return []launch{l}
+}
+
 func backwardLaunches(a *ir.AttentionBackward, engine ptx.Arch) []launch {
 	queries := newLaunch(&a.AttentionInputs, queryPass, engine)
 	queries.factors[1], queries.descales[descaleDO] = a.DO, a.DescaleDO
@@ -50,11 +60,17 @@ func backwardLaunches(a *ir.AttentionBackward, engine ptx.Arch) []launch {
 	if keys.lengths = [2]ir.Tensor{a.KeyLengths, a.QueryLengths}; a.Bias.Present() {
 		keys.bias = a.Bias.Transposed()
 	}
+	if a.SumsDBias(2) {
+		queries.dBias, keys.dBias, keys.BiasSum.Columns = ir.Tensor{}, a.DBias.Transposed(), true
+	} else {
+		queries.BiasSum = biasSum{Samples: a.SumsDBias(0), Heads: a.SumsDBias(1), Columns: a.SumsDBias(3)}
+	}
 	if s := a.Sizes(); engine == ptx.Maxwell || roundUp(s.Depth, depthStep)+roundUp(s.ValueDepth, depthStep) <= maxDepth {
 		return []launch{queries, keys}
 	}
 	values := keys // both sums would not fit the registers
 	values.outputs[0], keys.outputs[1] = ir.Tensor{}, ir.Tensor{}
+	values.dBias, values.BiasSum = ir.Tensor{}, biasSum{}
 	return []launch{queries, keys, values}
 }
 
@@ -124,7 +140,7 @@ func (l *launch) band() (low, high int32) {
 // units divides the work. Tiles are paired only if that leaves no processor idle.
 func (l *launch) units(limits *gpu.Limits) (perHead int, pairs bool) {
 	tiles := kernel.CeilDiv(l.rows(), l.Rows)
-	if a := l.inputs; a.Causal != ir.NotCausal && a.Window == 0 && l.heads()*tiles > limits.Processors {
+	if a := l.inputs; a.Causal != ir.NotCausal && a.Window == 0 && l.owners()*tiles > limits.Processors {
 		return kernel.CeilDiv(tiles, 2), true
 	}
 	return tiles, false
@@ -146,7 +162,7 @@ func (l *launch) blocksPerTask() int {
 func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	s, limits := l.inputs.Sizes(), t.Limits()
 	perHead, pairs := l.units(limits)
-	program := gpu.Program[params]{Kernel: l.config, Grid: gpu.Grid{l.heads() * perHead, l.blocksPerTask()}, Params: params{
+	program := gpu.Program[params]{Kernel: l.config, Grid: gpu.Grid{l.owners() * perHead, l.blocksPerTask()}, Params: params{
 		Draws:  draws{Heads: int32(s.Heads), Queries: int32(s.Queries), Keys: int32(s.Keys)},
 		Depths: [2]int32{int32(s.Depth), int32(s.ValueDepth)},
 		Units:  int32(l.heads() * perHead), Tiles: int32(kernel.CeilDiv(l.rows(), l.Rows)),
@@ -157,6 +173,9 @@ func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	if l.Split {
 		p.PartColumns = int32(roundUp(kernel.CeilDiv(l.columns(), l.parted.parts), l.Columns))
 	}
+	if l.BiasSum.Heads {
+		p.Heads = kernel.NewDivisor(s.Batch)
+	}
 	if pairs {
 		p.Pairs = 1
 	}
@@ -165,7 +184,9 @@ func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	}
 	var err error
 	if l.Engine == ptx.Hopper {
-		program.Grid[0] = min(program.Grid[0], limits.Processors)
+		if !l.BiasSum.acrossTasks() {
+			program.Grid[0] = min(program.Grid[0], limits.Processors)
+		}
 		for i, factor := range l.factors {
 			if factor.Present() {
 				err = errors.Join(err, t.EncodeTensorMap(&p.Maps[i], l.layout(i)))

@@ -56,7 +56,7 @@ func (e *mmaEngine) tile(i int, stage ptx.Value) ptx.Value {
 
 // fetchColumns fills the stage that is not in use.
 func (e *mmaEngine) fetchColumns(t *task, column, head ptx.Value) {
-	for i := range 2 {
+	for i := range e.streams() {
 		e.fetch(2+i, e.tile(i, e.stage.Xor(1)), e.Columns, t.sample, head, column, t.columnLimit)
 	}
 	e.b.CommitCopies()

@@ -112,6 +112,7 @@ type params struct {
 	// A unit of work is one tile of rows, or if Pairs is 1 also its mirror image
 	// in the head, which evens out a causal mask.
 	Units, Tiles, Pairs int32
+	// Heads is the number of samples instead if DBias is summed over heads, which then change slowest.
 	UnitsPerHead, Heads kernel.Divisor
 	Group               kernel.Divisor
 }

@@ -43,8 +43,8 @@ func (t *task) store(i int, sums []ptx.Value, factors [2]ptx.Value) {
 	}
 }
 
-// storeRow writes the lane's values of one row that lie before column limit.
-func (t *task) storeRow(out *view, how access, values []ptx.Value, row, first, limit ptx.Value) {
+// eachRun visits the lane's values of one row, one or two at a time. They are valid before column limit.
+func (t *task) eachRun(out *view, how access, values []ptx.Value, row, first, limit ptx.Value, visit func(at ptx.Address, run []ptx.Value, valid ptx.Value)) {
 	width, start, room := 1, out.step(row, 3, first), limit.Sub(first)
 	if how.Vector {
 		width = 2
@@ -55,9 +55,16 @@ func (t *task) storeRow(out *view, how access, values []ptx.Value, row, first, l
 		if !how.Vector {
 			at = ptx.Global(out.step(start, 3, t.b.Int(column)))
 		}
-		words := kernel.Pack(how.Type, values[j:j+width]...)
-		t.b.When(room.Gt(column), func() { kernel.StoreWords(at, width*how.Type.Size(), words...) })
+		visit(at, values[j:j+width], room.Gt(column))
 	}
+}
+
+// storeRow writes the lane's values of one row that lie before column limit.
+func (t *task) storeRow(out *view, how access, values []ptx.Value, row, first, limit ptx.Value) {
+	t.eachRun(out, how, values, row, first, limit, func(at ptx.Address, run []ptx.Value, valid ptx.Value) {
+		words := kernel.Pack(how.Type, run...)
+		t.b.When(valid, func() { kernel.StoreWords(at, len(run)*how.Type.Size(), words...) })
+	})
 }
 
 // storeHalves transposes words among the lanes of a quad, so that each writes 16 bytes.

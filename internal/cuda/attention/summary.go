@@ -11,13 +11,24 @@ import (
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// The gradient needs two numbers for each query, which a first kernel leaves in
+// The gradient needs some numbers for each query, which a first kernel leaves in
 // the workspace as [sample, head, summary, query].
 const (
 	offsetSummary = iota // what to subtract in the exponent; +∞ if the query sees nothing
 	deltaSummary         // DO·O
+	// The rest are for a bias.
+	excessSummary // log₂ of the sum of the exponentials, which a recountPass sets if it is not 0
+	markSummary   // at every summaryRows'th query, an S32: whether any of those needs a recountPass
 	summaryCount
 )
+
+// usedSummaries is how many enter the gradient.
+func (c config) usedSummaries() int {
+	if c.Bias.Type != 0 {
+		return markSummary
+	}
+	return excessSummary
+}
 
 // summaryLength is padded so that any tile that starts at a query can be read whole.
 func summaryLength(a *ir.AttentionInputs) int {
@@ -45,6 +56,7 @@ type summarise struct {
 	Width int // of a load, in elements
 	// Binary says that offsets are powers of two.
 	Binary bool
+	Biased bool
 }
 
 type summariseParams struct {
@@ -94,11 +106,18 @@ func (k summarise) Generate(b *ptx.Builder, p *summariseParams) {
 		summaryAt(&p.Summaries, offsetSummary, sample, head, query).Store(offset.Ne(math.Inf(-1)).Select(offset, math.Inf(1)))
 		summaryAt(&p.Summaries, deltaSummary, sample, head, query).Store(delta)
 	})
+	if k.Biased {
+		mark := kernel.BlockReduce(func(x, y []ptx.Value) []ptx.Value { return []ptx.Value{x[0].Or(y[0])} }, isCoarse(offset).To(ptx.S32))
+		b.If(lane.Eq(0), func() {
+			summaryAt(&p.Summaries, excessSummary, sample, head, query).Store(b.Const(compute, 0))
+			summaryAt(&p.Summaries, markSummary, sample, head, query).Store(mark...)
+		})
+	}
 }
 
 func summaryProgram(a *ir.AttentionBackward, binary, fused bool) gpu.Step {
 	s, blocks := a.Sizes(), summaryLength(&a.AttentionInputs)/summaryRows
-	k := summarise{O: a.O.Type, DO: a.DO.Type, Width: 1, Binary: binary}
+	k := summarise{O: a.O.Type, DO: a.DO.Type, Width: 1, Binary: binary, Biased: a.Bias.Present()}
 	if hasVectorRows(a.O, 8) && hasVectorRows(a.DO, 8) {
 		k.Width = 8
 	}

@@ -24,13 +24,21 @@ func (g *generator) eachTask(body func(t *task)) {
 	b.DoWhile(func() ptx.Value {
 		t := &task{generator: g}
 		heads, tile := p.UnitsPerHead.DivMod(turn.Shr(1))
-		t.sample, t.head = p.Heads.DivMod(heads)
+		if t.sample, t.head = p.Heads.DivMod(heads); g.BiasSum.Heads {
+			t.sample, t.head = t.head, t.sample
+		}
 		mirror, isFirst := b.Param(&p.Tiles).Sub(1).Sub(tile), turn.And(1).Eq(0)
 		t.firstRow = isFirst.Select(tile, mirror).Mul(g.Rows)
 		continues := isFirst.And(b.Param(&p.Pairs).Ne(0)).And(mirror.Ne(tile))
 		turn.Set(continues.Select(turn.Add(1), turn.Shr(1).Add(b.Blocks(0)).Mul(2)))
-		t.findColumns()
-		body(t)
+		wanted := b.True()
+		if g.Pass == recountPass {
+			wanted = t.hasCoarseRows()
+		}
+		b.If(wanted, func() {
+			t.findColumns()
+			body(t)
+		})
 		return turn.Shr(1).Lt(b.Param(&p.Units))
 	})
 }
@@ -50,7 +58,7 @@ func (t *task) findColumns() {
 	}
 	seesAny := start.Lt(end).And(t.firstRow.Lt(t.rowLimit))
 	t.start, t.end = seesAny.Select(start, 0), seesAny.Select(end, 1)
-	if t.DBias.Type != 0 { // it has zeros to be written
+	if t.DBias.Type != 0 && !t.BiasSum.Columns { // it has zeros to be written
 		t.start, t.end = b.Int(0), b.Param(&p.Columns.Full).Max(1)
 	}
 	steps, head := t.end.Sub(t.start).Add(t.Columns-1).Div(t.Columns), p.Group.Div(t.head)

@@ -71,7 +71,7 @@ func (l *launch) checkTensorCores(limits *gpu.Limits) error {
 // tileRegisters is how many registers a lane needs for its sums, scores and weights.
 func (c config) tileRegisters() int {
 	registers := c.Columns
-	if c.Pass == forward {
+	if c.residents() == 1 {
 		registers = c.Columns * 3 / 4
 	}
 	for i, out := range c.Outputs {
@@ -93,6 +93,9 @@ func (c config) spareRegisters() int {
 	}
 	if c.Bias.Type != 0 && !c.Bias.Vector {
 		spare += 16
+	}
+	if c.BiasSum.acrossTasks() {
+		spare += 24
 	}
 	if c.Dropout != noDropout {
 		spare += 40
@@ -178,6 +181,9 @@ const taskColumns = 128
 
 // seconds estimates the launch as waves of blocks that each work on whole tiles.
 func (l *launch) seconds(limits *gpu.Limits) float64 {
+	if l.Pass == recountPass {
+		return gpu.LaunchSeconds // it seldom has work
+	}
 	depth := l.depth(0) + l.depth(1) + l.outputs[0].Dims[3]
 	if l.Pass == keyPass {
 		depth += l.outputs[1].Dims[3]
@@ -196,7 +202,7 @@ func (l *launch) seconds(limits *gpu.Limits) float64 {
 		columns /= float64(l.parted.parts)
 	}
 	units, pairs := l.units(limits)
-	tasks := roundUp(l.heads()*units*l.blocksPerTask(), limits.Processors)
+	tasks := roundUp(l.owners()*units*l.blocksPerTask(), limits.Processors) * l.heads() / max(l.owners(), 1)
 	if pairs {
 		tasks *= 2
 	}

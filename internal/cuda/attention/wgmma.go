@@ -30,7 +30,7 @@ func (c config) operandBytes(operands, rows int) (bytes int) {
 
 func (c config) summaryTileBytes() int {
 	if c.Pass == keyPass && c.Engine == ptx.Hopper {
-		return summaryCount * c.Columns * 4
+		return c.usedSummaries() * c.Columns * 4
 	}
 	return 0
 }
@@ -163,7 +163,9 @@ func (e *wgmmaEngine) load() {
 		t.eachStep(func() {
 			e.loadColumns(0, t)
 			e.b.If(t.stepsLeft.Eq(steps), func() { e.loadRows(t) })
-			e.loadColumns(1, t)
+			if e.streams() > 1 {
+				e.loadColumns(1, t)
+			}
 		})
 	})
 }
@@ -190,8 +192,8 @@ func (e *wgmmaEngine) loadColumns(i int, t *task) {
 	r.empty().Wait(r.parity.Xor(1))
 	r.full().ArriveExpecting(r.tileBytes + extra)
 	e.loadPanels(2+i, e.tile(i), e.Columns, r.full(), t.column, t.columnHead, t.sample)
-	for which := 0; extra > 0 && which < summaryCount; which++ {
-		e.b.LoadBulk(e.summaryTile(which, e.b.Int(0)), summaryAt(&e.p.Summaries, which, t.sample, t.columnHead, t.column), extra/summaryCount, r.full())
+	for which := 0; extra > 0 && which < e.usedSummaries(); which++ {
+		e.b.LoadBulk(e.summaryTile(which, e.b.Int(0)), summaryAt(&e.p.Summaries, which, t.sample, t.columnHead, t.column), extra/e.usedSummaries(), r.full())
 	}
 	r.advance()
 }
@@ -220,7 +222,7 @@ func (e *wgmmaEngine) finish(last ptx.Value) {
 
 func (e *wgmmaEngine) acquire(i int, t *task, column ptx.Value) {
 	e.streamed[i].full().Wait(e.streamed[i].parity)
-	if e.Ragged && (i == 1 || e.Pass != forward) {
+	if e.Ragged && (i == 1 || e.residents() > 1) {
 		rows := t.columnLimit.Sub(column)
 		e.b.If(rows.Lt(e.Columns), func() { e.clearPadding(i, rows.Max(0)) })
 	}
