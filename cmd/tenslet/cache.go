@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -38,7 +37,7 @@ func newCacheCommand(a *app) *cobra.Command {
 
 func (a *app) showCaches() error {
 	if diskcache.Dir() == "" {
-		return errors.New("there is no cache folder; set TENSLET_CACHE_DIR")
+		return diskcache.ErrNoFolder
 	}
 	for _, name := range storeNames() {
 		store := stores[name]

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -104,17 +103,11 @@ func coreFinding() finding {
 }
 
 func cacheFinding() finding {
-	directory, err := diskcache.Dir(), errors.New("there is no home folder")
-	if directory != "" {
-		probe := filepath.Join(directory, fmt.Sprint("probe-", os.Getpid()))
-		if err = diskcache.WriteFile(probe, nil); err == nil {
-			err = os.Remove(probe)
-		}
-	}
+	err := diskcache.Code.CheckWritable()
 	if err != nil {
 		err = fmt.Errorf("%w; every process will compile and tune again until TENSLET_CACHE_DIR names a writable folder", err)
 	}
-	return findingOf("cache", directory, err)
+	return findingOf("cache", diskcache.Dir(), err)
 }
 
 func (a *app) deviceFinding() finding {

@@ -27,7 +27,7 @@ Go API, the C libraries and bench then follow on this device.
 			if err != nil {
 				return err
 			}
-			if err := tunedb.CheckWritable(); err != nil {
+			if err := tunedb.Store.CheckWritable(); err != nil {
 				return fmt.Errorf("rankings cannot be stored: %w", err)
 			}
 			return a.tune(runner, problems, again)

@@ -11,11 +11,12 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"io/fs"
+	"fmt"
+	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync/atomic"
+	"time"
 )
 
 // Dir is the folder of all caches: TENSLET_CACHE_DIR, or tenslet in the user's
@@ -30,21 +31,25 @@ func Dir() string {
 	return ""
 }
 
+// ErrNoFolder is the error when Dir is "".
+var ErrNoFolder = errors.New("there is no cache folder; set TENSLET_CACHE_DIR")
+
 // Store is one cache, in a folder of its own under Dir.
 type Store struct {
 	// Name is the folder's, and ends in the format's version, so that releases with different formats coexist.
 	Name string
-	// MaxBytes bounds the folder; the oldest entries go first.
+	// MaxBytes bounds the space that the folder takes; the entries unused for longest go first.
 	MaxBytes int64
 
-	puts atomic.Int64
+	// allowance is what this process may still write before it must trim the folder.
+	allowance atomic.Int64
 }
 
 // Code holds compiled GPU kernels.
 var Code = &Store{Name: "code-v1", MaxBytes: 256 << 20}
 
-// putsPerTrim spreads the cost of listing the folder.
-const putsPerTrim = 64
+// maxValue bounds one value, in bytes.
+func (s *Store) maxValue() int { return int(s.MaxBytes / 8) }
 
 // Path is the store's folder, or "".
 func (s *Store) Path() string {
@@ -66,36 +71,85 @@ func checksum(key, value []byte) []byte {
 	return hash.Sum(nil)
 }
 
+// entry is the contents of a file that has not been checked.
+type entry struct {
+	sum, value []byte
+	used       time.Time
+}
+
+func (s *Store) read(path string) (e entry, ok bool) {
+	file, err := os.OpenFile(path, os.O_RDONLY|neverWait, 0)
+	if err != nil {
+		return e, false
+	}
+	defer file.Close() //nolint:errcheck // it is only read
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() || !trusted(info) || info.Size() < sha256.Size || info.Size()-sha256.Size > int64(s.maxValue()) {
+		return e, false
+	}
+	data := make([]byte, info.Size())
+	_, err = io.ReadFull(file, data)
+	return entry{data[:sha256.Size], data[sha256.Size:], info.ModTime()}, err == nil
+}
+
+// usesNotedEvery spares most reads a write.
+const usesNotedEvery = time.Hour
+
 // Get returns the value stored for key.
 func (s *Store) Get(key []byte) ([]byte, bool) {
 	if s.Path() == "" {
 		return nil, false
 	}
-	entry, err := os.ReadFile(s.file(key))
-	if err != nil || len(entry) < sha256.Size {
+	path := s.file(key)
+	e, ok := s.read(path)
+	if !ok || !bytes.Equal(e.sum, checksum(key, e.value)) {
 		return nil, false
 	}
-	value := entry[sha256.Size:]
-	return value, bytes.Equal(entry[:sha256.Size], checksum(key, value))
+	if time.Since(e.used) > usesNotedEvery {
+		_ = os.Chtimes(path, time.Time{}, time.Now()) // the folder may be read-only
+	}
+	return e.value, true
+}
+
+// Values lists the intact values, oldest first, in a store whose keys can be told from its values.
+func (s *Store) Values(keyOf func(value []byte) []byte) (values [][]byte) {
+	files, _ := s.Files()
+	for _, file := range files {
+		path := filepath.Join(s.Path(), file.Name())
+		if e, ok := s.read(path); ok {
+			if key := keyOf(e.value); path == s.file(key) && bytes.Equal(e.sum, checksum(key, e.value)) {
+				values = append(values, e.value)
+			}
+		}
+	}
+	return values
 }
 
 // Put stores a value. Callers may ignore the error.
 func (s *Store) Put(key, value []byte) error {
-	if s.Path() == "" {
-		return errors.New("there is no cache folder; set TENSLET_CACHE_DIR")
+	data := append(checksum(key, value), value...)
+	switch {
+	case s.Path() == "":
+		return ErrNoFolder
+	case len(value) > s.maxValue():
+		return fmt.Errorf("a value of %d bytes is over the cache's limit of %d", len(value), s.maxValue())
+	case uint64(len(data)) > fileSizeLimit():
+		// Trying would raise SIGXFSZ, which ends a C host.
+		return fmt.Errorf("an entry of %d bytes is over the process's limit on the size of files", len(data))
 	}
-	if s.puts.Add(1)%putsPerTrim == 1 {
+	err := replace(s.file(key), data)
+	if s.allowance.Add(-spaceOf(int64(len(data)))) < 0 {
 		s.trim()
 	}
-	return WriteFile(s.file(key), append(checksum(key, value), value...))
+	return err
 }
 
-// WriteFile replaces a file in one step, making its folder if need be. Both are private to the user.
-func WriteFile(path string, data []byte) error {
+// replace writes a file in one step, making its folder if need be. Both are private to the user.
+func replace(path string, data []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	partial, err := os.CreateTemp(filepath.Dir(path), "partial-*")
+	partial, err := os.CreateTemp(filepath.Dir(path), partialPrefix+"*")
 	if err != nil {
 		return err
 	}
@@ -109,26 +163,22 @@ func WriteFile(path string, data []byte) error {
 	return nil
 }
 
-// Files lists the store's files, oldest first, and their total size.
-func (s *Store) Files() (files []fs.FileInfo, bytes int64) {
-	entries, _ := os.ReadDir(s.Path())
-	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && info.Mode().IsRegular() {
-			files, bytes = append(files, info), bytes+info.Size()
-		}
+// Delete removes key's entry, if there is one.
+func (s *Store) Delete(key []byte) error {
+	if s.Path() == "" {
+		return nil
 	}
-	slices.SortFunc(files, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
-	return files, bytes
+	if err := os.Remove(s.file(key)); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
 }
 
-// Clear removes the store's folder.
-func (s *Store) Clear() error { return os.RemoveAll(s.Path()) }
-
-func (s *Store) trim() {
-	files, total := s.Files()
-	for _, file := range files {
-		if total > s.MaxBytes && os.Remove(filepath.Join(s.Path(), file.Name())) == nil {
-			total -= file.Size()
-		}
+// CheckWritable reports why entries cannot be stored, if they cannot.
+func (s *Store) CheckWritable() error {
+	key := fmt.Append(nil, "probe ", os.Getpid())
+	if err := s.Put(key, nil); err != nil {
+		return err
 	}
+	return s.Delete(key)
 }

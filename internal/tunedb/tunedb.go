@@ -4,10 +4,9 @@ package tunedb
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -19,7 +18,7 @@ import (
 )
 
 // Store holds one Entry, as JSON, in each file.
-var Store = &diskcache.Store{Name: "tune-v1", MaxBytes: 16 << 20}
+var Store = &diskcache.Store{Name: "tune-v1", MaxBytes: 64 << 20}
 
 // Key is all that a ranking depends on, but for the solvers' revisions.
 type Key struct {
@@ -60,13 +59,13 @@ func decode(data []byte) (Entry, bool) {
 // Entries lists the readable entries of all devices, oldest first.
 func Entries() []Entry {
 	var entries []Entry
-	files, _ := Store.Files()
-	for _, file := range files {
-		data, err := os.ReadFile(filepath.Join(Store.Path(), file.Name()))
-		if e, ok := decode(data[min(len(data), diskcache.HeaderBytes):]); err == nil && ok {
-			if _, intact := Store.Get(e.bytes()); intact {
-				entries = append(entries, e)
-			}
+	keyOf := func(data []byte) []byte {
+		e, _ := decode(data)
+		return e.bytes()
+	}
+	for _, data := range Store.Values(keyOf) {
+		if e, ok := decode(data); ok {
+			entries = append(entries, e)
 		}
 	}
 	return entries
@@ -163,20 +162,9 @@ func (db DB) Forget(o *plan.Outline) error {
 	var err error
 	for _, key := range append(db.keys(o.Principal), db.keyAmong(o)) {
 		found.Set(inMemory(key), Entry{})
-		if failure := Store.Delete(key.bytes()); failure != nil && !os.IsNotExist(failure) {
-			err = failure
-		}
+		err = errors.Join(err, Store.Delete(key.bytes()))
 	}
 	return err
 }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
-
-// CheckWritable reports why rankings cannot be stored, if they cannot.
-func CheckWritable() error {
-	key := fmt.Append(nil, "probe ", os.Getpid())
-	if err := Store.Put(key, nil); err != nil {
-		return err
-	}
-	return Store.Delete(key)
-}

@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/diskcache"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
 )
@@ -145,6 +146,10 @@ func TestTroubleCostsOnlyTime(t *testing.T) {
 		"truncated": func(file string) error { return os.Truncate(file, 50) },
 		"empty":     func(file string) error { return os.Truncate(file, 0) },
 		"newer":     func(file string) error { return os.Rename(filepath.Dir(file), filepath.Dir(file)+"9") },
+		"a newer solver's": func(string) error {
+			e := Entries()[0]
+			return Store.Put(e.bytes(), []byte(`{"timings":[{"solver":"s","revision":9,"config":"fair","seconds":1,"watts":3}]}`))
+		},
 		"unwritable": func(file string) error {
 			return errors.Join(os.RemoveAll(filepath.Dir(file)), os.WriteFile(filepath.Dir(file), nil, 0o400))
 		},
@@ -194,7 +199,10 @@ func TestSixteenProcessesShareAFolder(t *testing.T) {
 
 // The fixture was written by the first release, and later ones must still read it or change the folder's name.
 func TestVersion1Fixture(t *testing.T) {
-	t.Setenv("TENSLET_CACHE_DIR", "testdata")
+	t.Setenv("TENSLET_CACHE_DIR", t.TempDir())
+	if err := os.CopyFS(diskcache.Dir(), os.DirFS("testdata")); err != nil {
+		t.Fatal(err)
+	}
 	(&clockwork{fingerprint: "fixture"}).wantChoice(t, "on the fixture", 7, plan.Options{}, "fast")
 }
 
@@ -202,6 +210,7 @@ func FuzzEntry(f *testing.F) {
 	f.Add([]byte(`{"timings":[{"solver":"s","config":"fast","seconds":1e-7},{"solver":"gone","seconds":2}]}`))
 	f.Add([]byte(`{"timings":[{"solver":"s","config":"fair","seconds":-1e300}]}`))
 	f.Add([]byte(`{"timings":null}`))
+	f.Add([]byte(`{"device":"","numerics":"exact","problem":"","among":"s/fast","timings":[{"solver":"s","revision":0,"config":"slow","seconds":2147483646.9}]}`))
 	f.Setenv("TENSLET_CACHE_DIR", f.TempDir())
 	f.Fuzz(func(t *testing.T, data []byte) {
 		c := &clockwork{}
@@ -212,6 +221,9 @@ func FuzzEntry(f *testing.F) {
 		results := db.Recall(c.sketch(t, 1, plan.Options{}))
 		if results != nil && (len(results) != 4 || results[0].Time < 0) {
 			t.Errorf("recalled %v", results)
+		}
+		if entries := Entries(); len(entries) > 1 || len(entries) == 1 && entries[0].Key != db.key(o.Principal) {
+			t.Errorf("listed %v", entries)
 		}
 	})
 }

@@ -3,6 +3,7 @@ package cudatest
 import (
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -96,7 +97,7 @@ func checkAssembly(t *testing.T, key string, k *ptx.Kernel) {
 	if folder := os.Getenv("TENSLET_TEST_PTX"); folder != "" {
 		hash := sha256.Sum256([]byte(key))
 		path := filepath.Join(folder, fmt.Sprintf("%s-sm%d-%x.ptx", k.Name, k.Arch, hash[:3]))
-		if err := diskcache.WriteFile(path, k.Text()); err != nil {
+		if err := errors.Join(os.MkdirAll(folder, 0o700), os.WriteFile(path, k.Text(), 0o600)); err != nil {
 			t.Error(err)
 		}
 		t.Logf("%s: %s\n%s", path, key, report)
