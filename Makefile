@@ -18,8 +18,11 @@ dist: libraries
 
 libraries: core headers $(addprefix $(DIST)/lib/,$(filter-out $(HIP_SONAMES),$(SONAMES)) $(addprefix hip/,$(HIP_SONAMES)))
 
+# In another program's process Go sends no signals of its own, and keeps the stacks that cabi.GrowStack makes.
+GUEST = -X runtime.godebugDefault=asyncpreemptoff=1,gcshrinkstackoff=1
+
 core:
-	CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='$(GO_LDFLAGS)' -buildmode=c-shared -o $(DIST)/lib/libtenslet.so ./cmd/libtenslet
+	CGO_ENABLED=1 $(GO) build -buildvcs=false -ldflags='$(GO_LDFLAGS) $(GUEST)' -buildmode=c-shared -o $(DIST)/lib/libtenslet.so ./cmd/libtenslet
 	rm -f $(DIST)/lib/libtenslet.h
 
 headers:

@@ -1,16 +1,20 @@
 package main
 
-// The library's only cgo. It lives apart so that the module builds with no C compiler.
+// The library's cgo lives apart, so that the module builds with no C compiler.
 
 import "C"
 
 import (
 	"unsafe"
 
+	_ "github.com/tenslet/tenslet/cmd/libtenslet/environ" // for its init
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/report"
 	"github.com/tenslet/tenslet/internal/logging"
 )
+
+//export tensletGoArrive
+func tensletGoArrive() { cabi.GrowStack() }
 
 //export tensletGoOpen
 func tensletGoOpen(key *C.char) C.int { return C.int(cabi.Open(C.GoString(key))) }

@@ -56,9 +56,10 @@ static BOOL CALLBACK load_core(INIT_ONCE *once, void *parameter, void **context)
     return TRUE;
 }
 
-static void need_core(void) {
+static const char *need_core(void) {
     static INIT_ONCE once = INIT_ONCE_STATIC_INIT;
     InitOnceExecuteOnce(&once, load_core, NULL, NULL);
+    return core_call ? NULL : core_failure;
 }
 
 /* A DLL's imports name their library, so no other's descriptors arrive here. */
@@ -67,6 +68,8 @@ static void need_core(void) {
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 static char own_path[PATH_MAX];
 
@@ -76,21 +79,47 @@ __attribute__((constructor)) static void find_own_path(void) {
     if (!own_path[0] && (!dladdr(own_path, &self) || !realpath(self.dli_fname, own_path))) own_path[0] = 0;
 }
 
-static void load_core(void) {
+static void *open_core(int flags) {
     char path[PATH_MAX + 64];
     find_own_path(); /* another library's constructor may call before ours has run */
     const char *slash = strrchr(own_path, '/');
     snprintf(path, sizeof path, "%.*s" TENSLET_CORE_DIRECTORY "libtenslet.so", slash ? (int)(slash + 1 - own_path) : 0, own_path);
-    void *core = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    if (core)
-        connect_core(dlsym(core, "tenslet_open"), dlsym(core, "tenslet_call"));
-    else
-        snprintf(core_failure, sizeof core_failure, "cannot load tenslet's core: %s", dlerror());
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE | flags);
 }
 
-static void need_core(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_core);
+/* Go's runtime reserves about 1.6 GB of addresses as it starts, and ends the process if it cannot. */
+static bool room_for_core(void) {
+    const size_t reserved = (size_t)1792 << 20, writable = (size_t)192 << 20;
+    void *room = mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return false;
+    bool enough = mprotect(room, writable, PROT_READ | PROT_WRITE) == 0;
+    munmap(room, reserved);
+    return enough;
+}
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static pid_t loader; /* the process in which a thread has begun to load the core */
+static bool settled;
+
+/* Returns why there is no core, or null. Only a lack of memory is tried again. */
+static const char *need_core(void) {
+    if (!__atomic_load_n(&settled, __ATOMIC_ACQUIRE)) {
+        pid_t first = 0;
+        if (!__atomic_compare_exchange_n(&loader, &first, getpid(), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST) && first != getpid()) return fork_failure;
+        pthread_mutex_lock(&loading);
+        bool possible = settled || open_core(RTLD_NOLOAD) || room_for_core();
+        if (possible && !settled) {
+            void *core = open_core(0);
+            if (core)
+                connect_core(dlsym(core, "tenslet_open"), dlsym(core, "tenslet_call"));
+            else
+                snprintf(core_failure, sizeof core_failure, "cannot load tenslet's core: %s", dlerror());
+            __atomic_store_n(&settled, true, __ATOMIC_RELEASE);
+        }
+        pthread_mutex_unlock(&loading);
+        if (!possible) return "tenslet's core needs 1.8 GB of address space to start; see ulimit -v and -d";
+    }
+    return core_call ? NULL : core_failure;
 }
 
 /* Finds the vendor's function, by its soname first: RTLD_NEXT misses a library that was loaded RTLD_LOCAL. */
@@ -115,10 +144,10 @@ static void explain_failure(const char *reason) {
 
 /* Runs a function in the core. Without one, the result is `otherwise`. */
 static struct tenslet_call enter(int function, const union tenslet_word *args, int64_t otherwise) {
-    need_core();
+    const char *failure = need_core();
     struct tenslet_call call = {core_library, function, TENSLET_VARIANT, 0, last_error, args, {0}};
-    if (!core_call || core_call(&call) != 0) {
-        explain_failure(core_call ? fork_failure : core_failure);
+    if (failure || core_call(&call) != 0) {
+        explain_failure(failure ? failure : fork_failure);
         call.result.i = otherwise;
     }
     return call;

@@ -1,7 +1,6 @@
 package backend
 
 import (
-	"fmt"
 	"time"
 	"unsafe"
 )
@@ -9,23 +8,6 @@ import (
 // Host is the memory and streams of a device that computes in the host's
 // memory before each call returns. Such a Device embeds it.
 type Host struct{}
-
-// Alloc returns memory that the garbage collector owns.
-func (Host) Alloc(bytes int) (unsafe.Pointer, error) {
-	if bytes == 0 {
-		return nil, nil
-	}
-	// The Go runtime ends the process when an allocation fails, so ask the system first.
-	const worthAsking = 1 << 28
-	if bytes < 0 || bytes >= worthAsking && !systemCanSupply(bytes) {
-		return nil, fmt.Errorf("%w: %d bytes", ErrOutOfMemory, bytes)
-	}
-	start := unsafe.Pointer(unsafe.SliceData(make([]byte, bytes+Alignment)))
-	return unsafe.Add(start, -uintptr(start)%Alignment), nil
-}
-
-// Free leaves the memory to the garbage collector.
-func (Host) Free(unsafe.Pointer) error { return nil }
 
 // NewStream returns a stream with no state.
 func (Host) NewStream() (Stream, error) { return hostStream{}, nil }

@@ -2,10 +2,21 @@
 
 package backend
 
-import "syscall"
+import (
+	"unsafe"
 
-// systemCanSupply reports whether the kernel would grant a mapping of this size now.
-func systemCanSupply(bytes int) bool {
-	memory, err := syscall.Mmap(-1, 0, bytes, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
-	return err == nil && syscall.Munmap(memory) == nil
+	"golang.org/x/sys/unix"
+)
+
+// mapPages returns nil if the system refuses.
+func mapPages(bytes int) unsafe.Pointer {
+	memory, err := unix.MmapPtr(-1, 0, nil, uintptr(bytes), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		return nil
+	}
+	return memory
+}
+
+func unmapPages(memory unsafe.Pointer, bytes int) error {
+	return unix.MunmapPtr(memory, uintptr(bytes))
 }

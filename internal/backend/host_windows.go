@@ -1,9 +1,17 @@
 package backend
 
-import "golang.org/x/sys/windows"
+import (
+	"unsafe"
 
-// systemCanSupply reports whether the system would commit this much memory now.
-func systemCanSupply(bytes int) bool {
-	address, err := windows.VirtualAlloc(0, uintptr(bytes), windows.MEM_RESERVE|windows.MEM_COMMIT, windows.PAGE_READWRITE)
-	return err == nil && windows.VirtualFree(address, 0, windows.MEM_RELEASE) == nil
+	"golang.org/x/sys/windows"
+)
+
+// mapPages returns nil if the system refuses.
+func mapPages(bytes int) unsafe.Pointer {
+	address, _ := windows.VirtualAlloc(0, uintptr(bytes), windows.MEM_RESERVE|windows.MEM_COMMIT, windows.PAGE_READWRITE)
+	return unsafe.Add(nil, address)
+}
+
+func unmapPages(memory unsafe.Pointer, _ int) error {
+	return windows.VirtualFree(uintptr(memory), 0, windows.MEM_RELEASE)
 }

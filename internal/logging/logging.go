@@ -3,10 +3,12 @@
 package logging
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 )
 
 // Level says how much is logged; each includes those before it.
@@ -52,6 +54,18 @@ func Debugf(format string, args ...any) { write(Debug, format, args) }
 // write makes one call, so that the lines of several threads and processes do not mix.
 func write(level Level, format string, args []any) {
 	if Enabled(level) {
-		fmt.Fprintf(os.Stderr, "tenslet %s: %s\n", names[level], strings.TrimSuffix(fmt.Sprintf(format, args...), "\n"))
+		Line("tenslet " + names[level] + ": " + strings.TrimSuffix(fmt.Sprintf(format, args...), "\n"))
+	}
+}
+
+// Line writes a line to standard error. It avoids os.Stderr, which on a broken
+// pipe ends even a C host that ignores SIGPIPE.
+func Line(text string) {
+	for rest := []byte(text + "\n"); len(rest) > 0; {
+		n, err := syscall.Write(syscall.Stderr, rest)
+		if err != nil && !errors.Is(err, syscall.EINTR) {
+			return
+		}
+		rest = rest[max(n, 0):]
 	}
 }

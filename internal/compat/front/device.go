@@ -17,7 +17,13 @@ import (
 var chosen = sync.OnceValues(func() (devices.Choice, error) { return devices.Choose("") })
 
 // defaultDevice serves every thread that has no CUDA context of its own.
-var defaultDevice = sync.OnceValues(func() (backend.Device, error) { return devices.Open("") })
+var defaultDevice = sync.OnceValues(func() (backend.Device, error) {
+	device, err := devices.Open("")
+	if err == nil && device.Info().HostMemory {
+		device = &hostDevice{Device: device}
+	}
+	return device, err
+})
 
 // CurrentDevice returns the device that TENSLET_DEVICE chooses. For CUDA it is
 // the calling thread's context, if there is one, and for ROCm the thread's GPU. Devices stay open.

@@ -18,6 +18,9 @@ func Sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Out
 }
 
 func sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Outline, error) {
+	if err := backend.CheckHeadroom(); err != nil {
+		return nil, err
+	}
 	outline, err := plan.Sketch(device, g, options)
 	if report.Enabled() && errors.Is(err, plan.ErrUnsupported) {
 		ops := make([]string, len(g.Ops))
@@ -31,6 +34,9 @@ func sketch(device backend.Device, g *ir.Graph, options plan.Options) (*plan.Out
 
 // Build is Outline.Build, with its time noted for the report.
 func Build(outline *plan.Outline) (*plan.Plan, error) {
+	if err := backend.CheckHeadroom(); err != nil {
+		return nil, err
+	}
 	start := time.Now()
 	p, err := outline.Build()
 	report.Compiled(time.Since(start))

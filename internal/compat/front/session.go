@@ -2,6 +2,7 @@ package front
 
 import (
 	"errors"
+	"runtime"
 	"sync"
 	"time"
 	"unsafe"
@@ -52,7 +53,14 @@ func SessionOn(stream uintptr) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return sharedSessions.Get(deviceKey[uintptr]{device, stream}, func() (*Session, error) { return sessionOf(device, stream) })
+	return sharedSessions.Get(deviceKey[uintptr]{device, stream}, func() (*Session, error) {
+		s, err := sessionOf(device, stream)
+		if err == nil {
+			// The cache drops a session once thousands of other streams have been used.
+			runtime.AddCleanup(s, func(q *plan.Queue) { _ = q.Close() }, s.queue)
+		}
+		return s, err
+	})
 }
 
 // SetStream sends later work to a stream of the caller's. The CPU only remembers it.

@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/logging"
 )
 
 var loggingCommands = sync.OnceValue(func() bool {
@@ -42,7 +43,7 @@ func (c *commandLine) addSpatial(values []int, absent int, depth, height, width 
 }
 
 func (c *commandLine) write(source, op string) {
-	fmt.Fprintf(os.Stderr, "MIOpen(tenslet): Command [%s] ./bin/MIOpenDriver %s%s\n", source, op, c.String())
+	logging.Line(fmt.Sprintf("MIOpen(tenslet): Command [%s] ./bin/MIOpenDriver %s%s", source, op, c.String()))
 }
 
 func layoutName(d ir.Desc) string {
