@@ -2,6 +2,7 @@ package window
 
 import (
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cpu/stencil"
@@ -55,11 +56,13 @@ type rowTap struct {
 	code uint64
 }
 
-// columnTap is x bytes along from a result. inside has a mask for each result: all ones unless the tap is padding.
+// columnTap is what lies x bytes along from a result. At stride 2 that serves two taps: when halving its even and
+// odd elements, and when doubling the even and odd results. inside has a mask for each result, all ones unless
+// the tap is padding, and code is the tap's part of an index, negated for a gradient.
 type columnTap struct {
 	x      int
-	inside unsafe.Pointer
-	code   uint64
+	inside [2]unsafe.Pointer
+	code   [2]uint64
 }
 
 // rowCall is the arguments of a kernel, which uses some of them up. Distances are in bytes.
@@ -70,11 +73,11 @@ type rowCall struct {
 	// rowTaps is [groups][taps][groupRows], with groupBytes for a group.
 	rowTaps            *rowTap
 	groups, groupBytes int
-	// columnTaps has those of the even results and then those of the odd ones. Unless doubling, all count as even.
-	columnTaps        *columnTap
-	evenTaps, oddTaps int
-	firstCodes, picks unsafe.Pointer
-	lastColumn, yRow  int
+	// columnTaps has the entries of two taps, then those with only the first, then those with only the second.
+	columnTaps         *columnTap
+	pairs, evens, odds int
+	firstCodes, picks  unsafe.Pointer
+	lastColumn, yRow   int
 	// indices is the distance to the indices: from x for a gradient, and otherwise from y.
 	indices      int
 	start, scale uint64
@@ -121,9 +124,10 @@ func newRowPass[T vec.Float](op stencil.Op, vectorBytes int, down, across line, 
 
 func picks[T vec.Float]() unsafe.Pointer {
 	lanes := 64 / vec.TypeOf[T]().Size()
-	all := make([]T, 3*lanes)
-	for i := range lanes {
-		all[i], all[lanes+2*i], all[lanes+2*i+1] = vec.FromCell[T](uint64(2*i)), vec.FromCell[T](uint64(i)), vec.FromCell[T](uint64(lanes+i))
+	all := make([]T, 4*lanes)
+	for i := range 2 * lanes {
+		sorted := i%2*lanes + i/2
+		all[sorted], all[2*lanes+i] = vec.FromCell[T](uint64(i)), vec.FromCell[T](uint64(sorted))
 	}
 	return unsafe.Pointer(&all[0])
 }
@@ -169,31 +173,47 @@ func (p *rowPass[T]) makeColumnTaps() {
 	lanes := p.vectorBytes / size
 	columns := vec.Split{Total: p.across.results, Size: phases * lanes}.Count() * lanes
 	firstCodes := make([]T, columns)
-	var taps []columnTap
-	for phase := range phases {
-		p.template.evenTaps = len(taps)
-		for tap := range p.across.size {
-			if p.gait == doubling && (phase+p.across.pad-tap)%2 != 0 {
-				continue
-			}
-			inside := make([]T, columns)
-			for i := range inside {
-				if _, ok := p.across.source(i*phases+phase, tap); ok {
-					inside[i] = vec.FromCell[T](math.MaxUint64)
+	var kinds [3][]columnTap
+	for offset := -p.across.size; offset <= p.across.size; offset++ {
+		entry, kind := columnTap{x: offset * size}, 0
+		for parity := range p.across.stride {
+			if tap, ok := p.tapAt(offset, parity); ok {
+				entry.inside[parity], entry.code[parity] = p.masks(columns, phases, parity%phases, tap), vec.Cell(T(tap))
+				if kind += 1 + parity; p.across.backward {
+					entry.code[parity] = vec.Cell(T(-tap))
 				}
 			}
-			offset, _ := p.across.source(phase, tap)
+		}
+		if kind > 0 {
 			p.before, p.after = max(p.before, -offset), max(p.after, offset+columns*step-p.across.inputs)
-			taps = append(taps, columnTap{offset * size, unsafe.Pointer(&inside[0]), vec.Cell(T(tap))})
+			kinds[kind%3] = append(kinds[kind%3], entry)
 		}
 	}
-	if p.template.oddTaps = len(taps) - p.template.evenTaps; phases == 1 {
-		p.template.evenTaps, p.template.oddTaps = len(taps), 0
-	}
+	p.template.pairs, p.template.evens, p.template.odds = len(kinds[0]), len(kinds[1]), len(kinds[2])
+	taps := slices.Concat(kinds[:]...)
 	for i := range firstCodes {
 		firstCodes[i] = T(max(p.across.pad-i*step, 0))
 	}
 	p.template.columnTaps, p.template.firstCodes, p.template.lastColumn = &taps[0], unsafe.Pointer(&firstCodes[0]), (columns-lanes)*size
+}
+
+// tapAt returns the tap, if any, for which the first results load from some offset.
+func (p *rowPass[T]) tapAt(offset, parity int) (tap int, ok bool) {
+	if tap = offset + p.across.pad + parity; p.across.backward {
+		tap = parity + p.across.pad - offset*p.across.stride
+	}
+	return tap, 0 <= tap && tap < p.across.size && (p.gait != halving || tap%2 == parity)
+}
+
+// masks says whether a tap is inside the image, for so many results that lie step apart.
+func (p *rowPass[T]) masks(count, step, first, tap int) unsafe.Pointer {
+	inside := make([]T, count)
+	for i := range inside {
+		if _, ok := p.across.source(first+i*step, tap); ok {
+			inside[i] = vec.FromCell[T](math.MaxUint64)
+		}
+	}
+	return unsafe.Pointer(&inside[0])
 }
 
 // reach returns the elements of the input rows that so many rows of results read, from a multiple of groupRows.

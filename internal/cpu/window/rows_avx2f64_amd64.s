@@ -73,7 +73,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -86,12 +86,12 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
@@ -116,24 +116,24 @@ columnTap5:
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSD rowCall_scale+0(DI), Y12
-	VMULPD       Y12, Y0, Y0
+	VBROADCASTSD rowCall_scale+0(DI), Y8
+	VMULPD       Y8, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y1, Y1
+	VMULPD       Y8, Y1, Y1
 	VMOVUPS      Y1, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y2, Y2
+	VMULPD       Y8, Y2, Y2
 	VMOVUPS      Y2, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y3, Y3
+	VMULPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
 	SUBQ         $+32, R9
@@ -151,34 +151,34 @@ columnTapsEnd6:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained7
+	JHI          drained8
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming9
+	JNE          streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -251,7 +251,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -264,12 +264,83 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKHPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKHPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKHPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKHPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
@@ -302,24 +373,24 @@ columnTap5:
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSD rowCall_scale+0(DI), Y12
-	VMULPD       Y12, Y0, Y0
+	VBROADCASTSD rowCall_scale+0(DI), Y8
+	VMULPD       Y8, Y0, Y0
 	VMOVUPS      Y0, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y1, Y1
+	VMULPD       Y8, Y1, Y1
 	VMOVUPS      Y1, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y2, Y2
+	VMULPD       Y8, Y2, Y2
 	VMOVUPS      Y2, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y3, Y3
+	VMULPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
 	SUBQ         $+32, R9
@@ -337,34 +408,34 @@ columnTapsEnd6:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained7
+	JHI          drained10
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming9
+	JNE          streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -441,7 +512,7 @@ drained1:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -454,12 +525,67 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
@@ -484,49 +610,49 @@ columnTap5:
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap8
 
-columnTapsEnd6:
-	MOVQ  rowCall_oddTaps+0(DI), CX
+columnTapsEnd9:
+	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd8
+	JEQ   columnTapsEnd11
 
-columnTap7:
-	MOVQ         columnTap_inside+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
+columnTap10:
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap7
+	JNE          columnTap10
 
-columnTapsEnd8:
+columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*2), AX
-	VBROADCASTSD rowCall_scale+0(DI), Y12
-	VMULPD       Y12, Y0, Y0
-	VMULPD       Y12, Y4, Y4
+	VBROADCASTSD rowCall_scale+0(DI), Y8
+	VMULPD       Y8, Y0, Y0
+	VMULPD       Y8, Y4, Y4
 	VUNPCKLPD    Y4, Y0, Y9
 	VUNPCKHPD    Y4, Y0, Y10
 	VPERM2F128   $+32, Y10, Y9, Y0
@@ -534,8 +660,8 @@ columnTapsEnd8:
 	VMOVUPS      Y4, 32(AX)
 	VMOVUPS      Y0, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y1, Y1
-	VMULPD       Y12, Y5, Y5
+	VMULPD       Y8, Y1, Y1
+	VMULPD       Y8, Y5, Y5
 	VUNPCKLPD    Y5, Y1, Y9
 	VUNPCKHPD    Y5, Y1, Y10
 	VPERM2F128   $+32, Y10, Y9, Y1
@@ -543,8 +669,8 @@ columnTapsEnd8:
 	VMOVUPS      Y5, 32(AX)
 	VMOVUPS      Y1, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y2, Y2
-	VMULPD       Y12, Y6, Y6
+	VMULPD       Y8, Y2, Y2
+	VMULPD       Y8, Y6, Y6
 	VUNPCKLPD    Y6, Y2, Y9
 	VUNPCKHPD    Y6, Y2, Y10
 	VPERM2F128   $+32, Y10, Y9, Y2
@@ -552,8 +678,8 @@ columnTapsEnd8:
 	VMOVUPS      Y6, 32(AX)
 	VMOVUPS      Y2, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y12, Y3, Y3
-	VMULPD       Y12, Y7, Y7
+	VMULPD       Y8, Y3, Y3
+	VMULPD       Y8, Y7, Y7
 	VUNPCKLPD    Y7, Y3, Y9
 	VUNPCKHPD    Y7, Y3, Y10
 	VPERM2F128   $+32, Y10, Y9, Y3
@@ -576,34 +702,34 @@ columnTapsEnd8:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained9
+	JHI          drained12
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming11
+	JNE          streaming14
 
-cached10:
+cached13:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached10
-	JMP     saved12
+	JLS     cached13
+	JMP     saved15
 
-streaming11:
+streaming14:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming11
+	JLS      streaming14
 
-saved12:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained9:
+drained12:
 	VZEROUPPER
 	RET
 
@@ -676,7 +802,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -689,12 +815,12 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Y8
@@ -719,12 +845,12 @@ columnTap5:
 	VORPS     Y9, Y3, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -749,34 +875,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -849,7 +975,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -862,12 +988,83 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y12
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y13
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKHPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKHPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKHPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKHPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Y8
@@ -900,12 +1097,12 @@ columnTap5:
 	VORPS     Y9, Y3, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -930,34 +1127,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1030,7 +1227,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1043,12 +1240,12 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Y8
@@ -1065,12 +1262,12 @@ columnTap5:
 	VMAXPD    Y3, Y8, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1095,34 +1292,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -1195,7 +1392,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1208,12 +1405,67 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y12
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y13
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VMAXPD    Y0, Y8, Y0
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKHPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VMAXPD    Y0, Y8, Y0
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VMAXPD    Y1, Y8, Y1
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKHPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VMAXPD    Y1, Y8, Y1
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VMAXPD    Y2, Y8, Y2
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKHPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VMAXPD    Y2, Y8, Y2
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VMAXPD    Y3, Y8, Y3
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKHPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VMAXPD    Y3, Y8, Y3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Y8
@@ -1238,12 +1490,12 @@ columnTap5:
 	VMAXPD    Y3, Y8, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1268,34 +1520,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1377,7 +1629,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1390,23 +1642,23 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	VMOVUPS      (R8)(AX*1), Y8
 	VCMPPD       $+7, Y0, Y0, Y9
 	VCMPPD       $+22, Y0, Y8, Y10
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VCMPPD       $+7, Y1, Y1, Y9
@@ -1414,8 +1666,9 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VCMPPD       $+7, Y2, Y2, Y9
@@ -1423,8 +1676,9 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VCMPPD       $+7, Y3, Y3, Y9
@@ -1432,17 +1686,18 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -1472,34 +1727,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -1581,7 +1836,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1594,15 +1849,16 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	VMOVUPS      (R8)(AX*1), Y8
 	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
 	VPERMPD      $+216, Y8, Y8
@@ -1611,8 +1867,21 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y4, Y4
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKHPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y0, Y0, Y9
+	VCMPPD       $+22, Y0, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
@@ -1622,8 +1891,21 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y5, Y5
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKHPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y1, Y1, Y9
+	VCMPPD       $+22, Y1, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
@@ -1633,8 +1915,21 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y6, Y6
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKHPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y2, Y2, Y9
+	VCMPPD       $+22, Y2, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
@@ -1644,17 +1939,91 @@ columnTap5:
 	VANDPS       Y9, Y10, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y7, Y7
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKHPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y3, Y3, Y9
+	VCMPPD       $+22, Y3, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y0, Y0, Y9
+	VCMPPD       $+22, Y0, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y1, Y1, Y9
+	VCMPPD       $+22, Y1, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y2, Y2, Y9
+	VCMPPD       $+22, Y2, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+7, Y3, Y3, Y9
+	VCMPPD       $+22, Y3, Y8, Y10
+	VANDPS       Y9, Y10, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -1684,34 +2053,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1793,7 +2162,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1806,51 +2175,54 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	VMOVUPS      (R8)(AX*1), Y8
 	VCMPPD       $+30, Y0, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VCMPPD       $+30, Y1, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VCMPPD       $+30, Y2, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VCMPPD       $+30, Y3, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -1880,34 +2252,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -1989,7 +2361,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -2002,23 +2374,35 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	VMOVUPS      (R8)(AX*1), Y8
 	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
 	VPERMPD      $+216, Y8, Y8
 	VCMPPD       $+30, Y0, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y4, Y4
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKHPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y0, Y8, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
@@ -2026,8 +2410,19 @@ columnTap5:
 	VCMPPD       $+30, Y1, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y5, Y5
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKHPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y1, Y8, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
@@ -2035,8 +2430,19 @@ columnTap5:
 	VCMPPD       $+30, Y2, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y6, Y6
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKHPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y2, Y8, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
@@ -2044,17 +2450,81 @@ columnTap5:
 	VCMPPD       $+30, Y3, Y8, Y10
 	VANDPS       Y12, Y10, Y10
 	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y9
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y7, Y7
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKHPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y3, Y8, Y10
+	VANDPS       Y13, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y0, Y8, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y0, Y0
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y1, Y8, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y1, Y1
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y2, Y8, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y2, Y2
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VCMPPD       $+30, Y3, Y8, Y10
+	VANDPS       Y12, Y10, Y10
+	VBLENDVPS    Y10, Y8, Y3, Y3
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VADDPD       Y15, Y9, Y9
+	VBLENDVPS    Y10, Y9, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2084,34 +2554,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -2184,7 +2654,7 @@ drained1:
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2197,53 +2667,56 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
 	VMOVUPS      (R8)(AX*1), Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R8)(R14*1), Y15, Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      (R10)(AX*1), Y8
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R10)(R14*1), Y15, Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y1, Y1
 	VMOVUPS      (R11)(AX*1), Y8
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R11)(R14*1), Y15, Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y2, Y2
 	VMOVUPS      (R12)(AX*1), Y8
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R12)(R14*1), Y15, Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -2268,34 +2741,34 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -2372,7 +2845,7 @@ drained1:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2385,97 +2858,184 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
 	VMOVUPS      (R8)(AX*1), Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R8)(R14*1), Y15, Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      (R10)(AX*1), Y8
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R10)(R14*1), Y15, Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y1, Y1
 	VMOVUPS      (R11)(AX*1), Y8
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R11)(R14*1), Y15, Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y2, Y2
 	VMOVUPS      (R12)(AX*1), Y8
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R12)(R14*1), Y15, Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap8
 
-columnTapsEnd6:
-	MOVQ  rowCall_oddTaps+0(DI), CX
+columnTapsEnd9:
+	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd8
+	JEQ   columnTapsEnd11
 
-columnTap7:
-	MOVQ         columnTap_inside+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
+columnTap10:
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Y13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
 	VMOVUPS      (R8)(AX*1), Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R8)(R14*1), Y15, Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y4, Y4
 	VMOVUPS      (R10)(AX*1), Y8
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R10)(R14*1), Y15, Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y5, Y5
 	VMOVUPS      (R11)(AX*1), Y8
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R11)(R14*1), Y15, Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y6, Y6
 	VMOVUPS      (R12)(AX*1), Y8
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VADDPD       Y15, Y13, Y15
-	VCMPPD       $+0, (R12)(R14*1), Y15, Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
 	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
+	VANDPS       Y13, Y8, Y8
 	VADDPD       Y8, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap7
+	JNE          columnTap10
 
-columnTapsEnd8:
+columnTapsEnd11:
 	ADDQ       $(4*rowTap__size), DX
 	CMPQ       DX, R13
-	JNE        rowTap
+	JNE        rowTap5
 	LEAQ       (SI)(R9*2), AX
 	VUNPCKLPD  Y4, Y0, Y9
 	VUNPCKHPD  Y4, Y0, Y10
@@ -2520,33 +3080,33 @@ columnTapsEnd8:
 	CMOVQHI    rowCall_drainEnd+0(DI), CX
 	SUBQ       $+64, CX
 	CMPQ       AX, CX
-	JHI        drained9
+	JHI        drained12
 	MOVQ       rowCall_drainBy+0(DI), R14
 	CMPB       rowCall_stream+0(DI), $+0
-	JNE        streaming11
+	JNE        streaming14
 
-cached10:
+cached13:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached10
-	JMP     saved12
+	JLS     cached13
+	JMP     saved15
 
-streaming11:
+streaming14:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming11
+	JLS      streaming14
 
-saved12:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained9:
+drained12:
 	VZEROUPPER
 	RET

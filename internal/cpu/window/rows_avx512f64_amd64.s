@@ -13,6 +13,7 @@ TEXT ·scaledAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -73,7 +74,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -90,12 +91,12 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ     columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVQ2M Z12, K1
 	MOVQ     columnTap_x+0(BX), AX
@@ -113,24 +114,24 @@ columnTap5:
 	VADDPD   Z8, Z3, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap5
+	JNE      columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSD rowCall_scale+0(DI), Z12
-	VMULPD       Z12, Z0, Z0
+	VBROADCASTSD rowCall_scale+0(DI), Z8
+	VMULPD       Z8, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z1, Z1
+	VMULPD       Z8, Z1, Z1
 	VMOVUPS      Z1, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z2, Z2
+	VMULPD       Z8, Z2, Z2
 	VMOVUPS      Z2, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z3, Z3
+	VMULPD       Z8, Z3, Z3
 	VMOVUPS      Z3, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
 	SUBQ         $+64, R9
@@ -148,30 +149,30 @@ columnTapsEnd6:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained7
+	JHI          drained8
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming9
+	JNE          streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -184,6 +185,7 @@ TEXT ·scaledHalvingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -244,7 +246,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -261,51 +263,108 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVQ2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVQ2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VANDPS    Z16, Z10, Z10
+	VADDPD    Z10, Z0, K1, Z0
+	VPERMT2PD Z9, Z21, Z8
+	VANDPS    Z16, Z8, Z8
+	VADDPD    Z8, Z0, K2, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VANDPS    Z17, Z10, Z10
+	VADDPD    Z10, Z1, K1, Z1
+	VPERMT2PD Z9, Z21, Z8
+	VANDPS    Z17, Z8, Z8
+	VADDPD    Z8, Z1, K2, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VANDPS    Z18, Z10, Z10
+	VADDPD    Z10, Z2, K1, Z2
+	VPERMT2PD Z9, Z21, Z8
+	VANDPS    Z18, Z8, Z8
+	VADDPD    Z8, Z2, K2, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VANDPS    Z19, Z10, Z10
+	VADDPD    Z10, Z3, K1, Z3
+	VPERMT2PD Z9, Z21, Z8
+	VANDPS    Z19, Z8, Z8
+	VADDPD    Z8, Z3, K2, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVQ2M  Z12, K1
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Z8
-	VPERMT2PD 64(R8)(AX*1), Z20, Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VANDPS    Z16, Z8, Z8
 	VADDPD    Z8, Z0, K1, Z0
 	VMOVUPS   (R10)(AX*1), Z8
-	VPERMT2PD 64(R10)(AX*1), Z20, Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VANDPS    Z17, Z8, Z8
 	VADDPD    Z8, Z1, K1, Z1
 	VMOVUPS   (R11)(AX*1), Z8
-	VPERMT2PD 64(R11)(AX*1), Z20, Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VANDPS    Z18, Z8, Z8
 	VADDPD    Z8, Z2, K1, Z2
 	VMOVUPS   (R12)(AX*1), Z8
-	VPERMT2PD 64(R12)(AX*1), Z20, Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VANDPS    Z19, Z8, Z8
 	VADDPD    Z8, Z3, K1, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSD rowCall_scale+0(DI), Z12
-	VMULPD       Z12, Z0, Z0
+	VBROADCASTSD rowCall_scale+0(DI), Z8
+	VMULPD       Z8, Z0, Z0
 	VMOVUPS      Z0, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z1, Z1
+	VMULPD       Z8, Z1, Z1
 	VMOVUPS      Z1, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z2, Z2
+	VMULPD       Z8, Z2, Z2
 	VMOVUPS      Z2, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z3, Z3
+	VMULPD       Z8, Z3, Z3
 	VMOVUPS      Z3, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
 	SUBQ         $+64, R9
@@ -323,30 +382,30 @@ columnTapsEnd6:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained7
+	JHI          drained10
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming9
+	JNE          streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -359,6 +418,7 @@ TEXT ·scaledDoublingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -423,7 +483,7 @@ drained1:
 	VMOVAPS Z14, Z3
 	VMOVAPS Z14, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -440,12 +500,45 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ     columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z12
+	VPMOVQ2M Z12, K1
+	MOVQ     (columnTap_inside+8)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z13
+	VPMOVQ2M Z13, K2
+	MOVQ     columnTap_x+0(BX), AX
+	VMOVUPS  (R8)(AX*1), Z8
+	VANDPS   Z16, Z8, Z8
+	VADDPD   Z8, Z0, K1, Z0
+	VADDPD   Z8, Z4, K2, Z4
+	VMOVUPS  (R10)(AX*1), Z8
+	VANDPS   Z17, Z8, Z8
+	VADDPD   Z8, Z1, K1, Z1
+	VADDPD   Z8, Z5, K2, Z5
+	VMOVUPS  (R11)(AX*1), Z8
+	VANDPS   Z18, Z8, Z8
+	VADDPD   Z8, Z2, K1, Z2
+	VADDPD   Z8, Z6, K2, Z6
+	VMOVUPS  (R12)(AX*1), Z8
+	VANDPS   Z19, Z8, Z8
+	VADDPD   Z8, Z3, K1, Z3
+	VADDPD   Z8, Z7, K2, Z7
+	ADDQ     $columnTap__size, BX
+	DECQ     CX
+	JNE      columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVQ2M Z12, K1
 	MOVQ     columnTap_x+0(BX), AX
@@ -463,69 +556,69 @@ columnTap5:
 	VADDPD   Z8, Z3, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap5
+	JNE      columnTap8
 
-columnTapsEnd6:
-	MOVQ  rowCall_oddTaps+0(DI), CX
+columnTapsEnd9:
+	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd8
+	JEQ   columnTapsEnd11
 
-columnTap7:
-	MOVQ     columnTap_inside+0(BX), AX
-	VMOVUPS  (AX)(R9*1), Z12
-	VPMOVQ2M Z12, K1
+columnTap10:
+	MOVQ     (columnTap_inside+8)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z13
+	VPMOVQ2M Z13, K2
 	MOVQ     columnTap_x+0(BX), AX
 	VMOVUPS  (R8)(AX*1), Z8
 	VANDPS   Z16, Z8, Z8
-	VADDPD   Z8, Z4, K1, Z4
+	VADDPD   Z8, Z4, K2, Z4
 	VMOVUPS  (R10)(AX*1), Z8
 	VANDPS   Z17, Z8, Z8
-	VADDPD   Z8, Z5, K1, Z5
+	VADDPD   Z8, Z5, K2, Z5
 	VMOVUPS  (R11)(AX*1), Z8
 	VANDPS   Z18, Z8, Z8
-	VADDPD   Z8, Z6, K1, Z6
+	VADDPD   Z8, Z6, K2, Z6
 	VMOVUPS  (R12)(AX*1), Z8
 	VANDPS   Z19, Z8, Z8
-	VADDPD   Z8, Z7, K1, Z7
+	VADDPD   Z8, Z7, K2, Z7
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap7
+	JNE      columnTap10
 
-columnTapsEnd8:
+columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap
+	JNE          rowTap5
 	LEAQ         (SI)(R9*2), AX
-	VBROADCASTSD rowCall_scale+0(DI), Z12
-	VMULPD       Z12, Z0, Z0
-	VMULPD       Z12, Z4, Z4
+	VBROADCASTSD rowCall_scale+0(DI), Z8
+	VMULPD       Z8, Z0, Z0
+	VMULPD       Z8, Z4, Z4
 	VMOVAPS      Z0, Z9
-	VPERMT2PD    Z4, Z21, Z9
-	VPERMT2PD    Z4, Z22, Z0
+	VPERMT2PD    Z4, Z22, Z9
+	VPERMT2PD    Z4, Z23, Z0
 	VMOVUPS      Z0, 64(AX)
 	VMOVUPS      Z9, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z1, Z1
-	VMULPD       Z12, Z5, Z5
+	VMULPD       Z8, Z1, Z1
+	VMULPD       Z8, Z5, Z5
 	VMOVAPS      Z1, Z9
-	VPERMT2PD    Z5, Z21, Z9
-	VPERMT2PD    Z5, Z22, Z1
+	VPERMT2PD    Z5, Z22, Z9
+	VPERMT2PD    Z5, Z23, Z1
 	VMOVUPS      Z1, 64(AX)
 	VMOVUPS      Z9, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z2, Z2
-	VMULPD       Z12, Z6, Z6
+	VMULPD       Z8, Z2, Z2
+	VMULPD       Z8, Z6, Z6
 	VMOVAPS      Z2, Z9
-	VPERMT2PD    Z6, Z21, Z9
-	VPERMT2PD    Z6, Z22, Z2
+	VPERMT2PD    Z6, Z22, Z9
+	VPERMT2PD    Z6, Z23, Z2
 	VMOVUPS      Z2, 64(AX)
 	VMOVUPS      Z9, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Z12, Z3, Z3
-	VMULPD       Z12, Z7, Z7
+	VMULPD       Z8, Z3, Z3
+	VMULPD       Z8, Z7, Z7
 	VMOVAPS      Z3, Z9
-	VPERMT2PD    Z7, Z21, Z9
-	VPERMT2PD    Z7, Z22, Z3
+	VPERMT2PD    Z7, Z22, Z9
+	VPERMT2PD    Z7, Z23, Z3
 	VMOVUPS      Z3, 64(AX)
 	VMOVUPS      Z9, (AX)
 	ADDQ         rowCall_yRow+0(DI), AX
@@ -544,30 +637,30 @@ columnTapsEnd8:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained9
+	JHI          drained12
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming11
+	JNE          streaming14
 
-cached10:
+cached13:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached10
-	JMP     saved12
+	JLS     cached13
+	JMP     saved15
 
-streaming11:
+streaming14:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming11
+	JLS      streaming14
 
-saved12:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained9:
+drained12:
 	VZEROUPPER
 	RET
 
@@ -580,6 +673,7 @@ TEXT ·maxAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -634,13 +728,17 @@ saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
 drained1:
+	VXORPS  Z26, Z26, Z26
+	VXORPS  Z27, Z27, Z27
+	VXORPS  Z28, Z28, Z28
+	VXORPS  Z29, Z29, Z29
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -653,35 +751,89 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ     columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVQ2M Z12, K1
 	MOVQ     columnTap_x+0(BX), AX
 	VMOVUPS  (R8)(AX*1), Z8
-	VCMPPD   $+7, Z0, Z0, K1, K2
-	VMAXPD   Z8, Z0, K2, Z0
+	VADDPD   Z8, Z26, K1, Z26
+	VMAXPD   Z0, Z8, K1, Z0
 	VMOVUPS  (R10)(AX*1), Z8
-	VCMPPD   $+7, Z1, Z1, K1, K2
-	VMAXPD   Z8, Z1, K2, Z1
+	VADDPD   Z8, Z27, K1, Z27
+	VMAXPD   Z1, Z8, K1, Z1
 	VMOVUPS  (R11)(AX*1), Z8
-	VCMPPD   $+7, Z2, Z2, K1, K2
-	VMAXPD   Z8, Z2, K2, Z2
+	VADDPD   Z8, Z28, K1, Z28
+	VMAXPD   Z2, Z8, K1, Z2
 	VMOVUPS  (R12)(AX*1), Z8
-	VCMPPD   $+7, Z3, Z3, K1, K2
-	VMAXPD   Z8, Z3, K2, Z3
+	VADDPD   Z8, Z29, K1, Z29
+	VMAXPD   Z3, Z8, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap5
+	JNE      columnTap6
 
-columnTapsEnd6:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap
+columnTapsEnd7:
+	ADDQ     $(4*rowTap__size), DX
+	CMPQ     DX, R13
+	JNE      rowTap5
+	VCMPPD   $+3, Z26, Z27, K1
+	VCMPPD   $+3, Z28, Z29, K2
+	KORTESTW K1, K2
+	JEQ      store
+	MOVQ     rowCall_rowTaps+0(DI), DX
+	VMOVAPS  Z14, Z0
+	VMOVAPS  Z14, Z1
+	VMOVAPS  Z14, Z2
+	VMOVAPS  Z14, Z3
+
+rowTap8:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*1), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd10
+
+columnTap9:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z12
+	VPMOVQ2M Z12, K1
+	MOVQ     columnTap_x+0(BX), AX
+	VMOVUPS  (R8)(AX*1), Z8
+	VCMPPD   $+7, Z0, Z0, K1, K3
+	VMAXPD   Z8, Z0, K3, Z0
+	VMOVUPS  (R10)(AX*1), Z8
+	VCMPPD   $+7, Z1, Z1, K1, K3
+	VMAXPD   Z8, Z1, K3, Z1
+	VMOVUPS  (R11)(AX*1), Z8
+	VCMPPD   $+7, Z2, Z2, K1, K3
+	VMAXPD   Z8, Z2, K3, Z2
+	VMOVUPS  (R12)(AX*1), Z8
+	VCMPPD   $+7, Z3, Z3, K1, K3
+	VMAXPD   Z8, Z3, K3, Z3
+	ADDQ     $columnTap__size, BX
+	DECQ     CX
+	JNE      columnTap9
+
+columnTapsEnd10:
+	ADDQ $(4*rowTap__size), DX
+	CMPQ DX, R13
+	JNE  rowTap8
+
+store:
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -706,30 +858,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained11
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming13
 
-cached8:
+cached12:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached12
+	JMP     saved14
 
-streaming9:
+streaming13:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming13
 
-saved10:
+saved14:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained11:
 	VZEROUPPER
 	RET
 
@@ -742,6 +894,7 @@ TEXT ·maxHalvingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -796,13 +949,17 @@ saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
 drained1:
+	VXORPS  Z26, Z26, Z26
+	VXORPS  Z27, Z27, Z27
+	VXORPS  Z28, Z28, Z28
+	VXORPS  Z29, Z29, Z29
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -815,39 +972,211 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVQ2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVQ2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VADDPD    Z10, Z26, K1, Z26
+	VMAXPD    Z0, Z10, K1, Z0
+	VPERMT2PD Z9, Z21, Z8
+	VADDPD    Z8, Z26, K2, Z26
+	VMAXPD    Z0, Z8, K2, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VADDPD    Z10, Z27, K1, Z27
+	VMAXPD    Z1, Z10, K1, Z1
+	VPERMT2PD Z9, Z21, Z8
+	VADDPD    Z8, Z27, K2, Z27
+	VMAXPD    Z1, Z8, K2, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VADDPD    Z10, Z28, K1, Z28
+	VMAXPD    Z2, Z10, K1, Z2
+	VPERMT2PD Z9, Z21, Z8
+	VADDPD    Z8, Z28, K2, Z28
+	VMAXPD    Z2, Z8, K2, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VADDPD    Z10, Z29, K1, Z29
+	VMAXPD    Z3, Z10, K1, Z3
+	VPERMT2PD Z9, Z21, Z8
+	VADDPD    Z8, Z29, K2, Z29
+	VMAXPD    Z3, Z8, K2, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVQ2M  Z12, K1
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Z8
-	VPERMT2PD 64(R8)(AX*1), Z20, Z8
-	VCMPPD    $+7, Z0, Z0, K1, K2
-	VMAXPD    Z8, Z0, K2, Z0
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VADDPD    Z8, Z26, K1, Z26
+	VMAXPD    Z0, Z8, K1, Z0
 	VMOVUPS   (R10)(AX*1), Z8
-	VPERMT2PD 64(R10)(AX*1), Z20, Z8
-	VCMPPD    $+7, Z1, Z1, K1, K2
-	VMAXPD    Z8, Z1, K2, Z1
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VADDPD    Z8, Z27, K1, Z27
+	VMAXPD    Z1, Z8, K1, Z1
 	VMOVUPS   (R11)(AX*1), Z8
-	VPERMT2PD 64(R11)(AX*1), Z20, Z8
-	VCMPPD    $+7, Z2, Z2, K1, K2
-	VMAXPD    Z8, Z2, K2, Z2
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VADDPD    Z8, Z28, K1, Z28
+	VMAXPD    Z2, Z8, K1, Z2
 	VMOVUPS   (R12)(AX*1), Z8
-	VPERMT2PD 64(R12)(AX*1), Z20, Z8
-	VCMPPD    $+7, Z3, Z3, K1, K2
-	VMAXPD    Z8, Z3, K2, Z3
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VADDPD    Z8, Z29, K1, Z29
+	VMAXPD    Z3, Z8, K1, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap8
 
-columnTapsEnd6:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap
+columnTapsEnd9:
+	ADDQ     $(4*rowTap__size), DX
+	CMPQ     DX, R13
+	JNE      rowTap5
+	VCMPPD   $+3, Z26, Z27, K1
+	VCMPPD   $+3, Z28, Z29, K2
+	KORTESTW K1, K2
+	JEQ      store
+	MOVQ     rowCall_rowTaps+0(DI), DX
+	VMOVAPS  Z14, Z0
+	VMOVAPS  Z14, Z1
+	VMOVAPS  Z14, Z2
+	VMOVAPS  Z14, Z3
+
+rowTap10:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*2), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_pairs+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd12
+
+columnTap11:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVQ2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVQ2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VCMPPD    $+7, Z0, Z0, K1, K3
+	VMAXPD    Z10, Z0, K3, Z0
+	VPERMT2PD Z9, Z21, Z8
+	VCMPPD    $+7, Z0, Z0, K2, K3
+	VMAXPD    Z8, Z0, K3, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VCMPPD    $+7, Z1, Z1, K1, K3
+	VMAXPD    Z10, Z1, K3, Z1
+	VPERMT2PD Z9, Z21, Z8
+	VCMPPD    $+7, Z1, Z1, K2, K3
+	VMAXPD    Z8, Z1, K3, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VCMPPD    $+7, Z2, Z2, K1, K3
+	VMAXPD    Z10, Z2, K3, Z2
+	VPERMT2PD Z9, Z21, Z8
+	VCMPPD    $+7, Z2, Z2, K2, K3
+	VMAXPD    Z8, Z2, K3, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VCMPPD    $+7, Z3, Z3, K1, K3
+	VMAXPD    Z10, Z3, K3, Z3
+	VPERMT2PD Z9, Z21, Z8
+	VCMPPD    $+7, Z3, Z3, K2, K3
+	VMAXPD    Z8, Z3, K3, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap11
+
+columnTapsEnd12:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd14
+
+columnTap13:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVQ2M  Z12, K1
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VCMPPD    $+7, Z0, Z0, K1, K3
+	VMAXPD    Z8, Z0, K3, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VCMPPD    $+7, Z1, Z1, K1, K3
+	VMAXPD    Z8, Z1, K3, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VCMPPD    $+7, Z2, Z2, K1, K3
+	VMAXPD    Z8, Z2, K3, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
+	VCMPPD    $+7, Z3, Z3, K1, K3
+	VMAXPD    Z8, Z3, K3, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap13
+
+columnTapsEnd14:
+	ADDQ $(4*rowTap__size), DX
+	CMPQ DX, R13
+	JNE  rowTap10
+
+store:
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -872,30 +1201,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained15
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming17
 
-cached8:
+cached16:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached16
+	JMP     saved18
 
-streaming9:
+streaming17:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming17
 
-saved10:
+saved18:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained15:
 	VZEROUPPER
 	RET
 
@@ -908,6 +1237,7 @@ TEXT ·maxSkipNaNAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -968,7 +1298,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -981,12 +1311,12 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ     columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVQ2M Z12, K1
 	MOVQ     columnTap_x+0(BX), AX
@@ -1000,12 +1330,12 @@ columnTap5:
 	VMAXPD   Z3, Z8, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap5
+	JNE      columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1030,30 +1360,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -1066,6 +1396,7 @@ TEXT ·maxSkipNaNHalvingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -1126,7 +1457,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1139,35 +1470,84 @@ rowTap:
 	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
 	ADDQ  AX, R12
 	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evenTaps+0(DI), CX
+	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd6
+	JEQ   columnTapsEnd7
 
-columnTap5:
-	MOVQ      columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVQ2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVQ2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VMAXPD    Z0, Z10, K1, Z0
+	VPERMT2PD Z9, Z21, Z8
+	VMAXPD    Z0, Z8, K2, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VMAXPD    Z1, Z10, K1, Z1
+	VPERMT2PD Z9, Z21, Z8
+	VMAXPD    Z1, Z8, K2, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VMAXPD    Z2, Z10, K1, Z2
+	VPERMT2PD Z9, Z21, Z8
+	VMAXPD    Z2, Z8, K2, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PD Z9, Z20, Z10
+	VMAXPD    Z3, Z10, K1, Z3
+	VPERMT2PD Z9, Z21, Z8
+	VMAXPD    Z3, Z8, K2, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVQ2M  Z12, K1
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Z8
-	VPERMT2PD 64(R8)(AX*1), Z20, Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VMAXPD    Z0, Z8, K1, Z0
 	VMOVUPS   (R10)(AX*1), Z8
-	VPERMT2PD 64(R10)(AX*1), Z20, Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VMAXPD    Z1, Z8, K1, Z1
 	VMOVUPS   (R11)(AX*1), Z8
-	VPERMT2PD 64(R11)(AX*1), Z20, Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VMAXPD    Z2, Z8, K1, Z2
 	VMOVUPS   (R12)(AX*1), Z8
-	VPERMT2PD 64(R12)(AX*1), Z20, Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PD Z9, Z20, Z8
 	VMAXPD    Z3, Z8, K1, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap5
+	JNE       columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1192,30 +1572,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1228,6 +1608,7 @@ TEXT ·argMaxAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -1282,6 +1663,10 @@ saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
 drained1:
+	VXORPS       Z26, Z26, Z26
+	VXORPS       Z27, Z27, Z27
+	VXORPS       Z28, Z28, Z28
+	VXORPS       Z29, Z29, Z29
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Z14, Z0
@@ -1297,7 +1682,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1314,44 +1699,120 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VCMPPD       $+7, Z0, Z0, K1, K2
-	VCMPPD       $+22, Z0, Z8, K2, K3
-	VMAXPD       Z8, Z0, K2, Z0
-	VADDPD       Z16, Z13, K3, Z4
+	VADDPD       Z8, Z26, K1, Z26
+	VCMPPD       $+30, Z0, Z8, K1, K4
+	VMAXPD       Z0, Z8, K1, Z0
+	VADDPD       Z16, Z24, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VCMPPD       $+7, Z1, Z1, K1, K2
-	VCMPPD       $+22, Z1, Z8, K2, K3
-	VMAXPD       Z8, Z1, K2, Z1
-	VADDPD       Z17, Z13, K3, Z5
+	VADDPD       Z8, Z27, K1, Z27
+	VCMPPD       $+30, Z1, Z8, K1, K4
+	VMAXPD       Z1, Z8, K1, Z1
+	VADDPD       Z17, Z24, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VCMPPD       $+7, Z2, Z2, K1, K2
-	VCMPPD       $+22, Z2, Z8, K2, K3
-	VMAXPD       Z8, Z2, K2, Z2
-	VADDPD       Z18, Z13, K3, Z6
+	VADDPD       Z8, Z28, K1, Z28
+	VCMPPD       $+30, Z2, Z8, K1, K4
+	VMAXPD       Z2, Z8, K1, Z2
+	VADDPD       Z18, Z24, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VCMPPD       $+7, Z3, Z3, K1, K2
-	VCMPPD       $+22, Z3, Z8, K2, K3
-	VMAXPD       Z8, Z3, K2, Z3
-	VADDPD       Z19, Z13, K3, Z7
+	VADDPD       Z8, Z29, K1, Z29
+	VCMPPD       $+30, Z3, Z8, K1, K4
+	VMAXPD       Z3, Z8, K1, Z3
+	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap
+columnTapsEnd7:
+	ADDQ         $(4*rowTap__size), DX
+	CMPQ         DX, R13
+	JNE          rowTap5
+	VCMPPD       $+3, Z26, Z27, K1
+	VCMPPD       $+3, Z28, Z29, K2
+	KORTESTW     K1, K2
+	JEQ          store
+	MOVQ         rowCall_rowTaps+0(DI), DX
+	MOVQ         rowCall_firstCodes+0(DI), AX
+	VMOVAPS      Z14, Z0
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Z4
+	VADDPD       (AX)(R9*1), Z4, Z4
+	VMOVAPS      Z14, Z1
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Z5
+	VADDPD       (AX)(R9*1), Z5, Z5
+	VMOVAPS      Z14, Z2
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Z6
+	VADDPD       (AX)(R9*1), Z6, Z6
+	VMOVAPS      Z14, Z3
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
+	VADDPD       (AX)(R9*1), Z7, Z7
+
+rowTap8:
+	MOVQ         rowCall_x+0(DI), AX
+	ADDQ         rowCall_origin+0(DI), AX
+	LEAQ         (AX)(R9*1), AX
+	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ         AX, R8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Z16
+	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ         AX, R10
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Z17
+	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ         AX, R11
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Z18
+	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ         AX, R12
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
+	MOVQ         rowCall_columnTaps+0(DI), BX
+	MOVQ         rowCall_evens+0(DI), CX
+	TESTQ        CX, CX
+	JEQ          columnTapsEnd10
+
+columnTap9:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVQ2M     Z12, K1
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VMOVUPS      (R8)(AX*1), Z8
+	VCMPPD       $+7, Z0, Z0, K1, K3
+	VCMPPD       $+22, Z0, Z8, K3, K4
+	VMAXPD       Z8, Z0, K3, Z0
+	VADDPD       Z16, Z24, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VCMPPD       $+7, Z1, Z1, K1, K3
+	VCMPPD       $+22, Z1, Z8, K3, K4
+	VMAXPD       Z8, Z1, K3, Z1
+	VADDPD       Z17, Z24, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VCMPPD       $+7, Z2, Z2, K1, K3
+	VCMPPD       $+22, Z2, Z8, K3, K4
+	VMAXPD       Z8, Z2, K3, Z2
+	VADDPD       Z18, Z24, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VCMPPD       $+7, Z3, Z3, K1, K3
+	VCMPPD       $+22, Z3, Z8, K3, K4
+	VMAXPD       Z8, Z3, K3, Z3
+	VADDPD       Z19, Z24, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap9
+
+columnTapsEnd10:
+	ADDQ $(4*rowTap__size), DX
+	CMPQ DX, R13
+	JNE  rowTap8
+
+store:
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -1381,30 +1842,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained11
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming13
 
-cached8:
+cached12:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached12
+	JMP     saved14
 
-streaming9:
+streaming13:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming13
 
-saved10:
+saved14:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained11:
 	VZEROUPPER
 	RET
 
@@ -1417,6 +1878,7 @@ TEXT ·argMaxHalvingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -1471,6 +1933,10 @@ saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
 drained1:
+	VXORPS       Z26, Z26, Z26
+	VXORPS       Z27, Z27, Z27
+	VXORPS       Z28, Z28, Z28
+	VXORPS       Z29, Z29, Z29
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Z14, Z0
@@ -1486,7 +1952,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -1503,48 +1969,278 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVQ2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVQ2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSD (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VADDPD       Z10, Z26, K1, Z26
+	VCMPPD       $+30, Z0, Z10, K1, K4
+	VMAXPD       Z0, Z10, K1, Z0
+	VADDPD       Z16, Z24, K4, Z4
+	VPERMT2PD    Z9, Z21, Z8
+	VADDPD       Z8, Z26, K2, Z26
+	VCMPPD       $+30, Z0, Z8, K2, K4
+	VMAXPD       Z0, Z8, K2, Z0
+	VADDPD       Z16, Z25, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VADDPD       Z10, Z27, K1, Z27
+	VCMPPD       $+30, Z1, Z10, K1, K4
+	VMAXPD       Z1, Z10, K1, Z1
+	VADDPD       Z17, Z24, K4, Z5
+	VPERMT2PD    Z9, Z21, Z8
+	VADDPD       Z8, Z27, K2, Z27
+	VCMPPD       $+30, Z1, Z8, K2, K4
+	VMAXPD       Z1, Z8, K2, Z1
+	VADDPD       Z17, Z25, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VADDPD       Z10, Z28, K1, Z28
+	VCMPPD       $+30, Z2, Z10, K1, K4
+	VMAXPD       Z2, Z10, K1, Z2
+	VADDPD       Z18, Z24, K4, Z6
+	VPERMT2PD    Z9, Z21, Z8
+	VADDPD       Z8, Z28, K2, Z28
+	VCMPPD       $+30, Z2, Z8, K2, K4
+	VMAXPD       Z2, Z8, K2, Z2
+	VADDPD       Z18, Z25, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VADDPD       Z10, Z29, K1, Z29
+	VCMPPD       $+30, Z3, Z10, K1, K4
+	VMAXPD       Z3, Z10, K1, Z3
+	VADDPD       Z19, Z24, K4, Z7
+	VPERMT2PD    Z9, Z21, Z8
+	VADDPD       Z8, Z29, K2, Z29
+	VCMPPD       $+30, Z3, Z8, K2, K4
+	VMAXPD       Z3, Z8, K2, Z3
+	VADDPD       Z19, Z25, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VPERMT2PD    64(R8)(AX*1), Z20, Z8
-	VCMPPD       $+7, Z0, Z0, K1, K2
-	VCMPPD       $+22, Z0, Z8, K2, K3
-	VMAXPD       Z8, Z0, K2, Z0
-	VADDPD       Z16, Z13, K3, Z4
+	VMOVUPS      64(R8)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VADDPD       Z8, Z26, K1, Z26
+	VCMPPD       $+30, Z0, Z8, K1, K4
+	VMAXPD       Z0, Z8, K1, Z0
+	VADDPD       Z16, Z24, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VPERMT2PD    64(R10)(AX*1), Z20, Z8
-	VCMPPD       $+7, Z1, Z1, K1, K2
-	VCMPPD       $+22, Z1, Z8, K2, K3
-	VMAXPD       Z8, Z1, K2, Z1
-	VADDPD       Z17, Z13, K3, Z5
+	VMOVUPS      64(R10)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VADDPD       Z8, Z27, K1, Z27
+	VCMPPD       $+30, Z1, Z8, K1, K4
+	VMAXPD       Z1, Z8, K1, Z1
+	VADDPD       Z17, Z24, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VPERMT2PD    64(R11)(AX*1), Z20, Z8
-	VCMPPD       $+7, Z2, Z2, K1, K2
-	VCMPPD       $+22, Z2, Z8, K2, K3
-	VMAXPD       Z8, Z2, K2, Z2
-	VADDPD       Z18, Z13, K3, Z6
+	VMOVUPS      64(R11)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VADDPD       Z8, Z28, K1, Z28
+	VCMPPD       $+30, Z2, Z8, K1, K4
+	VMAXPD       Z2, Z8, K1, Z2
+	VADDPD       Z18, Z24, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VPERMT2PD    64(R12)(AX*1), Z20, Z8
-	VCMPPD       $+7, Z3, Z3, K1, K2
-	VCMPPD       $+22, Z3, Z8, K2, K3
-	VMAXPD       Z8, Z3, K2, Z3
-	VADDPD       Z19, Z13, K3, Z7
+	VMOVUPS      64(R12)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VADDPD       Z8, Z29, K1, Z29
+	VCMPPD       $+30, Z3, Z8, K1, K4
+	VMAXPD       Z3, Z8, K1, Z3
+	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap8
 
-columnTapsEnd6:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap
+columnTapsEnd9:
+	ADDQ         $(4*rowTap__size), DX
+	CMPQ         DX, R13
+	JNE          rowTap5
+	VCMPPD       $+3, Z26, Z27, K1
+	VCMPPD       $+3, Z28, Z29, K2
+	KORTESTW     K1, K2
+	JEQ          store
+	MOVQ         rowCall_rowTaps+0(DI), DX
+	MOVQ         rowCall_firstCodes+0(DI), AX
+	VMOVAPS      Z14, Z0
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Z4
+	VADDPD       (AX)(R9*1), Z4, Z4
+	VMOVAPS      Z14, Z1
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Z5
+	VADDPD       (AX)(R9*1), Z5, Z5
+	VMOVAPS      Z14, Z2
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Z6
+	VADDPD       (AX)(R9*1), Z6, Z6
+	VMOVAPS      Z14, Z3
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
+	VADDPD       (AX)(R9*1), Z7, Z7
+
+rowTap10:
+	MOVQ         rowCall_x+0(DI), AX
+	ADDQ         rowCall_origin+0(DI), AX
+	LEAQ         (AX)(R9*2), AX
+	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ         AX, R8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Z16
+	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ         AX, R10
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Z17
+	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ         AX, R11
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Z18
+	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ         AX, R12
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
+	MOVQ         rowCall_columnTaps+0(DI), BX
+	MOVQ         rowCall_pairs+0(DI), CX
+	TESTQ        CX, CX
+	JEQ          columnTapsEnd12
+
+columnTap11:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVQ2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVQ2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSD (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+7, Z0, Z0, K1, K3
+	VCMPPD       $+22, Z0, Z10, K3, K4
+	VMAXPD       Z10, Z0, K3, Z0
+	VADDPD       Z16, Z24, K4, Z4
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+7, Z0, Z0, K2, K3
+	VCMPPD       $+22, Z0, Z8, K3, K4
+	VMAXPD       Z8, Z0, K3, Z0
+	VADDPD       Z16, Z25, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+7, Z1, Z1, K1, K3
+	VCMPPD       $+22, Z1, Z10, K3, K4
+	VMAXPD       Z10, Z1, K3, Z1
+	VADDPD       Z17, Z24, K4, Z5
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+7, Z1, Z1, K2, K3
+	VCMPPD       $+22, Z1, Z8, K3, K4
+	VMAXPD       Z8, Z1, K3, Z1
+	VADDPD       Z17, Z25, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+7, Z2, Z2, K1, K3
+	VCMPPD       $+22, Z2, Z10, K3, K4
+	VMAXPD       Z10, Z2, K3, Z2
+	VADDPD       Z18, Z24, K4, Z6
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+7, Z2, Z2, K2, K3
+	VCMPPD       $+22, Z2, Z8, K3, K4
+	VMAXPD       Z8, Z2, K3, Z2
+	VADDPD       Z18, Z25, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+7, Z3, Z3, K1, K3
+	VCMPPD       $+22, Z3, Z10, K3, K4
+	VMAXPD       Z10, Z3, K3, Z3
+	VADDPD       Z19, Z24, K4, Z7
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+7, Z3, Z3, K2, K3
+	VCMPPD       $+22, Z3, Z8, K3, K4
+	VMAXPD       Z8, Z3, K3, Z3
+	VADDPD       Z19, Z25, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap11
+
+columnTapsEnd12:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd14
+
+columnTap13:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVQ2M     Z12, K1
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+7, Z0, Z0, K1, K3
+	VCMPPD       $+22, Z0, Z8, K3, K4
+	VMAXPD       Z8, Z0, K3, Z0
+	VADDPD       Z16, Z24, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+7, Z1, Z1, K1, K3
+	VCMPPD       $+22, Z1, Z8, K3, K4
+	VMAXPD       Z8, Z1, K3, Z1
+	VADDPD       Z17, Z24, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+7, Z2, Z2, K1, K3
+	VCMPPD       $+22, Z2, Z8, K3, K4
+	VMAXPD       Z8, Z2, K3, Z2
+	VADDPD       Z18, Z24, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+7, Z3, Z3, K1, K3
+	VCMPPD       $+22, Z3, Z8, K3, K4
+	VMAXPD       Z8, Z3, K3, Z3
+	VADDPD       Z19, Z24, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap13
+
+columnTapsEnd14:
+	ADDQ $(4*rowTap__size), DX
+	CMPQ DX, R13
+	JNE  rowTap10
+
+store:
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -1574,30 +2270,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained15
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming17
 
-cached8:
+cached16:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached16
+	JMP     saved18
 
-streaming9:
+streaming17:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming17
 
-saved10:
+saved18:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained15:
 	VZEROUPPER
 	RET
 
@@ -1610,6 +2306,7 @@ TEXT ·argMaxSkipNaNAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -1679,7 +2376,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1696,40 +2393,40 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VCMPPD       $+30, Z0, Z8, K1, K3
+	VCMPPD       $+30, Z0, Z8, K1, K4
 	VMAXPD       Z0, Z8, K1, Z0
-	VADDPD       Z16, Z13, K3, Z4
+	VADDPD       Z16, Z24, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VCMPPD       $+30, Z1, Z8, K1, K3
+	VCMPPD       $+30, Z1, Z8, K1, K4
 	VMAXPD       Z1, Z8, K1, Z1
-	VADDPD       Z17, Z13, K3, Z5
+	VADDPD       Z17, Z24, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VCMPPD       $+30, Z2, Z8, K1, K3
+	VCMPPD       $+30, Z2, Z8, K1, K4
 	VMAXPD       Z2, Z8, K1, Z2
-	VADDPD       Z18, Z13, K3, Z6
+	VADDPD       Z18, Z24, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VCMPPD       $+30, Z3, Z8, K1, K3
+	VCMPPD       $+30, Z3, Z8, K1, K4
 	VMAXPD       Z3, Z8, K1, Z3
-	VADDPD       Z19, Z13, K3, Z7
+	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -1759,30 +2456,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -1795,6 +2492,7 @@ TEXT ·argMaxSkipNaNHalvingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -1864,7 +2562,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -1881,44 +2579,111 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVQ2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVQ2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSD (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+30, Z0, Z10, K1, K4
+	VMAXPD       Z0, Z10, K1, Z0
+	VADDPD       Z16, Z24, K4, Z4
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+30, Z0, Z8, K2, K4
+	VMAXPD       Z0, Z8, K2, Z0
+	VADDPD       Z16, Z25, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+30, Z1, Z10, K1, K4
+	VMAXPD       Z1, Z10, K1, Z1
+	VADDPD       Z17, Z24, K4, Z5
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+30, Z1, Z8, K2, K4
+	VMAXPD       Z1, Z8, K2, Z1
+	VADDPD       Z17, Z25, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+30, Z2, Z10, K1, K4
+	VMAXPD       Z2, Z10, K1, Z2
+	VADDPD       Z18, Z24, K4, Z6
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+30, Z2, Z8, K2, K4
+	VMAXPD       Z2, Z8, K2, Z2
+	VADDPD       Z18, Z25, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PD    Z9, Z20, Z10
+	VCMPPD       $+30, Z3, Z10, K1, K4
+	VMAXPD       Z3, Z10, K1, Z3
+	VADDPD       Z19, Z24, K4, Z7
+	VPERMT2PD    Z9, Z21, Z8
+	VCMPPD       $+30, Z3, Z8, K2, K4
+	VMAXPD       Z3, Z8, K2, Z3
+	VADDPD       Z19, Z25, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap6
+
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VPERMT2PD    64(R8)(AX*1), Z20, Z8
-	VCMPPD       $+30, Z0, Z8, K1, K3
+	VMOVUPS      64(R8)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+30, Z0, Z8, K1, K4
 	VMAXPD       Z0, Z8, K1, Z0
-	VADDPD       Z16, Z13, K3, Z4
+	VADDPD       Z16, Z24, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VPERMT2PD    64(R10)(AX*1), Z20, Z8
-	VCMPPD       $+30, Z1, Z8, K1, K3
+	VMOVUPS      64(R10)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+30, Z1, Z8, K1, K4
 	VMAXPD       Z1, Z8, K1, Z1
-	VADDPD       Z17, Z13, K3, Z5
+	VADDPD       Z17, Z24, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VPERMT2PD    64(R11)(AX*1), Z20, Z8
-	VCMPPD       $+30, Z2, Z8, K1, K3
+	VMOVUPS      64(R11)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+30, Z2, Z8, K1, K4
 	VMAXPD       Z2, Z8, K1, Z2
-	VADDPD       Z18, Z13, K3, Z6
+	VADDPD       Z18, Z24, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VPERMT2PD    64(R12)(AX*1), Z20, Z8
-	VCMPPD       $+30, Z3, Z8, K1, K3
+	VMOVUPS      64(R12)(AX*1), Z9
+	VPERMT2PD    Z9, Z20, Z8
+	VCMPPD       $+30, Z3, Z8, K1, K4
 	VMAXPD       Z3, Z8, K1, Z3
-	VADDPD       Z19, Z13, K3, Z7
+	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap8
 
-columnTapsEnd6:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -1948,30 +2713,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming12
 
-cached8:
+cached11:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached11
+	JMP     saved13
 
-streaming9:
+streaming12:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming12
 
-saved10:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1984,6 +2749,7 @@ TEXT ·matchedAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -2044,7 +2810,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2061,46 +2827,42 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VADDPD       Z16, Z13, Z9
-	VMOVUPS      (R8)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z0, K3, Z0
+	VSUBPD       (R8)(R14*1), Z16, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z0, K4, Z0
 	VMOVUPS      (R10)(AX*1), Z8
-	VADDPD       Z17, Z13, Z9
-	VMOVUPS      (R10)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z1, K3, Z1
+	VSUBPD       (R10)(R14*1), Z17, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z1, K4, Z1
 	VMOVUPS      (R11)(AX*1), Z8
-	VADDPD       Z18, Z13, Z9
-	VMOVUPS      (R11)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z2, K3, Z2
+	VSUBPD       (R11)(R14*1), Z18, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z2, K4, Z2
 	VMOVUPS      (R12)(AX*1), Z8
-	VADDPD       Z19, Z13, Z9
-	VMOVUPS      (R12)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z3, K3, Z3
+	VSUBPD       (R12)(R14*1), Z19, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z3, K4, Z3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
+columnTapsEnd7:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -2125,30 +2887,30 @@ columnTapsEnd6:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained7
+	JHI     drained8
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming9
+	JNE     streaming10
 
-cached8:
+cached9:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached8
-	JMP     saved10
+	JLS     cached9
+	JMP     saved11
 
-streaming9:
+streaming10:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming9
+	JLS      streaming10
 
-saved10:
+saved11:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained7:
+drained8:
 	VZEROUPPER
 	RET
 
@@ -2161,6 +2923,7 @@ TEXT ·matchedDoublingAVX512F64(SB), NOSPLIT, $0-8
 	VMOVUPS      (AX), Z20
 	VMOVUPS      64(AX), Z21
 	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
 
 group:
 	MOVQ rowCall_lastColumn+0(DI), R9
@@ -2225,7 +2988,7 @@ drained1:
 	VMOVAPS Z14, Z3
 	VMOVAPS Z14, Z7
 
-rowTap:
+rowTap5:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2242,105 +3005,142 @@ rowTap:
 	ADDQ         AX, R12
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z19
 	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_evenTaps+0(DI), CX
+	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd6
+	JEQ          columnTapsEnd7
 
-columnTap5:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap6:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVQ2M     Z13, K2
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSD (columnTap_code+8)+0(BX), Z25
 	VMOVUPS      (R8)(AX*1), Z8
-	VADDPD       Z16, Z13, Z9
-	VMOVUPS      (R8)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z0, K3, Z0
+	VSUBPD       (R8)(R14*1), Z16, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z0, K4, Z0
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z4, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VADDPD       Z17, Z13, Z9
-	VMOVUPS      (R10)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z1, K3, Z1
+	VSUBPD       (R10)(R14*1), Z17, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z1, K4, Z1
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z5, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VADDPD       Z18, Z13, Z9
-	VMOVUPS      (R11)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z2, K3, Z2
+	VSUBPD       (R11)(R14*1), Z18, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z2, K4, Z2
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z6, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VADDPD       Z19, Z13, Z9
-	VMOVUPS      (R12)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z3, K3, Z3
+	VSUBPD       (R12)(R14*1), Z19, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z3, K4, Z3
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z7, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap5
+	JNE          columnTap6
 
-columnTapsEnd6:
-	MOVQ  rowCall_oddTaps+0(DI), CX
+columnTapsEnd7:
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd8
+	JEQ   columnTapsEnd9
 
-columnTap7:
-	MOVQ         columnTap_inside+0(BX), AX
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
 	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSD columnTap_code+0(BX), Z13
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
+	VBROADCASTSD (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VADDPD       Z16, Z13, Z9
-	VMOVUPS      (R8)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z4, K3, Z4
+	VSUBPD       (R8)(R14*1), Z16, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z0, K4, Z0
 	VMOVUPS      (R10)(AX*1), Z8
-	VADDPD       Z17, Z13, Z9
-	VMOVUPS      (R10)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z5, K3, Z5
+	VSUBPD       (R10)(R14*1), Z17, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z1, K4, Z1
 	VMOVUPS      (R11)(AX*1), Z8
-	VADDPD       Z18, Z13, Z9
-	VMOVUPS      (R11)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z6, K3, Z6
+	VSUBPD       (R11)(R14*1), Z18, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z2, K4, Z2
 	VMOVUPS      (R12)(AX*1), Z8
-	VADDPD       Z19, Z13, Z9
-	VMOVUPS      (R12)(R14*1), Z10
-	VCMPPD       $+0, Z10, Z9, K1, K3
-	VADDPD       Z8, Z7, K3, Z7
+	VSUBPD       (R12)(R14*1), Z19, Z9
+	VCMPPD       $+0, Z9, Z24, K1, K4
+	VADDPD       Z8, Z3, K4, Z3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap7
+	JNE          columnTap8
 
-columnTapsEnd8:
+columnTapsEnd9:
+	MOVQ  rowCall_odds+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVQ2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSD (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VSUBPD       (R8)(R14*1), Z16, Z9
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z4, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VSUBPD       (R10)(R14*1), Z17, Z9
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z5, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VSUBPD       (R11)(R14*1), Z18, Z9
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z6, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VSUBPD       (R12)(R14*1), Z19, Z9
+	VCMPPD       $+0, Z9, Z25, K2, K4
+	VADDPD       Z8, Z7, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap10
+
+columnTapsEnd11:
 	ADDQ      $(4*rowTap__size), DX
 	CMPQ      DX, R13
-	JNE       rowTap
+	JNE       rowTap5
 	LEAQ      (SI)(R9*2), AX
 	VMOVAPS   Z0, Z9
-	VPERMT2PD Z4, Z21, Z9
-	VPERMT2PD Z4, Z22, Z0
+	VPERMT2PD Z4, Z22, Z9
+	VPERMT2PD Z4, Z23, Z0
 	VMOVUPS   Z0, 64(AX)
 	VMOVUPS   Z9, (AX)
 	ADDQ      rowCall_yRow+0(DI), AX
 	VMOVAPS   Z1, Z9
-	VPERMT2PD Z5, Z21, Z9
-	VPERMT2PD Z5, Z22, Z1
+	VPERMT2PD Z5, Z22, Z9
+	VPERMT2PD Z5, Z23, Z1
 	VMOVUPS   Z1, 64(AX)
 	VMOVUPS   Z9, (AX)
 	ADDQ      rowCall_yRow+0(DI), AX
 	VMOVAPS   Z2, Z9
-	VPERMT2PD Z6, Z21, Z9
-	VPERMT2PD Z6, Z22, Z2
+	VPERMT2PD Z6, Z22, Z9
+	VPERMT2PD Z6, Z23, Z2
 	VMOVUPS   Z2, 64(AX)
 	VMOVUPS   Z9, (AX)
 	ADDQ      rowCall_yRow+0(DI), AX
 	VMOVAPS   Z3, Z9
-	VPERMT2PD Z7, Z21, Z9
-	VPERMT2PD Z7, Z22, Z3
+	VPERMT2PD Z7, Z22, Z9
+	VPERMT2PD Z7, Z23, Z3
 	VMOVUPS   Z3, 64(AX)
 	VMOVUPS   Z9, (AX)
 	ADDQ      rowCall_yRow+0(DI), AX
@@ -2359,29 +3159,29 @@ columnTapsEnd8:
 	CMOVQHI   rowCall_drainEnd+0(DI), CX
 	SUBQ      $+64, CX
 	CMPQ      AX, CX
-	JHI       drained9
+	JHI       drained12
 	MOVQ      rowCall_drainBy+0(DI), R14
 	CMPB      rowCall_stream+0(DI), $+0
-	JNE       streaming11
+	JNE       streaming14
 
-cached10:
+cached13:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached10
-	JMP     saved12
+	JLS     cached13
+	JMP     saved15
 
-streaming11:
+streaming14:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming11
+	JLS      streaming14
 
-saved12:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained9:
+drained12:
 	VZEROUPPER
 	RET

@@ -28,7 +28,7 @@ func generateRowPools() error {
 			}
 			for _, gait := range gaits {
 				name := op + []string{"", "Halving", "Doubling"}[gait] + t.name()
-				(&rowPool{stencil{emitter: e, op: op}, gait}).emit(name)
+				(&rowPool{stencil{emitter: e, op: op}, gait, false}).emit(name)
 				fmt.Fprintf(&table, "case [...]int{%d, %d, %d, %d}:\n%s(c)\n", i, gait, t.bytes, t.size, name)
 				fmt.Fprintf(&declarations, "//go:noescape\nfunc %s(args *rowCall)\n\n", name)
 			}
@@ -46,6 +46,8 @@ func generateRowPools() error {
 type rowPool struct {
 	stencil
 	gait int
+	// hopes says that the inputs are added up too, which shows if any was NaN.
+	hopes bool
 }
 
 // The registers of a rowPool, beside args.
@@ -70,13 +72,12 @@ func (p *rowPool) result(r int) reg.Register { return p.v(r) }
 // second is a row's indices, or its odd results.
 func (p *rowPool) second(r int) reg.Register { return p.v(groupRows + r) }
 
-func (p *rowPool) loaded() reg.Register     { return p.v(8) }
-func (p *rowPool) spare(i int) reg.Register { return p.v(9 + i) }
-func (p *rowPool) inside() reg.Register     { return p.v(12) }
-func (p *rowPool) columnCode() reg.Register { return p.v(13) }
-func (p *rowPool) start() reg.Register      { return p.v(14) }
+func (p *rowPool) loaded() reg.Register           { return p.v(8) }
+func (p *rowPool) spare(i int) reg.Register       { return p.v(9 + i) }
+func (p *rowPool) inside(parity int) reg.Register { return p.v(12 + parity) }
+func (p *rowPool) start() reg.Register            { return p.v(14) }
 
-// picks are AVX-512's permutations: the even lanes of two vectors, then the two halves of their interleaving.
+// picks are AVX-512's permutations: the even lanes of two vectors, the odd ones, and the two halves of their interleaving.
 func (p *rowPool) picks(i int) reg.Register { return p.v(20 + i) }
 
 // rowCode returns the number that the table gives row r's current tap.
@@ -94,7 +95,7 @@ func (p *rowPool) emit(name string) {
 	p.do("MOVQ", rowField("y"), yGroup)
 	if p.wide() {
 		p.do("MOVQ", rowField("picks"), reg.RAX)
-		for i := range 3 {
+		for i := range 4 {
 			p.do("VMOVUPS", at(reg.RAX, 64*i), p.picks(i))
 		}
 	}
@@ -105,9 +106,12 @@ func (p *rowPool) emit(name string) {
 	p.c.Label("tile")
 	p.fetch()
 	p.drain(2 * groupRows * p.bytes)
-	p.do("MOVQ", rowField("rowTaps"), rowTap)
+	if p.wide() && (p.op == "max" || p.op == "argMax") {
+		p.hopeForNoNaN()
+	}
 	p.begin()
 	p.taps()
+	p.c.Label("store")
 	p.store()
 	p.do("SUBQ", p.bytes, tileColumn)
 	p.do("JGE", "tile")
@@ -119,6 +123,24 @@ func (p *rowPool) emit(name string) {
 	p.drain(1 << 30)
 	p.ret()
 }
+
+// hopeForNoNaN tries the tile without the tests for NaN, each of which would have to wait for the last.
+func (p *rowPool) hopeForNoNaN() {
+	exact := p.op
+	p.op, p.hopes = exact+"SkipNaN", true
+	for r := range groupRows {
+		p.do("VXORPS", p.total(r), p.total(r), p.total(r))
+	}
+	p.begin()
+	p.taps()
+	p.do("VCMPP#", unordered, p.total(0), p.total(1), opmask(1))
+	p.do("VCMPP#", unordered, p.total(2), p.total(3), opmask(2))
+	p.do("KORTESTW", opmask(1), opmask(2))
+	p.do("JEQ", "store")
+	p.op, p.hopes = exact, false
+}
+
+func (p *rowPool) total(r int) reg.Register { return p.v(26 + r) }
 
 // fetch keeps memory busy at an even rate, whatever order the tiles read it in.
 func (p *rowPool) fetch() {
@@ -172,7 +194,7 @@ func (p *rowPool) drain(most int) {
 
 // begin starts each index at the first tap that is no padding, which is the answer if all are −Inf.
 func (p *rowPool) begin() {
-	if p.locates() {
+	if p.do("MOVQ", rowField("rowTaps"), rowTap); p.locates() {
 		p.do("MOVQ", rowField("firstCodes"), reg.RAX)
 	}
 	for r := range groupRows {
@@ -187,7 +209,8 @@ func (p *rowPool) begin() {
 }
 
 func (p *rowPool) taps() {
-	p.c.Label("rowTap")
+	again := p.label("rowTap")
+	p.c.Label(again)
 	p.do("MOVQ", rowField("x"), reg.RAX)
 	p.do("ADDQ", rowField("origin"), reg.RAX)
 	p.do("LEAQ", at(reg.RAX, 0).Idx(tileColumn, map[bool]uint8{false: 1, true: 2}[p.gait == halving]), reg.RAX)
@@ -198,37 +221,47 @@ func (p *rowPool) taps() {
 		}
 	}
 	p.do("MOVQ", rowField("columnTaps"), columnTap)
-	if p.columnTaps("evenTaps", p.result); p.gait == doubling {
-		p.columnTaps("oddTaps", p.second)
+	if p.gait != inStep {
+		p.columnTaps("pairs", 0, 1)
+	}
+	if p.columnTaps("evens", 0); p.gait == doubling {
+		p.columnTaps("odds", 1)
 	}
 	p.do("ADDQ", symbol(fmt.Sprintf("$(%d*rowTap__size)", groupRows)), rowTap)
 	p.do("CMPQ", rowTap, rowTapsEnd)
-	p.do("JNE", "rowTap")
+	p.do("JNE", again)
 }
 
-// columnTaps takes the next so many taps into each row's results. Loads are never masked; the arithmetic is.
-func (p *rowPool) columnTaps(count string, results func(r int) reg.Register) {
+// columnTaps takes the next so many entries into each row's results. An entry's taps, one for each of
+// the parities, share their loads. Loads are never masked; the arithmetic is.
+func (p *rowPool) columnTaps(count string, parities ...int) {
 	again, done := p.label("columnTap"), p.label("columnTapsEnd")
 	p.do("MOVQ", rowField(count), reg.RCX)
 	p.do("TESTQ", reg.RCX, reg.RCX)
 	p.do("JEQ", done)
 	p.c.Label(again)
-	p.do("MOVQ", member(columnTap, "columnTap_inside"), reg.RAX)
-	if p.do("VMOVUPS", at(reg.RAX, 0).Idx(tileColumn, 1), p.inside()); p.wide() {
-		p.do("VPMOV@2M", p.inside(), opmask(1))
+	for _, parity := range parities {
+		p.do("MOVQ", member(columnTap, fmt.Sprintf("(columnTap_inside+%d)", 8*parity)), reg.RAX)
+		if p.do("VMOVUPS", at(reg.RAX, 0).Idx(tileColumn, 1), p.inside(parity)); p.wide() {
+			p.do("VPMOV@2M", p.inside(parity), opmask(1+parity))
+		}
 	}
-	if p.do("MOVQ", member(columnTap, "columnTap_x"), reg.RAX); p.indexed() {
-		p.do("VBROADCASTS#", member(columnTap, "columnTap_code"), p.columnCode())
-	}
-	if p.op == "matched" {
+	if p.do("MOVQ", member(columnTap, "columnTap_x"), reg.RAX); p.op == "matched" {
 		p.do("MOVQ", rowField("indices"), reg.R14)
 		p.do("ADDQ", reg.RAX, reg.R14)
 	}
+	for _, parity := range parities {
+		if p.wide() && p.indexed() {
+			p.do("VBROADCASTS#", columnCode(parity), p.v(24+parity))
+		}
+	}
 	for r, start := range rowStarts {
-		if p.load(at(start, 0).Idx(reg.RAX, 1)); p.wide() {
-			p.combineUnderMask(r, results(r))
-		} else {
-			p.combineByBlending(r, results(r))
+		if p.wide() {
+			p.combineUnderMasks(r, at(start, 0).Idx(reg.RAX, 1), parities)
+			continue
+		}
+		for _, parity := range parities {
+			p.combineByBlending(r, at(start, 0).Idx(reg.RAX, 1), parity)
 		}
 	}
 	p.do("ADDQ", symbol("$columnTap__size"), columnTap)
@@ -237,68 +270,93 @@ func (p *rowPool) columnTaps(count string, results func(r int) reg.Register) {
 	p.c.Label(done)
 }
 
-func (p *rowPool) load(from operand.Mem) {
-	x := p.loaded()
-	switch p.do("VMOVUPS", from, x); {
-	case p.gait != halving:
-	case p.wide():
-		p.do("VPERMT2P#", from.Offset(p.bytes), p.picks(0), x)
-	case p.size == 4:
-		p.do("VSHUFPS", 0x88, from.Offset(p.bytes), x, x)
-		p.do("VPERMPD", 0xd8, x, x)
-	default:
-		p.do("VUNPCKLPD", from.Offset(p.bytes), x, x)
-		p.do("VPERMPD", 0xd8, x, x)
+func columnCode(parity int) operand.Mem {
+	return member(columnTap, fmt.Sprintf("(columnTap_code+%d)", 8*parity))
+}
+
+// resultOf is where a tap of some parity goes.
+func (p *rowPool) resultOf(r, parity int) reg.Register {
+	if p.gait == doubling && parity == 1 {
+		return p.second(r)
+	}
+	return p.result(r)
+}
+
+func (p *rowPool) combineUnderMasks(r int, from operand.Mem, parities []int) {
+	first, second, open, wins := p.loaded(), p.spare(0), opmask(3), opmask(4)
+	switch p.do("VMOVUPS", from, first); {
+	case p.gait == halving:
+		p.do("VMOVUPS", from.Offset(p.bytes), second)
+	case p.op == "matched":
+		p.do("VSUBP#", at(rowStarts[r], 0).Idx(reg.R14, 1), p.rowCode(r), second)
+	}
+	for i, parity := range parities {
+		x, result, inside, code := first, p.resultOf(r, parity), opmask(1+parity), p.v(24+parity)
+		if p.gait == halving {
+			if i < len(parities)-1 {
+				x = p.spare(1)
+				p.do("VMOVAPS", first, x)
+			}
+			p.do("VPERMT2P#", second, p.picks(parity), x)
+		}
+		if p.hopes {
+			p.do("VADDP#", x, p.total(r), inside, p.total(r))
+		}
+		switch p.op {
+		case "scaled": // a row's code is its mask
+			if i == 0 || p.gait == halving {
+				p.do("VANDPS", p.rowCode(r), x, x)
+			}
+			p.do("VADDP#", x, result, inside, result)
+		case "matched":
+			p.do("VCMPP#", equal, second, code, inside, wins)
+			p.do("VADDP#", x, result, wins, result)
+		case "max":
+			p.do("VCMPP#", ordered, result, result, inside, open)
+			p.do("VMAXP#", x, result, open, result)
+		case "maxSkipNaN":
+			p.do("VMAXP#", result, x, inside, result)
+		case "argMax":
+			p.do("VCMPP#", ordered, result, result, inside, open)
+			p.do("VCMPP#", notLessEqual, result, x, open, wins)
+			p.do("VMAXP#", x, result, open, result)
+			p.do("VADDP#", p.rowCode(r), code, wins, p.second(r))
+		default:
+			p.do("VCMPP#", greater, result, x, inside, wins)
+			p.do("VMAXP#", result, x, inside, result)
+			p.do("VADDP#", p.rowCode(r), code, wins, p.second(r))
+		}
 	}
 }
 
-func (p *rowPool) combineUnderMask(r int, result reg.Register) {
-	x, t, inside, open, wins := p.loaded(), p.spare(0), opmask(1), opmask(2), opmask(3)
-	switch p.op {
-	case "scaled": // a row's code is its mask
-		p.do("VANDPS", p.rowCode(r), x, x)
-		p.do("VADDP#", x, result, inside, result)
-	case "matched":
-		p.do("VADDP#", p.rowCode(r), p.columnCode(), t)
-		p.do("VMOVUPS", at(rowStarts[r], 0).Idx(reg.R14, 1), p.spare(1))
-		p.do("VCMPP#", equal, p.spare(1), t, inside, wins)
-		p.do("VADDP#", x, result, wins, result)
-	case "max":
-		p.do("VCMPP#", ordered, result, result, inside, open)
-		p.do("VMAXP#", x, result, open, result)
-	case "maxSkipNaN":
-		p.do("VMAXP#", result, x, inside, result)
-	case "argMax":
-		p.do("VCMPP#", ordered, result, result, inside, open)
-		p.do("VCMPP#", notLessEqual, result, x, open, wins)
-		p.do("VMAXP#", x, result, open, result)
-		p.do("VADDP#", p.rowCode(r), p.columnCode(), wins, p.second(r))
-	default:
-		p.do("VCMPP#", greater, result, x, inside, wins)
-		p.do("VMAXP#", result, x, inside, result)
-		p.do("VADDP#", p.rowCode(r), p.columnCode(), wins, p.second(r))
+func (p *rowPool) combineByBlending(r int, from operand.Mem, parity int) {
+	x, t, wins, result, inside := p.loaded(), p.spare(0), p.spare(1), p.resultOf(r, parity), p.inside(parity)
+	if p.do("VMOVUPS", from, x); p.gait == halving {
+		if p.size == 4 {
+			p.do("VSHUFPS", []int{0x88, 0xdd}[parity], from.Offset(p.bytes), x, x)
+		} else {
+			p.do([]string{"VUNPCKLPD", "VUNPCKHPD"}[parity], from.Offset(p.bytes), x, x)
+		}
+		p.do("VPERMPD", 0xd8, x, x)
 	}
-}
-
-func (p *rowPool) combineByBlending(r int, result reg.Register) {
-	x, t, wins := p.loaded(), p.spare(0), p.spare(1)
 	switch p.op {
 	case "scaled", "matched":
 		keep := p.rowCode(r)
 		if p.op == "matched" {
-			p.do("VADDP#", keep, p.columnCode(), keep)
-			p.do("VCMPP#", equal, at(rowStarts[r], 0).Idx(reg.R14, 1), keep, keep)
+			p.do("VSUBP#", at(rowStarts[r], 0).Idx(reg.R14, 1), keep, keep)
+			p.do("VBROADCASTS#", columnCode(parity), t)
+			p.do("VCMPP#", equal, t, keep, keep)
 		}
 		p.do("VANDPS", keep, x, x)
-		p.do("VANDPS", p.inside(), x, x)
+		p.do("VANDPS", inside, x, x)
 		p.do("VADDP#", x, result, result)
 	case "max":
-		p.do("VBLENDVPS", p.inside(), x, p.start(), x)
+		p.do("VBLENDVPS", inside, x, p.start(), x)
 		p.do("VCMPP#", unordered, x, x, t)
 		p.do("VMAXP#", result, x, result)
 		p.do("VORPS", t, result, result)
 	case "maxSkipNaN":
-		p.do("VBLENDVPS", p.inside(), x, p.start(), x)
+		p.do("VBLENDVPS", inside, x, p.start(), x)
 		p.do("VMAXP#", result, x, result)
 	default:
 		if p.op == "argMax" {
@@ -308,9 +366,10 @@ func (p *rowPool) combineByBlending(r int, result reg.Register) {
 		} else {
 			p.do("VCMPP#", greater, result, x, wins)
 		}
-		p.do("VANDPS", p.inside(), wins, wins)
+		p.do("VANDPS", inside, wins, wins)
 		p.do("VBLENDVPS", wins, x, result, result)
-		p.do("VADDP#", p.rowCode(r), p.columnCode(), t)
+		p.do("VBROADCASTS#", columnCode(parity), t)
+		p.do("VADDP#", p.rowCode(r), t, t)
 		p.do("VBLENDVPS", wins, t, p.second(r), p.second(r))
 	}
 }
@@ -319,7 +378,7 @@ func (p *rowPool) store() {
 	y := at(reg.RAX, 0)
 	p.do("LEAQ", at(yGroup, 0).Idx(tileColumn, map[bool]uint8{false: 1, true: 2}[p.gait == doubling]), reg.RAX)
 	if p.op == "scaled" {
-		p.do("VBROADCASTS#", rowField("scale"), p.inside())
+		p.do("VBROADCASTS#", rowField("scale"), p.loaded())
 	}
 	if p.locates() {
 		p.do("MOVQ", rowField("indices"), reg.RCX)
@@ -327,8 +386,8 @@ func (p *rowPool) store() {
 	for r := range groupRows {
 		first, second := p.result(r), p.second(r)
 		if p.op == "scaled" {
-			if p.do("VMULP#", p.inside(), first, first); p.gait == doubling {
-				p.do("VMULP#", p.inside(), second, second)
+			if p.do("VMULP#", p.loaded(), first, first); p.gait == doubling {
+				p.do("VMULP#", p.loaded(), second, second)
 			}
 		}
 		switch {
@@ -347,8 +406,8 @@ func (p *rowPool) interleave(evens, odds reg.Register) (low, high reg.Register) 
 	a, b := p.spare(0), p.spare(1)
 	if p.wide() {
 		p.do("VMOVAPS", evens, a)
-		p.do("VPERMT2P#", odds, p.picks(1), a)
-		p.do("VPERMT2P#", odds, p.picks(2), evens)
+		p.do("VPERMT2P#", odds, p.picks(2), a)
+		p.do("VPERMT2P#", odds, p.picks(3), evens)
 		return a, evens
 	}
 	p.do("VUNPCKLP#", odds, evens, a)
