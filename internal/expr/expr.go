@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/big"
 	"slices"
 )
 
@@ -190,7 +191,25 @@ func pow(a, b float64) float64 {
 	if a != 0 && math.Abs(a) < smallestNormal && math.Abs(b) < 2 {
 		return math.Pow(a*0x1p54, b) * math.Pow(0x1p-54, b)
 	}
-	return math.Pow(a, b)
+	rough := math.Pow(a, b)
+	if math.Abs(b) <= 4 || math.Abs(a) == 1 || rough == 0 || math.IsInf(rough, 0) || math.IsNaN(rough) {
+		return rough
+	}
+	// Package math squares repeatedly, which multiplies its first rounding by b. So do that with more bits.
+	const bits = 160
+	whole, fraction := math.Modf(b)
+	power, square := big.NewFloat(math.Pow(a, fraction)).SetPrec(bits), big.NewFloat(a).SetPrec(bits)
+	if b < 0 {
+		square.Quo(big.NewFloat(1), square)
+	}
+	for n := uint64(math.Abs(whole)); n > 0; n >>= 1 {
+		if n&1 != 0 {
+			power.Mul(power, square)
+		}
+		square.Mul(square, square)
+	}
+	result, _ := power.Float64()
+	return result
 }
 
 func nanOr(a, b, result float64) float64 {

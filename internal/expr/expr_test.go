@@ -54,6 +54,8 @@ func TestApplyAtTheEdges(t *testing.T) {
 	}{
 		{Max, math.Inf(1), math.NaN(), math.NaN()}, {Min, math.NaN(), math.Inf(-1), math.NaN()}, {Mod, -7, 4, -3},
 		{Exp, 709.5, 0, 1.3549863193146328e308}, {Log, 0x1p-1070, 0, -1070 * math.Ln2}, {Pow, 0x1p-1070, 0.5, 0x1p-535},
+		{Pow, 1 + 0x1p-30, 1e11, 2.797856808108821e+40}, {Pow, 0x1p-40 - 1, -(1<<45 + 1), -78962960183901.58},
+		{Pow, 1.0001, 54321.5, 228.5782061422307}, {Pow, 1 + 0x1p-52, 0x1p61, 2.2844135865396268e+222},
 	} {
 		got := c.op.Apply(c.a, c.b, 0)
 		if math.IsNaN(got) != math.IsNaN(c.want) || math.Abs(got-c.want) > 1e-14*math.Abs(c.want) {
