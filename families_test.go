@@ -229,6 +229,22 @@ func TestAdamWithLossScaling(t *testing.T) {
 	}
 }
 
+func TestAdamRefusesAStepBelowOneAtRunTime(t *testing.T) {
+	f := newFixture(t)
+	p, grad, m, v := f.vector(10), f.vector(1), f.vector(0), f.vector(0)
+	g, step := tenslet.NewGraph(), 1.0
+	g.Adam(g.Var(p), g.Var(grad), tenslet.AdamState{M: g.Var(m), V: g.Var(v)}, tenslet.Adam{LearningRate: g.Const(0.5), Step: g.Scalar(&step)})
+	plan, err := f.dev.Compile(g)
+	f.ok(err)
+	for _, step = range []float64{0, 0.5, -1, math.NaN()} {
+		f.refused("steps count from 1", f.s.Run(plan))
+	}
+	f.want("m", m, 0)
+	step = 1
+	f.ok(f.s.Run(plan))
+	f.want("p", p, 9.5)
+}
+
 func TestBadCTCDataSpoilsNothingElse(t *testing.T) {
 	f := newFixture(t)
 	integers := func(numbers ...float64) tenslet.Tensor {

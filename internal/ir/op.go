@@ -28,6 +28,12 @@ type Op interface {
 	check() error
 }
 
+// ScalarChecker is an operation that refuses some values of its scalars, which only a run may know.
+type ScalarChecker interface {
+	Op
+	CheckScalars(scalars []float64) error
+}
+
 // Operand is one present tensor of an operation.
 type Operand struct {
 	*Tensor

@@ -209,8 +209,8 @@ func (a *Adam) check() error {
 		return fmt.Errorf("rule %v", a.Rule)
 	case a.NextSteps.Present() && !a.Steps.Present():
 		return errors.New("nextsteps needs steps")
-	case !a.Steps.Present() && !a.Uncorrected && a.Step.Slot == 0 && !(a.Step.Value >= 1):
-		return fmt.Errorf("step is %g; steps count from 1", a.Step.Value)
+	case a.Step.Slot == 0 && a.CheckScalars(nil) != nil:
+		return a.CheckScalars(nil)
 	}
 	for _, o := range Operands(a) {
 		err := expectReal(o.Name, *o.Tensor, a.Param.Shape()...)
@@ -222,6 +222,14 @@ func (a *Adam) check() error {
 		}
 	}
 	return expectTogether("maxv", a.MaxV, "nextmaxv", a.NextMaxV)
+}
+
+// CheckScalars implements ScalarChecker.
+func (a *Adam) CheckScalars(scalars []float64) error {
+	if step := a.Step.Resolve(scalars); !a.Steps.Present() && !a.Uncorrected && !(step >= 1) {
+		return fmt.Errorf("step is %g; steps count from 1", step)
+	}
+	return nil
 }
 
 func (a *Adam) complete() error {

@@ -9,7 +9,7 @@ import (
 )
 
 // ErrBadArgument is wrapped by the errors for a run's own arguments: a null or
-// misaligned address, or outputs that overlap. Nothing has been written.
+// misaligned address, outputs that overlap, or a scalar out of range. Nothing has been written.
 var ErrBadArgument = errors.New("bad argument")
 
 // Args are the run-time arguments of a plan.
@@ -53,6 +53,11 @@ func (p *Plan) listUses() {
 func (p *Plan) checkArgs(args *Args) (aligned bool, err error) {
 	if len(args.Scalars) < p.graph.Scalars {
 		return false, fmt.Errorf("%w: %d scalars for a plan that takes %d", ErrBadArgument, len(args.Scalars), p.graph.Scalars)
+	}
+	for _, op := range p.checkers {
+		if err := op.CheckScalars(args.Scalars); err != nil {
+			return false, fmt.Errorf("%w: %s: %w", ErrBadArgument, op.Name(), err)
+		}
 	}
 	aligned = true
 	spansMeet := false

@@ -22,6 +22,7 @@ type Plan struct {
 	buffers  int // entries that a frame needs
 	operands []stepOperand
 	uses     []use
+	checkers []ir.ScalarChecker
 
 	preparedBytes int
 	preparing     sync.Mutex
@@ -52,6 +53,11 @@ func Compile(device backend.Device, g *ir.Graph, options Options) (*Plan, error)
 func (o *Outline) Build() (*Plan, error) {
 	p := &Plan{Outline: o, buffers: len(o.graph.Temporary), operands: o.callersOperands()}
 	p.listUses()
+	for _, op := range o.graph.Ops {
+		if checker, ok := op.(ir.ScalarChecker); ok {
+			p.checkers = append(p.checkers, checker)
+		}
+	}
 	p.flatten(o.root, 0)
 	if err := p.buildKernels(); err != nil {
 		return nil, err
