@@ -79,3 +79,36 @@ func TestMistakes(t *testing.T) {
 		}
 	}
 }
+
+// Any text gives lines that each have an error or else valid problems, which print and read back.
+func FuzzLog(f *testing.F) {
+	log, err := os.ReadFile("testdata/training.log")
+	if err != nil {
+		f.Fatal(err)
+	}
+	for line := range strings.Lines(string(log)) {
+		f.Add(line)
+	}
+	for _, seed := range []string{
+		"MIOpenDriver convint8 -n 1 -H 4 -W 4 -z same -F 1 \\\n -m trans -Y 1 --spatial_dim 3 --in_layout NDHWC",
+		"pool --input 1x2x6x9,NHWC -v 1 -u 3 -m avg_in -F 0", "bnormfp16fp32 -n 2 -H 1 -W 4 -F 1 -b 1 -m 1 -s 1 -r 1",
+		"\x1b[32mMIOpenDriver\x1b[0m gemm \u2013m 2 -n 3 -k 4 -v 1 -A 2 -B 0.5 2>&1 | tee log",
+	} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		for _, line := range Read(text) {
+			if line.Err != nil {
+				continue
+			}
+			if len(line.Ops) == 0 {
+				t.Fatalf("%q has neither an error nor a problem", line.Text)
+			}
+			for _, op := range line.Ops {
+				if _, err := ir.Parse(ir.Format(op)); errors.Join(err, ir.Validate(op)) != nil {
+					t.Fatalf("%q gives %s: %v", line.Text, ir.Format(op), errors.Join(err, ir.Validate(op)))
+				}
+			}
+		}
+	})
+}
