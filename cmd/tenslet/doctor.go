@@ -116,7 +116,8 @@ func (a *app) deviceFinding() finding {
 		return findingOf("device", "", fmt.Errorf("%w; mend that, or choose another with TENSLET_DEVICE", err))
 	}
 	for _, problem := range []string{"conv x=f32[1,4,6,6] w=f32[4,4,3,3] pad=1", "matmul a=f16[8,16] b=f16[16,8]"} {
-		if _, failures := (check{Case: optest.Case{Problem: problem}}).run(q, 1); len(failures) > 0 {
+		c := check{Case: optest.Case{Problem: problem}}
+		if failures := c.failures(c.run(q, 1, 0)); len(failures) > 0 {
 			return findingOf("device", "", fmt.Errorf("%s fails '%s' with %s: %s", q.Device.Info().Name, problem, failures[0].Solver, failures[0].Error))
 		}
 	}

@@ -1,14 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
-	"iter"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +25,10 @@ type verifyFlags struct {
 	random, jobs int
 	seed         uint64
 	families     []string
-	size         string
+	kinds        []string
+	size, part   string
+	choices      uint
+	verbose      bool
 }
 
 func newVerifyCommand(a *app) *cobra.Command {
@@ -44,8 +48,12 @@ problem, which verify accepts again with the same --seed.
 	c.Flags().IntVar(&f.random, "random", 0, "check this many random problems")
 	c.Flags().Uint64Var(&f.seed, "seed", 1, "seed of the random problems and data")
 	c.Flags().StringSliceVar(&f.families, "family", nil, "only these families: "+strings.Join(familyNames(), ", "))
-	c.Flags().StringVar(&f.size, "size", "large", "the largest cases of the table to run: small, large or huge (gigabytes)")
+	c.Flags().StringSliceVar(&f.kinds, "kind", []string{tableKind}, "the cases to run: "+strings.Join(kindNames(), ", "))
+	c.Flags().StringVar(&f.size, "size", "large", "the table's cases to run: small, large (with small), huge (up to 12 GB) or vast (up to 30 GB)")
+	c.Flags().StringVar(&f.part, "part", "1/1", "with I/N, check only every Nth problem, from the Ith")
 	c.Flags().IntVarP(&f.jobs, "jobs", "j", 1, "problems checked at once")
+	c.Flags().UintVar(&f.choices, "choices", 0, "check only so many of each problem's kernels, the planner's own first (default all)")
+	c.Flags().BoolVarP(&f.verbose, "verbose", "v", false, "print each problem, with its solvers and how long it took")
 	a.addJSONFlag(c)
 	return c
 }
@@ -55,6 +63,17 @@ func familyNames() (names []string) {
 		names = append(names, family.Name)
 	}
 	return names
+}
+
+// Beside optest's kinds, --kind takes the table itself and all of them.
+const tableKind, everyKind = "table", "all"
+
+func kindNames() []string {
+	names := []string{tableKind}
+	for _, kind := range optest.Kinds() {
+		names = append(names, kind.Name)
+	}
+	return append(names, everyKind)
 }
 
 // check is a case, or else a gradient.
@@ -76,19 +95,29 @@ type verifyReport struct {
 	Problems int             `json:"problems"`
 	Kernels  int             `json:"kernels"`
 	Failures []verifyFailure `json:"failures"`
+	// Digest sums up the bits that the deterministic kernels wrote.
+	Digest uint64 `json:"digest,string"`
 }
 
 func (f *verifyFlags) run(a *app, args []string) error {
 	if f.random < 0 || f.jobs < 1 || f.jobs > 256 {
 		return fmt.Errorf("--random is %d and --jobs %d; they must be at least 0, and from 1 to 256", f.random, f.jobs)
 	}
+	var part, parts int
+	if _, err := fmt.Sscanf(f.part, "%d/%d", &part, &parts); err != nil || part < 1 || part > parts || f.part != fmt.Sprint(part, "/", parts) {
+		return fmt.Errorf("--part is %.30q, not I/N with I from 1 to N", f.part)
+	}
 	q, err := a.openQueue()
 	if err != nil {
 		return err
 	}
-	checks, total, err := f.checks(a, args, q)
+	checkAt, all, err := f.checks(a, args, q)
 	if err != nil {
 		return err
+	}
+	total := 0
+	if all >= part {
+		total = (all-part)/parts + 1
 	}
 	queues := make(chan *plan.Queue, f.jobs)
 	for range f.jobs {
@@ -103,13 +132,23 @@ func (f *verifyFlags) run(a *app, args []string) error {
 	bar := a.newProgress(total)
 	var running sync.WaitGroup
 	var reporting sync.Mutex
-	for c := range checks {
-		q := <-queues
+	for i := range total {
+		c, q := checkAt(part-1+i*parts), <-queues
 		running.Go(func() {
-			kernels, failures := c.run(q, f.seed)
+			start := time.Now()
+			verdicts := c.run(q, f.seed, f.choices)
+			failures := c.failures(verdicts)
 			reporting.Lock()
 			defer reporting.Unlock()
-			report.Kernels, report.Failures = report.Kernels+kernels, append(report.Failures, failures...)
+			report.Kernels, report.Failures = report.Kernels+len(verdicts), append(report.Failures, failures...)
+			var picks []plan.Pick
+			for _, v := range verdicts {
+				report.Digest, picks = report.Digest+v.Digest, append(picks, v.Pick)
+			}
+			if f.verbose {
+				bar.clear()
+				a.printf("%6.2f s  %v  %v\n", time.Since(start).Seconds(), c, picks)
+			}
 			for _, failure := range failures {
 				bar.clear()
 				a.printf("FAIL '%s'\n     %s\n", failure.Problem, strings.TrimPrefix(failure.Solver+": "+failure.Error, ": "))
@@ -120,7 +159,7 @@ func (f *verifyFlags) run(a *app, args []string) error {
 	}
 	running.Wait()
 	bar.clear()
-	a.printf("%s: %d problems, %d kernel checks, %d failures\n", report.Device, total, report.Kernels, len(report.Failures))
+	a.printf("%s: %d problems, %d kernel checks, %d failures; digest %016x\n", report.Device, total, report.Kernels, len(report.Failures), report.Digest)
 	if err := a.printJSON(report); err != nil || len(report.Failures) == 0 {
 		return err
 	}
@@ -128,31 +167,39 @@ func (f *verifyFlags) run(a *app, args []string) error {
 }
 
 // run draws the data from the seed and the problem's text alone, so that a failure can be repeated by itself.
-func (c check) run(q *plan.Queue, seed uint64) (kernels int, failures []verifyFailure) {
+func (c check) run(q *plan.Queue, seed uint64, choices uint) []optest.Verdict {
 	if c.gradient != nil {
-		if err := c.gradient.Check(q, seed); err != nil {
-			failures = append(failures, verifyFailure{Problem: c.Name, Error: err.Error()})
-		}
-		return 1, failures
+		return []optest.Verdict{{Err: c.gradient.Check(q, seed)}}
 	}
 	hash := fnv.New64a()
 	if op, err := ir.Parse(c.Problem); err == nil {
 		hash.Write([]byte(ir.Format(op)))
 	}
-	verdicts, err := optest.Verify(q, c.Case, seed^hash.Sum64(), nil)
+	c.Repeat = true
+	var offered uint
+	verdicts, err := optest.Verify(q, c.Case, seed^hash.Sum64(), func(plan.Pick) bool {
+		offered++
+		return choices == 0 || offered <= choices
+	})
 	if err != nil {
-		verdicts = []optest.Verdict{{Err: err}}
+		return []optest.Verdict{{Err: err}}
 	}
-	for _, v := range verdicts {
-		if v.Err != nil {
-			failures = append(failures, verifyFailure{c.Problem, v.Pick.String(), v.Err.Error()})
-		}
-	}
-	return len(verdicts), failures
+	return verdicts
 }
 
-func (f *verifyFlags) checks(a *app, args []string, q *plan.Queue) (iter.Seq[check], int, error) {
+func (c check) failures(verdicts []optest.Verdict) (failures []verifyFailure) {
+	for _, v := range verdicts {
+		if v.Err != nil {
+			failures = append(failures, verifyFailure{cmp.Or(c.Problem, c.Name), v.Pick.String(), v.Err.Error()})
+		}
+	}
+	return failures
+}
+
+// checks returns the checks by number, and how many there are.
+func (f *verifyFlags) checks(a *app, args []string, q *plan.Queue) (func(int) check, int, error) {
 	var list []check
+	listed := func(i int) check { return list[i] }
 	if len(args) > 0 || f.file != "" {
 		if f.random > 0 {
 			return nil, 0, errors.New("give either problems or --random, not both")
@@ -161,52 +208,62 @@ func (f *verifyFlags) checks(a *app, args []string, q *plan.Queue) (iter.Seq[che
 		for _, p := range problems {
 			list = append(list, check{Case: optest.Case{Problem: ir.Format(p.Op)}})
 		}
-		return slices.Values(list), len(list), err
+		return listed, len(list), err
 	}
 	families, err := f.chosenFamilies()
 	if err != nil || f.random > 0 {
-		return f.randomChecks(families), f.random, err
+		return func(i int) check {
+			r := rand.New(rand.NewPCG(f.seed, uint64(i)))
+			return check{Case: optest.Case{Problem: optest.OneOf(r, families...).Draw(r)}}
+		}, f.random, err
 	}
-	size := slices.Index([]string{"small", "large", "huge"}, f.size)
-	if size < 0 {
-		return nil, 0, fmt.Errorf("--size is %.30q, not small, large or huge", f.size)
+	list, err = f.builtIn(families)
+	return listed, len(list), err
+}
+
+func (f *verifyFlags) builtIn(families []optest.Family) (list []check, err error) {
+	sizes := map[string][]optest.Size{"small": {optest.Small}, "large": {optest.Small, optest.Large}, "huge": {optest.Huge}, "vast": {optest.Vast}}[f.size]
+	if sizes == nil {
+		return nil, fmt.Errorf("--size is %.30q, not small, large, huge or vast", f.size)
 	}
+	if err := checkNames("--kind", f.kinds, kindNames()); err != nil {
+		return nil, err
+	}
+	wanted := func(kind string) bool { return slices.Contains(f.kinds, kind) || slices.Contains(f.kinds, everyKind) }
 	for _, family := range families {
 		for _, c := range family.Cases {
-			if c.Size <= optest.Size(size) {
+			if wanted(tableKind) && slices.Contains(sizes, c.Size) {
 				list = append(list, check{Case: c})
 			}
 		}
 		for _, g := range family.Gradients {
-			list = append(list, check{optest.Case{Name: "gradient of " + g.Name}, &g})
+			if wanted(tableKind) && slices.Contains(sizes, optest.Small) {
+				list = append(list, check{optest.Case{Name: "gradient of " + g.Name}, &g})
+			}
 		}
-	}
-	return slices.Values(list), len(list), nil
-}
-
-func (f *verifyFlags) chosenFamilies() ([]optest.Family, error) {
-	for _, name := range f.families {
-		if !slices.Contains(familyNames(), name) {
-			return nil, fmt.Errorf("--family %.30q is not one of %s", name, strings.Join(familyNames(), ", "))
-		}
-	}
-	families := slices.DeleteFunc(optest.Families(), func(family optest.Family) bool {
-		return len(f.families) > 0 && !slices.Contains(f.families, family.Name) || f.random > 0 && family.Random == nil
-	})
-	if len(families) == 0 {
-		return nil, errors.New("none of those families has random problems")
-	}
-	return families, nil
-}
-
-// randomChecks takes the families in turn.
-func (f *verifyFlags) randomChecks(families []optest.Family) iter.Seq[check] {
-	return func(yield func(check) bool) {
-		for i := range f.random {
-			problem := families[i%len(families)].Random(rand.New(rand.NewPCG(f.seed, uint64(i))))
-			if !yield(check{Case: optest.Case{Problem: problem}}) {
-				return
+		for _, kind := range optest.Kinds() {
+			if !wanted(kind.Name) {
+				continue
+			}
+			for _, c := range kind.Cases(family) {
+				list = append(list, check{Case: c})
 			}
 		}
 	}
+	return list, nil
+}
+
+func checkNames(flag string, given, known []string) error {
+	for _, name := range given {
+		if !slices.Contains(known, name) {
+			return fmt.Errorf("%s %.30q is not one of %s", flag, name, strings.Join(known, ", "))
+		}
+	}
+	return nil
+}
+
+func (f *verifyFlags) chosenFamilies() ([]optest.Family, error) {
+	return slices.DeleteFunc(optest.Families(), func(family optest.Family) bool {
+		return len(f.families) > 0 && !slices.Contains(f.families, family.Name)
+	}), checkNames("--family", f.families, familyNames())
 }

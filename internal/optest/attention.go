@@ -74,8 +74,11 @@ func attentionFamily() Family {
 		"attention-backward q=bf16[3,4,300,{64|128|256}] k=bf16[3,2,330,{64|128|256}] causal=topleft dropout=0.1 bias=f32[1,4,300,330] dbias=f32[1,4,300,330]",
 		"attention-backward q=f16[3,4,300,64] bias=f32[{3,1,300,300|3,4,1,300}] dbias=f32[{3,1,300,300|3,4,1,300}]")...)
 	return Family{
-		Name: "attention", Cases: slices.Concat(small, large, maskedRowCases(), coarseRowCases(), paddedTileCases()),
+		Name: "attention", Cases: slices.Concat(small, large, maskedRowCases(), coarseRowCases(), paddedTileCases(), hugeAttentions()),
 		Gradients: attentionGradients(), Random: randomAttention, Fill: fillAttention,
+		Forms: forms(
+			"{attention|attention-backward} q=T[N,G,H,E] k=T[N,G,W,E] v=T[N,G,W,E] logsumexp=U[N,G,H]{| causal=bottomright}",
+			"{attention|attention-backward} q=T[N,2*G,H,E] k=T[N,G,W,E] v=T[N,G,W,C] bias=T[N,1,H,W] querylengths=i32[N] keylengths=i32[N] dropout=0.25"),
 	}
 }
 
@@ -180,12 +183,12 @@ func forwardOf(b *ir.AttentionBackward) *ir.Attention {
 }
 
 func randomAttention(r Rand) string {
-	t := OneOf(r, ir.F32, ir.BF16, ir.F16, ir.F64)
+	t := OneOf(r, ir.F32, ir.BF16, ir.F16, ir.F64, ir.F32, ir.BF16, ir.F16, OneOf(r, ir.E4M3, ir.E5M2, ir.E4M3FNUZ, ir.E5M2FNUZ))
 	batch, keyHeads := 1+r.IntN(2), 1+r.IntN(2)
 	heads := keyHeads * OneOf(r, 1, 2, 3)
 	length := func() int { return 1 + r.IntN(OneOf(r, 8, 20, 20, 140)) }
 	queries, keys := length(), length()
-	depth := OneOf(r, 8, 8, 16, 3, 40)
+	depth := OneOf(r, 8, 8, 16, 3, 40, 64)
 	valueDepth := OneOf(r, depth, depth, 8, 5)
 	layout := func(dims ...int) string {
 		if r.IntN(4) == 3 {
@@ -194,13 +197,27 @@ func randomAttention(r Rand) string {
 		return ir.Packed(t, dims...).String()
 	}
 	backward := r.IntN(2) == 1
-	line := fmt.Sprintf("%s q=%s k=%s v=%s o=%s scale=? logsumexp=%s", map[bool]string{false: "attention", true: "attention-backward"}[backward],
+	line := fmt.Sprintf("%s q=%s k=%s v=%s o=%s scale=?", map[bool]string{false: "attention", true: "attention-backward"}[backward],
 		layout(batch, heads, queries, depth), layout(batch, keyHeads, keys, depth), layout(batch, keyHeads, keys, valueDepth),
-		layout(batch, heads, queries, valueDepth), RandomLayout(r, t.Compute(), batch, heads, queries))
+		layout(batch, heads, queries, valueDepth))
+	for _, name := range OneOf(r, []string{"logsumexp"}, []string{"logsumexp"}, []string{"max", "inversesum"}, nil) {
+		line += " " + name + "=" + RandomLayout(r, t.Compute(), batch, heads, queries)
+	}
+	if t.IsFP8() || t != ir.F64 && r.IntN(10) == 9 {
+		singles := "descaleq descalek descalev " + map[bool]string{
+			false: "scaleo amaxo amaxp", true: "descaleo descaledo scaledq scaledk scaledv amaxdq amaxdk amaxdv amaxds",
+		}[backward]
+		for name := range strings.FieldsSeq(singles) {
+			line += sometimes(r, 2, " "+name+"=f32[1]")
+		}
+	}
 	if causal := OneOf(r, "", " causal=topleft", " causal=bottomright"); causal != "" {
 		line += causal + OneOf(r, "", "", fmt.Sprint(" window=", length()))
 	}
 	if r.IntN(3) == 2 {
+		if t.IsFP8() {
+			t = ir.F32
+		}
 		bias := layout(OneOf(r, batch, 1), OneOf(r, heads, 1), OneOf(r, queries, 1), OneOf(r, keys, keys, 1))
 		if line += " bias=" + bias; backward && r.IntN(2) == 1 {
 			line += " dbias=" + bias
@@ -209,7 +226,7 @@ func randomAttention(r Rand) string {
 	for _, name := range []string{"querylengths", "keylengths"} {
 		line += OneOf(r, "", "", fmt.Sprintf(" %s=i32[%d]", name, batch))
 	}
-	return line + OneOf(r, "", "", "", " dropout=0.4 seedlow=9")
+	return line + sometimes(r, 4, OneOf(r, " dropout=0.4", " dropout=?", " devicedropout=f32[1]")+randomDraws(r))
 }
 
 func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error {
@@ -232,6 +249,7 @@ func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.
 }
 
 func fillAttentionInputs(op ir.Op, a *ir.AttentionInputs, env ref.Env, fixed map[string][]float64, rng *rand.Rand) {
+	drawScalar(env, rng, a.Dropout, 0.25, 0.5, 0)
 	for _, o := range ir.Operands(op) {
 		switch view := env.View(o.Tensor); {
 		case fixed[o.Name] != nil:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"hash/crc64"
 	"math"
 	"math/rand/v2"
 	"runtime"
@@ -60,6 +61,12 @@ func (t *Trial) Check(p *plan.Plan) error {
 
 // CheckRepeatable runs a plan several times and requires the same bits from each.
 func (t *Trial) CheckRepeatable(p *plan.Plan, runs int) error {
+	_, err := t.Digest(p, runs)
+	return err
+}
+
+// Digest is CheckRepeatable, and returns a hash of the bits.
+func (t *Trial) Digest(p *plan.Plan, runs int) (uint64, error) {
 	first, err := t.run(p)
 	for i := 1; i < runs && err == nil; i++ {
 		var again [][]byte
@@ -67,7 +74,11 @@ func (t *Trial) CheckRepeatable(p *plan.Plan, runs int) error {
 			err = fmt.Errorf("run %d gave different bits from run 1", i+1)
 		}
 	}
-	return err
+	hash := crc64.New(crc64.MakeTable(crc64.ECMA))
+	for _, region := range first {
+		_, _ = hash.Write(region)
+	}
+	return hash.Sum64(), err
 }
 
 func (t *Trial) expect(numerics backend.Numerics) ([]expectation, error) {

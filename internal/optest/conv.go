@@ -10,7 +10,19 @@ import (
 )
 
 func convFamily() Family {
-	return Family{Name: "conv", Cases: slices.Concat(convShapes(), convReports()), Gradients: convGradients(), Random: randomConv}
+	return Family{Name: "conv", Cases: slices.Concat(convShapes(), convReports(), hugeConvs()), Forms: convForms(), Gradients: convGradients(), Random: randomConv}
+}
+
+func convForms() []Form {
+	return forms(
+		everyPass+"x=T[N,C,H,W]:L w=T[K,C,3,3]:L pad=1",
+		everyPass+"x=T[N,C,H,W]:L w=T[K,C,1,1]:L stride=2",
+		everyPass+"x=T[N,C,H,W]:L w=T[C,1,3,3]:L groups=C pad=1",
+		everyPass+"x=T[N,4*C,2,W]:L w=T[4*C,4,3,3]:L groups=C pad=1",
+		everyPass+"x=T[N,8,W]:L w=T[8,8,W]:L pad=1",
+		everyPass+"x=T[1,C,D,H,2]:L w=T[8,C,2,3,1]:L pad=1,1,0 stride=1,2,1",
+		everyPass+"x=T[N,3,2*H,2*W]:L w=T[K,3,7,7]:L stride=2 pad=3",
+		"conv x=T[N,C,H,W]:L w=T[K,C,3,3]:L:const pad=1 program=relu(add(add(x0,x1),x2)) in=T[K,1,1],T[N,K,H,W]:L")
 }
 
 const everyPass = "conv pass={forward|data|weights} "
@@ -106,9 +118,6 @@ func convReports() []Case {
 		{Name: "ones", Problem: "conv x=f32[1,1,4,4] w=f32[1,1,3,3]", Data: values{"x": {1}, "w": {1}}, Want: values{"y": {9}}},
 		{Name: "3-D with channels in eights", Problem: "conv x=f16[1,8,5,7,13] w=f16[8,8,3,1,1] pad=1,0,0"},
 		{Name: "fused bias and ReLU on NCHW", Size: Large, Problem: "conv x=f16[2,256,7,7] w=f16[256,256,3,3] pad=1 program=relu(add(x0,x1)) in=f16[256,1,1]"},
-		{Name: "input past 2^31 bytes", Size: Huge, Problem: "conv x=bf16[1,16,124,1282,722] w=bf16[16,16,1,3,3]"},
-		{Name: "images 2^31 elements apart", Size: Huge, Problem: "conv x=f16[2,24,6,6]:(2147483648,36,6,1) w=f16[16,24,3,3]:nhwc pad=1"},
-		{Name: "unfolded input past 2^32 elements", Size: Huge, Problem: "conv x=f16[1,256,19,146,258] w=f16[256,256,3,3,3]"},
 	}
 	for _, c := range Problems(Small, "conv x={f16|f32|f64}[1,2,2,2] w={f16|f32|f64}[1,2,1,1] stride=2") {
 		c.Data, c.Want = values{"x": Sequence(1, 8), "w": {1, 2}}, values{"y": {11}}
@@ -161,13 +170,14 @@ func randomConv(r Rand) string {
 	axes, pass, t := OneOf(r, 2, 2, 2, 1, 3), ir.Pass(r.IntN(3)), OneOf(r, ir.F32, ir.F32, ir.F16, ir.F16, ir.BF16, ir.F64, ir.I8)
 	groups, channels, filters := OneOf(r, 1, 1, 1, 2, 3, 8), OneOf(r, 1, 2, 3, 8, 8, 16, 17), OneOf(r, 1, 2, 5, 8, 8, 16, 24)
 	if groups == 8 {
-		channels, filters = min(channels, 2), min(filters, 2)
+		channels, filters = min(channels, OneOf(r, 1, 2, 4)), min(filters, OneOf(r, 1, 2, 4))
 	}
 	batch := 1 + r.IntN(3)
 	dims := [3][]int{{batch, groups * channels}, {groups * filters, channels}, {batch, groups * filters}}
 	var stride, dilation, pad, padAfter []string
 	for range axes {
-		taps, s, d, before, after := OneOf(r, 1, 3, 3, 2, 5-axes), OneOf(r, 1, 1, 2, 3), OneOf(r, 1, 1, 1, 2), r.IntN(3), r.IntN(3)
+		taps, s, d := OneOf(r, 1, 3, 3, 2, 5-axes, 9-2*axes), OneOf(r, 1, 1, 2, 3), OneOf(r, 1, 1, 1, 2)
+		before, after := r.IntN(3), OneOf(r, 0, 1, 2, 0, 1, 2, -1)
 		reach := d*(taps-1) + 1
 		size := max(reach-before-after, 1) + r.IntN([]int{40, 9, 3}[axes-1])
 		dims[0], dims[1], dims[2] = append(dims[0], size), append(dims[1], taps), append(dims[2], (size+before+after-reach)/s+1)

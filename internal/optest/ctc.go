@@ -85,5 +85,6 @@ func randomCTC(r Rand) string {
 	kind := func() ir.Scores { return OneOf(r, ir.Logits, ir.LogProbabilities, ir.Probabilities) }
 	return fmt.Sprintf("ctc x=%s labels=%s blank=%d input=%v with=%v", RandomLayout(r, t, dims...),
 		OneOf(r, RandomLayout(r, ir.I32, batch, labels), RandomLayout(r, ir.I32, batch*labels)), r.IntN(classes), kind(), kind()) +
-		sometimes(r, 2, " gradient="+RandomLayout(r, t, dims...)) + sometimes(r, 2, fmt.Sprintf(" inputlengths=i32[%d]", batch))
+		sometimes(r, 2, " gradient="+RandomLayout(r, t, dims...)) + sometimes(r, 2, fmt.Sprintf(" inputlengths=i32[%d]", batch)) +
+		sometimes(r, 4, " maxlabels=2")
 }

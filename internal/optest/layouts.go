@@ -67,7 +67,9 @@ func randomEpilogue(r Rand, name string, t ir.DType, dims []int, biasAxis int) s
 	biasDims := slices.Repeat([]int{1}, len(dims))
 	biasDims[biasAxis] = dims[biasAxis]
 	bias := ir.Packed(t, biasDims...)
-	switch r.IntN(8) {
+	switch r.IntN(9) {
+	case 8:
+		return fmt.Sprintf(" program=add(x0,%s) scalars=? in=%v", randomProgram(r, 2, len(dims), 2), bias)
 	case 4:
 		return fmt.Sprintf(" program=relu(add(x0,x1)) in=%v", bias)
 	case 5:

@@ -44,15 +44,20 @@ func matmulFamily() Family {
 		Name: "linear layer of ones", Problem: "matmul a=f32[2,4] b=f32[4,3]:t program=add(x0,x1) in=f32[3]",
 		Data: map[string][]float64{"a": {1}, "b": {1}, "in[0]": {1}}, Want: map[string][]float64{"c": {5}},
 	}
-	return Family{Name: "matmul", Cases: slices.Concat(small, large, []Case{ones}), Random: randomMatmul}
+	return Family{Name: "matmul", Cases: slices.Concat(small, large, []Case{ones}, hugeMatmuls()), Random: randomMatmul, Forms: forms(
+		"matmul a=T[M,K]{:nchw|:t} b=T[K,C]{:t|:nchw}",
+		"matmul a=T[N,G,M,K] b=T[G,K,C]",
+		"matmul a=T[N,K] b=T[K,C]:t:const program=gelu(add(x0,x1)) in=T[C]",
+		"matmul a=T[M,K] b=T[K,C] c=T[M,C] program=add(mul(x0,s0),mul(x1,s1)) scalars=?,? in=@c",
+		"matmul a={i8|e4m3}[M,2*K] b={i8|e4m3}[2*K,2*C]:t c=T[M,2*C]")}
 }
 
 func randomMatmul(r Rand) string {
-	t := OneOf(r, ir.F32, ir.F32, ir.F16, ir.BF16, ir.F64, ir.I8, ir.E4M3)
+	t := OneOf(r, ir.F32, ir.F32, ir.F16, ir.BF16, ir.F64, ir.I8, ir.E4M3, OneOf(r, ir.E5M2, ir.E4M3FNUZ, ir.E5M2FNUZ))
 	size := func() int { return (1 + r.IntN(9)) * OneOf(r, 1, 8, 8, 3) }
 	rows, columns, depth := size(), size(), size()
 	var batchA, batchB, batch []int
-	for range OneOf(r, 0, 0, 1, 2) {
+	for range OneOf(r, 0, 0, 0, 1, 1, 2, 3) {
 		n := 1 + r.IntN(2)
 		shared := OneOf(r, [2]int{n, n}, [2]int{1, n}, [2]int{n, 1})
 		batchA, batchB, batch = append(batchA, shared[0]), append(batchB, shared[1]), append(batch, n)

@@ -11,9 +11,23 @@ import (
 
 func normFamily() Family {
 	return Family{
-		Name: "norm", Cases: slices.Concat(softmaxCases(), normCases(), unstableNormCases()),
-		Gradients: normGradients(), Random: randomNorm,
+		Name: "norm", Cases: slices.Concat(softmaxCases(), normCases(), unstableNormCases(), hugeNorms()),
+		Forms: normForms(), Gradients: normGradients(), Random: randomNorm,
 	}
+}
+
+func normForms() []Form {
+	lines := []string{"softmax x=T[N,C,W]:L axes={1|2 log}", "softmax-backward y=T[N,C,W]:L axes={1|2 log}"}
+	for _, n := range [][4]string{
+		{"T[N,C,W]:L axes=0,2", "U[1,C,1]", "U[1,C,1]", " runningmean=U[1,C,1] momentum=0.1"},
+		{"T[N,C] axes=1", "T[1,C]", "U[N,1]", " addend=T[N,C]"},
+		{"T[N,G,4,W]:L axes=2,3", "T[1,G,4,1]", "U[N,G,1,1]"},
+	} {
+		common := " x=" + n[0] + " epsilon=0.001 scale=P mean=S invstd=S"
+		dx, _, _ := strings.Cut(n[0], " ")
+		lines = append(lines, spell("norm"+common+" bias=P", n[1], n[2])+n[3], spell("norm-backward"+common+" dscale=P dbias=P dx="+dx, n[1], n[2]))
+	}
+	return forms(lines...)
 }
 
 func softmaxCases() []Case {
@@ -129,7 +143,7 @@ func normGradients() []Gradient {
 
 func randomNorm(r Rand) string {
 	t := OneOf(r, Floats...)
-	dims := make([]int, 1+r.IntN(4))
+	dims := make([]int, 1+r.IntN(OneOf(r, 4, 4, 5)))
 	for i := range dims {
 		dims[i] = OneOf(r, 2, 1, 3, 8, 5)
 	}
@@ -142,16 +156,16 @@ func randomNorm(r Rand) string {
 	if rms == "" {
 		statistics += " mean=S"
 	}
-	common := rms + " epsilon=0.001" + data("x") + sometimes(r, 4, data("addend")) + sometimes(r, 2, " scale=P") + sometimes(r, 2, statistics)
+	common := rms + OneOf(r, " epsilon=0.001", " epsilon=?") + data("x") + sometimes(r, 4, data("addend")) + sometimes(r, 2, " scale=P") + sometimes(r, 2, statistics)
 	switch r.IntN(6) {
 	case 0:
 		return "softmax" + line + data("x") + data("y") + sometimes(r, 2, " log")
 	case 1:
 		return "softmax-backward" + line + data("y") + data("dy") + data("dx") + sometimes(r, 2, " log")
 	case 2, 3:
-		line = "norm" + line + common + data("y") + sometimes(r, 2, " bias=P") + sometimes(r, 4, " program=relu(x0)")
+		line = "norm" + line + common + data("y") + sometimes(r, 2, " bias=P") + randomEpilogue(r, "y", t, dims, r.IntN(len(dims)))
 		if rms == "" {
-			line += sometimes(r, 3, " runningmean=S momentum=0.1")
+			line += sometimes(r, 3, " runningmean=S momentum="+OneOf(r, "0.1", "?"))
 		}
 	default:
 		line = "norm-backward" + line + common + data("dy") + data("dx") + sometimes(r, 2, " dscale=P") + sometimes(r, 2, " dbias=P")

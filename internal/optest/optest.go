@@ -5,6 +5,7 @@ package optest
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -19,7 +20,10 @@ type Size uint8
 const (
 	Small Size = iota // anywhere, the PTX interpreter included
 	Large             // on real processors
-	Huge              // gigabytes; only on request
+	Far               // few elements, in gigabytes of addresses
+	Long              // up to seconds of the oracle's time
+	Huge              // up to 12 GB
+	Vast              // up to 30 GB
 )
 
 // Case is one problem, and optionally its data and answer.
@@ -36,6 +40,12 @@ type Case struct {
 	// Within. Both the oracle and the device are held to it.
 	Want   map[string][]float64
 	Within float64
+	// Shifted puts every buffer one element past an aligned address, whatever the problem says.
+	Shifted bool
+	// Repeat runs each deterministic choice again, and requires the same bits.
+	Repeat bool
+	// Batch, if not nil, says how to make the data of a problem that is too large for the oracle.
+	Batch *Batch
 }
 
 func (c Case) String() string {
@@ -58,6 +68,8 @@ func OneOf[T any](r Rand, values ...T) T { return values[r.IntN(len(values))] }
 type Family struct {
 	Name  string
 	Cases []Case
+	// Forms have every operation and axis of the family. Kinds and Draw choose their sizes.
+	Forms []Form
 	// Gradients are checked against finite differences.
 	Gradients []Gradient
 	// Random returns a valid Small problem, as a line for ir.Parse.
@@ -80,6 +92,8 @@ func Families() []Family {
 type Verdict struct {
 	Pick plan.Pick
 	Err  error
+	// Digest is that of the outputs on real numbers, if the case says to repeat them.
+	Digest uint64
 }
 
 // Verify checks every choice that the device has for a case, on small integers
@@ -97,15 +111,15 @@ func Verify(q *plan.Queue, c Case, seed uint64, keep func(plan.Pick) bool) ([]Ve
 	var verdicts []Verdict
 	var outlines []*plan.Outline
 	for _, outline := range best.Alternatives() {
-		if keep == nil || keep(outline.Pick) {
+		if (keep == nil || keep(outline.Pick)) && (c.Size < Huge || worthGigabytes(q, outline, outlines)) {
 			outlines, verdicts = append(outlines, outline), append(verdicts, Verdict{Pick: outline.Pick})
 		}
 	}
 	for _, data := range []Data{Integers, Reals} {
-		if len(outlines) == 0 || data == Integers && c.Size == Huge {
+		if len(outlines) == 0 || data == Integers && c.Size >= Long {
 			continue
 		}
-		trial, err := NewTrial(q, op, c, data, seed)
+		trial, err := newChecker(q, op, c, data, seed)
 		if err != nil {
 			return nil, err
 		}
@@ -117,6 +131,9 @@ func Verify(q *plan.Queue, c Case, seed uint64, keep func(plan.Pick) bool) ([]Ve
 			if err == nil {
 				err = trial.Check(p)
 			}
+			if err == nil && c.Repeat && c.Size < Huge && data == Reals && p.Numerics&backend.Nondeterministic == 0 {
+				verdicts[i].Digest, err = trial.Digest(p, 2)
+			}
 			if err != nil {
 				verdicts[i].Err = fmt.Errorf("on %v: %w", data, err)
 			}
@@ -126,4 +143,27 @@ func Verify(q *plan.Queue, c Case, seed uint64, keep func(plan.Pick) bool) ([]Ve
 		}
 	}
 	return verdicts, nil
+}
+
+// checker is a Trial, or a batch that is made from one.
+type checker interface {
+	Check(*plan.Plan) error
+	Digest(p *plan.Plan, runs int) (uint64, error)
+	Close() error
+}
+
+func newChecker(q *plan.Queue, op ir.Op, c Case, data Data, seed uint64) (checker, error) {
+	if c.Batch != nil {
+		return newBatchTrial(q, op, c, seed)
+	}
+	return NewTrial(q, op, c, data, seed)
+}
+
+// worthGigabytes takes the planner's own choice, and the best of each other solver whose workspace is modest.
+func worthGigabytes(q *plan.Queue, o *plan.Outline, taken []*plan.Outline) bool {
+	room := 10 << 30
+	if q.Device.Info().HostMemory {
+		room = 1 << 30
+	}
+	return len(taken) == 0 || o.Workspace <= room && !slices.ContainsFunc(taken, func(t *plan.Outline) bool { return t.Pick.Solver == o.Pick.Solver })
 }

@@ -11,8 +11,13 @@ import (
 )
 
 func pointwiseFamily() Family {
-	cases := slices.Concat(functionCases(), castCases(), mapShapes(), reduceShapes(), reduceAnswers(), pointwiseReports())
-	return Family{Name: "pointwise", Cases: cases, Random: randomPointwise}
+	cases := slices.Concat(functionCases(), castCases(), mapShapes(), reduceShapes(), reduceAnswers(), pointwiseReports(), hugePointwise())
+	return Family{Name: "pointwise", Cases: cases, Random: randomPointwise, Forms: forms(
+		"map program=relu(add(add(x0,x1),x2)) in=T[N,C,H,W]:L,T[C,1,1],T[N,C,H,W]:L",
+		"map program=x0 in=T[N,C,W]{|:nhwc} out=T[N,C,W]{:nhwc|:nchw}",
+		"map program=add(i0,i2);mul(x0,x0) in=T[N,C,W]:L out=i32[N,C,W]:L,T[N,C,W]:L",
+		"reduce in=T[N,C,W]:L out=f32[{1,C,1|N,1,W|N,C,1|1,1,1}]",
+		"reduce by=max in=T[N,C,W]:L out=T[{N,1,W|N,C,1}] indices=i32[{N,1,W|N,C,1}]")}
 }
 
 var (
@@ -44,6 +49,14 @@ func functionCases() []Case {
 				Data: map[string][]float64{"in[0]": awkwardNumbers, "in[1]": awkwardNumbers},
 			})
 		}
+	}
+	for _, t := range []ir.DType{ir.F32, ir.F64} {
+		cases = append(cases, Case{
+			Name: fmt.Sprint("large powers of numbers near 1 in ", t), Problem: fmt.Sprintf("map program=pow(x0,x1) in=%v[6],%[1]v[7,1] out=%[1]v[7,6]", t),
+			Data: map[string][]float64{
+				"in[0]": {1.0001, 0.99999, 1 + 0x1p-23, 1 + 0x1p-30, 0x1p-40 - 1, 1 + 0x1p-52}, "in[1]": {1000, -54321.5, 1<<23 + 1, 1e8, 1e11, -(1<<45 + 1), 0x1p61},
+			},
+		})
 	}
 	return cases
 }
@@ -114,8 +127,7 @@ func mapShapes() []Case {
 		"map program=x0 in=f16[66000,5,4] out=f16[66000,5,4]:nhwc",
 		"map program=add(i0,i1) out=i32[70001,3]",
 	)
-	huge := Problems(Huge, "map program=add(x0,1) in=i8[3,800000000]", "map program=x0 in=f16[40000,30000] out=f16[40000,30000]:t")
-	return slices.Concat(small, large, huge)
+	return append(small, large...)
 }
 
 func reduceShapes() []Case {
@@ -148,7 +160,7 @@ func reduceShapes() []Case {
 		"reduce by=max in=f32[600,1000] out=f32[{600,1|1,1000|1,1}] indices=i64[{600,1|1,1000|1,1}]",
 		"reduce by=min in=f16[70001,3] out=f16[1,3] indices=i32[1,3]",
 	)
-	return slices.Concat(small, large, Problems(Huge, "reduce by=max in=i8[3,800000000] out=i8[3,1] indices=i64[3,1]"))
+	return append(small, large...)
 }
 
 // reduceAnswers fixes what ties, NaNs and infinities give.
@@ -194,7 +206,7 @@ func pointwiseReports() []Case {
 }
 
 func randomPointwise(r Rand) string {
-	dims := make([]int, 1+r.IntN(5))
+	dims := make([]int, 1+r.IntN(OneOf(r, 5, 5, ir.MaxRank)))
 	for i, room := 0, 3000; i < len(dims); i++ {
 		dims[i] = min(OneOf(r, 1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 70), room)
 		room /= dims[i]
@@ -211,16 +223,38 @@ func randomPointwise(r Rand) string {
 	for range r.IntN(3) {
 		in = append(in, RandomLayout(r, randomType(), OneOf(r, dims, collapsed())...))
 	}
-	formula := fmt.Sprintf("program=%s scalars=? in=%s", randomProgram(r, len(in), len(dims), r.IntN(4)), strings.Join(in, ","))
+	inputs := " scalars=? in=" + strings.Join(in, ",")
 	if r.IntN(2) == 0 {
-		return fmt.Sprintf("map %s out=%s", formula, RandomLayout(r, randomType(), dims...))
+		var programs, out []string
+		for range OneOf(r, 1, 1, 1, 2, ir.MaxMapOutputs) {
+			programs = append(programs, randomFunction(r, len(in), randomProgram(r, len(in), len(dims), r.IntN(4))))
+			out = append(out, RandomLayout(r, randomType(), dims...))
+		}
+		return fmt.Sprintf("map program=%s%s out=%s", strings.Join(programs, ";"), inputs, strings.Join(out, ","))
 	}
-	by, out := OneOf(r, ir.Sum, ir.Max, ir.Min), collapsed()
+	by, out := OneOf(r, ir.Sum, ir.Max, ir.Min, ir.Sum, ir.Product), collapsed()
+	formula := "program=" + randomProgram(r, len(in), len(dims), r.IntN(4)) + inputs
+	if by == ir.Product { // of factors near 1, so that no order of multiplying overflows
+		formula = "program=add(1,mul(tanh(x0),0.015625))" + inputs
+	}
 	line := fmt.Sprintf("reduce by=%v %s out=%s", by, formula, RandomLayout(r, randomType(), out...))
-	if by != ir.Sum && r.IntN(2) == 1 {
+	if (by == ir.Max || by == ir.Min) && r.IntN(2) == 1 {
 		line += " indices=" + RandomLayout(r, OneOf(r, ir.I32, ir.I64), out...)
 	}
 	return line + OneOf(r, "", "", " finish=mul(x0,s0)", " skipnan")
+}
+
+// randomFunction returns program, or one that for some elements applies any function to the inputs instead.
+func randomFunction(r Rand, inputs int, program string) string {
+	if r.IntN(2) == 0 {
+		return program
+	}
+	op := expr.Neg + expr.Op(r.IntN(int(expr.Select-expr.Neg)+1))
+	args := make([]string, op.Arity())
+	for i := range args {
+		args[i] = OneOf(r, fmt.Sprint("x", r.IntN(inputs)), fmt.Sprint("x", r.IntN(inputs)), "s0")
+	}
+	return fmt.Sprintf("select(le(x0,0.5),%v(%s),%s)", op, strings.Join(args, ","), program)
 }
 
 // randomProgram spells a program whose values stay finite.

@@ -13,8 +13,15 @@ import (
 
 func sequenceFamily() Family {
 	return Family{
-		Name: "sequence", Cases: slices.Concat(rnnCases(), rnnAnswers(), ctcCases()),
+		Name: "sequence", Cases: slices.Concat(rnnCases(), rnnAnswers(), ctcCases(), hugeSequences()),
 		Gradients: append(rnnGradients(), ctcGradients()...), Random: randomSequence, Fill: fillSequence,
+		Forms: forms(
+			"rnn x=T[S,N,C] h0=T[1,N,E] hn=T[1,N,E] biasw=T[4*E] cell=lstm hidden=E training",
+			"rnn x=T[S,N,C] biasr=T[3*E] cell=gru hidden=E layers=2 bidirectional",
+			"rnn x=T[2,N,8] c0=T[1,N,E] cn=T[1,N,E] cell=lstm hidden=E projection=8",
+			"rnn-backward-data dx=T[S,N,C] dhn=T[1,N,E] dh0=T[1,N,E] cell={lstm|gru} hidden=E",
+			"rnn-backward-weights x=T[S,N,C] dbiasw=T[{4*E] cell=lstm|3*E] cell=gru} hidden=E",
+			"ctc x=T[S,N,C] gradient=T[S,N,C] labels=i32[N,G] inputlengths=i32[N]"),
 	}
 }
 
@@ -191,15 +198,18 @@ func rnnGradients() (gradients []Gradient) {
 func fillSequence(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error {
 	switch op := op.(type) {
 	case *ir.RNN:
+		drawScalar(env, rng, op.Dropout, 0.25, 0.5)
 		shrink(op, env, fixed)
 		if fixed["x"] == nil {
 			setPadding(&op.Network, env.View(&op.X), 0, math.NaN())
 		}
 	case *ir.RNNBackwardData:
+		drawScalar(env, rng, op.Dropout, 0.25, 0.5)
 		shrink(op, env, fixed)
 		setPadding(&op.Network, env.View(&op.DY), 0, math.NaN())
 		fillMask(env.View(&op.Mask), rng)
 	case *ir.RNNBackwardWeights:
+		drawScalar(env, rng, op.Dropout, 0.25, 0.5)
 		setPadding(&op.Network, env.View(&op.X), 0, math.NaN())
 		setPadding(&op.Network, env.View(&op.DGates), 2, 0)
 		setPadding(&op.Network, env.View(&op.DStates), 2, 0)
@@ -227,7 +237,7 @@ func shrink(op ir.Op, env ref.Env, fixed map[string][]float64) {
 
 // setPadding sets what lies past the samples' lengths in a tensor whose steps and samples are two adjacent axes.
 func setPadding(n *ir.Network, v ref.View, stepAxis int, value float64) {
-	if len(n.Lengths) == 0 || v.Rank < 3 {
+	if len(n.Lengths) == 0 || v.Rank < 3 || v.SelfOverlaps() {
 		return
 	}
 	for index := range ref.Indices(v.Shape()) {
@@ -251,15 +261,16 @@ func randomSequence(r Rand) string {
 	}
 	steps, batch := 1+r.IntN(5), 1+r.IntN(3)
 	n := plainNetwork(OneOf(r, ir.LSTM, ir.GRU, ir.TanhCell, ir.ReLUCell), OneOf(r, Floats...), OneOf(r, 1, 3, 8, 16), steps, batch, 1+r.IntN(8))
-	n.Layers, n.Bidirectional, n.SkipInput = 1+r.IntN(2), r.IntN(2) == 1, r.IntN(5) == 4
+	n.Layers, n.Bidirectional, n.SkipInput = OneOf(r, 1, 2, 1, 2, 3), r.IntN(2) == 1, r.IntN(5) == 4
 	n.biases, n.states = OneOf(r, "", "wr", "w", "r"), r.IntN(2) == 1
-	n.extra = sometimes(r, 2, " swapgates") + sometimes(r, 3, " dropout=0.25")
+	n.extra = sometimes(r, 2, " swapgates") + sometimes(r, 3, OneOf(r, " dropout=0.25", " dropout=?"))
 	n.layout = func(d ir.Desc) string { return RandomLayout(r, d.Type, d.Shape()...) }
 	if n.SkipInput {
 		n.x.Dims[2] = n.Hidden
 	}
 	if n.Cell == ir.LSTM {
-		n.Projection = OneOf(r, 0, 0, 2)
+		n.Projection = OneOf(r, 0, 0, 2, 8)
+		n.extra += sometimes(r, 4, " clip cliplow=-0.25 cliphigh="+OneOf(r, "0.375", "?"))
 	}
 	if form := r.IntN(3); form > 0 {
 		rows := 0
@@ -272,5 +283,6 @@ func randomSequence(r Rand) string {
 			n.x = ir.Packed(n.x.Type, rows, n.x.Dims[2])
 		}
 	}
-	return OneOf(r, append(n.passes(), n.forward())...)
+	passes, forward := n.passes(), sometimes(r, 4, " padding=?")+sometimes(r, 2, randomDraws(r))
+	return OneOf(r, passes[0]+forward, passes[1], passes[2]+sometimes(r, 3, " accumulate"), n.forward()+forward)
 }

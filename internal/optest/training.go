@@ -11,9 +11,45 @@ import (
 
 func trainingFamily() Family {
 	return Family{
-		Name: "training", Cases: slices.Concat(noiseCases(), adamCases(), gridCases()),
-		Gradients: trainingGradients(), Random: randomTraining, Fill: fillAdam,
+		Name: "training", Cases: slices.Concat(noiseCases(), adamCases(), gridCases(), hugeTraining()),
+		Gradients: trainingGradients(), Random: randomTraining, Fill: fillTraining,
+		Forms: forms(
+			"dropout x=T[N,C,W]:L mask=u8[N,C,W]:L p=0.3 seedlow=5",
+			"random out=T[N,C,W]:L from=normal b=1 seedlow=5",
+			"adam param=T[N,C] maxv=T[N,C] step=3 rule=adamw"+adamScalars,
+			"{affine-grid grid|affine-grid-backward dgrid}=T[N,H,W,2]",
+			"{grid-sample|grid-sample-backward} x=T[N,C,H,W]:L grid=T[N,D,G,2]"),
 	}
+}
+
+func fillTraining(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error {
+	switch op := op.(type) {
+	case *ir.Adam:
+		drawScalar(env, rng, op.Step, 1, 2, 1000)
+		drawScalar(env, rng, op.Beta1, 0.9, 0.5, 0)
+		drawScalar(env, rng, op.Beta2, 0.999, 0.5)
+		fillAdam(op, env, fixed)
+	case *ir.Dropout:
+		drawScalar(env, rng, op.P, 0.25, 0.5, 0.9, 0, 1)
+	case *ir.Random:
+		if op.From == ir.Bernoulli {
+			drawScalar(env, rng, op.A, 0.25, 0.5, 0, 1)
+		}
+	}
+	return nil
+}
+
+// drawScalar gives a run-time scalar one of the values.
+func drawScalar(env ref.Env, rng *rand.Rand, s ir.Scalar, values ...float64) {
+	if s.Slot != 0 {
+		env.Scalars[s.Slot-1] = OneOf(rng, values...)
+	}
+}
+
+// randomDraws spells an operation's stream of random words.
+func randomDraws(r Rand) string {
+	return OneOf(r, " seedlow=9", " seedlow=?") + sometimes(r, 3, " seedhigh=4000000000") + sometimes(r, 3, OneOf(r, " offset=?", " offset=4294967295")) +
+		sometimes(r, 4, " deviceseed=i64[1]") + sometimes(r, 4, " deviceoffset=i64[1]")
 }
 
 func noiseCases() []Case {
@@ -38,7 +74,6 @@ func noiseCases() []Case {
 		Problems(Large,
 			"dropout x={f32|bf16}[1000,1003] mask=u8[1000,1003] p=0.1"+draws,
 			"random out=f32[700001] from={uniform|normal|bernoulli} a=0.5 b=1"+draws),
-		Problems(Huge, "dropout x=f16[32769,65536] y=@x p=0.5"+draws),
 		given("the generator's known answers", "random out=f32[4] b=1", nil, operands{"out": first}, 0),
 		given("a draw equal to p is kept", "dropout x=f32[4] mask=u8[4] p=0.60548180341720581",
 			operands{"x": {math.NaN(), 0, 0, 0}}, operands{"mask": {0, 1, 1, 1}, "y": {0}}, 0))
@@ -59,7 +94,6 @@ func adamCases() []Case {
 			"adam param=f32[0] steps=i64[] nextsteps=i64[]"+adamScalars,
 			"adam param=f32[2,1,100]:(100,100,1) grad=f32[2,1,100]:(100,1,1) m=f32[2,1,100]:(1,1,2) step=1"+adamScalars),
 		Problems(Large, "adam param=f32[301,1003] step=10 rule=adamw"+adamScalars),
-		Problems(Huge, "adam param=f16[32769,65536]:(0,1) grad=f16[32769,65536]:(1,0) m=@param v=f16[32769,65536]:(0,1) step=2"+adamScalars),
 		given("the first step has the size of the rate", "adam param=f32[2] step=1 learningrate=0.5 beta1=0.9 beta2=0.999",
 			operands{"param": {1}, "grad": {3, -1e-3}, "m": {0}, "v": {0}}, operands{"nextparam": {0.5, 1.5}, "nextm": {0.3, -1e-4}}, 1e-5),
 		given("an overflow skips the step", "adam param=f32[3] maxv=f32[3] paramcopy=f16[3] steps=i32[1] nextsteps=i32[1] foundinf=f32[1]"+adamScalars,
@@ -68,10 +102,7 @@ func adamCases() []Case {
 }
 
 // fillAdam makes the second moments, the step count and the loss scale positive, and lets the step go ahead.
-func fillAdam(op ir.Op, env ref.Env, fixed map[string][]float64, _ *rand.Rand) error {
-	if _, ok := op.(*ir.Adam); !ok {
-		return nil
-	}
+func fillAdam(op *ir.Adam, env ref.Env, fixed map[string][]float64) {
 	for _, o := range ir.Operands(op) {
 		if fixed[o.Name] != nil || !slices.Contains([]string{"v", "maxv", "steps", "gradscale", "foundinf"}, o.Name) {
 			continue
@@ -93,7 +124,6 @@ func fillAdam(op ir.Op, env ref.Env, fixed map[string][]float64, _ *rand.Rand) e
 			v.Set(x, index...)
 		}
 	}
-	return nil
 }
 
 func gridCases() []Case {
@@ -141,21 +171,24 @@ func randomTraining(r Rand) string {
 	n, c, p, q := 1+r.IntN(2), OneOf(r, 1, 3, 32), size(), size()
 	data := func(name string, dims ...int) string { return " " + name + "=" + RandomLayout(r, t, dims...) }
 	like := func(name string) string { return data(name, n, c, p, q) }
-	sampling := data("x", n, c, size(), size()) + data("grid", n, p, q, 2) + sometimes(r, 2, " halfpixel")
+	image := []int{n, c, size(), size()}
+	sampling := data("x", image...) + data("grid", n, p, q, 2) + sometimes(r, 2, " halfpixel")
 	switch r.IntN(7) {
 	case 0:
-		return "dropout p=0.4 seedlow=?" + like("x") + like("y") + sometimes(r, 2, " mask="+RandomLayout(r, ir.U8, n, c, p, q))
+		return "dropout p=" + OneOf(r, "0.4", "?") + randomDraws(r) + like("x") + like("y") + sometimes(r, 2, " mask="+RandomLayout(r, ir.U8, n, c, p, q))
 	case 1:
-		return "random a=0.25 b=2 offset=? from=" + OneOf(r, "uniform", "normal", "bernoulli") + like("out")
+		return "random" + OneOf(r, " a=0.25 b=2", " a=? b=?") + " from=" + OneOf(r, "uniform", "normal", "bernoulli") + randomDraws(r) + like("out")
 	case 2:
-		return "adam" + like("param") + like("grad") + sometimes(r, 2, like("maxv")) + OneOf(r, " step=5", " steps=i32[1]") +
-			" rule=" + OneOf(r, "l2", "adamw", "transformers") + sometimes(r, 3, " maximize") + adamScalars
+		return "adam" + like("param") + like("grad") + sometimes(r, 2, like("maxv")) + sometimes(r, 3, like("paramcopy")) +
+			OneOf(r, " step=5", " step=?", " steps=i32[1]", " steps=f32[1] nextsteps=f32[1]") + sometimes(r, 3, " gradscale=f32[1]") +
+			sometimes(r, 3, " foundinf=f32[1]") + " rule=" + OneOf(r, "l2", "adamw", "transformers") + sometimes(r, 3, " maximize") +
+			sometimes(r, 4, " uncorrected") + OneOf(r, adamScalars, " learningrate=? beta1=? beta2=? epsilon=? weightdecay=?")
 	case 3:
-		return "affine-grid" + data("theta", n, 2, 3) + data("grid", n, p, q, 2)
+		return "affine-grid" + data("theta", n, 2, 3) + data("grid", n, p, q, 2) + sometimes(r, 2, " halfpixel")
 	case 4:
-		return "affine-grid-backward" + data("dtheta", n, 2, 3) + data("dgrid", n, p, q, 2)
+		return "affine-grid-backward" + data("dtheta", n, 2, 3) + data("dgrid", n, p, q, 2) + sometimes(r, 2, " halfpixel")
 	case 5:
 		return "grid-sample" + sampling + like("y")
 	}
-	return "grid-sample-backward" + sampling + like("dy")
+	return "grid-sample-backward" + sampling + like("dy") + OneOf(r, "", data("dx", image...), data("dgrid", n, p, q, 2))
 }

@@ -40,12 +40,14 @@ type region struct {
 	initial []byte
 	start   int // of the buffer within the region
 	device  unsafe.Pointer
+	free    func() error
+	slicing
 }
 
 // Trial is a problem's data on a device, ready for plans to be checked and timed on it.
 type Trial struct {
 	queue    *plan.Queue
-	op       ir.Op
+	op       ir.Op // as it lies on the host
 	given    Case
 	regions  []region
 	host     backend.Frame
@@ -56,9 +58,9 @@ type Trial struct {
 // NewTrial fills op's inputs and copies them to the queue's device. c gives any
 // fixed data and answers; its Problem is not read.
 func NewTrial(q *plan.Queue, op ir.Op, c Case, data Data, seed uint64) (*Trial, error) {
-	t := &Trial{queue: q, op: op, given: c, expected: map[backend.Numerics][]expectation{}}
+	t := &Trial{queue: q, op: ir.Clone(op), given: c, expected: map[backend.Numerics][]expectation{}}
 	rng := rand.New(rand.NewPCG(seed, uint64(data)))
-	err := t.allocate(ir.GraphOf(op))
+	err := t.allocate(ir.GraphOf(t.op))
 	if err == nil {
 		err = t.fill(data, rng)
 	}
@@ -79,7 +81,7 @@ func (t *Trial) Close() error {
 	var err error
 	for _, r := range t.regions {
 		if r.device != nil {
-			err = errors.Join(err, t.queue.Device.Free(r.device))
+			err = errors.Join(err, r.free())
 		}
 	}
 	t.regions = nil
@@ -91,12 +93,11 @@ func (t *Trial) allocate(g *ir.Graph) error {
 	t.host.Scalars = make([]float64, g.Scalars)
 	t.args.Scalars = t.host.Scalars
 	sizes := make([]int, len(t.regions))
-	for _, op := range g.Ops {
-		for _, o := range ir.Operands(op) {
-			sizes[o.Buffer] = max(sizes[o.Buffer], o.Offset*o.Type.Size()+o.Bytes())
-			if o.Unaligned {
-				t.regions[o.Buffer].start = o.Type.Size()
-			}
+	for _, o := range ir.Operands(t.op) {
+		t.regions[o.Buffer].slicing = drawTogether(o.Tensor)
+		sizes[o.Buffer] = max(sizes[o.Buffer], o.Offset*o.Type.Size()+o.Bytes())
+		if o.Unaligned || t.given.Shifted {
+			t.regions[o.Buffer].start = o.Type.Size()
 		}
 	}
 	for i := range t.regions {
@@ -106,7 +107,13 @@ func (t *Trial) allocate(g *ir.Graph) error {
 		if r.initial, err = poisoned(r.start + sizes[i] + guardBytes); err != nil {
 			return err
 		}
-		if r.device, err = t.queue.Device.Alloc(len(r.initial)); err != nil {
+		if device := t.queue.Device; r.count > 0 && device.Info().HostMemory {
+			r.device, r.free, err = reserve(r.deviceBytes(len(r.initial)))
+		} else {
+			r.device, err = device.Alloc(r.deviceBytes(len(r.initial)))
+			r.free = func() error { return device.Free(r.device) }
+		}
+		if err != nil {
 			return err
 		}
 		t.host.Buffers = append(t.host.Buffers, unsafe.Pointer(&r.initial[r.start]))
@@ -202,8 +209,11 @@ func (t *Trial) upload(onlyOutputs bool) error {
 		written[o.Buffer] = written[o.Buffer] || o.Written
 	}
 	for i, r := range t.regions {
-		if written[i] || !onlyOutputs {
-			if err := t.queue.Stream.Upload(r.device, r.initial); err != nil {
+		if onlyOutputs && !written[i] {
+			continue
+		}
+		for offset, piece := range r.pieces(r.initial) {
+			if err := t.queue.Stream.Upload(unsafe.Add(r.device, offset), piece); err != nil {
 				return err
 			}
 		}
@@ -242,11 +252,13 @@ func (t *Trial) run(p *plan.Plan) (after [][]byte, err error) {
 	}
 	for _, r := range t.regions {
 		memory, err := hostBytes(len(r.initial))
-		if err == nil {
-			err = q.Stream.Download(memory, r.device)
-		}
 		if err != nil {
 			return nil, err
+		}
+		for offset, piece := range r.pieces(memory) {
+			if err := q.Stream.Download(piece, unsafe.Add(r.device, offset)); err != nil {
+				return nil, err
+			}
 		}
 		after = append(after, memory)
 	}

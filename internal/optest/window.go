@@ -13,8 +13,16 @@ import (
 
 func windowFamily() Family {
 	return Family{
-		Name: "window", Cases: slices.Concat(poolCases(), poolAnswers(), lrnCases()),
+		Name: "window", Cases: slices.Concat(poolCases(), poolAnswers(), lrnCases(), hugeWindows()),
 		Gradients: windowGradients(), Random: randomWindow, Fill: fillPoolIndices,
+		Forms: forms(
+			"pool x=T[N,C,2*H,2*W]:L indices=u8[N,C,H,W]:L size=3 stride=2 pad=1",
+			"pool x=T[N,C,D,2,W]:L size=2 pad=1 mode=average",
+			"pool x=T[N,C,W]:L size=W mode={max|average}",
+			"pool-backward dx=T[N,C,2*H,2*W]:L indices=u8[N,C,H,W]:L size=3 stride=2 pad=1",
+			"pool-backward dx=T[N,C,D,2,W]:L size=2 pad=1 mode=average",
+			"pool-backward x=T[N,C,W]:L size=2",
+			"{lrn|lrn-backward} x=T[N,C,H,W]:L size=3{| within} alpha=0.7 beta=0.75 k=2"),
 	}
 }
 
@@ -124,24 +132,26 @@ func randomWindow(r Rand) string {
 	t := OneOf(r, Floats...)
 	in := []int{1 + r.IntN(2), OneOf(r, 1, 3, 8, 16)}
 	out := slices.Clone(in)
-	var sizes, strides, pads []string
+	var sizes, strides, pads, padsAfter []string
 	axes := OneOf(r, 2, 2, 1, 3)
 	for range axes {
 		size, stride := 1+r.IntN(4), 1+r.IntN(3)
 		pad, input := r.IntN(size), size+r.IntN(12/axes)
-		in, out = append(in, input), append(out, (input+2*pad-size)/stride+1)
+		after := OneOf(r, pad, pad, r.IntN(size))
+		in, out, padsAfter = append(in, input), append(out, (input+pad+after-size)/stride+1), append(padsAfter, fmt.Sprint(after))
 		sizes, strides, pads = append(sizes, fmt.Sprint(size)), append(strides, fmt.Sprint(stride)), append(pads, fmt.Sprint(pad))
 	}
 	data := func(name string, dims []int) string { return " " + name + "=" + RandomLayout(r, t, dims...) }
 	mode := OneOf(r, ir.PoolMax, ir.PoolMax, ir.PoolAverage, ir.PoolAveragePadded)
-	window := fmt.Sprintf(" mode=%v size=%s stride=%s pad=%s", mode, strings.Join(sizes, ","), strings.Join(strides, ","), strings.Join(pads, ","))
+	window := fmt.Sprintf(" mode=%v size=%s stride=%s pad=%s padafter=%s", mode,
+		strings.Join(sizes, ","), strings.Join(strides, ","), strings.Join(pads, ","), strings.Join(padsAfter, ",")) + sometimes(r, 4, " skipnan")
 	var indices, maxima string
 	if mode == ir.PoolMax {
 		indices = " indices=" + OneOf(r, RandomLayout(r, ir.U8, out...), RandomLayout(r, OneOf(r, ir.I32, ir.U16, ir.I64), out...)+" imageindices")
 		maxima = OneOf(r, indices, data("x", in))
 	}
-	neighbourhood := " size=" + sizes[0] + " alpha=0.5 beta=0.75 k=1"
-	if axes < 3 {
+	neighbourhood := " size=" + sizes[0] + OneOf(r, " alpha=0.5 beta=0.75 k=1", " alpha=? beta=? k=?")
+	if axes < 3 || sizes[0] < "3" {
 		neighbourhood += sometimes(r, 2, " within")
 	}
 	switch r.IntN(8) {

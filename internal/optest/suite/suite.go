@@ -2,6 +2,7 @@
 package suite
 
 import (
+	"hash/crc32"
 	"os"
 	"slices"
 	"testing"
@@ -16,8 +17,8 @@ import (
 // Suite is the case table on one device.
 type Suite struct {
 	Device backend.Device
-	// MaxSize is the largest size of case that runs. With TENSLET_TEST_HUGE=1
-	// in the environment, Large extends to Huge.
+	// MaxSize is Small, or Large for all the cases that need little memory. With
+	// TENSLET_TEST_HUGE=1 in the environment, Large extends to Huge, and on a GPU to Vast.
 	MaxSize optest.Size
 	// Families selects families by name; nil is all of them.
 	Families []string
@@ -70,16 +71,57 @@ func (s Suite) verify(t reporter, q *plan.Queue, c optest.Case) {
 
 // Cases checks every choice of every solver on each case.
 func (s Suite) Cases(t *testing.T) {
-	if s.MaxSize == optest.Large && os.Getenv("TENSLET_TEST_HUGE") == "1" {
-		s.MaxSize = optest.Huge
+	s.eachFamily(t, func(t *testing.T, family optest.Family) { s.run(t, family.Cases) })
+}
+
+// Kinds checks the cases that widen each kind of fault to every operation, and
+// that each deterministic choice repeats its bits. It takes one in so many of
+// them, or with TENSLET_TEST_HUGE=1 all.
+func (s Suite) Kinds(t *testing.T, oneIn int) {
+	if hugeWanted() {
+		oneIn = 1
 	}
-	s.eachFamily(t, func(t *testing.T, family optest.Family) {
-		for _, c := range family.Cases {
-			if c.Size <= s.MaxSize {
-				t.Run(c.String(), func(t *testing.T) { s.verify(t, s.queue(t), c) })
-			}
+	for _, kind := range optest.Kinds() {
+		t.Run(kind.Name, func(t *testing.T) {
+			s.eachFamily(t, func(t *testing.T, family optest.Family) { s.run(t, thin(kind.Cases(family), oneIn)) })
+		})
+	}
+}
+
+// thin keeps one case in so many, and of the Long ones a tenth of that, by their text.
+func thin(cases []optest.Case, oneIn int) (kept []optest.Case) {
+	for _, c := range cases {
+		share := oneIn
+		if c.Size == optest.Long && oneIn > 1 {
+			share *= 10
 		}
-	})
+		if c.Repeat = true; int(crc32.ChecksumIEEE([]byte(c.String()))>>1)%share == 0 {
+			kept = append(kept, c)
+		}
+	}
+	return kept
+}
+
+func hugeWanted() bool { return os.Getenv("TENSLET_TEST_HUGE") == "1" }
+
+func (s Suite) run(t *testing.T, cases []optest.Case) {
+	onHost := s.Device.Info().HostMemory
+	switch {
+	case s.MaxSize != optest.Large:
+	case !hugeWanted():
+		s.MaxSize = optest.Long
+	case onHost:
+		s.MaxSize = optest.Huge
+	default:
+		s.MaxSize = optest.Vast
+	}
+	for _, c := range cases {
+		if c.Size <= s.MaxSize && (c.Size != optest.Far || onHost || hugeWanted()) {
+			own := s
+			own.Parallel = s.Parallel && c.Size != optest.Far && c.Size < optest.Huge
+			t.Run(c.String(), func(t *testing.T) { own.verify(t, own.queue(t), c) })
+		}
+	}
 }
 
 // Gradients checks the backward operations against finite differences.
@@ -99,9 +141,6 @@ func (s Suite) Gradients(t *testing.T) {
 // many, and a failure is shrunk and gives its -rapid.seed.
 func (s Suite) Random(t *testing.T) {
 	s.eachFamily(t, func(t *testing.T, family optest.Family) {
-		if family.Random == nil {
-			t.Skip("the family has no generator")
-		}
 		q := s.queue(t)
 		rapid.Check(t, func(t *rapid.T) {
 			s.verify(t, q, optest.Case{Problem: family.Random(shrinking{t})})

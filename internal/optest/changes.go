@@ -1,0 +1,119 @@
+package optest
+
+import (
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// A change rewrites one operand of any operation.
+type change func(*ir.Tensor)
+
+// changed returns op with a change made to the operands in the given buffers,
+// or in all if none is given. It reports whether that is another valid problem.
+func changed(op ir.Op, c change, buffers ...ir.Buffer) (ir.Op, bool) {
+	other := ir.Clone(op)
+	for _, o := range ir.Operands(other) {
+		if len(buffers) == 0 || slices.Contains(buffers, o.Buffer) {
+			c(o.Tensor)
+		}
+	}
+	line := ir.Format(other)
+	parsed, err := ir.Parse(line)
+	return parsed, err == nil && line != ir.Format(op)
+}
+
+// changedWherever makes a change to each operand that may have it.
+func changedWherever(op ir.Op, c change) (result ir.Op, different bool) {
+	for i := range ir.Operands(op) {
+		if other, ok := changed(op, c, ir.Operands(op)[i].Buffer); ok && isFirstInBuffer(op, i) {
+			op, different = other, true
+		}
+	}
+	return op, different
+}
+
+func isFirstInBuffer(op ir.Op, i int) bool {
+	operands := ir.Operands(op)
+	return slices.IndexFunc(operands, func(o ir.Operand) bool { return o.Buffer == operands[i].Buffer }) == i
+}
+
+// stepping lists the axes along which t's address moves, from the innermost.
+func stepping(t *ir.Tensor) []int {
+	order := slices.DeleteFunc(t.Order(), func(axis int) bool { return t.Dims[axis] < 2 || t.Strides[axis] == 0 })
+	slices.Reverse(order)
+	return order
+}
+
+// padded keeps the order of axes, and leaves gaps between elements and after each axis.
+func padded(step, gap int) change {
+	return func(t *ir.Tensor) {
+		stride := step
+		for _, axis := range stepping(t) {
+			t.Strides[axis] = stride
+			stride = stride*t.Dims[axis] + gap
+		}
+	}
+}
+
+// idleStrides sets the strides of the axes of size 1, which mean nothing.
+func idleStrides(stride int) change {
+	return func(t *ir.Tensor) {
+		for axis, size := range t.Shape() {
+			if size == 1 {
+				t.Strides[axis] = stride
+			}
+		}
+	}
+}
+
+// repeating gives an axis stride 0, which only an input may have.
+func repeating(axis int) change {
+	return func(t *ir.Tensor) {
+		if axis < t.Rank && t.Dims[axis] > 1 {
+			t.Strides[axis] = 0
+		}
+	}
+}
+
+// spreadOut makes an axis the outermost, with its last index past element 2³¹.
+// For the types of 4 bytes or more that is past byte 2³³ too.
+func spreadOut(axis int) change {
+	return func(t *ir.Tensor) {
+		if !slices.Contains(stepping(t), axis) {
+			return
+		}
+		stride := 1
+		for _, inner := range stepping(t) {
+			if inner != axis {
+				t.Strides[inner], stride = stride, stride*t.Dims[inner]
+			}
+		}
+		t.Strides[axis] = (1<<31/(t.Dims[axis]-1) + 127) &^ 63
+	}
+}
+
+func unaligned(t *ir.Tensor) { t.Unaligned = true }
+func constant(t *ir.Tensor)  { t.Constant = true }
+
+func retyped(element ir.DType) change { return func(t *ir.Tensor) { t.Type = element } }
+
+// inPlace makes input i the very elements of the first output that may be so.
+func inPlace(op ir.Op, i int) (ir.Op, bool) {
+	in := ir.Operands(op)[i]
+	for _, out := range ir.Operands(op) {
+		if in.MayAliasOutputs && out.Written && out.SameShape(in.Desc) && isResultOf(in.Name, out.Name) {
+			return changed(op, func(t *ir.Tensor) { *t = *out.Tensor }, in.Buffer)
+		}
+	}
+	return nil, false
+}
+
+// isResultOf pairs an input with the output that may replace it.
+func isResultOf(in, out string) bool {
+	next := map[string]string{
+		"h0": "hn", "c0": "cn", "dhn": "dh0", "dcn": "dc0", "runningmean": "nextmean", "runningvariance": "nextvariance",
+		"param": "nextparam", "m": "nextm", "v": "nextv", "maxv": "nextmaxv", "steps": "nextsteps",
+	}[in]
+	return next == "" || next == out
+}

@@ -1,0 +1,88 @@
+package optest
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Form is a problem with its sizes left open. T stands for a real type, U for
+// its compute type, ":L" for a layout, and every other capital letter for a
+// size, which may have a factor, as in "4*C". C, E, K and M are sizes that fast
+// kernels want in eights.
+type Form string
+
+// forms expands the placeholders of each line, as Problems does.
+func forms(lines ...string) (all []Form) {
+	for _, c := range Problems(Small, lines...) {
+		all = append(all, Form(c.Problem))
+	}
+	return all
+}
+
+// style is a type and a layout for a form.
+type style struct {
+	element ir.DType
+	layout  string
+}
+
+// styles reach the CPU's plain kernels and a GPU's tensor cores, in both layouts.
+var styles = []style{{ir.F32, ""}, {ir.F16, ":nhwc"}, {ir.BF16, ""}, {ir.F32, ":nhwc"}}
+
+var sizeLetter = regexp.MustCompile(`(\d+\*)?[A-KM-SV-Z]`)
+
+// letters lists the form's sizes.
+func (f Form) letters() (letters []byte) {
+	for _, match := range sizeLetter.FindAllString(string(f), -1) {
+		if letter := match[len(match)-1]; !slices.Contains(letters, letter) {
+			letters = append(letters, letter)
+		}
+	}
+	return letters
+}
+
+func inEights(letter byte) bool { return strings.IndexByte("CEKM", letter) >= 0 }
+
+// usualSize is small, and differs between neighbouring axes.
+func usualSize(letter byte) int {
+	switch {
+	case letter == 'K':
+		return 16
+	case inEights(letter):
+		return 8
+	case letter == 'H' || letter == 'S':
+		return 3
+	case letter == 'W':
+		return 4
+	}
+	return 2
+}
+
+// spell writes the problem in a style, with the given sizes and the usual ones for the rest.
+func (f Form) spell(s style, sizes map[byte]int) string {
+	line := sizeLetter.ReplaceAllStringFunc(string(f), func(match string) string {
+		letter := match[len(match)-1]
+		size, given := sizes[letter]
+		if !given {
+			size = usualSize(letter)
+		}
+		if factor, err := strconv.Atoi(strings.TrimSuffix(match[:len(match)-1], "*")); err == nil {
+			size *= factor
+		}
+		return strconv.Itoa(size)
+	})
+	return strings.NewReplacer("T", s.element.String(), "U", s.element.Compute().String(), ":L", s.layout).Replace(line)
+}
+
+// within returns the problem of a line if it is valid, and has at most so many
+// multiplications and additions, and so many elements in each operand.
+func within(line string, flops float64, elements int) (ir.Op, bool) {
+	op, err := ir.Parse(line)
+	if err != nil || ir.FLOPs(op) > flops {
+		return nil, false
+	}
+	return op, !slices.ContainsFunc(ir.Operands(op), func(o ir.Operand) bool { return o.Count() > elements })
+}

@@ -1,0 +1,184 @@
+package optest
+
+import "github.com/tenslet/tenslet/internal/ir"
+
+// Kind is a kind of fault that other libraries have had, sought in every operation.
+type Kind struct {
+	Name string
+	// Cases derives the kind's cases from a family's table and forms.
+	Cases func(Family) []Case
+}
+
+// Kinds returns every kind.
+func Kinds() []Kind {
+	return []Kind{
+		{"empty", emptyCases}, {"single", singleCases}, {"padded", paddedCases}, {"repeating", repeatingCases},
+		{"misaligned", misalignedCases}, {"long", longCases}, {"far", farCases},
+	}
+}
+
+// caseList gathers distinct cases.
+type caseList struct {
+	cases []Case
+	seen  map[string]bool
+}
+
+func (l *caseList) add(c Case) {
+	if l.seen == nil {
+		l.seen = map[string]bool{}
+	}
+	if !l.seen[c.String()] {
+		l.seen[c.String()], l.cases = true, append(l.cases, c)
+	}
+}
+
+// addChanged adds a change to each of op's operands in turn.
+func (l *caseList) addChanged(size Size, op ir.Op, c change) {
+	for _, o := range ir.Operands(op) {
+		if other, ok := changed(op, c, o.Buffer); ok {
+			l.add(Case{Problem: ir.Format(other), Size: size})
+		}
+	}
+}
+
+// addTable adds the Small cases of the table, with their data and answers, and
+// with one of the changes made to all of their operands.
+func (l *caseList) addTable(f Family, changes ...change) {
+	for i, c := range f.Cases {
+		op, err := ir.Parse(c.Problem)
+		if err != nil || c.Size != Small {
+			continue
+		}
+		if other, ok := changedWherever(op, changes[i%len(changes)]); ok {
+			if c.Problem = ir.Format(other); c.Name != "" {
+				c.Name += ", as " + c.Problem
+			}
+			l.add(c)
+		}
+	}
+}
+
+// usual returns each form at its usual sizes, in so many styles.
+func (f Family) usual(count int) (ops []ir.Op) {
+	for _, form := range f.Forms {
+		for _, s := range styles[:count] {
+			if op, err := ir.Parse(form.spell(s, nil)); err == nil {
+				ops = append(ops, op)
+			}
+		}
+	}
+	return ops
+}
+
+// resized visits each form in two styles, with the sizes that are chosen for each of
+// its letters in turn, where that is valid and the oracle can afford it.
+func (f Family) resized(sizes func(form Form, letter byte) map[byte]int, visit func(ir.Op)) {
+	for _, form := range f.Forms {
+		for _, letter := range form.letters() {
+			for _, s := range styles[:2] {
+				if op, ok := within(form.spell(s, sizes(form, letter)), 1e10, 1<<24); ok {
+					visit(op)
+				}
+			}
+		}
+	}
+}
+
+// only changes one size.
+func only(size int) func(Form, byte) map[byte]int {
+	return func(_ Form, letter byte) map[byte]int { return map[byte]int{letter: size} }
+}
+
+// emptyCases have each size in turn 0.
+func emptyCases(f Family) []Case {
+	var l caseList
+	f.resized(only(0), func(op ir.Op) { l.add(Case{Problem: ir.Format(op)}) })
+	return l.cases
+}
+
+// singleCases have each size in turn 1, and strides on such axes that nothing may use.
+func singleCases(f Family) []Case {
+	var l caseList
+	changes := []change{idleStrides(0), idleStrides(1), idleStrides(1<<33 + 1)}
+	f.resized(only(1), func(op ir.Op) {
+		l.add(Case{Problem: ir.Format(op)})
+		for _, c := range changes {
+			other, _ := changedWherever(op, c)
+			l.add(Case{Problem: ir.Format(other)})
+		}
+	})
+	l.addTable(f, changes...)
+	return l.cases
+}
+
+// paddedCases have gaps, which hold NaN: some that keep rows aligned, and some that do not.
+func paddedCases(f Family) []Case {
+	var l caseList
+	changes := []change{padded(1, 8), padded(1, 1), padded(2, 0)}
+	for _, op := range f.usual(2) {
+		for _, c := range changes {
+			l.addChanged(Small, op, c)
+		}
+	}
+	l.addTable(f, changes...)
+	return l.cases
+}
+
+// repeatingCases have stride 0 on each axis of each input in turn.
+func repeatingCases(f Family) []Case {
+	var l caseList
+	for _, op := range f.usual(2) {
+		for axis := range ir.MaxRank {
+			l.addChanged(Small, op, repeating(axis))
+		}
+	}
+	return l.cases
+}
+
+// misalignedCases have each operand in turn one element off a multiple of 16
+// bytes, and then all of them without the plan being told.
+func misalignedCases(f Family) []Case {
+	var l caseList
+	for _, op := range f.usual(len(styles)) {
+		l.addChanged(Small, op, unaligned)
+		l.add(Case{Name: "at addresses that the plan did not expect: " + ir.Format(op), Problem: ir.Format(op), Shifted: true})
+	}
+	return l.cases
+}
+
+// longCases have each size in turn past 65,535, the most blocks along two axes of a GPU's grid.
+func longCases(f Family) []Case {
+	var l caseList
+	f.resized(longSizes, func(op ir.Op) { l.add(Case{Problem: ir.Format(op), Size: Long}) })
+	return l.cases
+}
+
+// longSizes makes one size long, and keeps the rest as small as fast kernels take: 8, or one of them 2 and the others 1.
+func longSizes(form Form, long byte) map[byte]int {
+	sizes, small := map[byte]int{}, 2
+	for _, letter := range form.letters() {
+		switch {
+		case letter == long && inEights(letter):
+			sizes[letter] = 65544
+		case letter == long:
+			sizes[letter] = 65539
+		case inEights(letter):
+			sizes[letter] = 8
+		default:
+			sizes[letter], small = small, 1
+		}
+	}
+	return sizes
+}
+
+// farCases spread each axis of each operand in turn over more than 2³¹
+// elements. Only the elements themselves are ever touched.
+func farCases(f Family) []Case {
+	var l caseList
+	for _, op := range f.usual(2) {
+		for axis := range ir.MaxRank {
+			l.addChanged(Far, op, spreadOut(axis))
+		}
+	}
+	return l.cases
+}
