@@ -39,11 +39,11 @@ func weightPitch(image *ir.Tensor) int { return vec.Padded(image.Dims[1]) }
 type gatherer[T vec.Float] struct {
 	Gather
 	*tiling
-	mostRuns         int
-	fetches          bool
-	set              isa.Set
-	in, out, indices *stage[T]
-	codes            []T
+	mostRuns                int
+	fetches, fetchesInOrder bool
+	set                     isa.Set
+	in, out, indices        *stage[T]
+	codes                   []T
 	// windows, if not nil, is the forward view of a backward average that has windows of unequal divisors.
 	windows *tiling
 	rescale *vec.Kernel
@@ -71,6 +71,7 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	g.mostRuns = g.axes[0].mostTaps()*max(g.axes[1].mostTaps(), g.axes[2].mostTaps()) + 1
 	g.makeStages()
 	g.fetches = g.in.direct && g.in.tensor.Bytes() >= leastFetched
+	g.fetchesInOrder = g.fetches && g.Op != Weighted && g.hasWholeRows(g.in.tensor) && g.Size[0] == 1 && g.Stride[1] <= g.Size[1] && g.Taps() <= 25 && !g.Backward
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
 	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
 	// Weights that one core packs reach the others slowly, so a task with much more to do packs its own.
@@ -132,7 +133,9 @@ func (g *gatherer[T]) makeStages() {
 	case Matched:
 		g.in.direct, g.indices = false, newStage[T](g.Indices, g.pitch, nil, vec.Access{})
 	case ArgMax, ArgMaxSkipNaN:
-		g.out.direct, g.indices = false, newStage[T](g.Indices, g.pitch, &ir.Formula{}, vec.Access{Counts: g.position(g.Image.Dims[2], 0, 0) < 1<<31})
+		// The indices lie as the results do.
+		g.out.direct = g.out.direct && g.hasWholeRows(out) && g.pitch == g.channels.Total
+		g.indices = newStage[T](g.Indices, g.pitch, &ir.Formula{}, vec.Access{Counts: g.position(g.Image.Dims[2], 0, 0) < 1<<31})
 	case Scaled:
 		if windows := newTiling[T](&g.Shape, false); g.Backward && g.ByTapsInside && windows.clipsAny(g.Size) {
 			var b expr.Builder
@@ -147,6 +150,11 @@ func (g *gatherer[T]) makeStages() {
 	if _, last := g.channels.Piece(g.channels.Count() - 1); last*vec.TypeOf[T]().Size() < vectorBytes {
 		g.in.direct, g.out.direct = false, false
 	}
+}
+
+// hasWholeRows reports whether a box of t is one run of memory.
+func (t *tiling) hasWholeRows(tensor *ir.Tensor) bool {
+	return tensor.IsChannelsLast() && t.channels.Count() == 1 && t.space[2].Count() == 1
 }
 
 func (t *tiling) clipsAny(size ir.Spatial) bool {
@@ -247,7 +255,8 @@ func (g *gatherer[T]) doBox(f *backend.Frame, s *scratch[T], results, inputs *bo
 		g.indices.move(f, inputs, s.indices, s.spare)
 		c.indices = distance(s.in, s.indices)
 	case g.indices != nil:
-		c.indices = distance(s.out, s.indices)
+		first := out.pixel(results.space[0].start, results.space[1].start, results.space[2].start)
+		c.indices = int(uintptr(unsafe.Pointer(&s.indices[0])) - uintptr(first))
 	case g.windows != nil:
 		g.weighWindows(&in, inputs)
 	}
@@ -308,10 +317,14 @@ func (g *gatherer[T]) doPatch(c *call, p *patch, in, out *view, runs []run, weig
 			r := &runs[i*rows.taps+j]
 			*r = run{x: i*d.inPerTap*in.steps[0] + j*h.inPerTap*in.steps[down] - before*in.steps[2]}
 			r.w = (p[0].tap+i*d.tapStep)*tapSteps[0] + (rows.tap+j*h.tapStep)*tapSteps[down] + pixels.tap*tapSteps[across]
-			if g.fetches && across == 2 && i == p[0].taps-1 && j >= rows.taps-h.inStep {
+			if g.fetches && !g.fetchesInOrder && across == 2 && i == p[0].taps-1 && j >= rows.taps-h.inStep {
 				r.fetches = min(w.inStep, c.taps)
 			}
 		}
+	}
+	if c.fetched, c.fetchDue, c.fetchStep = 0, 0, 0; g.fetchesInOrder && across == 2 && c.runCount > 0 && c.pixels > 1 {
+		c.fetched = uintptr(c.x) + uintptr((c.runCount-1)*in.steps[1]+aheadBytes)
+		c.fetchDue, c.fetchStep = c.fetched, ceilDivide(32*c.xRow, c.pixels*c.bytes*p.taps())
 	}
 	switch {
 	case g.Op == Scaled && g.ByTapsInside && !g.Backward:

@@ -61,6 +61,9 @@ type call struct {
 	// ahead is how far runs fetch ahead. next, if not 0, is memory to fetch at the rate that results are made.
 	ahead int
 	next  uintptr
+	// Each tap of a pool fetches fetchStep more bytes for every 32 of results.
+	fetched, fetchDue uintptr
+	fetchStep         int
 }
 
 // vectorBytes is the widest vector. Kernels need at least that many bytes of channels.

@@ -850,6 +850,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch11
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPD (AX), Y0, Y0
 	VADDPD 32(AX), Y1, Y1
 	VADDPD (AX)(R11*1), Y2, Y2
@@ -877,7 +891,7 @@ taps7:
 	VMULPD       Y8, Y6, Y6
 	VMULPD       Y8, Y7, Y7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached11
+	JEQ          cached13
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
@@ -890,9 +904,9 @@ taps7:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y6, (R14)
 	VMOVNTPS     Y7, 32(R14)
-	JMP          stored12
+	JMP          stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -906,56 +920,70 @@ cached11:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored12:
+stored14:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch23
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPD (AX), Y0, Y0
 	VADDPD (AX)(R11*1), Y1, Y1
 	VADDPD (AX)(R11*2), Y2, Y2
@@ -963,19 +991,19 @@ tap16:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap16
+	JNE    tap18
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run15
+	JNE    run17
 
-taps17:
+taps19:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
 	VMULPD       Y8, Y1, Y1
 	VMULPD       Y8, Y2, Y2
 	VMULPD       Y8, Y3, Y3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached21
+	JEQ          cached25
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -984,9 +1012,9 @@ taps17:
 	VMOVNTPS     Y2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y3, (R14)
-	JMP          stored22
+	JMP          stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -996,18 +1024,18 @@ cached21:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored22:
+stored26:
 	ADDQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole23
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-whole23:
+whole27:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1016,161 +1044,189 @@ whole23:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels24:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd25
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels27:
+channels31:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd26
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext31
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext31:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps30
+	JEQ          taps34
 
-run28:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched33
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch32:
+prefetch36:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch32
+	JNE        prefetch36
 
-prefetched33:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap33:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch38
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPD (AX), Y0, Y0
 	VADDPD 32(AX), Y1, Y1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap29
+	JNE    tap33
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run28
+	JNE    run32
 
-taps30:
+taps34:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
 	VMULPD       Y8, Y1, Y1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached34
+	JEQ          cached40
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
-	JMP          stored35
+	JMP          stored41
 
-cached34:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored35:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels27
+	JMP  channels31
 
-channelsEnd26:
-channels37:
+channelsEnd30:
+channels43:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+1, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch50
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPD (AX), Y0, Y0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap39
+	JNE    tap45
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run38
+	JNE    run44
 
-taps40:
+taps46:
 	VBROADCASTSD call_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached44
+	JEQ          cached52
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
-	JMP          stored45
+	JMP          stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored45:
+stored53:
 	ADDQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-whole46:
+whole54:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels24
+	JMP    pixels28
 
-pixelsEnd25:
+pixelsEnd29:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1252,6 +1308,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch11
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VCMPPD  $+3, Y0, Y0, Y9
 	VMAXPD  Y8, Y0, Y0
@@ -1294,7 +1364,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached11
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1307,9 +1377,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored12
+	JMP      stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1323,56 +1393,70 @@ cached11:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored12:
+stored14:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch23
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VCMPPD  $+3, Y0, Y0, Y9
 	VMAXPD  Y8, Y0, Y0
@@ -1392,14 +1476,14 @@ tap16:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap16
+	JNE     tap18
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run15
+	JNE     run17
 
-taps17:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached21
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1408,9 +1492,9 @@ taps17:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored22
+	JMP      stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1420,18 +1504,18 @@ cached21:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored22:
+stored26:
 	ADDQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole23
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-whole23:
+whole27:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1440,50 +1524,64 @@ whole23:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels24:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd25
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels27:
+channels31:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd26
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext31
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext31:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps30
+	JEQ          taps34
 
-run28:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched33
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch32:
+prefetch36:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch32
+	JNE        prefetch36
 
-prefetched33:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap33:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch38
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VCMPPD  $+3, Y0, Y0, Y9
 	VMAXPD  Y8, Y0, Y0
@@ -1495,67 +1593,81 @@ tap29:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap29
+	JNE     tap33
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run28
+	JNE     run32
 
-taps30:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached34
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored35
+	JMP      stored41
 
-cached34:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored35:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels27
+	JMP  channels31
 
-channelsEnd26:
-channels37:
+channelsEnd30:
+channels43:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+1, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch50
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VCMPPD  $+3, Y0, Y0, Y9
 	VMAXPD  Y8, Y0, Y0
@@ -1563,42 +1675,42 @@ tap39:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap39
+	JNE     tap45
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run38
+	JNE     run44
 
-taps40:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored45
+	JMP      stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored45:
+stored53:
 	ADDQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-whole46:
+whole54:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels24
+	JMP    pixels28
 
-pixelsEnd25:
+pixelsEnd29:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1680,6 +1792,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch11
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -1706,7 +1832,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached11
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1719,9 +1845,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored12
+	JMP      stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1735,56 +1861,70 @@ cached11:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored12:
+stored14:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch23
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	VMOVUPS (AX)(R11*1), Y8
@@ -1796,14 +1936,14 @@ tap16:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap16
+	JNE     tap18
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run15
+	JNE     run17
 
-taps17:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached21
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1812,9 +1952,9 @@ taps17:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored22
+	JMP      stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1824,18 +1964,18 @@ cached21:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored22:
+stored26:
 	ADDQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole23
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels14
+	JMP  channels16
 
-whole23:
+whole27:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1844,50 +1984,64 @@ whole23:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels24:
+pixels28:
 	CMPQ R10, $+1
-	JLT  pixelsEnd25
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels27:
+channels31:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd26
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext31
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext31:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps30
+	JEQ          taps34
 
-run28:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched33
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch32:
+prefetch36:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch32
+	JNE        prefetch36
 
-prefetched33:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap29:
+tap33:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch38
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -1895,108 +2049,122 @@ tap29:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap29
+	JNE     tap33
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run28
+	JNE     run32
 
-taps30:
+taps34:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached34
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored35
+	JMP      stored41
 
-cached34:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored35:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels27
+	JMP  channels31
 
-channelsEnd26:
-channels37:
+channelsEnd30:
+channels43:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSD call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+1, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch50
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Y8
 	VMAXPD  Y0, Y8, Y0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap39
+	JNE     tap45
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run38
+	JNE     run44
 
-taps40:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored45
+	JMP      stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored45:
+stored53:
 	ADDQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
+channelsEnd42:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole54
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels37
+	JMP  channels43
 
-whole46:
+whole54:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels24
+	JMP    pixels28
 
-pixelsEnd25:
+pixelsEnd29:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2079,6 +2247,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch11
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2113,14 +2295,29 @@ tap6:
 	JNE          run5
 
 taps7:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y3, (R14)
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached13
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored14
+
+cached13:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored14:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2146,12 +2343,12 @@ taps7:
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole11
+	JEQ  whole15
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole11:
+whole15:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -2165,25 +2362,25 @@ whole11:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels12:
+pixels16:
 	CMPQ R10, $+2
-	JLT  pixelsEnd13
+	JLT  pixelsEnd17
 	XORL R9, R9
 
-channels15:
+channels19:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd18
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext23
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext19:
+noNext23:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -2195,30 +2392,44 @@ noNext19:
 	VBROADCASTSD (BX), Y6
 	VBROADCASTSD (BX), Y7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps22
 
-run16:
+run20:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched21
+	JEQ   prefetched25
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch20:
+prefetch24:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch20
+	JNE        prefetch24
 
-prefetched21:
+prefetched25:
 	MOVQ call_taps+0(DI), CX
 
-tap17:
+tap21:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest27
+
+fetch26:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest27:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch26
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2247,18 +2458,31 @@ tap17:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap17
+	JNE          tap21
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run16
+	JNE          run20
 
-taps18:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	VMOVUPS      Y1, 32(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
-	VMOVUPS      Y3, 32(R14)
+taps22:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+
+stored29:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2274,22 +2498,22 @@ taps18:
 	VADDPD       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels15
+	JMP          channels19
 
-channelsEnd14:
-channels23:
+channelsEnd18:
+channels31:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext27:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2297,30 +2521,44 @@ noNext27:
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps34
 
-run24:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched29
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch28:
+prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch28
+	JNE        prefetch36
 
-prefetched29:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap25:
+tap33:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch38
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2337,16 +2575,27 @@ tap25:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap25
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run24
+	JNE          run32
 
-taps26:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
+taps34:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored41:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2358,16 +2607,16 @@ taps26:
 	VADDPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels23
+	JMP          channels31
 
-channelsEnd22:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels23
+	JMP  channels31
 
-whole30:
+whole42:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2376,27 +2625,27 @@ whole30:
 	VADDPD       Y8, Y15, Y15
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+2, R10
-	JMP          pixels12
+	JMP          pixels16
 
-pixelsEnd13:
-pixels31:
+pixelsEnd17:
+pixels43:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels34:
+channels46:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd33
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext38
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext38:
+noNext50:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2404,29 +2653,43 @@ noNext38:
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps49
 
-run35:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched40
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch39:
+prefetch51:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch39
+	JNE        prefetch51
 
-prefetched40:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap48:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest54
+
+fetch53:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest54:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch53
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2443,15 +2706,25 @@ tap36:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap48
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run47
 
-taps37:
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached55
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored56
+
+cached55:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
+
+stored56:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -2460,50 +2733,64 @@ taps37:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels34
+	JMP     channels46
 
-channelsEnd33:
-channels42:
+channelsEnd45:
+channels58:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd41
+	JGT        channelsEnd57
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext46
+	JEQ        noNext62
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext46:
+noNext62:
 	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps61
 
-run43:
+run59:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched64
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch47:
+prefetch63:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch63
 
-prefetched48:
+prefetched64:
 	MOVQ call_taps+0(DI), CX
 
-tap44:
+tap60:
+	IMUL3Q $+1, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest66
+
+fetch65:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest66:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch65
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+7, Y0, Y0, Y11
@@ -2514,30 +2801,39 @@ tap44:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap44
+	JNE          tap60
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run43
+	JNE          run59
 
-taps45:
+taps61:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached67
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored68
+
+cached67:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
+
+stored68:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels42
+	JMP     channels58
 
-channelsEnd41:
+channelsEnd57:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole49
+	JEQ  whole69
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels42
+	JMP  channels58
 
-whole49:
+whole69:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2545,9 +2841,9 @@ whole49:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels31
+	JMP          pixels43
 
-pixelsEnd32:
+pixelsEnd44:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2633,6 +2929,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch11
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2659,14 +2969,29 @@ tap6:
 	JNE          run5
 
 taps7:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y3, (R14)
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached13
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored14
+
+cached13:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+
+stored14:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2692,12 +3017,12 @@ taps7:
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole11
+	JEQ  whole15
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole11:
+whole15:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -2711,25 +3036,25 @@ whole11:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels12:
+pixels16:
 	CMPQ R10, $+2
-	JLT  pixelsEnd13
+	JLT  pixelsEnd17
 	XORL R9, R9
 
-channels15:
+channels19:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd14
+	JGT        channelsEnd18
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext19
+	JEQ        noNext23
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext19:
+noNext23:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -2741,30 +3066,44 @@ noNext19:
 	VBROADCASTSD (BX), Y6
 	VBROADCASTSD (BX), Y7
 	TESTQ        R13, R13
-	JEQ          taps18
+	JEQ          taps22
 
-run16:
+run20:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched21
+	JEQ   prefetched25
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch20:
+prefetch24:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch20
+	JNE        prefetch24
 
-prefetched21:
+prefetched25:
 	MOVQ call_taps+0(DI), CX
 
-tap17:
+tap21:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest27
+
+fetch26:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest27:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch26
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2785,18 +3124,31 @@ tap17:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap17
+	JNE          tap21
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run16
+	JNE          run20
 
-taps18:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	VMOVUPS      Y1, 32(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y2, (R14)
-	VMOVUPS      Y3, 32(R14)
+taps22:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached28
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored29
+
+cached28:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+
+stored29:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2812,22 +3164,22 @@ taps18:
 	VADDPD       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels15
+	JMP          channels19
 
-channelsEnd14:
-channels23:
+channelsEnd18:
+channels31:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext27:
+noNext35:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2835,30 +3187,44 @@ noNext27:
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps34
 
-run24:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched29
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch28:
+prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch28
+	JNE        prefetch36
 
-prefetched29:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap25:
+tap33:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch38
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2871,16 +3237,27 @@ tap25:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap25
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run24
+	JNE          run32
 
-taps26:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Y0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Y1, (R14)
+taps34:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored41:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2892,16 +3269,16 @@ taps26:
 	VADDPD       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels23
+	JMP          channels31
 
-channelsEnd22:
+channelsEnd30:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole30
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels23
+	JMP  channels31
 
-whole30:
+whole42:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2910,27 +3287,27 @@ whole30:
 	VADDPD       Y8, Y15, Y15
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+2, R10
-	JMP          pixels12
+	JMP          pixels16
 
-pixelsEnd13:
-pixels31:
+pixelsEnd17:
+pixels43:
 	CMPQ R10, $+1
-	JLT  pixelsEnd32
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels34:
+channels46:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd33
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext38
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext38:
+noNext50:
 	VBROADCASTSD call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2938,29 +3315,43 @@ noNext38:
 	VBROADCASTSD (BX), Y2
 	VBROADCASTSD (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps37
+	JEQ          taps49
 
-run35:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched40
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch39:
+prefetch51:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch39
+	JNE        prefetch51
 
-prefetched40:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap36:
+tap48:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest54
+
+fetch53:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest54:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch53
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -2973,15 +3364,25 @@ tap36:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap36
+	JNE          tap48
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run35
+	JNE          run47
 
-taps37:
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached55
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored56
+
+cached55:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
+
+stored56:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -2990,50 +3391,64 @@ taps37:
 	VADDPD  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels34
+	JMP     channels46
 
-channelsEnd33:
-channels42:
+channelsEnd45:
+channels58:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd41
+	JGT        channelsEnd57
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext46
+	JEQ        noNext62
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext46:
+noNext62:
 	VBROADCASTSD call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSD (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps45
+	JEQ          taps61
 
-run43:
+run59:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched48
+	JEQ   prefetched64
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch47:
+prefetch63:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch47
+	JNE        prefetch63
 
-prefetched48:
+prefetched64:
 	MOVQ call_taps+0(DI), CX
 
-tap44:
+tap60:
+	IMUL3Q $+1, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest66
+
+fetch65:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest66:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch65
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSD (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPD       $+30, Y0, Y9, Y10
@@ -3042,30 +3457,39 @@ tap44:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap44
+	JNE          tap60
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run43
+	JNE          run59
 
-taps45:
+taps61:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached67
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	JMP      stored68
+
+cached67:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
+
+stored68:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPD  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels42
+	JMP     channels58
 
-channelsEnd41:
+channelsEnd57:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole49
+	JEQ  whole69
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels42
+	JMP  channels58
 
-whole49:
+whole69:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3073,9 +3497,9 @@ whole49:
 	VBROADCASTSD call_originPixel+0(DI), Y8
 	VADDPD       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels31
+	JMP          pixels43
 
-pixelsEnd32:
+pixelsEnd44:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14

@@ -1394,6 +1394,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+32, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch11
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS 128(AX), Z2, Z2
@@ -1437,7 +1451,7 @@ taps7:
 	VMULPS       Z16, Z14, Z14
 	VMULPS       Z16, Z15, Z15
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached11
+	JEQ          cached13
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1458,9 +1472,9 @@ taps7:
 	VMOVNTPS     Z13, 64(R14)
 	VMOVNTPS     Z14, 128(R14)
 	VMOVNTPS     Z15, 192(R14)
-	JMP          stored12
+	JMP          stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1482,20 +1496,20 @@ cached11:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored12:
+stored14:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -1506,7 +1520,7 @@ channels14:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1516,20 +1530,20 @@ noNext18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -1540,12 +1554,26 @@ prefetch19:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch23
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS (AX)(R11*1), Z2, Z2
@@ -1557,12 +1585,12 @@ tap16:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap16
+	JNE    tap18
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run15
+	JNE    run17
 
-taps17:
+taps19:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
@@ -1573,7 +1601,7 @@ taps17:
 	VMULPS       Z16, Z6, Z6
 	VMULPS       Z16, Z7, Z7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached21
+	JEQ          cached25
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1586,9 +1614,9 @@ taps17:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z6, (R14)
 	VMOVNTPS     Z7, 64(R14)
-	JMP          stored22
+	JMP          stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1602,58 +1630,72 @@ cached21:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored22:
+stored26:
 	ADDQ $+128, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
-channels24:
+channelsEnd15:
+channels28:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd23
+	JGT        channelsEnd27
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext28
+	JEQ        noNext32
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext28:
+noNext32:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps27
+	JEQ          taps31
 
-run25:
+run29:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched34
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch33:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch33
 
-prefetched30:
+prefetched34:
 	MOVQ call_taps+0(DI), CX
 
-tap26:
+tap30:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest36
+
+fetch35:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest36:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch35
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	VADDPS (AX)(R11*1), Z1, Z1
 	VADDPS (AX)(R11*2), Z2, Z2
@@ -1661,19 +1703,19 @@ tap26:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap26
+	JNE    tap30
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run25
+	JNE    run29
 
-taps27:
+taps31:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	VMULPS       Z16, Z2, Z2
 	VMULPS       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached31
+	JEQ          cached37
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1682,9 +1724,9 @@ taps27:
 	VMOVNTPS     Z2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z3, (R14)
-	JMP          stored32
+	JMP          stored38
 
-cached31:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1694,18 +1736,18 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored32:
+stored38:
 	ADDQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-channelsEnd23:
+channelsEnd27:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole39
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-whole33:
+whole39:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1714,58 +1756,72 @@ whole33:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels34:
+pixels40:
 	CMPQ R10, $+1
-	JLT  pixelsEnd35
+	JLT  pixelsEnd41
 	XORL R9, R9
 
-channels37:
+channels43:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch50
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS 128(AX), Z2, Z2
@@ -1773,190 +1829,218 @@ tap39:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap39
+	JNE    tap45
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run38
+	JNE    run44
 
-taps40:
+taps46:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	VMULPS       Z16, Z2, Z2
 	VMULPS       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached44
+	JEQ          cached52
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
 	VMOVNTPS     Z2, 128(R14)
 	VMOVNTPS     Z3, 192(R14)
-	JMP          stored45
+	JMP          stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored45:
+stored53:
 	ADDQ $+256, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
-channels47:
+channelsEnd42:
+channels55:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd46
+	JGT        channelsEnd54
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext51
+	JEQ        noNext59
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext51:
+noNext59:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps50
+	JEQ          taps58
 
-run48:
+run56:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched53
+	JEQ   prefetched61
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch52:
+prefetch60:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch52
+	JNE        prefetch60
 
-prefetched53:
+prefetched61:
 	MOVQ call_taps+0(DI), CX
 
-tap49:
+tap57:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest63
+
+fetch62:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest63:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch62
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap49
+	JNE    tap57
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run48
+	JNE    run56
 
-taps50:
+taps58:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached54
+	JEQ          cached64
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
-	JMP          stored55
+	JMP          stored65
 
-cached54:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored55:
+stored65:
 	ADDQ $+128, R9
-	JMP  channels47
+	JMP  channels55
 
-channelsEnd46:
-channels57:
+channelsEnd54:
+channels67:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd56
+	JGT        channelsEnd66
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext61
+	JEQ        noNext71
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext61:
+noNext71:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps60
+	JEQ          taps70
 
-run58:
+run68:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched63
+	JEQ   prefetched73
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch62:
+prefetch72:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch62
+	JNE        prefetch72
 
-prefetched63:
+prefetched73:
 	MOVQ call_taps+0(DI), CX
 
-tap59:
+tap69:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest75
+
+fetch74:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest75:
+	CMPQ   R14, call_fetchDue+0(DI)
+	JCS    fetch74
+	MOVQ   R14, call_fetched+0(DI)
 	VADDPS (AX), Z0, Z0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap59
+	JNE    tap69
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run58
+	JNE    run68
 
-taps60:
+taps70:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached64
+	JEQ          cached76
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
-	JMP          stored65
+	JMP          stored77
 
-cached64:
+cached76:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored65:
+stored77:
 	ADDQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-channelsEnd56:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole78
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-whole66:
+whole78:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels34
+	JMP    pixels40
 
-pixelsEnd35:
+pixelsEnd41:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2070,6 +2154,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+32, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch11
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2128,7 +2226,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached11
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2149,9 +2247,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored12
+	JMP      stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2173,20 +2271,20 @@ cached11:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored12:
+stored14:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -2197,7 +2295,7 @@ channels14:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2207,20 +2305,20 @@ noNext18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -2231,12 +2329,26 @@ prefetch19:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch23
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2264,14 +2376,14 @@ tap16:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap16
+	JNE     tap18
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run15
+	JNE     run17
 
-taps17:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached21
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2284,9 +2396,9 @@ taps17:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored22
+	JMP      stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2300,58 +2412,72 @@ cached21:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored22:
+stored26:
 	ADDQ $+128, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
-channels24:
+channelsEnd15:
+channels28:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd23
+	JGT        channelsEnd27
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext28
+	JEQ        noNext32
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext28:
+noNext32:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps27
+	JEQ          taps31
 
-run25:
+run29:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched34
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch33:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch33
 
-prefetched30:
+prefetched34:
 	MOVQ call_taps+0(DI), CX
 
-tap26:
+tap30:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest36
+
+fetch35:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest36:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch35
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2367,14 +2493,14 @@ tap26:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap26
+	JNE     tap30
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run25
+	JNE     run29
 
-taps27:
+taps31:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2383,9 +2509,9 @@ taps27:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored32
+	JMP      stored38
 
-cached31:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2395,18 +2521,18 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored32:
+stored38:
 	ADDQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-channelsEnd23:
+channelsEnd27:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole39
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-whole33:
+whole39:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -2415,58 +2541,72 @@ whole33:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels34:
+pixels40:
 	CMPQ R10, $+1
-	JLT  pixelsEnd35
+	JLT  pixelsEnd41
 	XORL R9, R9
 
-channels37:
+channels43:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch50
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2482,74 +2622,88 @@ tap39:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap39
+	JNE     tap45
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run38
+	JNE     run44
 
-taps40:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored45
+	JMP      stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored45:
+stored53:
 	ADDQ $+256, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
-channels47:
+channelsEnd42:
+channels55:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd46
+	JGT        channelsEnd54
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext51
+	JEQ        noNext59
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext51:
+noNext59:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps50
+	JEQ          taps58
 
-run48:
+run56:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched53
+	JEQ   prefetched61
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch52:
+prefetch60:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch52
+	JNE        prefetch60
 
-prefetched53:
+prefetched61:
 	MOVQ call_taps+0(DI), CX
 
-tap49:
+tap57:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest63
+
+fetch62:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest63:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch62
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2559,109 +2713,123 @@ tap49:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap49
+	JNE     tap57
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run48
+	JNE     run56
 
-taps50:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached54
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored55
+	JMP      stored65
 
-cached54:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored55:
+stored65:
 	ADDQ $+128, R9
-	JMP  channels47
+	JMP  channels55
 
-channelsEnd46:
-channels57:
+channelsEnd54:
+channels67:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd56
+	JGT        channelsEnd66
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext61
+	JEQ        noNext71
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext61:
+noNext71:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps60
+	JEQ          taps70
 
-run58:
+run68:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched63
+	JEQ   prefetched73
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch62:
+prefetch72:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch62
+	JNE        prefetch72
 
-prefetched63:
+prefetched73:
 	MOVQ call_taps+0(DI), CX
 
-tap59:
+tap69:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest75
+
+fetch74:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest75:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch74
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap59
+	JNE     tap69
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run58
+	JNE     run68
 
-taps60:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached76
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored65
+	JMP      stored77
 
-cached64:
+cached76:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored65:
+stored77:
 	ADDQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-channelsEnd56:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole78
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-whole66:
+whole78:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels34
+	JMP    pixels40
 
-pixelsEnd35:
+pixelsEnd41:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2775,6 +2943,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+32, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch11
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2817,7 +2999,7 @@ tap6:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached11
+	JEQ      cached13
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2838,9 +3020,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored12
+	JMP      stored14
 
-cached11:
+cached13:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2862,20 +3044,20 @@ cached11:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored12:
+stored14:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels14:
+channels16:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd13
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext18
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -2886,7 +3068,7 @@ channels14:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext18:
+noNext20:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2896,20 +3078,20 @@ noNext18:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps17
+	JEQ          taps19
 
-run15:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched20
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch19:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -2920,12 +3102,26 @@ prefetch19:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch19
+	JNE        prefetch21
 
-prefetched20:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap16:
+tap18:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch23
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2945,14 +3141,14 @@ tap16:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap16
+	JNE     tap18
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run15
+	JNE     run17
 
-taps17:
+taps19:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached21
+	JEQ      cached25
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2965,9 +3161,9 @@ taps17:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored22
+	JMP      stored26
 
-cached21:
+cached25:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2981,58 +3177,72 @@ cached21:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored22:
+stored26:
 	ADDQ $+128, R9
-	JMP  channels14
+	JMP  channels16
 
-channelsEnd13:
-channels24:
+channelsEnd15:
+channels28:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd23
+	JGT        channelsEnd27
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext28
+	JEQ        noNext32
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext28:
+noNext32:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps27
+	JEQ          taps31
 
-run25:
+run29:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched30
+	JEQ   prefetched34
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch29:
+prefetch33:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch29
+	JNE        prefetch33
 
-prefetched30:
+prefetched34:
 	MOVQ call_taps+0(DI), CX
 
-tap26:
+tap30:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest36
+
+fetch35:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest36:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch35
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS (AX)(R11*1), Z16
@@ -3044,14 +3254,14 @@ tap26:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap26
+	JNE     tap30
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run25
+	JNE     run29
 
-taps27:
+taps31:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached31
+	JEQ      cached37
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -3060,9 +3270,9 @@ taps27:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored32
+	JMP      stored38
 
-cached31:
+cached37:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -3072,18 +3282,18 @@ cached31:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored32:
+stored38:
 	ADDQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-channelsEnd23:
+channelsEnd27:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole33
+	JEQ  whole39
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels24
+	JMP  channels28
 
-whole33:
+whole39:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -3092,58 +3302,72 @@ whole33:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels34:
+pixels40:
 	CMPQ R10, $+1
-	JLT  pixelsEnd35
+	JLT  pixelsEnd41
 	XORL R9, R9
 
-channels37:
+channels43:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd36
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext41
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext41:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps40
+	JEQ          taps46
 
-run38:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched43
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch42:
+prefetch48:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch42
+	JNE        prefetch48
 
-prefetched43:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap39:
+tap45:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch50
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -3155,74 +3379,88 @@ tap39:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap39
+	JNE     tap45
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run38
+	JNE     run44
 
-taps40:
+taps46:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached44
+	JEQ      cached52
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored45
+	JMP      stored53
 
-cached44:
+cached52:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored45:
+stored53:
 	ADDQ $+256, R9
-	JMP  channels37
+	JMP  channels43
 
-channelsEnd36:
-channels47:
+channelsEnd42:
+channels55:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd46
+	JGT        channelsEnd54
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext51
+	JEQ        noNext59
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext51:
+noNext59:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps50
+	JEQ          taps58
 
-run48:
+run56:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched53
+	JEQ   prefetched61
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch52:
+prefetch60:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch52
+	JNE        prefetch60
 
-prefetched53:
+prefetched61:
 	MOVQ call_taps+0(DI), CX
 
-tap49:
+tap57:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest63
+
+fetch62:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest63:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch62
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -3230,108 +3468,122 @@ tap49:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap49
+	JNE     tap57
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run48
+	JNE     run56
 
-taps50:
+taps58:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached54
+	JEQ      cached64
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored55
+	JMP      stored65
 
-cached54:
+cached64:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored55:
+stored65:
 	ADDQ $+128, R9
-	JMP  channels47
+	JMP  channels55
 
-channelsEnd46:
-channels57:
+channelsEnd54:
+channels67:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd56
+	JGT        channelsEnd66
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext61
+	JEQ        noNext71
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext61:
+noNext71:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps60
+	JEQ          taps70
 
-run58:
+run68:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched63
+	JEQ   prefetched73
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch62:
+prefetch72:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch62
+	JNE        prefetch72
 
-prefetched63:
+prefetched73:
 	MOVQ call_taps+0(DI), CX
 
-tap59:
+tap69:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest75
+
+fetch74:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest75:
+	CMPQ    R14, call_fetchDue+0(DI)
+	JCS     fetch74
+	MOVQ    R14, call_fetched+0(DI)
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap59
+	JNE     tap69
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run58
+	JNE     run68
 
-taps60:
+taps70:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached76
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored65
+	JMP      stored77
 
-cached64:
+cached76:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored65:
+stored77:
 	ADDQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-channelsEnd56:
+channelsEnd66:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole78
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels57
+	JMP  channels67
 
-whole66:
+whole78:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels34
+	JMP    pixels40
 
-pixelsEnd35:
+pixelsEnd41:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -3432,6 +3684,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch11
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3482,18 +3748,37 @@ tap6:
 	JNE          run5
 
 taps7:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z6, (R14)
-	VMOVUPS      Z7, 64(R14)
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached13
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored14
+
+cached13:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored14:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3526,22 +3811,22 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels12:
+channels16:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext16
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext16:
+noNext20:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3553,32 +3838,46 @@ noNext16:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps15
+	JEQ          taps19
 
-run13:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch17:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch21
 
-prefetched18:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap14:
+tap18:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch23
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3603,20 +3902,35 @@ tap14:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap14
+	JNE          tap18
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run13
+	JNE          run17
 
-taps15:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z3, (R14)
+taps19:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached25
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored26
+
+cached25:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored26:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3638,16 +3952,16 @@ taps15:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, (R14)
 	ADDQ         $+64, R9
-	JMP          channels12
+	JMP          channels16
 
-channelsEnd11:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels12
+	JMP  channels16
 
-whole19:
+whole27:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -3661,20 +3975,20 @@ whole19:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels20:
+pixels28:
 	CMPQ R10, $+2
-	JLT  pixelsEnd21
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels23:
+channels31:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -3685,7 +3999,7 @@ channels23:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext27:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3705,20 +4019,20 @@ noNext27:
 	VBROADCASTSS (BX), Z14
 	VBROADCASTSS (BX), Z15
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps34
 
-run24:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched29
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch28:
+prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -3729,12 +4043,26 @@ prefetch28:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch28
+	JNE        prefetch36
 
-prefetched29:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap25:
+tap33:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch38
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3779,22 +4107,39 @@ tap25:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap25
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run24
+	JNE          run32
 
-taps26:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	VMOVUPS      Z2, 128(R14)
-	VMOVUPS      Z3, 192(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
-	VMOVUPS      Z6, 128(R14)
-	VMOVUPS      Z7, 192(R14)
+taps34:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3818,25 +4163,25 @@ taps26:
 	VADDPS       Z16, Z15, Z15
 	VMOVUPS      Z15, 192(R14)
 	ADDQ         $+256, R9
-	JMP          channels23
+	JMP          channels31
 
-channelsEnd22:
-channels31:
+channelsEnd30:
+channels43:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext35:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3848,32 +4193,46 @@ noNext35:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps46
 
-run32:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch48:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch48
 
-prefetched37:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap45:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch50
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3898,18 +4257,31 @@ tap33:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap45
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run44
 
-taps34:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached52
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored53
+
+cached52:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored53:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3925,23 +4297,23 @@ taps34:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels31
+	JMP          channels43
 
-channelsEnd30:
-channels39:
+channelsEnd42:
+channels55:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd38
+	JGT        channelsEnd54
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext43
+	JEQ        noNext59
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext43:
+noNext59:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -3949,30 +4321,44 @@ noNext43:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps42
+	JEQ          taps58
 
-run40:
+run56:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched45
+	JEQ   prefetched61
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch44:
+prefetch60:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch44
+	JNE        prefetch60
 
-prefetched45:
+prefetched61:
 	MOVQ call_taps+0(DI), CX
 
-tap41:
+tap57:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest63
+
+fetch62:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest63:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch62
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3987,16 +4373,27 @@ tap41:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap41
+	JNE          tap57
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run40
+	JNE          run56
 
-taps42:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
+taps58:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached64
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored65
+
+cached64:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored65:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4008,16 +4405,16 @@ taps42:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels39
+	JMP          channels55
 
-channelsEnd38:
+channelsEnd54:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels39
+	JMP  channels55
 
-whole46:
+whole66:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -4026,30 +4423,30 @@ whole46:
 	VADDPS       Z16, Z23, Z23
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+2, R10
-	JMP          pixels20
+	JMP          pixels28
 
-pixelsEnd21:
-pixels47:
+pixelsEnd29:
+pixels67:
 	CMPQ R10, $+1
-	JLT  pixelsEnd48
+	JLT  pixelsEnd68
 	XORL R9, R9
 
-channels50:
+channels70:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd49
+	JGT        channelsEnd69
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext54
+	JEQ        noNext74
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext54:
+noNext74:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4061,32 +4458,46 @@ noNext54:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps53
+	JEQ          taps73
 
-run51:
+run71:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched56
+	JEQ   prefetched76
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch55:
+prefetch75:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch55
+	JNE        prefetch75
 
-prefetched56:
+prefetched76:
 	MOVQ call_taps+0(DI), CX
 
-tap52:
+tap72:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest78
+
+fetch77:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest78:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch77
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4111,17 +4522,29 @@ tap52:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap52
+	JNE          tap72
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run51
+	JNE          run71
 
-taps53:
+taps73:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored80
+
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
+
+stored80:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -4134,23 +4557,23 @@ taps53:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels50
+	JMP     channels70
 
-channelsEnd49:
-channels58:
+channelsEnd69:
+channels82:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd81
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext86
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext62:
+noNext86:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -4158,30 +4581,44 @@ noNext62:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps85
 
-run59:
+run83:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched64
+	JEQ   prefetched88
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch63:
+prefetch87:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch63
+	JNE        prefetch87
 
-prefetched64:
+prefetched88:
 	MOVQ call_taps+0(DI), CX
 
-tap60:
+tap84:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest90
+
+fetch89:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest90:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch89
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4196,15 +4633,25 @@ tap60:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap60
+	JNE          tap84
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run83
 
-taps61:
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached91
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored92
+
+cached91:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
+
+stored92:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -4213,50 +4660,64 @@ taps61:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels58
+	JMP     channels82
 
-channelsEnd57:
-channels66:
+channelsEnd81:
+channels94:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd65
+	JGT        channelsEnd93
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext70
+	JEQ        noNext98
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext70:
+noNext98:
 	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps69
+	JEQ          taps97
 
-run67:
+run95:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched72
+	JEQ   prefetched100
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch71:
+prefetch99:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch71
+	JNE        prefetch99
 
-prefetched72:
+prefetched100:
 	MOVQ call_taps+0(DI), CX
 
-tap68:
+tap96:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest102
+
+fetch101:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest102:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch101
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4266,30 +4727,39 @@ tap68:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap68
+	JNE          tap96
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run67
+	JNE          run95
 
-taps69:
+taps97:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached103
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored104
+
+cached103:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
+
+stored104:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels66
+	JMP     channels94
 
-channelsEnd65:
+channelsEnd93:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole73
+	JEQ  whole105
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels66
+	JMP  channels94
 
-whole73:
+whole105:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -4297,9 +4767,9 @@ whole73:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels47
+	JMP          pixels67
 
-pixelsEnd48:
+pixelsEnd68:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4403,6 +4873,20 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest12
+
+fetch11:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest12:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch11
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4445,18 +4929,37 @@ tap6:
 	JNE          run5
 
 taps7:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z6, (R14)
-	VMOVUPS      Z7, 64(R14)
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached13
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	JMP      stored14
+
+cached13:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+
+stored14:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4489,22 +4992,22 @@ taps7:
 	JMP          channels4
 
 channelsEnd3:
-channels12:
+channels16:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd11
+	JGT        channelsEnd15
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext16
+	JEQ        noNext20
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext16:
+noNext20:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4516,32 +5019,46 @@ noNext16:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps15
+	JEQ          taps19
 
-run13:
+run17:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched18
+	JEQ   prefetched22
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch17:
+prefetch21:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch17
+	JNE        prefetch21
 
-prefetched18:
+prefetched22:
 	MOVQ call_taps+0(DI), CX
 
-tap14:
+tap18:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest24
+
+fetch23:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest24:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch23
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4562,20 +5079,35 @@ tap14:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap14
+	JNE          tap18
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run13
+	JNE          run17
 
-taps15:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z3, (R14)
+taps19:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached25
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	JMP      stored26
+
+cached25:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+
+stored26:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4597,16 +5129,16 @@ taps15:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, (R14)
 	ADDQ         $+64, R9
-	JMP          channels12
+	JMP          channels16
 
-channelsEnd11:
+channelsEnd15:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole19
+	JEQ  whole27
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels12
+	JMP  channels16
 
-whole19:
+whole27:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -4620,20 +5152,20 @@ whole19:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels20:
+pixels28:
 	CMPQ R10, $+2
-	JLT  pixelsEnd21
+	JLT  pixelsEnd29
 	XORL R9, R9
 
-channels23:
+channels31:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd22
+	JGT        channelsEnd30
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext27
+	JEQ        noNext35
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -4644,7 +5176,7 @@ channels23:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext27:
+noNext35:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4664,20 +5196,20 @@ noNext27:
 	VBROADCASTSS (BX), Z14
 	VBROADCASTSS (BX), Z15
 	TESTQ        R13, R13
-	JEQ          taps26
+	JEQ          taps34
 
-run24:
+run32:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched29
+	JEQ   prefetched37
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch28:
+prefetch36:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -4688,12 +5220,26 @@ prefetch28:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch28
+	JNE        prefetch36
 
-prefetched29:
+prefetched37:
 	MOVQ call_taps+0(DI), CX
 
-tap25:
+tap33:
+	IMUL3Q $+16, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest39
+
+fetch38:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest39:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch38
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4730,22 +5276,39 @@ tap25:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap25
+	JNE          tap33
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run24
+	JNE          run32
 
-taps26:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	VMOVUPS      Z2, 128(R14)
-	VMOVUPS      Z3, 192(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z4, (R14)
-	VMOVUPS      Z5, 64(R14)
-	VMOVUPS      Z6, 128(R14)
-	VMOVUPS      Z7, 192(R14)
+taps34:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached40
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	JMP      stored41
+
+cached40:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+
+stored41:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4769,25 +5332,25 @@ taps26:
 	VADDPS       Z16, Z15, Z15
 	VMOVUPS      Z15, 192(R14)
 	ADDQ         $+256, R9
-	JMP          channels23
+	JMP          channels31
 
-channelsEnd22:
-channels31:
+channelsEnd30:
+channels43:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd42
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext47
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext35:
+noNext47:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4799,32 +5362,46 @@ noNext35:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps46
 
-run32:
+run44:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched49
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch48:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch48
 
-prefetched37:
+prefetched49:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap45:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest51
+
+fetch50:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest51:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch50
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4845,18 +5422,31 @@ tap33:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap45
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run44
 
-taps34:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	VMOVUPS      Z1, 64(R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z2, (R14)
-	VMOVUPS      Z3, 64(R14)
+taps46:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached52
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	JMP      stored53
+
+cached52:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+
+stored53:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4872,23 +5462,23 @@ taps34:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels31
+	JMP          channels43
 
-channelsEnd30:
-channels39:
+channelsEnd42:
+channels55:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd38
+	JGT        channelsEnd54
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext43
+	JEQ        noNext59
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext43:
+noNext59:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -4896,30 +5486,44 @@ noNext43:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps42
+	JEQ          taps58
 
-run40:
+run56:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched45
+	JEQ   prefetched61
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch44:
+prefetch60:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch44
+	JNE        prefetch60
 
-prefetched45:
+prefetched61:
 	MOVQ call_taps+0(DI), CX
 
-tap41:
+tap57:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest63
+
+fetch62:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest63:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch62
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4932,16 +5536,27 @@ tap41:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap41
+	JNE          tap57
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run40
+	JNE          run56
 
-taps42:
-	LEAQ         (R8)(R9*1), R14
-	VMOVUPS      Z0, (R14)
-	ADDQ         call_yPixel+0(DI), R14
-	VMOVUPS      Z1, (R14)
+taps58:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached64
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	JMP      stored65
+
+cached64:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+
+stored65:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4953,16 +5568,16 @@ taps42:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels39
+	JMP          channels55
 
-channelsEnd38:
+channelsEnd54:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole46
+	JEQ  whole66
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels39
+	JMP  channels55
 
-whole46:
+whole66:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -4971,30 +5586,30 @@ whole46:
 	VADDPS       Z16, Z23, Z23
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+2, R10
-	JMP          pixels20
+	JMP          pixels28
 
-pixelsEnd21:
-pixels47:
+pixelsEnd29:
+pixels67:
 	CMPQ R10, $+1
-	JLT  pixelsEnd48
+	JLT  pixelsEnd68
 	XORL R9, R9
 
-channels50:
+channels70:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd49
+	JGT        channelsEnd69
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext54
+	JEQ        noNext74
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext54:
+noNext74:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5006,32 +5621,46 @@ noNext54:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps53
+	JEQ          taps73
 
-run51:
+run71:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched56
+	JEQ   prefetched76
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch55:
+prefetch75:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch55
+	JNE        prefetch75
 
-prefetched56:
+prefetched76:
 	MOVQ call_taps+0(DI), CX
 
-tap52:
+tap72:
+	IMUL3Q $+8, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest78
+
+fetch77:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest78:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch77
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5052,17 +5681,29 @@ tap52:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap52
+	JNE          tap72
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run51
+	JNE          run71
 
-taps53:
+taps73:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	JMP      stored80
+
+cached79:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
+
+stored80:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -5075,23 +5716,23 @@ taps53:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels50
+	JMP     channels70
 
-channelsEnd49:
-channels58:
+channelsEnd69:
+channels82:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd81
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext86
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext62:
+noNext86:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -5099,30 +5740,44 @@ noNext62:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps85
 
-run59:
+run83:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched64
+	JEQ   prefetched88
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch63:
+prefetch87:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch63
+	JNE        prefetch87
 
-prefetched64:
+prefetched88:
 	MOVQ call_taps+0(DI), CX
 
-tap60:
+tap84:
+	IMUL3Q $+4, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest90
+
+fetch89:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest90:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch89
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5135,15 +5790,25 @@ tap60:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap60
+	JNE          tap84
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run83
 
-taps61:
+taps85:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached91
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	JMP      stored92
+
+cached91:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
+
+stored92:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -5152,50 +5817,64 @@ taps61:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels58
+	JMP     channels82
 
-channelsEnd57:
-channels66:
+channelsEnd81:
+channels94:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd65
+	JGT        channelsEnd93
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext70
+	JEQ        noNext98
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext70:
+noNext98:
 	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps69
+	JEQ          taps97
 
-run67:
+run95:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched72
+	JEQ   prefetched100
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch71:
+prefetch99:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch71
+	JNE        prefetch99
 
-prefetched72:
+prefetched100:
 	MOVQ call_taps+0(DI), CX
 
-tap68:
+tap96:
+	IMUL3Q $+2, call_fetchStep+0(DI), R14
+	ADDQ   R14, call_fetchDue+0(DI)
+	MOVQ   call_fetched+0(DI), R14
+	JMP    fetchTest102
+
+fetch101:
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, R14
+
+fetchTest102:
+	CMPQ         R14, call_fetchDue+0(DI)
+	JCS          fetch101
+	MOVQ         R14, call_fetched+0(DI)
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5204,30 +5883,39 @@ tap68:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap68
+	JNE          tap96
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run67
+	JNE          run95
 
-taps69:
+taps97:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached103
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	JMP      stored104
+
+cached103:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
+
+stored104:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels66
+	JMP     channels94
 
-channelsEnd65:
+channelsEnd93:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole73
+	JEQ  whole105
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels66
+	JMP  channels94
 
-whole73:
+whole105:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -5235,9 +5923,9 @@ whole73:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels47
+	JMP          pixels67
 
-pixelsEnd48:
+pixelsEnd68:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14

@@ -16,20 +16,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -39,41 +38,41 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -88,255 +87,6 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
-	MOVQ         columnTap_x+0(BX), AX
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	ADDQ         $(4*rowTap__size), DX
-	CMPQ         DX, R13
-	JNE          rowTap5
-	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSD rowCall_scale+0(DI), Y8
-	VMULPD       Y8, Y0, Y0
-	VMOVUPS      Y0, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y8, Y1, Y1
-	VMOVUPS      Y1, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y8, Y2, Y2
-	VMOVUPS      Y2, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPD       Y8, Y3, Y3
-	VMOVUPS      Y3, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	SUBQ         $+32, R9
-	JGE          tile
-	MOVQ         R13, rowCall_rowTaps+0(DI)
-	MOVQ         rowCall_yRow+0(DI), AX
-	LEAQ         (SI)(AX*4), SI
-	DECQ         rowCall_groups+0(DI)
-	JNE          group
-	MOVQ         rowCall_drained+0(DI), AX
-	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
-	CMPQ         CX, rowCall_drainEnd+0(DI)
-	CMOVQHI      rowCall_drainEnd+0(DI), CX
-	SUBQ         $+64, CX
-	CMPQ         AX, CX
-	JHI          drained8
-	MOVQ         rowCall_drainBy+0(DI), R14
-	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming10
-
-cached9:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func scaledHalvingAVX2F64(args *struct{})
-TEXT ·scaledHalvingAVX2F64(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSD rowCall_start+0(DI), Y14
-	MOVQ         rowCall_y+0(DI), SI
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Y14, Y0
-	VMOVAPS Y14, Y1
-	VMOVAPS Y14, Y2
-	VMOVAPS Y14, Y3
-
-rowTap5:
-	MOVQ  rowCall_x+0(DI), AX
-	ADDQ  rowCall_origin+0(DI), AX
-	LEAQ  (AX)(R9*2), AX
-	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ  AX, R8
-	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ  AX, R10
-	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ  AX, R11
-	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ  AX, R12
-	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_pairs+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
-	MOVQ         (columnTap_inside+8)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y13
-	MOVQ         columnTap_x+0(BX), AX
-	VMOVUPS      (R8)(AX*1), Y8
-	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R8)(AX*1), Y8
-	VUNPCKHPD    32(R8)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R10)(AX*1), Y8
-	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R10)(AX*1), Y8
-	VUNPCKHPD    32(R10)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R11)(AX*1), Y8
-	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R11)(AX*1), Y8
-	VUNPCKHPD    32(R11)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R12)(AX*1), Y8
-	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	VMOVUPS      (R12)(AX*1), Y8
-	VUNPCKHPD    32(R12)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
 	JEQ   columnTapsEnd9
 
 columnTap8:
@@ -344,29 +94,21 @@ columnTap8:
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
-	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y0, Y0
 	VMOVUPS      (R10)(AX*1), Y8
-	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
 	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y1, Y1
 	VMOVUPS      (R11)(AX*1), Y8
-	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
 	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
 	VADDPD       Y8, Y2, Y2
 	VMOVUPS      (R12)(AX*1), Y8
-	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
-	VPERMPD      $+216, Y8, Y8
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
 	VANDPS       Y15, Y8, Y8
 	VANDPS       Y12, Y8, Y8
@@ -378,7 +120,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSD rowCall_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
@@ -439,6 +181,262 @@ drained10:
 	VZEROUPPER
 	RET
 
+// func scaledHalvingAVX2F64(args *struct{})
+TEXT ·scaledHalvingAVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSD rowCall_start+0(DI), Y14
+	MOVQ         rowCall_y+0(DI), SI
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    256(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Y14, Y0
+	VMOVAPS Y14, Y1
+	VMOVAPS Y14, Y2
+	VMOVAPS Y14, Y3
+
+rowTap7:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*2), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_pairs+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKHPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKHPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKHPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKHPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VUNPCKLPD    32(R8)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R10)(AX*1), Y8
+	VUNPCKLPD    32(R10)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R11)(AX*1), Y8
+	VUNPCKLPD    32(R11)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R12)(AX*1), Y8
+	VUNPCKLPD    32(R12)(AX*1), Y8, Y8
+	VPERMPD      $+216, Y8, Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap10
+
+columnTapsEnd11:
+	ADDQ         $(4*rowTap__size), DX
+	CMPQ         DX, R13
+	JNE          rowTap7
+	LEAQ         (SI)(R9*1), AX
+	VBROADCASTSD rowCall_scale+0(DI), Y8
+	VMULPD       Y8, Y0, Y0
+	VMOVUPS      Y0, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPD       Y8, Y1, Y1
+	VMOVUPS      Y1, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPD       Y8, Y2, Y2
+	VMOVUPS      Y2, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPD       Y8, Y3, Y3
+	VMOVUPS      Y3, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	SUBQ         $+32, R9
+	JGE          tile
+	MOVQ         R13, rowCall_rowTaps+0(DI)
+	MOVQ         rowCall_yRow+0(DI), AX
+	LEAQ         (SI)(AX*4), SI
+	DECQ         rowCall_groups+0(DI)
+	JNE          group
+	MOVQ         rowCall_drained+0(DI), AX
+	LEAQ         1073741824(AX), CX
+	CMPQ         CX, SI
+	CMOVQHI      SI, CX
+	CMPQ         CX, rowCall_drainEnd+0(DI)
+	CMOVQHI      rowCall_drainEnd+0(DI), CX
+	SUBQ         $+64, CX
+	CMPQ         AX, CX
+	JHI          drained12
+	MOVQ         rowCall_drainBy+0(DI), R14
+	CMPB         rowCall_stream+0(DI), $+0
+	JNE          streaming14
+
+cached13:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached13
+	JMP     saved15
+
+streaming14:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming14
+
+saved15:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained12:
+	VZEROUPPER
+	RET
+
 // func scaledDoublingAVX2F64(args *struct{})
 TEXT ·scaledDoublingAVX2F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
@@ -451,20 +449,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -474,34 +471,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y4
@@ -512,7 +509,7 @@ drained1:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -527,66 +524,66 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
-	MOVQ         (columnTap_inside+8)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y13
-	MOVQ         columnTap_x+0(BX), AX
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y4, Y4
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y5, Y5
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y6, Y6
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y7, Y7
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
 	JEQ   columnTapsEnd9
 
 columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
+	MOVQ         columnTap_x+0(BX), AX
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	VMOVUPS      (R8)(AX*1), Y8
 	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
@@ -610,14 +607,14 @@ columnTap8:
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap8
+	JNE          columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd11
+	JEQ   columnTapsEnd13
 
-columnTap10:
+columnTap12:
 	MOVQ         (columnTap_inside+8)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
@@ -643,12 +640,12 @@ columnTap10:
 	VADDPD       Y8, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap10
+	JNE          columnTap12
 
-columnTapsEnd11:
+columnTapsEnd13:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	LEAQ         (SI)(R9*2), AX
 	VBROADCASTSD rowCall_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
@@ -702,10 +699,433 @@ columnTapsEnd11:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained12
+	JHI          drained14
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming14
+	JNE          streaming16
+
+cached15:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached15
+	JMP     saved17
+
+streaming16:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming16
+
+saved17:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained14:
+	VZEROUPPER
+	RET
+
+// func maxAVX2F64(args *struct{})
+TEXT ·maxAVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSD rowCall_start+0(DI), Y14
+	MOVQ         rowCall_y+0(DI), SI
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    256(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Y14, Y0
+	VMOVAPS Y14, Y1
+	VMOVAPS Y14, Y2
+	VMOVAPS Y14, Y3
+
+rowTap7:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*1), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y12
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R10)(AX*1), Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R11)(AX*1), Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R12)(AX*1), Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap8
+
+columnTapsEnd9:
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	VMOVUPS Y0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+32, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained10
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming12
+
+cached11:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached11
+	JMP     saved13
+
+streaming12:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming12
+
+saved13:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained10:
+	VZEROUPPER
+	RET
+
+// func maxHalvingAVX2F64(args *struct{})
+TEXT ·maxHalvingAVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSD rowCall_start+0(DI), Y14
+	MOVQ         rowCall_y+0(DI), SI
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    256(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Y14, Y0
+	VMOVAPS Y14, Y1
+	VMOVAPS Y14, Y2
+	VMOVAPS Y14, Y3
+
+rowTap7:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*2), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_pairs+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y12
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y13
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKHPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKHPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKHPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKHPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y13, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Y12
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Y8
+	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y0, Y8, Y0
+	VORPS     Y9, Y0, Y0
+	VMOVUPS   (R10)(AX*1), Y8
+	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y1, Y8, Y1
+	VORPS     Y9, Y1, Y1
+	VMOVUPS   (R11)(AX*1), Y8
+	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y2, Y8, Y2
+	VORPS     Y9, Y2, Y2
+	VMOVUPS   (R12)(AX*1), Y8
+	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
+	VPERMPD   $+216, Y8, Y8
+	VBLENDVPS Y12, Y8, Y14, Y8
+	VCMPPD    $+3, Y8, Y8, Y9
+	VMAXPD    Y3, Y8, Y3
+	VORPS     Y9, Y3, Y3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap10
+
+columnTapsEnd11:
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	VMOVUPS Y0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+32, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained12
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming14
 
 cached13:
 	VMOVUPS (AX), Y8
@@ -733,8 +1153,8 @@ drained12:
 	VZEROUPPER
 	RET
 
-// func maxAVX2F64(args *struct{})
-TEXT ·maxAVX2F64(SB), NOSPLIT, $0-8
+// func maxSkipNaNAVX2F64(args *struct{})
+TEXT ·maxSkipNaNAVX2F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
 	VBROADCASTSD rowCall_start+0(DI), Y14
 	MOVQ         rowCall_y+0(DI), SI
@@ -745,20 +1165,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -768,41 +1187,41 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -817,250 +1236,6 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Y12
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y0, Y8, Y0
-	VORPS     Y9, Y0, Y0
-	VMOVUPS   (R10)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y1, Y8, Y1
-	VORPS     Y9, Y1, Y1
-	VMOVUPS   (R11)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y2, Y8, Y2
-	VORPS     Y9, Y2, Y2
-	VMOVUPS   (R12)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y3, Y8, Y3
-	VORPS     Y9, Y3, Y3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	VMOVUPS Y0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+32, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func maxHalvingAVX2F64(args *struct{})
-TEXT ·maxHalvingAVX2F64(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSD rowCall_start+0(DI), Y14
-	MOVQ         rowCall_y+0(DI), SI
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Y14, Y0
-	VMOVAPS Y14, Y1
-	VMOVAPS Y14, Y2
-	VMOVAPS Y14, Y3
-
-rowTap5:
-	MOVQ  rowCall_x+0(DI), AX
-	ADDQ  rowCall_origin+0(DI), AX
-	LEAQ  (AX)(R9*2), AX
-	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ  AX, R8
-	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ  AX, R10
-	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ  AX, R11
-	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ  AX, R12
-	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_pairs+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Y12
-	MOVQ      (columnTap_inside+8)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Y13
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Y8
-	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y0, Y8, Y0
-	VORPS     Y9, Y0, Y0
-	VMOVUPS   (R8)(AX*1), Y8
-	VUNPCKHPD 32(R8)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y13, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y0, Y8, Y0
-	VORPS     Y9, Y0, Y0
-	VMOVUPS   (R10)(AX*1), Y8
-	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y1, Y8, Y1
-	VORPS     Y9, Y1, Y1
-	VMOVUPS   (R10)(AX*1), Y8
-	VUNPCKHPD 32(R10)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y13, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y1, Y8, Y1
-	VORPS     Y9, Y1, Y1
-	VMOVUPS   (R11)(AX*1), Y8
-	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y2, Y8, Y2
-	VORPS     Y9, Y2, Y2
-	VMOVUPS   (R11)(AX*1), Y8
-	VUNPCKHPD 32(R11)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y13, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y2, Y8, Y2
-	VORPS     Y9, Y2, Y2
-	VMOVUPS   (R12)(AX*1), Y8
-	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y3, Y8, Y3
-	VORPS     Y9, Y3, Y3
-	VMOVUPS   (R12)(AX*1), Y8
-	VUNPCKHPD 32(R12)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
-	VBLENDVPS Y13, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
-	VMAXPD    Y3, Y8, Y3
-	VORPS     Y9, Y3, Y3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
 	JEQ   columnTapsEnd9
 
 columnTap8:
@@ -1068,33 +1243,17 @@ columnTap8:
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
 	VMOVUPS   (R8)(AX*1), Y8
-	VUNPCKLPD 32(R8)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
 	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
 	VMAXPD    Y0, Y8, Y0
-	VORPS     Y9, Y0, Y0
 	VMOVUPS   (R10)(AX*1), Y8
-	VUNPCKLPD 32(R10)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
 	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
 	VMAXPD    Y1, Y8, Y1
-	VORPS     Y9, Y1, Y1
 	VMOVUPS   (R11)(AX*1), Y8
-	VUNPCKLPD 32(R11)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
 	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
 	VMAXPD    Y2, Y8, Y2
-	VORPS     Y9, Y2, Y2
 	VMOVUPS   (R12)(AX*1), Y8
-	VUNPCKLPD 32(R12)(AX*1), Y8, Y8
-	VPERMPD   $+216, Y8, Y8
 	VBLENDVPS Y12, Y8, Y14, Y8
-	VCMPPD    $+3, Y8, Y8, Y9
 	VMAXPD    Y3, Y8, Y3
-	VORPS     Y9, Y3, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
 	JNE       columnTap8
@@ -1102,7 +1261,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1155,171 +1314,6 @@ saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
 drained10:
-	VZEROUPPER
-	RET
-
-// func maxSkipNaNAVX2F64(args *struct{})
-TEXT ·maxSkipNaNAVX2F64(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSD rowCall_start+0(DI), Y14
-	MOVQ         rowCall_y+0(DI), SI
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Y14, Y0
-	VMOVAPS Y14, Y1
-	VMOVAPS Y14, Y2
-	VMOVAPS Y14, Y3
-
-rowTap5:
-	MOVQ  rowCall_x+0(DI), AX
-	ADDQ  rowCall_origin+0(DI), AX
-	LEAQ  (AX)(R9*1), AX
-	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ  AX, R8
-	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ  AX, R10
-	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ  AX, R11
-	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ  AX, R12
-	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Y12
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VMAXPD    Y0, Y8, Y0
-	VMOVUPS   (R10)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VMAXPD    Y1, Y8, Y1
-	VMOVUPS   (R11)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VMAXPD    Y2, Y8, Y2
-	VMOVUPS   (R12)(AX*1), Y8
-	VBLENDVPS Y12, Y8, Y14, Y8
-	VMAXPD    Y3, Y8, Y3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	VMOVUPS Y0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+32, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
 	VZEROUPPER
 	RET
 
@@ -1335,20 +1329,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -1358,41 +1351,41 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1407,9 +1400,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      (columnTap_inside+8)+0(BX), AX
@@ -1457,14 +1450,14 @@ columnTap6:
 	VMAXPD    Y3, Y8, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap6
+	JNE       columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ   columnTapsEnd11
 
-columnTap8:
+columnTap10:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Y12
 	MOVQ      columnTap_x+0(BX), AX
@@ -1490,12 +1483,12 @@ columnTap8:
 	VMAXPD    Y3, Y8, Y3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap8
+	JNE       columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1520,34 +1513,34 @@ columnTapsEnd9:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained10
+	JHI     drained12
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming12
+	JNE     streaming14
 
-cached11:
+cached13:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached11
-	JMP     saved13
+	JLS     cached13
+	JMP     saved15
 
-streaming12:
+streaming14:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming12
+	JLS      streaming14
 
-saved13:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained10:
+drained12:
 	VZEROUPPER
 	RET
 
@@ -1563,20 +1556,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -1586,34 +1578,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -1629,7 +1621,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1644,9 +1636,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
@@ -1692,12 +1684,12 @@ columnTap6:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -1727,34 +1719,34 @@ columnTapsEnd7:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained8
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
+	JNE     streaming12
 
-cached9:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
+	JLS     cached11
+	JMP     saved13
 
-streaming10:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming10
+	JLS      streaming12
 
-saved11:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained8:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -1770,20 +1762,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -1793,34 +1784,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -1836,7 +1827,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1851,9 +1842,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         (columnTap_inside+8)+0(BX), AX
@@ -1957,14 +1948,14 @@ columnTap6:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ   columnTapsEnd11
 
-columnTap8:
+columnTap10:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
@@ -2018,12 +2009,12 @@ columnTap8:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap8
+	JNE          columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2053,34 +2044,34 @@ columnTapsEnd9:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained10
+	JHI     drained12
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming12
+	JNE     streaming14
 
-cached11:
+cached13:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached11
-	JMP     saved13
+	JLS     cached13
+	JMP     saved15
 
-streaming12:
+streaming14:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming12
+	JLS      streaming14
 
-saved13:
+saved15:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained10:
+drained12:
 	VZEROUPPER
 	RET
 
@@ -2096,20 +2087,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -2119,34 +2109,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -2162,7 +2152,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2177,9 +2167,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
@@ -2217,12 +2207,12 @@ columnTap6:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2252,34 +2242,34 @@ columnTapsEnd7:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained8
+	JHI     drained10
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
+	JNE     streaming12
 
-cached9:
+cached11:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
+	JLS     cached11
+	JMP     saved13
 
-streaming10:
+streaming12:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming10
+	JLS      streaming12
 
-saved11:
+saved13:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained8:
+drained10:
 	VZEROUPPER
 	RET
 
@@ -2295,20 +2285,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -2318,34 +2307,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -2361,7 +2350,7 @@ drained1:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -2376,9 +2365,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         (columnTap_inside+8)+0(BX), AX
@@ -2466,14 +2455,14 @@ columnTap6:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ   columnTapsEnd11
 
-columnTap8:
+columnTap10:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
@@ -2519,12 +2508,12 @@ columnTap8:
 	VBLENDVPS    Y10, Y9, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap8
+	JNE          columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2537,6 +2526,192 @@ columnTapsEnd9:
 	VMOVUPS Y2, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
 	VMOVUPS Y7, (AX)(CX*1)
+	VMOVUPS Y3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+32, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained12
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming14
+
+cached13:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached13
+	JMP     saved15
+
+streaming14:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming14
+
+saved15:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained12:
+	VZEROUPPER
+	RET
+
+// func matchedAVX2F64(args *struct{})
+TEXT ·matchedAVX2F64(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSD rowCall_start+0(DI), Y14
+	MOVQ         rowCall_y+0(DI), SI
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    256(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Y8
+	VMOVUPS Y8, (AX)(R14*1)
+	VMOVUPS 32(AX), Y8
+	VMOVUPS Y8, 32(AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Y8
+	VMOVNTPS Y8, (AX)(R14*1)
+	VMOVUPS  32(AX), Y8
+	VMOVNTPS Y8, 32(AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Y14, Y0
+	VMOVAPS Y14, Y1
+	VMOVAPS Y14, Y2
+	VMOVAPS Y14, Y3
+
+rowTap7:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*1), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	VMOVUPS Y0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Y2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
 	VMOVUPS Y3, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
 	SUBQ    $+32, R9
@@ -2585,193 +2760,6 @@ drained10:
 	VZEROUPPER
 	RET
 
-// func matchedAVX2F64(args *struct{})
-TEXT ·matchedAVX2F64(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSD rowCall_start+0(DI), Y14
-	MOVQ         rowCall_y+0(DI), SI
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Y14, Y0
-	VMOVAPS Y14, Y1
-	VMOVAPS Y14, Y2
-	VMOVAPS Y14, Y3
-
-rowTap5:
-	MOVQ  rowCall_x+0(DI), AX
-	ADDQ  rowCall_origin+0(DI), AX
-	LEAQ  (AX)(R9*1), AX
-	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ  AX, R8
-	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ  AX, R10
-	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ  AX, R11
-	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ  AX, R12
-	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
-	MOVQ         columnTap_x+0(BX), AX
-	MOVQ         rowCall_indices+0(DI), R14
-	ADDQ         AX, R14
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R8)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R10)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R11)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R12)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	VMOVUPS Y0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Y3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+32, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Y8
-	VMOVUPS Y8, (AX)(R14*1)
-	VMOVUPS 32(AX), Y8
-	VMOVUPS Y8, 32(AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Y8
-	VMOVNTPS Y8, (AX)(R14*1)
-	VMOVUPS  32(AX), Y8
-	VMOVNTPS Y8, 32(AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
 // func matchedDoublingAVX2F64(args *struct{})
 TEXT ·matchedDoublingAVX2F64(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
@@ -2784,20 +2772,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
@@ -2807,34 +2794,34 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y4
@@ -2845,7 +2832,7 @@ drained1:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2860,92 +2847,92 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y12
-	MOVQ         (columnTap_inside+8)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Y13
-	MOVQ         columnTap_x+0(BX), AX
-	MOVQ         rowCall_indices+0(DI), R14
-	ADDQ         AX, R14
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R8)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y0, Y0
-	VMOVUPS      (R8)(AX*1), Y8
-	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R8)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y4, Y4
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R10)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y1, Y1
-	VMOVUPS      (R10)(AX*1), Y8
-	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R10)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y5, Y5
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R11)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y2, Y2
-	VMOVUPS      (R11)(AX*1), Y8
-	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R11)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y6, Y6
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R12)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y12, Y8, Y8
-	VADDPD       Y8, Y3, Y3
-	VMOVUPS      (R12)(AX*1), Y8
-	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
-	VSUBPD       (R12)(R14*1), Y15, Y15
-	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
-	VCMPPD       $+0, Y9, Y15, Y15
-	VANDPS       Y15, Y8, Y8
-	VANDPS       Y13, Y8, Y8
-	VADDPD       Y8, Y7, Y7
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
 	JEQ   columnTapsEnd9
 
 columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y12
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y13
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y0, Y0
+	VMOVUPS      (R8)(AX*1), Y8
+	VBROADCASTSD (0*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R8)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y4, Y4
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y1, Y1
+	VMOVUPS      (R10)(AX*1), Y8
+	VBROADCASTSD (1*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R10)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y5, Y5
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y2, Y2
+	VMOVUPS      (R11)(AX*1), Y8
+	VBROADCASTSD (2*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R11)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y6, Y6
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+0)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y12, Y8, Y8
+	VADDPD       Y8, Y3, Y3
+	VMOVUPS      (R12)(AX*1), Y8
+	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y15
+	VSUBPD       (R12)(R14*1), Y15, Y15
+	VBROADCASTSD (columnTap_code+8)+0(BX), Y9
+	VCMPPD       $+0, Y9, Y15, Y15
+	VANDPS       Y15, Y8, Y8
+	VANDPS       Y13, Y8, Y8
+	VADDPD       Y8, Y7, Y7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Y12
 	MOVQ         columnTap_x+0(BX), AX
 	MOVQ         rowCall_indices+0(DI), R14
 	ADDQ         AX, R14
@@ -2983,14 +2970,14 @@ columnTap8:
 	VADDPD       Y8, Y3, Y3
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap8
+	JNE          columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd11
+	JEQ   columnTapsEnd13
 
-columnTap10:
+columnTap12:
 	MOVQ         (columnTap_inside+8)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Y13
 	MOVQ         columnTap_x+0(BX), AX
@@ -3030,12 +3017,12 @@ columnTap10:
 	VADDPD       Y8, Y7, Y7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap10
+	JNE          columnTap12
 
-columnTapsEnd11:
+columnTapsEnd13:
 	ADDQ       $(4*rowTap__size), DX
 	CMPQ       DX, R13
-	JNE        rowTap5
+	JNE        rowTap7
 	LEAQ       (SI)(R9*2), AX
 	VUNPCKLPD  Y4, Y0, Y9
 	VUNPCKHPD  Y4, Y0, Y10
@@ -3080,33 +3067,33 @@ columnTapsEnd11:
 	CMOVQHI    rowCall_drainEnd+0(DI), CX
 	SUBQ       $+64, CX
 	CMPQ       AX, CX
-	JHI        drained12
+	JHI        drained14
 	MOVQ       rowCall_drainBy+0(DI), R14
 	CMPB       rowCall_stream+0(DI), $+0
-	JNE        streaming14
+	JNE        streaming16
 
-cached13:
+cached15:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached13
-	JMP     saved15
+	JLS     cached15
+	JMP     saved17
 
-streaming14:
+streaming16:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming14
+	JLS      streaming16
 
-saved15:
+saved17:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained12:
+drained14:
 	VZEROUPPER
 	RET

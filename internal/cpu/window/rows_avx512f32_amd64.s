@@ -21,20 +21,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -44,37 +43,37 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -93,9 +92,9 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
+	JEQ          columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVD2M Z12, K1
@@ -114,245 +113,12 @@ columnTap6:
 	VADDPS   Z8, Z3, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap6
-
-columnTapsEnd7:
-	ADDQ         $(4*rowTap__size), DX
-	CMPQ         DX, R13
-	JNE          rowTap5
-	LEAQ         (SI)(R9*1), AX
-	VBROADCASTSS rowCall_scale+0(DI), Z8
-	VMULPS       Z8, Z0, Z0
-	VMOVUPS      Z0, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPS       Z8, Z1, Z1
-	VMOVUPS      Z1, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPS       Z8, Z2, Z2
-	VMOVUPS      Z2, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	VMULPS       Z8, Z3, Z3
-	VMOVUPS      Z3, (AX)
-	ADDQ         rowCall_yRow+0(DI), AX
-	SUBQ         $+64, R9
-	JGE          tile
-	MOVQ         R13, rowCall_rowTaps+0(DI)
-	MOVQ         rowCall_yRow+0(DI), AX
-	LEAQ         (SI)(AX*4), SI
-	DECQ         rowCall_groups+0(DI)
-	JNE          group
-	MOVQ         rowCall_drained+0(DI), AX
-	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
-	CMPQ         CX, rowCall_drainEnd+0(DI)
-	CMOVQHI      rowCall_drainEnd+0(DI), CX
-	SUBQ         $+64, CX
-	CMPQ         AX, CX
-	JHI          drained8
-	MOVQ         rowCall_drainBy+0(DI), R14
-	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming10
-
-cached9:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func scaledHalvingAVX512F32(args *struct{})
-TEXT ·scaledHalvingAVX512F32(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSS rowCall_start+0(DI), Z14
-	MOVQ         rowCall_y+0(DI), SI
-	MOVQ         rowCall_picks+0(DI), AX
-	VMOVUPS      (AX), Z20
-	VMOVUPS      64(AX), Z21
-	VMOVUPS      128(AX), Z22
-	VMOVUPS      192(AX), Z23
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Z14, Z0
-	VMOVAPS Z14, Z1
-	VMOVAPS Z14, Z2
-	VMOVAPS Z14, Z3
-
-rowTap5:
-	MOVQ         rowCall_x+0(DI), AX
-	ADDQ         rowCall_origin+0(DI), AX
-	LEAQ         (AX)(R9*2), AX
-	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ         AX, R8
-	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
-	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ         AX, R10
-	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
-	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ         AX, R11
-	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
-	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ         AX, R12
-	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
-	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_pairs+0(DI), CX
-	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z12
-	VPMOVD2M  Z12, K1
-	MOVQ      (columnTap_inside+8)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z13
-	VPMOVD2M  Z13, K2
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Z8
-	VMOVUPS   64(R8)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VANDPS    Z16, Z10, Z10
-	VADDPS    Z10, Z0, K1, Z0
-	VPERMT2PS Z9, Z21, Z8
-	VANDPS    Z16, Z8, Z8
-	VADDPS    Z8, Z0, K2, Z0
-	VMOVUPS   (R10)(AX*1), Z8
-	VMOVUPS   64(R10)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VANDPS    Z17, Z10, Z10
-	VADDPS    Z10, Z1, K1, Z1
-	VPERMT2PS Z9, Z21, Z8
-	VANDPS    Z17, Z8, Z8
-	VADDPS    Z8, Z1, K2, Z1
-	VMOVUPS   (R11)(AX*1), Z8
-	VMOVUPS   64(R11)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VANDPS    Z18, Z10, Z10
-	VADDPS    Z10, Z2, K1, Z2
-	VPERMT2PS Z9, Z21, Z8
-	VANDPS    Z18, Z8, Z8
-	VADDPS    Z8, Z2, K2, Z2
-	VMOVUPS   (R12)(AX*1), Z8
-	VMOVUPS   64(R12)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VANDPS    Z19, Z10, Z10
-	VADDPS    Z10, Z3, K1, Z3
-	VPERMT2PS Z9, Z21, Z8
-	VANDPS    Z19, Z8, Z8
-	VADDPS    Z8, Z3, K2, Z3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd9
-
-columnTap8:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z12
-	VPMOVD2M  Z12, K1
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Z8
-	VMOVUPS   64(R8)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VANDPS    Z16, Z8, Z8
-	VADDPS    Z8, Z0, K1, Z0
-	VMOVUPS   (R10)(AX*1), Z8
-	VMOVUPS   64(R10)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VANDPS    Z17, Z8, Z8
-	VADDPS    Z8, Z1, K1, Z1
-	VMOVUPS   (R11)(AX*1), Z8
-	VMOVUPS   64(R11)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VANDPS    Z18, Z8, Z8
-	VADDPS    Z8, Z2, K1, Z2
-	VMOVUPS   (R12)(AX*1), Z8
-	VMOVUPS   64(R12)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VANDPS    Z19, Z8, Z8
-	VADDPS    Z8, Z3, K1, Z3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap8
+	JNE      columnTap8
 
 columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSS rowCall_scale+0(DI), Z8
 	VMULPS       Z8, Z0, Z0
@@ -409,6 +175,238 @@ drained10:
 	VZEROUPPER
 	RET
 
+// func scaledHalvingAVX512F32(args *struct{})
+TEXT ·scaledHalvingAVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS rowCall_start+0(DI), Z14
+	MOVQ         rowCall_y+0(DI), SI
+	MOVQ         rowCall_picks+0(DI), AX
+	VMOVUPS      (AX), Z20
+	VMOVUPS      64(AX), Z21
+	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    512(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Z14, Z0
+	VMOVAPS Z14, Z1
+	VMOVAPS Z14, Z2
+	VMOVAPS Z14, Z3
+
+rowTap7:
+	MOVQ         rowCall_x+0(DI), AX
+	ADDQ         rowCall_origin+0(DI), AX
+	LEAQ         (AX)(R9*2), AX
+	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ         AX, R8
+	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
+	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ         AX, R10
+	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
+	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ         AX, R11
+	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
+	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ         AX, R12
+	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
+	MOVQ         rowCall_columnTaps+0(DI), BX
+	MOVQ         rowCall_pairs+0(DI), CX
+	TESTQ        CX, CX
+	JEQ          columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVD2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVD2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VANDPS    Z16, Z10, Z10
+	VADDPS    Z10, Z0, K1, Z0
+	VPERMT2PS Z9, Z21, Z8
+	VANDPS    Z16, Z8, Z8
+	VADDPS    Z8, Z0, K2, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VANDPS    Z17, Z10, Z10
+	VADDPS    Z10, Z1, K1, Z1
+	VPERMT2PS Z9, Z21, Z8
+	VANDPS    Z17, Z8, Z8
+	VADDPS    Z8, Z1, K2, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VANDPS    Z18, Z10, Z10
+	VADDPS    Z10, Z2, K1, Z2
+	VPERMT2PS Z9, Z21, Z8
+	VANDPS    Z18, Z8, Z8
+	VADDPS    Z8, Z2, K2, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VANDPS    Z19, Z10, Z10
+	VADDPS    Z10, Z3, K1, Z3
+	VPERMT2PS Z9, Z21, Z8
+	VANDPS    Z19, Z8, Z8
+	VADDPS    Z8, Z3, K2, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVD2M  Z12, K1
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VANDPS    Z16, Z8, Z8
+	VADDPS    Z8, Z0, K1, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VANDPS    Z17, Z8, Z8
+	VADDPS    Z8, Z1, K1, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VANDPS    Z18, Z8, Z8
+	VADDPS    Z8, Z2, K1, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VANDPS    Z19, Z8, Z8
+	VADDPS    Z8, Z3, K1, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap10
+
+columnTapsEnd11:
+	ADDQ         $(4*rowTap__size), DX
+	CMPQ         DX, R13
+	JNE          rowTap7
+	LEAQ         (SI)(R9*1), AX
+	VBROADCASTSS rowCall_scale+0(DI), Z8
+	VMULPS       Z8, Z0, Z0
+	VMOVUPS      Z0, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPS       Z8, Z1, Z1
+	VMOVUPS      Z1, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPS       Z8, Z2, Z2
+	VMOVUPS      Z2, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	VMULPS       Z8, Z3, Z3
+	VMOVUPS      Z3, (AX)
+	ADDQ         rowCall_yRow+0(DI), AX
+	SUBQ         $+64, R9
+	JGE          tile
+	MOVQ         R13, rowCall_rowTaps+0(DI)
+	MOVQ         rowCall_yRow+0(DI), AX
+	LEAQ         (SI)(AX*4), SI
+	DECQ         rowCall_groups+0(DI)
+	JNE          group
+	MOVQ         rowCall_drained+0(DI), AX
+	LEAQ         1073741824(AX), CX
+	CMPQ         CX, SI
+	CMOVQHI      SI, CX
+	CMPQ         CX, rowCall_drainEnd+0(DI)
+	CMOVQHI      rowCall_drainEnd+0(DI), CX
+	SUBQ         $+64, CX
+	CMPQ         AX, CX
+	JHI          drained12
+	MOVQ         rowCall_drainBy+0(DI), R14
+	CMPB         rowCall_stream+0(DI), $+0
+	JNE          streaming14
+
+cached13:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached13
+	JMP     saved15
+
+streaming14:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming14
+
+saved15:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained12:
+	VZEROUPPER
+	RET
+
 // func scaledDoublingAVX512F32(args *struct{})
 TEXT ·scaledDoublingAVX512F32(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
@@ -426,20 +424,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -449,30 +446,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z4
@@ -483,7 +480,7 @@ drained1:
 	VMOVAPS Z14, Z3
 	VMOVAPS Z14, Z7
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -502,45 +499,45 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ     (columnTap_inside+0)+0(BX), AX
-	VMOVUPS  (AX)(R9*1), Z12
-	VPMOVD2M Z12, K1
-	MOVQ     (columnTap_inside+8)+0(BX), AX
-	VMOVUPS  (AX)(R9*1), Z13
-	VPMOVD2M Z13, K2
-	MOVQ     columnTap_x+0(BX), AX
-	VMOVUPS  (R8)(AX*1), Z8
-	VANDPS   Z16, Z8, Z8
-	VADDPS   Z8, Z0, K1, Z0
-	VADDPS   Z8, Z4, K2, Z4
-	VMOVUPS  (R10)(AX*1), Z8
-	VANDPS   Z17, Z8, Z8
-	VADDPS   Z8, Z1, K1, Z1
-	VADDPS   Z8, Z5, K2, Z5
-	VMOVUPS  (R11)(AX*1), Z8
-	VANDPS   Z18, Z8, Z8
-	VADDPS   Z8, Z2, K1, Z2
-	VADDPS   Z8, Z6, K2, Z6
-	VMOVUPS  (R12)(AX*1), Z8
-	VANDPS   Z19, Z8, Z8
-	VADDPS   Z8, Z3, K1, Z3
-	VADDPS   Z8, Z7, K2, Z7
-	ADDQ     $columnTap__size, BX
-	DECQ     CX
-	JNE      columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ          columnTapsEnd9
 
 columnTap8:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVD2M Z12, K1
+	MOVQ     (columnTap_inside+8)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z13
+	VPMOVD2M Z13, K2
+	MOVQ     columnTap_x+0(BX), AX
+	VMOVUPS  (R8)(AX*1), Z8
+	VANDPS   Z16, Z8, Z8
+	VADDPS   Z8, Z0, K1, Z0
+	VADDPS   Z8, Z4, K2, Z4
+	VMOVUPS  (R10)(AX*1), Z8
+	VANDPS   Z17, Z8, Z8
+	VADDPS   Z8, Z1, K1, Z1
+	VADDPS   Z8, Z5, K2, Z5
+	VMOVUPS  (R11)(AX*1), Z8
+	VANDPS   Z18, Z8, Z8
+	VADDPS   Z8, Z2, K1, Z2
+	VADDPS   Z8, Z6, K2, Z6
+	VMOVUPS  (R12)(AX*1), Z8
+	VANDPS   Z19, Z8, Z8
+	VADDPS   Z8, Z3, K1, Z3
+	VADDPS   Z8, Z7, K2, Z7
+	ADDQ     $columnTap__size, BX
+	DECQ     CX
+	JNE      columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ     (columnTap_inside+0)+0(BX), AX
+	VMOVUPS  (AX)(R9*1), Z12
+	VPMOVD2M Z12, K1
 	MOVQ     columnTap_x+0(BX), AX
 	VMOVUPS  (R8)(AX*1), Z8
 	VANDPS   Z16, Z8, Z8
@@ -556,14 +553,14 @@ columnTap8:
 	VADDPS   Z8, Z3, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap8
+	JNE      columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	MOVQ  rowCall_odds+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd11
+	JEQ   columnTapsEnd13
 
-columnTap10:
+columnTap12:
 	MOVQ     (columnTap_inside+8)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z13
 	VPMOVD2M Z13, K2
@@ -582,12 +579,12 @@ columnTap10:
 	VADDPS   Z8, Z7, K2, Z7
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap10
+	JNE      columnTap12
 
-columnTapsEnd11:
+columnTapsEnd13:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	LEAQ         (SI)(R9*2), AX
 	VBROADCASTSS rowCall_scale+0(DI), Z8
 	VMULPS       Z8, Z0, Z0
@@ -637,30 +634,30 @@ columnTapsEnd11:
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
 	CMPQ         AX, CX
-	JHI          drained12
+	JHI          drained14
 	MOVQ         rowCall_drainBy+0(DI), R14
 	CMPB         rowCall_stream+0(DI), $+0
-	JNE          streaming14
+	JNE          streaming16
 
-cached13:
+cached15:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached13
-	JMP     saved15
+	JLS     cached15
+	JMP     saved17
 
-streaming14:
+streaming16:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming14
+	JLS      streaming16
 
-saved15:
+saved17:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained12:
+drained14:
 	VZEROUPPER
 	RET
 
@@ -681,20 +678,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -704,30 +700,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	VXORPS  Z26, Z26, Z26
 	VXORPS  Z27, Z27, Z27
 	VXORPS  Z28, Z28, Z28
@@ -738,7 +734,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -753,9 +749,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVD2M Z12, K1
@@ -774,12 +770,12 @@ columnTap6:
 	VMAXPS   Z3, Z8, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap6
+	JNE      columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	ADDQ     $(4*rowTap__size), DX
 	CMPQ     DX, R13
-	JNE      rowTap5
+	JNE      rowTap7
 	VCMPPS   $+3, Z26, Z27, K1
 	VCMPPS   $+3, Z28, Z29, K2
 	KORTESTW K1, K2
@@ -790,7 +786,7 @@ columnTapsEnd7:
 	VMOVAPS  Z14, Z2
 	VMOVAPS  Z14, Z3
 
-rowTap8:
+rowTap10:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -805,9 +801,9 @@ rowTap8:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd10
+	JEQ   columnTapsEnd12
 
-columnTap9:
+columnTap11:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVD2M Z12, K1
@@ -826,12 +822,12 @@ columnTap9:
 	VMAXPS   Z8, Z3, K3, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap9
+	JNE      columnTap11
 
-columnTapsEnd10:
+columnTapsEnd12:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
-	JNE  rowTap8
+	JNE  rowTap10
 
 store:
 	LEAQ    (SI)(R9*1), AX
@@ -858,30 +854,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained11
+	JHI     drained13
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming13
+	JNE     streaming15
 
-cached12:
+cached14:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached12
-	JMP     saved14
+	JLS     cached14
+	JMP     saved16
 
-streaming13:
+streaming15:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming13
+	JLS      streaming15
 
-saved14:
+saved16:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained11:
+drained13:
 	VZEROUPPER
 	RET
 
@@ -902,20 +898,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -925,30 +920,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	VXORPS  Z26, Z26, Z26
 	VXORPS  Z27, Z27, Z27
 	VXORPS  Z28, Z28, Z28
@@ -959,7 +954,7 @@ drained1:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -974,9 +969,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVD2M  Z12, K1
@@ -1022,14 +1017,14 @@ columnTap6:
 	VMAXPS    Z3, Z8, K2, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap6
+	JNE       columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ   columnTapsEnd11
 
-columnTap8:
+columnTap10:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVD2M  Z12, K1
@@ -1056,12 +1051,12 @@ columnTap8:
 	VMAXPS    Z3, Z8, K1, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap8
+	JNE       columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	ADDQ     $(4*rowTap__size), DX
 	CMPQ     DX, R13
-	JNE      rowTap5
+	JNE      rowTap7
 	VCMPPS   $+3, Z26, Z27, K1
 	VCMPPS   $+3, Z28, Z29, K2
 	KORTESTW K1, K2
@@ -1072,7 +1067,7 @@ columnTapsEnd9:
 	VMOVAPS  Z14, Z2
 	VMOVAPS  Z14, Z3
 
-rowTap10:
+rowTap12:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1087,9 +1082,9 @@ rowTap10:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd12
+	JEQ   columnTapsEnd14
 
-columnTap11:
+columnTap13:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVD2M  Z12, K1
@@ -1135,14 +1130,14 @@ columnTap11:
 	VMAXPS    Z8, Z3, K3, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap11
+	JNE       columnTap13
 
-columnTapsEnd12:
+columnTapsEnd14:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd14
+	JEQ   columnTapsEnd16
 
-columnTap13:
+columnTap15:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVD2M  Z12, K1
@@ -1169,12 +1164,12 @@ columnTap13:
 	VMAXPS    Z8, Z3, K3, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap13
+	JNE       columnTap15
 
-columnTapsEnd14:
+columnTapsEnd16:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
-	JNE  rowTap10
+	JNE  rowTap12
 
 store:
 	LEAQ    (SI)(R9*1), AX
@@ -1201,30 +1196,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained15
+	JHI     drained17
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming17
+	JNE     streaming19
 
-cached16:
+cached18:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached16
-	JMP     saved18
+	JLS     cached18
+	JMP     saved20
 
-streaming17:
+streaming19:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming17
+	JLS      streaming19
 
-saved18:
+saved20:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained15:
+drained17:
 	VZEROUPPER
 	RET
 
@@ -1245,20 +1240,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -1268,37 +1262,37 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap5:
+rowTap7:
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1313,9 +1307,9 @@ rowTap5:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd7
+	JEQ   columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVD2M Z12, K1
@@ -1330,224 +1324,12 @@ columnTap6:
 	VMAXPS   Z3, Z8, K1, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	VMOVUPS Z0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+64, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func maxSkipNaNHalvingAVX512F32(args *struct{})
-TEXT ·maxSkipNaNHalvingAVX512F32(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSS rowCall_start+0(DI), Z14
-	MOVQ         rowCall_y+0(DI), SI
-	MOVQ         rowCall_picks+0(DI), AX
-	VMOVUPS      (AX), Z20
-	VMOVUPS      64(AX), Z21
-	VMOVUPS      128(AX), Z22
-	VMOVUPS      192(AX), Z23
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Z14, Z0
-	VMOVAPS Z14, Z1
-	VMOVAPS Z14, Z2
-	VMOVAPS Z14, Z3
-
-rowTap5:
-	MOVQ  rowCall_x+0(DI), AX
-	ADDQ  rowCall_origin+0(DI), AX
-	LEAQ  (AX)(R9*2), AX
-	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ  AX, R8
-	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ  AX, R10
-	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ  AX, R11
-	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ  AX, R12
-	MOVQ  rowCall_columnTaps+0(DI), BX
-	MOVQ  rowCall_pairs+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd7
-
-columnTap6:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z12
-	VPMOVD2M  Z12, K1
-	MOVQ      (columnTap_inside+8)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z13
-	VPMOVD2M  Z13, K2
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Z8
-	VMOVUPS   64(R8)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VMAXPS    Z0, Z10, K1, Z0
-	VPERMT2PS Z9, Z21, Z8
-	VMAXPS    Z0, Z8, K2, Z0
-	VMOVUPS   (R10)(AX*1), Z8
-	VMOVUPS   64(R10)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VMAXPS    Z1, Z10, K1, Z1
-	VPERMT2PS Z9, Z21, Z8
-	VMAXPS    Z1, Z8, K2, Z1
-	VMOVUPS   (R11)(AX*1), Z8
-	VMOVUPS   64(R11)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VMAXPS    Z2, Z10, K1, Z2
-	VPERMT2PS Z9, Z21, Z8
-	VMAXPS    Z2, Z8, K2, Z2
-	VMOVUPS   (R12)(AX*1), Z8
-	VMOVUPS   64(R12)(AX*1), Z9
-	VMOVAPS   Z8, Z10
-	VPERMT2PS Z9, Z20, Z10
-	VMAXPS    Z3, Z10, K1, Z3
-	VPERMT2PS Z9, Z21, Z8
-	VMAXPS    Z3, Z8, K2, Z3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd9
-
-columnTap8:
-	MOVQ      (columnTap_inside+0)+0(BX), AX
-	VMOVUPS   (AX)(R9*1), Z12
-	VPMOVD2M  Z12, K1
-	MOVQ      columnTap_x+0(BX), AX
-	VMOVUPS   (R8)(AX*1), Z8
-	VMOVUPS   64(R8)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VMAXPS    Z0, Z8, K1, Z0
-	VMOVUPS   (R10)(AX*1), Z8
-	VMOVUPS   64(R10)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VMAXPS    Z1, Z8, K1, Z1
-	VMOVUPS   (R11)(AX*1), Z8
-	VMOVUPS   64(R11)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VMAXPS    Z2, Z8, K1, Z2
-	VMOVUPS   (R12)(AX*1), Z8
-	VMOVUPS   64(R12)(AX*1), Z9
-	VPERMT2PS Z9, Z20, Z8
-	VMAXPS    Z3, Z8, K1, Z3
-	ADDQ      $columnTap__size, BX
-	DECQ      CX
-	JNE       columnTap8
+	JNE      columnTap8
 
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1599,6 +1381,217 @@ drained10:
 	VZEROUPPER
 	RET
 
+// func maxSkipNaNHalvingAVX512F32(args *struct{})
+TEXT ·maxSkipNaNHalvingAVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS rowCall_start+0(DI), Z14
+	MOVQ         rowCall_y+0(DI), SI
+	MOVQ         rowCall_picks+0(DI), AX
+	VMOVUPS      (AX), Z20
+	VMOVUPS      64(AX), Z21
+	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    512(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Z14, Z0
+	VMOVAPS Z14, Z1
+	VMOVAPS Z14, Z2
+	VMOVAPS Z14, Z3
+
+rowTap7:
+	MOVQ  rowCall_x+0(DI), AX
+	ADDQ  rowCall_origin+0(DI), AX
+	LEAQ  (AX)(R9*2), AX
+	MOVL  (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ  AX, R8
+	MOVL  (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ  AX, R10
+	MOVL  (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ  AX, R11
+	MOVL  (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ  AX, R12
+	MOVQ  rowCall_columnTaps+0(DI), BX
+	MOVQ  rowCall_pairs+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd9
+
+columnTap8:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVD2M  Z12, K1
+	MOVQ      (columnTap_inside+8)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z13
+	VPMOVD2M  Z13, K2
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VMAXPS    Z0, Z10, K1, Z0
+	VPERMT2PS Z9, Z21, Z8
+	VMAXPS    Z0, Z8, K2, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VMAXPS    Z1, Z10, K1, Z1
+	VPERMT2PS Z9, Z21, Z8
+	VMAXPS    Z1, Z8, K2, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VMAXPS    Z2, Z10, K1, Z2
+	VPERMT2PS Z9, Z21, Z8
+	VMAXPS    Z2, Z8, K2, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VMOVAPS   Z8, Z10
+	VPERMT2PS Z9, Z20, Z10
+	VMAXPS    Z3, Z10, K1, Z3
+	VPERMT2PS Z9, Z21, Z8
+	VMAXPS    Z3, Z8, K2, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ      (columnTap_inside+0)+0(BX), AX
+	VMOVUPS   (AX)(R9*1), Z12
+	VPMOVD2M  Z12, K1
+	MOVQ      columnTap_x+0(BX), AX
+	VMOVUPS   (R8)(AX*1), Z8
+	VMOVUPS   64(R8)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VMAXPS    Z0, Z8, K1, Z0
+	VMOVUPS   (R10)(AX*1), Z8
+	VMOVUPS   64(R10)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VMAXPS    Z1, Z8, K1, Z1
+	VMOVUPS   (R11)(AX*1), Z8
+	VMOVUPS   64(R11)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VMAXPS    Z2, Z8, K1, Z2
+	VMOVUPS   (R12)(AX*1), Z8
+	VMOVUPS   64(R12)(AX*1), Z9
+	VPERMT2PS Z9, Z20, Z8
+	VMAXPS    Z3, Z8, K1, Z3
+	ADDQ      $columnTap__size, BX
+	DECQ      CX
+	JNE       columnTap10
+
+columnTapsEnd11:
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	VMOVUPS Z0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+64, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained12
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming14
+
+cached13:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached13
+	JMP     saved15
+
+streaming14:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming14
+
+saved15:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained12:
+	VZEROUPPER
+	RET
+
 // func argMaxAVX512F32(args *struct{})
 TEXT ·argMaxAVX512F32(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
@@ -1616,20 +1609,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -1639,30 +1631,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	VXORPS       Z26, Z26, Z26
 	VXORPS       Z27, Z27, Z27
 	VXORPS       Z28, Z28, Z28
@@ -1682,7 +1674,7 @@ drained1:
 	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPS       (AX)(R9*1), Z7, Z7
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1701,9 +1693,9 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
+	JEQ          columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -1731,12 +1723,12 @@ columnTap6:
 	VADDPS       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	VCMPPS       $+3, Z26, Z27, K1
 	VCMPPS       $+3, Z28, Z29, K2
 	KORTESTW     K1, K2
@@ -1756,7 +1748,7 @@ columnTapsEnd7:
 	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPS       (AX)(R9*1), Z7, Z7
 
-rowTap8:
+rowTap10:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1775,9 +1767,9 @@ rowTap8:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd10
+	JEQ          columnTapsEnd12
 
-columnTap9:
+columnTap11:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -1805,12 +1797,12 @@ columnTap9:
 	VADDPS       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap9
+	JNE          columnTap11
 
-columnTapsEnd10:
+columnTapsEnd12:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
-	JNE  rowTap8
+	JNE  rowTap10
 
 store:
 	LEAQ    (SI)(R9*1), AX
@@ -1842,30 +1834,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained11
+	JHI     drained13
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming13
+	JNE     streaming15
 
-cached12:
+cached14:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached12
-	JMP     saved14
+	JLS     cached14
+	JMP     saved16
 
-streaming13:
+streaming15:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming13
+	JLS      streaming15
 
-saved14:
+saved16:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained11:
+drained13:
 	VZEROUPPER
 	RET
 
@@ -1886,20 +1878,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -1909,30 +1900,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	VXORPS       Z26, Z26, Z26
 	VXORPS       Z27, Z27, Z27
 	VXORPS       Z28, Z28, Z28
@@ -1952,7 +1943,7 @@ drained1:
 	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPS       (AX)(R9*1), Z7, Z7
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -1971,9 +1962,9 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
+	JEQ          columnTapsEnd9
 
-columnTap6:
+columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -2037,14 +2028,14 @@ columnTap6:
 	VADDPS       Z19, Z25, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap6
+	JNE          columnTap8
 
-columnTapsEnd7:
+columnTapsEnd9:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ   columnTapsEnd11
 
-columnTap8:
+columnTap10:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -2080,12 +2071,12 @@ columnTap8:
 	VADDPS       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap8
+	JNE          columnTap10
 
-columnTapsEnd9:
+columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap5
+	JNE          rowTap7
 	VCMPPS       $+3, Z26, Z27, K1
 	VCMPPS       $+3, Z28, Z29, K2
 	KORTESTW     K1, K2
@@ -2105,7 +2096,7 @@ columnTapsEnd9:
 	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPS       (AX)(R9*1), Z7, Z7
 
-rowTap10:
+rowTap12:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -2124,9 +2115,9 @@ rowTap10:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd12
+	JEQ          columnTapsEnd14
 
-columnTap11:
+columnTap13:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -2190,14 +2181,14 @@ columnTap11:
 	VADDPS       Z19, Z25, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap11
+	JNE          columnTap13
 
-columnTapsEnd12:
+columnTapsEnd14:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd14
+	JEQ   columnTapsEnd16
 
-columnTap13:
+columnTap15:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVD2M     Z12, K1
@@ -2233,12 +2224,12 @@ columnTap13:
 	VADDPS       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap13
+	JNE          columnTap15
 
-columnTapsEnd14:
+columnTapsEnd16:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
-	JNE  rowTap10
+	JNE  rowTap12
 
 store:
 	LEAQ    (SI)(R9*1), AX
@@ -2270,30 +2261,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained15
+	JHI     drained17
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming17
+	JNE     streaming19
 
-cached16:
+cached18:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached16
-	JMP     saved18
+	JLS     cached18
+	JMP     saved20
 
-streaming17:
+streaming19:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming17
+	JLS      streaming19
 
-saved18:
+saved20:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained15:
+drained17:
 	VZEROUPPER
 	RET
 
@@ -2314,20 +2305,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -2337,30 +2327,30 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Z14, Z0
@@ -2376,7 +2366,7 @@ drained1:
 	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPS       (AX)(R9*1), Z7, Z7
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2395,256 +2385,7 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z12
-	VPMOVD2M     Z12, K1
-	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
-	VMOVUPS      (R8)(AX*1), Z8
-	VCMPPS       $+30, Z0, Z8, K1, K4
-	VMAXPS       Z0, Z8, K1, Z0
-	VADDPS       Z16, Z24, K4, Z4
-	VMOVUPS      (R10)(AX*1), Z8
-	VCMPPS       $+30, Z1, Z8, K1, K4
-	VMAXPS       Z1, Z8, K1, Z1
-	VADDPS       Z17, Z24, K4, Z5
-	VMOVUPS      (R11)(AX*1), Z8
-	VCMPPS       $+30, Z2, Z8, K1, K4
-	VMAXPS       Z2, Z8, K1, Z2
-	VADDPS       Z18, Z24, K4, Z6
-	VMOVUPS      (R12)(AX*1), Z8
-	VCMPPS       $+30, Z3, Z8, K1, K4
-	VMAXPS       Z3, Z8, K1, Z3
-	VADDPS       Z19, Z24, K4, Z7
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	MOVQ    rowCall_indices+0(DI), CX
-	VMOVUPS Z4, (AX)(CX*1)
-	VMOVUPS Z0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z5, (AX)(CX*1)
-	VMOVUPS Z1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z6, (AX)(CX*1)
-	VMOVUPS Z2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z7, (AX)(CX*1)
-	VMOVUPS Z3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+64, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func argMaxSkipNaNHalvingAVX512F32(args *struct{})
-TEXT ·argMaxSkipNaNHalvingAVX512F32(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSS rowCall_start+0(DI), Z14
-	MOVQ         rowCall_y+0(DI), SI
-	MOVQ         rowCall_picks+0(DI), AX
-	VMOVUPS      (AX), Z20
-	VMOVUPS      64(AX), Z21
-	VMOVUPS      128(AX), Z22
-	VMOVUPS      192(AX), Z23
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ         rowCall_rowTaps+0(DI), DX
-	MOVQ         rowCall_firstCodes+0(DI), AX
-	VMOVAPS      Z14, Z0
-	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z4
-	VADDPS       (AX)(R9*1), Z4, Z4
-	VMOVAPS      Z14, Z1
-	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z5
-	VADDPS       (AX)(R9*1), Z5, Z5
-	VMOVAPS      Z14, Z2
-	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z6
-	VADDPS       (AX)(R9*1), Z6, Z6
-	VMOVAPS      Z14, Z3
-	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
-	VADDPS       (AX)(R9*1), Z7, Z7
-
-rowTap5:
-	MOVQ         rowCall_x+0(DI), AX
-	ADDQ         rowCall_origin+0(DI), AX
-	LEAQ         (AX)(R9*2), AX
-	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ         AX, R8
-	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
-	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ         AX, R10
-	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
-	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ         AX, R11
-	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
-	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ         AX, R12
-	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
-	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_pairs+0(DI), CX
-	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z12
-	VPMOVD2M     Z12, K1
-	MOVQ         (columnTap_inside+8)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z13
-	VPMOVD2M     Z13, K2
-	MOVQ         columnTap_x+0(BX), AX
-	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
-	VBROADCASTSS (columnTap_code+8)+0(BX), Z25
-	VMOVUPS      (R8)(AX*1), Z8
-	VMOVUPS      64(R8)(AX*1), Z9
-	VMOVAPS      Z8, Z10
-	VPERMT2PS    Z9, Z20, Z10
-	VCMPPS       $+30, Z0, Z10, K1, K4
-	VMAXPS       Z0, Z10, K1, Z0
-	VADDPS       Z16, Z24, K4, Z4
-	VPERMT2PS    Z9, Z21, Z8
-	VCMPPS       $+30, Z0, Z8, K2, K4
-	VMAXPS       Z0, Z8, K2, Z0
-	VADDPS       Z16, Z25, K4, Z4
-	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      64(R10)(AX*1), Z9
-	VMOVAPS      Z8, Z10
-	VPERMT2PS    Z9, Z20, Z10
-	VCMPPS       $+30, Z1, Z10, K1, K4
-	VMAXPS       Z1, Z10, K1, Z1
-	VADDPS       Z17, Z24, K4, Z5
-	VPERMT2PS    Z9, Z21, Z8
-	VCMPPS       $+30, Z1, Z8, K2, K4
-	VMAXPS       Z1, Z8, K2, Z1
-	VADDPS       Z17, Z25, K4, Z5
-	VMOVUPS      (R11)(AX*1), Z8
-	VMOVUPS      64(R11)(AX*1), Z9
-	VMOVAPS      Z8, Z10
-	VPERMT2PS    Z9, Z20, Z10
-	VCMPPS       $+30, Z2, Z10, K1, K4
-	VMAXPS       Z2, Z10, K1, Z2
-	VADDPS       Z18, Z24, K4, Z6
-	VPERMT2PS    Z9, Z21, Z8
-	VCMPPS       $+30, Z2, Z8, K2, K4
-	VMAXPS       Z2, Z8, K2, Z2
-	VADDPS       Z18, Z25, K4, Z6
-	VMOVUPS      (R12)(AX*1), Z8
-	VMOVUPS      64(R12)(AX*1), Z9
-	VMOVAPS      Z8, Z10
-	VPERMT2PS    Z9, Z20, Z10
-	VCMPPS       $+30, Z3, Z10, K1, K4
-	VMAXPS       Z3, Z10, K1, Z3
-	VADDPS       Z19, Z24, K4, Z7
-	VPERMT2PS    Z9, Z21, Z8
-	VCMPPS       $+30, Z3, Z8, K2, K4
-	VMAXPS       Z3, Z8, K2, Z3
-	VADDPS       Z19, Z25, K4, Z7
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ          columnTapsEnd9
 
 columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
@@ -2653,26 +2394,18 @@ columnTap8:
 	MOVQ         columnTap_x+0(BX), AX
 	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
 	VMOVUPS      (R8)(AX*1), Z8
-	VMOVUPS      64(R8)(AX*1), Z9
-	VPERMT2PS    Z9, Z20, Z8
 	VCMPPS       $+30, Z0, Z8, K1, K4
 	VMAXPS       Z0, Z8, K1, Z0
 	VADDPS       Z16, Z24, K4, Z4
 	VMOVUPS      (R10)(AX*1), Z8
-	VMOVUPS      64(R10)(AX*1), Z9
-	VPERMT2PS    Z9, Z20, Z8
 	VCMPPS       $+30, Z1, Z8, K1, K4
 	VMAXPS       Z1, Z8, K1, Z1
 	VADDPS       Z17, Z24, K4, Z5
 	VMOVUPS      (R11)(AX*1), Z8
-	VMOVUPS      64(R11)(AX*1), Z9
-	VPERMT2PS    Z9, Z20, Z8
 	VCMPPS       $+30, Z2, Z8, K1, K4
 	VMAXPS       Z2, Z8, K1, Z2
 	VADDPS       Z18, Z24, K4, Z6
 	VMOVUPS      (R12)(AX*1), Z8
-	VMOVUPS      64(R12)(AX*1), Z9
-	VPERMT2PS    Z9, Z20, Z8
 	VCMPPS       $+30, Z3, Z8, K1, K4
 	VMAXPS       Z3, Z8, K1, Z3
 	VADDPS       Z19, Z24, K4, Z7
@@ -2683,7 +2416,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap5
+	JNE     rowTap7
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -2740,6 +2473,262 @@ drained10:
 	VZEROUPPER
 	RET
 
+// func argMaxSkipNaNHalvingAVX512F32(args *struct{})
+TEXT ·argMaxSkipNaNHalvingAVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS rowCall_start+0(DI), Z14
+	MOVQ         rowCall_y+0(DI), SI
+	MOVQ         rowCall_picks+0(DI), AX
+	VMOVUPS      (AX), Z20
+	VMOVUPS      64(AX), Z21
+	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    512(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ         rowCall_rowTaps+0(DI), DX
+	MOVQ         rowCall_firstCodes+0(DI), AX
+	VMOVAPS      Z14, Z0
+	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z4
+	VADDPS       (AX)(R9*1), Z4, Z4
+	VMOVAPS      Z14, Z1
+	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z5
+	VADDPS       (AX)(R9*1), Z5, Z5
+	VMOVAPS      Z14, Z2
+	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z6
+	VADDPS       (AX)(R9*1), Z6, Z6
+	VMOVAPS      Z14, Z3
+	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z7
+	VADDPS       (AX)(R9*1), Z7, Z7
+
+rowTap7:
+	MOVQ         rowCall_x+0(DI), AX
+	ADDQ         rowCall_origin+0(DI), AX
+	LEAQ         (AX)(R9*2), AX
+	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ         AX, R8
+	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
+	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ         AX, R10
+	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
+	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ         AX, R11
+	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
+	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ         AX, R12
+	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
+	MOVQ         rowCall_columnTaps+0(DI), BX
+	MOVQ         rowCall_pairs+0(DI), CX
+	TESTQ        CX, CX
+	JEQ          columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVD2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVD2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSS (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PS    Z9, Z20, Z10
+	VCMPPS       $+30, Z0, Z10, K1, K4
+	VMAXPS       Z0, Z10, K1, Z0
+	VADDPS       Z16, Z24, K4, Z4
+	VPERMT2PS    Z9, Z21, Z8
+	VCMPPS       $+30, Z0, Z8, K2, K4
+	VMAXPS       Z0, Z8, K2, Z0
+	VADDPS       Z16, Z25, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PS    Z9, Z20, Z10
+	VCMPPS       $+30, Z1, Z10, K1, K4
+	VMAXPS       Z1, Z10, K1, Z1
+	VADDPS       Z17, Z24, K4, Z5
+	VPERMT2PS    Z9, Z21, Z8
+	VCMPPS       $+30, Z1, Z8, K2, K4
+	VMAXPS       Z1, Z8, K2, Z1
+	VADDPS       Z17, Z25, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PS    Z9, Z20, Z10
+	VCMPPS       $+30, Z2, Z10, K1, K4
+	VMAXPS       Z2, Z10, K1, Z2
+	VADDPS       Z18, Z24, K4, Z6
+	VPERMT2PS    Z9, Z21, Z8
+	VCMPPS       $+30, Z2, Z8, K2, K4
+	VMAXPS       Z2, Z8, K2, Z2
+	VADDPS       Z18, Z25, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VMOVAPS      Z8, Z10
+	VPERMT2PS    Z9, Z20, Z10
+	VCMPPS       $+30, Z3, Z10, K1, K4
+	VMAXPS       Z3, Z10, K1, Z3
+	VADDPS       Z19, Z24, K4, Z7
+	VPERMT2PS    Z9, Z21, Z8
+	VCMPPS       $+30, Z3, Z8, K2, K4
+	VMAXPS       Z3, Z8, K2, Z3
+	VADDPS       Z19, Z25, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd11
+
+columnTap10:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVD2M     Z12, K1
+	MOVQ         columnTap_x+0(BX), AX
+	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
+	VMOVUPS      (R8)(AX*1), Z8
+	VMOVUPS      64(R8)(AX*1), Z9
+	VPERMT2PS    Z9, Z20, Z8
+	VCMPPS       $+30, Z0, Z8, K1, K4
+	VMAXPS       Z0, Z8, K1, Z0
+	VADDPS       Z16, Z24, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VMOVUPS      64(R10)(AX*1), Z9
+	VPERMT2PS    Z9, Z20, Z8
+	VCMPPS       $+30, Z1, Z8, K1, K4
+	VMAXPS       Z1, Z8, K1, Z1
+	VADDPS       Z17, Z24, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VMOVUPS      64(R11)(AX*1), Z9
+	VPERMT2PS    Z9, Z20, Z8
+	VCMPPS       $+30, Z2, Z8, K1, K4
+	VMAXPS       Z2, Z8, K1, Z2
+	VADDPS       Z18, Z24, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VMOVUPS      64(R12)(AX*1), Z9
+	VPERMT2PS    Z9, Z20, Z8
+	VCMPPS       $+30, Z3, Z8, K1, K4
+	VMAXPS       Z3, Z8, K1, Z3
+	VADDPS       Z19, Z24, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap10
+
+columnTapsEnd11:
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	MOVQ    rowCall_indices+0(DI), CX
+	VMOVUPS Z4, (AX)(CX*1)
+	VMOVUPS Z0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z5, (AX)(CX*1)
+	VMOVUPS Z1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z6, (AX)(CX*1)
+	VMOVUPS Z2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z7, (AX)(CX*1)
+	VMOVUPS Z3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+64, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained12
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming14
+
+cached13:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached13
+	JMP     saved15
+
+streaming14:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming14
+
+saved15:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained12:
+	VZEROUPPER
+	RET
+
 // func matchedAVX512F32(args *struct{})
 TEXT ·matchedAVX512F32(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), DI
@@ -2757,20 +2746,19 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
 	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
+	JMP  fetchTest2
 
-fetch:
+fetch1:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	ADDQ       $+128, AX
 
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
@@ -2780,37 +2768,37 @@ fetchTest:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained1
+	JHI     drained3
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
+	JNE     streaming5
 
-cached2:
+cached4:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
+	JLS     cached4
+	JMP     saved6
 
-streaming3:
+streaming5:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming3
+	JLS      streaming5
 
-saved4:
+saved6:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained1:
+drained3:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap5:
+rowTap7:
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2829,230 +2817,7 @@ rowTap5:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z12
-	VPMOVD2M     Z12, K1
-	MOVQ         columnTap_x+0(BX), AX
-	MOVQ         rowCall_indices+0(DI), R14
-	ADDQ         AX, R14
-	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
-	VMOVUPS      (R8)(AX*1), Z8
-	VSUBPS       (R8)(R14*1), Z16, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z0, K4, Z0
-	VMOVUPS      (R10)(AX*1), Z8
-	VSUBPS       (R10)(R14*1), Z17, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z1, K4, Z1
-	VMOVUPS      (R11)(AX*1), Z8
-	VSUBPS       (R11)(R14*1), Z18, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z2, K4, Z2
-	VMOVUPS      (R12)(AX*1), Z8
-	VSUBPS       (R12)(R14*1), Z19, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z3, K4, Z3
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	ADDQ    $(4*rowTap__size), DX
-	CMPQ    DX, R13
-	JNE     rowTap5
-	LEAQ    (SI)(R9*1), AX
-	VMOVUPS Z0, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z1, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z2, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	VMOVUPS Z3, (AX)
-	ADDQ    rowCall_yRow+0(DI), AX
-	SUBQ    $+64, R9
-	JGE     tile
-	MOVQ    R13, rowCall_rowTaps+0(DI)
-	MOVQ    rowCall_yRow+0(DI), AX
-	LEAQ    (SI)(AX*4), SI
-	DECQ    rowCall_groups+0(DI)
-	JNE     group
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained8
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming10
-
-cached9:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached9
-	JMP     saved11
-
-streaming10:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming10
-
-saved11:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained8:
-	VZEROUPPER
-	RET
-
-// func matchedDoublingAVX512F32(args *struct{})
-TEXT ·matchedDoublingAVX512F32(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), DI
-	VBROADCASTSS rowCall_start+0(DI), Z14
-	MOVQ         rowCall_y+0(DI), SI
-	MOVQ         rowCall_picks+0(DI), AX
-	VMOVUPS      (AX), Z20
-	VMOVUPS      64(AX), Z21
-	VMOVUPS      128(AX), Z22
-	VMOVUPS      192(AX), Z23
-
-group:
-	MOVQ rowCall_lastColumn+0(DI), R9
-	MOVQ rowCall_rowTaps+0(DI), R13
-	ADDQ rowCall_groupBytes+0(DI), R13
-
-tile:
-	MOVQ rowCall_fetchDue+0(DI), CX
-	MOVQ rowCall_fetched+0(DI), AX
-	ADDQ rowCall_fetchStep+0(DI), CX
-	MOVQ CX, rowCall_fetchDue+0(DI)
-	JMP  fetchTest
-
-fetch:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest:
-	CMPQ    AX, CX
-	JCS     fetch
-	MOVQ    AX, rowCall_fetched+0(DI)
-	MOVQ    rowCall_drained+0(DI), AX
-	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
-	CMPQ    CX, rowCall_drainEnd+0(DI)
-	CMOVQHI rowCall_drainEnd+0(DI), CX
-	SUBQ    $+64, CX
-	CMPQ    AX, CX
-	JHI     drained1
-	MOVQ    rowCall_drainBy+0(DI), R14
-	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming3
-
-cached2:
-	VMOVUPS (AX), Z8
-	VMOVUPS Z8, (AX)(R14*1)
-	ADDQ    $+64, AX
-	CMPQ    AX, CX
-	JLS     cached2
-	JMP     saved4
-
-streaming3:
-	VMOVUPS  (AX), Z8
-	VMOVNTPS Z8, (AX)(R14*1)
-	ADDQ     $+64, AX
-	CMPQ     AX, CX
-	JLS      streaming3
-
-saved4:
-	MOVQ AX, rowCall_drained+0(DI)
-
-drained1:
-	MOVQ    rowCall_rowTaps+0(DI), DX
-	VMOVAPS Z14, Z0
-	VMOVAPS Z14, Z4
-	VMOVAPS Z14, Z1
-	VMOVAPS Z14, Z5
-	VMOVAPS Z14, Z2
-	VMOVAPS Z14, Z6
-	VMOVAPS Z14, Z3
-	VMOVAPS Z14, Z7
-
-rowTap5:
-	MOVQ         rowCall_x+0(DI), AX
-	ADDQ         rowCall_origin+0(DI), AX
-	LEAQ         (AX)(R9*1), AX
-	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
-	ADDQ         AX, R8
-	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
-	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
-	ADDQ         AX, R10
-	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
-	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
-	ADDQ         AX, R11
-	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
-	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
-	ADDQ         AX, R12
-	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
-	MOVQ         rowCall_columnTaps+0(DI), BX
-	MOVQ         rowCall_pairs+0(DI), CX
-	TESTQ        CX, CX
-	JEQ          columnTapsEnd7
-
-columnTap6:
-	MOVQ         (columnTap_inside+0)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z12
-	VPMOVD2M     Z12, K1
-	MOVQ         (columnTap_inside+8)+0(BX), AX
-	VMOVUPS      (AX)(R9*1), Z13
-	VPMOVD2M     Z13, K2
-	MOVQ         columnTap_x+0(BX), AX
-	MOVQ         rowCall_indices+0(DI), R14
-	ADDQ         AX, R14
-	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
-	VBROADCASTSS (columnTap_code+8)+0(BX), Z25
-	VMOVUPS      (R8)(AX*1), Z8
-	VSUBPS       (R8)(R14*1), Z16, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z0, K4, Z0
-	VCMPPS       $+0, Z9, Z25, K2, K4
-	VADDPS       Z8, Z4, K4, Z4
-	VMOVUPS      (R10)(AX*1), Z8
-	VSUBPS       (R10)(R14*1), Z17, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z1, K4, Z1
-	VCMPPS       $+0, Z9, Z25, K2, K4
-	VADDPS       Z8, Z5, K4, Z5
-	VMOVUPS      (R11)(AX*1), Z8
-	VSUBPS       (R11)(R14*1), Z18, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z2, K4, Z2
-	VCMPPS       $+0, Z9, Z25, K2, K4
-	VADDPS       Z8, Z6, K4, Z6
-	VMOVUPS      (R12)(AX*1), Z8
-	VSUBPS       (R12)(R14*1), Z19, Z9
-	VCMPPS       $+0, Z9, Z24, K1, K4
-	VADDPS       Z8, Z3, K4, Z3
-	VCMPPS       $+0, Z9, Z25, K2, K4
-	VADDPS       Z8, Z7, K4, Z7
-	ADDQ         $columnTap__size, BX
-	DECQ         CX
-	JNE          columnTap6
-
-columnTapsEnd7:
-	MOVQ  rowCall_evens+0(DI), CX
-	TESTQ CX, CX
-	JEQ   columnTapsEnd9
+	JEQ          columnTapsEnd9
 
 columnTap8:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
@@ -3083,11 +2848,233 @@ columnTap8:
 	JNE          columnTap8
 
 columnTapsEnd9:
-	MOVQ  rowCall_odds+0(DI), CX
+	ADDQ    $(4*rowTap__size), DX
+	CMPQ    DX, R13
+	JNE     rowTap7
+	LEAQ    (SI)(R9*1), AX
+	VMOVUPS Z0, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z1, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z2, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	VMOVUPS Z3, (AX)
+	ADDQ    rowCall_yRow+0(DI), AX
+	SUBQ    $+64, R9
+	JGE     tile
+	MOVQ    R13, rowCall_rowTaps+0(DI)
+	MOVQ    rowCall_yRow+0(DI), AX
+	LEAQ    (SI)(AX*4), SI
+	DECQ    rowCall_groups+0(DI)
+	JNE     group
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    1073741824(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained10
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming12
+
+cached11:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached11
+	JMP     saved13
+
+streaming12:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming12
+
+saved13:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained10:
+	VZEROUPPER
+	RET
+
+// func matchedDoublingAVX512F32(args *struct{})
+TEXT ·matchedDoublingAVX512F32(SB), NOSPLIT, $0-8
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS rowCall_start+0(DI), Z14
+	MOVQ         rowCall_y+0(DI), SI
+	MOVQ         rowCall_picks+0(DI), AX
+	VMOVUPS      (AX), Z20
+	VMOVUPS      64(AX), Z21
+	VMOVUPS      128(AX), Z22
+	VMOVUPS      192(AX), Z23
+
+group:
+	MOVQ rowCall_lastColumn+0(DI), R9
+	MOVQ rowCall_rowTaps+0(DI), R13
+	ADDQ rowCall_groupBytes+0(DI), R13
+
+tile:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest2
+
+fetch1:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest2:
+	CMPQ    AX, rowCall_fetchDue+0(DI)
+	JCS     fetch1
+	MOVQ    AX, rowCall_fetched+0(DI)
+	MOVQ    rowCall_drained+0(DI), AX
+	LEAQ    512(AX), CX
+	CMPQ    CX, SI
+	CMOVQHI SI, CX
+	CMPQ    CX, rowCall_drainEnd+0(DI)
+	CMOVQHI rowCall_drainEnd+0(DI), CX
+	SUBQ    $+64, CX
+	CMPQ    AX, CX
+	JHI     drained3
+	MOVQ    rowCall_drainBy+0(DI), R14
+	CMPB    rowCall_stream+0(DI), $+0
+	JNE     streaming5
+
+cached4:
+	VMOVUPS (AX), Z8
+	VMOVUPS Z8, (AX)(R14*1)
+	ADDQ    $+64, AX
+	CMPQ    AX, CX
+	JLS     cached4
+	JMP     saved6
+
+streaming5:
+	VMOVUPS  (AX), Z8
+	VMOVNTPS Z8, (AX)(R14*1)
+	ADDQ     $+64, AX
+	CMPQ     AX, CX
+	JLS      streaming5
+
+saved6:
+	MOVQ AX, rowCall_drained+0(DI)
+
+drained3:
+	MOVQ    rowCall_rowTaps+0(DI), DX
+	VMOVAPS Z14, Z0
+	VMOVAPS Z14, Z4
+	VMOVAPS Z14, Z1
+	VMOVAPS Z14, Z5
+	VMOVAPS Z14, Z2
+	VMOVAPS Z14, Z6
+	VMOVAPS Z14, Z3
+	VMOVAPS Z14, Z7
+
+rowTap7:
+	MOVQ         rowCall_x+0(DI), AX
+	ADDQ         rowCall_origin+0(DI), AX
+	LEAQ         (AX)(R9*1), AX
+	MOVL         (0*rowTap__size+rowTap_x)+0(DX), R8
+	ADDQ         AX, R8
+	VBROADCASTSS (0*rowTap__size+rowTap_code)+0(DX), Z16
+	MOVL         (1*rowTap__size+rowTap_x)+0(DX), R10
+	ADDQ         AX, R10
+	VBROADCASTSS (1*rowTap__size+rowTap_code)+0(DX), Z17
+	MOVL         (2*rowTap__size+rowTap_x)+0(DX), R11
+	ADDQ         AX, R11
+	VBROADCASTSS (2*rowTap__size+rowTap_code)+0(DX), Z18
+	MOVL         (3*rowTap__size+rowTap_x)+0(DX), R12
+	ADDQ         AX, R12
+	VBROADCASTSS (3*rowTap__size+rowTap_code)+0(DX), Z19
+	MOVQ         rowCall_columnTaps+0(DI), BX
+	MOVQ         rowCall_pairs+0(DI), CX
+	TESTQ        CX, CX
+	JEQ          columnTapsEnd9
+
+columnTap8:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVD2M     Z12, K1
+	MOVQ         (columnTap_inside+8)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z13
+	VPMOVD2M     Z13, K2
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
+	VBROADCASTSS (columnTap_code+8)+0(BX), Z25
+	VMOVUPS      (R8)(AX*1), Z8
+	VSUBPS       (R8)(R14*1), Z16, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z0, K4, Z0
+	VCMPPS       $+0, Z9, Z25, K2, K4
+	VADDPS       Z8, Z4, K4, Z4
+	VMOVUPS      (R10)(AX*1), Z8
+	VSUBPS       (R10)(R14*1), Z17, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z1, K4, Z1
+	VCMPPS       $+0, Z9, Z25, K2, K4
+	VADDPS       Z8, Z5, K4, Z5
+	VMOVUPS      (R11)(AX*1), Z8
+	VSUBPS       (R11)(R14*1), Z18, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z2, K4, Z2
+	VCMPPS       $+0, Z9, Z25, K2, K4
+	VADDPS       Z8, Z6, K4, Z6
+	VMOVUPS      (R12)(AX*1), Z8
+	VSUBPS       (R12)(R14*1), Z19, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z3, K4, Z3
+	VCMPPS       $+0, Z9, Z25, K2, K4
+	VADDPS       Z8, Z7, K4, Z7
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap8
+
+columnTapsEnd9:
+	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
 	JEQ   columnTapsEnd11
 
 columnTap10:
+	MOVQ         (columnTap_inside+0)+0(BX), AX
+	VMOVUPS      (AX)(R9*1), Z12
+	VPMOVD2M     Z12, K1
+	MOVQ         columnTap_x+0(BX), AX
+	MOVQ         rowCall_indices+0(DI), R14
+	ADDQ         AX, R14
+	VBROADCASTSS (columnTap_code+0)+0(BX), Z24
+	VMOVUPS      (R8)(AX*1), Z8
+	VSUBPS       (R8)(R14*1), Z16, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z0, K4, Z0
+	VMOVUPS      (R10)(AX*1), Z8
+	VSUBPS       (R10)(R14*1), Z17, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z1, K4, Z1
+	VMOVUPS      (R11)(AX*1), Z8
+	VSUBPS       (R11)(R14*1), Z18, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z2, K4, Z2
+	VMOVUPS      (R12)(AX*1), Z8
+	VSUBPS       (R12)(R14*1), Z19, Z9
+	VCMPPS       $+0, Z9, Z24, K1, K4
+	VADDPS       Z8, Z3, K4, Z3
+	ADDQ         $columnTap__size, BX
+	DECQ         CX
+	JNE          columnTap10
+
+columnTapsEnd11:
+	MOVQ  rowCall_odds+0(DI), CX
+	TESTQ CX, CX
+	JEQ   columnTapsEnd13
+
+columnTap12:
 	MOVQ         (columnTap_inside+8)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z13
 	VPMOVD2M     Z13, K2
@@ -3113,12 +3100,12 @@ columnTap10:
 	VADDPS       Z8, Z7, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap10
+	JNE          columnTap12
 
-columnTapsEnd11:
+columnTapsEnd13:
 	ADDQ      $(4*rowTap__size), DX
 	CMPQ      DX, R13
-	JNE       rowTap5
+	JNE       rowTap7
 	LEAQ      (SI)(R9*2), AX
 	VMOVAPS   Z0, Z9
 	VPERMT2PS Z4, Z22, Z9
@@ -3159,29 +3146,29 @@ columnTapsEnd11:
 	CMOVQHI   rowCall_drainEnd+0(DI), CX
 	SUBQ      $+64, CX
 	CMPQ      AX, CX
-	JHI       drained12
+	JHI       drained14
 	MOVQ      rowCall_drainBy+0(DI), R14
 	CMPB      rowCall_stream+0(DI), $+0
-	JNE       streaming14
+	JNE       streaming16
 
-cached13:
+cached15:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached13
-	JMP     saved15
+	JLS     cached15
+	JMP     saved17
 
-streaming14:
+streaming16:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming14
+	JLS      streaming16
 
-saved15:
+saved17:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained12:
+drained14:
 	VZEROUPPER
 	RET

@@ -104,7 +104,8 @@ func (p *rowPool) emit(name string) {
 	p.do("MOVQ", rowField("rowTaps"), rowTapsEnd)
 	p.do("ADDQ", rowField("groupBytes"), rowTapsEnd)
 	p.c.Label("tile")
-	p.fetch()
+	p.do("MOVQ", rowField("fetchStep"), reg.RAX)
+	p.fetchEvenly(rowField, reg.RAX)
 	p.drain(2 * groupRows * p.bytes)
 	if p.wide() && (p.op == "max" || p.op == "argMax") {
 		p.hopeForNoNaN()
@@ -142,21 +143,20 @@ func (p *rowPool) hopeForNoNaN() {
 
 func (p *rowPool) total(r int) reg.Register { return p.v(26 + r) }
 
-// fetch keeps memory busy at an even rate, whatever order the tiles read it in.
-func (p *rowPool) fetch() {
-	p.do("MOVQ", rowField("fetchDue"), reg.RCX)
-	p.do("MOVQ", rowField("fetched"), reg.RAX)
-	p.do("ADDQ", rowField("fetchStep"), reg.RCX)
-	p.do("MOVQ", reg.RCX, rowField("fetchDue"))
-	p.do("JMP", "fetchTest")
-	p.c.Label("fetch")
-	p.do("PREFETCHT0", at(reg.RAX, 0))
-	p.do("PREFETCHT0", at(reg.RAX, 64))
-	p.do("ADDQ", 128, reg.RAX)
-	p.c.Label("fetchTest")
-	p.do("CMPQ", reg.RAX, reg.RCX)
-	p.do("JCS", "fetch")
-	p.do("MOVQ", reg.RAX, rowField("fetched"))
+// fetchEvenly takes a cursor on through memory by the bytes in r, so that memory is busy whatever order the tiles read it in.
+func (s *stencil) fetchEvenly(field func(string) operand.Mem, r reg.Register) {
+	again, test := s.label("fetch"), s.label("fetchTest")
+	s.do("ADDQ", r, field("fetchDue"))
+	s.do("MOVQ", field("fetched"), r)
+	s.do("JMP", test)
+	s.c.Label(again)
+	s.do("PREFETCHT0", at(r, 0))
+	s.do("PREFETCHT0", at(r, 64))
+	s.do("ADDQ", 128, r)
+	s.c.Label(test)
+	s.do("CMPQ", r, field("fetchDue"))
+	s.do("JCS", again)
+	s.do("MOVQ", r, field("fetched"))
 }
 
 // drain copies up to so many bytes of the finished groups to their place, in whole lines.

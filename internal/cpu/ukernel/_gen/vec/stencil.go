@@ -236,6 +236,10 @@ func (s *stencil) tile(pixels, vectors int) {
 	} else {
 		s.do("MOVQ", field("taps"), tapsLeft)
 		s.c.Label(tap)
+		if s.op != "weighted" && s.op != "broadcast" && s.op != "matched" {
+			s.do("IMUL3Q", pixels*vectors*s.bytes/32, field("fetchStep"), cursor)
+			s.fetchEvenly(field, cursor)
+		}
 		t.tap()
 		s.do("ADDQ", field("xTap"), xTap)
 		s.do("ADDQ", field("wTap"), wTap)
@@ -498,18 +502,16 @@ func (t tile) store() {
 		t.each(func(p, v int) { t.do("VMULP#", t.free(0), t.sum(p, v), t.sum(p, v)) })
 	}
 	storeAll := func(name string) { t.toOutputs(nil, func(p, v int, y operand.Mem) { t.do(name, t.sum(p, v), y) }) }
-	if !t.locates() {
-		cached, stored := t.label("cached"), t.label("stored")
-		t.do("CMPB", field("stream"), 0)
-		t.do("JEQ", cached)
-		storeAll("VMOVNTPS")
-		t.do("JMP", stored)
-		t.c.Label(cached)
-		storeAll("VMOVUPS")
-		t.c.Label(stored)
+	cached, stored := t.label("cached"), t.label("stored")
+	t.do("CMPB", field("stream"), 0)
+	t.do("JEQ", cached)
+	storeAll("VMOVNTPS")
+	t.do("JMP", stored)
+	t.c.Label(cached)
+	storeAll("VMOVUPS")
+	if t.c.Label(stored); !t.locates() {
 		return
 	}
-	storeAll("VMOVUPS")
 	t.do("VMOVAPS", t.origin(), t.free(0))
 	t.toOutputs(field("indices"), func(p, v int, y operand.Mem) {
 		if p > 0 && v == 0 {
