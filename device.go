@@ -29,6 +29,7 @@ type Device struct {
 	info    backend.Info
 	stream  *Stream
 	closed  atomic.Bool
+	ledger  ledger
 	calls   plan.Cache[call, *Plan]
 	graphs  plan.Cache[graphKey, *plan.Plan]
 }
@@ -47,7 +48,7 @@ func NewCPU(threads int) *Device {
 }
 
 func newDevice(b backend.Device) (*Device, error) {
-	d := &Device{backend: b, info: b.Info()}
+	d := &Device{backend: b, info: b.Info(), ledger: ledger{device: b}}
 	var err error
 	if d.stream, err = d.NewStream(); err != nil {
 		return nil, err
@@ -94,7 +95,7 @@ func (d *Device) Close() error {
 	if d.check() != nil || d.info.HostMemory && d == CPU() || d.closed.Swap(true) {
 		return nil //nolint:nilerr // closing twice is harmless
 	}
-	return errors.Join(d.stream.queue.close(), d.backend.Close())
+	return errors.Join(d.stream.queue.close(), d.ledger.freeAll(), d.backend.Close())
 }
 
 func init() {

@@ -98,3 +98,10 @@ func (f fixture) refused(want string, err error) {
 		f.Errorf("got error %v, want one with %q", err, want)
 	}
 }
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"unsafe"
+	"weak"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -32,8 +33,6 @@ type memory struct {
 	// user is the queue that last worked on the memory.
 	user  atomic.Pointer[queue]
 	freed atomic.Bool
-	// cleanup is set if the memory is the device's to free.
-	cleanup *runtime.Cleanup
 }
 
 // NewTensor returns a tensor of zeros.
@@ -57,21 +56,15 @@ func (d *Device) allocate(desc Desc) (Tensor, error) {
 	if err != nil {
 		return Tensor{}, err
 	}
-	m := t.memory
-	if m.start, err = d.backend.Alloc(desc.desc.Bytes()); err != nil {
+	if d.info.HostMemory {
+		t.memory.start, err = d.backend.Alloc(desc.desc.Bytes())
+	} else {
+		err = d.ledger.allocate(t.memory, desc.desc.Bytes())
+	}
+	if err != nil {
 		return Tensor{}, fmt.Errorf("tensor %v: %w", desc, err)
 	}
-	if !d.info.HostMemory && m.start != nil {
-		m.cleanup = new(runtime.AddCleanup(m, func(start unsafe.Pointer) { _ = d.free(start) }, m.start))
-	}
 	return t, nil
-}
-
-func (d *Device) free(start unsafe.Pointer) error {
-	if d.closed.Load() {
-		return nil
-	}
-	return d.backend.Free(start)
 }
 
 func (d *Device) adopt(start unsafe.Pointer, desc Desc) (Tensor, error) {
@@ -189,16 +182,14 @@ func (m *memory) stream() *Stream {
 	return m.device.stream
 }
 
-// Free releases the memory of t and all its views without waiting for the
-// garbage collector, which does not know how full a GPU is. Later uses are errors.
+// Free releases the GPU memory of t and all its views without waiting for the
+// garbage collector. Later uses are errors, on any device.
 func (t Tensor) Free() error {
 	m := t.memory
-	if m == nil || m.freed.Swap(true) || m.cleanup == nil {
+	if m == nil || m.freed.Swap(true) || m.device.info.HostMemory {
 		return nil
 	}
-	m.cleanup.Stop()
-	defer runtime.KeepAlive(m)
-	return m.device.free(m.start)
+	return m.device.ledger.free(weak.Make(m))
 }
 
 var (

@@ -112,15 +112,19 @@ func (q *Queue) workspace(bytes int, args *Args) (unsafe.Pointer, error) {
 	}
 	if bytes > q.scratchBytes {
 		// Growing by half at least keeps the outgrown ones within twice the largest.
-		bytes = max(bytes, q.scratchBytes+q.scratchBytes/2)
-		memory, err := q.Device.Alloc(bytes)
+		size := max(bytes, q.scratchBytes+q.scratchBytes/2)
+		memory, err := q.Device.Alloc(size)
+		if err != nil && size > bytes {
+			size = bytes
+			memory, err = q.Device.Alloc(size)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("workspace of %d bytes: %w", bytes, err)
 		}
 		if q.Device.Info().HostMemory {
 			_ = q.Release() // nothing else refers to them, and a failure only leaks
 		}
-		q.scratch, q.scratchBytes = append(q.scratch, memory), bytes
+		q.scratch, q.scratchBytes = append(q.scratch, memory), size
 	}
 	return q.scratch[len(q.scratch)-1], nil
 }
