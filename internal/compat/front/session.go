@@ -36,10 +36,11 @@ func NewSession() (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	return sessionOf(device, 0)
+	return SessionFor(device, 0)
 }
 
-func sessionOf(device backend.Device, stream uintptr) (*Session, error) {
+// SessionFor returns a new session on a caller's stream of a device.
+func SessionFor(device backend.Device, stream uintptr) (*Session, error) {
 	s := &Session{Device: device, queues: map[uintptr]*plan.Queue{}}
 	return s, s.SetStream(stream)
 }
@@ -54,7 +55,7 @@ func SessionOn(stream uintptr) (*Session, error) {
 		return nil, err
 	}
 	return sharedSessions.Get(deviceKey[uintptr]{device, stream}, func() (*Session, error) {
-		s, err := sessionOf(device, stream)
+		s, err := SessionFor(device, stream)
 		if err == nil {
 			// The cache drops a session once thousands of other streams have been used.
 			runtime.AddCleanup(s, func(q *plan.Queue) { _ = q.Close() }, s.queue)

@@ -80,6 +80,9 @@ func createBatchnormProblem(out *cabi.Handle, mode batchNormMode, running bool, 
 func destroyProblem(id cabi.Handle) error { return release[findProblem](id, "problem") }
 
 func fuseProblems(first, second *findProblem) error {
+	if len(first.parts)+len(second.parts) > maxStages {
+		return cabi.Unsupportedf("more than %d problems cannot be fused", maxStages)
+	}
 	first.parts = append(first.parts, cloneParts(second.parts)...)
 	return nil
 }

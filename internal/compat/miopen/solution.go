@@ -100,6 +100,8 @@ func runSolution(h *handle, s *solution, count int, first *tensorArgument, start
 const (
 	solutionMagic   = "tenslet MIOpen solution "
 	solutionVersion = '1'
+	// maxSolutionBytes is far more than the longest chain takes.
+	maxSolutionBytes = 1 << 20
 )
 
 func (s *solution) encode() ([]byte, error) {
@@ -118,12 +120,14 @@ func decodeSolution(blob []byte) (*solution, error) {
 		return nil, cabi.Badf("the data is not a solution that this library saved")
 	case blob[len(solutionMagic)] != solutionVersion:
 		return nil, fmt.Errorf("%w: the solution has format %q, and this library reads %q", errVersion, blob[len(solutionMagic)], solutionVersion)
+	case len(blob) > maxSolutionBytes:
+		return nil, cabi.Badf("the solution has %d bytes; the limit is %d", len(blob), maxSolutionBytes)
 	case sha256.Sum256(blob[:end]) != [sha256.Size]byte(blob[end:]):
 		return nil, cabi.Badf("the solution is damaged")
 	}
 	s := &solution{}
 	err := gob.NewDecoder(bytes.NewReader(blob[len(solutionMagic)+1 : end])).Decode(s)
-	if err != nil || len(s.Parts) == 0 || s.Workspace < 0 || slices.ContainsFunc(s.Parts, func(p part) bool { return !p.valid() }) {
+	if err != nil || len(s.Parts) == 0 || len(s.Parts) > maxStages || s.Workspace < 0 || slices.ContainsFunc(s.Parts, func(p part) bool { return !p.valid() }) {
 		return nil, cabi.Badf("the solution is damaged")
 	}
 	return s, nil
