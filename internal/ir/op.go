@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 )
@@ -94,7 +95,7 @@ func eachTensor(op Op, visit func(o Operand, optional bool)) {
 			visit(Operand{t, f.name, f.read && t != result, f.written || t == result, f.inPlace}, f.optional)
 		case *[]Tensor:
 			for i := range *t {
-				visit(Operand{&(*t)[i], fmt.Sprintf("%s[%d]", f.name, i), f.read, f.written, f.inPlace}, f.optional)
+				visit(Operand{&(*t)[i], f.name + "[" + strconv.Itoa(i) + "]", f.read, f.written, f.inPlace}, f.optional)
 			}
 		}
 	}
@@ -102,7 +103,7 @@ func eachTensor(op Op, visit func(o Operand, optional bool)) {
 
 // Operands lists op's present tensors in field order. They point into op.
 func Operands(op Op) []Operand {
-	var operands []Operand
+	operands := make([]Operand, 0, 4)
 	eachTensor(op, func(o Operand, _ bool) {
 		if o.Present() {
 			operands = append(operands, o)

@@ -2,6 +2,8 @@ package recurrent
 
 import (
 	"fmt"
+	"reflect"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -18,7 +20,8 @@ func Loop(name string, parts []backend.Solver) backend.Solver {
 		if !ok {
 			return nil, backend.ErrOtherOp
 		}
-		exact, err := newLoop(sweep, parts, 0)
+		unchosen := newLoop(sweep, parts)
+		exact, err := unchosen.choose(0)
 		if err != nil {
 			return nil, err
 		}
@@ -26,19 +29,17 @@ func Loop(name string, parts []backend.Solver) backend.Solver {
 		if ir.Operands(op)[0].Type != ir.F32 {
 			return choices, nil
 		}
-		if fast, err := newLoop(sweep, parts, backend.TF32); err == nil && fast.numerics != 0 {
+		if fast, err := unchosen.choose(backend.TF32); err == nil && fast.numerics != 0 {
 			choices = append(choices, fast.choice("tf32"))
 		}
 		return choices, nil
 	}}
 }
 
-// loop has a frame of its own, in which each distinct view is a buffer and each scalar a slot.
+// loop gives each stage a frame of its own, in which each distinct view is a buffer and each scalar a slot.
 type loop struct {
-	turns   int
-	stages  []stage
-	views   []moving[ir.Tensor, int]
-	scalars []moving[ir.Scalar, float64]
+	turns  int
+	stages []stage
 
 	seconds  float64
 	numerics backend.Numerics
@@ -54,6 +55,11 @@ type moving[T, Step any] struct {
 }
 
 type stage struct {
+	op        ir.Op
+	views     []moving[ir.Tensor, int]
+	scalars   []moving[ir.Scalar, float64]
+	proposals []backend.Choice
+
 	backend.Choice
 	kernel backend.Kernel
 	// prepared is the offset of the stage's rearranged weights.
@@ -64,72 +70,77 @@ type stage struct {
 // minTurnsToPrepare is how many uses repay rearranging the weights first.
 const minTurnsToPrepare = 8
 
-func newLoop(sweep Sweep, parts []backend.Solver, allow backend.Numerics) (*loop, error) {
-	l := &loop{turns: sweep.Turns}
+func newLoop(sweep Sweep, parts []backend.Solver) loop {
+	l := loop{turns: sweep.Turns}
 	for d := range sweep.Directions {
 		second := sweep.Turn(d, 1)
 		for i, op := range sweep.Turn(d, 0) {
 			product, isProduct := op.(*ir.Matmul)
-			constant := isProduct && product.B.Constant
-			l.adopt(op, second[i])
+			s := stage{op: op, constant: isProduct && product.B.Constant}
+			s.adopt(second[i])
 			if isProduct {
-				product.B.Constant = constant || l.turns >= minTurnsToPrepare
+				product.B.Constant = s.constant || l.turns >= minTurnsToPrepare
 			}
-			best, err := fastest(op, parts, allow)
-			if err != nil {
-				return nil, err
+			if d > 0 && reflect.DeepEqual(op, l.stages[i].op) { // as it usually is
+				s.proposals = l.stages[i].proposals
+			} else {
+				s.proposals = proposals(op, parts)
 			}
-			l.add(best, constant)
+			l.stages = append(l.stages, s)
 		}
 	}
-	return l, nil
+	return l
 }
 
-func (l *loop) add(c backend.Choice, constant bool) {
-	prepared := &l.passing
-	if constant {
-		prepared = &l.lasting
+func proposals(op ir.Op, parts []backend.Solver) (all []backend.Choice) {
+	for _, solver := range parts {
+		choices, _ := solver.Propose(op) // a refusal gives none
+		all = append(all, choices...)
 	}
-	l.stages = append(l.stages, stage{Choice: c, prepared: *prepared, constant: constant})
-	*prepared, l.workspace = *prepared+backend.AlignUp(c.Prepared), max(l.workspace, c.Workspace)
-	l.seconds, l.numerics = l.seconds+c.Seconds*float64(l.turns), l.numerics|c.Numerics
+	return all
 }
 
-// adopt renumbers op's arguments into the loop's frame; later is op at the next turn.
-func (l *loop) adopt(op, later ir.Op) {
+// choose returns the loop with each stage's fastest kernel.
+func (l loop) choose(allow backend.Numerics) (*loop, error) {
+	l.stages = slices.Clone(l.stages)
+	for i := range l.stages {
+		s, prepared := &l.stages[i], &l.passing
+		for _, c := range s.proposals {
+			if c.Build != nil && c.Numerics&^allow == 0 && (s.Build == nil || c.Seconds < s.Seconds) {
+				s.Choice = c
+			}
+		}
+		if s.Build == nil {
+			return nil, fmt.Errorf("no one kernel computes %s", ir.Format(s.op))
+		}
+		if s.constant {
+			prepared = &l.lasting
+		}
+		s.prepared, *prepared, l.workspace = *prepared, *prepared+backend.AlignUp(s.Prepared), max(l.workspace, s.Workspace)
+		l.seconds, l.numerics = l.seconds+s.Seconds*float64(l.turns), l.numerics|s.Numerics
+	}
+	return &l, nil
+}
+
+// adopt renumbers the operation's arguments into the stage's frame; later is the operation at the next turn.
+func (s *stage) adopt(later ir.Op) {
 	laterOperands, laterScalars := ir.Operands(later), ir.Scalars(later)
-	base := len(l.views)
-	for i, o := range ir.Operands(op) {
+	for i, o := range ir.Operands(s.op) {
 		view := moving[ir.Tensor, int]{*o.Tensor, (laterOperands[i].Offset - o.Offset) * o.Type.Size()}
-		at := base
-		for at < len(l.views) && !l.views[at].first.SameView(view.first) {
+		at := 0
+		for at < len(s.views) && !s.views[at].first.SameView(view.first) {
 			at++
 		}
-		if at == len(l.views) {
-			l.views = append(l.views, view)
+		if at == len(s.views) {
+			s.views = append(s.views, view)
 		}
 		o.Unaligned = !o.Aligned() || view.step%ir.VectorBytes != 0
 		o.Buffer, o.Offset, o.Constant = ir.Buffer(at), 0, false
 	}
-	for i, s := range ir.Scalars(op) {
-		l.scalars = append(l.scalars, moving[ir.Scalar, float64]{*s, laterScalars[i].Value - s.Value})
-		*s = ir.Scalar{Slot: len(l.scalars)}
+	for i, scalar := range ir.Scalars(s.op) {
+		s.scalars = append(s.scalars, moving[ir.Scalar, float64]{*scalar, laterScalars[i].Value - scalar.Value})
+		*scalar = ir.Scalar{Slot: len(s.scalars)}
 	}
-}
-
-func fastest(op ir.Op, parts []backend.Solver, allow backend.Numerics) (best backend.Choice, err error) {
-	for _, solver := range parts {
-		choices, _ := solver.Propose(op) // a refusal gives none
-		for _, c := range choices {
-			if c.Build != nil && c.Numerics&^allow == 0 && (best.Build == nil || c.Seconds < best.Seconds) {
-				best = c
-			}
-		}
-	}
-	if best.Build == nil {
-		return best, fmt.Errorf("no one kernel computes %s", ir.Format(op))
-	}
-	return best, nil
 }
 
 func (l *loop) choice(config string) backend.Choice {
@@ -137,15 +148,16 @@ func (l *loop) choice(config string) backend.Choice {
 }
 
 func (l *loop) build() (backend.Kernel, error) {
-	stages := append([]stage(nil), l.stages...)
+	stages, views, scalars := slices.Clone(l.stages), 0, 0
 	for i := range stages {
+		views, scalars = max(views, len(stages[i].views)), max(scalars, len(stages[i].scalars))
 		var err error
 		if stages[i].kernel, err = stages[i].Build(); err != nil {
 			return backend.Kernel{}, err
 		}
 	}
 	frames := sync.Pool{New: func() any {
-		return &backend.Frame{Buffers: make([]unsafe.Pointer, len(l.views)), Scalars: make([]float64, len(l.scalars))}
+		return &backend.Frame{Buffers: make([]unsafe.Pointer, views), Scalars: make([]float64, scalars)}
 	}}
 	inOwnFrame := func(do func(stages []stage, outer, f *backend.Frame) error) func(*backend.Frame) error {
 		return func(outer *backend.Frame) error {
@@ -167,13 +179,13 @@ func (l *loop) build() (backend.Kernel, error) {
 
 // prepare rearranges the constant weights.
 func (l *loop) prepare(stages []stage, outer, f *backend.Frame) error {
-	for i := range l.views {
-		if view := &l.views[i].first; view.Constant {
-			f.Buffers[i] = outer.Pointer(view)
-		}
-	}
 	for _, s := range stages {
 		if s.constant && s.kernel.Prepare != nil {
+			for i := range s.views {
+				if view := &s.views[i].first; view.Constant {
+					f.Buffers[i] = outer.Pointer(view)
+				}
+			}
 			f.Prepared = region(outer.Prepared, s.prepared, s.Prepared)
 			if err := s.kernel.Prepare(f); err != nil {
 				return err
@@ -191,17 +203,21 @@ func region(base unsafe.Pointer, offset, bytes int) unsafe.Pointer {
 	return unsafe.Add(base, offset)
 }
 
+func (s *stage) bind(outer, f *backend.Frame, turn int) {
+	for i := range s.views {
+		f.Buffers[i] = unsafe.Add(outer.Pointer(&s.views[i].first), turn*s.views[i].step)
+	}
+	for i, scalar := range s.scalars {
+		f.Scalars[i] = outer.Scalar(scalar.first) + float64(turn)*scalar.step
+	}
+}
+
 func (l *loop) run(stages []stage, outer, f *backend.Frame) error {
 	f.Workspace = region(outer.Workspace, l.passing, l.workspace)
 	for turn := range l.turns {
-		for i := range l.views {
-			f.Buffers[i] = unsafe.Add(outer.Pointer(&l.views[i].first), turn*l.views[i].step)
-		}
-		for i, s := range l.scalars {
-			f.Scalars[i] = outer.Scalar(s.first) + float64(turn)*s.step
-		}
 		for i := range stages {
 			s := &stages[i]
+			s.bind(outer, f, turn)
 			if s.constant {
 				f.Prepared = region(outer.Prepared, s.prepared, s.Prepared)
 			} else if f.Prepared = region(outer.Workspace, s.prepared, s.Prepared); turn == 0 && s.kernel.Prepare != nil {

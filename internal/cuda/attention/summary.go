@@ -32,18 +32,30 @@ func (c config) usedSummaries() int {
 
 // summaryLength is padded so that any tile that starts at a query can be read whole.
 func summaryLength(a *ir.AttentionInputs) int {
-	return roundUp(a.Sizes().Queries, columnAlignment) + maxTile
+	tile := groupRows // of FMAs
+	if a.Q.Type.IsHalf() {
+		tile *= 2
+	}
+	return roundUp(max(a.Sizes().Queries, 1), columnAlignment) - columnAlignment + tile
+}
+
+func storedSummaries(a *ir.AttentionInputs) int {
+	if a.Bias.Present() {
+		return summaryCount
+	}
+	return excessSummary
 }
 
 func summaryBytes(a *ir.AttentionInputs) int {
 	s := a.Sizes()
-	return s.Batch * s.Heads * summaryCount * summaryLength(a) * a.Q.Type.Compute().Size()
+	return s.Batch * s.Heads * storedSummaries(a) * summaryLength(a) * a.Q.Type.Compute().Size()
 }
 
 func summaryView(a *ir.AttentionInputs, f *backend.Frame) view {
 	size := int64(a.Q.Type.Compute().Size())
 	plane := int64(summaryLength(a)) * size
-	return view{gpu.PointerOf(f.Workspace), [4]int64{int64(a.Q.Dims[1]) * summaryCount * plane, summaryCount * plane, plane, size}}
+	head := int64(storedSummaries(a)) * plane
+	return view{gpu.PointerOf(f.Workspace), [4]int64{int64(a.Q.Dims[1]) * head, head, plane, size}}
 }
 
 func summaryAt(v *view, which int, sample, head, query ptx.Value) ptx.Address {

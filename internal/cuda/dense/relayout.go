@@ -25,6 +25,9 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	if factors[0].Count() == 0 || factors[1].Count() == 0 {
 		return nil, errors.New("the sums have no terms")
 	}
+	if c, ok := op.(*ir.Conv); ok && c.Groups > 1 && c.W.Dims[0]*c.W.Dims[1] == c.Groups {
+		return nil, errors.New("a depthwise convolution has no lines to load")
+	}
 	var choices []backend.Choice
 	offer := func(config string, adjacent [][]int, result bool) {
 		if moves := movesTo(factors, adjacent); moves != nil && factor != "" {

@@ -176,8 +176,9 @@ type Walk struct {
 // Walk classifies the operands along some axes, the fastest first. width is a power of two.
 func (s *Space) Walk(width int, axes ...int) Walk {
 	w := Walk{Axes: axes, Width: width, Wide: s.Wide, Rank: s.Rank, Ragged: len(axes) > 1 && s.Count(axes[0])%width != 0}
-	for i, o := range s.Operands {
-		w.Types, w.Access = append(w.Types, o.Type), append(w.Access, s.access(&w, i))
+	w.Types, w.Access = make([]ir.DType, len(s.Operands)), make([]Access, len(s.Operands))
+	for i := range s.Operands {
+		w.Types[i], w.Access[i] = s.Operands[i].Type, s.access(&w, i)
 	}
 	return w
 }

@@ -1,7 +1,6 @@
 package stencil
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -71,18 +70,22 @@ func Tilings(limits *gpu.Limits, p *Problem) ([]*Tiling, error) {
 	}
 	space := kernel.NewSpaceAsGiven(p.Operands[0].Desc, p.Operands...)
 	var tilings []*Tiling
-	for _, s := range p.shapes(space) {
-		if demand, ok := p.Demand(s); ok {
-			t := &Tiling{Shape: s, problem: p, space: space}
-			if t.lay(limits, demand) {
-				tilings = append(tilings, t)
-			}
+	p.eachShape(space, func(s Shape) {
+		t := Tiling{Shape: s, problem: p, space: space}
+		if demand, ok := p.Demand(s); !ok || !t.lay(limits, demand) {
+			return
 		}
-	}
+		place := 0
+		for place < len(tilings) && tilings[place].Seconds <= t.Seconds {
+			place++
+		}
+		if place < offered {
+			tilings = slices.Insert(tilings, place, new(t))
+		}
+	})
 	if len(tilings) == 0 {
 		return nil, fmt.Errorf("no tile of a %d×%d window fits a thread", p.Lines[1].Taps, p.Lines[2].Taps)
 	}
-	slices.SortStableFunc(tilings, func(a, b *Tiling) int { return cmp.Compare(a.Seconds, b.Seconds) })
 	return tilings[:min(offered, len(tilings))], nil
 }
 
@@ -141,7 +144,7 @@ func tileSizes(l Line, size int, sizes ...int) (list []int) {
 // maxElements is the most outputs in a tile.
 const maxElements = 64
 
-func (p *Problem) shapes(space *kernel.Space) (shapes []Shape) {
+func (p *Problem) eachShape(space *kernel.Space, visit func(Shape)) {
 	out := p.Operands[0]
 	planar := out.Strides[channelAxis] != 1 || out.Dims[channelAxis] == 1
 	widest := VectorWidth(out, channelAxis)
@@ -159,15 +162,14 @@ func (p *Problem) shapes(space *kernel.Space) (shapes []Shape) {
 				break
 			}
 			p.vectorise(&s, space)
-			shapes = append(shapes, s)
+			visit(s)
 			for _, s.Rows.Tile = range tileSizes(p.Lines[1], out.Dims[rowAxis], 1, 2, 4, 7) {
 				if s.Looped = false; s.Elements() <= maxElements {
-					shapes = append(shapes, s)
+					visit(s)
 				}
 			}
 		}
 	}
-	return shapes
 }
 
 // vectorise picks the widest loads and stores that the tile's columns allow.

@@ -12,6 +12,7 @@ import (
 const (
 	maxInstructions = 3000 // in a tile's code, to bound the time that it takes to compile
 	baseRegisters   = 30
+	maxRegisters    = 200
 	issueEfficiency = 0.8
 	missSeconds     = 0.9e-6  // a tile's wait for memory
 	hitSeconds      = 0.25e-6 // a row's wait for the caches
@@ -38,12 +39,12 @@ func (t *Tiling) cost(d Demand) (c tileCost) {
 	if s.Looped {
 		c.repeats *= float64(s.Rows.Taps)
 	} else {
-		rows, rowLinks = float64(len(s.Rows.Sources())), float64(s.Rows.links())
+		rows, rowLinks = float64(len(s.Rows.appendSources(make([]int, 0, usualSources)))), float64(s.Rows.links())
 	}
 	c.repeats /= float64(d.Groups)
 	perRow := 6.0
 	for _, source := range s.Sources {
-		for _, p := range s.Columns.pieces(max(source.Run, 1)) {
+		for _, p := range s.Columns.appendPieces(make([]piece, 0, usualSources), max(source.Run, 1)) {
 			words := float64(kernel.CeilDiv(p.length*s.Channels*source.Type.Size(), 4))
 			c.loads, c.rowWords, perRow = c.loads+rows*c.repeats, c.rowWords+words, perRow+2+math.Ceil(words/2)
 			if source.Run == 0 {
@@ -65,9 +66,12 @@ func (t *Tiling) cost(d Demand) (c tileCost) {
 
 // lay chooses the block's lanes and the grid, and estimates the time. It reports whether the shape fits.
 func (t *Tiling) lay(limits *gpu.Limits, d Demand) bool {
+	if baseRegisters+d.Registers > maxRegisters || d.Groups > Threads || d.MaxLanes < 1 {
+		return false
+	}
 	c := t.cost(d)
 	registers := baseRegisters + d.Registers + int(c.rowWords)
-	if c.code > maxInstructions || registers > 200 || d.Groups > Threads || d.MaxLanes < 1 {
+	if c.code > maxInstructions || registers > maxRegisters {
 		return false
 	}
 	t.Shape.Groups, t.Shape.Blocks = d.Groups, 1

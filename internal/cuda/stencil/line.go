@@ -60,16 +60,21 @@ func (l Line) Links() []Link {
 	return links
 }
 
+// adjacentSources gives a tile's sources as a range, if they are one. That is
+// the usual case, which planning meets many times.
+func (l Line) adjacentSources() (first, count int, ok bool) {
+	if first = -l.Pad; l.Transposed {
+		first = l.Pad - l.Taps + 1
+	}
+	return first, (l.Tile-1)*l.Stride + l.Taps, l.Dilation == 1 && (l.Stride == 1 || !l.Transposed && l.Stride <= l.Taps)
+}
+
 // Sources lists those that a tile reads, in order.
-func (l Line) Sources() []int {
-	var sources []int
-	if !l.Transposed && l.Dilation == 1 && l.Stride <= l.Taps || l.Dilation == 1 && l.Stride == 1 {
-		// The usual case, which planning meets many times: they are adjacent.
-		first := -l.Pad
-		if l.Transposed {
-			first = l.Pad - l.Taps + 1
-		}
-		for i := range (l.Tile-1)*l.Stride + l.Taps {
+func (l Line) Sources() []int { return l.appendSources(nil) }
+
+func (l Line) appendSources(sources []int) []int {
+	if first, count, ok := l.adjacentSources(); ok {
+		for i := range count {
 			sources = append(sources, first+i)
 		}
 		return sources
@@ -80,6 +85,9 @@ func (l Line) Sources() []int {
 	slices.Sort(sources)
 	return slices.Compact(sources)
 }
+
+// usualSources is room for most tiles' sources, on the stack.
+const usualSources = 64
 
 // links is the length of Links.
 func (l Line) links() int {
@@ -128,9 +136,9 @@ func Repeat(b *ptx.Builder, n int, body func(i ptx.Value)) {
 // piece is adjacent columns that one instruction loads.
 type piece struct{ first, length int }
 
-// pieces covers the line's sources with aligned loads of at most run elements.
-func (l Line) pieces(run int) (pieces []piece) {
-	for _, source := range l.Sources() {
+// appendPieces covers the line's sources with aligned loads of at most run elements. pieces is empty.
+func (l Line) appendPieces(pieces []piece, run int) []piece {
+	for _, source := range l.appendSources(make([]int, 0, usualSources)) {
 		if len(pieces) == 0 || pieces[len(pieces)-1].first&-run != source&-run {
 			pieces = append(pieces, piece{source, 1})
 		}

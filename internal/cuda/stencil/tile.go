@@ -194,7 +194,7 @@ func (t Tile) Load(source int, plane Plane, row, valid ptx.Value) *Row {
 	step := b.Param(&params.Strides[columnAxis]).To(ptx.S32)
 	start = start.Add(t.SourceColumn.MulWide(step)).Add(row.MulWide(b.Param(&params.Strides[rowAxis]).To(ptx.S32)))
 	size := r.source.Type.Size()
-	for _, p := range t.Columns.pieces(max(r.source.Run, 1)) {
+	for _, p := range t.Columns.appendPieces(nil, max(r.source.Run, 1)) {
 		at := ptx.Global(start).Plus(p.first * size)
 		if r.source.Run == 0 {
 			at = ptx.Global(start.Add(step.MulWide(p.first)))
