@@ -69,7 +69,7 @@ func (g *Graph) port(name string, d Desc) Value {
 
 // Var binds a tensor whose contents may change between runs, or through [Graph.Store].
 func (g *Graph) Var(t Tensor) Value {
-	if err := t.Err(); err != nil {
+	if err := t.Err(); err != nil || g.err != nil {
 		return g.failf("binding a tensor: %w", err)
 	}
 	// Views of one memory share a buffer, so that the planner sees how they alias.
@@ -168,6 +168,9 @@ func (g *Graph) temp(d ir.Desc) ir.Tensor { return g.program.Temp(d) }
 
 // add validates and appends an operation.
 func (g *Graph) add(op ir.Op) {
+	if len(g.program.Ops) == ir.MaxOps {
+		g.failf("%s: the graph has reached its limit of %d operations", op.Name(), ir.MaxOps)
+	}
 	if g.err == nil {
 		g.err = ir.Validate(op)
 		g.program.Add(op)

@@ -227,3 +227,14 @@ func TestTensorViews(t *testing.T) {
 	}
 	f.want("after running out of memory", f.vector(1), 1)
 }
+
+func TestAGraphPastItsLimitIsRefusedAsItIsBuilt(t *testing.T) {
+	f, g := newFixture(t), tenslet.NewGraph()
+	x := g.Input(f32(4))
+	for range 1 << 14 {
+		x = x.Tanh()
+	}
+	f.ok(g.Err())
+	x.Tanh()
+	f.refused("limit of 16384 operations", g.Err())
+}
