@@ -50,8 +50,8 @@ func TestEpilogue(t *testing.T) {
 	for _, types := range [][2]tenslet.DType{
 		{tenslet.F32, tenslet.F32}, {tenslet.F64, tenslet.F64}, {tenslet.F16, tenslet.F16}, {tenslet.BF16, tenslet.F32}, {tenslet.I8, tenslet.I32},
 	} {
-		x, w := f.tensor(f32(1, 1, 2).As(types[0]), 1, 2), f.tensor(f32(2, 1, 1).As(types[0]), 3, -4)
-		y := f.tensor(f32(1, 2, 2).As(types[1]), math.NaN())
+		x, w := f.tensor(f32(1, 1, 2).WithType(types[0]), 1, 2), f.tensor(f32(2, 1, 1).WithType(types[0]), 3, -4)
+		y := f.tensor(f32(1, 2, 2).WithType(types[1]), math.NaN())
 		f.ok(f.s.Conv(y, x, w, tenslet.Conv{}, tenslet.Epilogue{Alpha: new(2.0), Bias: f.vector(1, 10), Activation: tenslet.LeakyReLU(2)}))
 		f.want("beta = 0", y, 7, 13, 2, -12)
 		f.ok(f.s.Conv(y, x, w, tenslet.Conv{}, tenslet.Epilogue{Beta: -1, Residual: f.vector(10, 20)}))
@@ -66,10 +66,10 @@ func TestEpilogue(t *testing.T) {
 
 func TestSumsAreRoundedOnce(t *testing.T) {
 	f := newFixture(t)
-	a, c := f.tensor(f32(1, 2).As(tenslet.F16), 256), f.tensor(f32(1, 1).As(tenslet.F16))
+	a, c := f.tensor(f32(1, 2).WithType(tenslet.F16), 256), f.tensor(f32(1, 1).WithType(tenslet.F16))
 	f.ok(f.s.Matmul(c, a, a.T(), tenslet.Epilogue{Alpha: new(0.125)}))
 	f.want("a sum past f16's range, scaled back", c, 16384)
-	bytes, sum := f.tensor(f32(1, 2049).As(tenslet.I8), 127), f.tensor(f32(1, 1).As(tenslet.I32), 2)
+	bytes, sum := f.tensor(f32(1, 2049).WithType(tenslet.I8), 127), f.tensor(f32(1, 1).WithType(tenslet.I32), 2)
 	f.ok(f.s.Matmul(sum, bytes, bytes.T(), tenslet.Epilogue{Beta: 1}))
 	if got := f.read(sum)[0]; got != 2049*127*127+2 {
 		t.Errorf("an integer sum past f32's precision is %.0f", got)
@@ -112,7 +112,7 @@ func TestBadCallsWriteNothing(t *testing.T) {
 		"transposed w [2 2 1] give":      f.s.Conv(y, x, w, tenslet.Conv{Transposed: true, Stride: []int{2}}, plain),
 		"Bias has shape [3], not [2]":    f.s.Conv(y, x, w, none, tenslet.Epilogue{Bias: f.vector(1, 2, 3)}),
 		"Residual: shape [2]":            f.s.Conv(y, x, w, none, tenslet.Epilogue{Residual: f.vector(1, 2)}),
-		"f32 and f16":                    f.s.Conv(y, x, f.tensor(w.Desc().As(tenslet.F16)), none, plain),
+		"f32 and f16":                    f.s.Conv(y, x, f.tensor(w.Desc().WithType(tenslet.F16)), none, plain),
 		"overlaps":                       f.s.Conv(y, y, w, none, plain),
 		"elements of an output overlap":  f.s.Copy(y.Slice(2, 0, 1).Broadcast(1, 2, 3), x),
 		"dst has shape [1 2 3]":          f.s.Matmul(y, x, x.T(), plain),

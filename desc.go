@@ -113,8 +113,8 @@ func (d Desc) changedTo(desc ir.Desc) Desc {
 // ChannelsLast returns d's shape with no gaps and axis 1 innermost (NHWC).
 func (d Desc) ChannelsLast() Desc { return d.changedTo(d.desc.ChannelsLast()) }
 
-// As returns d with another element type.
-func (d Desc) As(t DType) Desc { return d.changedTo(d.desc.As(ir.DType(t))) }
+// WithType returns d with another element type.
+func (d Desc) WithType(t DType) Desc { return d.changedTo(d.desc.As(ir.DType(t))) }
 
 // WithStrides returns d with a stride, in elements, for each dimension.
 func (d Desc) WithStrides(strides ...int) Desc {

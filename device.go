@@ -1,6 +1,7 @@
 package tenslet
 
 import (
+	"cmp"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -34,6 +35,9 @@ type Device struct {
 	graphs  plan.Cache[graphKey, *plan.Plan]
 }
 
+// noDevice answers for a nil *Device.
+var noDevice Device
+
 var theCPU = sync.OnceValue(func() *Device { return NewCPU(0) })
 
 // CPU returns the host's processor, with TENSLET_THREADS threads or else
@@ -64,10 +68,10 @@ func (d *Device) check() error {
 }
 
 // Kind is "cpu", "cuda" or "rocm".
-func (d *Device) Kind() string { return d.info.Kind }
+func (d *Device) Kind() string { return cmp.Or(d, &noDevice).info.Kind }
 
 // String names the hardware.
-func (d *Device) String() string { return d.info.Name }
+func (d *Device) String() string { return cmp.Or(d, &noDevice).info.Name }
 
 // Stream returns the device's default stream.
 func (d *Device) Stream() *Stream {

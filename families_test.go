@@ -77,7 +77,7 @@ func TestNormKinds(t *testing.T) {
 		{tenslet.Norm{Kind: tenslet.PerActivationNorm}, []int{4, 1, 2}, []int{4, 1, 2}, []float64{4, 5, 6, 7, 8, 9, 10, 11}},
 		{tenslet.Norm{Kind: tenslet.InstanceNorm}, []int{4}, []int{2, 4}, []float64{0.5, 2.5, 4.5, 6.5, 8.5, 10.5, 12.5, 14.5}},
 		{tenslet.Norm{Kind: tenslet.GroupNorm, Groups: 2}, []int{4}, []int{2, 2}, []float64{1.5, 5.5, 9.5, 13.5}},
-		{tenslet.Norm{Kind: tenslet.LayerNorm, Dims: 3}, []int{4, 1, 2}, []int{2}, []float64{3.5, 11.5}},
+		{tenslet.Norm{Kind: tenslet.LayerNorm, LastAxes: 3}, []int{4, 1, 2}, []int{2}, []float64{3.5, 11.5}},
 		{tenslet.Norm{Kind: tenslet.RMSNorm}, []int{2}, nil, nil},
 	} {
 		name := fmt.Sprint("kind ", c.norm.Kind)
@@ -279,7 +279,7 @@ func TestFamiliesNameBadArguments(t *testing.T) {
 		"Scale has shape [5]; for an x of":    func(g *graph, x value) { g.Norm(x, tenslet.Norm{Scale: g.Input(f32(5))}) },
 		"RunningMean is updated":              func(g *graph, x value) { g.Norm(x, tenslet.Norm{RunningMean: x.Mean(0, 2, 3).Reshape(6)}) },
 		"RunningMean is missing":              func(g *graph, x value) { g.NormInference(x, tenslet.Norm{}) },
-		"no last 5 axes":                      func(g *graph, x value) { g.Norm(x, tenslet.Norm{Kind: tenslet.LayerNorm, Dims: 5}) },
+		"no last 5 axes":                      func(g *graph, x value) { g.Norm(x, tenslet.Norm{Kind: tenslet.LayerNorm, LastAxes: 5}) },
 		"a window of 2 misses all 4 elements": func(g *graph, x value) { g.Pool(x, tenslet.Pool{Size: []int{2}, Pad: []int{2}}) },
 		"average pooling has no indices":      func(g *graph, x value) { g.PoolIndexed(x, tenslet.Pool{Mode: tenslet.AveragePool}) },
 		"K is 0":                              func(g *graph, x value) { g.LRN(x, tenslet.LRN{Size: 3}) },

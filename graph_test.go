@@ -35,7 +35,7 @@ func TestStoresKeepTheirOrder(t *testing.T) {
 	dev := tenslet.CPU()
 	for seed := range uint64(400) {
 		f := fixture{t, dev, dev.Stream(), rand.New(rand.NewPCG(seed, 0))}
-		memory := f.integers(f32(6, 2).As(tenslet.F64))
+		memory := f.integers(f32(6, 2).WithType(tenslet.F64))
 		model := f.tensor(memory.Desc(), f.read(memory)...)
 		g := tenslet.NewGraph()
 		var values []tenslet.Value
@@ -127,7 +127,7 @@ func TestPointwise(t *testing.T) {
 
 func TestResultTypesAndLayouts(t *testing.T) {
 	g := tenslet.NewGraph()
-	of := func(t tenslet.DType) tenslet.Value { return g.Input(f32(2).As(t)) }
+	of := func(t tenslet.DType) tenslet.Value { return g.Input(f32(2).WithType(t)) }
 	image := g.Input(f32(2, 3, 4, 5).ChannelsLast())
 	for _, c := range []struct {
 		v    tenslet.Value
@@ -152,7 +152,7 @@ func TestReductions(t *testing.T) {
 	}
 	for by, want := range map[tenslet.Reducer]float64{
 		tenslet.Sum: -1, tenslet.Product: 0, tenslet.Min: -4, tenslet.Max: 3, tenslet.AbsMax: 4,
-		tenslet.Mean: -1.0 / 3, tenslet.Norm1: 7, tenslet.Norm2: 5, tenslet.ProductNonZero: -12,
+		tenslet.Mean: -1.0 / 3, tenslet.L1: 7, tenslet.L2: 5, tenslet.ProductNonZero: -12,
 	} {
 		f.want("by rows", reduce(tenslet.Reduce{By: by, Axes: []int{-1}}), want, math.NaN())
 	}

@@ -142,6 +142,27 @@ func TestNothingPanics(t *testing.T) {
 	}
 }
 
+// A failed Compile or Open leaves its caller a nil pointer.
+func TestNilAndZeroReceiversDoNotPanic(t *testing.T) {
+	for _, receiver := range []any{
+		(*tenslet.Device)(nil), (*tenslet.Stream)(nil), (*tenslet.Plan)(nil), &tenslet.Device{}, &tenslet.Stream{}, &tenslet.Plan{}, &tenslet.Graph{},
+		tenslet.Tensor{}, tenslet.Value{}, tenslet.Desc{}, tenslet.DType(0), tenslet.DType(200),
+	} {
+		c := caller{rng: rand.New(rand.NewPCG(1, 0)), values: []tenslet.Value{{}}, tensors: []tenslet.Tensor{{}}}
+		for range 20 * reflect.TypeOf(receiver).NumMethod() {
+			if fault := faultOf(func() { c.call(receiver) }); fault != nil {
+				t.Fatalf("%s: %v", c.calls[len(c.calls)-1], fault)
+			}
+		}
+	}
+}
+
+func faultOf(call func()) (fault any) {
+	defer func() { fault = recover() }()
+	call()
+	return nil
+}
+
 func FuzzCalls(f *testing.F) {
 	f.Add(uint64(1))
 	f.Fuzz(func(t *testing.T, seed uint64) { misuse(t, seed) })

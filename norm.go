@@ -17,7 +17,7 @@ const (
 	PerActivationNorm                 // each position, over the batch; both [C, H, W]
 	InstanceNorm                      // each channel of each sample; [C] and [N, C]
 	GroupNorm                         // each group of channels of each sample; [C] and [N, Groups]
-	LayerNorm                         // the last Dims axes; by default [W] and [N, C, H]
+	LayerNorm                         // so many LastAxes; by default [W] and [N, C, H]
 	RMSNorm                           // as LayerNorm, with the mean taken as 0
 )
 
@@ -28,10 +28,10 @@ const (
 // The variance is biased. Each Value is optional, and may have another
 // floating-point type than x. Pointwise operations on y fuse into the kernel.
 type Norm struct {
-	Kind    NormKind
-	Groups  int     // for GroupNorm; 0 means 1
-	Dims    int     // for LayerNorm and RMSNorm; 0 means 1
-	Epsilon float64 // 0 means 1e-5
+	Kind     NormKind
+	Groups   int     // for GroupNorm; 0 means 1
+	LastAxes int     // for LayerNorm and RMSNorm; 0 means 1
+	Epsilon  float64 // 0 means 1e-5
 
 	Scale, Bias Value
 	Addend      Value // shaped as x
@@ -69,12 +69,12 @@ func (g *Graph) viewNorm(x Value, n *Norm) (v normView, ok bool) {
 }
 
 func (v *normView) divide(n *Norm) error {
-	rank, groups, dims := len(v.given), cmp.Or(n.Groups, 1), cmp.Or(n.Dims, 1)
+	rank, groups, dims := len(v.given), cmp.Or(n.Groups, 1), cmp.Or(n.LastAxes, 1)
 	switch {
 	case n.Kind > RMSNorm:
 		return fmt.Errorf("there is no kind %d", n.Kind)
-	case n.Groups != 0 && n.Kind != GroupNorm || n.Dims != 0 && n.Kind < LayerNorm:
-		return fmt.Errorf("with Groups %d and Dims %d: the first is for GroupNorm only, the second for LayerNorm and RMSNorm", n.Groups, n.Dims)
+	case n.Groups != 0 && n.Kind != GroupNorm || n.LastAxes != 0 && n.Kind < LayerNorm:
+		return fmt.Errorf("with Groups %d and LastAxes %d: the first is for GroupNorm only, the second for LayerNorm and RMSNorm", n.Groups, n.LastAxes)
 	case !(n.Epsilon >= 0 && n.Momentum >= 0 && n.Momentum <= 1):
 		return fmt.Errorf("with Epsilon %g and Momentum %g: the first must not be negative, and the second lies in [0, 1]", n.Epsilon, n.Momentum)
 	case n.Kind >= LayerNorm && (dims < 1 || dims > rank):

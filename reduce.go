@@ -18,8 +18,8 @@ const (
 	Max            = Reducer(reduction.Max)
 	AbsMax         = Reducer(reduction.AbsMax) // max |x|
 	Mean           = Reducer(reduction.Mean)
-	Norm1          = Reducer(reduction.Norm1)          // Σ |x|
-	Norm2          = Reducer(reduction.Norm2)          // √Σ x²
+	L1             = Reducer(reduction.Norm1)          // Σ |x|
+	L2             = Reducer(reduction.Norm2)          // √Σ x²
 	ProductNonZero = Reducer(reduction.ProductNonZero) // the product of the x that are not 0
 )
 
@@ -105,7 +105,7 @@ func (r Reducer) result(in ir.DType) ir.DType {
 		return ir.F32
 	case in.IsFloat() || r == Min || r == Max:
 		return in
-	case r == Mean || r == Norm2:
+	case r == Mean || r == L2:
 		return ir.F64
 	}
 	return ir.I64

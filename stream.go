@@ -63,7 +63,7 @@ func (s *Stream) run(p *Plan, tensors []Tensor, scalars []float64) error {
 	}
 	switch {
 	case p == nil || p.compiled == nil:
-		return errors.New("run: the plan is nil")
+		return fmt.Errorf("run: %w", errNoPlan)
 	case len(tensors) != len(p.ports):
 		return fmt.Errorf("run: %d tensors for a plan with %d inputs and outputs", len(tensors), len(p.ports))
 	}

@@ -156,7 +156,7 @@ func (t Tensor) transfer(as DType, host []byte, upload bool) error {
 			return errors.Join(stream.Download(host, t.address()), stream.Wait())
 		})
 	}
-	staged, err := t.memory.device.allocate(Desc{desc: t.view.Packed()}.As(as))
+	staged, err := t.memory.device.allocate(Desc{desc: t.view.Packed()}.WithType(as))
 	if err != nil {
 		return err
 	}

@@ -96,7 +96,7 @@ func (v Value) Cast(t DType) Value {
 	if !v.g.require("cast", "the value", v) || v.tensor.Type == ir.DType(t) {
 		return v.viewed(v.tensor, nil)
 	}
-	return v.As(Desc{desc: denseLike(v.tensor.Desc, v.tensor.Desc)}.As(t))
+	return v.As(Desc{desc: denseLike(v.tensor.Desc, v.tensor.Desc)}.WithType(t))
 }
 
 // denseLike returns d with no gaps, and with its axes ordered as model's if the shapes agree.
