@@ -31,7 +31,7 @@ func TestOtherDevicesAreRefused(t *testing.T) {
 }
 
 func TestOnStandIns(t *testing.T) {
-	if !standin.InChild(t, func() []string { return standin.Build(t, 6).Env(false) }) {
+	if !standin.InChild(t, func() []string { return standin.Build(t, 6).Env() }) {
 		return
 	}
 	dev := must(rocm.Open(must(rocm.Count()) - 1))

@@ -127,7 +127,7 @@ func (b *batch) hoist(r *ir.RNN, gates, input ir.Tensor, l, d int) {
 func rnn(g *ir.Graph, r *ir.RNN) {
 	b := newBatch(g, &r.Network, r.X)
 	if r.Mask.Present() {
-		drawMask(g, r.Mask, r.Dropout, r.Draws)
+		DrawMask(g, r.Mask, r.Dropout, r.Draws)
 	}
 	input, shapes := b.input(r.X), r.ReserveFor(r.X.Desc)
 	for l := range r.Layers {

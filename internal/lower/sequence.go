@@ -43,14 +43,19 @@ func takeLogarithms(c *ir.CTC) ([]backend.Choice, error) {
 	return []backend.Choice{{Expand: func(g *ir.Graph) {
 		core := ir.Clone(c)
 		core.X, core.Input = g.Temp(c.X.As(c.Compute()).Packed()), ir.LogProbabilities
-		switch c.Input {
-		case ir.Logits:
-			g.Add(&ir.Softmax{X: c.X, Y: core.X, Axes: ir.AxesOf(2), Log: true})
-		case ir.Probabilities:
-			store(g, core.X, func(m *ir.Mapper) expr.Value { return m.Read(c.X).Apply(expr.Log) })
-		default:
-			g.Add(ir.Copy(core.X, c.X))
-		}
+		LogProbabilities(g, core.X, c)
 		g.Add(core)
 	}}}, nil
+}
+
+// LogProbabilities sets dst to those of c's scores.
+func LogProbabilities(g *ir.Graph, dst ir.Tensor, c *ir.CTC) {
+	switch c.Input {
+	case ir.Logits:
+		g.Add(&ir.Softmax{X: c.X, Y: dst, Axes: ir.AxesOf(2), Log: true})
+	case ir.Probabilities:
+		store(g, dst, func(m *ir.Mapper) expr.Value { return m.Read(c.X).Apply(expr.Log) })
+	default:
+		g.Add(ir.Copy(dst, c.X))
+	}
 }

@@ -19,15 +19,15 @@ func trainingSolvers() []backend.Solver {
 	}
 }
 
-// drawMask sets mask, which is packed, as a Dropout would.
-func drawMask(g *ir.Graph, mask ir.Tensor, p ir.Scalar, draws ir.Draws) ir.Tensor {
+// DrawMask sets mask, which is packed, as a Dropout would.
+func DrawMask(g *ir.Graph, mask ir.Tensor, p ir.Scalar, draws ir.Draws) ir.Tensor {
 	g.Add(&ir.Random{Out: mask, From: ir.Bernoulli, A: p, Draws: draws})
 	return store(g, mask, func(m *ir.Mapper) expr.Value { return m.Const(1).Sub(m.Read(mask)) })
 }
 
 // dropout draws the mask in row-major order, and leaves the layouts to a map.
 func dropout(g *ir.Graph, d *ir.Dropout) {
-	mask := drawMask(g, g.Temp(d.X.As(ir.U8).Packed()), d.P, d.Draws)
+	mask := DrawMask(g, g.Temp(d.X.As(ir.U8).Packed()), d.P, d.Draws)
 	m := ir.NewMapper(d.X.Desc)
 	m.Write(d.Y, m.Masked(m.Read(d.X), mask, d.P))
 	m.Write(d.Mask, m.Read(mask))

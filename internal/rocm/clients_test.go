@@ -1,6 +1,7 @@
 package rocm_test
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -22,48 +23,75 @@ transposed and blended: 0 3 6 4 9
 bias and ReLU: 0 0 16 0 18
 `
 
+// client is testdata/client.c in an installation.
+type client struct {
+	*testing.T
+	program string
+	env     []string
+}
+
+func newClient(t *testing.T, env []string) client {
+	return client{t, ctest.Compile(t, ctest.Client{
+		Sources: []string{"testdata/client.c"}, Libraries: []string{"libcudnn.so.9", "libcublasLt.so.13"}, Flags: []string{"-DZLUDA"},
+	}), slices.Clip(append(env, "TENSLET_LOG=error"))}
+}
+
+// expect runs the client with more settings, and looks for each text in what it and the log printed.
+func (c client) expect(settings string, wants ...string) {
+	c.Helper()
+	stdout, stderr, err := ctest.Exec(c, c.program, ctest.Client{Env: append(c.env, strings.Fields(settings)...)})
+	for _, want := range wants {
+		if err != nil || !strings.Contains(stdout+stderr, want) || strings.Contains(stderr, "stand-in:") || strings.Contains(stdout, "wrong stream") {
+			c.Errorf("with %s: %v; wanted %q in\n%s%s", settings, err, want, stdout, stderr)
+			return
+		}
+	}
+}
+
+// The numbers in these tests are those of the faults of other translation layers, as in package cudnn's faults.c.
+
+// TestClientsUnderZLUDA has D1, D8, D12, D13, L1 and L16, with each release (D28, L21) and one look for the export table (D27, L19).
 func TestClientsUnderZLUDA(t *testing.T) {
-	installations := map[int]standin.Installation{6: standin.Build(t, 6), 7: standin.Build(t, 7)}
-	clients := map[int]string{}
-	for release, root := range installations {
-		clients[release] = ctest.Compile(t, ctest.Client{
-			Sources: []string{"testdata/client.c"}, Libraries: []string{"libcudnn.so.9", "libcublasLt.so.13"},
-			Flags: []string{"-DZLUDA", fmt.Sprintf("%s/lib/libamdhip64.so.%d", root, release), string(root) + "/zluda/libcuda.so.1"},
-		})
-	}
-	expect := func(release int, env []string, wants ...string) {
-		t.Helper()
-		all := slices.Concat(installations[release].Env(true), []string{"TENSLET_DEVICE=", "TENSLET_LOG=error"}, env)
-		stdout, stderr, err := ctest.Exec(t, clients[release], ctest.Client{Env: all})
-		for _, want := range wants {
-			if err != nil || !strings.Contains(stdout+stderr, want) || strings.Contains(stderr, "stand-in:") || strings.Contains(stdout, "wrong stream") {
-				t.Errorf("release %d with %v: %v; wanted %q in\n%s%s", release, env, err, want, stdout, stderr)
-				return
-			}
-		}
-	}
-	for release := range installations {
-		for _, streams := range [][]string{nil, {"STANDIN_WRAPPED_STREAMS=1"}} {
-			// One Find is with a workspace, and one without.
-			expect(release, streams, clientOutput+"2 Finds, 101 convolutions, 3 products, 0 PTX launches, 1 lookups")
-			// The stand-in cannot run PTX, so only the launches are seen.
-			expect(release, append(streams, "STANDIN_NO_KERNELS=1", "STANDIN_FAIL=miopenFindConvolutionForwardAlgorithm:6", "ONLY_PLAIN=1"),
-				"correlation: 0", "product: 0", "0 convolutions, 0 products, 101 PTX launches")
-		}
-	}
-	for status := 1; status <= 10; status++ {
-		want := map[int]int{4: 4004, 6: 3000, 8: 3000}[status]
-		if want == 0 {
-			want = 5000
-		}
-		expect(7, []string{fmt.Sprint("STANDIN_FAIL=miopenConvolutionForward:", status), "ONLY_PLAIN=1"},
+	standin.EachZLUDA(t, func(t *testing.T, env []string) {
+		c := newClient(t, env)
+		// One Find is with a workspace, and one without.
+		c.expect("", clientOutput+"2 Finds, 101 convolutions, 3 products, 0 PTX launches, 1 lookups")
+		c.expect("STANDIN_NO_KERNELS=1 STANDIN_FAIL=miopenFindConvolution*:6", clientOutput, " 0 convolutions, 0 products")
+	})
+}
+
+// TestVendorsStatuses is D23 and L17.
+func TestVendorsStatuses(t *testing.T) {
+	c := newClient(t, append(standin.Build(t, 7).UnderZLUDA(standin.SameStreams), "ONLY_PLAIN=1"))
+	const allocationFailed, notSupported, executionFailed = 4004, 3000, 5000
+	for status := 1; status <= 11; status++ {
+		want := cmp.Or(map[int]int{4: allocationFailed, 6: notSupported, 8: notSupported}[status], executionFailed)
+		c.expect(fmt.Sprint("STANDIN_FAIL=miopenConvolutionForward:", status),
 			fmt.Sprintf("correlation: %d\n", want), fmt.Sprint("miopenConvolutionForward failed with status ", status))
 	}
-	for status, want := range map[int]int{7: 15, 2: 3, 8: 8, 5: 13} {
-		expect(7, []string{fmt.Sprint("STANDIN_FAIL=hipblasLtMatmul:", status), "ONLY_PLAIN=1"}, fmt.Sprintf("product: %d\n", want))
+	for status, want := range map[int]int{7: 15, 2: 3, 8: 8, 5: 13, 1: 13, 3: 13, 6: 13} {
+		c.expect(fmt.Sprint("STANDIN_FAIL=hipblasLtMatmul:", status), fmt.Sprintf("product: %d\n", want), fmt.Sprint("hipblasLtMatmul failed with status ", status))
 	}
-	expect(7, []string{"STANDIN_WRAPPED_STREAMS=1", "FOREIGN_STREAM=1"}, "cudnnSetStream: 2000\n", "product: 7\n", "ZLUDA cannot translate stream")
-	expect(6, []string{"STANDIN_RELEASE=5", "TENSLET_DEVICE=rocm"}, "cudnnCreate: 1001", "cublasLtCreate: 1", "is HIP 5.2.1, and only that of ROCm 6 or 7")
+}
+
+// TestStreamsThatCannotBeTranslated is D27 and L19.
+func TestStreamsThatCannotBeTranslated(t *testing.T) {
+	root := standin.Build(t, 7)
+	newClient(t, root.UnderZLUDA(standin.WrappedStreams)).expect("STREAM=foreign", "cudnnSetStream: 2000\n", "product: 7\n", "ZLUDA cannot translate stream")
+	// With no CUDA driver a stream is HIP's own.
+	alone := newClient(t, append(root.Env(), "TENSLET_DEVICE=rocm"))
+	alone.expect("STREAM=null", clientOutput)
+	alone.expect("STREAM=hip STANDIN_NO_NULL_STREAM=1", clientOutput)
+}
+
+// TestOtherReleases is D28 and L21.
+func TestOtherReleases(t *testing.T) {
+	c := newClient(t, standin.Build(t, 6).UnderZLUDA(standin.SameStreams))
+	for _, release := range []string{"5", "8"} {
+		c.expect("TENSLET_DEVICE=rocm STANDIN_RELEASE="+release, "cudnnCreate: 1001", "cublasLtCreate: 1", "is HIP "+release+".2.1, and only that of ROCm 6 or 7")
+	}
+	c.expect("STANDIN_OLD_LIBRARIES=1 TENSLET_LOG=info", clientOutput+"0 Finds, 0 convolutions, 0 products",
+		"is MIOpen 2.2.0, and only that of ROCm 6 or 7", "is hipBLASLt 0.2.0, and only that of ROCm 6 or 7")
 }
 
 func TestDLLsUnderWine(t *testing.T) {

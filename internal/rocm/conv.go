@@ -136,13 +136,7 @@ func (m *miopen) convChoices(c *ir.Conv, p convolution) ([]backend.Choice, error
 	if p.pass == ir.Forward {
 		d.first, d.second = d.second, d.first // this one query takes the weights first
 	}
-	err := m.device.within(func() error {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		o.call("miopenConvolution"+passNames[p.pass]+"GetWorkSpaceSize", m.handle, d.first, d.second, d.conv, d.result, uintptr(unsafe.Pointer(&bytes)))
-		return o.err
-	})
-	if err != nil {
+	if err := m.ask(o, "miopenConvolution"+passNames[p.pass]+"GetWorkSpaceSize", m.handle, d.first, d.second, d.conv, d.result, uintptr(unsafe.Pointer(&bytes))); err != nil {
 		return nil, err
 	}
 	var choices []backend.Choice

@@ -1,6 +1,6 @@
-// Package rocm is the back end for AMD GPUs. Convolution, batch norm, pooling,
-// softmax and LRN go to MIOpen and products to hipBLASLt; package kernel joins
-// them and does the rest. docs/rocm.md says what has been tested.
+// Package rocm is the back end for AMD GPUs. Products go to hipBLASLt, and to
+// MIOpen whatever it computes as the IR defines; package kernel joins them and
+// does the rest. docs/rocm.md says what has been tested.
 package rocm
 
 import (

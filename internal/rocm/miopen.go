@@ -1,6 +1,7 @@
 package rocm
 
 import (
+	"runtime"
 	"sync"
 	"unsafe"
 
@@ -34,32 +35,70 @@ func openMIOpen(d *Device) (*miopen, error) {
 func (m *miopen) solvers() []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("miopen.conv", 1, m.proposeConv),
-		miopenSolver(m, "miopen.batch-norm", checkBatchNorm, m.batchNorm),
-		miopenSolver(m, "miopen.batch-norm-backward", checkBatchNormBackward, m.batchNormBackward),
+		backend.SolverOf("miopen.batch-norm", 1, m.proposeBatchNorm),
+		backend.SolverOf("miopen.batch-norm-backward", 1, m.proposeBatchNormBackward),
 		miopenSolver(m, "miopen.softmax", checkSoftmax, m.softmax),
 		miopenSolver(m, "miopen.softmax-backward", checkSoftmaxBackward, m.softmaxBackward),
-		miopenSolver(m, "miopen.pool", checkPool, m.pool),
-		miopenSolver(m, "miopen.pool-backward", checkPoolBackward, m.poolBackward),
+		backend.SolverOf("miopen.pool", 1, m.proposePool),
+		{Name: "miopen.pool-backward", Revision: 1, Propose: m.proposePoolBackward},
 		miopenSolver(m, "miopen.lrn", checkLRN, m.lrn),
+		backend.SolverOf("miopen.lrn-backward", 1, m.proposeLRNBackward),
+		backend.SolverOf("miopen.activation", 1, m.proposeActivation),
+		backend.SolverOf("miopen.tensor-op", 1, m.proposeTensorOp),
+		backend.SolverOf("miopen.batch-norm-inference", 1, m.proposeInference),
+		backend.SolverOf("miopen.reduce", 1, m.proposeReduce),
+		{Name: "miopen.dropout", Revision: 1, Propose: m.proposeDropout},
+		{Name: "miopen.rnn", Revision: 1, Propose: m.proposeRNN},
+		{Name: "miopen.ctc", Revision: 1, Propose: m.proposeCTC},
 	}
 }
 
-// call is what a kernel does with the handle.
+// call is what a kernel does with the handle. Calls take turns, so one may change its own descriptors.
 type call func(s *Stream, f *backend.Frame) error
 
 func miopenSolver[O ir.Op](m *miopen, name string, check func(O) error, build func(*objects, O) call) backend.Solver {
 	return backend.SolverOf(name, 1, func(op O) ([]backend.Choice, error) {
-		if err := checkSized(op); err != nil {
-			return nil, err
-		}
 		if err := check(op); err != nil {
 			return nil, err
 		}
-		return []backend.Choice{{Seconds: kernel.Seconds(op), Build: func() (backend.Kernel, error) {
-			o := m.objects()
-			return m.kernel(o, build(o, op))
-		}}}, nil
+		return m.choices(op, 1, func(o *objects) call { return build(o, op) })
 	})
+}
+
+// choices offers one call, which takes so many times kernel.Seconds.
+func (m *miopen) choices(op ir.Op, slowness float64, build func(*objects) call) ([]backend.Choice, error) {
+	if err := checkSized(op); err != nil {
+		return nil, err
+	}
+	return []backend.Choice{{Seconds: slowness * kernel.Seconds(op), Build: func() (backend.Kernel, error) {
+		o := m.objects()
+		return m.kernel(o, build(o))
+	}}}, nil
+}
+
+// ask makes a query of the handle.
+//
+//go:uintptrescapes
+func (m *miopen) ask(o *objects, name string, args ...uintptr) error {
+	defer runtime.KeepAlive(o)
+	return m.device.within(func() error {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		o.call(name, args...)
+		return o.err
+	})
+}
+
+// followedBy returns what joins a second kernel to the first.
+func followedBy(first backend.Kernel) func(backend.Kernel, error) (backend.Kernel, error) {
+	return func(second backend.Kernel, err error) (backend.Kernel, error) {
+		return backend.Kernel{Launch: func(f *backend.Frame) error {
+			if err := first.Launch(f); err != nil {
+				return err
+			}
+			return second.Launch(f)
+		}}, err
+	}
 }
 
 func (m *miopen) objects() *objects { return &objects{library: m.device.MIOpen} }
@@ -114,7 +153,19 @@ var (
 	one, zero = uintptr(unsafe.Pointer(&scalings[0])), uintptr(unsafe.Pointer(&scalings[1]))
 )
 
+var (
+	singleOrHalf = []ir.DType{ir.F32, ir.F16}
+	singleOnly   = []ir.DType{ir.F32}
+)
+
 var miopenTypes = map[ir.DType]uintptr{ir.F16: 0, ir.F32: 1, ir.BF16: 5}
+
+func flag(set bool) uintptr {
+	if set {
+		return 1
+	}
+	return 0
+}
 
 func ints(values []int) *int32 {
 	array := make([]int32, len(values))

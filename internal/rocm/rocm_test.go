@@ -30,7 +30,7 @@ func must[T any](value T, err error) T {
 
 func withRelease(t *testing.T, release int, env ...string) bool {
 	t.Helper()
-	return standin.InChild(t, func() []string { return append(standin.Build(t, release).Env(false), env...) })
+	return standin.InChild(t, func() []string { return append(standin.Build(t, release).Env(), env...) })
 }
 
 // calls counts those that a stand-in has had.
@@ -57,7 +57,8 @@ func TestCaseTable(t *testing.T) {
 	suite.Suite{Device: d}.Cases(t)
 	wantCalls(t, d, `miopenConvolutionForward miopenConvolutionBackwardData miopenConvolutionBackwardWeights hipblasLtMatmul
 		miopenBatchNormalizationForwardTraining miopenBatchNormalizationBackward miopenSoftmaxForward_V2 miopenSoftmaxBackward_V2
-		miopenPoolingForward miopenPoolingBackward miopenLRNForward hipModuleLaunchKernel`)
+		miopenPoolingForward miopenPoolingBackward miopenLRNForward miopenLRNBackward miopenActivationForward miopenOpTensor miopenSetTensor
+		miopenReduceTensor miopenDropoutForward miopenRNNForwardInference miopenCTCLoss hipModuleLaunchKernel`)
 	if err := d.Close(); err != nil {
 		t.Error(err)
 	}
@@ -175,7 +176,7 @@ func TestAMDsCompilerTakesTheKernels(t *testing.T) {
 var everyKindOfKernel = slices.Concat([]string{
 	"conv x=f16[2,3,6,6] w=f16[4,3,3,3] flip=true program=max(x0,0)", "conv pass=data x=f64[1,2,5] w=f64[2,2,3]", "conv pass=weights x=i8[1,2,5,5,5] w=i32[2,2,3,3,3] y=i8[1,2,3,3,3]",
 	"matmul a=e4m3[4,4] b=e5m2fnuz[4,4] c=bf16[4,4]", "reduce by=max in=bf16[2,9000] out=bf16[2,1] indices=i64[2,1]",
-	"pool x=f32[1,2,5,5] size=2 mode=average", "pool-backward x=f16[1,2,5,5] size=2", "random out=f32[9] from=normal b=1",
+	"norm x=f16[2,3,4] axes=0,2 scale=f32[1,3,1] bias=f32[1,3,1]", "reduce by=min skipnan in=f16[4,9] out=f16[4,1]", "pool x=f16[1,2,5,5] size=2", "pool x=f32[1,2,5,5] size=2 mode=average", "pool-backward x=f16[1,2,5,5] size=2", "random out=f32[9] from=normal b=1",
 	"ctc x=f32[4,2,3] labels=i32[2,2] gradient=f32[4,2,3]", "grid-sample x=f32[1,1,2,2] grid=f32[1,1,8,2]", "grid-sample-backward x=f32[1,1,2,2] grid=f32[1,1,8,2]",
 }, everyOperator("f32", "e4m3fnuz"), everyOperator("f64", "i64"))
 

@@ -4,83 +4,189 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/rocm/kernel"
 )
 
 var poolIndexTypes = map[ir.DType]uintptr{ir.U8: 0, ir.U16: 1, ir.U32: 2, ir.I32: 2, ir.I64: 3}
 
-func checkPooling(p *ir.Pooling, x, y, indices ir.Tensor) error {
+func checkPooling(p *ir.Pooling, types []ir.DType, x, y ir.Tensor) error {
 	even := *p
 	even.PadAfter = p.Pad
-	if shape, err := even.OutputShape(x.Desc); x.Rank != 4 || err != nil || !y.SameShape(ir.Packed(y.Type, shape...)) {
-		return errors.New("it pools in 2-D, with even padding")
+	if shape, err := even.OutputShape(x.Desc); err != nil || !y.SameShape(ir.Packed(y.Type, shape...)) {
+		return errors.New("it pools with even padding")
 	}
-	if indices.Present() {
-		// MIOpen keeps the type's greatest value for itself.
-		if places := float64(p.Taps(2)); p.ImageIndices || indices.Type.Round(places+1) <= places {
-			return fmt.Errorf("indices of %v must be positions in the window, with a value to spare", indices.Type)
+	return checkPacked(types, x, y)
+}
+
+// spare reports whether a type holds every index with one value left, which MIOpen keeps for itself.
+func spare(t ir.DType, p *ir.Pooling, x ir.Desc) bool {
+	places := float64(p.Taps(x.Rank - 2))
+	if p.ImageIndices {
+		places = float64(ir.AxesFrom(2, x.Rank).Count(x))
+	}
+	return t.Round(places+1) > places
+}
+
+// pooling describes a pooling and its two sides, a 1-D one as a single row. MIOpen numbers the modes, and both kinds of index, as the IR does.
+func (o *objects) pooling(p ir.Pooling, x, y, indices ir.Tensor) (d, xDesc, yDesc uintptr) {
+	p, x, y = p.In3D(x.Rank-2), x.In3D(), y.In3D()
+	first := 0
+	if p.Size[0] == 1 && x.Dims[2] == 1 {
+		first, x, y = 1, x.At(2, 0), y.At(2, 0)
+	}
+	d = o.create("miopenCreatePoolingDescriptor", "miopenDestroyPoolingDescriptor")
+	o.call("miopenSetNdPoolingDescriptor", d, uintptr(p.Mode), uintptr(x.Rank-2), uintptr(unsafe.Pointer(ints(p.Size[first:]))),
+		uintptr(unsafe.Pointer(ints(p.Pad[first:]))), uintptr(unsafe.Pointer(ints(p.Stride[first:]))))
+	o.call("miopenSetPoolingIndexType", d, poolIndexTypes[cmp.Or(indices.Type, ir.U32)])
+	o.call("miopenSetPoolingWorkSpaceIndexMode", d, flag(p.ImageIndices || first == 0))
+	return d, o.tensor(x.Packed()), o.tensor(y.Packed())
+}
+
+// mendedPool is how many times MIOpen's own time a max pooling takes with the kernels that mend it.
+const mendedPool = 1.75
+
+func (m *miopen) proposePool(p *ir.Pool) ([]backend.Choice, error) {
+	if err := cmp.Or(checkSized(p), checkPooling(&p.Pooling, singleOrHalf, p.X, p.Y)); err != nil {
+		return nil, err
+	}
+	build := func(o *objects) call {
+		d, x, y := o.pooling(p.Pooling, p.X, p.Y, p.Indices)
+		return func(_ *Stream, f *backend.Frame) error {
+			indices := address(f, &p.Indices)
+			return o.library.Call("miopenPoolingForward", m.handle, d, one, x, address(f, &p.X), zero, y, address(f, &p.Y),
+				flag(indices != 0), indices, uintptr(p.Y.Count()*p.Indices.Type.Size())*flag(indices != 0))
 		}
 	}
-	return cmp.Or(checkPacked(singleOrHalf, x, y), checkPacked([]ir.DType{indices.Type}, indices))
-}
-
-// pooling relies on MIOpen numbering the modes, and the positions in a window, as the IR does.
-func (o *objects) pooling(p *ir.Pooling, indices ir.Tensor) uintptr {
-	const windowPositions = 0
-	d := o.create("miopenCreatePoolingDescriptor", "miopenDestroyPoolingDescriptor")
-	o.call("miopenSet2dPoolingDescriptor", d, uintptr(p.Mode), uintptr(p.Size[0]), uintptr(p.Size[1]), uintptr(p.Pad[0]), uintptr(p.Pad[1]),
-		uintptr(p.Stride[0]), uintptr(p.Stride[1]))
-	o.call("miopenSetPoolingIndexType", d, poolIndexTypes[cmp.Or(indices.Type, ir.U32)])
-	o.call("miopenSetPoolingWorkSpaceIndexMode", d, windowPositions)
-	return d
-}
-
-func checkPool(p *ir.Pool) error {
-	if p.Mode == ir.PoolMax {
-		return errors.New("its maxima are not known to keep the rules for NaN, −Inf and ties")
+	switch {
+	case p.Mode != ir.PoolMax:
+		return m.choices(p, 1, build)
+	case m.device.Compiler.Err != nil:
+		return nil, errors.New("its maxima of NaN and −Inf are mended by a kernel from hipRTC")
+	case !p.Indices.Present():
+	case p.X.Rank == 5 && !p.ImageIndices:
+		return nil, errors.New("in 3-D its indices are positions in the image")
+	case !p.Indices.IsPacked() || !p.Indices.Aligned() || !spare(p.Indices.Type, &p.Pooling, p.X.Desc):
+		return []backend.Choice{{Config: "staged", Expand: func(g *ir.Graph) {
+			wide := ir.Clone(p)
+			wide.Indices = g.Temp(p.Indices.As(ir.U32).Packed())
+			g.Add(wide, ir.Copy(p.Indices, wide.Indices))
+		}}}, nil
 	}
-	return checkPooling(&p.Pooling, p.X, p.Y, p.Indices)
+	return []backend.Choice{{Seconds: mendedPool * kernel.Seconds(p), Build: func() (backend.Kernel, error) {
+		o := m.objects()
+		k, err := m.kernel(o, build(o))
+		if err != nil {
+			return k, err
+		}
+		return followedBy(k)(kernel.MendMaxima(m.device, p))
+	}}}, nil
 }
 
-func (m *miopen) pool(o *objects, p *ir.Pool) call {
-	d, x, y := o.pooling(&p.Pooling, p.Indices), o.tensor(p.X.Packed()), o.tensor(p.Y.Packed())
-	return func(_ *Stream, f *backend.Frame) error {
-		return o.library.Call("miopenPoolingForward", m.handle, d, one, x, address(f, &p.X), zero, y, address(f, &p.Y), 0, 0, 0)
+// foundMaxima is a pooling's gradient whose indices are known to lie in their windows.
+type foundMaxima struct{ ir.PoolBackward }
+
+func (*foundMaxima) Name() string { return "miopen-pool-backward" }
+
+func (m *miopen) proposePoolBackward(op ir.Op) ([]backend.Choice, error) {
+	switch p := op.(type) {
+	case *foundMaxima:
+		return m.poolBackward(&p.PoolBackward)
+	case *ir.PoolBackward:
+		// MIOpen adds in the storage type, which is exact only where an element has one term.
+		types := singleOnly
+		if p.Mode == ir.PoolMax && p.Size[0] <= p.Stride[0] && p.Size[1] <= p.Stride[1] && p.Size[2] <= p.Stride[2] {
+			types = singleOrHalf
+		}
+		switch err := cmp.Or(checkSized(p), checkPooling(&p.Pooling, types, p.DX, p.DY)); {
+		case err != nil:
+			return nil, err
+		case p.X.Present():
+			return []backend.Choice{{Config: "indices", Expand: func(g *ir.Graph) { findMaxima(g, p) }}}, nil
+		case !p.Indices.Present():
+		case p.DX.Rank == 5:
+			return nil, errors.New("in 3-D it would not pass over an index that lies outside its window")
+		case !p.Indices.IsPacked() || !p.Indices.Aligned() || !spare(p.Indices.Type, &p.Pooling, p.DX.Desc):
+			return nil, fmt.Errorf("indices of %v are not packed and aligned, with a value to spare", p.Indices.Desc)
+		}
+		return m.poolBackward(p)
 	}
+	return nil, backend.ErrOtherOp
 }
 
-func checkPoolBackward(p *ir.PoolBackward) error {
-	if p.X.Present() {
-		return errors.New("it takes the maxima's indices, not x")
+// findMaxima pools again, because MIOpen's gradient reads indices where cuDNN's is given x.
+func findMaxima(g *ir.Graph, p *ir.PoolBackward) {
+	backward, indexType := &foundMaxima{*p}, ir.U32
+	if backward.ImageIndices = p.X.Rank == 5; spare(ir.U8, &backward.Pooling, p.X.Desc) {
+		indexType = ir.U8
 	}
-	return checkPooling(&p.Pooling, p.DX, p.DY, p.Indices)
+	backward.X, backward.Indices = ir.Tensor{}, g.Temp(p.DY.As(indexType).Packed())
+	g.Add(&ir.Pool{X: p.X, Y: g.Temp(p.DY.As(p.X.Type).Packed()), Indices: backward.Indices, Pooling: backward.Pooling}, backward)
 }
 
 // poolBackward passes the gradients for x and y too, which MIOpen asks for and does not read.
-func (m *miopen) poolBackward(o *objects, p *ir.PoolBackward) call {
-	d, x, y := o.pooling(&p.Pooling, p.Indices), o.tensor(p.DX.Packed()), o.tensor(p.DY.Packed())
-	return func(_ *Stream, f *backend.Frame) error {
-		dy, dx := address(f, &p.DY), address(f, &p.DX)
-		return o.library.Call("miopenPoolingBackward", m.handle, d, one, y, dy, y, dy, x, dx, zero, x, dx, address(f, &p.Indices))
+func (m *miopen) poolBackward(p *ir.PoolBackward) ([]backend.Choice, error) {
+	return m.choices(p, 1, func(o *objects) call {
+		d, x, y := o.pooling(p.Pooling, p.DX, p.DY, p.Indices)
+		return func(_ *Stream, f *backend.Frame) error {
+			dy, dx := address(f, &p.DY), address(f, &p.DX)
+			return o.library.Call("miopenPoolingBackward", m.handle, d, one, y, dy, y, dy, x, dx, zero, x, dx, address(f, &p.Indices))
+		}
+	})
+}
+
+func checkNeighbourhood(n *ir.Neighbourhood, x ir.Desc) error {
+	if x.Rank != 4 || n.Within {
+		return errors.New("it normalises 2-D images across their channels")
 	}
+	return nil
 }
 
 func checkLRN(l *ir.LRN) error {
-	if l.X.Rank != 4 || l.Within {
-		return errors.New("it normalises 2-D images across their channels")
+	return cmp.Or(checkNeighbourhood(&l.Neighbourhood, l.X.Desc), checkPacked(singleOrHalf, l.X, l.Y))
+}
+
+// normalise runs LRN, which for the gradient also leaves each element's s in sums.
+func (m *miopen) normalise(f *backend.Frame, n *ir.Neighbourhood, d, t, x, y, sums uintptr) error {
+	const acrossChannels = 1
+	library := m.device.MIOpen
+	if err := library.Check("miopenSetLRNDescriptor", m.setLRN(d, acrossChannels, uint32(n.Size), f.Scalar(n.Alpha), f.Scalar(n.Beta), f.Scalar(n.K))); err != nil {
+		return err
 	}
-	return checkPacked(singleOrHalf, l.X, l.Y)
+	return library.Call("miopenLRNForward", m.handle, d, one, t, x, zero, t, y, flag(sums != 0), sums)
 }
 
 func (m *miopen) lrn(o *objects, l *ir.LRN) call {
-	const acrossChannels = 1
-	d, x := o.create("miopenCreateLRNDescriptor", "miopenDestroyLRNDescriptor"), o.tensor(l.X.Packed())
+	d, t := o.create("miopenCreateLRNDescriptor", "miopenDestroyLRNDescriptor"), o.tensor(l.X.Packed())
 	return func(_ *Stream, f *backend.Frame) error {
-		if err := o.library.Check("miopenSetLRNDescriptor", m.setLRN(d, acrossChannels, uint32(l.Size), f.Scalar(l.Alpha), f.Scalar(l.Beta), f.Scalar(l.K))); err != nil {
-			return err
-		}
-		return o.library.Call("miopenLRNForward", m.handle, d, one, x, address(f, &l.X), zero, x, address(f, &l.Y), 0, 0)
+		return m.normalise(f, &l.Neighbourhood, d, t, address(f, &l.X), address(f, &l.Y), 0)
 	}
+}
+
+// proposeLRNBackward runs the forward pass again, since MIOpen's gradient reads its results.
+func (m *miopen) proposeLRNBackward(l *ir.LRNBackward) ([]backend.Choice, error) {
+	if l.Size%2 == 0 {
+		return nil, errors.New("its gradient is only known to be right for a neighbourhood that is even on both sides")
+	}
+	if err := cmp.Or(checkNeighbourhood(&l.Neighbourhood, l.X.Desc), checkPacked(singleOnly, l.X, l.DY, l.DX)); err != nil {
+		return nil, err
+	}
+	bytes := backend.AlignUp(l.X.Bytes())
+	choices, err := m.choices(l, 2, func(o *objects) call {
+		d, t := o.create("miopenCreateLRNDescriptor", "miopenDestroyLRNDescriptor"), o.tensor(l.X.Packed())
+		return func(_ *Stream, f *backend.Frame) error {
+			x, y, sums := address(f, &l.X), uintptr(f.Workspace), uintptr(f.Workspace)+uintptr(bytes)
+			if err := m.normalise(f, &l.Neighbourhood, d, t, x, y, sums); err != nil {
+				return err
+			}
+			return o.library.Call("miopenLRNBackward", m.handle, d, one, t, y, t, address(f, &l.DY), t, x, zero, t, address(f, &l.DX), sums)
+		}
+	})
+	for i := range choices {
+		choices[i].Workspace = 2 * bytes
+	}
+	return choices, err
 }

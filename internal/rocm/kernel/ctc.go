@@ -12,17 +12,22 @@ func ctcSolver(t Target) backend.Solver {
 		if op.Input != ir.LogProbabilities || op.X.Type != op.Compute() {
 			return nil, errors.New("it takes log-probabilities in the compute type")
 		}
-		c := ctc{op, op.X.Dims[0], 2*op.LabelLimit() + 1}
-		return []backend.Choice{{
-			Seconds: untiled * Seconds(op), Workspace: 8 * op.X.Dims[1] * c.stride(),
-			Build: func() (backend.Kernel, error) {
-				if op.Gradient.Present() && op.Gradient.Count() > 0 {
-					return build(t, c.lattice(), c.gradient())
-				}
-				return build(t, c.lattice())
-			},
-		}}, nil
+		return []backend.Choice{CTC(t, op)}, nil
 	})
+}
+
+// CTC is the kernel for a loss of log-probabilities in the compute type.
+func CTC(t Target, op *ir.CTC) backend.Choice {
+	c := ctc{op, op.X.Dims[0], 2*op.LabelLimit() + 1}
+	return backend.Choice{
+		Seconds: untiled * Seconds(op), Workspace: 8 * op.X.Dims[1] * c.stride(),
+		Build: func() (backend.Kernel, error) {
+			if op.Gradient.Present() && op.Gradient.Count() > 0 {
+				return build(t, c.lattice(), c.gradient())
+			}
+			return build(t, c.lattice())
+		},
+	}
 }
 
 // ctc's workspace has, for each sample, the logarithm of its likelihood and two

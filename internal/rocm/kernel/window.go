@@ -116,6 +116,12 @@ func (s *source) divisor(p *ir.Pooling, y []string, input ir.Desc) string {
 
 func poolKernel(p *ir.Pool) *source {
 	s, y := over(p.Compute(), p.Y.Desc)
+	s.pool(p, y)
+	return s
+}
+
+// pool computes the output at y.
+func (s *source) pool(p *ir.Pool, y []string) {
 	x, taps := slices.Clone(y), make([]string, p.X.Rank-2)
 	s.line("real total = 0; i64 at = -1;")
 	for axis := range taps {
@@ -134,7 +140,6 @@ func poolKernel(p *ir.Pool) *source {
 	if s.store(p.Y, "total", y...); p.Indices.Present() {
 		s.line("%s = at;", s.element(p.Indices, y...))
 	}
-	return s
 }
 
 func poolBackwardSolver(t Target) backend.Solver {

@@ -2,12 +2,16 @@
 package standin
 
 import (
+	"crypto/sha256"
+	"errors"
 	"flag"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,52 +21,91 @@ import (
 // Installation is a directory for ROCM_PATH. Its zluda directory holds a libcuda.so.1.
 type Installation string
 
-// Build compiles the stand-ins of a release, 6 or 7, into a directory of the test's.
+// Build makes an installation of a release, 6 or 7, in a directory of the test's.
 func Build(t testing.TB, release int) Installation {
 	t.Helper()
 	if runtime.GOOS != "linux" {
 		t.Skip("the stand-ins are built on Linux")
 	}
 	ctest.Need(t, "tcc") // their hipRTC runs it
-	root, sources := t.TempDir(), filepath.Join(ctest.Root(t), "internal")
-	hip := filepath.Join(root, fmt.Sprint("lib/libamdhip64.so.", release))
-	for _, library := range [][2]string{
-		{"hip.c", hip}, {"rtc.c", fmt.Sprintf("%s/lib/libhiprtc.so.%d", root, release)}, {"miopen.c", root + "/lib/libMIOpen.so.1"},
-		{"blas.c", fmt.Sprintf("%s/lib/libhipblaslt.so.%d", root, release-6)}, {"zluda.c", root + "/zluda/libcuda.so.1"},
-	} {
-		source, output := filepath.Join(sources, "rocm/standin/testdata", library[0]), library[1]
-		if _, err := os.Stat(source); err != nil { // which also tells `go test` that the result depends on it
+	root := t.TempDir()
+	install := func(source, name string, needed ...string) string {
+		library, link := compile(t, source, release, needed), filepath.Join(root, name)
+		if err := errors.Join(os.MkdirAll(filepath.Dir(link), 0o700), os.Symlink(library, link)); err != nil {
 			t.Fatal(err)
 		}
-		if err := os.MkdirAll(filepath.Dir(output), 0o700); err != nil {
-			t.Fatal(err)
-		}
-		// -Bsymbolic keeps a stand-in's calls to itself from reaching tenslet's library of the same name.
-		args := []string{"-O1", "-Wall", "-Werror", "-shared", "-fPIC", fmt.Sprint("-DRELEASE=", release), "-I" + filepath.Join(sources, "compat/miopen/c/include"),
-			"-Wl,-Bsymbolic", "-o", output, source, "-lm", "-ldl", "-pthread"}
-		if output != hip {
-			args = append(args, hip)
-		}
-		if log, err := exec.Command(ctest.Need(t, "cc"), args...).CombinedOutput(); err != nil {
-			t.Fatalf("compiling %s: %v\n%s", source, err, log)
-		}
+		return library
 	}
+	hip := install("hip.c", fmt.Sprint("lib/libamdhip64.so.", release))
+	install("rtc.c", fmt.Sprint("lib/libhiprtc.so.", release), hip)
+	install("miopen/*.c", "lib/libMIOpen.so.1", hip)
+	install("blas.c", fmt.Sprint("lib/libhipblaslt.so.", release-6), hip)
+	install("zluda.c", "zluda/libcuda.so.1", hip)
 	return Installation(root)
 }
 
-// Env returns the settings under which a process finds the installation, and perhaps ZLUDA.
-func (i Installation) Env(zluda bool) []string {
-	env := []string{"ROCM_PATH=" + string(i), "HIP_PATH="}
-	if zluda {
-		env = append(env, "LD_LIBRARY_PATH="+filepath.Join(string(i), "zluda"))
+// compile returns a library under dist/test that is named for all that went into it, so that tests share it.
+func compile(t testing.TB, pattern string, release int, needed []string) string {
+	t.Helper()
+	data, include := filepath.Join(ctest.Root(t), "internal/rocm/standin/testdata"), filepath.Join(ctest.Root(t), "internal/compat/miopen/c/include")
+	sources, _ := filepath.Glob(filepath.Join(data, pattern)) // the patterns are well formed
+	// -Bsymbolic keeps a stand-in's calls to itself from reaching tenslet's library of the same name.
+	args := slices.Concat([]string{"-O1", "-Wall", "-Werror", "-shared", "-fPIC", fmt.Sprint("-DRELEASE=", release), "-I" + include, "-Wl,-Bsymbolic"},
+		sources, needed, []string{"-lm", "-ldl", "-pthread"})
+	inputs := []byte(fmt.Sprint(args))
+	for _, file := range append(sources, data+"/standin.h", data+"/miopen/library.h", include+"/miopen/miopen.h") {
+		text, err := os.ReadFile(file) // which also tells `go test` that the result depends on it
+		if err != nil {
+			t.Fatal(err)
+		}
+		inputs = append(inputs, text...)
+	}
+	library := filepath.Join(ctest.Root(t), "dist/test/standins", fmt.Sprintf("%.8x.so", sha256.Sum256(inputs)))
+	if _, err := os.Stat(library); err == nil {
+		return library
+	}
+	fresh := fmt.Sprint(library, os.Getpid())
+	if err := os.MkdirAll(filepath.Dir(library), 0o777); err != nil {
+		t.Fatal(err)
+	}
+	if log, err := exec.Command(ctest.Need(t, "cc"), append(args, "-o", fresh)...).CombinedOutput(); err != nil {
+		t.Fatalf("compiling %s: %v\n%s", pattern, err, log)
+	}
+	// A link leaves in place the one that another test may have made meanwhile, and loaded.
+	if err := errors.Join(os.Link(fresh, library), os.Remove(fresh)); err != nil && !errors.Is(err, fs.ErrExist) {
+		t.Fatal(err)
+	}
+	return library
+}
+
+// Env returns the settings under which a process finds the installation.
+func (i Installation) Env() []string { return []string{"ROCM_PATH=" + string(i), "HIP_PATH="} }
+
+// Streams is a way in which ZLUDA relates a CUstream to a HIP stream.
+type Streams string
+
+// The ways.
+const (
+	SameStreams    Streams = "same"
+	WrappedStreams Streams = "wrapped" // an export table translates them
+)
+
+// UnderZLUDA is Env with ZLUDA for the CUDA driver, and the device left for tenslet to choose.
+// Work on the null stream is refused, so that losing the caller's stream is an error.
+func (i Installation) UnderZLUDA(streams Streams) []string {
+	self, _ := os.Executable() // if there is none, PTX launches fail
+	env := append(i.Env(), "LD_LIBRARY_PATH="+filepath.Join(string(i), "zluda"), "STANDIN_INTERPRETER="+self, "STANDIN_NO_NULL_STREAM=1", "TENSLET_DEVICE=")
+	if streams == WrappedStreams {
+		env = append(env, "STANDIN_WRAPPED_STREAMS=1")
 	}
 	return env
 }
 
-// ClientEnv returns the settings under which a C client that gets its memory and
-// streams from the CUDA driver has every result computed by the stand-ins.
-func (i Installation) ClientEnv() []string {
-	return append(i.Env(true), "STANDIN_UNNAMED=1", "TENSLET_DEVICE=rocm")
+// EachZLUDA runs a test with each kind of stream, the one in release 6 and the other in 7.
+func EachZLUDA(t *testing.T, test func(t *testing.T, env []string)) {
+	for i, streams := range []Streams{WrappedStreams, SameStreams} {
+		t.Run(string(streams), func(t *testing.T) { test(t, slices.Clip(Build(t, 6+i).UnderZLUDA(streams))) })
+	}
 }
 
 // childVariable marks a test that runs in a process of its own.
@@ -75,10 +118,8 @@ func InChild(t *testing.T, env func() []string) bool {
 	if os.Getenv(childVariable) != "" {
 		return true
 	}
-	pattern := "^" + t.Name() + "$"
-	if _, subtests, ok := strings.Cut(flag.Lookup("test.run").Value.String(), "/"); ok {
-		pattern += "/" + subtests
-	}
+	depth, asked := strings.Count(t.Name(), "/")+1, strings.Split(flag.Lookup("test.run").Value.String(), "/")
+	pattern := strings.Join(append([]string{"^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"}, asked[min(depth, len(asked)):]...), "/")
 	command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern)
 	command.Env = append(append(os.Environ(), childVariable+"=1", "TENSLET_CACHE_DIR="+t.TempDir()), env()...)
 	if output, err := command.CombinedOutput(); err != nil {

@@ -22,8 +22,7 @@ enum { room = 1 << 16 };
 static void *stream;
 
 #ifdef ZLUDA
-int hipMalloc(void **, size_t), cuStreamCreate(void **, unsigned), standin_count(const char *);
-void *standin_hip_stream(void *), *standin_last_stream(void), standin_use(void *);
+#include "standins.h"
 #else
 #define hipMalloc(memory, bytes) (*(memory) = malloc(bytes))
 #endif
@@ -39,8 +38,7 @@ static void show(const char *name, int status, const float *values, int count) {
     printf("%s: %d", name, status);
     for (int i = 0; !status && i < count; i++) printf(" %g", values[i]);
 #ifdef ZLUDA
-    if (!status && standin_last_stream() != standin_hip_stream(stream)) printf(" on the wrong stream");
-    standin_use(&stream);
+    if (!status && standin_last_stream() != hip_stream) printf(" on the wrong stream");
 #endif
     printf("\n");
 }
@@ -86,8 +84,7 @@ static void products(void) {
 
 int main(void) {
 #ifdef ZLUDA
-    cuStreamCreate(&stream, 1);
-    if (getenv("FOREIGN_STREAM")) stream = calloc(1, 64);
+    stream = open_standins();
 #endif
     convolutions();
     products();

@@ -235,6 +235,7 @@ static void run(int number, buffer workspace) {
     problem *p = &t.p;
     if (vendor && p->zero_alpha) return; /* it reads A even so */
     if (!p->m) p->m = 48, p->n = 32, p->k = 64;
+    if (getenv("STANDIN_INTERPRETER") && p->fast_accumulation) p->m = p->n = 32; /* its PTX is interpreted */
     if (!p->batches) p->batches = 1;
     if (!p->alpha && !p->zero_alpha) p->alpha = 0.5;
     if (!p->compute) p->compute = CUBLAS_COMPUTE_32F;

@@ -1,6 +1,11 @@
 // Faults that other translation layers have had. Each is named by its number, D1 to D27.
 #include "client.h"
 
+#include <dlfcn.h>
+
+// The CPU only remembers a stream. With OWN_STREAM it is the driver's, whose GPU must reach the host's memory.
+static cudaStream_t own_stream = (cudaStream_t)0x7000;
+
 typedef cudnnBackendDescriptor_t Node;
 #define SET(d, name, type, ctype, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_##type, 1, &(ctype){value})
 #define LINK(d, name, value) SET(d, name, BACKEND_DESCRIPTOR, Node, value)
@@ -156,10 +161,10 @@ static void graphs(void) { // D16, D17, D18
 
 static void library(void) {
   cudaStream_t stream = NULL;
-  OK(cudnnSetStream(handle, (cudaStream_t)0x7000)); // D8
-  OK(cudnnGetStream(handle, &stream));
-  CHECK(stream == (cudaStream_t)0x7000);
   OK(cudnnSetStream(handle, NULL)); // D27
+  OK(cudnnSetStream(handle, own_stream)); // D8
+  OK(cudnnGetStream(handle, &stream));
+  CHECK(stream == own_stream);
 
   cudnnTensorDescriptor_t t = tensor(1, 1, 1, 1); // D15
   const cudnnDataType_t integers[] = {CUDNN_DATA_INT8, CUDNN_DATA_INT32, CUDNN_DATA_UINT8, CUDNN_DATA_INT64};
@@ -186,7 +191,9 @@ static void library(void) {
 }
 
 int main(void) {
+  if (getenv("OWN_STREAM")) CHECK(!((int (*)(cudaStream_t *, unsigned))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamCreate"))(&own_stream, 0));
   OK(cudnnCreate(&handle));
+  OK(cudnnSetStream(handle, own_stream));
   convolutions(), attributes(), graphs(), library();
   OK(cudnnDestroy(handle));
   IS(BAD_PARAM, cudnnSetStream(handle, NULL));

@@ -94,10 +94,9 @@ static long at(const Layout *l, int32_t transpose, long batch, long row, long co
 int hipblasLtMatmul(void *handle, Operation *o, const float *alpha, const void *a, Layout *al, const void *b, Layout *bl, const float *beta, const void *c,
                     Layout *cl, void *d, Layout *dl, const Algorithm *algorithm, void *workspace, size_t bytes, void *stream) {
     ENTER();
-    REQUIRE(handle && !check(o, al, bl, cl, dl) && holds(al, a) && holds(bl, b) && holds(cl, c) && holds(dl, d) && standin_knows(stream), invalid_value);
+    REQUIRE(handle && !check(o, al, bl, cl, dl) && holds(al, a) && holds(bl, b) && holds(cl, c) && holds(dl, d) && standin_use(stream), invalid_value);
     REQUIRE(algorithm && !strcmp((char *)algorithm->data, "stand-in") && bytes >= algorithm->max_workspace && (!bytes || standin_owns(workspace, bytes)), invalid_value);
     REQUIRE(o->epilogue == 1 || standin_owns(o->bias, dl->rows * size_of(element_of(o->bias_type))), invalid_value);
-    standin_use(stream);
     FOR(n, dl->batch) FOR(column, dl->columns) FOR(row, dl->rows) {
         double sum = 0;
         FOR(k, extent(al, o->transpose[0], false)) sum += get(al->type, a, at(al, o->transpose[0], n, row, k)) * get(bl->type, b, at(bl, o->transpose[1], n, k, column));

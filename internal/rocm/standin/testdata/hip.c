@@ -27,14 +27,17 @@ int standin_count(const char *function) { return tally(function, 0); }
 
 int standin_enter(const char *function) {
     const char *wanted = getenv("STANDIN_FAIL");
-    size_t length = strlen(function);
     tally(function, 1);
-    return wanted && !strncmp(wanted, function, length) && wanted[length] == ':' ? atoi(wanted + length + 1) : 0;
+    if (!wanted) return 0;
+    size_t length = strcspn(wanted, "*:");
+    return !strncmp(wanted, function, length) && (wanted[length] == '*' || !function[length]) ? atoi(strchr(wanted, ':') + 1) : 0;
 }
 
 int standin_release(void) { return getenv("STANDIN_RELEASE") ? atoi(getenv("STANDIN_RELEASE")) : RELEASE; }
 
-void standin_use(const void *stream) { last_stream = stream; }
+bool standin_capturing(void) { return getenv("STANDIN_CAPTURING"); }
+
+bool standin_use(const void *stream) { return (last_stream = stream) ? standin_knows(stream) : !getenv("STANDIN_NO_NULL_STREAM"); }
 const void *standin_last_stream(void) { return last_stream; }
 
 /* A list has no gaps: the last entry takes the place of one that is removed. */
@@ -63,7 +66,22 @@ static bool find(Range *list, const char *start, size_t bytes, bool remove) {
     return found;
 }
 
-bool standin_owns(const void *start, size_t bytes) { return find(memories, start, bytes, false); }
+void *standin_allocation(const void *address, size_t *bytes) {
+    Range *list = memories;
+    pthread_mutex_lock(&lock);
+    while (list->start && (uintptr_t)address - (uintptr_t)list->start >= list->bytes) list++;
+    Range found = *list;
+    pthread_mutex_unlock(&lock);
+    /* Managed memory that a kernel reaches is on the main thread's stack, whose callers' part stays as it is during a launch. */
+    extern char *__libc_stack_end;
+    const char *callers = (char *)(((uintptr_t)__builtin_frame_address(0) + 4096) & -256);
+    if (getenv("STANDIN_MANAGED") && gettid() == getpid() && (char *)address >= callers && (char *)address < __libc_stack_end) found = (Range){callers, __libc_stack_end - callers};
+    *bytes = found.bytes;
+    return (void *)found.start;
+}
+
+bool standin_allocated(const void *start, size_t bytes) { return find(memories, start, bytes, false); }
+bool standin_owns(const void *start, size_t bytes) { return standin_allocated(start, bytes) || (start && getenv("STANDIN_MANAGED")); }
 bool standin_knows(const void *stream) { return !stream || find((Range *)streams, stream, 1, false); }
 
 int hipRuntimeGetVersion(int *version) { ENTER(); *version = standin_release() * 10000000 + 200001; return 0; }
@@ -78,7 +96,8 @@ int hipFree(void *memory) { ENTER(); REQUIRE(find(memories, memory, 0, true), in
 int hipMemcpyAsync(void *dst, const void *src, size_t bytes, int kind, void *stream) {
     ENTER();
     REQUIRE(standin_knows(stream), invalid_handle);
-    REQUIRE(kind >= 1 && kind <= 3 && standin_owns(dst, bytes) == (kind != 2) && standin_owns(src, bytes) == (kind != 1), invalid_value);
+    REQUIRE(kind >= 1 && kind <= 3 && (kind == 2 ? !standin_allocated(dst, bytes) : standin_owns(dst, bytes)), invalid_value);
+    REQUIRE(kind == 1 ? !standin_allocated(src, bytes) : standin_owns(src, bytes), invalid_value);
     memcpy(dst, src, bytes);
     return 0;
 }
@@ -86,7 +105,7 @@ int hipMemcpyAsync(void *dst, const void *src, size_t bytes, int kind, void *str
 int hipStreamCreateWithFlags(void **stream, unsigned flags) { ENTER(); REQUIRE(flags <= 1, invalid_value); *stream = add((Range *)streams, 1); return 0; }
 int hipStreamDestroy(void *stream) { ENTER(); REQUIRE(find((Range *)streams, stream, 0, true), invalid_handle); return 0; }
 int hipStreamSynchronize(void *stream) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); return 0; }
-int hipStreamIsCapturing(void *stream, int *status) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); *status = 0; return 0; }
+int hipStreamIsCapturing(void *stream, int *status) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); *status = standin_capturing(); return 0; }
 
 int hipEventCreate(struct timespec **event) { ENTER(); *event = calloc(1, sizeof **event); return 0; }
 int hipEventDestroy(struct timespec *event) { ENTER(); free(event); return 0; }
@@ -124,12 +143,16 @@ int hipModuleGetFunction(void **function, void *module, const char *name) {
 int hipModuleLaunchKernel(void (*launch)(unsigned, unsigned, void *), unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
                           unsigned shared, void *stream, void **parameters, void **extra) {
     ENTER();
-    REQUIRE(standin_knows(stream), invalid_handle);
+    REQUIRE(standin_use(stream), invalid_handle);
     REQUIRE(blocks && threads && threads <= 1024 && (uint64_t)blocks * threads <= UINT32_MAX && y * z * ty * tz == 1 && !shared && parameters && !extra, invalid_value);
-    standin_use(stream);
     static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER; /* a kernel's indices are global */
     pthread_mutex_lock(&running);
     launch(blocks, threads, parameters[0]);
     pthread_mutex_unlock(&running);
     return 0;
+}
+
+/* STANDIN_TALLY lists at exit the functions that were called. */
+__attribute__((destructor)) static void report(void) {
+    for (int i = 0; getenv("STANDIN_TALLY") && calls[i].function; i++) fprintf(stderr, "called %s %d times\n", calls[i].function, calls[i].count);
 }

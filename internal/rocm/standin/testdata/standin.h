@@ -9,16 +9,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Counts a call, and returns the status that STANDIN_FAIL=function:status asks of it, or 0. */
+/* Counts a call, and returns the status that STANDIN_FAIL=function:status asks of it, or 0. The name may end in a star. */
 int standin_enter(const char *function);
 int standin_count(const char *function);
 /* STANDIN_RELEASE, or else RELEASE. */
 int standin_release(void);
-/* Whether memory lies within one allocation, and whether a stream is null or alive. */
+/* Whether memory lies within one allocation, and whether a kernel may use it: with
+ * STANDIN_MANAGED, the host's memory too. */
+bool standin_allocated(const void *start, size_t bytes);
 bool standin_owns(const void *start, size_t bytes);
+/* The allocation that holds an address, or null. */
+void *standin_allocation(const void *address, size_t *bytes);
+/* Whether a stream is null or alive, and whether STANDIN_CAPTURING says that all record graphs. */
 bool standin_knows(const void *stream);
-/* Notes the stream on which work was last queued. */
-void standin_use(const void *stream);
+bool standin_capturing(void);
+/* Notes the stream on which work is queued, and returns whether it may be: it is alive, and not null under STANDIN_NO_NULL_STREAM. */
+bool standin_use(const void *stream);
 
 #define ENTER()                                 \
     do {                                        \

@@ -1,20 +1,25 @@
 /* ZLUDA's driver. A CUstream is the HIP stream itself, or with STANDIN_WRAPPED_STREAMS
- * an object that an export table translates. It checks and counts PTX launches, but cannot run them;
- * with STANDIN_UNNAMED it is not recognised, so that none are made and every result is real. */
+ * an object that an export table translates. */
 #include "standin.h"
 
-enum { invalid_value = 1, invalid_ptx = 218, invalid_handle = 400, magic = 0x5a4c5544 };
+#include <pthread.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { invalid_value = 1, invalid_ptx = 218, invalid_handle = 400, launch_failed = 719, magic = 0x5a4c5544 };
 
 int hipStreamCreateWithFlags(void **stream, unsigned flags);
 int hipStreamDestroy(void *stream);
 int hipMalloc(void **memory, size_t bytes);
+int hipFree(void *memory);
 
 typedef struct { long magic; void *hip; } Wrapper;
 typedef struct { int status; void *hip; } Translation;
 
 static Translation translate(Wrapper *stream) {
     if (!stream || !getenv("STANDIN_WRAPPED_STREAMS")) return (Translation){0, stream};
-    return stream->magic == magic ? (Translation){0, stream->hip} : (Translation){invalid_handle, NULL};
+    return standin_allocated(stream, sizeof *stream) && stream->magic == magic ? (Translation){0, stream->hip} : (Translation){invalid_handle, NULL};
 }
 
 void *standin_hip_stream(void *stream) { return translate(stream).hip; }
@@ -29,7 +34,8 @@ int cuGetExportTable(const void **table, const unsigned char *id) {
 
 int cuStreamCreate(void **stream, unsigned flags) {
     int status = hipStreamCreateWithFlags(stream, flags);
-    if (getenv("STANDIN_WRAPPED_STREAMS")) *stream = memcpy(malloc(sizeof(Wrapper)), &(Wrapper){magic, *stream}, sizeof(Wrapper));
+    Wrapper wrapper = {magic, *stream};
+    if (getenv("STANDIN_WRAPPED_STREAMS") && !hipMalloc(stream, sizeof wrapper)) memcpy(*stream, &wrapper, sizeof wrapper);
     return status;
 }
 
@@ -41,7 +47,7 @@ int cuInit(unsigned flags) { return flags ? invalid_value : 0; }
 int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in GPU %d%s", device, getenv("STANDIN_UNNAMED") ? "" : " [ZLUDA]"); return 0; }
+int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in GPU %d [ZLUDA]", device); return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)cuInit; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxGetCurrent(void **context) { *context = current; return 0; }
@@ -51,11 +57,11 @@ int cuCtxPopCurrent_v2(void **context) { *context = current, current = previous;
 int cuCtxSetCurrent(void *context) { current = context; return 0; }
 int cuStreamSynchronize(void *stream) { return standin_knows(translate(stream).hip) ? 0 : invalid_handle; }
 int cuMemAlloc_v2(void **memory, size_t bytes) { return hipMalloc(memory, bytes); }
+int cuMemFree_v2(void *memory) { return hipFree(memory); }
 int cuMemcpy(void *dst, const void *src, size_t bytes) { memcpy(dst, src, bytes); return 0; }
 int cuMemcpyHtoD_v2(void *dst, const void *src, size_t bytes) { return cuMemcpy(dst, src, bytes); }
 int cuMemcpyDtoH_v2(void *dst, const void *src, size_t bytes) { return cuMemcpy(dst, src, bytes); }
 int cuCtxSynchronize(void) { return 0; }
-int cuModuleUnload(void *module) { return 0; }
 int cuFuncSetAttribute(void *function, int attribute, int value) { return 0; }
 int cuModuleGetFunction(void **function, void *module, const char *name) { *function = module; return 0; }
 
@@ -66,17 +72,57 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return 0;
 }
 
+/* A module is its text. A launch goes to the interpreter that STANDIN_INTERPRETER starts, with
+ * every allocation that a word of its parameter points into; interpreter.go has the messages. */
 int cuModuleLoadData(void **module, const char *ptx) {
     ENTER();
     REQUIRE(strstr(ptx, ".target sm_52") && !strstr(ptx, "mma.") && !strstr(ptx, "cp.async"), invalid_ptx);
-    *module = (void *)cuModuleLoadData;
+    *module = strdup(ptx);
     return 0;
+}
+
+int cuModuleUnload(void *module) { free(module); return 0; }
+
+static FILE *interpreter(void) {
+    static FILE *connection;
+    int ends[2];
+    if (connection || !getenv("STANDIN_INTERPRETER") || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return connection;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    FOR(file, 2) posix_spawn_file_actions_adddup2(&actions, ends[1], file);
+    char *program = getenv("STANDIN_INTERPRETER");
+    if (!posix_spawn(&(pid_t){0}, program, &actions, NULL, (char *[]){program, NULL}, (char *[]){"STANDIN_INTERPRETING=1", NULL})) connection = fdopen(ends[0], "r+");
+    close(ends[1]);
+    return connection;
+}
+
+static void send_bytes(FILE *to, const void *data, size_t bytes) { fwrite(&bytes, sizeof bytes, 1, to), fwrite(data, 1, bytes, to); }
+
+static bool interpret(const char *ptx, const size_t launch[5], void *const *words) {
+    FILE *peer = interpreter();
+    size_t parameter_bytes = atoi(strstr(ptx, "params[") + strlen("params[")), sizes[parameter_bytes / 8 + 1], count = 0;
+    void *starts[parameter_bytes / 8 + 1];
+    FOR(i, parameter_bytes / 8) {
+        bool fresh = (starts[count] = standin_allocation(words[i], &sizes[count]));
+        FOR(j, count) fresh &= starts[j] != starts[count];
+        count += fresh;
+    }
+    if (!peer) return false;
+    send_bytes(peer, ptx, strlen(ptx)), send_bytes(peer, launch, 5 * sizeof *launch), send_bytes(peer, words, parameter_bytes), send_bytes(peer, starts, 8 * count);
+    FOR(i, count) send_bytes(peer, starts[i], sizes[i]);
+    bool ran = !fflush(peer) && fgetc(peer) == 1;
+    FOR(i, count) ran = ran && fread(starts[i], 1, sizes[i], peer) == sizes[i];
+    return ran;
 }
 
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz, unsigned shared, void *stream, void **parameters, void **extra) {
     ENTER();
-    REQUIRE(function && current && (!stream || !getenv("STANDIN_WRAPPED_STREAMS") || !standin_knows(stream)), invalid_value);
-    REQUIRE(!translate(stream).status && standin_knows(translate(stream).hip), invalid_handle);
-    standin_use(translate(stream).hip);
+    REQUIRE(function && current && ty * tz == 1 && shared <= 64 << 10 && !extra, invalid_value);
+    REQUIRE(!translate(stream).status && standin_use(translate(stream).hip), invalid_handle);
+    static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&running);
+    bool ran = interpret(function, (size_t[]){x, y, z, tx, shared}, parameters[0]);
+    pthread_mutex_unlock(&running);
+    REQUIRE(ran, launch_failed);
     return 0;
 }

@@ -6,6 +6,7 @@
 cudnnHandle_t handle;
 static char name[128];
 static uint64_t state;
+static cudaStream_t stream;
 
 // Under TENSLET_DEVICE=cpu these stay null and memory is the host's.
 static int (*device_allocate)(void **, size_t), (*device_copy)(void *, const void *, size_t), (*device_wait)(void);
@@ -18,6 +19,7 @@ static void open_gpu(void) {
     fprintf(stderr, "no GPU; set TENSLET_DEVICE=cpu\n");
     exit(1);
   }
+  if (getenv("OWN_STREAM") && ((int (*)(cudaStream_t *, unsigned))dlsym(driver, "cuStreamCreate"))(&stream, 0)) exit(1);
   device_allocate = dlsym(driver, "cuMemAlloc_v2");
   device_copy = dlsym(driver, "cuMemcpy");
   device_wait = dlsym(driver, "cuCtxSynchronize");
@@ -213,6 +215,7 @@ int main(int argc, char **argv) {
       if (groups[g].computes && !handle) {
         if (!device || strcmp(device, "cpu")) open_gpu();
         if (cudnnCreate(&handle)) return fprintf(stderr, "cudnnCreate failed\n"), 1;
+        if (stream && cudnnSetStream(handle, stream)) return fprintf(stderr, "cudnnSetStream failed\n"), 1;
       }
       groups[g].run();
     }
