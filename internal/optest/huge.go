@@ -129,8 +129,9 @@ func hugeWindows() []Case {
 }
 
 func hugeSequences() []Case {
-	const gru = " cell=gru hidden=64"
+	const gru, deep = " cell=gru hidden=64", "rnn x=f32[600,%d,60] cell=lstm hidden=128 layers=4 bidirectional training"
 	return slices.Concat(
+		[]Case{{Name: "a deep LSTM on 583 sequences of 600 steps", Size: Vast, Problem: fmt.Sprintf(deep, 583), Batch: &Batch{Samples: fmt.Sprintf(deep, 1)}}},
 		periodic(
 			"rnn x=f16[4,N,8] training"+gru, "rnn x=f16[2,N,1024] cell=tanh hidden=8", "rnn x=f16[4,N,8] hn=f16[1,N,64] cell=lstm hidden=64 training",
 			"rnn-backward-data dx=f16[4,N,8]"+gru, "rnn-backward-data dx=f16[2,N,1024] cell=tanh hidden=8",

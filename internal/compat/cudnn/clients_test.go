@@ -35,7 +35,7 @@ func flagsFor(t *testing.T, release string) []string {
 
 // TestClients runs C programs compiled against the vendor's headers, none of which prints to standard output.
 func TestClients(t *testing.T) {
-	for release, names := range map[string][]string{"9": {"faults", "legacy", "hosting"}, "8": {"faults", "legacy", "recurrent"}} {
+	for release, names := range map[string][]string{"9": {"faults", "reports", "legacy", "hosting"}, "8": {"faults", "legacy", "recurrent"}} {
 		for _, name := range names {
 			t.Run(name+release, func(t *testing.T) {
 				client := ctest.Client{

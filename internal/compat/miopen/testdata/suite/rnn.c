@@ -254,3 +254,24 @@ TEST(rnn_weight_packing) {
     BAD(miopenGetRNNLayerParamOffset(n.d, 2 * layers, x, 0, part, &offset));
     BAD(miopenGetRNNLayerParamOffset(n.d, 0, x, 8, part, &offset));
 }
+
+/* MIOpen's own count of this network's reserve passes 2^31 at a batch of 583. */
+TEST(rnn_sizes_do_not_wrap) {
+    enum { length = 600 };
+    miopenRNNDescriptor_t d;
+    miopenTensorDescriptor_t xs[length];
+    size_t work, reserve, before = 0;
+    OK(miopenCreateRNNDescriptor(&d));
+    OK(miopenSetRNNDescriptor(d, 128, 4, miopenRNNlinear, miopenRNNbidirection, miopenLSTM, miopenRNNwithBias, miopenRNNdefault, miopenFloat));
+    FOR(i, 5) {
+        int samples = ((int[]){100, 110, 582, 583, 2000})[i];
+        xs[0] = F32(samples, 60)->d;
+        FOR(t, length) xs[t] = xs[0];
+        OK(miopenGetRNNWorkspaceSize(handle, d, length, xs, &work));
+        OK(miopenGetRNNTrainingReserveSize(handle, d, length, xs, &reserve));
+        size_t gate_bytes = sizeof(float) * 4 * 2 * length * samples * 4 * 128;
+        CHECK(reserve > before && reserve > gate_bytes && reserve < 4 * gate_bytes && work < 4 * gate_bytes);
+        before = reserve;
+    }
+    OK(miopenDestroyRNNDescriptor(d));
+}
