@@ -64,6 +64,12 @@ func TestCaseTable(t *testing.T) {
 	}
 }
 
+func TestKinds(t *testing.T) {
+	if withRelease(t, 7) {
+		suite.Suite{Device: must(rocm.Open(0))}.Kinds(t, 100)
+	}
+}
+
 func TestRelease6(t *testing.T) {
 	if withRelease(t, 6) {
 		isAMDs := func(p plan.Pick) bool {
