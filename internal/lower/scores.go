@@ -167,7 +167,8 @@ func attendBackward(g *ir.Graph, a *ir.AttentionBackward) {
 		return p(m).Select(p(m).Mul(inner).Mul(single(m, a.DescaleDO, 1)), m.Const(0))
 	})
 	if a.DBias.Present() {
-		g.Add(ir.Copy(a.DBias, dScores))
+		m := ir.NewMapper(s.shape)
+		g.Add(m.Reduce(ir.Sum, a.DBias, m.Read(dScores)))
 	}
 	if a.AmaxDS.Present() {
 		g.Add(greatestMagnitude(a.AmaxDS, store(g, g.Temp(s.shape), func(m *ir.Mapper) expr.Value { return m.Read(dScores).Mul(m.Scalar(a.Scale)) })))
