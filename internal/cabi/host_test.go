@@ -43,7 +43,7 @@ func (h host) scenarios(long bool) []string {
 	add(!cpu, "capture")
 	add(shared || !cpu, "new_shapes")
 	add(long && !cpu, "full_device")
-	add(long, "million_calls")
+	add(long && h.library == "miopen", "million_calls")
 	return list
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cuda/driver"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/diskcache"
+	"github.com/tenslet/tenslet/internal/logging"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -65,7 +66,7 @@ func (d *Device) load(k *kernel, generate func() (*ptx.Kernel, error)) error {
 	}
 	k.threads, k.sharedBytes, k.overlaps = uint32(source.Threads), uint32(source.SharedBytes), source.Overlaps
 	return d.within(func() error {
-		if k.module, err = d.loadModule(source.Text()); err == nil {
+		if k.module, err = d.loadModule(source.Name, source.Text()); err == nil {
 			k.function, err = k.module.Function(source.Name, source.SharedBytes)
 		}
 		if err != nil {
@@ -76,7 +77,7 @@ func (d *Device) load(k *kernel, generate func() (*ptx.Kernel, error)) error {
 }
 
 // loadModule keys machine code on the PTX itself, so that no change to a generator can meet stale code.
-func (d *Device) loadModule(text []byte) (driver.Module, error) {
+func (d *Device) loadModule(name string, text []byte) (driver.Module, error) {
 	key := append([]byte(d.codeKey), text...)
 	if code, ok := diskcache.Code.Get(key); ok && !setsRegisters(text) {
 		if module, err := driver.LoadModule(code); err == nil {
@@ -84,6 +85,7 @@ func (d *Device) loadModule(text []byte) (driver.Module, error) {
 		}
 	}
 	defer func(start time.Time) {
+		logging.Infof("compiled %s in %v", name, time.Since(start).Round(time.Millisecond))
 		compiled.Add(1)
 		compileNanoseconds.Add(int64(time.Since(start)))
 	}(time.Now())

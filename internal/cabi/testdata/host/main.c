@@ -18,6 +18,7 @@ int main(int argc, char **argv) {
         for (int s = 0; s < COUNT(scenarios); s++)
             if (!strcmp(argv[2], libraries[l]->name) && !strcmp(argv[3], scenarios[s].name)) {
                 library_folder = argv[1];
+                setvbuf(stdout, NULL, _IOLBF, 0);
                 load(libraries[l]);
                 scenarios[s].run(libraries[l]);
                 return 0;

@@ -24,6 +24,7 @@ static void allow_address_space(rlim_t more) {
 }
 
 static struct problem of_megabytes(int size) { return (struct problem){size, 4, 256, 256, 1, 1, 1}; }
+static const struct problem of_512_gigabytes = {8192, 256, 256, 256, 1, 1, 1};
 
 /* The library is asked for more memory than there is, and then for what there is, again and again. */
 void overreach(struct library *l) {
@@ -31,7 +32,7 @@ void overreach(struct library *l) {
     compute(&s, threaded, 1);
     if (!on_gpu()) allow_address_space(240 * MB);
     for (int i = 0; i < 3; i++) {
-        CHECK(l->search_alone(l, s.handle, of_megabytes(on_gpu() ? 1 << 18 : 200)) == l->out_of_memory);
+        CHECK(l->search_alone(l, s.handle, on_gpu() ? of_512_gigabytes : of_megabytes(200)) == l->out_of_memory);
         OK(l->search_alone(l, s.handle, of_megabytes(8 + i)));
     }
     compute(&s, threaded, 2);
@@ -110,22 +111,28 @@ static double seconds(void) {
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-/* On an empty cache, 200 lengths need no search, and no kernel after the first few, which differ in alignment. */
+/* On an empty cache, 200 lengths need no search, and only the few that start a new alignment or range of sizes compile anything. */
 void new_shapes(struct library *l) {
-    enum { first = 1000, warm = first + 16, last = first + 200 };
+    enum { lengths = 200, most_stalls = 8 };
     struct session s = begin(l, 4 * MB);
-    size_t kernels = 0;
-    double start = 0;
-    for (int length = first; length < last; length++) {
+    int stalls = 0;
+    double total = 0;
+    for (int length = 1000; length < 1000 + lengths; length++) {
         struct problem p = {1, 128, 1, length, 16, 1, 3};
-        if (length == warm) kernels = cache_entries("code"), start = seconds();
+        size_t kernels = cache_entries("code");
+        double start = seconds();
         compute(&s, p, 2);
-        if (!l->normalise) continue;
-        OK(l->normalise(l, s.handle, p, s.buffers));
-        CHECK(holds(s.buffers.y, p.c * length, false, 1, s.stream));
+        if (l->normalise) {
+            OK(l->normalise(l, s.handle, p, s.buffers));
+            CHECK(holds(s.buffers.y, p.c * length, false, 1, s.stream));
+        }
+        if (cache_entries("code") > kernels)
+            stalls++;
+        else
+            total += seconds() - start;
     }
-    printf("%s: a new length takes %.2f ms with its work and check; %zu kernels, then %zu\n", l->name, (seconds() - start) * 1e3 / (last - warm), kernels, cache_entries("code"));
-    CHECK(cache_entries("code") == kernels && cache_entries("tune") == 0);
+    printf("%s: %d lengths compiled; each other took %.2f ms with its work and check\n", l->name, stalls, total * 1e3 / (lengths - stalls));
+    CHECK(stalls <= most_stalls && cache_entries("tune") == 0);
     end(&s);
 }
 
@@ -138,6 +145,7 @@ void search(struct library *l) {
 
 /* Under `ulimit -f`, a write past the limit ends a process that does not ignore SIGXFSZ. */
 void file_limit(struct library *l) {
+    OK(setenv("CUDA_CACHE_DISABLE", "1", 1)); /* the driver's own cache takes no such care */
     OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){16, 16}));
     search(l);
 }
@@ -148,15 +156,14 @@ static size_t device_bytes(void) {
     return total - available;
 }
 
-/* Every 25th call has a new shape, and every 1000th a new handle and stream. The
- * caches of plans are full after the first tenth. Memory is taken as the
- * greatest of each half's samples, since it rises and falls with garbage collection. */
-void million_calls(struct library *l) {
-    enum { calls = 1000000, calls_per_shape = 25, calls_per_handle = 1000 };
-    size_t host[2] = {0}, device[2] = {0};
-    double start = seconds();
+enum { calls = 1000000, calls_per_shape = 25, calls_per_handle = 1000 };
+static pthread_barrier_t in_step;
+static size_t most_host[2], most_device[2];
+
+/* Every 25th call has a new shape, and every 1000th a new handle and stream. */
+static void *soak(void *library) {
     for (int i = 0; i < calls;) {
-        struct session s = begin(l, MB);
+        struct session s = begin(library, MB);
         for (int stop = i + calls_per_handle; i < stop; i += calls_per_shape) {
             int shape = i / calls_per_shape;
             struct problem p = {1 + shape % 2, 1 + shape / 2 % 8, 2 + shape / 16 % 5, 2 + shape / 80 % 25, 1 + shape / 2000, 2, 2};
@@ -164,12 +171,28 @@ void million_calls(struct library *l) {
             for (int repeat = 0; repeat < calls_per_shape; repeat++) OK(launch(&s, p));
             CHECK(is_right(&s, p, 1 + shape % 7));
         }
-        size_t host_now = process_bytes("VmRSS"), device_now = device_bytes(), half = i > calls / 2;
-        if (host_now > host[half]) host[half] = host_now;
-        if (device_now > device[half]) device[half] = device_now;
+        if (pthread_barrier_wait(&in_step) == PTHREAD_BARRIER_SERIAL_THREAD) {
+            size_t host = process_bytes("VmRSS"), device = device_bytes(), half = i > calls / 2;
+            if (host > most_host[half]) most_host[half] = host;
+            if (device > most_device[half]) most_device[half] = device;
+        }
+        pthread_barrier_wait(&in_step);
         end(&s);
     }
-    printf("%s: %d calls in %.1f s; host %zu MB then %zu MB; device %zu MB then %zu MB\n", l->name, calls, seconds() - start,
-           host[0] / MB, host[1] / MB, device[0] / MB, device[1] / MB);
-    CHECK(host[1] <= host[0] + host[0] / 10 && device[1] <= device[0] + 4 * MB);
+    return NULL;
+}
+
+/* All three libraries make a million calls each, side by side, on a device that
+ * nothing else is using. Their caches of plans fill in the first half. Memory is
+ * the most of each half's samples, since it rises and falls with garbage collection. */
+void million_calls(struct library *unused) {
+    struct library *libraries[] = {&miopen, &cudnn, &cublaslt};
+    pthread_t threads[COUNT(libraries)];
+    double start = seconds();
+    pthread_barrier_init(&in_step, NULL, COUNT(libraries));
+    for (int i = 0; i < COUNT(libraries); i++) load(libraries[i]), OK(pthread_create(&threads[i], NULL, soak, libraries[i]));
+    for (int i = 0; i < COUNT(libraries); i++) OK(pthread_join(threads[i], NULL));
+    printf("%.0f s; most in each half: host %zu and %zu MB, device %zu and %zu MB\n", seconds() - start,
+           most_host[0] / MB, most_host[1] / MB, most_device[0] / MB, most_device[1] / MB);
+    CHECK(most_host[1] <= most_host[0] + most_host[0] / 10 && most_device[1] <= most_device[0] + 4 * MB);
 }
