@@ -14,10 +14,12 @@ package:
 		sed "s/@LIBRARY@/$$library/; s/@VERSION@/$(VERSION)/" packaging/library.pc.in > $(STAGE)/lib/pkgconfig/tenslet-$$library.pc; \
 	done
 	cp packaging/tenslet-config.cmake $(STAGE)/lib/cmake/tenslet
+	sed "s/@VERSION@/$(VERSION)/" packaging/tenslet-config-version.cmake.in > $(STAGE)/lib/cmake/tenslet/tenslet-config-version.cmake
 	$(STAGE)/bin/tenslet completion bash > $(SHARE)/bash-completion/completions/tenslet
 	$(STAGE)/bin/tenslet completion zsh > $(SHARE)/zsh/site-functions/_tenslet
 	$(STAGE)/bin/tenslet completion fish > $(SHARE)/fish/vendor_completions.d/tenslet.fish
 	cp -R README.md LICENSE docs $(SHARE)/doc/tenslet
+	cp -R examples $(SHARE)/doc/tenslet
 	GO=$(GO) packaging/licences > $(SHARE)/doc/tenslet/THIRD-PARTY-LICENSES
 	tar -C $(DIST)/package --owner=0 --group=0 --sort=name -czf $(DIST)/$(PACKAGE).tar.gz $(PACKAGE)
 	@echo $(DIST)/$(PACKAGE).tar.gz

@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(client C)
-find_package(tenslet REQUIRED)
+find_package(tenslet 0.0 REQUIRED)
 add_executable(client client.c)
 target_link_libraries(client PRIVATE tenslet::MIOpen tenslet::amdhip64)
+add_executable(versions versions.c)
+target_link_libraries(versions PRIVATE tenslet::cudnn tenslet::cublasLt)
