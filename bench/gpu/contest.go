@@ -50,13 +50,24 @@ type contest struct {
 	err          error
 }
 
+// bare is a fused convolution without its epilogue, which stands in for the vendor's. It is nil for other problems.
+func (c *contest) bare() *ir.Conv {
+	conv, ok := c.op.(*ir.Conv)
+	if !ok || conv.Program.Empty() {
+		return nil
+	}
+	conv = ir.Clone(conv)
+	conv.Formula = ir.Formula{}
+	return conv
+}
+
 // prepare builds the plans and checks ours. It times nothing, so rows are prepared side by side.
 func (c *contest) prepare(device *cuda.Device, v vendors, o options) (err error) {
 	if c.op, err = ir.Parse(c.problem); err != nil {
 		return err
 	}
 	a := &arena{device, backend.Solver{Name: vendorSolver, Propose: func(op ir.Op) ([]backend.Choice, error) {
-		if op != c.op {
+		if op != c.op || c.bare() != nil {
 			return nil, backend.ErrOtherOp
 		}
 		return v.choices(op)
@@ -88,6 +99,13 @@ func (c *contest) prepare(device *cuda.Device, v vendors, o options) (err error)
 			return err
 		}
 		*side = append(*side, &entrant{Plan: p})
+	}
+	if bare := c.bare(); bare != nil {
+		p, err := plan.Compile(a, ir.GraphOf(bare), plan.Options{Allow: backend.AnyNumerics})
+		if err != nil {
+			return err
+		}
+		c.theirs = []*entrant{{Plan: p}}
 	}
 	if c.theirs == nil {
 		return fmt.Errorf("the vendor offers nothing:\n%s", best.Explain())

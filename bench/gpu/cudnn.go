@@ -100,9 +100,6 @@ func (c *cuDNN) graph(err *error, op *ir.Conv) uintptr {
 }
 
 func (c *cuDNN) choices(op *ir.Conv) (choices []backend.Choice, err error) {
-	if !op.Program.Empty() {
-		return nil, errors.New("the comparison has no fused convolutions")
-	}
 	heuristic := c.describe(&err, kindHeuristic, set[int32](200, typeHeurMode, 0), set(201, typeDescriptor, c.graph(&err, op)))
 	configs := make([]uintptr, 4*enginesTried)
 	for i := range configs {

@@ -117,6 +117,9 @@ func run(o options, problems []string) error {
 	return report.finish(device.Info().Name, func() {
 		// The vendor's winners are known only now. Some sum in half precision, which is worth knowing but no failure.
 		inParallel(contests, func(c *contest) error {
+			if c.bare() != nil {
+				return nil
+			}
 			if err := c.trial.Check(c.theirs[0].Plan); err != nil {
 				fmt.Printf("%s/%s: the vendor's result is outside tenslet's bound: %v\n", c.group, c.name, err)
 			}

@@ -42,6 +42,34 @@ var otherRows = []layer{
 	{"expand", 112, 672, 14, 1, 1, 1, 1}, {"project", 576, 160, 10, 1, 1, 1, 1}, {"hrnet", 32, 32, 64, 3, 1, 1, 1},
 }
 
+// planarProblems are what makes NCHW hard: strides, a third spatial axis, and larger filters.
+var planarProblems = [][2]string{
+	{"1x1s2", "x=%s[64,512,28,28] w=%[1]s[1024,512,1,1] stride=2"},
+	{"3x3s2", "x=%s[64,128,56,56] w=%[1]s[128,128,3,3] stride=2 pad=1"},
+	{"5x5", "x=%s[64,64,27,27] w=%[1]s[192,64,5,5] pad=2"},
+	{"3x3x3", "x=%s[8,128,8,28,28] w=%[1]s[128,128,3,3,3] pad=1"},
+}
+
+func planar(dtype string) (rows []row) {
+	for _, p := range planarProblems {
+		for _, pass := range passes {
+			rows = append(rows, row{group: "planar-" + dtype, name: p[0] + "/" + pass, problem: "conv pass=" + pass + " " + fmt.Sprintf(p[1], dtype)})
+		}
+	}
+	return rows
+}
+
+// fused adds bias and ReLU to ResNet's rows. Their peer is tenslet's own bare convolution.
+func fused(layout string) (rows []row) {
+	for _, l := range resNetRows {
+		problem := fmt.Sprintf("%s program=relu(add(x0,x1)) in=f16[%d,1,1]", l.problem("forward", "f16", layout), l.filters)
+		rows = append(rows, row{group: "fused-" + layout, name: l.name, problem: problem})
+	}
+	return rows
+}
+
+var passes = []string{"forward", "data", "weights"}
+
 var narrowRows = []layer{
 	{"groups32", 256, 256, 28, 3, 1, 1, 32}, {"depthwise3", 144, 144, 56, 3, 1, 1, 144},
 	{"depthwise7", 192, 192, 28, 7, 1, 1, 192}, {"depthwise31", 128, 128, 56, 31, 1, 1, 128},
@@ -49,7 +77,7 @@ var narrowRows = []layer{
 
 func everyPass(group, dtype, layout string, layers ...layer) (rows []row) {
 	for _, l := range layers {
-		for _, pass := range []string{"forward", "data", "weights"} {
+		for _, pass := range passes {
 			rows = append(rows, row{group: group, name: l.name + "/" + pass, problem: l.problem(pass, dtype, layout)})
 		}
 	}
@@ -90,6 +118,7 @@ func suite() []row {
 	}
 	rows = append(rows, everyPass("wide", "f16", "nhwc", wideRows...)...)
 	rows = append(rows, everyPass("other", "f16", "nhwc", otherRows...)...)
+	rows = slices.Concat(rows, planar("f16"), planar("f32"), fused("nhwc"), fused("nchw"))
 	for _, l := range narrowRows {
 		rows = append(rows, everyPass(l.name, "f16", "nhwc", l)...)
 	}

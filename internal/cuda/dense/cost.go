@@ -52,6 +52,14 @@ const (
 	gatherStepCycles  = 140.0
 	gatherUnitCycles  = 3900.0
 	gatherLatency     = 330.0
+
+	imageLoadCycles         = 0.5 // for each load by a warp,
+	imageLineCycles         = 0.5 // and each cache line that it touches
+	imageLatencyCycles      = 500.0
+	imageIssueCycles        = 10.0
+	matrixLatencyCycles     = 700.0
+	transposedPartialCycles = 0.14
+	inPlaceUnitCycles       = 1500.0
 )
 
 // problemCosts are the parts of a choice that no tile changes.
@@ -180,4 +188,23 @@ func (s solvers) patchWeightsSeconds(costs problemCosts, t tiling, strips, strip
 	transpose := float64(kernel.CeilDiv(strips, 4)+weightsPixels/stripPixels/4) * rowCycles
 	unit := float64(t.stepsPerSplit)*softMax(multiply, transpose) + multiply + weightsTile.area()*partialCycles
 	return s.seconds(costs, waves(t, s.Processors)*unit)
+}
+
+// inPlaceSeconds takes the cache lines that a warp's load touches, in the image and in the matrix.
+func (s solvers) inPlaceSeconds(costs problemCosts, k inPlaceKernel, t tiling, lines [2]float64) float64 {
+	groups, height := float64(k.groups()), float64(k.Tile.Rows)
+	loads := float64(16 * k.perWord()) // by each warp in a step
+	memory := groups * (4*loads*(imageLoadCycles+imageLineCycles*lines[0]) + height)
+	wait := imageLatencyCycles + imageIssueCycles*loads
+	if k.MatrixLoad != 0 {
+		matrixLoads := height * 4 / float64(k.MatrixLoad)
+		memory += matrixLoads*(imageLoadCycles+imageLineCycles*lines[1]) + height
+		wait = max(wait, math.Ceil(matrixLoads/feeders/32)*matrixLatencyCycles)
+	}
+	step := softMax(softMax(groups*2*height, memory), wait)
+	store := k.Tile.area() * costs.storeCycles
+	if t.finished {
+		store = k.Tile.area() * transposedPartialCycles
+	}
+	return s.seconds(costs, waves(t, s.Processors)*(float64(t.stepsPerSplit)*costs.depthShare*step+store+inPlaceUnitCycles))
 }

@@ -19,6 +19,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 	s := solvers{t, t.Limits()}
 	return []backend.Solver{
 		s.contractionSolver("dense.wgmma", s.proposeHopper),
+		s.contractionSolver("dense.inplace", s.proposeInPlace),
 		s.contractionSolver("dense.mma", s.proposeMMA),
 		s.contractionSolver("dense.fma", s.proposeFMA),
 		backend.SolverOf("dense.patch", 1, s.proposePatch),

@@ -25,7 +25,7 @@ func withChoices(t *testing.T, n int) {
 func TestInterpreted(t *testing.T) {
 	withChoices(t, 1)
 	for solver, tier := range map[string]ptx.Arch{
-		"fma": ptx.Maxwell, "mma": ptx.Ampere, "wgmma": ptx.Hopper, "stem": ptx.Hopper, "patch": ptx.Hopper, "relayout": ptx.Hopper,
+		"fma": ptx.Maxwell, "mma": ptx.Ampere, "wgmma": ptx.Hopper, "stem": ptx.Hopper, "patch": ptx.Hopper, "inplace": ptx.Hopper, "relayout": ptx.Hopper,
 	} {
 		t.Run(solver, func(t *testing.T) {
 			one := table
@@ -70,12 +70,16 @@ func verify(t *testing.T, d cudatest.Device, problem string, keep func(plan.Pick
 // tileProblems are ragged on every side, and large enough for every tile.
 var tileProblems = optest.Problems(optest.Large,
 	"conv pass={forward|data|weights} x=f16[3,264,13,11]:nhwc w=f16[280,264,3,3]:nhwc pad=1 stride=2",
+	"conv pass={forward|data|weights} x=f16[3,264,15,15] w=f16[280,264,3,3] pad=1 stride=2",
+	"conv pass={forward|weights} x=f32[2,9,5,7,6] w=f32[264,9,3,2,3] pad=1 stride=1,2,1",
 	"conv x={f16|f32}[3,72,13,12] w={f16|f32}[200,72,3,3]:nhwc pad=1 program=relu(add(x0,x1)) in=f32[200,1,1]",
 	"conv pass={forward|data} x=bf16[3,96,13,11]:nhwc w=bf16[96,96,3,3]:nhwc pad=1",
 	"conv pass=weights x=f32[16,72,5,6]:(1,480,96,16) w=f32[136,72,3,3] y=f32[16,136,3,4]:(1,192,64,16)",
 	"matmul a=bf16[2,296,200]:t b=bf16[2,200,328] program=add(x0,x1) in=bf16[328]")
 
-func usesWGMMA(p plan.Pick) bool { return p.Solver == "dense.wgmma" || p.Solver == "dense.patch" }
+func usesWGMMA(p plan.Pick) bool {
+	return slices.Contains([]string{"dense.wgmma", "dense.patch", "dense.inplace"}, p.Solver)
+}
 
 // The cost model never picks most tiles for small problems, so this tries them all.
 func TestEveryTileOnCard(t *testing.T) {
@@ -99,6 +103,8 @@ func TestChosenTilesInterpreted(t *testing.T) {
 			"matmul a=bf16[648,136] b=bf16[136,200] program=gelu(add(x0,x1)) in=bf16[200]": {"128x256x64,shareB", "256x128x64,flip"},
 			"conv x=f16[2,8,9,9]:nhwc w=f16[136,8,2,2]:nhwc":                               {"128x64x32,shareA"},
 			"conv x=f16[2,8,9,8] w=f16[136,8,3,3]:nhwc pad=1" + biased:                     {"128x256x64", "128x224x64", "256x128x64", "64x384x64"},
+			"conv x=f16[2,5,9,9] w=f16[136,5,3,3] pad=1 stride=2" + biased:                 {"256x128x64", "128x192x64"},
+			"conv pass=weights x=f32[16,3,4,8,4] w=f32[136,3,2,3,3] pad=1":                 {"256x128x32,split3", "96x192x32"},
 			"conv pass=weights x=f16[5,8,12,12]:nhwc w=f16[8,8,1,2]:nhwc pad=1":            {"64x128x64,split3"},
 		} {
 			verify(t, d, problem, func(p plan.Pick) bool { return usesWGMMA(p) && slices.Contains(configs, p.Config) })

@@ -80,3 +80,37 @@ func (w writer) writePartialStrip(unit work, row, column ptx.Value, sums []ptx.V
 		})
 	}
 }
+
+// writeTransposed stores the sums of a product whose strips run down the tile's
+// columns, one for each of the warps of some groups. A group turns them into rows together.
+func (w writer) writeTransposed(unit work, warp ptx.Value, groups int, sums []ptx.Value) {
+	b, lane := w.x.b, w.x.b.Lane()
+	pair := lane.And(3).Mul(2)
+	if w.Partial {
+		column := warp.MulAdd(stripRows, unit.column).Add(lane.Shr(2))
+		for i := range len(sums) / 2 {
+			first, inside := w.partialRow(unit, unit.row.Add(pair).Add(i/2*groupColumns+i%2), ptx.F32)
+			at := ptx.Global(first.Add(column.MulWide(4)))
+			b.When(inside, func() {
+				at.Store(sums[i/2*4+i%2])
+				at.Plus(8 * 4).Store(sums[i/2*4+i%2+2])
+			})
+		}
+		return
+	}
+	staging, group, inGroup := b.AllocShared(4*groups*stagingBytes, 128), warp.Shr(2), warp.And(3)
+	for first := 0; first < len(sums); first += chunkColumns / 2 {
+		chunk := sums[first:min(first+chunkColumns/2, len(sums))]
+		for i, sum := range chunk {
+			row, column := pair.Add(i%2), inGroup.MulAdd(stripRows, lane.Shr(2)).Add(i/2%2*8)
+			own := row.Mul(4 * chunkColumns).Add(column.Mul(4).Xor(row.And(3).Mul(32))) // as writeChunk reads it
+			ptx.Shared(group.MulAdd(4*stagingBytes, staging).Add(own)).Plus(i / 4 * groupColumns * 4 * chunkColumns).Store(sum)
+		}
+		b.SyncGroup(group.Add(1), ptx.WarpGroup) // the chunk is staged
+		b.If(inGroup.Lt(2*len(chunk)/stripRows), func() {
+			rowOfLane := w.rowPart(inGroup.MulAdd(stripRows, unit.row).Add(lane.And(stripRows - 1)).Add(2 * first))
+			w.writeChunk(rowOfLane, group.MulAdd(chunkColumns, unit.column), chunkColumns, ptx.F32, warp.MulAdd(stagingBytes, staging))
+		})
+		b.SyncGroup(group.Add(1), ptx.WarpGroup) // the chunk has been read
+	}
+}

@@ -245,10 +245,14 @@ func (x *indexer) inside(v view, p, q part) ptx.Value {
 	return inside
 }
 
-// elementAt is the address of the element at an offset from a tensor's first.
-func elementAt(first, offset ptx.Value, t ir.DType) ptx.Address {
+// pointerAt points to the element at an offset from a tensor's first.
+func pointerAt(first, offset ptx.Value, t ir.DType) ptx.Value {
 	if offset.Type() == ptx.S64 {
-		return ptx.Global(first.Add(offset.Mul(t.Size()).As(ptx.U64)))
+		return first.Add(offset.Mul(t.Size()).As(ptx.U64))
 	}
-	return ptx.Global(first.Add(offset.MulWide(t.Size())))
+	return first.Add(offset.MulWide(t.Size()))
+}
+
+func elementAt(first, offset ptx.Value, t ir.DType) ptx.Address {
+	return ptx.Global(pointerAt(first, offset, t))
 }

@@ -17,20 +17,13 @@ var patchTiles = [][2]int{{128, 256}, {128, 224}, {128, 192}, {128, 128}, {128, 
 
 // patchable says why an image cannot be convolved where it lies, whatever the filter's layout.
 func (s solvers) patchable(op *ir.Conv, image *ir.Tensor) error {
-	last := image.Rank - 1
-	switch {
-	case s.Arch != ptx.Hopper:
-		return fmt.Errorf("wgmma needs sm_90, and the tier is sm_%d", s.Arch)
-	case !image.Type.IsHalf() && image.Type != ir.F32:
-		return fmt.Errorf("patches are not made of %v", image.Type)
+	switch err := s.planar(op, image); {
+	case err != nil:
+		return err
 	case image.Rank > 4 || max(op.Stride[0], op.Stride[1]) > 1:
 		return errors.New("patches serve one or two spatial axes, of stride 1")
-	case image.Strides[last] != 1 || image.Strides[1] == 1:
-		return fmt.Errorf("the pixels of %v are not what is adjacent in memory", image.Desc)
 	case image.Strides[1]*image.Type.Size() > math.MaxInt32:
 		return fmt.Errorf("channels %d elements apart are too far", image.Strides[1])
-	case op.X.Count() == 0 || op.Y.Count() == 0:
-		return errors.New("the sums have no terms")
 	}
 	return nil
 }

@@ -52,6 +52,8 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	}
 	if isConv && !weights && s.patchable(conv, factors[0]) == nil && s.foldable(conv) != nil {
 		offer("filter", [][]int{nil, adjacent[1]}, false)
+	} else if isConv && conv.Pass == ir.BackwardData && s.planar(conv, factors[0]) == nil && s.foldable(conv) != nil {
+		offer("filter", [][]int{nil, {0}}, false)
 	}
 	if factors[0].Type.IsFP8() {
 		choices = append(choices, widened(op, factors, adjacent)...)
