@@ -56,6 +56,9 @@ func (r *report) add(c *contest) {
 	}
 	ours, theirs := c.ours[0].seconds, c.theirs[0].seconds
 	fmt.Printf("%-36s %9.1f %9.1f %6.2f %5.0f%%  %v\n", name, 1e6*ours, 1e6*theirs, theirs/ours, 100*r.floor(c.op)/ours, c.ours[0].Pick)
+	if r.verbose {
+		fmt.Println("   ", c.problem)
+	}
 	best := ours
 	for _, e := range c.ours {
 		if best = min(best, e.seconds); r.verbose {
