@@ -22,6 +22,8 @@ type Solver struct {
 	// write, it returns choices, or a refusal that gives its reason with the
 	// numbers. It does not change op, and may keep it.
 	Propose func(op ir.Op) ([]Choice, error)
+	// Once spares the solver the operations of its own expansions, which it cannot improve.
+	Once bool
 }
 
 // SolverOf returns a solver for one kind of operation.

@@ -74,6 +74,8 @@ type chooser struct {
 	Options
 	// buffers numbers the temporaries of expansions after the graph's own buffers.
 	buffers ir.Graph
+	// resting names the Once solvers whose expansions are being planned.
+	resting []string
 }
 
 func (c *chooser) sequence(ops []ir.Op, isOwn func(ir.Buffer) bool, budget, depth int) (*sequence, error) {
@@ -102,7 +104,14 @@ func (c *chooser) sequence(ops []ir.Op, isOwn func(ir.Buffer) bool, budget, dept
 
 func (c *chooser) ask(d *decision, solvers []backend.Solver, budget, depth int) {
 	for _, solver := range solvers {
+		if slices.Contains(c.resting, solver.Name) {
+			continue
+		}
+		outer := c.resting
 		choices, err := solver.Propose(d.op)
+		if solver.Once && choices != nil {
+			c.resting = append(outer, solver.Name)
+		}
 		if err != nil && !errors.Is(err, backend.ErrOtherOp) {
 			d.refusals = append(d.refusals, solver.Name+": "+err.Error())
 		}
@@ -114,6 +123,7 @@ func (c *chooser) ask(d *decision, solvers []backend.Solver, budget, depth int) 
 				d.options = append(d.options, o)
 			}
 		}
+		c.resting = outer
 	}
 }
 

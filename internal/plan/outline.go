@@ -39,7 +39,7 @@ func Sketch(device backend.Device, g *ir.Graph, options Options) (*Outline, erro
 	if options.LimitWorkspace {
 		budget = options.MaxWorkspace
 	}
-	c := chooser{device, options, ir.Graph{Temporary: slices.Clone(g.Temporary)}}
+	c := chooser{device: device, Options: options, buffers: ir.Graph{Temporary: slices.Clone(g.Temporary)}}
 	root, err := c.sequence(fuse(g), func(b ir.Buffer) bool { return g.Temporary[b] }, budget, 0)
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
@@ -58,7 +59,7 @@ func (s solvers) offer(l *shortlist, c *contraction, costs problemCosts, t tilin
 	}
 	main := describe()
 	if one.config = main.config; t.finished {
-		one.config += fmt.Sprintf(",split%d", t.splits)
+		one.config += ",split" + strconv.Itoa(t.splits)
 	}
 	finish := t
 	one.programs = func() ([]gpu.Step, error) {

@@ -3,8 +3,9 @@
 // indices: see contraction.
 //
 // The gather kernels load any layout, and multiply with FMAs or mma.sync. The
-// Hopper kernel loads with TMA and multiplies with wgmma. A few expansions
-// rearrange operands for them when that is quicker than gathering.
+// Hopper kernels multiply with wgmma: one loads channels-last images with TMA,
+// and the others read channels-first ones where they lie. A few expansions
+// rearrange operands for them when that is quicker.
 package dense
 
 import (
@@ -17,6 +18,8 @@ import (
 // Solvers lists the solvers for convolution and matmul.
 func Solvers(t gpu.Target) []backend.Solver {
 	s := solvers{t, t.Limits()}
+	relayout := backend.SolverOf("dense.relayout", 1, s.proposeRelayout)
+	relayout.Once = true
 	return []backend.Solver{
 		s.contractionSolver("dense.wgmma", s.proposeHopper),
 		s.contractionSolver("dense.inplace", s.proposeInPlace),
@@ -24,7 +27,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 		s.contractionSolver("dense.fma", s.proposeFMA),
 		backend.SolverOf("dense.patch", 1, s.proposePatch),
 		backend.SolverOf("dense.stem", 1, s.proposeStem),
-		backend.SolverOf("dense.relayout", 1, s.proposeRelayout),
+		relayout,
 	}
 }
 

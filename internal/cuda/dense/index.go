@@ -96,7 +96,7 @@ func newIndexTable(c *contraction) *indexTable {
 
 // add appends a form, truncated to 32 bits unless Wide: sums that wrap still end at the right offset.
 func (t *indexTable) add(f form, limit int) {
-	numbers := []int{f.constant, limit}
+	numbers := append(make([]int, 0, maxFormWords), f.constant, limit)
 	for s := range spaces {
 		numbers = append(numbers, f.step[s][:t.places(s)]...)
 	}

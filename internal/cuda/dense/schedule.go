@@ -1,7 +1,7 @@
 package dense
 
 import (
-	"fmt"
+	"strconv"
 
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -10,7 +10,9 @@ import (
 // tileShape is the block of the result that one unit of work computes, and the depth of one step.
 type tileShape struct{ Rows, Columns, Depth int }
 
-func (t tileShape) String() string { return fmt.Sprintf("%dx%dx%d", t.Rows, t.Columns, t.Depth) }
+func (t tileShape) String() string {
+	return strconv.Itoa(t.Rows) + "x" + strconv.Itoa(t.Columns) + "x" + strconv.Itoa(t.Depth)
+}
 
 // tiling cuts a contraction into units of work: tiles, with each sum in one or more splits.
 type tiling struct {
@@ -39,7 +41,7 @@ func (t tiling) units() int { return t.tiles() * t.splits }
 func tilings(c *contraction, tile tileShape, slots int) []tiling {
 	const minSteps = 4 // fewer do not pay for a second kernel
 	whole := newTiling(c, tile, 1)
-	all := []tiling{whole}
+	all := append(make([]tiling, 0, 4), whole)
 	for waves := 1; waves <= 3; waves++ {
 		if t := newTiling(c, tile, max(min(waves*slots/whole.tiles(), whole.stepsPerSplit/minSteps), 1)); t.splits > all[len(all)-1].splits {
 			all = append(all, t)
