@@ -14,31 +14,32 @@ import (
 // bandwidth bounds the whole. Its constants are a least-squares fit of the
 // logarithms of the times that `bench/gpu -v -choices 8` prints on an H200.
 const (
-	launchMicroseconds = 1.7
+	launchMicroseconds = 1.6
 	clockShare         = 0.8 // of the top clock, under load
-	bandwidthShare     = 0.95
+	bandwidthShare     = 0.94
 
 	// For each result: stored in quads, singly along a line, or scattered; through TMA; as a split's sum.
 	quadCycles         = 0.12
 	lineCycles         = 0.59
 	scatterCycles      = 1.6
-	boxCyclesPerByte   = 0.028
-	partialCycles      = 0.069
-	finishMicroseconds = 1.6
-	finishBandwidth    = 0.62 // relative to memory's, since the sums are in L2
+	boxCyclesPerByte   = 0.031
+	partialCycles      = 0.094
+	finishMicroseconds = 1.1
+	finishBandwidth    = 0.59 // relative to memory's, since the sums are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, of which TMA's writes take a share.
 	sharedCyclesPerLine = 0.25
-	writeCyclesPerLine  = 0.27
-	loneGroupFactor     = 0.81 // of those cycles, when no second warp group competes for them
-	lineLoadCycles      = 1.3  // for TMA to bring one line of 128 bytes
-	sharedLineShare     = 0.63 // of that for a line that a cluster shares
+	writeCyclesPerLine  = 0.25
+	lineLoadCycles      = 1.1  // for TMA to bring one line of 128 bytes
+	sharedLineShare     = 0.76 // of that for a line that a cluster shares
+	walkedLineCycles    = 0.39 // more for one of im2col's,
 	outsideLineCycles   = 4.0  // more for one outside the tensor
 	shortLineCycles     = 2.1  // and for one that the tensor ends within
-	boxCycles           = 34.0
+	cacheLineCycles     = 1.7  // for L2 to serve a line to every multiprocessor at once
+	boxCycles           = 20.0
 	loadLatencyCycles   = 1200.0
-	unitCycles          = 270.0
-	clusterMicroseconds = 0.24
+	unitCycles          = 340.0
+	clusterMicroseconds = 0.32
 
 	patchFactor       = 1.4 // on the cycles of multiplying, beside the transposers' stores
 	patchUnitCycles   = 660.0
@@ -53,13 +54,17 @@ const (
 	gatherUnitCycles  = 3900.0
 	gatherLatency     = 330.0
 
-	imageLoadCycles         = 0.5 // for each load by a warp,
-	imageLineCycles         = 0.5 // and each cache line that it touches
-	imageLatencyCycles      = 500.0
-	imageIssueCycles        = 10.0
-	matrixLatencyCycles     = 700.0
-	transposedPartialCycles = 0.14
-	inPlaceUnitCycles       = 1500.0
+	inPlaceMultiplyFactor   = 1.1
+	imageLoadCycles         = 0.7  // for each load by a warp,
+	imageLineCycles         = 0.68 // and each cache line that it touches
+	imageLatencyCycles      = 850.0
+	imageIssueCycles        = 9.1
+	matrixLoadCycles        = 2.0
+	matrixLineCycles        = 0.94
+	matrixLatencyCycles     = 650.0
+	transposedPartialCycles = 0.069
+	transposedStoreFactor   = 0.44
+	inPlaceUnitCycles       = 2000.0
 )
 
 // problemCosts are the parts of a choice that no tile changes.
@@ -144,6 +149,9 @@ func loadCycles(f feed, extent, count, length int) float64 {
 		outside = float64(tiles*lines-count) / float64(tiles)
 	}
 	cycles := float64(lines)*lineLoadCycles + outside*outsideLineCycles + float64(extent/f.span(extent))*boxCycles
+	if f.Taps > 0 {
+		cycles += float64(lines) * walkedLineCycles
+	}
 	if perLine := f.LineBytes / f.Factor.Size(); length%perLine != 0 {
 		cycles += float64(lines) * shortLineCycles / float64(kernel.CeilDiv(length, perLine))
 	}
@@ -155,9 +163,6 @@ func loadCycles(f feed, extent, count, length int) float64 {
 
 func (s solvers) hopperSeconds(m *mapped, k hopperKernel, t tiling) float64 {
 	multiply := multiplyCycles(k.Tile, k.Tile.Columns) * float64(m.lineBytes) / rowBytes
-	if k.Groups == 1 {
-		multiply *= loneGroupFactor
-	}
 	load := loadCycles(k.A, k.Tile.Rows, m.count(rows), m.a.axes[0].size) + loadCycles(k.B, k.Tile.Columns, m.count(columns), m.b.axes[0].size)
 	step := max(softMax(multiply, load), loadLatencyCycles/float64(k.Stages-1))
 	store := k.Tile.area() * boxCyclesPerByte * float64(m.out.tensor.Type.Size())
@@ -168,7 +173,10 @@ func (s solvers) hopperSeconds(m *mapped, k hopperKernel, t tiling) float64 {
 	}
 	unit := float64(t.stepsPerSplit)*m.depthShare*step + store + unitCycles
 	// The last tile's stores overlap nothing.
-	return s.seconds(m.problemCosts, waves(t, s.Processors/k.clusterSize())*unit+store) + float64(k.clusterSize()-1)*clusterMicroseconds*1e-6
+	busiest := waves(t, s.Processors/k.clusterSize())*unit + store
+	lines := float64(k.A.lines(t.Rows, m.count(rows))+k.B.lines(t.Columns, m.count(columns))) * float64(m.lineBytes) / rowBytes
+	served := float64(t.units()*t.stepsPerSplit) * m.depthShare * lines * cacheLineCycles / float64(s.Processors)
+	return s.seconds(m.problemCosts, softMax(busiest, served)) + float64(k.clusterSize()-1)*clusterMicroseconds*1e-6
 }
 
 func (s solvers) patchSeconds(costs problemCosts, k patchKernel, t tiling, p patchParams) float64 {
@@ -194,15 +202,15 @@ func (s solvers) patchWeightsSeconds(costs problemCosts, t tiling, strips, strip
 func (s solvers) inPlaceSeconds(costs problemCosts, k inPlaceKernel, t tiling, lines [2]float64) float64 {
 	groups, height := float64(k.groups()), float64(k.Tile.Rows)
 	loads := float64(16 * k.perWord()) // by each warp in a step
-	memory := groups * (4*loads*(imageLoadCycles+imageLineCycles*lines[0]) + height)
+	memory := groups * (4 * loads * (imageLoadCycles + imageLineCycles*lines[0]))
 	wait := imageLatencyCycles + imageIssueCycles*loads
 	if k.MatrixLoad != 0 {
 		matrixLoads := height * 4 / float64(k.MatrixLoad)
-		memory += matrixLoads*(imageLoadCycles+imageLineCycles*lines[1]) + height
+		memory += matrixLoads * (matrixLoadCycles + matrixLineCycles*lines[1])
 		wait = max(wait, math.Ceil(matrixLoads/feeders/32)*matrixLatencyCycles)
 	}
-	step := softMax(softMax(groups*2*height, memory), wait)
-	store := k.Tile.area() * costs.storeCycles
+	step := softMax(groups*2*height*inPlaceMultiplyFactor+memory, wait)
+	store := k.Tile.area() * min(costs.storeCycles, scatterCycles) * transposedStoreFactor
 	if t.finished {
 		store = k.Tile.area() * transposedPartialCycles
 	}

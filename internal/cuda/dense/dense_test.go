@@ -104,6 +104,7 @@ func TestChosenTilesInterpreted(t *testing.T) {
 			"conv x=f16[2,8,9,9]:nhwc w=f16[136,8,2,2]:nhwc":                               {"128x64x32,shareA"},
 			"conv x=f16[2,8,9,8] w=f16[136,8,3,3]:nhwc pad=1" + biased:                     {"128x256x64", "128x224x64", "256x128x64", "64x384x64"},
 			"conv x=f16[2,5,9,9] w=f16[136,5,3,3] pad=1 stride=2" + biased:                 {"256x128x64", "128x192x64"},
+			"conv pass=weights x=f16[2,16,6,6] w=f16[136,16,3,3] pad=1":                    {"128x128x64", "96x192x64"},
 			"conv pass=weights x=f32[16,3,4,8,4] w=f32[136,3,2,3,3] pad=1":                 {"256x128x32,split3", "96x192x32"},
 			"conv pass=weights x=f16[5,8,12,12]:nhwc w=f16[8,8,1,2]:nhwc pad=1":            {"64x128x64,split3"},
 		} {

@@ -1,6 +1,8 @@
 package dense
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -41,12 +43,28 @@ type inPlaceParams struct {
 // feeders is the number of warps that fill the stages.
 const feeders = 4
 
+// wordsPerStep is a thread's share of a step of the image.
+const wordsPerStep = 16
+
 func (inPlaceKernel) Name() string { return "wgmma_in_place" }
 
 func (k inPlaceKernel) groups() int { return k.Tile.Columns / wgmmaRows }
 
-// stages is a multiple of feeders, who take them in turn, and leaves L1 about 90 KB.
-func (k inPlaceKernel) stages() int { return feeders * min(256/k.Tile.Rows, 2) }
+// stages leave L1 about 90 KB.
+func (k inPlaceKernel) stages() int { return min(128<<10/(k.Tile.Rows*rowBytes), 8) }
+
+func (k inPlaceKernel) feederRegisters() int {
+	if k.MatrixLoad == 0 {
+		return 40
+	}
+	return 72
+}
+
+// registers is what each multiplying thread gets of those that the block starts with, 512 for a thread of each group.
+func (k inPlaceKernel) registers() int {
+	atStart := 512 / (k.groups() + 1) &^ 7
+	return (atStart*(k.groups()+1) - k.feederRegisters()) / k.groups() &^ 7
+}
 
 // perWord is the number of elements in 32 bits.
 func (k inPlaceKernel) perWord() int { return 4 / k.Type.Size() }
@@ -74,13 +92,12 @@ func (k inPlaceKernel) Generate(b *ptx.Builder, p *inPlaceParams) {
 	h.tiles, h.tables = b.AllocShared(k.stages()*k.Tile.Rows*rowBytes, ptx.SharedAlignment), b.AllocShared(k.stages()*k.tableBytes(), 16)
 	h.full, h.empty = newBarriers(b, k.stages(), deliverers), newBarriers(b, k.stages(), warps)
 	b.Sync() // the barriers exist
-	const feederRegisters = 80
 	warp := b.Warp()
 	b.IfElse(warp.Ge(warps), func() {
-		b.ReleaseRegisters(feederRegisters)
+		b.ReleaseRegisters(k.feederRegisters())
 		h.feed(warp.Sub(warps))
 	}, func() {
-		b.ClaimRegisters((504 + 8*(k.groups()%2) - feederRegisters) / k.groups() &^ 7)
+		b.ClaimRegisters(k.registers())
 		h.consume(warp)
 	})
 	h.x.trimParams(max(k.Matrix.end(), k.Output.View.end()))
@@ -147,8 +164,7 @@ func (h inPlaceBlock) feed(warp ptx.Value) {
 				}
 			})
 			if h.MatrixLoad != 0 {
-				barrierAt(h.empty, r.stage).Wait(r.parity)
-				h.copyRows(tile, unit.row, warp, indices)
+				h.copyRows(r, tile, unit.row, warp, indices)
 				deliver(full)
 			}
 			r.advance()
@@ -168,14 +184,17 @@ func (h inPlaceBlock) writeTable(r ring, indices []ptx.Value) {
 }
 
 // copyRows brings a warp's quarter of a tile of a matrix that TMA cannot address.
-func (h inPlaceBlock) copyRows(tile, firstRow, warp ptx.Value, indices []ptx.Value) {
+func (h inPlaceBlock) copyRows(r ring, tile, firstRow, warp ptx.Value, indices []ptx.Value) {
 	b, x := h.b, h.x
 	share, rowStep := h.Tile.Rows/feeders, x.number(h.Matrix.First, x.firstStep(rows), false)
 	var parts []part
 	for _, index := range indices[:4/h.MatrixLoad] {
 		parts = append(parts, x.part(h.Matrix, depth, index, true))
 	}
-	together := gcd(share, 32/len(parts))
+	together := share
+	for together*len(parts) > 32 && together%16 == 0 {
+		together /= 2
+	}
 	b.For(warp.Mul(share), warp.Add(1).Mul(share), together, func(row ptx.Value) {
 		loaded := make([][]ptx.Value, together)
 		for _, at := range parts {
@@ -186,7 +205,8 @@ func (h inPlaceBlock) copyRows(tile, firstRow, warp ptx.Value, indices []ptx.Val
 				loaded[i] = append(loaded[i], kernel.LoadWords(from, h.MatrixLoad, count.Gt(i))...)
 			}
 		}
-		for i, pieces := range loaded { // row is a multiple of 8, the swizzle's period
+		barrierAt(h.empty, r.stage).Wait(r.parity) // here it also keeps the assembler from storing each word before it loads the next
+		for i, pieces := range loaded {            // row is a multiple of 8, the swizzle's period
 			ptx.Shared(row.MulAdd(rowBytes, tile).Add(b.Lane().Mul(4).Xor(16 * (i % 8)))).Plus(i * rowBytes).Store(h.word(pieces))
 		}
 	})
@@ -203,11 +223,10 @@ func (h inPlaceBlock) word(pieces []ptx.Value) ptx.Value {
 	return pieces[0]
 }
 
-// consume multiplies and stores a warp group's 64 columns of each tile.
+// consume multiplies and stores a warp group's 64 columns of each tile. The next
+// step's loads go out before the wgmmas, which would slow them by a fifth.
 func (h inPlaceBlock) consume(warp ptx.Value) {
 	b, w := h.b, writer{h.Output, h.x, &h.p.Output}
-	factor, _ := factorOf(h.Type)
-	matrix := ptx.Tile{Address: h.tiles, RowBytes: rowBytes}.Descriptor()
 	r := newRing(b, b.Int(h.stages()), 0)
 	h.eachUnit(func(unit work) {
 		column := unit.column.Add(warp.Mul(stripRows)).Add(b.Lane().Shr(2))
@@ -216,49 +235,56 @@ func (h inPlaceBlock) consume(warp ptx.Value) {
 			offset, share := h.place(columns, column.Add(8*half))
 			firsts[half], shares[half] = pointerAt(b.Param(&h.p.Image), offset, h.Type), share
 		}
-		sums, used := b.Vars(h.Tile.Rows/2, ptx.F32, 0), b.Var(ptx.S32, -1)
-		finish := func() {
-			b.WaitWGMMA(0)
-			b.When(used.Ge(0).And(b.Lane().Eq(0)), barrierAt(h.empty, used).Arrive)
+		pieces, sums := b.Vars(wordsPerStep*h.perWord(), ptx.U32, 0), b.Vars(h.Tile.Rows/2, ptx.F32, 0)
+		load := func(step ptx.Value) {
+			b.If(step.Lt(unit.endStep), func() {
+				barrierAt(h.full, r.stage).Wait(r.parity)
+				for i, piece := range h.gather(r.stage.MulAdd(h.tableBytes(), h.tables), firsts, shares) {
+					pieces[i].Set(piece)
+				}
+			})
 		}
-		b.For(unit.firstStep, unit.endStep, 1, func(ptx.Value) {
-			barrierAt(h.full, r.stage).Wait(r.parity)
-			loaded := h.gather(r.stage.MulAdd(h.tableBytes(), h.tables), firsts, shares)
-			finish() // the previous step, which ran while the loads were in flight
-			words := make([]ptx.Value, len(loaded))
-			for i, pieces := range loaded {
-				words[i] = h.word(pieces)
+		load(unit.firstStep)
+		b.For(unit.firstStep, unit.endStep, 1, func(step ptx.Value) {
+			var words []ptx.Value
+			for word := range slices.Chunk(pieces, h.perWord()) {
+				words = append(words, h.word(word))
 			}
-			b.FenceWGMMA()
-			for k := range rowBytes / ptx.StepBytes {
-				b.Issue(ptx.WGMMA{
-					TypeA: factor, TypeB: factor, Sums: sums, Accumulate: b.True(),
-					RegistersA: words[4*k:][:4], B: matrix.Plus(r.stage.Mul(h.Tile.Rows * rowBytes)).Step(k),
-				})
-			}
-			b.CommitWGMMA()
-			used.Set(r.stage)
+			stage := r.stage.Copy()
 			r.advance()
+			load(step.Add(1))
+			h.multiply(stage, words, sums)
 		})
-		finish()
 		w.writeTransposed(unit, warp, h.groups(), sums)
 	})
 }
 
-// gather loads the pieces of a thread's 16 words of a step: every fourth of the depth's, in each of its two columns.
-func (h inPlaceBlock) gather(table ptx.Value, firsts, shares [2]ptx.Value) (words [][]ptx.Value) {
+// multiply adds one step's products to the sums, and frees its stage.
+func (h inPlaceBlock) multiply(stage ptx.Value, words, sums []ptx.Value) {
+	b := h.b
+	factor, _ := factorOf(h.Type)
+	matrix := ptx.Tile{Address: h.tiles, RowBytes: rowBytes}.Descriptor().Plus(stage.Mul(h.Tile.Rows * rowBytes))
+	b.FenceWGMMA()
+	for k := range rowBytes / ptx.StepBytes {
+		b.Issue(ptx.WGMMA{TypeA: factor, TypeB: factor, Sums: sums, Accumulate: b.True(), RegistersA: words[4*k:][:4], B: matrix.Step(k)})
+	}
+	b.CommitWGMMA()
+	b.WaitWGMMA(0)
+	b.When(b.Lane().Eq(0), barrierAt(h.empty, stage).Arrive)
+}
+
+// gather loads the pieces of a thread's words of a step: every fourth of the depth's, in each of its two columns.
+func (h inPlaceBlock) gather(table ptx.Value, firsts, shares [2]ptx.Value) (pieces []ptx.Value) {
 	entryBytes := 8 * h.perWord()
 	own := ptx.Shared(h.b.Lane().And(3).MulAdd(entryBytes, table))
-	for word := range rowBytes / 16 {
+	for word := range wordsPerStep / 2 {
 		entries := own.Plus(4*word*entryBytes).LoadVector(ptx.S32, entryBytes/4)
 		for half, first := range firsts {
-			var pieces []ptx.Value
 			for i := 0; i < len(entries); i += 2 {
 				inside := h.fence().passes(shares[half], entries[i+1])
 				pieces = append(pieces, kernel.LoadWords(elementAt(first, entries[i], h.Type).ReadOnly(), h.Type.Size(), inside)...)
 			}
-			words = append(words, pieces)
 		}
 	}
-	return words
+	return pieces
 }
