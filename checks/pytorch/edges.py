@@ -101,6 +101,23 @@ def attention_with_masks() -> None:
         raise AssertionError("very negative scores give gradients that are not finite")
 
 
+def ragged_attention() -> None:
+    """PyTorch 2.11 tells cuDNN that the gradient's longest sequence is the head size, so none here is longer."""
+    lengths = [37, 64, 1, 20]
+    starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+    for causal in (False, True):
+        q, k, v, do = (random(sum(lengths), 2, 64, dtype=torch.half) for _ in range(4))
+        forward = torch.ops.aten._cudnn_attention_forward(q, k, v, None, starts, starts, 64, 64, True, 0.0, causal)
+        saved = (*forward[:2], *forward[6:8], None, starts, starts, 64, 64, 0.0, causal)
+        got = [forward[0], *torch.ops.aten._cudnn_attention_backward(do, q, k, v, *saved)]
+        wide = [t.double().requires_grad_() for t in (q, k, v)]
+        samples = zip(*(t.transpose(0, 1).split(lengths, 1) for t in wide), strict=True)
+        o = torch.cat([F.scaled_dot_product_attention(*qkv, is_causal=causal) for qkv in samples], 1).transpose(0, 1)
+        for g, w in zip(got, [o.detach(), *torch.autograd.grad(o, wide, do.double())], strict=True):
+            if not (error := float((g - w).abs().max() / w.abs().max())) <= TOLERANCE[g.dtype]:
+                raise AssertionError(f"a result is off by {error:.3g}")
+
+
 def wide_recurrence() -> None:
     lstm = nn.LSTM(1, 1).cuda()
     for parameter in lstm.parameters():
@@ -144,7 +161,8 @@ def main() -> None:
     torch.manual_seed(1)
     checks = [
         *(odd_convolutions, fused_convolutions, batch_norm_without_variance, attention_shapes, attention_with_masks),
-        *(wide_recurrence, reseeded_dropout, ctc_with_no_labels, new_shapes, convolution_past_2_gigabytes),
+        *(ragged_attention, wide_recurrence, reseeded_dropout, ctc_with_no_labels, new_shapes),
+        convolution_past_2_gigabytes,
     ]
     failed = False
     for check in checks:

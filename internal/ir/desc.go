@@ -109,7 +109,7 @@ func (d Desc) Validate() error {
 			return fmt.Errorf("stride %d is %d; it must not be negative", i, stride)
 		}
 		if stride > (MaxElements-last)/max(size-1, 1) {
-			return fmt.Errorf("strides %v span more than 2^46 elements", d.Strides[:d.Rank])
+			return fmt.Errorf("strides %v span more than 2^46 elements", slices.Clone(d.Strides[:d.Rank]))
 		}
 		last += max(size-1, 0) * stride
 	}

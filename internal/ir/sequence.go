@@ -2,7 +2,9 @@ package ir
 
 import "cmp"
 
-func sequenceOps() []Op { return []Op{&RNN{}, &RNNBackwardData{}, &RNNBackwardWeights{}, &CTC{}} }
+func sequenceOps() []Op {
+	return []Op{&RNN{}, &RNNBackwardData{}, &RNNBackwardWeights{}, &CTC{}, &Gather{}, &Scatter{}}
+}
 
 // RNN runs a Network over the sequence X, giving the last layer's outputs Y and
 // the final states. H0 and HN are [L·D, B, P], and C0 and CN [L·D, B, H]; an

@@ -13,7 +13,7 @@ import (
 
 func sequenceFamily() Family {
 	return Family{
-		Name: "sequence", Cases: slices.Concat(rnnCases(), rnnAnswers(), ctcCases(), hugeSequences()),
+		Name: "sequence", Cases: slices.Concat(rnnCases(), rnnAnswers(), ctcCases(), raggedCases(), hugeSequences()),
 		Gradients: append(rnnGradients(), ctcGradients()...), Random: randomSequence, Fill: fillSequence,
 		Forms: forms(
 			"rnn x=T[S,N,C] h0=T[1,N,E] hn=T[1,N,E] biasw=T[4*E] cell=lstm hidden=E training",
@@ -197,6 +197,8 @@ func rnnGradients() (gradients []Gradient) {
 // puts NaN in the padding, and makes a random reserve valid.
 func fillSequence(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.Rand) error {
 	switch op := op.(type) {
+	case *ir.Gather, *ir.Scatter:
+		fillRuns(ir.RowCopyOf(op), env, fixed, rng)
 	case *ir.RNN:
 		drawScalar(env, rng, op.Dropout, 0.25, 0.5)
 		shrink(op, env, fixed)

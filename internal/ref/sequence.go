@@ -19,6 +19,10 @@ func evaluateSequence(op ir.Op, env Env) []Output {
 		return weightsPass(op, newNetwork(&op.Network, &op.X, env))
 	case *ir.CTC:
 		return ctcOutputs(op, newArithmetic(op.Compute(), env))
+	case *ir.Gather:
+		return gatherOutputs(op, env)
+	case *ir.Scatter:
+		return scatterOutputs(op, env)
 	}
 	return nil
 }

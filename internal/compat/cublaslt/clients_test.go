@@ -26,6 +26,13 @@ func TestClients(t *testing.T) {
 	}
 }
 
+func TestWithoutDevice(t *testing.T) {
+	ctest.Run(t, ctest.Client{
+		Sources: []string{"testdata/interface.c"}, Libraries: []string{"libcublasLt.so.13"}, Flags: append(ctest.VendorFlags(t, "cublasLt.h"), "-DMAJOR=13"),
+		Args: []string{"nodevice"}, Env: []string{"TENSLET_DEVICE=cuda:99"},
+	})
+}
+
 func TestBesideTheVendorsLibrary(t *testing.T) {
 	flags, dist, directory := ctest.VendorFlags(t, "cublasLt.h"), ctest.Dist(t), t.TempDir()
 	vendor, versions := filepath.Join(directory, "libcublasLt.so.13"), filepath.Join(directory, "versions")

@@ -1227,7 +1227,15 @@ var abiFunctions = []cabi.Function{
 		return im2Col(a0, a1, a.Address(2), a3, a4, a.Address(5))
 	}},
 	{Name: "cudnnReorderFilterAndBias", Call: func(c *cabi.Call) error {
-		return cabi.Unsupportedf("%s", "it serves only the vectorised INT8x32 layout")
+		a := c.Args()
+		a0 := cabi.Object[handle](&a, 0, "handle")
+		a1 := cabi.Object[filterDesc](&a, 1, "filterDesc")
+		a2 := reorderType(a.Word(2))
+		a.Check(a2.valid(), 2, "reorderType", "cudnnReorderType_t")
+		if a.Err != nil {
+			return a.Err
+		}
+		return reorderFilterAndBias(a0, a1, a2, a.Address(3), a.Address(4), int(a.Word(5)), a.Address(6), a.Address(7))
 	}},
 	{Name: "cudnnGetConvolutionForwardWorkspaceSize", Call: func(c *cabi.Call) error {
 		a := c.Args()

@@ -115,6 +115,9 @@ func (p activationProblem) describe(g *ir.Graph) error {
 
 func activationForward(h *handle, d *activationDesc, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
 	f, err := factorsOf(yDesc.Type, alpha, beta)
+	if xDesc.vectors != nil || yDesc.vectors != nil {
+		err = cabi.Unsupportedf("an activation of vectorised tensors")
+	}
 	if err = cmp.Or(err, checkLike("y", yDesc.Desc, xDesc.Desc)); err != nil {
 		return err
 	}

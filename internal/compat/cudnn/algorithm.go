@@ -185,8 +185,8 @@ func (h *handle) findAlone(p convProblem, requested int, returned *int32, result
 		return err
 	}
 	args := plan.Args{WorkspaceBytes: ir.MaxElements}
-	for _, d := range []ir.Desc{p.x, p.w, p.y} {
-		at, failure := h.Device.Alloc(d.Bytes())
+	for i, d := range []ir.Desc{p.x, p.w, p.y} {
+		at, failure := h.Device.Alloc(p.packings[i].bytes(d))
 		if failure != nil {
 			return failure
 		}

@@ -7,6 +7,8 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/graphdesc"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
 )
 
 // backendDesc is cudnnBackendDescriptor_t. Other descriptors refer to its
@@ -22,6 +24,8 @@ type record struct {
 	offered bool
 	// meaning is what finalizing made of the settings; finalize gives its type for each kind.
 	meaning any
+	// room is spare memory for settings.
+	room []byte
 }
 
 // setting is an attribute's value: a copy of the caller's bytes, or the records that they named.
@@ -60,6 +64,16 @@ func (r *record) putIntegers(name attribute, t valueType, values ...int) {
 	r.put(s)
 }
 
+// keep returns a copy of a caller's elements.
+func (r *record) keep(data []byte) []byte {
+	if len(data) > len(r.room) {
+		return slices.Clone(data)
+	}
+	kept := r.room[:copy(r.room, data)]
+	r.room = r.room[len(kept):]
+	return kept
+}
+
 func (r *record) putLinks(name attribute, records ...*record) {
 	r.put(setting{name: name, typ: typeBackendDescriptor, links: records})
 }
@@ -85,7 +99,10 @@ func (r *record) field(name attribute, t valueType) (*field, error) {
 }
 
 func newRecord(k kind) (*record, error) {
-	if _, ok := schemas[k]; ok {
+	if k == backendVariantPackDescriptor {
+		return newVariantPack(), nil
+	}
+	if k >= 0 && int(k) < len(schemas) && schemas[k] != nil {
 		return &record{kind: k, settings: make([]setting, 0, 4)}, nil
 	}
 	if !k.valid() {
@@ -119,7 +136,7 @@ func backendDestroyDescriptor(h cabi.Handle) error {
 func backendInitialize(h cabi.Handle) error {
 	d, err := lookUp(h, "descriptor")
 	if err == nil {
-		d.record = &record{kind: d.kind}
+		d.record, err = newRecord(d.kind)
 	}
 	return err
 }
@@ -145,6 +162,8 @@ func (r *record) admit(name attribute, t valueType, count int) error {
 		return cabi.Badf("%v cannot be set: the %v is finalized", name, r.kind)
 	case f.most == 0:
 		return cabi.Badf("%v can only be read", name)
+	case count > f.most && f.most >= opgraph.MaxNodes:
+		return cabi.Unsupportedf("%v is given %d elements; the limit is %d", name, count, f.most)
 	case count < 0 || count > f.most || count == 0 && f.most == 1:
 		return cabi.Badf("%v is given %d elements; it holds at most %d", name, count, f.most)
 	}
@@ -152,8 +171,8 @@ func (r *record) admit(name attribute, t valueType, count int) error {
 }
 
 func (s *setting) checkEnumeration() error {
-	if len(s.data) == 4 && !s.typ.admits(int32(s.integer(0))) {
-		return cabi.Badf("%v is %d, which is not a value of %v", s.name, s.integer(0), s.typ)
+	if len(s.data) == 4 && !s.typ.admits(int32(s.value().Integer())) {
+		return cabi.Badf("%v is %d, which is not a value of %v", s.name, s.value().Integer(), s.typ)
 	}
 	return nil
 }
@@ -179,7 +198,7 @@ func backendSetAttribute(h cabi.Handle, name, t int32, count int, array unsafe.P
 			s.links = append(s.links, other.record)
 		}
 	default:
-		s.data = slices.Clone(unsafe.Slice((*byte)(array), count*s.typ.size()))
+		s.data = d.keep(unsafe.Slice((*byte)(array), count*s.typ.size()))
 	}
 	if err := s.checkEnumeration(); err != nil {
 		return err
@@ -246,68 +265,43 @@ func (r *record) get(name attribute, t valueType) (setting, error) {
 	case name == attrExecutionPlanJsonRepresentation:
 		out.data, err = serialise(r)
 	case t == typeFloat:
-		out.data = binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(r.number(name))))
+		out.data = binary.LittleEndian.AppendUint32(nil, math.Float32bits(float32(r.Value(name).Number())))
 	case t == typeDouble:
-		out.data = binary.LittleEndian.AppendUint64(nil, math.Float64bits(r.number(name)))
+		out.data = binary.LittleEndian.AppendUint64(nil, math.Float64bits(r.Value(name).Number()))
 	case s != nil:
 		err = failf(statusBadParamAttributeType, "%v was set as %v, not %v", name, s.typ, t)
 	case f.most == 1 && t != typeBackendDescriptor:
-		out.data = binary.LittleEndian.AppendUint64(nil, uint64(int64(r.number(name))))[:t.size()]
+		out.data = binary.LittleEndian.AppendUint64(nil, uint64(int64(r.Value(name).Number())))[:t.size()]
 	}
 	return out, err
 }
 
-// defaults holds those that are not 0.
-var defaults = map[attribute]float64{
-	attrTensorVectorCount: 1, attrTensorVectorizedDimension: -1, attrPointwiseAxis: -1, attrOperationConcatInplaceIndex: -1,
-	attrPointwiseNanPropagation: float64(propagateNan), attrResampleNanPropagation: float64(propagateNan),
-	attrPointwiseReluUpperClip: math.MaxFloat64, attrPointwiseEluAlpha: 1, attrPointwiseSoftplusBeta: 1, attrPointwiseSwishBeta: 1,
-	attrOperationPointwiseAlpha1: 1, attrOperationPointwiseAlpha2: 1, attrOperationConvolutionForwardAlpha: 1,
-	attrOperationConvolutionBwdDataAlpha: 1, attrOperationConvolutionBwdFilterAlpha: 1,
-	attrOperationResampleFwdAlpha: 1, attrOperationResampleBwdAlpha: 1,
-	attrRngNormalDistStandardDeviation: 1, attrRngUniformDistMaximum: 1, attrRngBernoulliDistProbability: 0.5,
+var defaults = graphdesc.Defaults(map[attribute]float64{
+	attrPointwiseNanPropagation: float64(propagateNan), attrResampleNanPropagation: float64(propagateNan), attrPointwiseReluUpperClip: math.MaxFloat64,
+})
+
+func (s *setting) value() graphdesc.Value {
+	v := graphdesc.Value{Data: s.data, Size: s.typ.size(), Float: s.typ == typeFloat || s.typ == typeDouble}
+	for _, link := range s.links {
+		if v.Links = append(v.Links, nil); link.finalized {
+			v.Links[len(v.Links)-1] = link.meaning
+		}
+	}
+	return v
 }
 
-// integer returns element i of an integer, enumeration or pointer, or word i of fractions.
-func (s *setting) integer(i int) int {
-	switch s.typ.size() {
-	case 1:
-		return int(s.data[i])
-	case 4:
-		return int(int32(binary.LittleEndian.Uint32(s.data[4*i:])))
+// Value implements graphdesc.Record.
+func (r *record) Value(name attribute) graphdesc.Value {
+	if s := r.find(name); s != nil {
+		return s.value()
 	}
-	return int(binary.LittleEndian.Uint64(s.data[8*i:]))
+	return graphdesc.Value{Default: defaults[name]}
 }
 
-// integer returns a single attribute, or its default.
-func (r *record) integer(name attribute) int {
-	if s := r.find(name); s != nil && len(s.data) > 0 {
-		return s.integer(0)
+// BadLink implements graphdesc.Record.
+func (r *record) BadLink(name attribute, i int) error {
+	if link := r.find(name).links[i]; link.finalized {
+		return failf(statusBadParamDescriptorType, "%v cannot be a %v", name, link.kind)
 	}
-	return int(defaults[name])
-}
-
-// number returns a single attribute of any numeric type, or its default.
-func (r *record) number(name attribute) float64 {
-	switch s := r.find(name); {
-	case s == nil:
-		return defaults[name]
-	case s.typ == typeFloat:
-		return float64(math.Float32frombits(uint32(s.integer(0))))
-	case s.typ == typeDouble:
-		return math.Float64frombits(uint64(s.integer(0)))
-	}
-	return float64(r.integer(name))
-}
-
-func (r *record) integers(name attribute) []int {
-	s := r.find(name)
-	if s == nil {
-		return nil
-	}
-	values := make([]int, len(s.data)/min(s.typ.size(), 8))
-	for i := range values {
-		values[i] = s.integer(i)
-	}
-	return values
+	return failf(statusBadParamNotFinalized, "%v is not finalized", name)
 }

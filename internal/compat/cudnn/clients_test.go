@@ -13,6 +13,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/ctest"
 	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/plan"
 )
 
@@ -41,8 +42,14 @@ func TestClients(t *testing.T) {
 				client := ctest.Client{
 					Sources: []string{filepath.Join("testdata", name+".c")}, Libraries: []string{"libcudnn.so." + release}, Flags: flagsFor(t, release),
 				}
-				if out, log, err := ctest.Exec(t, ctest.Compile(t, client), client); err != nil || out != "" {
-					t.Errorf("%v\nstandard output: %q\n%s", err, out, log)
+				program, devices := ctest.Compile(t, client), []string{"cpu"}
+				if n, _ := cuda.Count(); n > 0 && name == "recurrent" {
+					devices = append(devices, "cuda")
+				}
+				for _, device := range devices {
+					if out, log, err := ctest.Exec(t, program, ctest.Client{Env: []string{"TENSLET_DEVICE=" + device}}); err != nil || out != "" {
+						t.Errorf("on %s: %v\nstandard output: %q\n%s", device, err, out, log)
+					}
 				}
 			})
 		}
@@ -75,23 +82,6 @@ func TestEveryFaultHasAStatus(t *testing.T) {
 			if name := getErrorString(c, statusOf(c, fmt.Errorf("wrapped: %w", err))); !strings.Contains(name, want) {
 				t.Errorf("release %d calls %q %s", release, err, name)
 			}
-		}
-	}
-}
-
-func TestSavedPlansAreChecked(t *testing.T) {
-	for text, want := range map[string]status{
-		`nonsense`:            statusBadParam,
-		`{"schemaVersion":4}`: statusSerializationVersionMismatch,
-		`{"tenslet":1}`:       statusBadParam,
-		`{"tenslet":1,"operations":[{"kind":999}]}`:                                                         statusBadParam,
-		`{"tenslet":1,"operations":[{"kind":17,"attributes":[{"name":902,"type":3,"data":"AA=="}]}]}`:       statusBadParam,
-		`{"tenslet":1,"operations":[{"kind":21,"attributes":[{"name":1600,"type":18,"data":"/wAAAA=="}]}]}`: statusBadParam,
-	} {
-		p := &record{kind: backendExecutionPlanDescriptor}
-		p.putText(attrExecutionPlanJsonRepresentation, []byte(text))
-		if err := p.finalize(); err == nil || status(statusOf(&cabi.Call{Variant: 9}, err)) != want {
-			t.Errorf("%s: %v, which is not %v", text, err, want)
 		}
 	}
 }

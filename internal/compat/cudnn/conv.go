@@ -135,7 +135,7 @@ func (d *convDesc) outputShape(x, w ir.Desc) ([]int, error) {
 }
 
 func getConvolutionNdForwardOutputDim(d *convDesc, x *tensorDesc, w *filterDesc, room int, dims *int32) error {
-	shape, err := d.outputShape(x.Desc, w.Desc)
+	shape, err := d.outputShape(x.shape(), w.shape())
 	if err != nil {
 		return err
 	}
@@ -143,7 +143,7 @@ func getConvolutionNdForwardOutputDim(d *convDesc, x *tensorDesc, w *filterDesc,
 }
 
 func getConvolution2dForwardOutputDim(d *convDesc, x *tensorDesc, f *filterDesc, n, c, h, w *int32) error {
-	shape, err := d.outputShape(x.Desc, f.Desc)
+	shape, err := d.outputShape(x.shape(), f.shape())
 	return put4d(shape, err, n, c, h, w)
 }
 
@@ -164,10 +164,18 @@ type convProblem struct {
 	x, w, y, z, bias ir.Desc
 	blend            front.Blend
 	activation       activationForm
+	packings         [5]packing
 }
 
 func (d *convDesc) problem(pass ir.Pass, x *tensorDesc, w *filterDesc, y *tensorDesc) convProblem {
-	return convProblem{convDesc: *d, pass: pass, x: x.Desc, w: w.Desc, y: y.Desc}
+	p := convProblem{convDesc: *d, pass: pass}
+	p.x, p.packings[0] = x.either()
+	p.w, p.packings[1] = w.either()
+	p.y, p.packings[2] = y.either()
+	if p.packings[1] == 32 && d.reorder == noReorder {
+		p.packings[1] = reorderedFilter
+	}
+	return p
 }
 
 func (p *convProblem) result() ir.Desc {
@@ -182,7 +190,11 @@ func (m mathType) liberties() backend.Numerics {
 	return backend.TF32
 }
 
-func (p *convProblem) describe(g *ir.Graph) error {
+func (p convProblem) describe(g *ir.Graph) error {
+	return unpacked(g, p.plain, p.packings[:], &p.x, &p.w, &p.y, &p.z, &p.bias)
+}
+
+func (p *convProblem) plain(g *ir.Graph) error {
 	op, err := p.op(p.pass, g.External(p.x), g.External(p.w))
 	if err != nil {
 		return err
@@ -252,7 +264,10 @@ func convolutionBiasActivationForward(h *handle, alpha1 unsafe.Pointer, xDesc *t
 		return err
 	}
 	p := d.problem(ir.Forward, xDesc, wDesc, yDesc)
-	p.z, p.bias, p.activation = zDesc.Desc, biasDesc.Desc, act.activationForm
+	p.bias, p.activation = biasDesc.Desc, act.activationForm
+	if p.z, p.packings[3] = zDesc.either(); p.packings[1] == reorderedFilter {
+		p.packings[4] = reorderedBias
+	}
 	return h.convolve(p, algo, alpha1, alpha2, act.parameter(), &plan.Args{Buffers: memory{x, w, y, z, bias}, Workspace: workspace, WorkspaceBytes: bytes})
 }
 

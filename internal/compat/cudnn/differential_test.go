@@ -73,7 +73,7 @@ func (o outcome) differsFrom(vendor outcome) error {
 	return nil
 }
 
-// corrected removes the two faults of the vendor's that tenslet does not copy.
+// corrected removes the faults of the vendor's that tenslet does not copy.
 func (o outcome) corrected(name string) outcome {
 	switch {
 	// Where no alignment uses a class the slope is 0; the vendor leaves the probability there.
@@ -82,7 +82,7 @@ func (o outcome) corrected(name string) outcome {
 			o.values[i] = min(v, 0)
 		}
 	// With one sample the vendor's running variance is 0/0. The batch's variance counts as 0 here.
-	case strings.HasSuffix(name, ".single/variance"):
+	case strings.HasSuffix(name, ".single/variance"), strings.HasSuffix(name, ".count1/runningvariance"):
 		o.kind = "finite"
 	}
 	return o
@@ -134,19 +134,48 @@ func TestDifferential(t *testing.T) {
 		}
 		return
 	}
-	sources, _ := filepath.Glob("testdata/differential/*.c") // the pattern is well formed
-	program := ctest.Compile(t, ctest.Client{Sources: sources, Libraries: []string{"libcudnn.so.9"}, Flags: ctest.VendorFlags(t, "cudnn.h")})
-	for _, device := range []string{"cpu", "cuda"} {
-		for _, group := range groups(t) {
-			t.Run(device+"/"+group, func(t *testing.T) {
-				if n, _ := cuda.Count(); device == "cuda" && n == 0 {
-					t.Skip("there is no GPU")
+	for _, release := range []string{"9", "8"} {
+		program := compileDifferential(t, release)
+		for _, device := range []string{"cpu", "cuda"} {
+			for _, group := range groups(t) {
+				if release == "8" && (group == "ragged" || slices.Contains(statusGroups, group)) {
+					continue // it has no such operations, and other statuses
 				}
-				output, log, err := ctest.Exec(t, program, ctest.Client{Args: []string{group}, Env: []string{"TENSLET_DEVICE=" + device, "EXPLAIN=1"}})
-				if compareWithVendor(t, group, output); err != nil || t.Failed() {
-					t.Errorf("the program ended with %v, and explained:\n%s", err, log)
-				}
-			})
+				t.Run(device+release+"/"+group, func(t *testing.T) {
+					output, log := runDifferential(t, program, device, group)
+					if compareWithVendor(t, group, output); t.Failed() {
+						t.Errorf("the program explained:\n%s", log)
+					}
+				})
+			}
 		}
+	}
+}
+
+func compileDifferential(t *testing.T, release string) string {
+	sources, _ := filepath.Glob("testdata/differential/*.c") // the pattern is well formed
+	return ctest.Compile(t, ctest.Client{Sources: sources, Libraries: []string{"libcudnn.so." + release}, Flags: flagsFor(t, release)})
+}
+
+func runDifferential(t *testing.T, program, device string, args ...string) (output, log string) {
+	if n, _ := cuda.Count(); device == "cuda" && n == 0 {
+		t.Skip("there is no GPU")
+	}
+	output, log, err := ctest.Exec(t, program, ctest.Client{Args: args, Env: []string{"TENSLET_DEVICE=" + device, "EXPLAIN=1"}})
+	if err != nil {
+		t.Errorf("the program ended with %v", err)
+	}
+	return output, log
+}
+
+// TestContexts goes back and forth between CUDA contexts, as a process with several GPUs does.
+func TestContexts(t *testing.T) {
+	if n, _ := cuda.Count(); n == 0 {
+		t.Skip("there is no GPU")
+	}
+	output, _ := runDifferential(t, compileDifferential(t, "9"), "cuda", "0", "ctc", "1", "ctc", "0", "ctc")
+	lines := strings.SplitAfter(output, "\n")
+	for turn, each := 0, len(lines)/3; turn < 3; turn++ {
+		compareWithVendor(t, "ctc", strings.Join(lines[turn*each:][:each], ""))
 	}
 }

@@ -25,7 +25,7 @@ func blended(g *ir.Graph, m *ir.Mapper, form front.Blend, v expr.Value, out ir.T
 
 func checkSet(name string, d ir.Desc) error {
 	if !d.Present() {
-		return cabi.Badf("%s has not been set", name)
+		return cabi.Badf("%s has not been set, or is vectorised", name)
 	}
 	return nil
 }
@@ -48,13 +48,18 @@ func checkOver(name string, d, model ir.Desc) error {
 
 // copyProblem is y = alpha·x + beta·y, with x repeated to fill y.
 type copyProblem struct {
-	x, y  ir.Desc
-	blend front.Blend
+	x, y     ir.Desc
+	blend    front.Blend
+	packings [2]packing
 }
 
 var copies front.Plans[copyProblem]
 
 func (p copyProblem) describe(g *ir.Graph) error {
+	return unpacked(g, p.plain, p.packings[:], &p.x, &p.y)
+}
+
+func (p *copyProblem) plain(g *ir.Graph) error {
 	x, y, m := g.External(p.x), g.External(p.y), ir.NewMapper(p.y)
 	m.Write(y, blended(g, m, p.blend, m.Read(x), y))
 	g.Add(m.Map())
@@ -66,12 +71,15 @@ func addTensor(h *handle, alpha unsafe.Pointer, aDesc *tensorDesc, a, beta unsaf
 	if err != nil {
 		return err
 	}
-	return run(h, &copies, copyProblem{aDesc.Desc, cDesc.Desc, f.blend()}, &plan.Args{Buffers: memory{a, c}, Scalars: []float64{f.alpha, f.beta}})
+	p := copyProblem{blend: f.blend()}
+	p.x, p.packings[0] = aDesc.either()
+	p.y, p.packings[1] = cDesc.either()
+	return run(h, &copies, p, &plan.Args{Buffers: memory{a, c}, Scalars: []float64{f.alpha, f.beta}})
 }
 
 func transformTensor(h *handle, alpha unsafe.Pointer, xDesc *tensorDesc, x, beta unsafe.Pointer, yDesc *tensorDesc, y unsafe.Pointer) error {
-	if !xDesc.SameShape(yDesc.Desc) {
-		return cabi.Badf("x has shape %v and y %v", xDesc.Shape(), yDesc.Shape())
+	if !xDesc.shape().SameShape(yDesc.shape()) {
+		return cabi.Badf("x has shape %v and y %v", xDesc.shape().Shape(), yDesc.shape().Shape())
 	}
 	return addTensor(h, alpha, xDesc, x, beta, yDesc, y)
 }
@@ -145,7 +153,10 @@ func (p opProblem) describe(g *ir.Graph) error {
 		}
 		v = p.combine(v, m.Read(b).Mul(m.Scalar(alpha2)))
 	}
-	m.Write(c, blended(g, m, p.blend, v, c))
+	if beta := g.Scalar(); p.blend == front.Accumulate {
+		v = v.Add(m.Read(c).Mul(m.Scalar(beta)))
+	}
+	m.Write(c, v)
 	g.Add(m.Map())
 	return checkOver("a", p.a, p.c)
 }
@@ -172,5 +183,5 @@ func opTensor(h *handle, d *opTensorDesc, alpha1 unsafe.Pointer, aDesc *tensorDe
 		return err
 	}
 	p.blend = front.BlendOf(1, f.beta)
-	return run(h, &tensorOps, p, &plan.Args{Buffers: memory{a, b, c}, Scalars: []float64{f.alpha, second, 1, f.beta}})
+	return run(h, &tensorOps, p, &plan.Args{Buffers: memory{a, b, c}, Scalars: []float64{f.alpha, second, f.beta}})
 }

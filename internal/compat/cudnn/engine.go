@@ -8,6 +8,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/front"
+	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
@@ -30,6 +31,9 @@ const (
 	// those give, for each set of liberties, only a few near the best estimate.
 	maxRivals   = 4
 	maxSlowdown = 3
+	// worthTF32 is the seconds that rounding to TF32 must save for the heuristics to put it first. Callers
+	// allow it by default and take the first engine, and a gain of less than a launch is lost in the host's time.
+	worthTF32 = 2e-6
 )
 
 // device is that of the handle that an attribute holds, or without one the thread's.
@@ -38,27 +42,27 @@ func (r *reader) device(name attribute) backend.Device {
 	if r.find(name) == nil {
 		var err error
 		session, err = front.SessionOn(0)
-		r.fail(err)
-	} else if h, err := cabi.Get[handle](cabi.Handle(r.integer(name)), name.String()); err != nil {
-		r.fail(err)
+		r.Fail(err)
+	} else if h, err := cabi.Get[handle](cabi.Handle(r.Integer(name)), name.String()); err != nil {
+		r.Fail(err)
 	} else {
 		session = h.Session
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return nil
 	}
 	return session.Device
 }
 
 func (r *reader) operationGraph() *operationGraph {
-	r.require(attrOperationgraphOps)
+	r.Require(attrOperationgraphOps)
 	g := &operationGraph{source: r.record, device: r.device(attrOperationgraphHandle)}
-	nodes := meanings[opgraph.Node](r, attrOperationgraphOps)
-	if r.err == nil {
-		g.Program, r.err = opgraph.Translate(nodes)
+	nodes := graphdesc.Meanings[opgraph.Node](r, attrOperationgraphOps)
+	if r.Err == nil {
+		g.Program, r.Err = opgraph.Translate(nodes)
 	}
-	if r.err == nil {
-		r.err = g.listEngines()
+	if r.Err == nil {
+		r.Err = g.listEngines()
 	}
 	r.putIntegers(attrOperationgraphEngineGlobalCount, typeInt64, len(g.engines))
 	return g
@@ -74,6 +78,12 @@ func (g *operationGraph) listEngines() error {
 			return err
 		} else if err != nil {
 			continue
+		}
+		if outline.Numerics&backend.TF32 != 0 {
+			exact, err := front.Sketch(g.device, g.Graph, plan.Options{Allow: allow &^ backend.TF32})
+			if err == nil && exact.Seconds <= outline.Seconds+worthTF32 {
+				g.engines = addEngine(g.engines, exact)
+			}
 		}
 		for i, o := range outline.Alternatives() {
 			if near := i < maxRivals && o.Seconds <= maxSlowdown*outline.Seconds; near {
@@ -110,16 +120,16 @@ func (g *operationGraph) fallback() int {
 }
 
 func (r *reader) heuristics() {
-	r.require(attrEngineheurMode)
-	g := required[*operationGraph](r, attrEngineheurOperationGraph)
-	if r.err != nil {
+	r.Require(attrEngineheurMode)
+	g := graphdesc.Required[*operationGraph](r, attrEngineheurOperationGraph)
+	if r.Err != nil {
 		return
 	}
 	var configs []*record
 	for i := range g.engines {
-		if isFallback := r.integer(attrEngineheurMode) == int(heurModeFallback); isFallback && i == g.fallback() || !isFallback && i < g.recommended {
+		if isFallback := r.Integer(attrEngineheurMode) == int(heurModeFallback); isFallback && i == g.fallback() || !isFallback && i < g.recommended {
 			config, err := g.configOf(i)
-			r.fail(err)
+			r.Fail(err)
 			configs = append(configs, config)
 		}
 	}
@@ -144,12 +154,12 @@ type engine struct {
 }
 
 func (r *reader) engine() engine {
-	r.require(attrEngineGlobalIndex)
-	g, i := required[*operationGraph](r, attrEngineOperationGraph), r.integer(attrEngineGlobalIndex)
-	if r.err == nil && (i < 0 || i >= len(g.engines)) {
-		r.fail(failf(statusBadParamOutOfBound, "engine %d of %d", i, len(g.engines)))
+	r.Require(attrEngineGlobalIndex)
+	g, i := graphdesc.Required[*operationGraph](r, attrEngineOperationGraph), r.Integer(attrEngineGlobalIndex)
+	if r.Err == nil && (i < 0 || i >= len(g.engines)) {
+		r.Fail(failf(statusBadParamOutOfBound, "engine %d of %d", i, len(g.engines)))
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return engine{}
 	}
 	e := engine{g, g.engines[i]}
@@ -178,11 +188,11 @@ func multipliesNarrowTypes(op ir.Op) bool {
 type engineConfig struct{ engine }
 
 func (r *reader) engineConfig() engineConfig {
-	e := required[engine](r, attrEnginecfgEngine)
+	e := graphdesc.Required[engine](r, attrEnginecfgEngine)
 	if knobs := r.find(attrEnginecfgKnobChoices); knobs != nil && knobs.count() > 0 {
-		r.fail(cabi.Unsupportedf("%d knobs are chosen, but engines have none", knobs.count()))
+		r.Fail(cabi.Unsupportedf("%d knobs are chosen, but engines have none", knobs.count()))
 	}
-	if r.err == nil {
+	if r.Err == nil {
 		r.putIntegers(attrEnginecfgWorkspaceSize, typeInt64, e.Workspace)
 		r.putIntegers(attrEnginecfgSharedMemoryUsed, typeInt32, 0)
 	}
@@ -193,12 +203,13 @@ type executionPlan struct {
 	engine
 	built *plan.Plan
 
-	// refits serve the runs whose numbers, passed by value, are not those that raising attention assumed.
+	// refits serve the runs on other devices, and those whose numbers, passed by value, are not what raising attention assumed.
 	mu     sync.Mutex
 	refits []refit
 }
 
 type refit struct {
+	device  backend.Device
 	program *opgraph.Program
 	built   *plan.Plan
 }
@@ -206,18 +217,22 @@ type refit struct {
 // maxRefits bounds the plans kept for a caller whose window keeps changing.
 const maxRefits = 16
 
-func (p *executionPlan) refit(pack *opgraph.Pack) (refit, error) {
+func (p *executionPlan) refit(device backend.Device, pack *opgraph.Pack) (refit, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// The literal program holds for any pack, so it must not hide a fused one.
-	if i := slices.IndexFunc(p.refits, func(r refit) bool { return r.program != p.graph.Literal && r.program.Holds(pack) }); i >= 0 {
+	fits := func(r refit) bool { return r.device == device && r.program != p.graph.Literal && r.program.Holds(pack) }
+	if i := slices.IndexFunc(p.refits, fits); i >= 0 {
 		return p.refits[i], nil
 	}
-	r := refit{program: p.graph.Refit(pack)}
-	if i := slices.IndexFunc(p.refits, func(old refit) bool { return old.program == r.program }); i >= 0 {
+	r := refit{device: device, program: p.graph.Program}
+	if !r.program.Holds(pack) {
+		r.program = p.graph.Refit(pack)
+	}
+	if i := slices.IndexFunc(p.refits, func(old refit) bool { return old.device == device && old.program == r.program }); i >= 0 {
 		return p.refits[i], nil
 	}
-	outline, err := front.Sketch(p.graph.device, r.program.Graph, plan.Options{Allow: p.Numerics})
+	outline, err := front.Sketch(device, r.program.Graph, plan.Options{Allow: p.Numerics})
 	if err != nil {
 		return r, err
 	}
@@ -229,41 +244,55 @@ func (p *executionPlan) refit(pack *opgraph.Pack) (refit, error) {
 
 func (r *reader) executionPlan() *executionPlan {
 	if r.find(attrExecutionPlanEngineConfig) == nil && r.find(attrExecutionPlanJsonRepresentation) != nil {
-		r.fail(r.deserialise())
+		r.Fail(r.deserialise())
 	}
-	p := &executionPlan{engine: required[engineConfig](r, attrExecutionPlanEngineConfig).engine}
-	if r.err == nil {
-		p.built, r.err = front.Build(p.Outline)
+	p := &executionPlan{engine: graphdesc.Required[engineConfig](r, attrExecutionPlanEngineConfig).engine}
+	if r.Err == nil {
+		p.built, r.Err = front.Build(p.Outline)
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return nil
 	}
 	r.putIntegers(attrExecutionPlanWorkspaceSize, typeInt64, p.Workspace)
 	return p
 }
 
+// variantPack holds its whole descriptor, since PyTorch makes one for each execution.
 type variantPack struct {
 	opgraph.Pack
 	workspace unsafe.Pointer
+
+	record   record
+	settings [3]setting
+	room     [9]uint64 // for four tensors
 }
 
-func (r *reader) variantPack() *variantPack {
-	r.require(attrVariantPackUniqueIds, attrVariantPackDataPointers)
-	if r.err != nil {
-		return nil
+func newVariantPack() *record {
+	p := new(variantPack)
+	room := unsafe.Slice((*byte)(unsafe.Pointer(&p.room)), unsafe.Sizeof(p.room))
+	p.record = record{kind: backendVariantPackDescriptor, settings: p.settings[:0], room: room, meaning: p}
+	return &p.record
+}
+
+// wordsOf views a setting's elements, which are of eight bytes.
+func wordsOf[T any](s *setting) []T {
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(s.data))), len(s.data)/8)
+}
+
+func (p *variantPack) finalize() error {
+	uids, pointers := p.record.find(attrVariantPackUniqueIds), p.record.find(attrVariantPackDataPointers)
+	switch {
+	case uids == nil || pointers == nil:
+		return cabi.Badf("%v and %v must both be set", attrVariantPackUniqueIds, attrVariantPackDataPointers)
+	case len(uids.data) != len(pointers.data):
+		return cabi.Badf("the variant pack has %d numbers and %d addresses", uids.count(), pointers.count())
 	}
-	uids, pointers := r.find(attrVariantPackUniqueIds), r.find(attrVariantPackDataPointers)
-	n := uids.count()
-	if n != pointers.count() {
-		r.fail(cabi.Badf("the variant pack has %d numbers and %d addresses", n, pointers.count()))
-		return nil
+	p.UIDs, p.Pointers = wordsOf[int64](uids), wordsOf[unsafe.Pointer](pointers)
+	if workspace := p.record.find(attrVariantPackWorkspace); workspace != nil {
+		p.workspace = wordsOf[unsafe.Pointer](workspace)[0]
 	}
-	address := func(word int) unsafe.Pointer { return cabi.Address((*uintptr)(unsafe.Pointer(&word))) }
-	pack := &variantPack{opgraph.Pack{UIDs: make([]int64, n), Pointers: make(memory, n)}, address(r.integer(attrVariantPackWorkspace))}
-	for i := range n {
-		pack.UIDs[i], pack.Pointers[i] = int64(uids.integer(i)), address(pointers.integer(i))
-	}
-	return pack
+	p.record.finalized = true
+	return nil
 }
 
 func finalizedAs[T any](h cabi.Handle, name string) (meaning T, err error) {
@@ -289,9 +318,9 @@ func backendExecute(h *handle, planHandle, packHandle cabi.Handle) error {
 	if err != nil {
 		return err
 	}
-	r := refit{p.graph.Program, p.built}
-	if !r.program.Holds(&pack.Pack) {
-		if r, err = p.refit(&pack.Pack); err != nil {
+	r := refit{p.graph.device, p.graph.Program, p.built}
+	if r.device != h.Device || !r.program.Holds(&pack.Pack) {
+		if r, err = p.refit(h.Device, &pack.Pack); err != nil {
 			return err
 		}
 	}

@@ -49,11 +49,11 @@ func BenchmarkExecute(b *testing.B) {
 }
 
 func BenchmarkLegacy(b *testing.B) {
-	h, t, one, zero := hostHandle(b), &tensorDesc{ir.Packed(ir.F32, 1, 1, 1, 1)}, float32(1), float32(0)
+	h, t, one, zero := hostHandle(b), &tensorDesc{Desc: ir.Packed(ir.F32, 1, 1, 1, 1)}, float32(1), float32(0)
 	data := make([]float32, 8)
 	at := func(i int) unsafe.Pointer { return unsafe.Pointer(&data[i]) }
 	alpha, beta := unsafe.Pointer(&one), unsafe.Pointer(&zero)
-	w, d := &filterDesc{Desc: t.Desc}, &convDesc{groups: 1, Window: ir.Window{Stride: ir.Spatial{1, 1}, Dilation: ir.Spatial{1, 1}}}
+	w, d := &filterDesc{tensorDesc: *t}, &convDesc{groups: 1, Window: ir.Window{Stride: ir.Spatial{1, 1}, Dilation: ir.Spatial{1, 1}}}
 	network, part := &rnnDesc{}, tensorDesc{}
 	if err := setRNNDescriptorV8(network, 0, lstm, rnnDoubleBias, bidirectional, linearInput, dataFloat, dataFloat, 0, 8, 8, 8, 2, 0, 0); err != nil {
 		b.Fatal(err)

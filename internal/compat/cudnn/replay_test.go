@@ -93,7 +93,11 @@ func (r *replay) call(words []string) error {
 	case "destroy":
 		return backendDestroyDescriptor(d)
 	case "execute":
-		r.execute(d, must(lookUp(r.descriptors[words[2]], "pack")).integers(attrVariantPackUniqueIds))
+		var uids []int
+		for _, uid := range must(finalizedAs[*variantPack](r.descriptors[words[2]], "pack")).UIDs {
+			uids = append(uids, int(uid))
+		}
+		r.execute(d, uids)
 		return nil
 	}
 	return fmt.Errorf("unknown call %q", words[0])

@@ -142,7 +142,7 @@ func getRNNLinLayerMatrixParams(h *handle, d *rnnDesc, layer int, x *tensorDesc,
 	if err := getRNNWeightParams(h, d.over(w.Type, x.Dims[1]), layer, w.Bytes(), base, id, &t, at, nil, nil); err != nil {
 		return err
 	}
-	return store(part, filterDesc{Desc: t.Desc})
+	return store(part, filterDesc{tensorDesc: t})
 }
 
 func getRNNLinLayerBiasParams(h *handle, d *rnnDesc, layer int, x *tensorDesc, w *filterDesc, base uintptr, id int, part *filterDesc, at *uintptr) error {
@@ -150,7 +150,7 @@ func getRNNLinLayerBiasParams(h *handle, d *rnnDesc, layer int, x *tensorDesc, w
 	if err := getRNNWeightParams(h, d.over(w.Type, x.Dims[1]), layer, w.Bytes(), base, id, nil, nil, &t, at); err != nil {
 		return err
 	}
-	return store(part, filterDesc{Desc: t.Desc})
+	return store(part, filterDesc{tensorDesc: t})
 }
 
 // stateDesc picks the descriptor of a state that has memory. Initial and final states have one shape.

@@ -3,6 +3,7 @@ package cudnn
 import (
 	"slices"
 
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -24,8 +25,11 @@ type field struct {
 	refused bool
 }
 
-// unbounded is far more elements than any graph or serialised plan has.
-const unbounded = 1 << 26
+// The limits on a variant pack's tensors, and on the bytes of a serialised plan. The longest graph's JSON takes under 8 MiB.
+const (
+	maxPackTensors = 16 * opgraph.MaxNodes
+	maxText        = 16 << 20
+)
 
 func fields(most int, types []valueType, names []attribute) []field {
 	list := make([]field, len(names))
@@ -35,14 +39,27 @@ func fields(most int, types []valueType, names []attribute) []field {
 	return list
 }
 
-func one(t valueType, names ...attribute) []field  { return fields(1, []valueType{t}, names) }
-func many(t valueType, names ...attribute) []field { return fields(unbounded, []valueType{t}, names) }
+func one(t valueType, names ...attribute) []field { return fields(1, []valueType{t}, names) }
+
+func many(t valueType, names ...attribute) []field {
+	most := map[valueType]int{typeBackendDescriptor: opgraph.MaxNodes, typeChar: maxText, typeInt64: maxPackTensors, typeVoidPtr: maxPackTensors}
+	return fields(most[t], []valueType{t}, names)
+}
+
 func result(t valueType, names ...attribute) []field {
 	return fields(0, []valueType{t}, names)
 }
 func links(names ...attribute) []field   { return one(typeBackendDescriptor, names...) }
 func numbers(names ...attribute) []field { return fields(1, []valueType{typeDouble, typeFloat}, names) }
 func perAxis(names ...attribute) []field { return fields(ir.MaxRank, []valueType{typeInt64}, names) }
+
+// linksFrom covers a run of attributes that each name one descriptor.
+func linksFrom(first, last attribute) (list []field) {
+	for name := first; name <= last; name++ {
+		list = append(list, links(name)...)
+	}
+	return list
+}
 
 func refused(names ...attribute) []field {
 	list := fields(0, nil, names)
@@ -53,12 +70,12 @@ func refused(names ...attribute) []field {
 }
 
 // schemas lists the attributes of each kind of descriptor that is implemented.
-var schemas = map[kind][]field{
+var schemas = [...][]field{
 	backendTensorDescriptor: slices.Concat(
 		one(typeInt64, attrTensorByteAlignment, attrTensorUniqueId, attrTensorVectorCount, attrTensorVectorizedDimension),
 		one(typeDataType, attrTensorDataType), perAxis(attrTensorDimensions, attrTensorStrides),
 		one(typeBoolean, attrTensorIsVirtual, attrTensorIsByValue), one(typeTensorReorderingMode, attrTensorReorderingMode),
-		refused(attrTensorRaggedOffsetDesc)),
+		links(attrTensorRaggedOffsetDesc)),
 
 	backendConvolutionDescriptor: slices.Concat(
 		one(typeDataType, attrConvolutionCompType), one(typeConvolutionMode, attrConvolutionConvMode), one(typeInt64, attrConvolutionSpatialDims),
@@ -124,6 +141,12 @@ var schemas = map[kind][]field{
 			attrOperationNormBwdDscaleDesc, attrOperationNormBwdDbiasDesc),
 		refused(attrOperationNormBwdPeerStatDescs)),
 
+	backendOperationBnFinalizeStatisticsDescriptor: slices.Concat(
+		one(typeBnFinalizeStatsMode, attrOperationBnFinalizeStatsMode), one(typeDataType, attrOperationBnFinalizeMathPrec),
+		linksFrom(attrOperationBnFinalizeYSumDesc, attrOperationBnFinalizeExpAverateFactorDesc)),
+	backendOperationBnBwdWeightsDescriptor: slices.Concat(
+		one(typeDataType, attrOperationBnBwdWeightsMathPrec), linksFrom(attrOperationBnBwdWeightsMeanDesc, attrOperationBnBwdWeightsEqBias)),
+
 	backendOperationReshapeDescriptor: links(attrOperationReshapeXdesc, attrOperationReshapeYdesc),
 	backendOperationConcatDescriptor: slices.Concat(
 		one(typeInt64, attrOperationConcatAxis, attrOperationConcatInplaceIndex),
@@ -142,7 +165,9 @@ var schemas = map[kind][]field{
 	backendOperationSdpaFwdDescriptor: slices.Concat(
 		links(attrOperationSdpaFwdQdesc, attrOperationSdpaFwdKdesc, attrOperationSdpaFwdVdesc, attrOperationSdpaFwdOdesc,
 			attrOperationSdpaFwdStatsdesc, attrOperationSdpaFwdScaledesc, attrOperationSdpaFwdSeqLenQdesc, attrOperationSdpaFwdSeqLenKvdesc),
-		refused(attrOperationSdpaFwdBlockMaskDesc, attrOperationSdpaFwdPageTableKdesc, attrOperationSdpaFwdPageTableVdesc)),
+		links(attrOperationSdpaFwdPageTableKdesc, attrOperationSdpaFwdPageTableVdesc), refused(attrOperationSdpaFwdBlockMaskDesc)),
+	backendOperationPagedCacheLoadDescriptor: links(attrOperationPagedCacheLoadContainerDesc, attrOperationPagedCacheLoadYdesc,
+		attrOperationPagedCacheLoadSequenceDesc, attrOperationPagedCacheLoadPageTableDesc),
 	backendOperationSdpaBwdDescriptor: links(
 		attrOperationSdpaBwdQdesc, attrOperationSdpaBwdKdesc, attrOperationSdpaBwdVdesc, attrOperationSdpaBwdOdesc, attrOperationSdpaBwdDoddesc,
 		attrOperationSdpaBwdStatsdesc, attrOperationSdpaBwdScaledesc, attrOperationSdpaBwdSeqLenQdesc, attrOperationSdpaBwdSeqLenKvdesc,
@@ -172,9 +197,9 @@ var schemas = map[kind][]field{
 
 	// Engines have no knobs, layouts or intermediates, but callers make these to receive them.
 	backendKnobChoiceDescriptor:       slices.Concat(one(typeKnobType, attrKnobChoiceKnobType), one(typeInt64, attrKnobChoiceKnobValue)),
-	backendKnobInfoDescriptor:         nil,
-	backendLayoutInfoDescriptor:       nil,
-	backendIntermediateInfoDescriptor: nil,
+	backendKnobInfoDescriptor:         {},
+	backendLayoutInfoDescriptor:       {},
+	backendIntermediateInfoDescriptor: {},
 	// Compiled kernels are always shared, and plans are made for the current device, so these two decide nothing.
 	backendKernelCacheDescriptor: slices.Concat(links(attrKernelCacheOperationGraph), many(typeChar, attrKernelCacheJsonRepresentation)),
 	backendDevicepropDescriptor: slices.Concat(
@@ -210,6 +235,8 @@ func (t backendAttributeType) admits(v int32) bool {
 		return pointwiseMode(v).valid()
 	case typeGenstatsMode:
 		return genStatsMode(v).valid()
+	case typeBnFinalizeStatsMode:
+		return bnFinalizeStatsMode(v).valid()
 	case typeReductionOperatorType:
 		return reduceTensorOp(v).valid()
 	case typeTensorReorderingMode:

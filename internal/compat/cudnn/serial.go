@@ -7,6 +7,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/plan"
 )
 
@@ -57,12 +58,23 @@ func serialise(r *record) ([]byte, error) {
 	return append(text, 0), err
 }
 
-// maxDepth is that of an operation and the descriptors that it names.
-const maxDepth = 2
+// maxDepth is that of an operation, a tensor that it names, and that tensor's offsets.
+const maxDepth = 3
+
+// describesGraph tells operations, their parameters and tensors from the kinds that plan or run a graph.
+func (k backendDescriptorType) describesGraph() bool {
+	return !slices.Contains([]kind{
+		backendOperationgraphDescriptor, backendEngineheurDescriptor, backendEngineDescriptor, backendEnginecfgDescriptor,
+		backendExecutionPlanDescriptor, backendVariantPackDescriptor,
+	}, k)
+}
 
 // restore checks saved records as if a caller were setting their attributes, and finalizes them.
 func restore(saved []savedRecord, depth int) (records []*record, err error) {
 	for _, s := range saved {
+		if !s.Kind.describesGraph() {
+			return nil, cabi.Badf("the saved plan holds a %v", s.Kind)
+		}
 		r, err := newRecord(s.Kind)
 		if err != nil {
 			return nil, err
@@ -106,6 +118,9 @@ func (r *reader) deserialise() error {
 	if saved.Version != formatVersion {
 		return failf(statusSerializationVersionMismatch, "the plan was not saved by this library in format %d", formatVersion)
 	}
+	if len(saved.Operations) > opgraph.MaxNodes {
+		return cabi.Unsupportedf("the saved plan has %d operations; the limit is %d", len(saved.Operations), opgraph.MaxNodes)
+	}
 	operations, err := restore(saved.Operations, 1)
 	if err != nil {
 		return err
@@ -113,7 +128,7 @@ func (r *reader) deserialise() error {
 	graph := &record{kind: backendOperationgraphDescriptor}
 	graph.putLinks(attrOperationgraphOps, operations...)
 	if r.find(attrExecutionPlanHandle) != nil {
-		graph.putIntegers(attrOperationgraphHandle, typeHandle, r.integer(attrExecutionPlanHandle))
+		graph.putIntegers(attrOperationgraphHandle, typeHandle, r.Integer(attrExecutionPlanHandle))
 	}
 	if err := graph.finalize(); err != nil {
 		return err

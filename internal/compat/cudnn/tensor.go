@@ -3,6 +3,7 @@ package cudnn
 import (
 	"math"
 	"slices"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -19,7 +20,7 @@ func (t dataType) element() (ir.DType, error) {
 	case !t.valid():
 		return 0, cabi.Badf("%d is not a data type", int32(t))
 	case int(t) >= len(elementTypes) || elementTypes[t] == 0:
-		return 0, cabi.Unsupportedf("%v: vectorised, 4-bit, scale-only and complex types are not implemented", t)
+		return 0, cabi.Unsupportedf("%v: 4-bit, scale-only and complex types are not implemented, and vectorised ones serve only tensors and filters", t)
 	}
 	return elementTypes[t], nil
 }
@@ -32,7 +33,11 @@ func dataTypeOf(t ir.DType) dataType {
 }
 
 // tensorDesc is cudnnTensorDescriptor_t.
-type tensorDesc struct{ ir.Desc }
+type tensorDesc struct {
+	ir.Desc
+	// A vectorised tensor has this and no Desc, so that the calls that do not take one refuse it.
+	vectors *vectors
+}
 
 // or returns the descriptor of an optional argument.
 func (t *tensorDesc) or(absent ir.Desc) ir.Desc {
@@ -53,9 +58,9 @@ func describeTensor(t dataType, dims, strides []int) (ir.Desc, error) {
 	case err != nil:
 		return ir.Desc{}, err
 	case slices.Min(dims) < 1 || repeats:
-		return ir.Desc{}, cabi.Badf("dimensions %v must be positive, and strides %v must be 0 only where they are 1", dims, strides)
+		return ir.Desc{}, cabi.Badf("dimensions %v must be positive, and strides %v must be 0 only where they are 1", slices.Clone(dims), slices.Clone(strides))
 	case len(strides) > 0 && slices.Min(strides) < 0:
-		return ir.Desc{}, cabi.Unsupportedf("strides %v are negative", strides)
+		return ir.Desc{}, cabi.Unsupportedf("strides %v are negative", slices.Clone(strides))
 	case strides != nil:
 		return ir.Strided(element, dims, strides)
 	}
@@ -63,24 +68,56 @@ func describeTensor(t dataType, dims, strides []int) (ir.Desc, error) {
 	return d, d.Validate()
 }
 
-func describeIn(format tensorFormat, t dataType, dims []int) (ir.Desc, error) {
-	d, err := describeTensor(t, dims, nil)
+func (t *tensorDesc) set(named dataType, dims, strides []int) error {
+	lane, lanes := named.vector()
+	d, err := describeTensor(lane, dims, strides)
+	if err != nil || lanes == 0 {
+		return t.assign(d, err)
+	}
+	if _, err := lanes.tiles(d); err != nil {
+		return err
+	}
+	return store(t, tensorDesc{vectors: &vectors{d, lanes, named}})
+}
+
+func (t *tensorDesc) setIn(format tensorFormat, named dataType, dims []int) error {
+	lane, lanes := named.vector()
+	d, err := describeTensor(lane, dims, nil)
 	switch {
-	case err == nil && format == tensorNchwVectC:
-		err = cabi.Unsupportedf("%v is not implemented; use NHWC", format)
+	case err != nil:
+		return err
+	case format == tensorNchwVectC && lanes == 0:
+		return cabi.Badf("%v needs a vectorised type, not %v", format, named)
+	case format == tensorNchwVectC:
+		d.Dims[1] = max(d.Dims[1]/int(lanes), 1)
+		d = d.Packed()
 	case format == tensorNhwc:
 		d = d.ChannelsLast()
 	}
-	return d, err
+	return t.set(named, dims, d.Strides[:d.Rank])
+}
+
+func (t *tensorDesc) dataType() dataType {
+	if t.vectors != nil {
+		return t.vectors.named
+	}
+	return dataTypeOf(t.Type)
+}
+
+func checkRank(rank, least int) error {
+	switch {
+	case rank > ir.MaxRank:
+		return cabi.Unsupportedf("%d dimensions; the limit is %d", rank, ir.MaxRank)
+	case rank < least:
+		return cabi.Badf("%d dimensions; there must be at least %d", rank, least)
+	}
+	return nil
 }
 
 // readDims copies an array that has one number for each of a descriptor's dimensions.
 func readDims(first *int32, rank, least int, name string) ([]int, error) {
-	switch {
-	case rank > ir.MaxRank:
-		return nil, cabi.Unsupportedf("%d dimensions; the limit is %d", rank, ir.MaxRank)
-	case rank < least:
-		return nil, cabi.Badf("%d dimensions; there must be at least %d", rank, least)
+	if err := checkRank(rank, least); err != nil {
+		return nil, err
 	}
 	return cabi.Ints(first, rank, name)
 }
@@ -105,7 +142,7 @@ func putEach(values []int, outputs ...*int32) {
 
 func (t *tensorDesc) assign(d ir.Desc, err error) error {
 	if err == nil {
-		t.Desc = d
+		*t = tensorDesc{Desc: d}
 	}
 	return err
 }
@@ -114,20 +151,23 @@ func createTensorDescriptor(out *cabi.Handle) error { return issue(out, tensorDe
 func destroyTensorDescriptor(t cabi.Handle) error   { return retire[tensorDesc](t) }
 
 func setTensor4dDescriptor(t *tensorDesc, format tensorFormat, element dataType, n, c, h, w int) error {
-	return t.assign(describeIn(format, element, []int{n, c, h, w}))
+	return t.setIn(format, element, []int{n, c, h, w})
 }
 
 func setTensor4dDescriptorEx(t *tensorDesc, element dataType, n, c, h, w, nStride, cStride, hStride, wStride int) error {
-	return t.assign(describeTensor(element, []int{n, c, h, w}, []int{nStride, cStride, hStride, wStride}))
+	return t.set(element, []int{n, c, h, w}, []int{nStride, cStride, hStride, wStride})
 }
 
+// setTensorNdDescriptor allocates nothing: PyTorch calls it three times for each batch norm.
 func setTensorNdDescriptor(t *tensorDesc, element dataType, rank int, dimA, strideA *int32) error {
-	dims, err := readDims(dimA, rank, 2, "dimA")
-	if err != nil {
+	if err := checkRank(rank, 2); err != nil {
 		return err
 	}
-	strides, _ := cabi.Ints(strideA, rank, "strideA") // its length and address are known to be good
-	return t.assign(describeTensor(element, dims, strides))
+	var dims, strides [ir.MaxRank]int
+	for i, stride := range unsafe.Slice(strideA, rank) {
+		dims[i], strides[i] = int(unsafe.Slice(dimA, rank)[i]), int(stride)
+	}
+	return t.set(element, dims[:rank], strides[:rank])
 }
 
 func setTensorNdDescriptorEx(t *tensorDesc, format tensorFormat, element dataType, rank int, dimA *int32) error {
@@ -135,36 +175,38 @@ func setTensorNdDescriptorEx(t *tensorDesc, format tensorFormat, element dataTyp
 	if err != nil {
 		return err
 	}
-	return t.assign(describeIn(format, element, dims))
+	return t.setIn(format, element, dims)
 }
 
 func getTensor4dDescriptor(t *tensorDesc, elementOrNil *dataType, nOrNil, cOrNil, hOrNil, wOrNil, nStrideOrNil, cStrideOrNil, hStrideOrNil, wStrideOrNil *int32) error {
-	cabi.Put(elementOrNil, dataTypeOf(t.Type))
-	putEach(t.Dims[:], nOrNil, cOrNil, hOrNil, wOrNil)
-	putEach(t.Strides[:], nStrideOrNil, cStrideOrNil, hStrideOrNil, wStrideOrNil)
+	d := t.shape()
+	cabi.Put(elementOrNil, t.dataType())
+	putEach(d.Dims[:], nOrNil, cOrNil, hOrNil, wOrNil)
+	putEach(d.Strides[:], nStrideOrNil, cStrideOrNil, hStrideOrNil, wStrideOrNil)
 	return nil
 }
 
 func getTensorNdDescriptor(t *tensorDesc, room int, elementOrNil *dataType, rankOrNil, dimsOrNil, stridesOrNil *int32) error {
-	if err := putDims(stridesOrNil, room, t.Strides[:t.Rank]); err != nil {
+	d := t.shape()
+	if err := putDims(stridesOrNil, room, d.Strides[:d.Rank]); err != nil {
 		return err
 	}
-	cabi.Put(elementOrNil, dataTypeOf(t.Type))
-	cabi.Put(rankOrNil, int32(t.Rank))
-	return putDims(dimsOrNil, room, t.Shape())
+	cabi.Put(elementOrNil, t.dataType())
+	cabi.Put(rankOrNil, int32(d.Rank))
+	return putDims(dimsOrNil, room, d.Shape())
 }
 
 func getTensorSizeInBytes(t *tensorDesc, bytes *int) error {
-	if !t.Present() {
+	d, lanes := t.either()
+	if !d.Present() {
 		return cabi.Badf("the descriptor has not been set")
 	}
-	*bytes = t.Bytes()
-	return nil
+	return store(bytes, lanes.bytes(d))
 }
 
 // filterDesc is cudnnFilterDescriptor_t.
 type filterDesc struct {
-	ir.Desc
+	tensorDesc
 	format tensorFormat
 }
 
@@ -172,9 +214,9 @@ func createFilterDescriptor(out *cabi.Handle) error { return issue(out, filterDe
 func destroyFilterDescriptor(f cabi.Handle) error   { return retire[filterDesc](f) }
 
 func (f *filterDesc) set(element dataType, format tensorFormat, dims []int) error {
-	d, err := describeIn(format, element, dims)
+	err := f.setIn(format, element, dims)
 	if err == nil {
-		*f = filterDesc{d, format}
+		f.format = format
 	}
 	return err
 }
@@ -192,15 +234,16 @@ func setFilterNdDescriptor(f *filterDesc, element dataType, format tensorFormat,
 }
 
 func getFilter4dDescriptor(f *filterDesc, elementOrNil *dataType, formatOrNil *tensorFormat, kOrNil, cOrNil, hOrNil, wOrNil *int32) error {
-	putEach(f.Dims[:], kOrNil, cOrNil, hOrNil, wOrNil)
+	d := f.shape()
+	putEach(d.Dims[:], kOrNil, cOrNil, hOrNil, wOrNil)
 	return getFilterNdDescriptor(f, 0, elementOrNil, formatOrNil, nil, nil)
 }
 
 func getFilterNdDescriptor(f *filterDesc, room int, elementOrNil *dataType, formatOrNil *tensorFormat, rankOrNil, dimsOrNil *int32) error {
 	cabi.Put(formatOrNil, f.format)
-	return getTensorNdDescriptor(&tensorDesc{f.Desc}, room, elementOrNil, rankOrNil, dimsOrNil, nil)
+	return getTensorNdDescriptor(&f.tensorDesc, room, elementOrNil, rankOrNil, dimsOrNil, nil)
 }
 
 func getFilterSizeInBytes(f *filterDesc, bytes *int) error {
-	return getTensorSizeInBytes(&tensorDesc{f.Desc}, bytes)
+	return getTensorSizeInBytes(&f.tensorDesc, bytes)
 }

@@ -39,7 +39,9 @@ func operationsOf(p cabi.Handle) (nodes []opgraph.Node, tensors map[int]*opgraph
 		for _, s := range operation.settings {
 			for _, link := range s.links {
 				if t, ok := link.meaning.(*opgraph.Tensor); ok {
-					tensors[int(t.UID)] = t
+					if tensors[int(t.UID)] = t; t.Offsets != nil {
+						tensors[int(t.Offsets.UID)] = t.Offsets
+					}
 				}
 			}
 		}

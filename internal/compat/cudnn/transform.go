@@ -79,7 +79,7 @@ func (d *transformDesc) resultShape(src ir.Desc) ([]int, error) {
 func initTransformDest(d *transformDesc, src, dest *tensorDesc, bytesOrNil *int) error {
 	dims, err := d.resultShape(src.Desc)
 	if err == nil {
-		err = dest.assign(describeIn(d.format, dataTypeOf(src.Type), dims))
+		err = dest.setIn(d.format, src.dataType(), dims)
 	}
 	if err == nil {
 		cabi.Put(bytesOrNil, dest.Bytes())
@@ -155,7 +155,7 @@ func transformTensorEx(h *handle, d *transformDesc, alpha unsafe.Pointer, srcDes
 }
 
 func transformFilter(h *handle, d *transformDesc, alpha unsafe.Pointer, srcDesc *filterDesc, src, beta unsafe.Pointer, destDesc *filterDesc, dest unsafe.Pointer) error {
-	return transformTensorEx(h, d, alpha, &tensorDesc{srcDesc.Desc}, src, beta, &tensorDesc{destDesc.Desc}, dest)
+	return transformTensorEx(h, d, alpha, &srcDesc.tensorDesc, src, beta, &destDesc.tensorDesc, dest)
 }
 
 // columnsProblem unrolls an image into [channel, tap, sample, position].

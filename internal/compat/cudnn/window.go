@@ -80,16 +80,16 @@ func (d *poolDesc) checkRank(x ir.Desc) error {
 }
 
 func getPoolingNdForwardOutputDim(d *poolDesc, x *tensorDesc, room int, dims *int32) error {
-	shape, err := d.OutputShape(x.Desc)
-	if err = cmp.Or(d.checkRank(x.Desc), err); err != nil {
+	shape, err := d.OutputShape(x.shape())
+	if err = cmp.Or(d.checkRank(x.shape()), err); err != nil {
 		return err
 	}
 	return putDims(dims, room, shape)
 }
 
 func getPooling2dForwardOutputDim(d *poolDesc, x *tensorDesc, n, c, h, w *int32) error {
-	shape, err := d.OutputShape(x.Desc)
-	return put4d(shape, cmp.Or(d.checkRank(x.Desc), err), n, c, h, w)
+	shape, err := d.OutputShape(x.shape())
+	return put4d(shape, cmp.Or(d.checkRank(x.shape()), err), n, c, h, w)
 }
 
 // poolProblem is a backward pass if it has dx.
@@ -97,11 +97,16 @@ type poolProblem struct {
 	poolDesc
 	x, y, dx ir.Desc
 	blend    front.Blend
+	packings [2]packing
 }
 
 var pools front.Plans[poolProblem]
 
 func (p poolProblem) describe(g *ir.Graph) error {
+	return unpacked(g, p.plain, p.packings[:], &p.x, &p.y)
+}
+
+func (p *poolProblem) plain(g *ir.Graph) error {
 	if err := p.checkRank(p.x); err != nil {
 		return err
 	}
@@ -115,9 +120,18 @@ func (p poolProblem) describe(g *ir.Graph) error {
 	}
 	x, y, dx := g.External(p.x), g.External(p.y), g.External(p.dx)
 	switch {
-	case !dx.Present() && overhangs:
+	case !dx.Present() && (overhangs || x.Type.Size() == 1):
+		if bytes := x; x.Type.Size() == 1 { // which pool as floats
+			x = wideLike(g, p.x)
+			g.Add(ir.Copy(x, bytes))
+		}
 		whole := wideLike(g, p.y)
-		p.blend.Write(g, y, func(dst ir.Tensor) { g.Add(&ir.Pool{X: x, Y: whole, Pooling: p.Pooling}, p.recount(dst, whole)) })
+		g.Add(&ir.Pool{X: x, Y: whole, Pooling: p.Pooling})
+		if sums := whole; overhangs {
+			whole = wideLike(g, p.y)
+			g.Add(p.recount(whole, sums))
+		}
+		g.Add(p.blend.Map(y, whole, g.Scalar(), g.Scalar()))
 		return nil
 	case !dx.Present():
 		p.blend.Write(g, y, func(dst ir.Tensor) { g.Add(&ir.Pool{X: x, Y: dst, Pooling: p.Pooling}) })
@@ -151,7 +165,9 @@ func poolingForward(h *handle, d *poolDesc, alpha unsafe.Pointer, xDesc *tensorD
 	if err != nil {
 		return err
 	}
-	p := poolProblem{poolDesc: *d, x: xDesc.Desc, y: yDesc.Desc, blend: f.blend()}
+	p := poolProblem{poolDesc: *d, blend: f.blend()}
+	p.x, p.packings[0] = xDesc.either()
+	p.y, p.packings[1] = yDesc.either()
 	return run(h, &pools, p, &plan.Args{Buffers: memory{x, y}, Scalars: []float64{f.alpha, f.beta}})
 }
 
@@ -161,7 +177,7 @@ func poolingBackward(h *handle, d *poolDesc, alpha unsafe.Pointer, _ *tensorDesc
 	if err = cmp.Or(err, checkSet("dxDesc", dxDesc.Desc)); err != nil {
 		return err
 	}
-	p := poolProblem{*d, xDescOrNil.or(dxDesc.Desc), dyDesc.Desc, dxDesc.Desc, f.blend()}
+	p := poolProblem{poolDesc: *d, x: xDescOrNil.or(dxDesc.Desc), y: dyDesc.Desc, dx: dxDesc.Desc, blend: f.blend()}
 	return run(h, &pools, p, &plan.Args{Buffers: memory{x, dy, dx}, Scalars: []float64{f.alpha, f.beta}})
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/ir"
 )
@@ -57,11 +58,9 @@ func (r *reader) planning() any {
 	case backendEngineDescriptor:
 		return r.engine()
 	case backendEnginecfgDescriptor:
-		return engineConfig{requiredLink[engine](r, attrEnginecfgEngine)}
-	case backendExecutionPlanDescriptor:
-		return r.executionPlan()
+		return engineConfig{graphdesc.Required[engine](r, attrEnginecfgEngine)}
 	default:
-		return r.variantPack()
+		return r.executionPlan()
 	}
 }
 
@@ -73,16 +72,16 @@ func rankProgram(device backend.Device, p *opgraph.Program) (*ranking, error) {
 }
 
 func (r *reader) operationGraph() *operationGraph {
-	r.require(attrOperationgraphHandle, attrOperationgraphOps)
-	h, err := cabi.Get[handle](cabi.Handle(r.integer(attrOperationgraphHandle)), "the graph's handle")
-	nodes, g := meanings[opgraph.Node](r, attrOperationgraphOps), &operationGraph{}
-	if r.fail(err); r.err == nil {
-		g.Program, r.err = opgraph.Translate(nodes)
+	r.Require(attrOperationgraphHandle, attrOperationgraphOps)
+	h, err := cabi.Get[handle](cabi.Handle(r.Integer(attrOperationgraphHandle)), "the graph's handle")
+	nodes, g := graphdesc.Meanings[opgraph.Node](r, attrOperationgraphOps), &operationGraph{}
+	if r.Fail(err); r.Err == nil {
+		g.Program, r.Err = opgraph.Translate(nodes)
 	}
-	if r.err == nil {
-		g.ranking, r.err = rankProgram(h.Device, g.Program)
+	if r.Err == nil {
+		g.ranking, r.Err = rankProgram(h.Device, g.Program)
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return nil
 	}
 	g.engines = slices.SortedFunc(slices.Values(g.solvers()), func(a, b solver) int { return cmp.Compare(a.id, b.id) })
@@ -92,12 +91,12 @@ func (r *reader) operationGraph() *operationGraph {
 }
 
 func (r *reader) engine() engine {
-	r.require(attrEngineGlobalIndex)
-	g, index := requiredLink[*operationGraph](r, attrEngineOperationGraph), r.integer(attrEngineGlobalIndex)
-	if r.err == nil && (index < 0 || index >= len(g.engines)) {
-		r.fail(cabi.Badf("the engine's index is %d, but the graph has %d", index, len(g.engines)))
+	r.Require(attrEngineGlobalIndex)
+	g, index := graphdesc.Required[*operationGraph](r, attrEngineOperationGraph), r.Integer(attrEngineGlobalIndex)
+	if r.Err == nil && (index < 0 || index >= len(g.engines)) {
+		r.Fail(cabi.Badf("the engine's index is %d, but the graph has %d", index, len(g.engines)))
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return engine{}
 	}
 	return engine{g, &g.engines[index]}
@@ -106,7 +105,7 @@ func (r *reader) engine() engine {
 // made returns a finalized record of the library's own.
 func (r *reader) made(kind recordKind, settings map[attribute]setting) *record {
 	made := &record{Kind: kind, Settings: settings}
-	r.fail(made.finalize())
+	r.Fail(made.finalize())
 	return made
 }
 
@@ -120,8 +119,8 @@ func (r *reader) configFor(graph *record, g *operationGraph, id solverID) *recor
 
 // heuristics gives the same list, fastest first, in every mode.
 func (r *reader) heuristics() {
-	g, results := requiredLink[*operationGraph](r, attrEngineheurOperationGraph), linkSetting()
-	if r.err != nil {
+	g, results := graphdesc.Required[*operationGraph](r, attrEngineheurOperationGraph), linkSetting()
+	if r.Err != nil {
 		return
 	}
 	for _, s := range g.solvers() {
@@ -134,25 +133,25 @@ func (r *reader) executionPlan() executionPlan {
 	if text := r.Settings[attrExecutionPlanJsonRepresentation].Data; text != nil {
 		r.restore(text)
 	}
-	p := executionPlan(requiredLink[engineConfig](r, attrExecutionPlanEngineConfig))
-	if r.err == nil {
-		_, r.err = p.build()
+	p := executionPlan(graphdesc.Required[engineConfig](r, attrExecutionPlanEngineConfig))
+	if r.Err == nil {
+		_, r.Err = p.build()
 		r.Settings[attrExecutionPlanWorkspaceSize] = integerSetting(ofInt64, p.Workspace)
 	}
 	return p
 }
 
 func (r *reader) variantPack() *variantPack {
-	uids, pointers := r.integers(attrVariantPackUniqueIds), r.integers(attrVariantPackDataPointers)
+	uids, pointers := r.Integers(attrVariantPackUniqueIds), r.Integers(attrVariantPackDataPointers)
 	if len(uids) != len(pointers) {
-		r.fail(cabi.Badf("the variant pack has %d IDs and %d pointers", len(uids), len(pointers)))
+		r.Fail(cabi.Badf("the variant pack has %d IDs and %d pointers", len(uids), len(pointers)))
 		return nil
 	}
 	address := func(word int) unsafe.Pointer { return cabi.Address(new(uintptr(word))) }
-	p := &variantPack{workspace: address(r.integer(attrVariantPackWorkspace))}
+	p := &variantPack{workspace: address(r.Integer(attrVariantPackWorkspace))}
 	for i, uid := range uids {
 		if slices.Contains(p.UIDs, int64(uid)) {
-			r.fail(cabi.Badf("the variant pack names tensor %d twice", uid))
+			r.Fail(cabi.Badf("the variant pack names tensor %d twice", uid))
 		}
 		p.UIDs, p.Pointers = append(p.UIDs, int64(uid)), append(p.Pointers, address(pointers[i]))
 	}
@@ -220,15 +219,15 @@ func (r *reader) restore(text []byte) {
 	var saved savedPlan
 	switch err := json.Unmarshal(bytes.TrimRight(text, "\x00"), &saved); {
 	case err != nil || saved.Library != savedPlanLibrary:
-		r.fail(cabi.Badf("the text is not a plan that this library saved"))
+		r.Fail(cabi.Badf("the text is not a plan that this library saved"))
 	case saved.Version != savedPlanVersion:
-		r.fail(fmt.Errorf("%w: the plan has format %d, and this library reads %d", errVersion, saved.Version, savedPlanVersion))
+		r.Fail(fmt.Errorf("%w: the plan has format %d, and this library reads %d", errVersion, saved.Version, savedPlanVersion))
 	}
-	r.require(attrExecutionPlanHandle)
+	r.Require(attrExecutionPlanHandle)
 	for _, op := range saved.Operations {
-		r.fail(op.revive(0))
+		r.Fail(op.revive(0))
 	}
-	if r.err != nil {
+	if r.Err != nil {
 		return
 	}
 	graph := r.made(backendOperationgraphDescriptor, map[attribute]setting{

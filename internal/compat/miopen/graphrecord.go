@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 )
 
 // backendDesc is miopenBackendDescriptor_t. Other descriptors refer to its record, which therefore outlives it.
@@ -49,34 +50,19 @@ func linkSetting(records ...*record) setting {
 	return setting{Type: ofBackendDescriptor, Links: records}
 }
 
-// integer returns word i of the elements; a fraction is two.
-func (s setting) integer(i int) int {
-	switch s.Type.size() {
-	case 1:
-		return int(s.Data[i])
-	case 4:
-		return int(int32(binary.LittleEndian.Uint32(s.Data[4*i:])))
+// Value implements graphdesc.Record.
+func (r *record) Value(name attribute) graphdesc.Value {
+	s := r.Settings[name]
+	v := graphdesc.Value{Data: s.Data, Size: s.Type.size(), Float: s.Type == ofFloat || s.Type == ofDouble, Default: defaults[name]}
+	for _, link := range s.Links {
+		v.Links = append(v.Links, link.meaning)
 	}
-	return int(binary.LittleEndian.Uint64(s.Data[8*i:]))
+	return v
 }
 
-// integer returns a single attribute, or its default.
-func (r *record) integer(name attribute) int {
-	if s := r.Settings[name]; len(s.Data) > 0 {
-		return s.integer(0)
-	}
-	return int(defaults[name])
-}
-
-func (r *record) number(name attribute) float64 {
-	switch s := r.Settings[name]; {
-	case len(s.Data) == 0:
-		return defaults[name]
-	case s.Type == ofFloat:
-		return float64(math.Float32frombits(uint32(s.integer(0))))
-	default:
-		return math.Float64frombits(uint64(s.integer(0)))
-	}
+// BadLink implements graphdesc.Record.
+func (r *record) BadLink(name attribute, i int) error {
+	return cabi.Badf("%v cannot be a %v", name, r.Settings[name].Links[i].Kind)
 }
 
 func recordOf(number int32) (*record, error) {
@@ -147,8 +133,8 @@ func (r *record) admit(name attribute, t valueType, count int) error {
 }
 
 func (r *record) set(name attribute, s setting) error {
-	if len(s.Data) == 4 && !s.Type.admits(int32(s.integer(0))) {
-		return cabi.Badf("%v is %d, which is not a value of %v", name, s.integer(0), s.Type)
+	if len(s.Data) == 4 && !s.Type.admits(int32(binary.LittleEndian.Uint32(s.Data))) {
+		return cabi.Badf("%v is %d, which is not a value of %v", name, int32(binary.LittleEndian.Uint32(s.Data)), s.Type)
 	}
 	for _, link := range s.Links {
 		if !link.finalized {
@@ -195,13 +181,13 @@ func (r *record) get(name attribute, t valueType) (setting, error) {
 	case isSet && s.Type == t:
 		return s, nil
 	case t == ofFloat:
-		return integerSetting(t, int(math.Float32bits(float32(r.number(name))))), nil
+		return integerSetting(t, int(math.Float32bits(float32(r.Value(name).Number())))), nil
 	case t == ofDouble:
-		return integerSetting(t, int(math.Float64bits(r.number(name)))), nil
+		return integerSetting(t, int(math.Float64bits(r.Value(name).Number()))), nil
 	case isSet:
 		return s, cabi.Badf("%v was set as %v, not %v", name, s.Type, t)
 	case f.most == 1 && t != ofBackendDescriptor:
-		return integerSetting(t, r.integer(name)), nil
+		return integerSetting(t, r.Value(name).Integer()), nil
 	}
 	return setting{Type: t}, nil
 }
@@ -258,9 +244,9 @@ func backendFinalize(d *backendDesc) error {
 }
 
 func (r *record) finalize() error {
-	reader := &reader{record: r}
-	if meaning := reader.meaningOf(); reader.err == nil {
+	reader := &reader{r, graphdesc.Reader[attribute]{Record: r}}
+	if meaning := reader.meaningOf(); reader.Err == nil {
 		r.meaning, r.finalized = meaning, true
 	}
-	return reader.err
+	return reader.Err
 }

@@ -2,7 +2,9 @@ package miopen
 
 import (
 	"maps"
+	"math"
 
+	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -142,15 +144,7 @@ var schemas = map[recordKind]schema{
 		one(ofVoidPtr, attrVariantPackWorkspace)),
 }
 
-// defaults holds those that are not 0.
-var defaults = map[attribute]float64{
-	attrTensorVectorCount: 1, attrTensorVectorizedDimension: -1, attrPointwiseAxis: -1, attrOperationConcatInplaceIndex: -1,
-	attrPointwiseReluUpperClip: noUpperClip, attrPointwiseEluAlpha: 1, attrPointwiseSoftplusBeta: 1, attrPointwiseSwishBeta: 1,
-	attrOperationPointwiseAlpha1: 1, attrOperationPointwiseAlpha2: 1, attrOperationConvolutionForwardAlpha: 1,
-	attrOperationConvolutionBwdDataAlpha: 1, attrOperationConvolutionBwdFilterAlpha: 1, attrOperationResampleFwdAlpha: 1,
-	attrOperationResampleBwdAlpha: 1, attrOperationMatmulIrregularlyStridedBatchCount: 1,
-	attrRngNormalDistStandardDeviation: 1, attrRngUniformDistMaximum: 1, attrRngBernoulliDistProbability: 0.5,
-}
+var defaults = graphdesc.Defaults(map[attribute]float64{attrPointwiseReluUpperClip: math.MaxFloat32, attrOperationMatmulIrregularlyStridedBatchCount: 1})
 
 func (t valueType) size() int {
 	switch t {
@@ -183,7 +177,7 @@ func (t valueType) admits(value int32) bool {
 	case ofRngDistribution:
 		return rngDistribution(value).valid()
 	case ofNormMode:
-		return value >= 0 && int(value) < len(graphNorms)
+		return value >= 0 && int(value) < len(graphdesc.NormKinds)
 	default:
 		return true
 	}

@@ -4,6 +4,7 @@
 package opgraph
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -22,6 +23,10 @@ type Tensor struct {
 	Virtual, ByValue bool
 	// Unaligned is ir.Tensor's.
 	Unaligned bool
+	// Offsets makes a tensor [batch, heads, length, depth] ragged: sample i starts at element Offsets[i].
+	Offsets *Tensor
+	// Tiled, if present, is the Memory of the Tiles whose Plain is Desc.
+	Tiled ir.Desc
 
 	// transposed marks a view of a virtual tensor with its last two axes swapped.
 	transposed bool
@@ -35,8 +40,14 @@ type Node interface {
 }
 
 func inputs(n Node) []*Tensor {
-	in, _ := n.ports()
-	return present(in)
+	in, out := n.ports()
+	in = present(in)
+	for _, t := range slices.Concat(in, present(out)) {
+		if t.Offsets != nil {
+			in = append(in, t.Offsets)
+		}
+	}
+	return in
 }
 
 func outputs(n Node) []*Tensor {
@@ -59,6 +70,9 @@ func need(node string, names []string, ports ...*Tensor) error {
 	}
 	return nil
 }
+
+// MaxNodes bounds a graph. Attention's gradient, the longest that clients build, has about 50.
+const MaxNodes = 1024
 
 // Translate turns nodes, given in any order, into a valid graph.
 func Translate(nodes []Node) (*Program, error) {
@@ -88,8 +102,10 @@ func (p *Program) raised(pack *Pack) *Program {
 
 // schedule puts each node after those that write its inputs.
 func schedule(nodes []Node) ([]Node, error) {
-	if len(nodes) == 0 || len(nodes) > ir.MaxOps {
-		return nil, fmt.Errorf("the graph has %d operations; it needs 1 to %d", len(nodes), ir.MaxOps)
+	if len(nodes) == 0 {
+		return nil, errors.New("the graph has no operations")
+	} else if len(nodes) > MaxNodes {
+		return nil, unsupportedf("the graph has %d operations; the limit is %d", len(nodes), MaxNodes)
 	}
 	writers, err := writersOf(nodes)
 	if err != nil {
@@ -153,6 +169,10 @@ func (t *Tensor) checkAgainst(twin *Tensor) error {
 		return fmt.Errorf("a tensor passed by value is real and has one element, but this has shape %v", t.Shape())
 	case t.Virtual != twin.Virtual || t.ByValue != twin.ByValue, t.Virtual && t.transposed == twin.transposed && !t.SameShape(twin.Desc), t.ByValue && t.Type != twin.Type:
 		return fmt.Errorf("its number names two different tensors, %v and %v", twin.Desc, t.Desc)
+	case (t.Offsets == nil) != (twin.Offsets == nil), t.Tiled != twin.Tiled:
+		return errors.New("its number names tensors that are ragged or vectorised in different ways")
+	case t.Offsets != nil:
+		return cmp.Or(t.checkOffsets(), t.Validate())
 	}
 	return t.Validate()
 }

@@ -191,6 +191,25 @@ func TestSmallGraphs(t *testing.T) {
 			b.add(&Norm{Kind: GroupNorm, X: b.input(ir.F32, []int{1, 4, 1}, 1, 3, 20, 10), Y: y, InvStd: b.virtual(1, 2, 1)})
 			return y
 		}, []float64{-1, 1, 1, -1}},
+		"pages": {func(b *builder) *Tensor {
+			y := b.virtual(2, 1, 3, 1)
+			b.add(&PagedLoad{
+				Cache: b.input(ir.F32, []int{3, 1, 2, 1}, 1, 2, 3, 4, 5, 6), Table: b.input(ir.I32, []int{2, 1, 2, 1}, 2, 0, 1, 1e9),
+				Lengths: b.input(ir.I32, []int{2, 1, 1, 1}, 3, 1), Y: y,
+			})
+			return y
+		}, []float64{5, 6, 1, 3, 0, 0}},
+		"transposed pages": {func(b *builder) *Tensor {
+			y := b.virtual(1, 1, 3, 2).transpose()
+			y.transposed = false
+			b.add(&PagedLoad{Cache: b.input(ir.F32, []int{2, 1, 2, 2}, 1, 2, 3, 4, 5, 6, 7, 8), Table: b.input(ir.I32, []int{1, 1, 2, 1}, 1, 0), Y: y})
+			return b.apply(Identity, y)
+		}, []float64{5, 7, 1, 6, 8, 2}},
+		"ragged rows": {func(b *builder) *Tensor {
+			x := b.input(ir.F32, []int{2, 1, 2, 1}, 1, 2, 3, 4)
+			x.Offsets = b.input(ir.I64, []int{3, 1, 1, 1}, 1, 2, 4)
+			return b.apply(Identity, x)
+		}, []float64{2, 0, 3, 4}},
 		"blended convolution": {func(b *builder) *Tensor {
 			y := b.input(ir.F32, []int{1, 1, 2}, 100, 200)
 			b.add(&Conv{
@@ -215,7 +234,8 @@ func TestBadGraphs(t *testing.T) {
 	twin := *u
 	twin.Dims[0] = 1
 	for want, nodes := range map[string][]Node{
-		"0 operations":        nil,
+		"no operations":       nil,
+		"limit is 1024":       slices.Repeat([]Node{copyOf(x, y)}, MaxNodes+1),
 		"cycle":               {copyOf(u, v), copyOf(v, u)},
 		"writes virtual":      {copyOf(u, y)},
 		"written twice":       {copyOf(x, y), copyOf(x, y)},
@@ -235,4 +255,19 @@ func TestBadGraphs(t *testing.T) {
 	if _, _, err := b.translate().Bind(&Pack{}, nil, nil); !errors.Is(err, plan.ErrBadArgument) {
 		t.Errorf("an empty pack gives %v", err)
 	}
+}
+
+// The factors that BatchGradients gives make the gradient that NormBackward does.
+func TestBatchGradients(t *testing.T) {
+	b := newBuilder(t)
+	channels := func() *Tensor { return b.output(b.virtual(1, 3, 1)) }
+	n := &BatchGradients{
+		X: b.floats(4, 3, 5), DY: b.floats(4, 3, 5), Mean: b.floats(1, 3, 1), InvStd: b.floats(1, 3, 1), Scale: b.floats(1, 3, 1),
+		DScale: channels(), DBias: channels(), OfDY: channels(), OfX: channels(), Shift: channels(),
+	}
+	whole := &NormBackward{Kind: BatchNorm, X: n.X, DY: n.DY, Scale: n.Scale, Mean: n.Mean, InvStd: n.InvStd, DX: b.output(b.virtual(4, 3, 5))}
+	b.add(n, whole)
+	dx := b.output(b.apply(Add, b.apply(Add, b.apply(Mul, n.OfDY, n.DY), b.apply(Mul, n.OfX, n.X)), n.Shift))
+	values := b.run(b.translate())
+	b.expect("dx", values[dx.UID], values[whole.DX.UID])
 }

@@ -212,7 +212,9 @@ func (m *matcher) gradients(a *AttentionBackward, last *Matmul, weights *Tensor)
 		return false
 	}
 	m.assumeProduct(kept.numbers, a.kept())
-	a.DQ, a.DK, a.DV = m.destination(last.C, last.C.Type == ir.F32), m.destination(keys.C, false), m.destination(values.C, false)
+	// With ragged keys, the vendor keeps each query head's share of their gradients in real tensors.
+	shares := func(t *Tensor) bool { return t.Offsets != nil && t.Dims[1] != a.K.Dims[1] }
+	a.DQ, a.DK, a.DV = m.destination(last.C, last.C.Type == ir.F32), m.destination(keys.C, shares(keys.C)), m.destination(values.C, shares(values.C))
 	return true
 }
 

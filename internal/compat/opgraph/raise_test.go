@@ -15,7 +15,7 @@ const batch, heads, queries, keys, depth = 2, 2, 3, 5, 4
 type spelling struct {
 	mask                         func(a *attention, scores *Tensor) *Tensor
 	lengths, bias                bool
-	dropout, oneNode             bool
+	dropout, oneNode, endToEnd   bool
 	keepsMore                    bool
 	unraised, fallback, refitted bool
 }
@@ -36,7 +36,24 @@ func spell(t *testing.T, s spelling) *attention {
 	if s.lengths {
 		a.queryLengths, a.keyLengths = b.input(ir.I32, []int{batch, 1, 1, 1}, 3, 2), b.input(ir.I32, []int{batch, 1, 1, 1}, 4, 5)
 	}
+	a.pile(a.q, a.k, a.v)
 	return a
+}
+
+// pile makes tensors ragged, if the spelling has them so.
+func (a *attention) pile(tensors ...*Tensor) {
+	for _, t := range tensors {
+		if a.endToEnd {
+			lengths := a.values[map[int]*Tensor{queries: a.queryLengths, keys: a.keyLengths}[t.Dims[2]].UID]
+			t.Desc = t.PackedIn([]int{0, 2, 1, 3})
+			t.Offsets = a.input(ir.I32, []int{batch + 1, 1, 1, 1}, 0, lengths[0]*float64(t.Strides[2]), (lengths[0]+lengths[1])*float64(t.Strides[2]))
+		}
+	}
+}
+
+func (a *attention) result(t *Tensor) *Tensor {
+	a.pile(a.output(t))
+	return t
 }
 
 func (a *attention) product(x, y, rows, columns, along *Tensor) *Tensor {
@@ -91,11 +108,12 @@ func (a *attention) forward() (o, stats *Tensor) {
 	if a.dropout {
 		p = a.apply(Mul, a.apply(Mul, p, a.number(2)), a.kept())
 	}
-	return a.output(a.product(p, a.v, a.queryLengths, nil, a.keyLengths)), a.output(stats)
+	return a.result(a.product(p, a.v, a.queryLengths, nil, a.keyLengths)), a.result(stats)
 }
 
 func (a *attention) backward(o, stats *Tensor) {
 	do, lq, lk := a.floats(batch, heads, queries, depth), a.queryLengths, a.keyLengths
+	a.pile(do)
 	p := a.apply(Exp, a.masked(a.apply(Sub, a.scores(), stats)))
 	sums, slopes, weights := a.reduce(reduction.Sum, a.apply(Mul, o, do), a.row()), a.product(do, a.v.transpose(), lq, lk, nil), p
 	rescale := a.number(1)
@@ -109,9 +127,9 @@ func (a *attention) backward(o, stats *Tensor) {
 		a.output(a.reduce(reduction.Sum, ds, a.virtual(a.biasValues.Shape()...)))
 	}
 	ds = a.apply(Mul, ds, a.scale)
-	a.output(a.product(ds, a.k, lq, nil, lk))
-	a.output(a.reduce(reduction.Sum, a.product(a.transposed(ds), a.q, lk, nil, lq), a.virtual(a.k.Shape()...)))
-	dv := a.output(a.reduce(reduction.Sum, a.product(a.transposed(weights), do, lk, nil, lq), a.virtual(a.v.Shape()...)))
+	a.result(a.product(ds, a.k, lq, nil, lk))
+	a.result(a.reduce(reduction.Sum, a.product(a.transposed(ds), a.q, lk, nil, lq), a.virtual(a.k.Shape()...)))
+	dv := a.result(a.reduce(reduction.Sum, a.product(a.transposed(weights), do, lk, nil, lq), a.virtual(a.v.Shape()...)))
 	if a.keepsMore {
 		a.output(a.apply(Identity, dv))
 	}
@@ -136,7 +154,7 @@ func (a *attention) check(name string) map[int64][]float64 {
 	} else if literal {
 		return a.run(p)
 	}
-	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsMore {
+	if ops := p.Graph.Ops; !slices.ContainsFunc(ops, func(op ir.Op) bool { return op.Name() == name }) || len(ops) > 1 && !a.keepsMore && !a.endToEnd {
 		a.Errorf("%s: the graph has %d operations, starting with %s", name, len(ops), ir.Format(ops[0]))
 	}
 	got, want := a.run(p), a.run(p.Literal)
@@ -168,6 +186,7 @@ func TestRaising(t *testing.T) {
 		"bias and dropout": {bias: true, dropout: true},
 		"more outputs":     {keepsMore: true, oneNode: true},
 		"lengths":          {lengths: true, mask: topLeft},
+		"end to end":       {lengths: true, endToEnd: true, dropout: true, mask: topLeft},
 		"bottom right":     {mask: shifted(func(a *attention) (_, _ *Tensor) { return a.number(keys), a.number(queries) })},
 		"ragged bottom right": {lengths: true, dropout: true, mask: shifted(func(a *attention) (_, _ *Tensor) {
 			return a.keyLengths, a.queryLengths

@@ -11,16 +11,23 @@ import (
 // translator adds nodes to a program's graph, in order.
 type translator struct {
 	*Program
-	virtual map[int64]ir.Tensor
+	virtual  map[int64]ir.Tensor
+	bufferOf map[int64]ir.Buffer
+	// For ragged tensors: their values so far, and the lengths that attention gives them.
+	staged  map[int64]staged
+	lengths map[int64]*Tensor
 }
 
 func emit(nodes []Node) (*Program, error) {
-	t := &translator{&Program{Graph: &ir.Graph{}}, map[int64]ir.Tensor{}}
+	t := &translator{&Program{Graph: &ir.Graph{}}, map[int64]ir.Tensor{}, map[int64]ir.Buffer{}, map[int64]staged{}, map[int64]*Tensor{}}
+	var tiled []*Tensor
 	for _, n := range nodes {
 		for _, port := range append(inputs(n), outputs(n)...) {
-			if !port.Virtual && !port.ByValue && !slices.Contains(t.buffers, port.UID) {
-				t.buffers = append(t.buffers, port.UID)
-				t.Graph.External(port.Desc)
+			if _, known := t.bufferOf[port.UID]; !port.Virtual && !port.ByValue && !known {
+				t.buffers, t.bufferOf[port.UID] = append(t.buffers, port.UID), t.Graph.External(port.Desc).Buffer
+				if port.Tiled.Present() {
+					tiled = append(tiled, port)
+				}
 			}
 		}
 	}
@@ -28,6 +35,14 @@ func emit(nodes []Node) (*Program, error) {
 		if err := n.emit(t); err != nil {
 			return nil, err
 		}
+		for _, port := range outputs(n) {
+			if port.Offsets != nil {
+				t.storeRagged(port)
+			}
+		}
+	}
+	for _, port := range tiled {
+		Tiles{port.Desc, port.Tiled}.Untile(t.Graph, t.bufferOf[port.UID])
 	}
 	return t.Program, t.Graph.Validate()
 }
@@ -45,8 +60,14 @@ func (t *translator) read(port *Tensor) ir.Tensor {
 		cell := t.Graph.Temp(port.Packed())
 		t.Graph.Add(ir.Fill(cell, t.slot(port)))
 		return cell
+	case port.Offsets != nil:
+		return t.readRagged(port)
 	}
-	return ir.Tensor{Desc: port.Desc, Buffer: ir.Buffer(slices.Index(t.buffers, port.UID)), Unaligned: port.Unaligned}
+	return t.memory(port)
+}
+
+func (t *translator) memory(port *Tensor) ir.Tensor {
+	return ir.Tensor{Desc: port.Desc, Buffer: t.bufferOf[port.UID], Unaligned: port.Unaligned}
 }
 
 // write returns the tensor in which to leave a port's value. A virtual
@@ -54,6 +75,8 @@ func (t *translator) read(port *Tensor) ir.Tensor {
 func (t *translator) write(port *Tensor) ir.Tensor {
 	if port != nil && port.Virtual {
 		t.virtual[port.UID] = t.like(port.Desc, port.Type)
+	} else if port != nil && port.Offsets != nil {
+		return t.stage(port)
 	}
 	return t.read(port)
 }

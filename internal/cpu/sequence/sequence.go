@@ -1,4 +1,4 @@
-// Package sequence holds the CPU's recurrent layers and CTC loss.
+// Package sequence holds the CPU's recurrent layers, CTC loss and copies of ragged rows.
 package sequence
 
 import (
@@ -17,5 +17,6 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 	return []backend.Solver{
 		recurrent.Loop("cpu.recurrence", slices.Concat(dense.Solvers(pool), pointwise.Solvers(pool))),
 		backend.SolverOf("cpu.ctc", 1, func(c *ir.CTC) ([]backend.Choice, error) { return proposeCTC(pool, c) }),
+		{Name: "cpu.row-copy", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return proposeRowCopy(pool, op) }},
 	}
 }

@@ -1,4 +1,4 @@
-// Package sequence holds recurrent layers and the CTC loss for NVIDIA GPUs.
+// Package sequence holds recurrent layers, the CTC loss and copies of ragged rows for NVIDIA GPUs.
 package sequence
 
 import (
@@ -19,5 +19,6 @@ func Solvers(t gpu.Target) []backend.Solver {
 		unlessBeaten(t, recurrent.Loop("cuda.recurrence", slices.Concat(dense.Solvers(t), pointwise.Solvers(t)))),
 		backend.SolverOf("cuda.repack", 1, func(r *ir.Repack) ([]backend.Choice, error) { return proposeRepack(t, r) }),
 		backend.SolverOf("cuda.ctc", 1, func(c *ir.CTC) ([]backend.Choice, error) { return proposeCTC(t, c) }),
+		{Name: "cuda.row-copy", Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) { return proposeRowCopy(t, op) }},
 	}
 }

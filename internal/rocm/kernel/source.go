@@ -55,6 +55,7 @@ func Solvers(t Target) []backend.Solver {
 		solver(t, "hip.conv", untiled, convKernel), solver(t, "hip.matmul", untiled, matmulKernel),
 		solver(t, "hip.pool", streaming, poolKernel), poolBackwardSolver(t), reduceSolver(t), ctcSolver(t),
 		solver(t, "hip.grid-sample", streaming, sampleKernel), sampleBackwardSolver(t),
+		solver(t, "hip.gather", streaming, rowCopyKernel[*ir.Gather]), solver(t, "hip.scatter", streaming, rowCopyKernel[*ir.Scatter]),
 	}
 }
 

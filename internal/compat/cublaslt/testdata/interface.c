@@ -1,4 +1,4 @@
-/* Descriptors, algorithms, versions and refusals. */
+/* Descriptors, algorithms, versions and refusals. L1 to L22 number faults that other translation layers have had. */
 #include "harness.h"
 
 #define INVALID(call) EXPECT(CUBLAS_STATUS_INVALID_VALUE, call)
@@ -17,7 +17,7 @@
         INVALID(cublasLt##kind##SetAttribute(desc, attribute, &value, sizeof value + 1));        \
     } while (0)
 
-static void matmul_attributes(void) {
+static void matmul_attributes(void) { /* L2, L6, L11, L15 */
     cublasLtMatmulDescOpaque_t d;
     OK(cublasLtMatmulDescInit(&d, CUBLAS_COMPUTE_32F, CUDA_R_32F));
 #define MATMUL(name, ...) ATTRIBUTE(MatmulDesc, &d, CUBLASLT_MATMUL_DESC_##name, __VA_ARGS__)
@@ -38,7 +38,7 @@ static void matmul_attributes(void) {
     INVALID(cublasLtMatmulDescSetAttribute(&d, 999, &(int32_t){0}, 4));
 }
 
-static void other_attributes(void) {
+static void other_attributes(void) { /* L8, L12, L13, L14 */
     cublasLtMatrixLayoutOpaque_t l;
     OK(cublasLtMatrixLayoutInit(&l, CUDA_R_16F, 3, 4, 5));
     ATTRIBUTE(MatrixLayout, &l, CUBLASLT_MATRIX_LAYOUT_TYPE, uint32_t, CUDA_R_16F, CUDA_R_8I);
@@ -76,13 +76,13 @@ static void set_up_small(void) {
     upload(small.a), upload(small.identity);
 }
 
-/* C is null, which beta = 0 allows. */
+/* C is null, which beta = 0 allows (L16). */
 static cublasStatus_t multiply(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, cublasLtMatrixLayout_t a, const cublasLtMatmulAlgo_t *algo) {
     cublasLtMatrixLayout_t l = &small.layout;
     return cublasLtMatmul(handle, desc, &(float){1}, small.a.device, a, small.identity.device, l, &(float){0}, NULL, l, small.d.device, l, algo, NULL, 0, stream);
 }
 
-static void heuristics(void) {
+static void heuristics(void) { /* L1, L4, L5 */
     struct {
         cublasLtMatmulHeuristicResult_t results[3];
         unsigned char guard[64];
@@ -128,7 +128,7 @@ static void algorithms_by_id(void) {
     CHECK(options == 1000);
 }
 
-static void library(void) {
+static void library(void) { /* L20, L22 */
     int major = 0, minor = 0, patch = 0;
     size_t capacity = 0;
     OK(cublasLtGetProperty(MAJOR_VERSION, &major));
@@ -142,6 +142,20 @@ static void library(void) {
     CHECK(capacity >= 5);
     if (!vendor) CHECK(cublasLtDisableCpuInstructionsSetMask(1) == 0 && cublasLtDisableCpuInstructionsSetMask(0) == 1);
     OK(cublasLtLoggerForceDisable());
+}
+
+/* A second context stands for a second GPU. Both are used through the null stream too. */
+static void contexts(void) {
+    void *both[2];
+    cudaStream_t streams[2] = {stream};
+    DRIVER("cuCtxGetCurrent", &both[0]);
+    DRIVER("cuCtxCreate_v2", &both[1], 0, 0);
+    DRIVER("cuStreamCreate", &streams[1], 0);
+    for (int turn = 3; turn >= 0; turn--) {
+        DRIVER("cuCtxSetCurrent", both[turn % 2]);
+        stream = turn < 2 ? streams[turn] : NULL;
+        set_up_small(), heuristics();
+    }
 }
 
 /* The vendor's library crashes on some of these. */
@@ -166,7 +180,8 @@ static void refusals(void) {
     INVALID(WITH_A(CUDA_R_32F, 2, 2, INT64_MAX));
     INVALID(WITH_A(CUDA_R_32F, UINT64_MAX, 2, 2));
     INVALID(WITH_A(99, 2, 2, 2));
-    UNSUPPORTED(WITH_A(CUDA_C_32F, 2, 2, 2));
+    UNSUPPORTED(WITH_A(CUDA_C_32F, 2, 2, 2)); /* L10 */
+    UNSUPPORTED(cublasLtLoggerSetLevel(1));    /* L18 */
     UNSUPPORTED(WITH_A(CUDA_R_16F, 2, 2, 2));
     SET(MatmulDesc, &desc, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
     INVALID(multiply(lt, &desc, l, NULL)); /* no bias */
@@ -179,9 +194,22 @@ static void refusals(void) {
     OK(multiply((cublasLtHandle_t)0x10000, &small.desc, l, NULL)); /* a cuBLAS handle is never read */
 }
 
+/* L19: where the device cannot be opened, each multiplication says so. */
+static int without_device(void) {
+    float x[4] = {0};
+    OK(cublasLtMatmulDescInit(&small.desc, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    OK(cublasLtMatrixLayoutInit(&small.layout, CUDA_R_32F, 2, 2, 2));
+    small.a.device = small.identity.device = small.d.device = (void *)x;
+    EXPECT(CUBLAS_STATUS_NOT_INITIALIZED, cublasLtCreate(&lt));
+    for (int i = 0; i < 2; i++) EXPECT(CUBLAS_STATUS_NOT_INITIALIZED, multiply((cublasLtHandle_t)0x10000, &small.desc, &small.layout, NULL));
+    return failures != 0;
+}
+
 int main(int argc, char **argv) {
+    if (argc > 1 && !strcmp(argv[1], "nodevice")) return without_device();
     start(argc, argv);
     matmul_attributes(), other_attributes(), set_up_small(), heuristics(), algorithms_by_id(), library();
+    if (driver) contexts();
     if (!vendor) refusals();
     return finish();
 }

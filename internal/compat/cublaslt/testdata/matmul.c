@@ -1,4 +1,5 @@
-/* Every type, order, epilogue and pointer mode of cublasLtMatmul, against the definition. */
+/* Every type, order, epilogue and pointer mode of cublasLtMatmul, against the definition.
+ * It covers L3, L6 to L10 and L12 of the faults that interface.c numbers. */
 #include "harness.h"
 
 #define F16 CUDA_R_16F

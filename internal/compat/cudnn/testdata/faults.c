@@ -174,7 +174,8 @@ static void library(void) {
     OK(cudnnSetTensor(handle, t, &cell, FLOATS(7)));
     CHECK(cell == 7);
   }
-  IS(NOT_SUPPORTED, cudnnSetTensor4dDescriptor(t, CUDNN_TENSOR_NCHW_VECT_C, CUDNN_DATA_INT8x4, 1, 4, 1, 1));
+  OK(cudnnSetTensor4dDescriptor(t, CUDNN_TENSOR_NCHW_VECT_C, CUDNN_DATA_INT8x4, 1, 4, 1, 1));
+  IS(BAD_PARAM, cudnnSoftmaxForward(handle, CUDNN_SOFTMAX_ACCURATE, CUDNN_SOFTMAX_MODE_CHANNEL, &one, t, INTS(0), &zero, t, INTS(0)));
 
   for (int status = -1; status <= 12345; status++) CHECK(cudnnGetErrorString(status) != NULL); // D24
   CHECK(!strcmp(cudnnGetErrorString(CUDNN_STATUS_BAD_PARAM), "CUDNN_STATUS_BAD_PARAM"));

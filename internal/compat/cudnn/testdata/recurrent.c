@@ -1,15 +1,34 @@
 // Release 8's older recurrent calls give the very bits of the _v8 calls, which the differential program checks.
+#include <dlfcn.h>
+
 #include "client.h"
 
 enum { STEPS = 3, BATCH = 2, INPUTS = 3, HIDDEN = 4, STATE = 2, ROOM = 512 };
 typedef struct { float inferred[ROOM], y[ROOM], hy[ROOM], cy[ROOM], dx[ROOM], dhx[ROOM], dcx[ROOM], dw[ROOM]; } Results;
 
-static float noise[2 * ROOM], *x = noise + 1, *dy = noise + 50, *hx = noise + 100, *cx = noise + 150, *dhy = noise + 200, *dcy = noise + 250, *w = noise + 300;
+static float *x, *dy, *hx, *cx, *dhy, *dcy, *w;
 static cudnnTensorDescriptor_t h, c, xs[STEPS], ys[STEPS];
 static cudnnRNNDataDescriptor_t xd, yd;
 static cudnnFilterDescriptor_t f;
 static size_t bytes, work, kept;
-static void *reserve;
+static void *reserve, *driver;
+
+#define DRIVER(name, ...) CHECK(((int (*)())dlsym(driver, name))(__VA_ARGS__) == 0)
+
+// shared returns zeros that the host can use, and the GPU too unless TENSLET_DEVICE is cpu.
+static void *shared(size_t size) {
+  const char *device = getenv("TENSLET_DEVICE");
+  void *p = NULL;
+  if (device && !strcmp(device, "cpu")) return calloc(size, 1);
+  CHECK(driver = dlopen("libcuda.so.1", RTLD_NOW));
+  DRIVER("cuInit", 0), DRIVER("cuDevicePrimaryCtxRetain", &p, 0), DRIVER("cuCtxSetCurrent", p), DRIVER("cuMemAllocHost_v2", &p, size);
+  return memset(p, 0, size);
+}
+
+static Results *settled(Results *r) {
+  if (driver) DRIVER("cuCtxSynchronize");
+  return r;
+}
 
 static cudnnTensorDescriptor_t packed(int a, int b, int n) {
   cudnnTensorDescriptor_t d = tensor(1, 1, 1, 1);
@@ -24,12 +43,12 @@ static void newest(Results *r) {
   OK(cudnnRNNSetClip_v8(d, CUDNN_RNN_CLIP_MINMAX, 0, -0.5, 0.25));
   OK(cudnnGetRNNWeightSpaceSize(handle, d, &bytes));
   OK(cudnnGetRNNTempSpaceSizes(handle, d, CUDNN_FWD_MODE_TRAINING, xd, &work, &kept));
-  reserve = malloc(kept);
+  reserve = shared(kept);
   OK(cudnnRNNForward(handle, d, CUDNN_FWD_MODE_INFERENCE, NULL, xd, x, yd, r->inferred, h, NULL, NULL, c, NULL, NULL, bytes, w, 0, NULL, 0, NULL));
   OK(cudnnRNNForward(handle, d, CUDNN_FWD_MODE_TRAINING, NULL, xd, x, yd, r->y, h, hx, r->hy, c, cx, r->cy, bytes, w, 0, NULL, kept, reserve));
   OK(cudnnRNNBackwardData_v8(handle, d, NULL, yd, r->y, dy, xd, r->dx, h, hx, dhy, r->dhx, c, cx, dcy, r->dcx, bytes, w, 0, NULL, kept, reserve));
   OK(cudnnRNNBackwardWeights_v8(handle, d, CUDNN_WGRAD_MODE_ADD, NULL, xd, x, h, hx, yd, r->y, bytes, r->dw, 0, NULL, kept, reserve));
-  CHECK(r->inferred[0] != 0 && r->dx[0] != 0 && r->dw[0] != 0);
+  CHECK(settled(r)->inferred[0] != 0 && r->dx[0] != 0 && r->dw[0] != 0);
 }
 
 static cudnnRNNDescriptor_t oldest(void) {
@@ -67,7 +86,9 @@ static cudnnRNNDescriptor_t oldest(void) {
 }
 
 int main(void) {
-  static Results want, listed, ex;
+  Results *want = shared(sizeof *want), *r = shared(sizeof *r);
+  float *noise = shared(2 * ROOM * sizeof *noise);
+  x = noise + 1, dy = noise + 50, hx = noise + 100, cx = noise + 150, dhy = noise + 200, dcy = noise + 250, w = noise + 300;
   OK(cudnnCreate(&handle));
   for (int i = 0; i < 2 * ROOM; i++) noise[i] = sin(i * i);
   for (int i = 0; i < STEPS; i++) xs[i] = packed(i < 2 ? 2 : 1, INPUTS, 1), ys[i] = packed(i < 2 ? 2 : 1, 2 * STATE, 1);
@@ -75,21 +96,20 @@ int main(void) {
   OK(cudnnCreateRNNDataDescriptor(&xd) | cudnnCreateRNNDataDescriptor(&yd));
   OK(cudnnSetRNNDataDescriptor(xd, F32, CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED, STEPS, BATCH, INPUTS, INTS(3, 2), NULL));
   OK(cudnnSetRNNDataDescriptor(yd, F32, CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED, STEPS, BATCH, 2 * STATE, INTS(3, 2), NULL));
-  newest(&want);
+  newest(want);
   cudnnRNNDescriptor_t d = oldest();
 
-  Results *r = &listed;
   OK(cudnnRNNForwardInference(handle, d, STEPS, xs, x, NULL, NULL, NULL, NULL, f, w, ys, r->inferred, NULL, NULL, NULL, NULL, NULL, 0));
   OK(cudnnRNNForwardTraining(handle, d, STEPS, xs, x, h, hx, c, cx, f, w, ys, r->y, h, r->hy, c, r->cy, NULL, 0, reserve, kept));
   OK(cudnnRNNBackwardData(handle, d, STEPS, ys, r->y, ys, dy, h, dhy, c, dcy, f, w, h, hx, c, cx, xs, r->dx, h, r->dhx, c, r->dcx, NULL, 0, reserve, kept));
   OK(cudnnRNNBackwardWeights(handle, d, STEPS, xs, x, h, hx, ys, r->y, NULL, 0, f, r->dw, reserve, kept));
-  CHECK(!memcmp(r, &want, sizeof want));
+  CHECK(!memcmp(settled(r), want, sizeof *r));
 
-  r = &ex;
+  r = shared(sizeof *r);
   OK(cudnnRNNForwardInferenceEx(handle, d, xd, x, h, NULL, c, NULL, f, w, yd, r->inferred, h, NULL, c, NULL, 0, 0, 0, 0, 0, 0, 0, 0, NULL, 0));
   OK(cudnnRNNForwardTrainingEx(handle, d, xd, x, h, hx, c, cx, f, w, yd, r->y, h, r->hy, c, r->cy, 0, 0, 0, 0, 0, 0, 0, 0, NULL, 0, reserve, kept));
   OK(cudnnRNNBackwardDataEx(handle, d, yd, r->y, yd, dy, 0, 0, h, dhy, c, dcy, f, w, h, hx, c, cx, xd, r->dx, h, r->dhx, c, r->dcx, 0, 0, NULL, 0, reserve, kept));
   OK(cudnnRNNBackwardWeightsEx(handle, d, xd, x, h, hx, yd, r->y, NULL, 0, f, r->dw, reserve, kept));
-  CHECK(!memcmp(r, &want, sizeof want));
+  CHECK(!memcmp(settled(r), want, sizeof *r));
   return failures != 0;
 }

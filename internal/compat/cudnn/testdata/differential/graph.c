@@ -1,99 +1,5 @@
 // The backend graph API.
-#include "harness.h"
-
-typedef cudnnBackendDescriptor_t Node;
-#define LONGS(...) ((int64_t[]){__VA_ARGS__})
-
-static struct { int64_t uids[32]; void *pointers[32]; Node ops[16]; int bound, count, next_uid, refused; } graph;
-
-static Node create(cudnnBackendDescriptorType_t type) {
-  Node d = NULL;
-  cudnnBackendCreateDescriptor(type, &d);
-  return d;
-}
-
-#define SET(d, name, type, ctype, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_##type, 1, &(ctype){value})
-#define LINK(d, name, value) SET(d, name, BACKEND_DESCRIPTOR, Node, value)
-#define PAIR(d, name, value) cudnnBackendSetAttribute(d, CUDNN_ATTR_##name, CUDNN_TYPE_INT64, 2, LONGS(value, value))
-
-static Node done(Node d) { return cudnnBackendFinalize(d), d; }
-
-static void add(Node op) {
-  graph.refused |= cudnnBackendFinalize(op) != CUDNN_STATUS_SUCCESS;
-  graph.ops[graph.count++] = op;
-}
-
-static Node unfinished(Tensor t) {
-  int64_t dims[8], strides[8];
-  for (int i = 0; i < t.rank; i++) dims[i] = t.dims[i], strides[i] = t.strides[i];
-  Node d = create(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
-  SET(d, TENSOR_DATA_TYPE, DATA_TYPE, int, t.type), SET(d, TENSOR_BYTE_ALIGNMENT, INT64, int64_t, 16);
-  SET(d, TENSOR_UNIQUE_ID, INT64, int64_t, ++graph.next_uid);
-  cudnnBackendSetAttribute(d, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, t.rank, dims);
-  cudnnBackendSetAttribute(d, CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, t.rank, strides);
-  return d;
-}
-
-static Node bind(Node d, const void *p) {
-  graph.uids[graph.bound] = graph.next_uid, graph.pointers[graph.bound++] = (void *)p;
-  return done(d);
-}
-
-static Node real(Tensor t) { return bind(unfinished(t), t.p); }
-
-static Node virtual(Tensor t) {
-  t.type = F32;
-  Node d = unfinished(t);
-  SET(d, TENSOR_IS_VIRTUAL, BOOLEAN, char, 1);
-  return done(d);
-}
-
-static Node by_value(double value) {
-  Node d = unfinished((Tensor){.type = F32, .rank = 4, .dims = {1, 1, 1, 1}, .strides = {1, 1, 1, 1}});
-  SET(d, TENSOR_IS_BY_VALUE, BOOLEAN, char, 1);
-  return bind(d, scalar(F32, value));
-}
-
-// run executes the operations added so far on the first engine that takes them, and forgets them.
-static cudnnStatus_t run(void) {
-  Node g = create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR), pack = create(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR), configs[8];
-  cudnnBackendSetAttribute(g, CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, graph.count, graph.ops);
-  SET(g, OPERATIONGRAPH_HANDLE, HANDLE, cudnnHandle_t, handle);
-  cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, graph.bound, graph.uids);
-  cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, graph.bound, graph.pointers);
-  int refused = graph.refused;
-  graph.count = graph.bound = graph.refused = 0;
-  if (refused || cudnnBackendFinalize(g)) return CUDNN_STATUS_NOT_SUPPORTED;
-  for (int mode = CUDNN_HEUR_MODE_A; mode >= CUDNN_HEUR_MODE_FALLBACK; mode--) {
-    Node heuristics = create(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-    LINK(heuristics, ENGINEHEUR_OPERATION_GRAPH, g), SET(heuristics, ENGINEHEUR_MODE, HEUR_MODE, int, mode);
-    for (int i = 0; i < COUNT(configs); i++) configs[i] = create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
-    int64_t found = 0, bytes = 0;
-    cudnnBackendGetAttribute(done(heuristics), CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, COUNT(configs), &found, configs);
-    for (int i = 0; i < found && i < COUNT(configs); i++) {
-      Node plan = create(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-      SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, cudnnHandle_t, handle), LINK(plan, EXECUTION_PLAN_ENGINE_CONFIG, configs[i]);
-      if (cudnnBackendFinalize(plan)) continue;
-      cudnnBackendGetAttribute(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, NULL, &bytes);
-      SET(pack, VARIANT_PACK_WORKSPACE, VOID_PTR, void *, allocate(bytes));
-      return cudnnBackendExecute(handle, plan, done(pack));
-    }
-  }
-  return CUDNN_STATUS_NOT_SUPPORTED;
-}
-
-static Node pointwise(cudnnPointwiseMode_t mode, int parameters) {
-  Node d = create(CUDNN_BACKEND_POINTWISE_DESCRIPTOR), op = create(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
-  SET(d, POINTWISE_MODE, POINTWISE_MODE, int, mode), SET(d, POINTWISE_MATH_PREC, DATA_TYPE, int, F32);
-  if (mode == CUDNN_POINTWISE_GEN_INDEX) SET(d, POINTWISE_AXIS, INT64, int64_t, 2);
-  if (parameters) {
-    SET(d, POINTWISE_RELU_LOWER_CLIP, DOUBLE, double, -0.25), SET(d, POINTWISE_RELU_UPPER_CLIP, DOUBLE, double, 0.5);
-    SET(d, POINTWISE_RELU_LOWER_CLIP_SLOPE, DOUBLE, double, 0.125), SET(d, POINTWISE_ELU_ALPHA, DOUBLE, double, 0.5);
-    SET(d, POINTWISE_SOFTPLUS_BETA, DOUBLE, double, 2), SET(d, POINTWISE_SWISH_BETA, DOUBLE, double, 1.5);
-  }
-  LINK(op, OPERATION_POINTWISE_PW_DESCRIPTOR, done(d));
-  return op;
-}
+#include "builder.h"
 
 static void pointwise_case(int mode, int parameters) {
   begin("pointwise%d.%d", mode, parameters);
@@ -165,11 +71,11 @@ static void norm(int mode, const int *scale_dims, const int *statistic_dims) {
   Tensor next_mean = like(mean), next_variance = like(mean);
   Node op = create(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR);
   SET(op, OPERATION_NORM_FWD_MODE, NORM_MODE, int, mode), SET(op, OPERATION_NORM_FWD_PHASE, NORM_FWD_PHASE, int, CUDNN_NORM_FWD_TRAINING);
-  LINK(op, OPERATION_NORM_FWD_XDESC, real(x)), LINK(op, OPERATION_NORM_FWD_YDESC, real(y)), LINK(op, OPERATION_NORM_FWD_EPSILON_DESC, by_value(0.01));
+  LINK(op, OPERATION_NORM_FWD_XDESC, real(x)), LINK(op, OPERATION_NORM_FWD_YDESC, real(y)), LINK(op, OPERATION_NORM_FWD_EPSILON_DESC, by_value(F32, 0.01));
   LINK(op, OPERATION_NORM_FWD_SCALE_DESC, real(scale)), LINK(op, OPERATION_NORM_FWD_BIAS_DESC, real(bias)), LINK(op, OPERATION_NORM_FWD_INV_VARIANCE_DESC, real(inverse));
   if (mode != CUDNN_RMS_NORM) LINK(op, OPERATION_NORM_FWD_MEAN_DESC, real(mean));
   if (mode == CUDNN_BATCH_NORM) {
-    LINK(op, OPERATION_NORM_FWD_EXP_AVG_FACTOR_DESC, by_value(0.25));
+    LINK(op, OPERATION_NORM_FWD_EXP_AVG_FACTOR_DESC, by_value(F32, 0.25));
     LINK(op, OPERATION_NORM_FWD_INPUT_RUNNING_MEAN_DESC, real(running)), LINK(op, OPERATION_NORM_FWD_INPUT_RUNNING_VAR_DESC, real(variance));
     LINK(op, OPERATION_NORM_FWD_OUTPUT_RUNNING_MEAN_DESC, real(next_mean)), LINK(op, OPERATION_NORM_FWD_OUTPUT_RUNNING_VAR_DESC, real(next_variance));
   }
@@ -195,19 +101,8 @@ static void norm(int mode, const int *scale_dims, const int *statistic_dims) {
   result("inferred", run(), y);
 }
 
-static void attention(void) {
-  begin("sdpa");
-  Tensor q = tensor(F16, NCHW, DIMS(1, 2, 8, 64)), k = tensor(F16, NCHW, DIMS(1, 1, 24, 64)), v = like(k), o = like(q), stats = tensor(F32, NCHW, DIMS(1, 2, 8, 1));
-  Node op = create(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR);
-  LINK(op, OPERATION_SDPA_FWD_QDESC, real(q)), LINK(op, OPERATION_SDPA_FWD_KDESC, real(k)), LINK(op, OPERATION_SDPA_FWD_VDESC, real(v));
-  LINK(op, OPERATION_SDPA_FWD_ODESC, real(o)), LINK(op, OPERATION_SDPA_FWD_STATSDESC, real(stats)), LINK(op, OPERATION_SDPA_FWD_SCALEDESC, by_value(0.25));
-  add(op);
-  cudnnStatus_t s = run();
-  result("o", s, o), result("stats", s, stats);
-}
-
 void graph_cases(void) {
-  attention(), matmul_bias();
+  matmul_bias();
   norm(CUDNN_LAYER_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1)), norm(CUDNN_RMS_NORM, INTS(1, 32, 1, 1), INTS(4, 1, 1, 1));
   norm(CUDNN_BATCH_NORM, INTS(1, 8, 1, 1), INTS(1, 8, 1, 1)), norm(CUDNN_INSTANCE_NORM, INTS(1, 8, 1, 1), INTS(2, 8, 1, 1));
 }

@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <ctype.h>
 #include <dlfcn.h>
 #include <stdarg.h>
 
@@ -11,18 +12,28 @@ static cudaStream_t stream;
 // Under TENSLET_DEVICE=cpu these stay null and memory is the host's.
 static int (*device_allocate)(void **, size_t), (*device_copy)(void *, const void *, size_t), (*device_wait)(void);
 
-static void open_gpu(void) {
-  void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context;
-  if (!driver || ((int (*)(int))dlsym(driver, "cuInit"))(0) ||
-      ((int (*)(void **, int))dlsym(driver, "cuDevicePrimaryCtxRetain"))(&context, 0) ||
-      ((int (*)(void *))dlsym(driver, "cuCtxSetCurrent"))(context)) {
-    fprintf(stderr, "no GPU; set TENSLET_DEVICE=cpu\n");
-    exit(1);
+// enter makes one of the GPU's contexts current, and its handle. Context 0 is the primary one; the others stand for other GPUs.
+static void enter(int ordinal) {
+  static struct { void *context; cudnnHandle_t handle; } places[10], *place;
+  const char *device = getenv("TENSLET_DEVICE");
+  place = &places[ordinal];
+  if (!device || strcmp(device, "cpu")) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+#define CALL(name, ...) ((int (*)())dlsym(driver, name))(__VA_ARGS__)
+    if (!driver || CALL("cuInit", 0) ||
+        (!place->context && (ordinal ? CALL("cuCtxCreate_v2", &place->context, 0, 0) : CALL("cuDevicePrimaryCtxRetain", &place->context, 0))) ||
+        CALL("cuCtxSetCurrent", place->context)) {
+      fprintf(stderr, "no GPU; set TENSLET_DEVICE=cpu\n");
+      exit(1);
+    }
+    if (getenv("OWN_STREAM") && CALL("cuStreamCreate", &stream, 0)) exit(1);
+    device_allocate = dlsym(driver, "cuMemAlloc_v2");
+    device_copy = dlsym(driver, "cuMemcpy");
+    device_wait = dlsym(driver, "cuCtxSynchronize");
   }
-  if (getenv("OWN_STREAM") && ((int (*)(cudaStream_t *, unsigned))dlsym(driver, "cuStreamCreate"))(&stream, 0)) exit(1);
-  device_allocate = dlsym(driver, "cuMemAlloc_v2");
-  device_copy = dlsym(driver, "cuMemcpy");
-  device_wait = dlsym(driver, "cuCtxSynchronize");
+  if (!place->handle && cudnnCreate(&place->handle)) fprintf(stderr, "cudnnCreate failed\n"), exit(1);
+  handle = place->handle;
+  if (stream && cudnnSetStream(handle, stream)) fprintf(stderr, "cudnnSetStream failed\n"), exit(1);
 }
 
 void upload(void *to, const void *from, size_t bytes) {
@@ -55,7 +66,7 @@ void begin(const char *format, ...) {
 
 static int size_of(cudnnDataType_t type) {
   switch (type) {
-    case F64: case CUDNN_DATA_INT64: return 8;
+    case F64: case I64: return 8;
     case F32: case I32: return 4;
     case F16: case BF16: return 2;
     default: return 1;
@@ -72,7 +83,7 @@ void store(cudnnDataType_t type, void *p, int n, const double *values) {
       case F16: ((_Float16 *)host)[i] = v.f; break;
       case BF16: ((uint16_t *)host)[i] = v.bits >> 16; break;
       case I32: ((int32_t *)host)[i] = values[i]; break;
-      case CUDNN_DATA_INT64: ((int64_t *)host)[i] = values[i]; break;
+      case I64: ((int64_t *)host)[i] = values[i]; break;
       default: ((int8_t *)host)[i] = values[i];
     }
   }
@@ -147,8 +158,8 @@ cudnnFilterDescriptor_t filter(Tensor t) {
 }
 
 const void *scalar(cudnnDataType_t type, double value) {
-  union { float f; double d; } *cell = malloc(sizeof *cell);
-  if (type == F64) cell->d = value; else cell->f = value;
+  union { float f; double d; int64_t i; } *cell = malloc(sizeof *cell);
+  if (type == F64) cell->d = value; else if (type == I64) cell->i = value; else cell->f = value;
   return cell;
 }
 
@@ -170,27 +181,34 @@ cudnnConvolutionDescriptor_t convolution(int axes, int pad, int stride, int dila
   return d;
 }
 
+cudnnStatus_t explained(cudnnStatus_t s) {
+#if CUDNN_MAJOR >= 9
+  char reason[600] = "";
+  if (s != 0 && getenv("EXPLAIN")) cudnnGetLastErrorString(reason, sizeof reason);
+  if (reason[0]) fprintf(stderr, "%s: %s\n", name, reason);
+#endif
+  return s;
+}
+
+int numbered(cudnnStatus_t s) { return s == CUDNN_STATUS_BAD_PARAM ? 2000 : s == CUDNN_STATUS_NOT_SUPPORTED ? 3000 : s; }
+
 // Long results are sampled, at a step that shares no factor with the usual dimensions.
 static void print(const char *what, cudnnStatus_t s, const char *type, int n, const double *values) {
-  printf("%s/%s %d %s", name, what, s, type);
+  printf("%s/%s %d %s", name, what, numbered(s), type);
   int step = n <= 200 ? 1 : n <= 1400 ? 7 : n <= 12000 ? 61 : 997;
   for (int i = 0; s == 0 && i < n; i += step) printf(!strcmp(type, "f64") ? " %.13g" : " %.7g", values[i]);
   printf("\n");
-  if (s != 0 && getenv("EXPLAIN")) {
-    char reason[600] = "";
-    cudnnGetLastErrorString(reason, sizeof reason);
-    fprintf(stderr, "%s/%s: %s\n", name, what, reason);
-  }
+  explained(s);
 }
 
 void status(const char *what, cudnnStatus_t s) { print(what, s, "exact", 0, NULL); }
 void numbers(const char *what, cudnnStatus_t s, int n, const double *values) { print(what, s, "exact", n, values); }
 void result(const char *what, cudnnStatus_t s, Tensor t) { memory(what, s, t.type, t.p, t.count); }
 
-void memory(const char *what, cudnnStatus_t s, cudnnDataType_t type, const void *p, int n) {
-  const char *names = type == F64 ? "f64" : type == F32 ? "f32" : type == F16 ? "f16" : type == BF16 ? "bf16" : "exact";
-  print(what, s, names, n, load(type, p, n));
-}
+static const char *name_of(cudnnDataType_t type) { return type == F64 ? "f64" : type == F32 ? "f32" : type == F16 ? "f16" : type == BF16 ? "bf16" : "exact"; }
+
+void memory(const char *what, cudnnStatus_t s, cudnnDataType_t type, const void *p, int n) { print(what, s, name_of(type), n, load(type, p, n)); }
+void result_of(cudnnDataType_t precision, const char *what, cudnnStatus_t s, Tensor t) { print(what, s, name_of(precision), t.count, load(t.type, t.p, t.count)); }
 
 void layout(const char *what, cudnnStatus_t s, cudnnTensorDescriptor_t d) {
   cudnnDataType_t type = 0;
@@ -206,17 +224,15 @@ int main(int argc, char **argv) {
       {"descriptor", descriptor_cases, 0}, {"attribute", attribute_cases, 0}, {"refusal", refusal_cases, 1},
       {"tensor", tensor_cases, 1}, {"conv", conv_cases, 1}, {"window", window_cases, 1}, {"norm", norm_cases, 1},
       {"rnn", rnn_cases, 1}, {"ctc", ctc_cases, 1}, {"graph", graph_cases, 1}, {"resample", resample_cases, 1},
-      {"activation", activation_cases, 1}, {"arithmetic", arithmetic_cases, 1}, {"logic", logic_cases, 1}};
+      {"activation", activation_cases, 1}, {"arithmetic", arithmetic_cases, 1}, {"logic", logic_cases, 1},
+      {"interpolation", interpolation_cases, 1}, {"statistics", statistics_cases, 1}, {"ragged", ragged_cases, 1},
+      {"vector", vector_cases, 1}};
   setvbuf(stdout, NULL, _IOLBF, 0);
-  const char *device = getenv("TENSLET_DEVICE");
   for (int i = 1; i < argc; i++) {
+    if (isdigit(argv[i][0])) enter(argv[i][0] - '0');
     for (int g = 0; g < COUNT(groups); g++) {
       if (strcmp(argv[i], groups[g].name)) continue;
-      if (groups[g].computes && !handle) {
-        if (!device || strcmp(device, "cpu")) open_gpu();
-        if (cudnnCreate(&handle)) return fprintf(stderr, "cudnnCreate failed\n"), 1;
-        if (stream && cudnnSetStream(handle, stream)) return fprintf(stderr, "cudnnSetStream failed\n"), 1;
-      }
+      if (groups[g].computes && !handle) enter(0);
       groups[g].run();
     }
   }

@@ -2,7 +2,8 @@
 //
 //   name status type value...
 //
-// It runs unchanged on the vendor's library and on ours. Its arguments name the groups to run.
+// It runs unchanged on the vendor's library and on ours. Its arguments name the groups to run;
+// a digit among them moves to the CUDA context of that number.
 #ifndef HARNESS_H
 #define HARNESS_H
 
@@ -19,6 +20,7 @@
 #define BF16 CUDNN_DATA_BFLOAT16
 #define I8 CUDNN_DATA_INT8
 #define I32 CUDNN_DATA_INT32
+#define I64 CUDNN_DATA_INT64
 #define NCHW CUDNN_TENSOR_NCHW
 #define NHWC CUDNN_TENSOR_NHWC
 
@@ -54,8 +56,14 @@ cudnnFilterDescriptor_t filter(Tensor t);
 // scalar is alpha or beta for a tensor of the given type.
 const void *scalar(cudnnDataType_t type, double value);
 
+// explained returns s. With EXPLAIN in the environment it prints the reason for a failure.
+cudnnStatus_t explained(cudnnStatus_t s);
+// numbered gives release 8's two commonest failures the numbers that they have in release 9.
+int numbered(cudnnStatus_t s);
 void status(const char *what, cudnnStatus_t s);
 void result(const char *what, cudnnStatus_t s, Tensor t);
+// result_of is for a result that was computed from values of a narrower type.
+void result_of(cudnnDataType_t precision, const char *what, cudnnStatus_t s, Tensor t);
 void memory(const char *what, cudnnStatus_t s, cudnnDataType_t type, const void *p, int n);
 void numbers(const char *what, cudnnStatus_t s, int n, const double *values);
 void layout(const char *what, cudnnStatus_t s, cudnnTensorDescriptor_t d);
@@ -66,6 +74,7 @@ cudnnConvolutionDescriptor_t convolution(int axes, int pad, int stride, int dila
 
 void tensor_cases(void), conv_cases(void), window_cases(void), norm_cases(void), rnn_cases(void), ctc_cases(void),
     graph_cases(void), resample_cases(void), activation_cases(void), arithmetic_cases(void), logic_cases(void),
-    descriptor_cases(void), attribute_cases(void), refusal_cases(void);
+    descriptor_cases(void), attribute_cases(void), refusal_cases(void), interpolation_cases(void),
+    statistics_cases(void), ragged_cases(void), vector_cases(void);
 
 #endif

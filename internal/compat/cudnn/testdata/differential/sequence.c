@@ -32,8 +32,8 @@ static void weight_layout(Network n, cudnnRNNDescriptor_t d, size_t bytes, char 
     for (int id = 0; id < MAX_MATRICES; id++) {
       void *matrix = NULL, *bias = NULL;
       cudnnStatus_t s = cudnnGetRNNWeightParams(handle, d, layer, bytes, base, id, m, &matrix, b, &bias);
-      offsets[count++] = s ? -(double)s : matrix ? ((char *)matrix - base) / size : -1;
-      offsets[count++] = s ? -(double)s : bias ? ((char *)bias - base) / size : -1;
+      offsets[count++] = s ? -numbered(s) : matrix ? ((char *)matrix - base) / size : -1;
+      offsets[count++] = s ? -numbered(s) : bias ? ((char *)bias - base) / size : -1;
       if (layer == 0 && id == 0) layout("matrix", s, m), layout("bias", s, b);
       if (layer == 0 && id == 8) layout("projection", s, m), layout("projectionbias", s, b);
     }
@@ -97,7 +97,11 @@ static void ctc(const char *what, int normalization, int mode, int on_device, in
   if (normalization == CUDNN_LOSS_NORMALIZATION_NONE) filled(x, VALUES(0.5, 0.25, 0.25, 0.125, 0.625, 0.25, 0.25, 0.375, 0.375));
   cudnnCTCLossDescriptor_t d;
   cudnnCreateCTCLossDescriptor(&d);
+#if CUDNN_MAJOR >= 9
   cudnnSetCTCLossDescriptor_v9(d, F32, normalization, mode, 4);
+#else
+  cudnnSetCTCLossDescriptor_v8(d, F32, normalization, mode, 4);
+#endif
   size_t bytes = 0;
   cudnnStatus_t s;
   if (on_device) {

@@ -1,0 +1,127 @@
+package graphdesc
+
+import (
+	"cmp"
+	"strings"
+
+	"github.com/tenslet/tenslet/internal/activation"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/reduction"
+)
+
+// Common reads a descriptor of a kind, given by its C name, that both vendors treat alike.
+// It returns nil for the other kinds. An operation means an opgraph.Node.
+func (r *Reader[A]) Common(kind string) any {
+	_, kind, _ = strings.Cut(strings.TrimSuffix(kind, "_DESCRIPTOR"), "_BACKEND_")
+	switch kind {
+	case "RESAMPLE":
+		return r.resampling()
+	case "RNG":
+		return r.distribution()
+	case "OPERATION_CONVOLUTION_FORWARD":
+		return r.convNode(ir.Forward, forwardAlpha)
+	case "OPERATION_CONVOLUTION_BACKWARD_DATA":
+		return r.convNode(ir.BackwardData, backwardDataAlpha)
+	case "OPERATION_CONVOLUTION_BACKWARD_FILTER":
+		return r.convNode(ir.BackwardWeights, backwardFilterAlpha)
+	case "OPERATION_POINTWISE":
+		return r.pointwiseNode()
+	case "OPERATION_MATMUL":
+		m := Required[opgraph.Matmul](r, A(matmulDesc))
+		m.A, m.B, m.C = r.Tensor(matmulA), r.Tensor(matmulB), r.Tensor(matmulC)
+		m.Rows, m.Columns, m.Depth = r.IfGiven(matmulRows), r.IfGiven(matmulColumns), r.IfGiven(matmulDepth)
+		return &m
+	case "OPERATION_REDUCTION":
+		return &opgraph.Reduction{Kind: Required[reduction.Kind](r, A(reductionDesc)), X: r.Tensor(reductionX), Y: r.Tensor(reductionY)}
+	case "OPERATION_GEN_STATS":
+		return &opgraph.Moments{X: r.Tensor(momentsX), Sum: r.Tensor(momentsSum), Squares: r.Tensor(momentsSquares)}
+	case "OPERATION_RESAMPLE_FWD":
+		n := Required[opgraph.Resample](r, A(resampleDesc))
+		n.X, n.Y, n.Indices = r.Tensor(resampleX), r.Tensor(resampleY), r.IfGiven(resampleIndices)
+		n.Alpha, n.Beta = r.Number(resampleAlpha), r.Number(resampleBeta)
+		return &n
+	case "OPERATION_RESAMPLE_BWD":
+		n := Required[opgraph.Resample](r, A(resampleBackwardDesc))
+		n.X, n.Y, n.DX, n.Indices = r.IfGiven(resampleBackwardX), r.Tensor(resampleDY), r.Tensor(resampleDX), r.IfGiven(resampleBackwardIndices)
+		n.Backward, n.Alpha, n.Beta = true, r.Number(resampleBackwardAlpha), r.Number(resampleBackwardBeta)
+		return &n
+	case "OPERATION_NORM_FORWARD":
+		return r.normNode()
+	case "OPERATION_NORM_BACKWARD":
+		return r.normBackwardNode()
+	case "OPERATION_RESHAPE":
+		return &opgraph.Reshape{X: r.Tensor(reshapeX), Y: r.Tensor(reshapeY)}
+	case "OPERATION_CONCAT":
+		r.Require(concatInputs)
+		return &opgraph.Concat{In: Meanings[*opgraph.Tensor](r, A(concatInputs)), Y: r.Tensor(concatOutput), Axis: r.Integer(concatAxis)}
+	case "OPERATION_RNG":
+		n := Required[opgraph.Random](r, A(rngDesc))
+		n.Y, n.Offset, n.Seed, n.SeedTensor = r.Tensor(rngY), r.IfGiven(rngOffset), uint64(r.Integer(rngSeed)), r.IfGiven(rngSeed)
+		return &n
+	}
+	return nil
+}
+
+// convNode relies on each pass numbering its alpha, beta, convolution, w, x and y in a run.
+func (r *Reader[A]) convNode(pass ir.Pass, alpha A) *opgraph.Conv {
+	d := Required[convolution](r, alpha+2)
+	c := &opgraph.Conv{
+		Pass: pass, Window: d.Window, Flip: d.flip, Alpha: r.Number(alpha), Beta: r.Number(alpha + 1),
+		W: r.Tensor(alpha + 3), X: r.Tensor(alpha + 4), Y: r.Tensor(alpha + 5),
+	}
+	if r.Err == nil && d.axes != c.X.Rank-2 {
+		r.Fail(cabi.Badf("the convolution has %d spatial axes, but x has shape %v", d.axes, c.X.Shape()))
+	}
+	if d.transposed {
+		c.X, c.Y = c.Y, c.X
+		c.Pass = [...]ir.Pass{ir.Forward: ir.BackwardData, ir.BackwardData: ir.Forward, ir.BackwardWeights: ir.BackwardWeights}[pass]
+	}
+	return c
+}
+
+func (r *Reader[A]) pointwiseNode() *opgraph.Pointwise {
+	p := Required[opgraph.Pointwise](r, A(pointwiseDesc))
+	p.Alpha1, p.Alpha2 = r.Number(pointwiseAlpha1), r.Number(pointwiseAlpha2)
+	if p.Op == opgraph.ActivateBackward {
+		x, y := r.IfGiven(pointwiseX), r.IfGiven(pointwiseY)
+		if x == nil && y == nil {
+			r.Require(pointwiseX)
+		} else if x == nil && p.Activation.Kind != activation.ReLU {
+			r.Fail(cabi.Unsupportedf("this activation's gradient from y; give x"))
+		}
+		p.X, p.B, p.Y = cmp.Or(x, y), r.Tensor(pointwiseDY), r.Tensor(pointwiseDX)
+		return &p
+	}
+	if p.X, p.Y = r.Tensor(pointwiseX), r.Tensor(pointwiseY); p.Op.Arity() >= 2 {
+		p.B = r.Tensor(pointwiseB)
+	}
+	if p.Op.Arity() == 3 {
+		p.T = r.Tensor(pointwiseT)
+	}
+	return &p
+}
+
+// NormKinds lists the modes by number. The last, an adaptive layer norm, is one whose scale and bias vary by sample.
+var NormKinds = [...]opgraph.NormKind{opgraph.LayerNorm, opgraph.InstanceNorm, opgraph.BatchNorm, opgraph.GroupNorm, opgraph.RMSNorm, opgraph.LayerNorm}
+
+func (r *Reader[A]) normNode() *opgraph.Norm {
+	r.Require(normMode, normPhase)
+	kind := NormKinds[r.Integer(normMode)]
+	return &opgraph.Norm{
+		Kind: kind, Given: kind == opgraph.BatchNorm && r.Integer(normPhase) == inferencePhase, X: r.Tensor(normX), Y: r.Tensor(normY),
+		Scale: r.IfGiven(normScale), Bias: r.IfGiven(normBias), Mean: r.IfGiven(normMean), InvStd: r.IfGiven(normInvStd),
+		Epsilon: r.IfGiven(normEpsilon), Momentum: r.IfGiven(normMomentum), RunningMean: r.IfGiven(normRunningMean),
+		RunningVariance: r.IfGiven(normRunningVariance), NextMean: r.IfGiven(normNextMean), NextVariance: r.IfGiven(normNextVariance),
+	}
+}
+
+func (r *Reader[A]) normBackwardNode() *opgraph.NormBackward {
+	r.Require(normBackwardMode)
+	return &opgraph.NormBackward{
+		Kind: NormKinds[r.Integer(normBackwardMode)], X: r.Tensor(normBackwardX), DY: r.Tensor(normDY), Scale: r.IfGiven(normBackwardScale),
+		Epsilon: r.IfGiven(normBackwardEpsilon), Mean: r.IfGiven(normBackwardMean), InvStd: r.IfGiven(normBackwardInvStd),
+		DX: r.IfGiven(normDX), DScale: r.IfGiven(normDScale), DBias: r.IfGiven(normDBias),
+	}
+}

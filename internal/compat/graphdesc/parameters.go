@@ -1,0 +1,142 @@
+package graphdesc
+
+import (
+	"math"
+	"strings"
+
+	"github.com/tenslet/tenslet/internal/activation"
+	"github.com/tenslet/tenslet/internal/cabi"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// The descriptor of an operation's parameters means a node that has no tensors yet.
+
+// Port reads a tensor's descriptor, given its type of element.
+func (r *Reader[A]) Port(element ir.DType) *opgraph.Tensor {
+	r.Require(tensorType, tensorDimensions, tensorStrides, tensorUID)
+	d, err := ir.Strided(element, r.Integers(tensorDimensions), r.Integers(tensorStrides))
+	r.Fail(err)
+	return &opgraph.Tensor{Desc: d, UID: int64(r.Integer(tensorUID)), Virtual: r.Integer(tensorIsVirtual) != 0, ByValue: r.Integer(tensorIsByValue) != 0}
+}
+
+type convolution struct {
+	ir.Window
+	axes             int
+	flip, transposed bool
+}
+
+// Convolution reads a convolution's descriptor, given what its mode says.
+func (r *Reader[A]) Convolution(flip, transposed bool) any {
+	r.Require(convolutionType, convolutionMode, convolutionAxes)
+	return convolution{ir.Window{
+		Stride: r.spatial(filterStrides, convolutionAxes, 1), Dilation: r.spatial(dilations, convolutionAxes, 1),
+		Pad: r.spatial(convolutionPad, convolutionAxes, 0), PadAfter: r.spatial(convolutionPadAfter, convolutionAxes, 0),
+	}, r.Integer(convolutionAxes), flip, transposed}
+}
+
+var operators = map[string]opgraph.Operator{
+	"ADD": opgraph.Add, "ADD_SQUARE": opgraph.AddSquare, "DIV": opgraph.Div, "MAX": opgraph.Max, "MIN": opgraph.Min, "MOD": opgraph.Mod,
+	"MUL": opgraph.Mul, "POW": opgraph.Pow, "SUB": opgraph.Sub, "ABS": opgraph.Abs, "CEIL": opgraph.Ceil, "COS": opgraph.Cos,
+	"EXP": opgraph.Exp, "FLOOR": opgraph.Floor, "LOG": opgraph.Log, "NEG": opgraph.Neg, "RSQRT": opgraph.Rsqrt, "SIN": opgraph.Sin,
+	"SQRT": opgraph.Sqrt, "TAN": opgraph.Tan, "ERF": opgraph.Erf, "IDENTITY": opgraph.Identity, "RECIPROCAL": opgraph.Reciprocal,
+	"ATAN2": opgraph.Atan2, "CMP_EQ": opgraph.Equal, "CMP_NEQ": opgraph.NotEqual, "CMP_GT": opgraph.Greater, "CMP_GE": opgraph.GreaterEqual,
+	"CMP_LT": opgraph.Less, "CMP_LE": opgraph.LessEqual, "LOGICAL_AND": opgraph.And, "LOGICAL_OR": opgraph.Or, "LOGICAL_NOT": opgraph.Not,
+	"GEN_INDEX": opgraph.Index, "BINARY_SELECT": opgraph.Select,
+}
+
+// Pointwise reads a pointwise descriptor, given its mode's C name and its precision. The operands' types decide the arithmetic.
+func (r *Reader[A]) Pointwise(mode string, precision ir.DType) opgraph.Pointwise {
+	r.Require(pointwiseMode, pointwisePrecision)
+	_, mode, _ = strings.Cut(mode, "_POINTWISE_")
+	if op, plain := operators[mode]; plain {
+		return opgraph.Pointwise{Op: op, Axis: r.Integer(pointwiseAxis), Integer: precision != 0 && !precision.IsFloat()}
+	}
+	if function, backward := strings.CutSuffix(mode, "_BWD"); backward {
+		return opgraph.Pointwise{Op: opgraph.ActivateBackward, Activation: r.activation(function)}
+	}
+	return opgraph.Pointwise{Op: opgraph.Activate, Activation: r.activation(strings.TrimSuffix(mode, "_FWD"))}
+}
+
+func (r *Reader[A]) activation(name string) activation.Function {
+	switch name {
+	case "RELU":
+		return r.rectifier()
+	case "TANH":
+		return activation.Of(activation.Tanh)
+	case "SIGMOID":
+		return activation.Of(activation.Sigmoid)
+	case "ELU":
+		return activation.Of(activation.ELU, r.Number(eluAlpha))
+	case "GELU":
+		return activation.Of(activation.GELU)
+	case "GELU_APPROX_TANH":
+		return activation.Of(activation.GELUTanh)
+	case "SOFTPLUS":
+		return activation.Of(activation.Softplus, r.Number(softplusBeta))
+	case "SWISH":
+		return activation.Of(activation.Swish, r.Number(swishBeta))
+	}
+	r.Fail(cabi.Unsupportedf("the pointwise mode %s is not implemented", name))
+	return activation.Function{}
+}
+
+func (r *Reader[A]) rectifier() activation.Function {
+	low, high, slope := r.Number(lowerClip), r.Number(upperClip), r.Number(lowerSlope)
+	if high >= math.MaxFloat32 {
+		high = math.Inf(1) // how callers spell no upper clip
+	}
+	if low == 0 && slope == 0 && math.IsInf(high, 1) {
+		return activation.Of(activation.ReLU)
+	}
+	return activation.Of(activation.LeakyClamp, low, high, slope)
+}
+
+func (r *Reader[A]) resampling() opgraph.Resample {
+	r.Require(resampleMode, resampleAxes)
+	mode, padding := r.Integer(resampleMode), r.Integer(resamplePadding)
+	n := opgraph.Resample{Axes: r.Integer(resampleAxes), RepeatsEdges: padding == edgePadding}
+	switch {
+	case mode < nearest || mode > averageWithoutPadding || padding < zeroPadding || padding > edgePadding:
+		r.Fail(cabi.Badf("resampling mode %d with padding mode %d", mode, padding))
+	case mode != maximum && mode != averageWithoutPadding && padding == minusInfinityPadding:
+		n.Filler = math.Inf(-1)
+	}
+	if mode == nearest || mode == bilinear {
+		n.RepeatsEdges = true // as the vendor does under any padding mode
+		n.Interpolation = &opgraph.Interpolation{
+			Nearest: mode == nearest, Window: r.perAxis(resampleWindow, resampleAxes), Stride: r.perAxis(resampleStrides, resampleAxes),
+			Pad: r.perAxis(resamplePad, resampleAxes), PadAfter: r.perAxis(resamplePadAfter, resampleAxes),
+		}
+		return n
+	}
+	n.Pooling = ir.Pooling{Size: r.spatial(resampleWindow, resampleAxes, 1), Window: ir.Window{
+		Stride: r.spatial(resampleStrides, resampleAxes, 1), Pad: r.spatial(resamplePad, resampleAxes, 0), PadAfter: r.spatial(resamplePadAfter, resampleAxes, 0),
+	}}
+	for axis, size := range n.Size {
+		n.Dilation[axis] = min(size, 1)
+	}
+	switch mode {
+	case maximum:
+		// Repeating the edge, like padding with −Inf, never changes a maximum.
+		n.Mode, n.SkipNaN = ir.PoolMax, r.Integer(resampleNaN) == skipNaN
+		n.StoresPadding = padding == zeroPadding && r.Record.Value(resamplePadding).Count() > 0
+	case averageWithPadding:
+		n.Mode, n.StoresPadding = ir.PoolAveragePadded, padding != zeroPadding
+	default:
+		n.Mode = ir.PoolAverage
+	}
+	return n
+}
+
+func (r *Reader[A]) distribution() opgraph.Random {
+	r.Require(rngDistribution)
+	switch r.Integer(rngDistribution) {
+	case uniform:
+		return opgraph.Random{From: ir.Uniform, A: r.Number(uniformMinimum), B: r.Number(uniformMaximum)}
+	case normal:
+		return opgraph.Random{From: ir.Normal, A: r.Number(normalMean), B: r.Number(normalDeviation)}
+	default:
+		return opgraph.Random{From: ir.Bernoulli, A: r.Number(bernoulliProbability)}
+	}
+}

@@ -1,0 +1,136 @@
+package opgraph
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/tenslet/tenslet/internal/expr"
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+// Ragged tensors and paged caches are copied to and from temporaries of their full shape.
+
+// staged is the temporary that holds the value of a ragged port.
+type staged struct {
+	port *Tensor
+	ir.Tensor
+}
+
+func (t *Tensor) checkOffsets() error {
+	o := t.Offsets
+	if t.Rank != 4 || t.Virtual || t.ByValue || o.Offsets != nil || o.ByValue || o.Type != ir.I32 && o.Type != ir.I64 || o.Count() != o.Dims[0] || o.Count() <= t.Dims[0] {
+		return fmt.Errorf("a ragged tensor is real, of rank 4, and has one more i32 or i64 offset than samples; this is %v, with offsets %v", t.Desc, o.Desc)
+	}
+	return nil
+}
+
+// rowOrder lists a ragged tensor's axes as [samples, rows, heads, width]. Keys may come transposed.
+func rowOrder(d ir.Desc) []int {
+	if d.Dims[3] > 1 && d.Strides[3] > d.Strides[2] || d.Strides[2] == 1 && d.Strides[3] > 1 {
+		return []int{0, 3, 1, 2}
+	}
+	return []int{0, 2, 1, 3}
+}
+
+// runs returns a ragged port's memory and the places of its rows. A sample has as many
+// as the attention that uses it says, or else all up to the next sample's start.
+func (t *translator) runs(port *Tensor) (memory ir.Tensor, r ir.Runs) {
+	memory = t.memory(port).Permute(rowOrder(port.Desc)...)
+	samples, offsets := port.Dims[0], vector(t.read(port.Offsets))
+	starts := offsets.Slice(0, 0, samples)
+	r = ir.Runs{Starts: t.as(starts, ir.I64), RowStep: memory.Strides[1], HeadStep: memory.Strides[2], Step: memory.Strides[3], Open: true}
+	if lengths := t.lengths[port.UID]; lengths != nil {
+		r.Counts = t.as(vector(t.read(lengths)), ir.I32)
+	} else {
+		r.Counts = t.Graph.Temp(ir.Packed(ir.I32, samples))
+		m := ir.NewMapper(r.Counts.Desc)
+		m.Write(r.Counts, m.Read(offsets.Slice(0, 1, samples)).Sub(m.Read(starts)).Div(m.Scalar(ir.Fixed(float64(max(r.RowStep, 1))))).Apply(expr.Floor))
+		t.Graph.Add(m.Map())
+	}
+	return memory.With(ir.Packed(port.Type, 1)), r
+}
+
+func (t *translator) stage(port *Tensor) ir.Tensor {
+	whole := t.Graph.Temp(port.PackedIn(rowOrder(port.Desc)))
+	t.staged[port.UID] = staged{port, whole}
+	return whole
+}
+
+func (t *translator) readRagged(port *Tensor) ir.Tensor {
+	if s := t.staged[port.UID]; same(s.port, port) {
+		return s.Tensor
+	} else if same(s.port.transpose(), port) {
+		return s.Transposed()
+	}
+	memory, runs := t.runs(port)
+	whole := t.stage(port)
+	t.Graph.Add(&ir.Gather{Memory: memory, Rows: whole.Permute(rowOrder(port.Desc)...), Runs: runs})
+	return whole
+}
+
+// storeRagged follows the node that wrote a ragged port.
+func (t *translator) storeRagged(port *Tensor) {
+	memory, runs := t.runs(port)
+	t.Graph.Add(&ir.Scatter{Rows: t.readRagged(port).Permute(rowOrder(port.Desc)...), Memory: memory, Runs: runs})
+}
+
+// PagedLoad reads a cache [pages, heads, page size, depth] into Y [batch, heads, length, depth], or into its
+// transpose. Table, [batch, 1, n, 1], lists each sample's pages. Rows past the Lengths, and missing pages, are 0.
+type PagedLoad struct{ Cache, Table, Lengths, Y *Tensor }
+
+func (p *PagedLoad) ports() (in, out []*Tensor) {
+	return []*Tensor{p.Cache, p.Table, p.Lengths}, []*Tensor{p.Y}
+}
+
+func (p *PagedLoad) emit(t *translator) error {
+	if err := need("paged load", []string{"the cache", "the table", "y"}, p.Cache, p.Table, p.Y); err != nil {
+		return err
+	}
+	rows, err := t.paged(p.Cache, p.Table, p.Lengths)
+	if err != nil {
+		return err
+	}
+	transposed, length := p.Y.Strides[2] == 1 && p.Y.Dims[2] == rows.Dims[3], p.Y.Dims[2]
+	if transposed {
+		length = p.Y.Dims[3]
+	}
+	if rows = rows.Slice(2, 0, min(length, rows.Dims[2])); transposed {
+		rows = rows.Transposed()
+	}
+	switch {
+	case !rows.SameShape(p.Y.Desc):
+		return fmt.Errorf("paged load: y has shape %v, but the pages give %v", p.Y.Shape(), rows.Shape())
+	case p.Y.Virtual && rows.Type.Size() <= p.Y.Type.Size():
+		t.virtual[p.Y.UID] = rows
+	default:
+		t.Graph.Add(ir.Copy(t.write(p.Y), rows))
+	}
+	return nil
+}
+
+// paged returns each sample's pages as [batch, heads, n·page size, depth].
+func (t *translator) paged(cachePort, table, lengths *Tensor) (ir.Tensor, error) {
+	batch, n := table.Dims[0], table.Dims[2]
+	if cachePort.Rank != 4 || table.Rank != 4 || table.Count() != batch*n || table.Type.IsFloat() {
+		return ir.Tensor{}, fmt.Errorf("the cache is %v and its table %v, not [pages, heads, page size, depth] and integers [batch, 1, n, 1]", cachePort.Desc, table.Desc)
+	}
+	cache, f := t.read(cachePort), t.formula(table.Desc)
+	heads, size, depth := cache.Dims[1], cache.Dims[2], cache.Dims[3]
+	starts, counts := t.Graph.Temp(table.As(ir.I64).Packed()), t.Graph.Temp(table.As(ir.I32).Packed())
+	count := f.Scalar(ir.Fixed(float64(size)))
+	if lengths != nil {
+		count = f.read("", lengths).Sub(f.Index(2).Mul(count))
+	}
+	f.Write(starts, f.read("", table).Mul(f.Scalar(ir.Fixed(float64(cache.Strides[0])))))
+	f.Write(counts, count)
+	pages := ir.Packed(cache.Type, batch*n, size, heads, depth)
+	if err := cmp.Or(f.finish("the page table"), pages.Validate()); err != nil {
+		return ir.Tensor{}, err
+	}
+	rows := t.Graph.Temp(pages)
+	t.Graph.Add(&ir.Gather{Memory: cache.With(ir.Packed(cache.Type, cache.Span())), Rows: rows, Runs: ir.Runs{
+		Starts: starts.With(ir.Packed(ir.I64, batch*n)), Counts: counts.With(ir.Packed(ir.I32, batch*n)),
+		RowStep: cache.Strides[2], HeadStep: cache.Strides[1], Step: cache.Strides[3],
+	}})
+	return rows.With(ir.Packed(cache.Type, batch, n*size, heads, depth)).Permute(0, 2, 1, 3), nil
+}

@@ -1,0 +1,61 @@
+package opgraph
+
+import (
+	"math"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
+
+func interpolation(nearest bool, window, stride, pad, padAfter Fraction) *Interpolation {
+	each := func(f Fraction) [ir.MaxSpatial]Fraction { return [...]Fraction{f, f, f} }
+	return &Interpolation{nearest, each(window), each(stride), each(pad), each(padAfter)}
+}
+
+// TestResampling checks a line's values, and on a plane that the gradient is the transpose: dy·y = dx·x.
+func TestResampling(t *testing.T) {
+	zero, half, one, two := Fraction{0, 1}, Fraction{1, 2}, Fraction{1, 1}, Fraction{2, 1}
+	window := ir.Window{Stride: ir.Spatial{1, 1}, Dilation: ir.Spatial{1, 1}, Pad: ir.Spatial{1, 1}, PadAfter: ir.Spatial{1, 1}}
+	for name, c := range map[string]struct {
+		Resample
+		want []float64
+	}{
+		"doubled":            {Resample{Interpolation: interpolation(false, two, half, half, one), RepeatsEdges: true}, []float64{-4, 2, 8, 6, 4, 4}},
+		"half pixels": {Resample{Interpolation: interpolation(false, two, half, Fraction{3, 4}, Fraction{3, 4})}, []float64{-3, -1, 5, 7, 5, 3}},
+		"nearest":            {Resample{Interpolation: interpolation(true, two, half, half, one), RepeatsEdges: true}, []float64{-4, 8, 8, 4, 4, 4}},
+		"halved":             {Resample{Interpolation: interpolation(false, two, two, zero, one), RepeatsEdges: true}, []float64{2, 4}},
+		"by two thirds":      {Resample{Interpolation: interpolation(false, one, Fraction{2, 3}, zero, zero), RepeatsEdges: true}, []float64{-4, 4, 20.0 / 3, 4}},
+		"maximum with zeros": {Resample{Pooling: ir.Pooling{Mode: ir.PoolMax, Size: ir.Spatial{2, 2}, Window: window}, StoresPadding: true}, []float64{0, 8, 8, 4}},
+		"average with edges": {
+			Resample{Pooling: ir.Pooling{Mode: ir.PoolAveragePadded, Size: ir.Spatial{2, 2}, Window: window}, StoresPadding: true, RepeatsEdges: true},
+			[]float64{-4, 2, 6, 4},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c.Alpha = 1
+			b, line, n := newBuilder(t), c.Resample, len(c.want)
+			for _, s := range []*ir.Spatial{&line.Size, &line.Stride, &line.Dilation, &line.Pad, &line.PadAfter} {
+				s[1] = 0
+			}
+			line.Axes, line.X, line.Y = 1, b.input(ir.F32, []int{1, 1, 3}, -4, 8, 4), b.output(b.virtual(1, 1, n))
+			b.add(&line)
+			b.expect("the line", b.run(b.translate())[line.Y.UID], c.want)
+
+			b, c.Axes = newBuilder(t), 2
+			forward, backward := c.Resample, c.Resample
+			forward.X, forward.Y = b.floats(2, 2, 3, 3), b.output(b.virtual(2, 2, n, n))
+			backward.Backward, backward.X, backward.Y, backward.DX = true, forward.X, b.floats(2, 2, n, n), b.output(b.virtual(2, 2, 3, 3))
+			b.add(&forward, &backward)
+			values := b.run(b.translate())
+			dot := func(u, v *Tensor) (sum float64) {
+				for i, x := range values[u.UID] {
+					sum += x * values[v.UID][i]
+				}
+				return sum
+			}
+			if outputs, inputs := dot(forward.Y, backward.Y), dot(forward.X, backward.DX); !(math.Abs(outputs-inputs) < 1e-4) || outputs == 0 {
+				t.Errorf("dy·y is %g, and dx·x is %g", outputs, inputs)
+			}
+		})
+	}
+}

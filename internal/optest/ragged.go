@@ -1,0 +1,44 @@
+package optest
+
+import (
+	"math/rand/v2"
+	"slices"
+
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/ref"
+)
+
+func raggedCases() []Case {
+	ramp := []float64{1, 2, 3, 4, 5, 6, 7}
+	lists := operands{"memory": ramp, "rows": {-1, -2, -3, -4, -5, -6, -7, -8}, "starts": {4, -2, 0x1p62, -0x1p63}, "counts": {9, 2, 2, 2}}
+	const outside = " memory=f32[7] rows=f32[4,2,1,2]"
+	return slices.Concat(
+		Problems(Small,
+			"{gather|scatter} memory=f32[500] rows=f32[3,5,2,{8|3}]",
+			"{gather|scatter} memory=f16[900]{|:unaligned} rows=f16[4,3,2,16] {rowstep=96 headstep=16|rowstep=16 headstep=51} step=1",
+			"{gather|scatter} memory=bf16[400] rows=bf16[2,4,3,8] rowstep=1 headstep=4 step=12",
+			"{gather|scatter} memory=f64[100] rows=f64[3,4,1,2] starts=i64[3]:(2) counts=i32[3]:(3)",
+			"{gather|scatter} memory=i8[700] rows=i8[2,3,2,{16|5}]",
+			"gather memory=f32[0] rows=f32[2,3,1,4]"),
+		Problems(Large, "{gather|scatter} memory=bf16[200000] rows=bf16[7,100,2,128]", "gather memory=f32[66000] rows=f32[66000,1,1,1]"),
+		given("rows outside the memory", "gather"+outside, lists, operands{"rows": {5, 6, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0, 0}}, 0),
+		given("rows outside the memory", "scatter"+outside, lists, operands{"memory": {-7, -8, 3, 4, -1, -2, 7}}, 0))
+}
+
+// fillRuns gives each run its own share of the memory, in a random order. Every other run starts at a multiple of 16 places.
+func fillRuns(c *ir.RowCopy, env ref.Env, fixed map[string][]float64, rng *rand.Rand) {
+	if fixed["starts"] != nil {
+		return
+	}
+	runs, rows := c.Rows.Dims[0], c.Rows.Dims[1]
+	share := c.Memory.Dims[0] / max(runs, 1)
+	slack := max(share-(rows-1)*c.RowStep-(c.Memory.Dims[0]-c.LastStart), 0)
+	for g, place := range rng.Perm(runs) {
+		skip := rng.IntN(slack + 1)
+		if g%2 == 0 {
+			skip = min(-place*share&15, slack)
+		}
+		env.View(&c.Starts).Set(float64(place*share+skip), g)
+		env.View(&c.Counts).Set(float64(rows+1-rng.IntN(rows+3)*min(g, 1)), g)
+	}
+}

@@ -1,0 +1,33 @@
+package ref
+
+import "github.com/tenslet/tenslet/internal/ir"
+
+// placeOf is where an element of the rows lies in memory of some size, if its row exists.
+func placeOf(r *ir.Runs, rows *ir.Tensor, size int, at []int, env Env) (place int, exists bool) {
+	row := env.View(&r.Starts).Get(at[0]) + float64(at[1]*r.RowStep)
+	end := row + float64((rows.Dims[2]-1)*r.HeadStep+(rows.Dims[3]-1)*r.Step)
+	exists = float64(at[1]) < env.View(&r.Counts).Get(at[0]) && row >= 0 && (r.Open || end < float64(size))
+	return int(row) + at[2]*r.HeadStep + at[3]*r.Step, exists
+}
+
+func gatherOutputs(op *ir.Gather, env Env) []Output {
+	return []Output{{&op.Rows, func(at []int) Value {
+		if place, exists := placeOf(&op.Runs, &op.Rows, op.Memory.Dims[0], at, env); exists {
+			return exactly(env.View(&op.Memory).Get(place))
+		}
+		return Value{}
+	}, 1}}
+}
+
+func scatterOutputs(op *ir.Scatter, env Env) []Output {
+	memory := NewTable(&op.Memory)
+	for place, old := range env.View(&op.Memory).All() {
+		*memory.At(place) = exactly(old)
+	}
+	for at := range Indices(op.Rows.Shape()) {
+		if place, exists := placeOf(&op.Runs, &op.Rows, op.Memory.Dims[0], at, env); exists && place < op.Memory.Dims[0] {
+			*memory.At(place) = exactly(env.View(&op.Rows).Get(at...))
+		}
+	}
+	return Outputs(memory)
+}
