@@ -101,7 +101,7 @@ func (p ctcProblem) op(g *ir.Graph) *ir.CTC {
 	return op
 }
 
-var ctcs front.Plans[ctcProblem]
+var ctcs = [...]front.Plans[ctcProblem]{ctcLossAlgoDeterministic: {}, ctcLossAlgoNonDeterministic: {Allow: backend.Nondeterministic}}
 
 // describe adds the vendor's conventions: a sample with no alignment costs 0, and its gradient may be left alone.
 func (p ctcProblem) describe(g *ir.Graph) error {
@@ -129,17 +129,17 @@ func (p ctcProblem) describe(g *ir.Graph) error {
 
 func isInfinite(v expr.Value) expr.Value { return v.Apply(expr.Equal, v.Const(math.Inf(1))) }
 
-func getCTCLossWorkspaceSizeV8(h *handle, _ ctcLossAlgo, d *ctcDesc, x, gradientOrNil *tensorDesc, bytes *int) error {
-	return workspaceOf(h, &ctcs, d.withLengths(x.Desc, gradientOrNil.or(ir.Desc{})), bytes)
+func getCTCLossWorkspaceSizeV8(h *handle, algo ctcLossAlgo, d *ctcDesc, x, gradientOrNil *tensorDesc, bytes *int) error {
+	return workspaceOf(h, &ctcs[algo], d.withLengths(x.Desc, gradientOrNil.or(ir.Desc{})), bytes)
 }
 
-func ctcLossV8(h *handle, _ ctcLossAlgo, d *ctcDesc, xDesc *tensorDesc, x, labels, labelLengths, inputLengths, costs unsafe.Pointer,
+func ctcLossV8(h *handle, algo ctcLossAlgo, d *ctcDesc, xDesc *tensorDesc, x, labels, labelLengths, inputLengths, costs unsafe.Pointer,
 	gradientDescOrNil *tensorDesc, gradient unsafe.Pointer, bytes int, workspace unsafe.Pointer) error {
 	p := d.withLengths(xDesc.Desc, onlyIf(gradient != nil, gradientDescOrNil.or(ir.Desc{})))
 	if h.Device.Info().HostMemory && labelLengths != nil { // where the whole list is read
 		p.labels, p.guessed = totalOf(unsafe.Slice((*int32)(labelLengths), xDesc.Dims[1])), false
 	}
-	return run(h, &ctcs, p, &plan.Args{Buffers: memory{x, costs, gradient, labelLengths, inputLengths, labels}, Workspace: workspace, WorkspaceBytes: bytes})
+	return run(h, &ctcs[algo], p, &plan.Args{Buffers: memory{x, costs, gradient, labelLengths, inputLengths, labels}, Workspace: workspace, WorkspaceBytes: bytes})
 }
 
 // withHostLabels checks labels in the host's memory. It returns their problem,
@@ -167,10 +167,10 @@ func (d *ctcDesc) withHostLabels(x, gradient ir.Desc, labelArray, labelLengthArr
 	return p, data, stride, op.CheckData(labels, labelLengths, inputLengths)
 }
 
-func getCTCLossWorkspaceSize(h *handle, x, gradientOrNil *tensorDesc, labelsOrNil, labelLengths, inputLengths *int32, _ ctcLossAlgo, d *ctcDesc, bytes *int) error {
+func getCTCLossWorkspaceSize(h *handle, x, gradientOrNil *tensorDesc, labelsOrNil, labelLengths, inputLengths *int32, algo ctcLossAlgo, d *ctcDesc, bytes *int) error {
 	p, data, _, err := d.withHostLabels(x.Desc, gradientOrNil.or(ir.Desc{}), labelsOrNil, labelLengths, inputLengths)
 	if err == nil {
-		err = workspaceOf(h, &ctcs, p, bytes)
+		err = workspaceOf(h, &ctcs[algo], p, bytes)
 	}
 	if err == nil {
 		*bytes += 4 * len(data)
@@ -179,7 +179,7 @@ func getCTCLossWorkspaceSize(h *handle, x, gradientOrNil *tensorDesc, labelsOrNi
 }
 
 func ctcLoss(h *handle, xDesc *tensorDesc, x unsafe.Pointer, labelsOrNil, labelLengths, inputLengths *int32, costs unsafe.Pointer,
-	gradientDescOrNil *tensorDesc, gradient unsafe.Pointer, _ ctcLossAlgo, d *ctcDesc, workspace *byte, bytes int) error {
+	gradientDescOrNil *tensorDesc, gradient unsafe.Pointer, algo ctcLossAlgo, d *ctcDesc, workspace *byte, bytes int) error {
 	p, data, stride, err := d.withHostLabels(xDesc.Desc, onlyIf(gradient != nil, gradientDescOrNil.or(ir.Desc{})), labelsOrNil, labelLengths, inputLengths)
 	if err = cmp.Or(err, checkRoom("the workspace", bytes, 4*len(data))); err != nil {
 		return err
@@ -193,5 +193,5 @@ func ctcLoss(h *handle, xDesc *tensorDesc, x unsafe.Pointer, labelsOrNil, labelL
 	}); err != nil {
 		return err
 	}
-	return run(h, &ctcs, p, &plan.Args{Buffers: memory{x, costs, gradient, at(0), at(stride), at(2 * stride)}, Workspace: at(len(data)), WorkspaceBytes: bytes - 4*len(data)})
+	return run(h, &ctcs[algo], p, &plan.Args{Buffers: memory{x, costs, gradient, at(0), at(stride), at(2 * stride)}, Workspace: at(len(data)), WorkspaceBytes: bytes - 4*len(data)})
 }

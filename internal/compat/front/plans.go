@@ -45,20 +45,28 @@ func Build(outline *plan.Outline) (*plan.Plan, error) {
 
 // Outline chooses, by estimates and with exact arithmetic, for the graph that describe fills in.
 func Outline(device backend.Device, describe func(*ir.Graph) error) (*plan.Outline, error) {
+	return outline(device, describe, 0)
+}
+
+func outline(device backend.Device, describe func(*ir.Graph) error, allow backend.Numerics) (*plan.Outline, error) {
 	g := &ir.Graph{}
 	if err := describe(g); err != nil {
 		return nil, err
 	}
-	return sketch(device, g, plan.Options{})
+	return sketch(device, g, plan.Options{Allow: allow})
 }
 
 // Compile is Outline and then Build.
 func Compile(device backend.Device, describe func(*ir.Graph) error) (*plan.Plan, error) {
-	outline, err := Outline(device, describe)
+	return compile(device, describe, 0)
+}
+
+func compile(device backend.Device, describe func(*ir.Graph) error, allow backend.Numerics) (*plan.Plan, error) {
+	chosen, err := outline(device, describe, allow)
 	if err != nil {
 		return nil, err
 	}
-	return Build(outline)
+	return Build(chosen)
 }
 
 type deviceKey[K comparable] struct {
@@ -77,9 +85,13 @@ func (c *Cache[K, V]) Get(s *Session, key K, create func() (V, error)) (V, error
 }
 
 // Plans is a Cache of what Compile makes.
-type Plans[K comparable] struct{ cache Cache[K, *plan.Plan] }
+type Plans[K comparable] struct {
+	// Allow lists the liberties that they may take.
+	Allow backend.Numerics
+	cache Cache[K, *plan.Plan]
+}
 
 // Get returns the plan for key. describe must depend on nothing but the key.
 func (p *Plans[K]) Get(s *Session, key K, describe func(*ir.Graph) error) (*plan.Plan, error) {
-	return p.cache.Get(s, key, func() (*plan.Plan, error) { return Compile(s.Device, describe) })
+	return p.cache.Get(s, key, func() (*plan.Plan, error) { return compile(s.Device, describe, p.Allow) })
 }

@@ -21,7 +21,7 @@ func TestResampling(t *testing.T) {
 		want []float64
 	}{
 		"doubled":            {Resample{Interpolation: interpolation(false, two, half, half, one), RepeatsEdges: true}, []float64{-4, 2, 8, 6, 4, 4}},
-		"half pixels": {Resample{Interpolation: interpolation(false, two, half, Fraction{3, 4}, Fraction{3, 4})}, []float64{-3, -1, 5, 7, 5, 3}},
+		"half pixels":        {Resample{Interpolation: interpolation(false, two, half, Fraction{3, 4}, Fraction{3, 4})}, []float64{-3, -1, 5, 7, 5, 3}},
 		"nearest":            {Resample{Interpolation: interpolation(true, two, half, half, one), RepeatsEdges: true}, []float64{-4, 8, 8, 4, 4, 4}},
 		"halved":             {Resample{Interpolation: interpolation(false, two, two, zero, one), RepeatsEdges: true}, []float64{2, 4}},
 		"by two thirds":      {Resample{Interpolation: interpolation(false, one, Fraction{2, 3}, zero, zero), RepeatsEdges: true}, []float64{-4, 4, 20.0 / 3, 4}},
