@@ -149,9 +149,13 @@ func (n *forward[T]) End(m memory[T], into []summary) {
 }
 
 // Merge is the pairwise update of Chan, Golub and LeVeque.
-func (*forward[T]) Merge(total summary, terms int, later summary, laterTerms int) summary {
-	gap, share := later.first-total.first, float64(laterTerms)/float64(terms+laterTerms)
-	return summary{total.first + gap*share, total.second + later.second + gap*gap*share*float64(terms)}
+func (*forward[T]) Merge(totals []summary, terms int, later []summary, laterTerms int) {
+	share := float64(laterTerms) / float64(terms+laterTerms)
+	weight := share * float64(terms)
+	for i, total := range totals {
+		gap := later[i].first - total.first
+		totals[i] = summary{total.first + gap*share, total.second + later[i].second + gap*gap*weight}
+	}
 }
 
 func (n *forward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
@@ -161,15 +165,23 @@ func (n *forward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	fan, epsilon := n.g.fan, f.Scalar(n.op.Epsilon)
 	count := float64(fan * n.g.terms)
 	perCount, perSample := 1/count, 1/max(count-1, 1)
-	for i := range len(totals) / fan {
-		total := pooled(n, totals[i*fan:][:fan], n.g.terms)
-		invStd := T(1 / math.Sqrt(total.second*perCount+epsilon))
-		means[i], invStds[i], variances[i] = T(total.first), invStd, T(total.second*perSample)
-		for j := i * fan; j < (i+1)*fan; j++ {
-			if centres[j], slopes[j] = means[i], invStd; n.byCell {
-				slopes[j] *= scales[j]
-			}
-		}
+	statistics := len(totals) / fan
+	for i := 0; fan > 1 && i < statistics; i++ {
+		totals[i] = pooled(n, totals[i*fan:][:fan], n.g.terms)
+	}
+	for i, total := range totals[:statistics] {
+		means[i], invStds[i], variances[i] = T(total.first), T(1/math.Sqrt(total.second*perCount+epsilon)), T(total.second*perSample)
+	}
+	if fan == 1 {
+		copy(centres, means)
+		copy(slopes, invStds)
+	}
+	for i := 0; fan > 1 && i < statistics; i++ {
+		vec.Fill(centres[i*fan:][:fan], means[i])
+		vec.Fill(slopes[i*fan:][:fan], invStds[i])
+	}
+	for i := 0; n.byCell && i < len(slopes); i++ {
+		slopes[i] *= scales[i]
 	}
 	m.cell, m.cells = m.cell/fan, m.cells/fan
 	n.statistics.run(f, &m)

@@ -18,8 +18,10 @@ type geometry struct {
 	// across says that cells lie along the grid's columns and terms down its
 	// rows. The cells then come in sheets of sheet columns; otherwise all are one sheet.
 	across bool
-	layout vec.Layout
-	sheet  int
+	// transposed says that they lie so only in scratch memory, because rows of terms would be short.
+	transposed bool
+	layout     vec.Layout
+	sheet      int
 	// A group is cells of one sheet that are worked on together, a chunk of their terms at a time.
 	groups vec.Split
 	sheets int
@@ -30,15 +32,17 @@ type geometry struct {
 
 // Sizes in elements.
 const (
-	shortRow     = 64
-	groupTarget  = 16 << 10
-	sheetTarget  = 32 << 10 // for cells across, whose rows are apart in memory
-	maxGroup     = 2 << 20  // a share of a level 3 cache
-	maxCells     = 4 << 10
-	chunkAlong   = 64 << 10
-	chunkAcross  = 128 // these terms are added one by one
-	enoughGroups = 16
-	enoughTasks  = 128
+	shortRow         = 64
+	shortestAlong    = 40 // shorter rows are faster transposed: 3 times at 10 terms, and as fast at 48
+	transposedTarget = 4 << 10
+	groupTarget      = 16 << 10
+	sheetTarget      = 32 << 10 // for cells across, whose rows are apart in memory
+	maxGroup         = 2 << 20  // a share of a level 3 cache
+	maxCells         = 4 << 10
+	chunkAlong       = 64 << 10
+	chunkAcross      = 128 // these terms are added one by one
+	enoughGroups     = 16
+	enoughTasks      = 128
 )
 
 // newGeometry takes the axes of the statistics. Those in apart go to the cells even so.
@@ -61,6 +65,9 @@ func newGeometry(x ir.Desc, axes, apart ir.Axes) *geometry {
 	g.cellAxes = slices.Concat(g.keptAxes, fanAxes)
 	g.terms, g.fan = g.count(g.termAxes), g.count(fanAxes)
 	g.across = len(order) > 0 && !slices.Contains(g.termAxes, order[len(order)-1])
+	if !g.across && g.terms < shortestAlong && g.fan == 1 && g.count(g.cellAxes) >= shortRow && x.SameLayout(x.PackedLike(x)) {
+		g.across, g.transposed, outer = true, true, 0
+	}
 	if g.layout = (vec.Layout{Shape: x.Shape(), Rows: g.cellAxes, Columns: g.termAxes}); g.across {
 		g.layout.Rows, g.layout.Columns = slices.Concat(g.cellAxes[:outer], g.termAxes), g.cellAxes[outer:]
 	} else {
@@ -97,6 +104,9 @@ func (g *geometry) split() {
 		if g.chunk, cells = chunkAcross, max(sheetTarget/g.terms, 256); g.terms > 4*chunkAcross {
 			cells = maxCells
 		}
+		if g.transposed {
+			cells, unit = max(transposedTarget/g.terms, 128), 128
+		}
 		for unit%16 != 0 && unit < 256 {
 			unit *= 2
 		}
@@ -108,6 +118,9 @@ func (g *geometry) split() {
 		g.parts = vec.Evenly(g.terms, max(g.terms/parts, 32), 16)
 	}
 }
+
+// roomElements of the compute type hold a transposed group of any type.
+func (g *geometry) roomElements() int { return 2 * g.terms * vec.Padded(g.groups.Size) }
 
 // span is some terms of some consecutive cells of one sheet.
 type span struct{ cell, cells, term, terms int }

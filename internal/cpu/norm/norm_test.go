@@ -33,6 +33,16 @@ func TestSeveralTasks(t *testing.T) {
 	)
 }
 
+func TestShortRows(t *testing.T) {
+	solvers.Check(t,
+		"softmax axes=1 x={f32[700,21]|f16[300,3]|f64[200,16]}{| y=@x| log}",
+		"softmax-backward axes=1 y=f32[700,10]",
+		"norm axes=1 epsilon=1e-5 x={f32|bf16}[300,32] y=f64[300,32]{|:t} scale=f32[1,32] mean=f32[300,1]",
+		"norm axes=0,2 epsilon=1e-5 x=f32[3,200,5] scale=f32[1,200,1]",
+		"norm-backward axes=1 scale=f32[1,24] dscale=f32[1,24] dbias=f32[1,24] mean=f32[400,1] invstd=f32[400,1] x=f32[400,24] dx=f32[400,24]",
+	)
+}
+
 // The case table's random tensors fit one group.
 func TestRandomLargeTensors(t *testing.T) {
 	solvers.Random(t, 20, func(r optest.Rand) string {

@@ -1,6 +1,8 @@
 package norm
 
 import (
+	"unsafe"
+
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -27,6 +29,7 @@ const (
 	firstByTerm  // a number for each term
 	secondByTerm // likewise
 	byElement    // a number for each element of the group
+	transposing  // room for a tensor's part of the group
 
 	coefficients = int(coefficient3 + 1)
 )
@@ -34,10 +37,10 @@ const (
 // memory is a task's vectors, as they serve one group.
 type memory[T vec.Float] struct {
 	span
-	cellData []T
-	stride   int
-	byTerm   [2][]T
-	elements []T
+	cellData        []T
+	stride          int
+	byTerm          [2][]T
+	elements, rooms []T
 }
 
 func (m *memory[T]) vector(v vector) []T { return m.cellData[int(v)*m.stride:][:m.cells] }
@@ -54,6 +57,7 @@ type pass[T vec.Float] struct {
 	in, out []vec.Port
 	// reads and writes are the vectors of the local ports.
 	reads, writes []local
+	transposed    []*ir.Tensor // each of which has a room among them
 	results       []expr.Value
 	scalars       []ir.Scalar
 	grid          *vec.Grid
@@ -63,6 +67,8 @@ type pass[T vec.Float] struct {
 type local struct {
 	vector
 	ahead bool
+	// fetched, if not nil, makes it no vector but a tensor's next group, which is only fetched.
+	fetched *ir.Tensor
 }
 
 func newPass[T vec.Float](g *geometry) *pass[T] { return &pass[T]{g: g, layout: g.layout, shape: g.x} }
@@ -82,7 +88,17 @@ func (p *pass[T]) tensor(t ir.Tensor) expr.Value {
 	if t = t.Over(p.shape); p.ahead {
 		t.Offset += p.g.groupStride(&t)
 	}
-	return p.input(vec.Port{Tensor: &t})
+	return p.input(p.port(&t, vec.Access{}, &p.reads))
+}
+
+// port transposes a tensor whose terms are consecutive, if they are to go down the rows.
+func (p *pass[T]) port(t *ir.Tensor, access vec.Access, locals *[]local) vec.Port {
+	port, g := vec.Port{Tensor: t, Access: access}, p.g
+	if g.transposed && !p.byCell && g.terms > 1 && t.Strides[g.termAxes[len(g.termAxes)-1]] == 1 && t.Strides[g.cellAxes[len(g.cellAxes)-1]] > 1 {
+		port.Transposed, *locals = true, append(*locals, local{vector: transposing + vector(len(p.transposed))})
+		p.transposed = append(p.transposed, t)
+	}
+	return port
 }
 
 func (p *pass[T]) tensorOr(t ir.Tensor, absent float64) expr.Value {
@@ -118,7 +134,7 @@ func (p *pass[T]) access(v vector) vec.Access {
 }
 
 func (p *pass[T]) vector(v vector) expr.Value {
-	p.reads = append(p.reads, local{v, p.ahead})
+	p.reads = append(p.reads, local{vector: v, ahead: p.ahead})
 	return p.input(vec.Port{Access: p.access(v)})
 }
 
@@ -127,14 +143,14 @@ func (p *pass[T]) output(port vec.Port, value expr.Value) {
 }
 
 func (p *pass[T]) set(v vector, value expr.Value) {
-	p.writes = append(p.writes, local{v, p.ahead})
+	p.writes = append(p.writes, local{vector: v, ahead: p.ahead})
 	access := p.access(v)
 	access.Private = v != byElement // which the next group takes over in place
 	p.output(vec.Port{Access: access}, value)
 }
 
 func (p *pass[T]) fold(v vector, by ir.Reducer, value expr.Value) {
-	p.writes = append(p.writes, local{v, p.ahead})
+	p.writes = append(p.writes, local{vector: v, ahead: p.ahead})
 	p.output(vec.Port{Access: p.access(v).Folding(by)}, value)
 }
 
@@ -147,7 +163,17 @@ func (p *pass[T]) store(t ir.Tensor, value expr.Value) {
 
 // stream writes the operation's large output.
 func (p *pass[T]) stream(op ir.Op, t *ir.Tensor, value expr.Value) {
-	p.output(vec.Port{Tensor: t, Access: vec.Access{Private: true, Stream: vec.Streams(op, t)}}, value)
+	p.output(p.port(t, vec.Access{Private: true, Stream: vec.Streams(op, t)}, &p.writes), value)
+}
+
+// fetchNext brings in the next group of tensors that are to be transposed, which leaves the transposes no waiting.
+func (p *pass[T]) fetchNext(tensors []*ir.Tensor) {
+	for _, t := range tensors {
+		if t.SameLayout(p.g.x) && len(p.in)+len(p.out) < vec.MaxPorts {
+			p.reads = append(p.reads, local{fetched: t})
+			p.input(vec.Port{Access: vec.Access{Type: t.Type, Step: 1, Ahead: p.g.groups.Size * p.g.terms * t.Type.Size()}})
+		}
+	}
 }
 
 func (p *pass[T]) compile() *pass[T] {
@@ -176,10 +202,14 @@ func (p *pass[T]) runBoth(f *backend.Frame, this, next *memory[T]) {
 			if l.ahead {
 				m = next
 			}
-			if p.runsDown(v) {
+			if v < transposing && p.runsDown(v) {
 				stride = 1
 			}
 			switch {
+			case l.fetched != nil:
+				locals = append(locals, vec.Rows{At: unsafe.Add(f.Pointer(l.fetched), m.cell*p.g.terms*l.fetched.Type.Size()), Stride: b.Columns})
+			case v >= transposing:
+				locals = append(locals, vec.RowsOf(m.rooms[int(v-transposing)*p.g.roomElements():], vec.Padded(b.Columns)))
 			case v == byElement:
 				locals = append(locals, vec.RowsOf(m.elements, vec.Padded(b.Columns)))
 			case v >= firstByTerm:

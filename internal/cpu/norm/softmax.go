@@ -32,7 +32,9 @@ func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Ch
 	return s.choice(pool, op, func() (method[T], func(*backend.Frame)) {
 		peaks, factors := newPass[T](g), newCellPass[T](g, g.cellAxes)
 		peaks.fold(peak, ir.Max, peaks.tensor(op.X))
-		vec.FetchAhead(peaks.in)
+		if !g.transposed {
+			vec.FetchAhead(peaks.in)
+		}
 		if total := factors.vector(firstSum); op.Log {
 			factors.set(factor, total.Apply(expr.Log))
 		} else {
@@ -82,11 +84,14 @@ func (s *softmax[T]) End(m memory[T], into []summary) {
 	}
 }
 
-func (*softmax[T]) Merge(total summary, _ int, later summary, _ int) summary {
-	if total.first < later.first {
-		total, later = later, total
+func (*softmax[T]) Merge(totals []summary, _ int, later []summary, _ int) {
+	for i, higher := range totals {
+		lower := later[i]
+		if higher.first < lower.first {
+			higher, lower = lower, higher
+		}
+		totals[i] = summary{higher.first, higher.second + lower.second*math.Exp(lower.first-higher.first)}
 	}
-	return summary{total.first, total.second + later.second*math.Exp(later.first-total.first)}
 }
 
 func (s *softmax[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {

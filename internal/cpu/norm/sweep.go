@@ -1,6 +1,7 @@
 package norm
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -21,8 +22,8 @@ type method[T vec.Float] interface {
 	AddSum(p *pass[T])
 	Begin(f *backend.Frame, m memory[T])
 	End(m memory[T], into []summary)
-	// Merge joins the summaries of so many terms and so many later ones.
-	Merge(total summary, terms int, later summary, laterTerms int) summary
+	// Merge joins to each summary of so many terms that of so many later ones.
+	Merge(totals []summary, terms int, later []summary, laterTerms int)
 	// Finish sets the coefficients, and writes whatever small outputs there are.
 	Finish(f *backend.Frame, m memory[T], totals []summary)
 	// AddOutput adds to a pass what applies the coefficients.
@@ -85,7 +86,7 @@ func (s *sweep[T]) compile() {
 	s.method.AddOutput(s.output)
 	even := len(vec.Runs(expr.Program{}, s.x.Shape(), s.sheetAxes(), s.sum.in)) == 1
 	ports := len(s.sum.in) + len(s.sum.out) + len(s.output.in) + len(s.output.out)
-	if even && s.parts.Count() == 1 && s.tasks.Size > 1 && s.groups.Count() > 1 && ports <= vec.MaxPorts {
+	if even && !s.transposed && s.parts.Count() == 1 && s.tasks.Size > 1 && s.groups.Count() > 1 && ports <= vec.MaxPorts {
 		s.both = newPass[T](s.geometry)
 		s.method.AddOutput(s.both)
 		s.both.ahead = true
@@ -93,8 +94,15 @@ func (s *sweep[T]) compile() {
 		s.fetchForSum(s.both.in[len(s.output.in):])
 		s.both.compile()
 	}
-	vec.FetchAhead(s.sum.in)
-	vec.FetchAhead(s.output.in)
+	if s.transposed {
+		s.sum.fetchNext(s.sum.transposed)
+		s.sum.fetchNext(slices.DeleteFunc(slices.Clone(s.output.transposed), func(t *ir.Tensor) bool {
+			return slices.ContainsFunc(s.sum.transposed, func(read *ir.Tensor) bool { return read.SameView(*t) })
+		}))
+	} else {
+		vec.FetchAhead(s.sum.in)
+		vec.FetchAhead(s.output.in)
+	}
 	s.sum.compile()
 	s.output.compile()
 }
@@ -116,7 +124,9 @@ func (s *sweep[T]) scratch(w *workers.Worker) (m memory[T], totals, later []summ
 		b := s.block(s.group(0))
 		elements = b.Rows * vec.Padded(b.Columns)
 	}
-	all := vec.Scratch[T](w, m.stride*(2*int(cellVectors)+2*perSummary)+elements)
+	rooms := max(len(s.sum.transposed), len(s.output.transposed)) * s.roomElements()
+	all := vec.Scratch[T](w, m.stride*(2*int(cellVectors)+2*perSummary)+elements+rooms)
+	m.rooms = vec.Take(&all, rooms)
 	summaries := unsafe.Slice((*summary)(unsafe.Pointer(&vec.Take(&all, 2*m.stride*perSummary)[0])), 2*m.stride)
 	m.cellData, m.elements = vec.Take(&all, 2*int(cellVectors)*m.stride), all
 	return m, summaries[:m.stride], summaries[m.stride:]
@@ -166,14 +176,8 @@ func (s *sweep[T]) gatherSpan(f *backend.Frame, m memory[T], pending *memory[T],
 			s.method.End(m, totals)
 		} else {
 			s.method.End(m, later)
-			s.mergeAll(totals, done, later, terms)
+			s.method.Merge(totals, done, later, terms)
 		}
-	}
-}
-
-func (s *sweep[T]) mergeAll(totals []summary, terms int, later []summary, laterTerms int) {
-	for i := range totals {
-		totals[i] = s.method.Merge(totals[i], terms, later[i], laterTerms)
 	}
 }
 
@@ -207,7 +211,7 @@ func (s *sweep[T]) finishParts(f *backend.Frame, w *workers.Worker, group int) {
 	totals := s.summaries(f, m.span, 0)
 	for part := 1; part < s.parts.Count(); part++ {
 		done, terms := s.parts.Piece(part)
-		s.mergeAll(totals, done, s.summaries(f, m.span, part), terms)
+		s.method.Merge(totals, done, s.summaries(f, m.span, part), terms)
 	}
 	s.method.Load(f, m)
 	s.method.Finish(f, m, totals)
@@ -242,8 +246,10 @@ func (sums[T]) End(m memory[T], into []summary) {
 	}
 }
 
-func (sums[T]) Merge(total summary, _ int, later summary, _ int) summary {
-	return summary{total.first + later.first, total.second + later.second}
+func (sums[T]) Merge(totals []summary, _ int, later []summary, _ int) {
+	for i, total := range totals {
+		totals[i] = summary{total.first + later[i].first, total.second + later[i].second}
+	}
 }
 
 // share gives each cell the summary of its whole fan.
@@ -253,11 +259,10 @@ func share[T vec.Float](m method[T], cells []summary, g *geometry) {
 	}
 }
 
-// pooled merges the summaries of the cells that share a statistic.
+// pooled merges the summaries of the cells that share a statistic, into the first.
 func pooled[T vec.Float](m method[T], cells []summary, terms int) summary {
-	total := cells[0]
-	for i, cell := range cells[1:] {
-		total = m.Merge(total, (i+1)*terms, cell, terms)
+	for i := 1; i < len(cells); i++ {
+		m.Merge(cells[:1], i*terms, cells[i:], terms)
 	}
-	return total
+	return cells[0]
 }

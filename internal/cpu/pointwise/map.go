@@ -43,8 +43,12 @@ func buildMap(pool *workers.Pool, op *ir.Map) backend.Kernel {
 		inner := runs[i]
 		runs = append(slices.Delete(runs, i, i+1), inner)
 		m.matrices, height = height/vec.Count(shape, inner), vec.Count(shape, inner)
-		m.rows = vec.Evenly(height, max(crossedSide, crossedElements/width), 32)
-		m.columns = vec.Evenly(width, crossedElements/m.rows.Size, 64)
+		elements, side := crossedElements, crossedSide
+		if t := m.Out[0].Type; m.Program.IsCopy() && m.In[0].Type == t && t.Size() < 4 { // a side keeps its length in bytes
+			elements, side = elements*16/t.Size()/t.Size(), side*4/t.Size()
+		}
+		m.rows = vec.Evenly(height, max(side, elements/width), 32)
+		m.columns = vec.Evenly(width, elements/m.rows.Size, 64)
 		m.markTransposed(ports, inner, columns)
 	} else {
 		m.columns = vec.Evenly(width, vec.TaskElements, 128)

@@ -126,7 +126,7 @@ func (r *reduction[T]) compile() {
 			return vec.NewGrid(r.rewritten(func(term expr.Value) expr.Value {
 				b := term.Builder()
 				return matches(term, b.Input(len(in))).Select(b.Input(len(in)+1), b.Const(0))
-			}), t, layout, append(vec.Ports(r.In), vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Max)}})
+			}), t, layout, append(r.fetchingNextChunk(in), vec.Port{Access: perOutput}, vec.Port{Access: perTerm}), []vec.Port{{Access: perOutput.Folding(ir.Max)}})
 		}
 		r.find = find(func(term, extreme expr.Value) expr.Value { return term.Apply(expr.Equal, extreme) })
 		r.findNaN = find(func(term, _ expr.Value) expr.Value { return term.Apply(expr.NotEqual, term) })
@@ -140,6 +140,21 @@ func (r *reduction[T]) compile() {
 	if r.finish = store(r.Finish, t, &r.Out); r.Indices.Present() {
 		r.report = store(expr.Copy(), ir.F64, &r.Indices)
 	}
+}
+
+// fetchingNextChunk keeps memory busy during a second pass over a chunk, where the next one follows it.
+func (r *reduction[T]) fetchingNextChunk(in []vec.Port) []vec.Port {
+	in = slices.Clone(in)
+	follows := r.groups.Size == 1 || r.chunk >= r.parts.Total
+	if r.across {
+		follows = r.groups.Count() == 1
+	}
+	for i, port := range in {
+		if in[i].Ahead = 0; port.Ahead != 0 && follows {
+			in[i].Ahead = r.groups.Size * min(r.chunk, r.parts.Total) * port.Tensor.Type.Size()
+		}
+	}
+	return in
 }
 
 var counting32, counting64 = sync.OnceValue(count[float32]), sync.OnceValue(count[float64])

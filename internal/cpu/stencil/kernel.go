@@ -196,12 +196,14 @@ func combine[T vec.Float](op Op, result, x []T) {
 	}
 }
 
-// SumShifted sets dst[i] to scale · Σ src[i + tap·step] over the taps. dst holds at least 16 elements.
-func SumShifted[T vec.Float](dst, src []T, taps, step int, scale T) {
+// FewestShifted is the least number of columns that SumShifted takes.
+const FewestShifted = 16
+
+// SumShifted sets dst[r][c] to scale · Σ src[r][c + tap·step] over the taps.
+func SumShifted[T vec.Float](dst, src vec.Rows, rows, columns, taps, step int, scale T) {
 	size := vec.TypeOf[T]().Size()
-	src = src[:len(dst)+(taps-1)*step]
 	runKernel[T](isa.Active(), Scaled, &call{
-		x: unsafe.Pointer(&src[0]), y: unsafe.Pointer(&dst[0]), runs: &run{}, runCount: 1, taps: taps, xTap: step * size,
-		rows: 1, pixels: 1, bytes: len(dst) * size, scale: vec.Cell(scale),
+		x: src.At, y: dst.At, runs: &run{}, runCount: 1, taps: taps, xTap: step * size,
+		rows: 1, pixels: rows, xPixel: src.Stride * size, yPixel: dst.Stride * size, bytes: columns * size, scale: vec.Cell(scale),
 	})
 }

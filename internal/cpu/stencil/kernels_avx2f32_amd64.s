@@ -850,20 +850,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch11
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VADDPS (AX), Y0, Y0
 	VADDPS 32(AX), Y1, Y1
 	VADDPS (AX)(R11*1), Y2, Y2
@@ -891,7 +895,7 @@ taps7:
 	VMULPS       Y8, Y6, Y6
 	VMULPS       Y8, Y7, Y7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached13
+	JEQ          cached14
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
@@ -904,9 +908,9 @@ taps7:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y6, (R14)
 	VMOVNTPS     Y7, 32(R14)
-	JMP          stored14
+	JMP          stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -920,70 +924,74 @@ cached13:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored14:
+stored15:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch23
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VADDPS (AX), Y0, Y0
 	VADDPS (AX)(R11*1), Y1, Y1
 	VADDPS (AX)(R11*2), Y2, Y2
@@ -991,19 +999,19 @@ fetchTest24:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap18
+	JNE    tap19
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run17
+	JNE    run18
 
-taps19:
+taps20:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	VMULPS       Y8, Y1, Y1
 	VMULPS       Y8, Y2, Y2
 	VMULPS       Y8, Y3, Y3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached25
+	JEQ          cached27
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1012,9 +1020,9 @@ taps19:
 	VMOVNTPS     Y2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Y3, (R14)
-	JMP          stored26
+	JMP          stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1024,18 +1032,18 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored26:
+stored28:
 	ADDQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-whole27:
+whole29:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1044,189 +1052,197 @@ whole27:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels28:
+pixels30:
 	CMPQ R10, $+1
-	JLT  pixelsEnd29
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels31:
+channels33:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch38
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VADDPS (AX), Y0, Y0
 	VADDPS 32(AX), Y1, Y1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap33
+	JNE    tap35
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run32
+	JNE    run34
 
-taps34:
+taps36:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	VMULPS       Y8, Y1, Y1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached40
+	JEQ          cached43
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
 	VMOVNTPS     Y1, 32(R14)
-	JMP          stored41
+	JMP          stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored41:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels31
+	JMP  channels33
 
-channelsEnd30:
-channels43:
+channelsEnd32:
+channels46:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+1, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch50
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VADDPS (AX), Y0, Y0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap45
+	JNE    tap48
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run44
+	JNE    run47
 
-taps46:
+taps49:
 	VBROADCASTSS call_scale+0(DI), Y8
 	VMULPS       Y8, Y0, Y0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached52
+	JEQ          cached56
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Y0, (R14)
-	JMP          stored53
+	JMP          stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored53:
+stored57:
 	ADDQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
+channelsEnd45:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole58
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-whole54:
+whole58:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels28
+	JMP    pixels30
 
-pixelsEnd29:
+pixelsEnd31:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1308,20 +1324,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch11
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VMOVUPS (AX), Y8
 	VCMPPS  $+3, Y0, Y0, Y9
 	VMAXPS  Y8, Y0, Y0
@@ -1364,7 +1384,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1377,9 +1397,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1393,70 +1413,74 @@ cached13:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored14:
+stored15:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch23
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VMOVUPS (AX), Y8
 	VCMPPS  $+3, Y0, Y0, Y9
 	VMAXPS  Y8, Y0, Y0
@@ -1476,14 +1500,14 @@ fetchTest24:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap18
+	JNE     tap19
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run17
+	JNE     run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1492,9 +1516,9 @@ taps19:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1504,18 +1528,18 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored26:
+stored28:
 	ADDQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-whole27:
+whole29:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1524,64 +1548,68 @@ whole27:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels28:
+pixels30:
 	CMPQ R10, $+1
-	JLT  pixelsEnd29
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels31:
+channels33:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch38
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VMOVUPS (AX), Y8
 	VCMPPS  $+3, Y0, Y0, Y9
 	VMAXPS  Y8, Y0, Y0
@@ -1593,81 +1621,85 @@ fetchTest39:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap33
+	JNE     tap35
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run32
+	JNE     run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored41:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels31
+	JMP  channels33
 
-channelsEnd30:
-channels43:
+channelsEnd32:
+channels46:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+1, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch50
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VMOVUPS (AX), Y8
 	VCMPPS  $+3, Y0, Y0, Y9
 	VMAXPS  Y8, Y0, Y0
@@ -1675,42 +1707,42 @@ fetchTest51:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap45
+	JNE     tap48
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run44
+	JNE     run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored53:
+stored57:
 	ADDQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
+channelsEnd45:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole58
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-whole54:
+whole58:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels28
+	JMP    pixels30
 
-pixelsEnd29:
+pixelsEnd31:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -1792,20 +1824,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch11
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -1832,7 +1868,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -1845,9 +1881,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -1861,70 +1897,74 @@ cached13:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored14:
+stored15:
 	ADDQ $+64, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch23
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	VMOVUPS (AX)(R11*1), Y8
@@ -1936,14 +1976,14 @@ fetchTest24:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap18
+	JNE     tap19
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run17
+	JNE     run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -1952,9 +1992,9 @@ taps19:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1964,18 +2004,18 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored26:
+stored28:
 	ADDQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels16
+	JMP  channels17
 
-whole27:
+whole29:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1984,64 +2024,68 @@ whole27:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels28:
+pixels30:
 	CMPQ R10, $+1
-	JLT  pixelsEnd29
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels31:
+channels33:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch38
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	VMOVUPS 32(AX), Y8
@@ -2049,122 +2093,126 @@ fetchTest39:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap33
+	JNE     tap35
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run32
+	JNE     run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored41:
+stored44:
 	ADDQ $+64, R9
-	JMP  channels31
+	JMP  channels33
 
-channelsEnd30:
-channels43:
+channelsEnd32:
+channels46:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+1, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch50
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VMOVUPS (AX), Y8
 	VMAXPS  Y0, Y8, Y0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap45
+	JNE     tap48
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run44
+	JNE     run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored53:
+stored57:
 	ADDQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
+channelsEnd45:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole54
+	JEQ  whole58
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels43
+	JMP  channels46
 
-whole54:
+whole58:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels28
+	JMP    pixels30
 
-pixelsEnd29:
+pixelsEnd31:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2247,20 +2295,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch11
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2296,7 +2348,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2305,9 +2357,9 @@ taps7:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2317,7 +2369,7 @@ cached13:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored14:
+stored15:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2343,12 +2395,12 @@ stored14:
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole15
+	JEQ  whole16
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole15:
+whole16:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -2362,25 +2414,25 @@ whole15:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels16:
+pixels17:
 	CMPQ R10, $+2
-	JLT  pixelsEnd17
+	JLT  pixelsEnd18
 	XORL R9, R9
 
-channels19:
+channels20:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd18
+	JGT        channelsEnd19
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext23
+	JEQ        noNext24
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext23:
+noNext24:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -2392,44 +2444,48 @@ noNext23:
 	VBROADCASTSS (BX), Y6
 	VBROADCASTSS (BX), Y7
 	TESTQ        R13, R13
-	JEQ          taps22
+	JEQ          taps23
 
-run20:
+run21:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched25
+	JEQ   prefetched26
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch24:
+prefetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch24
+	JNE        prefetch25
 
-prefetched25:
+prefetched26:
 	MOVQ call_taps+0(DI), CX
 
-tap21:
+tap22:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near27
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest27
+	JMP    fetchTest29
 
-fetch26:
+fetch28:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest27:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch26
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest29:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch28
+	MOVQ R14, call_fetched+0(DI)
+
+near27:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2458,23 +2514,23 @@ fetchTest27:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap21
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run20
+	JNE          run21
 
-taps22:
+taps23:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached30
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored29
+	JMP      stored31
 
-cached28:
+cached30:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -2482,7 +2538,7 @@ cached28:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored29:
+stored31:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2498,22 +2554,22 @@ stored29:
 	VADDPS       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels19
+	JMP          channels20
 
-channelsEnd18:
-channels31:
+channelsEnd19:
+channels33:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2521,44 +2577,48 @@ noNext35:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch38
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2575,27 +2635,27 @@ fetchTest39:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap35
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored41:
+stored44:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -2607,16 +2667,16 @@ stored41:
 	VADDPS       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels31
+	JMP          channels33
 
-channelsEnd30:
+channelsEnd32:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole45
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels31
+	JMP  channels33
 
-whole42:
+whole45:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -2625,27 +2685,27 @@ whole42:
 	VADDPS       Y8, Y15, Y15
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+2, R10
-	JMP          pixels16
+	JMP          pixels17
 
-pixelsEnd17:
-pixels43:
+pixelsEnd18:
+pixels46:
 	CMPQ R10, $+1
-	JLT  pixelsEnd44
+	JLT  pixelsEnd47
 	XORL R9, R9
 
-channels46:
+channels49:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd45
+	JGT        channelsEnd48
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext50
+	JEQ        noNext53
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext50:
+noNext53:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -2653,43 +2713,47 @@ noNext50:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps52
 
-run47:
+run50:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched52
+	JEQ   prefetched55
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch51:
+prefetch54:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch51
+	JNE        prefetch54
 
-prefetched52:
+prefetched55:
 	MOVQ call_taps+0(DI), CX
 
-tap48:
+tap51:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near56
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest54
+	JMP    fetchTest58
 
-fetch53:
+fetch57:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest54:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch53
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest58:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch57
+	MOVQ R14, call_fetched+0(DI)
+
+near56:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2706,25 +2770,25 @@ fetchTest54:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap48
+	JNE          tap51
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run50
 
-taps49:
+taps52:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached55
+	JEQ      cached59
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored56
+	JMP      stored60
 
-cached55:
+cached59:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored56:
+stored60:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -2733,64 +2797,68 @@ stored56:
 	VADDPS  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels46
+	JMP     channels49
 
-channelsEnd45:
-channels58:
+channelsEnd48:
+channels62:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd61
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext66
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext62:
+noNext66:
 	VBROADCASTSS call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps65
 
-run59:
+run63:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched64
+	JEQ   prefetched68
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch63:
+prefetch67:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch63
+	JNE        prefetch67
 
-prefetched64:
+prefetched68:
 	MOVQ call_taps+0(DI), CX
 
-tap60:
+tap64:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near69
 	IMUL3Q $+1, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest66
+	JMP    fetchTest71
 
-fetch65:
+fetch70:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest66:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch65
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest71:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch70
+	MOVQ R14, call_fetched+0(DI)
+
+near69:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+7, Y0, Y0, Y11
@@ -2801,39 +2869,39 @@ fetchTest66:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap60
+	JNE          tap64
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run63
 
-taps61:
+taps65:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached67
+	JEQ      cached72
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored68
+	JMP      stored73
 
-cached67:
+cached72:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored68:
+stored73:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels58
+	JMP     channels62
 
-channelsEnd57:
+channelsEnd61:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole69
+	JEQ  whole74
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels58
+	JMP  channels62
 
-whole69:
+whole74:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -2841,9 +2909,9 @@ whole69:
 	VBROADCASTSS call_originPixel+0(DI), Y8
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels43
+	JMP          pixels46
 
-pixelsEnd44:
+pixelsEnd47:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -2929,20 +2997,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch11
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -2970,7 +3042,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2979,9 +3051,9 @@ taps7:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2991,7 +3063,7 @@ cached13:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored14:
+stored15:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3017,12 +3089,12 @@ stored14:
 
 channelsEnd3:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole15
+	JEQ  whole16
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
 	JMP  channels4
 
-whole15:
+whole16:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -3036,25 +3108,25 @@ whole15:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels16:
+pixels17:
 	CMPQ R10, $+2
-	JLT  pixelsEnd17
+	JLT  pixelsEnd18
 	XORL R9, R9
 
-channels19:
+channels20:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd18
+	JGT        channelsEnd19
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext23
+	JEQ        noNext24
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext23:
+noNext24:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
@@ -3066,44 +3138,48 @@ noNext23:
 	VBROADCASTSS (BX), Y6
 	VBROADCASTSS (BX), Y7
 	TESTQ        R13, R13
-	JEQ          taps22
+	JEQ          taps23
 
-run20:
+run21:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched25
+	JEQ   prefetched26
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch24:
+prefetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch24
+	JNE        prefetch25
 
-prefetched25:
+prefetched26:
 	MOVQ call_taps+0(DI), CX
 
-tap21:
+tap22:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near27
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest27
+	JMP    fetchTest29
 
-fetch26:
+fetch28:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest27:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch26
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest29:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch28
+	MOVQ R14, call_fetched+0(DI)
+
+near27:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -3124,23 +3200,23 @@ fetchTest27:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap21
+	JNE          tap22
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run20
+	JNE          run21
 
-taps22:
+taps23:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached28
+	JEQ      cached30
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored29
+	JMP      stored31
 
-cached28:
+cached30:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -3148,7 +3224,7 @@ cached28:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored29:
+stored31:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3164,22 +3240,22 @@ stored29:
 	VADDPS       Y8, Y7, Y7
 	VMOVUPS      Y7, 32(R14)
 	ADDQ         $+64, R9
-	JMP          channels19
+	JMP          channels20
 
-channelsEnd18:
-channels31:
+channelsEnd19:
+channels33:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -3187,44 +3263,48 @@ noNext35:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch38
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -3237,27 +3317,27 @@ fetchTest39:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap35
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored41:
+stored44:
 	VMOVAPS      Y15, Y8
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3269,16 +3349,16 @@ stored41:
 	VADDPS       Y8, Y3, Y3
 	VMOVUPS      Y3, (R14)
 	ADDQ         $+32, R9
-	JMP          channels31
+	JMP          channels33
 
-channelsEnd30:
+channelsEnd32:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole42
+	JEQ  whole45
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels31
+	JMP  channels33
 
-whole42:
+whole45:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -3287,27 +3367,27 @@ whole42:
 	VADDPS       Y8, Y15, Y15
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+2, R10
-	JMP          pixels16
+	JMP          pixels17
 
-pixelsEnd17:
-pixels43:
+pixelsEnd18:
+pixels46:
 	CMPQ R10, $+1
-	JLT  pixelsEnd44
+	JLT  pixelsEnd47
 	XORL R9, R9
 
-channels46:
+channels49:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd45
+	JGT        channelsEnd48
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext50
+	JEQ        noNext53
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext50:
+noNext53:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	MOVQ         call_w+0(DI), BX
@@ -3315,43 +3395,47 @@ noNext50:
 	VBROADCASTSS (BX), Y2
 	VBROADCASTSS (BX), Y3
 	TESTQ        R13, R13
-	JEQ          taps49
+	JEQ          taps52
 
-run47:
+run50:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched52
+	JEQ   prefetched55
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch51:
+prefetch54:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch51
+	JNE        prefetch54
 
-prefetched52:
+prefetched55:
 	MOVQ call_taps+0(DI), CX
 
-tap48:
+tap51:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near56
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest54
+	JMP    fetchTest58
 
-fetch53:
+fetch57:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest54:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch53
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest58:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch57
+	MOVQ R14, call_fetched+0(DI)
+
+near56:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -3364,25 +3448,25 @@ fetchTest54:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap48
+	JNE          tap51
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run47
+	JNE          run50
 
-taps49:
+taps52:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached55
+	JEQ      cached59
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored56
+	JMP      stored60
 
-cached55:
+cached59:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored56:
+stored60:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -3391,64 +3475,68 @@ stored56:
 	VADDPS  Y8, Y3, Y3
 	VMOVUPS Y3, 32(R14)
 	ADDQ    $+64, R9
-	JMP     channels46
+	JMP     channels49
 
-channelsEnd45:
-channels58:
+channelsEnd48:
+channels62:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd57
+	JGT        channelsEnd61
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext62
+	JEQ        noNext66
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext62:
+noNext66:
 	VBROADCASTSS call_start+0(DI), Y0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Y1
 	TESTQ        R13, R13
-	JEQ          taps61
+	JEQ          taps65
 
-run59:
+run63:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched64
+	JEQ   prefetched68
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch63:
+prefetch67:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch63
+	JNE        prefetch67
 
-prefetched64:
+prefetched68:
 	MOVQ call_taps+0(DI), CX
 
-tap60:
+tap64:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near69
 	IMUL3Q $+1, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest66
+	JMP    fetchTest71
 
-fetch65:
+fetch70:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest66:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch65
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest71:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch70
+	MOVQ R14, call_fetched+0(DI)
+
+near69:
 	VBROADCASTSS (BX), Y8
 	VMOVUPS      (AX), Y9
 	VCMPPS       $+30, Y0, Y9, Y10
@@ -3457,39 +3545,39 @@ fetchTest66:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap60
+	JNE          tap64
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run59
+	JNE          run63
 
-taps61:
+taps65:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached67
+	JEQ      cached72
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored68
+	JMP      stored73
 
-cached67:
+cached72:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored68:
+stored73:
 	VMOVAPS Y15, Y8
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Y8, Y1, Y1
 	VMOVUPS Y1, (R14)
 	ADDQ    $+32, R9
-	JMP     channels58
+	JMP     channels62
 
-channelsEnd57:
+channelsEnd61:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole69
+	JEQ  whole74
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels58
+	JMP  channels62
 
-whole69:
+whole74:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -3497,9 +3585,9 @@ whole69:
 	VBROADCASTSS call_originPixel+0(DI), Y8
 	VADDPS       Y8, Y15, Y15
 	SUBQ         $+1, R10
-	JMP          pixels43
+	JMP          pixels46
 
-pixelsEnd44:
+pixelsEnd47:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14

@@ -1394,20 +1394,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+32, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch11
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS 128(AX), Z2, Z2
@@ -1451,7 +1455,7 @@ taps7:
 	VMULPS       Z16, Z14, Z14
 	VMULPS       Z16, Z15, Z15
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached13
+	JEQ          cached14
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1472,9 +1476,9 @@ taps7:
 	VMOVNTPS     Z13, 64(R14)
 	VMOVNTPS     Z14, 128(R14)
 	VMOVNTPS     Z15, 192(R14)
-	JMP          stored14
+	JMP          stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1496,20 +1500,20 @@ cached13:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored14:
+stored15:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -1520,7 +1524,7 @@ channels16:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -1530,20 +1534,20 @@ noNext20:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -1554,26 +1558,30 @@ prefetch21:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch23
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS (AX)(R11*1), Z2, Z2
@@ -1585,12 +1593,12 @@ fetchTest24:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap18
+	JNE    tap19
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run17
+	JNE    run18
 
-taps19:
+taps20:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
@@ -1601,7 +1609,7 @@ taps19:
 	VMULPS       Z16, Z6, Z6
 	VMULPS       Z16, Z7, Z7
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached25
+	JEQ          cached27
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
@@ -1614,9 +1622,9 @@ taps19:
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z6, (R14)
 	VMOVNTPS     Z7, 64(R14)
-	JMP          stored26
+	JMP          stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -1630,72 +1638,76 @@ cached25:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored26:
+stored28:
 	ADDQ $+128, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
-channels28:
+channelsEnd16:
+channels30:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd27
+	JGT        channelsEnd29
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext32
+	JEQ        noNext34
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext32:
+noNext34:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps33
 
-run29:
+run31:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched34
+	JEQ   prefetched36
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch33:
+prefetch35:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch33
+	JNE        prefetch35
 
-prefetched34:
+prefetched36:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap32:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near37
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest36
+	JMP    fetchTest39
 
-fetch35:
+fetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest36:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch35
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest39:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch38
+	MOVQ R14, call_fetched+0(DI)
+
+near37:
 	VADDPS (AX), Z0, Z0
 	VADDPS (AX)(R11*1), Z1, Z1
 	VADDPS (AX)(R11*2), Z2, Z2
@@ -1703,19 +1715,19 @@ fetchTest36:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap30
+	JNE    tap32
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run29
+	JNE    run31
 
-taps31:
+taps33:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	VMULPS       Z16, Z2, Z2
 	VMULPS       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached37
+	JEQ          cached40
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	ADDQ         call_yPixel+0(DI), R14
@@ -1724,9 +1736,9 @@ taps31:
 	VMOVNTPS     Z2, (R14)
 	ADDQ         call_yPixel+0(DI), R14
 	VMOVNTPS     Z3, (R14)
-	JMP          stored38
+	JMP          stored41
 
-cached37:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -1736,18 +1748,18 @@ cached37:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored38:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-channelsEnd27:
+channelsEnd29:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole39
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-whole39:
+whole42:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -1756,72 +1768,76 @@ whole39:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels40:
+pixels43:
 	CMPQ R10, $+1
-	JLT  pixelsEnd41
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels43:
+channels46:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch50
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	VADDPS 128(AX), Z2, Z2
@@ -1829,218 +1845,226 @@ fetchTest51:
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap45
+	JNE    tap48
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run44
+	JNE    run47
 
-taps46:
+taps49:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	VMULPS       Z16, Z2, Z2
 	VMULPS       Z16, Z3, Z3
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached52
+	JEQ          cached56
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
 	VMOVNTPS     Z2, 128(R14)
 	VMOVNTPS     Z3, 192(R14)
-	JMP          stored53
+	JMP          stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored53:
+stored57:
 	ADDQ $+256, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
-channels55:
+channelsEnd45:
+channels59:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd54
+	JGT        channelsEnd58
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext59
+	JEQ        noNext63
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext59:
+noNext63:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps62
 
-run56:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched61
+	JEQ   prefetched65
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch60:
+prefetch64:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch60
+	JNE        prefetch64
 
-prefetched61:
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap61:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near66
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest63
+	JMP    fetchTest68
 
-fetch62:
+fetch67:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest63:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch62
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest68:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch67
+	MOVQ R14, call_fetched+0(DI)
+
+near66:
 	VADDPS (AX), Z0, Z0
 	VADDPS 64(AX), Z1, Z1
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap57
+	JNE    tap61
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run56
+	JNE    run60
 
-taps58:
+taps62:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	VMULPS       Z16, Z1, Z1
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached64
+	JEQ          cached69
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
 	VMOVNTPS     Z1, 64(R14)
-	JMP          stored65
+	JMP          stored70
 
-cached64:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored65:
+stored70:
 	ADDQ $+128, R9
-	JMP  channels55
+	JMP  channels59
 
-channelsEnd54:
-channels67:
+channelsEnd58:
+channels72:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd66
+	JGT        channelsEnd71
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext71
+	JEQ        noNext76
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext71:
+noNext76:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps75
 
-run68:
+run73:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched73
+	JEQ   prefetched78
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch72:
+prefetch77:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch72
+	JNE        prefetch77
 
-prefetched73:
+prefetched78:
 	MOVQ call_taps+0(DI), CX
 
-tap69:
+tap74:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near79
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest75
+	JMP    fetchTest81
 
-fetch74:
+fetch80:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest75:
-	CMPQ   R14, call_fetchDue+0(DI)
-	JCS    fetch74
-	MOVQ   R14, call_fetched+0(DI)
+fetchTest81:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch80
+	MOVQ R14, call_fetched+0(DI)
+
+near79:
 	VADDPS (AX), Z0, Z0
 	ADDQ   call_xTap+0(DI), AX
 	ADDQ   call_wTap+0(DI), BX
 	DECQ   CX
-	JNE    tap69
+	JNE    tap74
 	ADDQ   $run__size, DX
 	DECQ   R13
-	JNE    run68
+	JNE    run73
 
-taps70:
+taps75:
 	VBROADCASTSS call_scale+0(DI), Z16
 	VMULPS       Z16, Z0, Z0
 	CMPB         call_stream+0(DI), $+0
-	JEQ          cached76
+	JEQ          cached82
 	LEAQ         (R8)(R9*1), R14
 	VMOVNTPS     Z0, (R14)
-	JMP          stored77
+	JMP          stored83
 
-cached76:
+cached82:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored77:
+stored83:
 	ADDQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-channelsEnd66:
+channelsEnd71:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole78
+	JEQ  whole84
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-whole78:
+whole84:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels40
+	JMP    pixels43
 
-pixelsEnd41:
+pixelsEnd44:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2154,20 +2178,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+32, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch11
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2226,7 +2254,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2247,9 +2275,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2271,20 +2299,20 @@ cached13:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored14:
+stored15:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -2295,7 +2323,7 @@ channels16:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -2305,20 +2333,20 @@ noNext20:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -2329,26 +2357,30 @@ prefetch21:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch23
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2376,14 +2408,14 @@ fetchTest24:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap18
+	JNE     tap19
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run17
+	JNE     run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -2396,9 +2428,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -2412,72 +2444,76 @@ cached25:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored26:
+stored28:
 	ADDQ $+128, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
-channels28:
+channelsEnd16:
+channels30:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd27
+	JGT        channelsEnd29
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext32
+	JEQ        noNext34
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext32:
+noNext34:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps33
 
-run29:
+run31:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched34
+	JEQ   prefetched36
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch33:
+prefetch35:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch33
+	JNE        prefetch35
 
-prefetched34:
+prefetched36:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap32:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near37
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest36
+	JMP    fetchTest39
 
-fetch35:
+fetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest36:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch35
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest39:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch38
+	MOVQ R14, call_fetched+0(DI)
+
+near37:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2493,14 +2529,14 @@ fetchTest36:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap30
+	JNE     tap32
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run29
+	JNE     run31
 
-taps31:
+taps33:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -2509,9 +2545,9 @@ taps31:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored38
+	JMP      stored41
 
-cached37:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -2521,18 +2557,18 @@ cached37:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored38:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-channelsEnd27:
+channelsEnd29:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole39
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-whole39:
+whole42:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -2541,72 +2577,76 @@ whole39:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels40:
+pixels43:
 	CMPQ R10, $+1
-	JLT  pixelsEnd41
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels43:
+channels46:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch50
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2622,88 +2662,92 @@ fetchTest51:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap45
+	JNE     tap48
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run44
+	JNE     run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored53:
+stored57:
 	ADDQ $+256, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
-channels55:
+channelsEnd45:
+channels59:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd54
+	JGT        channelsEnd58
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext59
+	JEQ        noNext63
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext59:
+noNext63:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps62
 
-run56:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched61
+	JEQ   prefetched65
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch60:
+prefetch64:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch60
+	JNE        prefetch64
 
-prefetched61:
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap61:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near66
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest63
+	JMP    fetchTest68
 
-fetch62:
+fetch67:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest63:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch62
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest68:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch67
+	MOVQ R14, call_fetched+0(DI)
+
+near66:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
@@ -2713,123 +2757,127 @@ fetchTest63:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap57
+	JNE     tap61
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run56
+	JNE     run60
 
-taps58:
+taps62:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached69
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored65
+	JMP      stored70
 
-cached64:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored65:
+stored70:
 	ADDQ $+128, R9
-	JMP  channels55
+	JMP  channels59
 
-channelsEnd54:
-channels67:
+channelsEnd58:
+channels72:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd66
+	JGT        channelsEnd71
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext71
+	JEQ        noNext76
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext71:
+noNext76:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps75
 
-run68:
+run73:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched73
+	JEQ   prefetched78
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch72:
+prefetch77:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch72
+	JNE        prefetch77
 
-prefetched73:
+prefetched78:
 	MOVQ call_taps+0(DI), CX
 
-tap69:
+tap74:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near79
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest75
+	JMP    fetchTest81
 
-fetch74:
+fetch80:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest75:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch74
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest81:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch80
+	MOVQ R14, call_fetched+0(DI)
+
+near79:
 	VMOVUPS (AX), Z16
 	VCMPPS  $+7, Z0, Z0, K5
 	VMAXPS  Z16, Z0, K5, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap69
+	JNE     tap74
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run68
+	JNE     run73
 
-taps70:
+taps75:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached76
+	JEQ      cached82
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored77
+	JMP      stored83
 
-cached76:
+cached82:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored77:
+stored83:
 	ADDQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-channelsEnd66:
+channelsEnd71:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole78
+	JEQ  whole84
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-whole78:
+whole84:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels40
+	JMP    pixels43
 
-pixelsEnd41:
+pixelsEnd44:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -2943,20 +2991,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+32, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch11
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -2999,7 +3051,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -3020,9 +3072,9 @@ taps7:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3044,20 +3096,20 @@ cached13:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored14:
+stored15:
 	ADDQ $+256, R9
 	JMP  channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -3068,7 +3120,7 @@ channels16:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3078,20 +3130,20 @@ noNext20:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
@@ -3102,26 +3154,30 @@ prefetch21:
 	PREFETCHT0 64(R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch23
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -3141,14 +3197,14 @@ fetchTest24:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap18
+	JNE     tap19
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run17
+	JNE     run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -3161,9 +3217,9 @@ taps19:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3177,72 +3233,76 @@ cached25:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored26:
+stored28:
 	ADDQ $+128, R9
-	JMP  channels16
+	JMP  channels17
 
-channelsEnd15:
-channels28:
+channelsEnd16:
+channels30:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd27
+	JGT        channelsEnd29
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext32
+	JEQ        noNext34
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext32:
+noNext34:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps31
+	JEQ          taps33
 
-run29:
+run31:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched34
+	JEQ   prefetched36
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch33:
+prefetch35:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch33
+	JNE        prefetch35
 
-prefetched34:
+prefetched36:
 	MOVQ call_taps+0(DI), CX
 
-tap30:
+tap32:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near37
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest36
+	JMP    fetchTest39
 
-fetch35:
+fetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest36:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch35
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest39:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch38
+	MOVQ R14, call_fetched+0(DI)
+
+near37:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS (AX)(R11*1), Z16
@@ -3254,14 +3314,14 @@ fetchTest36:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap30
+	JNE     tap32
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run29
+	JNE     run31
 
-taps31:
+taps33:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached37
+	JEQ      cached40
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -3270,9 +3330,9 @@ taps31:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored38
+	JMP      stored41
 
-cached37:
+cached40:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -3282,18 +3342,18 @@ cached37:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored38:
+stored41:
 	ADDQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-channelsEnd27:
+channelsEnd29:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole39
+	JEQ  whole42
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels28
+	JMP  channels30
 
-whole39:
+whole42:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
@@ -3302,72 +3362,76 @@ whole39:
 	JMP    pixels1
 
 pixelsEnd2:
-pixels40:
+pixels43:
 	CMPQ R10, $+1
-	JLT  pixelsEnd41
+	JLT  pixelsEnd44
 	XORL R9, R9
 
-channels43:
+channels46:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch50
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -3379,88 +3443,92 @@ fetchTest51:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap45
+	JNE     tap48
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run44
+	JNE     run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored53:
+stored57:
 	ADDQ $+256, R9
-	JMP  channels43
+	JMP  channels46
 
-channelsEnd42:
-channels55:
+channelsEnd45:
+channels59:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd54
+	JGT        channelsEnd58
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext59
+	JEQ        noNext63
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext59:
+noNext63:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps62
 
-run56:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched61
+	JEQ   prefetched65
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch60:
+prefetch64:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch60
+	JNE        prefetch64
 
-prefetched61:
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap61:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near66
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest63
+	JMP    fetchTest68
 
-fetch62:
+fetch67:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest63:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch62
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest68:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch67
+	MOVQ R14, call_fetched+0(DI)
+
+near66:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	VMOVUPS 64(AX), Z16
@@ -3468,122 +3536,126 @@ fetchTest63:
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap57
+	JNE     tap61
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run56
+	JNE     run60
 
-taps58:
+taps62:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached69
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored65
+	JMP      stored70
 
-cached64:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored65:
+stored70:
 	ADDQ $+128, R9
-	JMP  channels55
+	JMP  channels59
 
-channelsEnd54:
-channels67:
+channelsEnd58:
+channels72:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd66
+	JGT        channelsEnd71
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext71
+	JEQ        noNext76
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext71:
+noNext76:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps70
+	JEQ          taps75
 
-run68:
+run73:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched73
+	JEQ   prefetched78
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch72:
+prefetch77:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch72
+	JNE        prefetch77
 
-prefetched73:
+prefetched78:
 	MOVQ call_taps+0(DI), CX
 
-tap69:
+tap74:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near79
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest75
+	JMP    fetchTest81
 
-fetch74:
+fetch80:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest75:
-	CMPQ    R14, call_fetchDue+0(DI)
-	JCS     fetch74
-	MOVQ    R14, call_fetched+0(DI)
+fetchTest81:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch80
+	MOVQ R14, call_fetched+0(DI)
+
+near79:
 	VMOVUPS (AX), Z16
 	VMAXPS  Z0, Z16, Z0
 	ADDQ    call_xTap+0(DI), AX
 	ADDQ    call_wTap+0(DI), BX
 	DECQ    CX
-	JNE     tap69
+	JNE     tap74
 	ADDQ    $run__size, DX
 	DECQ    R13
-	JNE     run68
+	JNE     run73
 
-taps70:
+taps75:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached76
+	JEQ      cached82
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored77
+	JMP      stored83
 
-cached76:
+cached82:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored77:
+stored83:
 	ADDQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-channelsEnd66:
+channelsEnd71:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole78
+	JEQ  whole84
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels67
+	JMP  channels72
 
-whole78:
+whole84:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels40
+	JMP    pixels43
 
-pixelsEnd41:
+pixelsEnd44:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -3684,20 +3756,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch11
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3749,7 +3825,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -3762,9 +3838,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -3778,7 +3854,7 @@ cached13:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored14:
+stored15:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3811,22 +3887,22 @@ stored14:
 	JMP          channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -3838,46 +3914,50 @@ noNext20:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch23
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -3902,14 +3982,14 @@ fetchTest24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap18
+	JNE          tap19
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run17
+	JNE          run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -3918,9 +3998,9 @@ taps19:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -3930,7 +4010,7 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored26:
+stored28:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -3952,16 +4032,16 @@ stored26:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, (R14)
 	ADDQ         $+64, R9
-	JMP          channels16
+	JMP          channels17
 
-channelsEnd15:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels16
+	JMP  channels17
 
-whole27:
+whole29:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -3975,20 +4055,20 @@ whole27:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels28:
+pixels30:
 	CMPQ R10, $+2
-	JLT  pixelsEnd29
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels31:
+channels33:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -3999,7 +4079,7 @@ channels31:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4019,20 +4099,20 @@ noNext35:
 	VBROADCASTSS (BX), Z14
 	VBROADCASTSS (BX), Z15
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -4043,26 +4123,30 @@ prefetch36:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch38
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4107,14 +4191,14 @@ fetchTest39:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap35
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -4125,9 +4209,9 @@ taps34:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4139,7 +4223,7 @@ cached40:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored41:
+stored44:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4163,25 +4247,25 @@ stored41:
 	VADDPS       Z16, Z15, Z15
 	VMOVUPS      Z15, 192(R14)
 	ADDQ         $+256, R9
-	JMP          channels31
+	JMP          channels33
 
-channelsEnd30:
-channels43:
+channelsEnd32:
+channels46:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4193,46 +4277,50 @@ noNext47:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch50
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4257,23 +4345,23 @@ fetchTest51:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap45
+	JNE          tap48
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run44
+	JNE          run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4281,7 +4369,7 @@ cached52:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored53:
+stored57:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4297,23 +4385,23 @@ stored53:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels43
+	JMP          channels46
 
-channelsEnd42:
-channels55:
+channelsEnd45:
+channels59:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd54
+	JGT        channelsEnd58
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext59
+	JEQ        noNext63
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext59:
+noNext63:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -4321,44 +4409,48 @@ noNext59:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps62
 
-run56:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched61
+	JEQ   prefetched65
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch60:
+prefetch64:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch60
+	JNE        prefetch64
 
-prefetched61:
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap61:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near66
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest63
+	JMP    fetchTest68
 
-fetch62:
+fetch67:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest63:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch62
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest68:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch67
+	MOVQ R14, call_fetched+0(DI)
+
+near66:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4373,27 +4465,27 @@ fetchTest63:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap57
+	JNE          tap61
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run56
+	JNE          run60
 
-taps58:
+taps62:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached69
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored65
+	JMP      stored70
 
-cached64:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored65:
+stored70:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4405,16 +4497,16 @@ stored65:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels55
+	JMP          channels59
 
-channelsEnd54:
+channelsEnd58:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole71
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels55
+	JMP  channels59
 
-whole66:
+whole71:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -4423,30 +4515,30 @@ whole66:
 	VADDPS       Z16, Z23, Z23
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+2, R10
-	JMP          pixels28
+	JMP          pixels30
 
-pixelsEnd29:
-pixels67:
+pixelsEnd31:
+pixels72:
 	CMPQ R10, $+1
-	JLT  pixelsEnd68
+	JLT  pixelsEnd73
 	XORL R9, R9
 
-channels70:
+channels75:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd69
+	JGT        channelsEnd74
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext74
+	JEQ        noNext79
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext74:
+noNext79:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -4458,46 +4550,50 @@ noNext74:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps73
+	JEQ          taps78
 
-run71:
+run76:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched76
+	JEQ   prefetched81
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch75:
+prefetch80:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch75
+	JNE        prefetch80
 
-prefetched76:
+prefetched81:
 	MOVQ call_taps+0(DI), CX
 
-tap72:
+tap77:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near82
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest78
+	JMP    fetchTest84
 
-fetch77:
+fetch83:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest78:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch77
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest84:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch83
+	MOVQ R14, call_fetched+0(DI)
+
+near82:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4522,29 +4618,29 @@ fetchTest78:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap72
+	JNE          tap77
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run71
+	JNE          run76
 
-taps73:
+taps78:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached85
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored80
+	JMP      stored86
 
-cached79:
+cached85:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored80:
+stored86:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -4557,23 +4653,23 @@ stored80:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels70
+	JMP     channels75
 
-channelsEnd69:
-channels82:
+channelsEnd74:
+channels88:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd81
+	JGT        channelsEnd87
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext86
+	JEQ        noNext92
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext86:
+noNext92:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -4581,44 +4677,48 @@ noNext86:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps91
 
-run83:
+run89:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched88
+	JEQ   prefetched94
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch87:
+prefetch93:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch87
+	JNE        prefetch93
 
-prefetched88:
+prefetched94:
 	MOVQ call_taps+0(DI), CX
 
-tap84:
+tap90:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near95
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest90
+	JMP    fetchTest97
 
-fetch89:
+fetch96:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest90:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch89
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest97:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch96
+	MOVQ R14, call_fetched+0(DI)
+
+near95:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4633,25 +4733,25 @@ fetchTest90:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap84
+	JNE          tap90
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run83
+	JNE          run89
 
-taps85:
+taps91:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached91
+	JEQ      cached98
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored92
+	JMP      stored99
 
-cached91:
+cached98:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored92:
+stored99:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -4660,64 +4760,68 @@ stored92:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels82
+	JMP     channels88
 
-channelsEnd81:
-channels94:
+channelsEnd87:
+channels101:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd93
+	JGT        channelsEnd100
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext98
+	JEQ        noNext105
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext98:
+noNext105:
 	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps97
+	JEQ          taps104
 
-run95:
+run102:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched100
+	JEQ   prefetched107
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch99:
+prefetch106:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch99
+	JNE        prefetch106
 
-prefetched100:
+prefetched107:
 	MOVQ call_taps+0(DI), CX
 
-tap96:
+tap103:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near108
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest102
+	JMP    fetchTest110
 
-fetch101:
+fetch109:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest102:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch101
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest110:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch109
+	MOVQ R14, call_fetched+0(DI)
+
+near108:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+7, Z0, Z0, K2
@@ -4727,39 +4831,39 @@ fetchTest102:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap96
+	JNE          tap103
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run95
+	JNE          run102
 
-taps97:
+taps104:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached103
+	JEQ      cached111
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored104
+	JMP      stored112
 
-cached103:
+cached111:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored104:
+stored112:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels94
+	JMP     channels101
 
-channelsEnd93:
+channelsEnd100:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole105
+	JEQ  whole113
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels94
+	JMP  channels101
 
-whole105:
+whole113:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -4767,9 +4871,9 @@ whole105:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels67
+	JMP          pixels72
 
-pixelsEnd68:
+pixelsEnd73:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14
@@ -4873,20 +4977,24 @@ prefetched10:
 	MOVQ call_taps+0(DI), CX
 
 tap6:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near11
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest12
+	JMP    fetchTest13
 
-fetch11:
+fetch12:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest12:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch11
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest13:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch12
+	MOVQ R14, call_fetched+0(DI)
+
+near11:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -4930,7 +5038,7 @@ fetchTest12:
 
 taps7:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached13
+	JEQ      cached14
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -4943,9 +5051,9 @@ taps7:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored14
+	JMP      stored15
 
-cached13:
+cached14:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -4959,7 +5067,7 @@ cached13:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored14:
+stored15:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -4992,22 +5100,22 @@ stored14:
 	JMP          channels4
 
 channelsEnd3:
-channels16:
+channels17:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd15
+	JGT        channelsEnd16
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext20
+	JEQ        noNext21
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext20:
+noNext21:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5019,46 +5127,50 @@ noNext20:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps19
+	JEQ          taps20
 
-run17:
+run18:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched22
+	JEQ   prefetched23
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch21:
+prefetch22:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 (R14)(R11*2)
 	PREFETCHT0 (R14)(R12*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch21
+	JNE        prefetch22
 
-prefetched22:
+prefetched23:
 	MOVQ call_taps+0(DI), CX
 
-tap18:
+tap19:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near24
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest24
+	JMP    fetchTest26
 
-fetch23:
+fetch25:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest24:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch23
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest26:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch25
+	MOVQ R14, call_fetched+0(DI)
+
+near24:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5079,14 +5191,14 @@ fetchTest24:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap18
+	JNE          tap19
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run17
+	JNE          run18
 
-taps19:
+taps20:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached25
+	JEQ      cached27
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -5095,9 +5207,9 @@ taps19:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored26
+	JMP      stored28
 
-cached25:
+cached27:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -5107,7 +5219,7 @@ cached25:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored26:
+stored28:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -5129,16 +5241,16 @@ stored26:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, (R14)
 	ADDQ         $+64, R9
-	JMP          channels16
+	JMP          channels17
 
-channelsEnd15:
+channelsEnd16:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole27
+	JEQ  whole29
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels16
+	JMP  channels17
 
-whole27:
+whole29:
 	IMUL3Q       $+4, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+4, call_yPixel+0(DI), R14
@@ -5152,20 +5264,20 @@ whole27:
 	JMP          pixels1
 
 pixelsEnd2:
-pixels28:
+pixels30:
 	CMPQ R10, $+2
-	JLT  pixelsEnd29
+	JLT  pixelsEnd31
 	XORL R9, R9
 
-channels31:
+channels33:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd30
+	JGT        channelsEnd32
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext35
+	JEQ        noNext37
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -5176,7 +5288,7 @@ channels31:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext35:
+noNext37:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5196,20 +5308,20 @@ noNext35:
 	VBROADCASTSS (BX), Z14
 	VBROADCASTSS (BX), Z15
 	TESTQ        R13, R13
-	JEQ          taps34
+	JEQ          taps36
 
-run32:
+run34:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched37
+	JEQ   prefetched39
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch36:
+prefetch38:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -5220,26 +5332,30 @@ prefetch36:
 	PREFETCHT0 192(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch36
+	JNE        prefetch38
 
-prefetched37:
+prefetched39:
 	MOVQ call_taps+0(DI), CX
 
-tap33:
+tap35:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near40
 	IMUL3Q $+16, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest39
+	JMP    fetchTest42
 
-fetch38:
+fetch41:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest39:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch38
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest42:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch41
+	MOVQ R14, call_fetched+0(DI)
+
+near40:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5276,14 +5392,14 @@ fetchTest39:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap33
+	JNE          tap35
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run32
+	JNE          run34
 
-taps34:
+taps36:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached40
+	JEQ      cached43
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -5294,9 +5410,9 @@ taps34:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored41
+	JMP      stored44
 
-cached40:
+cached43:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -5308,7 +5424,7 @@ cached40:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored41:
+stored44:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -5332,25 +5448,25 @@ stored41:
 	VADDPS       Z16, Z15, Z15
 	VMOVUPS      Z15, 192(R14)
 	ADDQ         $+256, R9
-	JMP          channels31
+	JMP          channels33
 
-channelsEnd30:
-channels43:
+channelsEnd32:
+channels46:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd42
+	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext47
+	JEQ        noNext50
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext47:
+noNext50:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5362,46 +5478,50 @@ noNext47:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps46
+	JEQ          taps49
 
-run44:
+run47:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched49
+	JEQ   prefetched52
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch48:
+prefetch51:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 (R14)(R11*1)
 	PREFETCHT0 64(R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch48
+	JNE        prefetch51
 
-prefetched49:
+prefetched52:
 	MOVQ call_taps+0(DI), CX
 
-tap45:
+tap48:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near53
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest51
+	JMP    fetchTest55
 
-fetch50:
+fetch54:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest51:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch50
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest55:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch54
+	MOVQ R14, call_fetched+0(DI)
+
+near53:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5422,23 +5542,23 @@ fetchTest51:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap45
+	JNE          tap48
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run44
+	JNE          run47
 
-taps46:
+taps49:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached52
+	JEQ      cached56
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored53
+	JMP      stored57
 
-cached52:
+cached56:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -5446,7 +5566,7 @@ cached52:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored53:
+stored57:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -5462,23 +5582,23 @@ stored53:
 	VADDPS       Z16, Z7, Z7
 	VMOVUPS      Z7, 64(R14)
 	ADDQ         $+128, R9
-	JMP          channels43
+	JMP          channels46
 
-channelsEnd42:
-channels55:
+channelsEnd45:
+channels59:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd54
+	JGT        channelsEnd58
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext59
+	JEQ        noNext63
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext59:
+noNext63:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -5486,44 +5606,48 @@ noNext59:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps58
+	JEQ          taps62
 
-run56:
+run60:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched61
+	JEQ   prefetched65
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch60:
+prefetch64:
 	PREFETCHT0 (R14)
 	PREFETCHT0 (R14)(R11*1)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch60
+	JNE        prefetch64
 
-prefetched61:
+prefetched65:
 	MOVQ call_taps+0(DI), CX
 
-tap57:
+tap61:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near66
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest63
+	JMP    fetchTest68
 
-fetch62:
+fetch67:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest63:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch62
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest68:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch67
+	MOVQ R14, call_fetched+0(DI)
+
+near66:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5536,27 +5660,27 @@ fetchTest63:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap57
+	JNE          tap61
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run56
+	JNE          run60
 
-taps58:
+taps62:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached64
+	JEQ      cached69
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored65
+	JMP      stored70
 
-cached64:
+cached69:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored65:
+stored70:
 	VMOVAPS      Z23, Z16
 	LEAQ         (R8)(R9*1), R14
 	ADDQ         call_indices+0(DI), R14
@@ -5568,16 +5692,16 @@ stored65:
 	VADDPS       Z16, Z3, Z3
 	VMOVUPS      Z3, (R14)
 	ADDQ         $+64, R9
-	JMP          channels55
+	JMP          channels59
 
-channelsEnd54:
+channelsEnd58:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole66
+	JEQ  whole71
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels55
+	JMP  channels59
 
-whole66:
+whole71:
 	IMUL3Q       $+2, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+2, call_yPixel+0(DI), R14
@@ -5586,30 +5710,30 @@ whole66:
 	VADDPS       Z16, Z23, Z23
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+2, R10
-	JMP          pixels28
+	JMP          pixels30
 
-pixelsEnd29:
-pixels67:
+pixelsEnd31:
+pixels72:
 	CMPQ R10, $+1
-	JLT  pixelsEnd68
+	JLT  pixelsEnd73
 	XORL R9, R9
 
-channels70:
+channels75:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd69
+	JGT        channelsEnd74
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext74
+	JEQ        noNext79
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext74:
+noNext79:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -5621,46 +5745,50 @@ noNext74:
 	VBROADCASTSS (BX), Z6
 	VBROADCASTSS (BX), Z7
 	TESTQ        R13, R13
-	JEQ          taps73
+	JEQ          taps78
 
-run71:
+run76:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched76
+	JEQ   prefetched81
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch75:
+prefetch80:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch75
+	JNE        prefetch80
 
-prefetched76:
+prefetched81:
 	MOVQ call_taps+0(DI), CX
 
-tap72:
+tap77:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near82
 	IMUL3Q $+8, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest78
+	JMP    fetchTest84
 
-fetch77:
+fetch83:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest78:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch77
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest84:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch83
+	MOVQ R14, call_fetched+0(DI)
+
+near82:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5681,29 +5809,29 @@ fetchTest78:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap72
+	JNE          tap77
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run71
+	JNE          run76
 
-taps73:
+taps78:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached79
+	JEQ      cached85
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored80
+	JMP      stored86
 
-cached79:
+cached85:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored80:
+stored86:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -5716,23 +5844,23 @@ stored80:
 	VADDPS  Z16, Z7, Z7
 	VMOVUPS Z7, 192(R14)
 	ADDQ    $+256, R9
-	JMP     channels70
+	JMP     channels75
 
-channelsEnd69:
-channels82:
+channelsEnd74:
+channels88:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd81
+	JGT        channelsEnd87
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext86
+	JEQ        noNext92
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext86:
+noNext92:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	MOVQ         call_w+0(DI), BX
@@ -5740,44 +5868,48 @@ noNext86:
 	VBROADCASTSS (BX), Z2
 	VBROADCASTSS (BX), Z3
 	TESTQ        R13, R13
-	JEQ          taps85
+	JEQ          taps91
 
-run83:
+run89:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched88
+	JEQ   prefetched94
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch87:
+prefetch93:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch87
+	JNE        prefetch93
 
-prefetched88:
+prefetched94:
 	MOVQ call_taps+0(DI), CX
 
-tap84:
+tap90:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near95
 	IMUL3Q $+4, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest90
+	JMP    fetchTest97
 
-fetch89:
+fetch96:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest90:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch89
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest97:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch96
+	MOVQ R14, call_fetched+0(DI)
+
+near95:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5790,25 +5922,25 @@ fetchTest90:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap84
+	JNE          tap90
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run83
+	JNE          run89
 
-taps85:
+taps91:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached91
+	JEQ      cached98
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored92
+	JMP      stored99
 
-cached91:
+cached98:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored92:
+stored99:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
@@ -5817,64 +5949,68 @@ stored92:
 	VADDPS  Z16, Z3, Z3
 	VMOVUPS Z3, 64(R14)
 	ADDQ    $+128, R9
-	JMP     channels82
+	JMP     channels88
 
-channelsEnd81:
-channels94:
+channelsEnd87:
+channels101:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd93
+	JGT        channelsEnd100
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext98
+	JEQ        noNext105
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext98:
+noNext105:
 	VBROADCASTSS call_start+0(DI), Z0
 	MOVQ         call_w+0(DI), BX
 	ADDQ         run_w+0(DX), BX
 	VBROADCASTSS (BX), Z1
 	TESTQ        R13, R13
-	JEQ          taps97
+	JEQ          taps104
 
-run95:
+run102:
 	LEAQ  (SI)(R9*1), AX
 	ADDQ  run_x+0(DX), AX
 	MOVQ  call_w+0(DI), BX
 	ADDQ  run_w+0(DX), BX
 	MOVQ  run_fetches+0(DX), CX
 	TESTQ CX, CX
-	JEQ   prefetched100
+	JEQ   prefetched107
 	MOVQ  call_ahead+0(DI), R14
 	ADDQ  AX, R14
 
-prefetch99:
+prefetch106:
 	PREFETCHT0 (R14)
 	ADDQ       call_xTap+0(DI), R14
 	DECQ       CX
-	JNE        prefetch99
+	JNE        prefetch106
 
-prefetched100:
+prefetched107:
 	MOVQ call_taps+0(DI), CX
 
-tap96:
+tap103:
+	CMPQ   call_fetchStep+0(DI), $+0
+	JEQ    near108
 	IMUL3Q $+2, call_fetchStep+0(DI), R14
 	ADDQ   R14, call_fetchDue+0(DI)
 	MOVQ   call_fetched+0(DI), R14
-	JMP    fetchTest102
+	JMP    fetchTest110
 
-fetch101:
+fetch109:
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, R14
 
-fetchTest102:
-	CMPQ         R14, call_fetchDue+0(DI)
-	JCS          fetch101
-	MOVQ         R14, call_fetched+0(DI)
+fetchTest110:
+	CMPQ R14, call_fetchDue+0(DI)
+	JCS  fetch109
+	MOVQ R14, call_fetched+0(DI)
+
+near108:
 	VBROADCASTSS (BX), Z16
 	VMOVUPS      (AX), Z17
 	VCMPPS       $+30, Z0, Z17, K1
@@ -5883,39 +6019,39 @@ fetchTest102:
 	ADDQ         call_xTap+0(DI), AX
 	ADDQ         call_wTap+0(DI), BX
 	DECQ         CX
-	JNE          tap96
+	JNE          tap103
 	ADDQ         $run__size, DX
 	DECQ         R13
-	JNE          run95
+	JNE          run102
 
-taps97:
+taps104:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached103
+	JEQ      cached111
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored104
+	JMP      stored112
 
-cached103:
+cached111:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored104:
+stored112:
 	VMOVAPS Z23, Z16
 	LEAQ    (R8)(R9*1), R14
 	ADDQ    call_indices+0(DI), R14
 	VADDPS  Z16, Z1, Z1
 	VMOVUPS Z1, (R14)
 	ADDQ    $+64, R9
-	JMP     channels94
+	JMP     channels101
 
-channelsEnd93:
+channelsEnd100:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole105
+	JEQ  whole113
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels94
+	JMP  channels101
 
-whole105:
+whole113:
 	IMUL3Q       $+1, R11, R14
 	ADDQ         R14, SI
 	IMUL3Q       $+1, call_yPixel+0(DI), R14
@@ -5923,9 +6059,9 @@ whole105:
 	VBROADCASTSS call_originPixel+0(DI), Z16
 	VADDPS       Z16, Z23, Z23
 	SUBQ         $+1, R10
-	JMP          pixels67
+	JMP          pixels72
 
-pixelsEnd68:
+pixelsEnd73:
 	DECQ   call_rows+0(DI)
 	JEQ    done
 	MOVQ   call_xRow+0(DI), R14

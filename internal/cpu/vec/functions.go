@@ -27,6 +27,8 @@ func (g *graph) expand(op expr.Op, a, b value) (value, bool) {
 		return a.withTable(opOddSpline, erfSpline()), true
 	case op == expr.Pow && b == g.constant(2):
 		return a.with(opMul, a), true
+	case op == expr.Pow && b == g.constant(-0.75): // the usual one of LRN
+		return a.withTable(opInverseThreeQuarters, []float64{1, 0.75, 21.0 / 32, math.Inf(-1)}), true
 	case op == expr.Pow:
 		return g.pow(a, b), true
 	case op == expr.Sin, op == expr.Cos, op == expr.Tan:

@@ -36,7 +36,8 @@ const (
 	opFloor
 	opCeil
 	opExp
-	opShiftLeft // on the bits, by count
+	opInverseThreeQuarters // a^−¾
+	opShiftLeft            // on the bits, by count
 	opShiftRight
 	opLogTimes   // b·log a, with constants at count
 	opPolynomial // in a, with count coefficients at offset, the highest first
@@ -44,20 +45,21 @@ const (
 	opCall       // function(a, b), one element at a time
 	opPatch      // function(b) where b is not 0, and a elsewhere
 
-	opIndex    // a coordinate
-	opRead     // converts an input
-	opPrefetch // count bytes ahead of an input
-	opSpill    // copies a to a slot
-	opWrite    // converts a to an output
-	opFold     // folds a into the lanes at offset, and those into the output when the row ends
-	opEnd      // goes on to the next tile
+	opIndex      // a coordinate
+	opRead       // converts an input
+	opPrefetch   // count bytes ahead of an input
+	opSpill      // copies a to a slot
+	opWrite      // converts a to an output
+	opFold       // folds a into the lanes at offset, and those into the output when the row ends
+	opAccumulate // adds a to an output of consecutive elements
+	opEnd        // goes on to the next tile
 )
 
 var opcodeNames = [...]string{
 	"load", "add", "sub", "subFrom", "mul", "div", "divInto", "min", "max", "and", "or", "xor", "andNot",
 	"less", "lessEqual", "greater", "greaterEqual", "equal", "notEqual",
-	"sqrt", "square", "floor", "ceil", "exp", "shiftLeft", "shiftRight", "logTimes", "polynomial", "oddSpline", "call", "patch",
-	"index", "read", "prefetch", "spill", "write", "fold", "end",
+	"sqrt", "square", "floor", "ceil", "exp", "inverseThreeQuarters", "shiftLeft", "shiftRight", "logTimes", "polynomial", "oddSpline", "call", "patch",
+	"index", "read", "prefetch", "spill", "write", "fold", "accumulate", "end",
 }
 
 // reversed returns the opcode that gives the same with a and b exchanged.

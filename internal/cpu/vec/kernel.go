@@ -117,8 +117,8 @@ type placedScalar struct {
 const (
 	tileBytes   = 512
 	homeOffset  = 0         // the accumulator, while Go runs an instruction
-	spareOffset = tileBytes // a partial tile on its way to or from memory
-	imageOffset = 2 * tileBytes
+	spareOffset = tileBytes // a partial tile on its way to or from memory, at any alignment
+	imageOffset = 2*tileBytes + roomAlign
 	roomAlign   = 64
 )
 

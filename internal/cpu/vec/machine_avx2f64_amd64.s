@@ -178,24 +178,14 @@ TEXT ·loadElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func loadRow<>()
 TEXT ·loadRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Y0
@@ -208,6 +198,30 @@ readable:
 	VMOVUPS 224(AX), Y7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func addSlot<>()
 TEXT ·addSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -259,24 +273,14 @@ TEXT ·addElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func addRow<>()
 TEXT ·addRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VADDPD (AX), Y0, Y0
@@ -289,6 +293,30 @@ readable:
 	VADDPD 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subSlot<>()
 TEXT ·subSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -340,24 +368,14 @@ TEXT ·subElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subRow<>()
 TEXT ·subRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VSUBPD (AX), Y0, Y0
@@ -370,6 +388,30 @@ readable:
 	VSUBPD 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subFromSlot<>()
 TEXT ·subFromSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -429,24 +471,14 @@ TEXT ·subFromElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subFromRow<>()
 TEXT ·subFromRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Y8
@@ -467,6 +499,30 @@ readable:
 	VSUBPD  Y7, Y8, Y7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func mulSlot<>()
 TEXT ·mulSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -518,24 +574,14 @@ TEXT ·mulElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func mulRow<>()
 TEXT ·mulRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VMULPD (AX), Y0, Y0
@@ -548,6 +594,30 @@ readable:
 	VMULPD 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divSlot<>()
 TEXT ·divSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -599,24 +669,14 @@ TEXT ·divElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divRow<>()
 TEXT ·divRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VDIVPD (AX), Y0, Y0
@@ -629,6 +689,30 @@ readable:
 	VDIVPD 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divIntoSlot<>()
 TEXT ·divIntoSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -688,24 +772,14 @@ TEXT ·divIntoElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divIntoRow<>()
 TEXT ·divIntoRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Y8
@@ -726,6 +800,30 @@ readable:
 	VDIVPD  Y7, Y8, Y7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func minSlot<>()
 TEXT ·minSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -825,24 +923,14 @@ TEXT ·minElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func minRow<>()
 TEXT ·minRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+3, Y0, Y0, Y9
@@ -871,6 +959,30 @@ readable:
 	VORPS  Y9, Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func maxSlot<>()
 TEXT ·maxSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -970,24 +1082,14 @@ TEXT ·maxElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func maxRow<>()
 TEXT ·maxRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+3, Y0, Y0, Y9
@@ -1016,6 +1118,30 @@ readable:
 	VORPS  Y9, Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andSlot<>()
 TEXT ·andSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1067,24 +1193,14 @@ TEXT ·andElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andRow<>()
 TEXT ·andRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VANDPS (AX), Y0, Y0
@@ -1097,6 +1213,30 @@ readable:
 	VANDPS 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func orSlot<>()
 TEXT ·orSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1148,24 +1288,14 @@ TEXT ·orElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func orRow<>()
 TEXT ·orRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VORPS (AX), Y0, Y0
@@ -1178,6 +1308,30 @@ readable:
 	VORPS 224(AX), Y7, Y7
 	ADDQ  $instruction__size, R13
 	JMP   (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func xorSlot<>()
 TEXT ·xorSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1229,24 +1383,14 @@ TEXT ·xorElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func xorRow<>()
 TEXT ·xorRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VXORPS (AX), Y0, Y0
@@ -1259,6 +1403,30 @@ readable:
 	VXORPS 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andNotSlot<>()
 TEXT ·andNotSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1310,24 +1478,14 @@ TEXT ·andNotElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andNotRow<>()
 TEXT ·andNotRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VANDNPS (AX), Y0, Y0
@@ -1340,6 +1498,30 @@ readable:
 	VANDNPS 224(AX), Y7, Y7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessSlot<>()
 TEXT ·lessSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1391,24 +1573,14 @@ TEXT ·lessElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessRow<>()
 TEXT ·lessRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+17, (AX), Y0, Y0
@@ -1421,6 +1593,30 @@ readable:
 	VCMPPD $+17, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessEqualSlot<>()
 TEXT ·lessEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1472,24 +1668,14 @@ TEXT ·lessEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessEqualRow<>()
 TEXT ·lessEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+18, (AX), Y0, Y0
@@ -1502,6 +1688,30 @@ readable:
 	VCMPPD $+18, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterSlot<>()
 TEXT ·greaterSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1553,24 +1763,14 @@ TEXT ·greaterElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterRow<>()
 TEXT ·greaterRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+30, (AX), Y0, Y0
@@ -1583,6 +1783,30 @@ readable:
 	VCMPPD $+30, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterEqualSlot<>()
 TEXT ·greaterEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1634,24 +1858,14 @@ TEXT ·greaterEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterEqualRow<>()
 TEXT ·greaterEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+29, (AX), Y0, Y0
@@ -1664,6 +1878,30 @@ readable:
 	VCMPPD $+29, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func equalSlot<>()
 TEXT ·equalSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1715,24 +1953,14 @@ TEXT ·equalElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func equalRow<>()
 TEXT ·equalRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+0, (AX), Y0, Y0
@@ -1745,6 +1973,30 @@ readable:
 	VCMPPD $+0, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func notEqualSlot<>()
 TEXT ·notEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1796,24 +2048,14 @@ TEXT ·notEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func notEqualRow<>()
 TEXT ·notEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCMPPD $+4, (AX), Y0, Y0
@@ -1826,6 +2068,30 @@ readable:
 	VCMPPD $+4, 224(AX), Y7, Y7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func sqrt<>()
 TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
@@ -2879,6 +3145,73 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
+// func inverseThreeQuarters<>()
+TEXT ·inverseThreeQuarters<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL         instruction_offset+0(R13), DX
+	LEAQ         (BX)(DX*1), AX
+	VBROADCASTSD (AX), Y12
+	VBROADCASTSD 8(AX), Y13
+	VBROADCASTSD 16(AX), Y14
+	VBROADCASTSD 24(AX), Y15
+	VCMPPD       $+0, Y15, Y0, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y0, Y0
+	VSQRTPD      Y0, Y0
+	VSQRTPD      Y0, Y8
+	VMULPD       Y8, Y0, Y0
+	VDIVPD       Y0, Y12, Y0
+	VCMPPD       $+0, Y15, Y1, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y1, Y1
+	VSQRTPD      Y1, Y1
+	VSQRTPD      Y1, Y8
+	VMULPD       Y8, Y1, Y1
+	VDIVPD       Y1, Y12, Y1
+	VCMPPD       $+0, Y15, Y2, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y2, Y2
+	VSQRTPD      Y2, Y2
+	VSQRTPD      Y2, Y8
+	VMULPD       Y8, Y2, Y2
+	VDIVPD       Y2, Y12, Y2
+	VCMPPD       $+0, Y15, Y3, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y3, Y3
+	VSQRTPD      Y3, Y3
+	VSQRTPD      Y3, Y8
+	VMULPD       Y8, Y3, Y3
+	VDIVPD       Y3, Y12, Y3
+	VCMPPD       $+0, Y15, Y4, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y4, Y4
+	VSQRTPD      Y4, Y4
+	VSQRTPD      Y4, Y8
+	VMULPD       Y8, Y4, Y4
+	VDIVPD       Y4, Y12, Y4
+	VCMPPD       $+0, Y15, Y5, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y5, Y5
+	VSQRTPD      Y5, Y5
+	VSQRTPD      Y5, Y8
+	VMULPD       Y8, Y5, Y5
+	VDIVPD       Y5, Y12, Y5
+	VCMPPD       $+0, Y15, Y6, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y6, Y6
+	VSQRTPD      Y6, Y6
+	VSQRTPD      Y6, Y8
+	VMULPD       Y8, Y6, Y6
+	VDIVPD       Y6, Y12, Y6
+	VCMPPD       $+0, Y15, Y7, Y8
+	VPSLLQ       $+63, Y8, Y8
+	VXORPS       Y8, Y7, Y7
+	VSQRTPD      Y7, Y7
+	VSQRTPD      Y7, Y8
+	VMULPD       Y8, Y7, Y7
+	VDIVPD       Y7, Y12, Y7
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
 // func prefetch_1<>()
 TEXT ·prefetch_1<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ       instruction_operand+0(R13), CX
@@ -3139,24 +3472,14 @@ after8:
 
 // func read_f32<>()
 TEXT ·read_f32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3968
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCVTPS2PD (AX), Y0
@@ -3169,6 +3492,30 @@ readable:
 	VCVTPS2PD 112(AX), Y7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3968
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_f32<>()
 TEXT ·write_f32<>(SB), NOSPLIT|NOFRAME, $0
@@ -3334,24 +3681,14 @@ after4:
 
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3968
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VCVTDQ2PD (AX), Y0
@@ -3364,6 +3701,30 @@ readable:
 	VCVTDQ2PD 112(AX), Y7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3968
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_i32<>()
 TEXT ·write_i32<>(SB), NOSPLIT|NOFRAME, $0
@@ -3529,24 +3890,14 @@ after4:
 
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*1), AX
-	CMPQ   R11, $+32
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+4064
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+1, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*1), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
 
 readable:
 	VPMOVSXBD (AX), X0
@@ -3568,19 +3919,39 @@ readable:
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+4064
+	JLE    readable
+	IMUL3Q $+1, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
+
 // func fold_sum<>()
 TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VMOVAPS Y0, Y12
-	VADDPD  Y4, Y12, Y12
-	VMOVAPS Y1, Y13
-	VADDPD  Y5, Y13, Y13
-	VMOVAPS Y2, Y14
-	VADDPD  Y6, Y14, Y14
-	VMOVAPS Y3, Y15
-	VADDPD  Y7, Y15, Y15
+	VADDPD  Y4, Y0, Y12
+	VADDPD  Y5, Y1, Y13
+	VADDPD  Y6, Y2, Y14
+	VADDPD  Y7, Y3, Y15
 	VADDPD  Y14, Y12, Y12
 	VADDPD  Y15, Y13, Y13
 	VADDPD  Y13, Y12, Y12
@@ -3591,7 +3962,6 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
-	CMPQ         R11, $+32
 	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
@@ -3613,47 +3983,38 @@ last:
 	VBLENDVPS    Y8, Y7, Y10, Y7
 
 whole:
-	VMOVAPS      Y0, Y12
-	VADDPD       Y4, Y12, Y12
-	VMOVAPS      Y1, Y13
-	VADDPD       Y5, Y13, Y13
-	VMOVAPS      Y2, Y14
-	VADDPD       Y6, Y14, Y14
-	VMOVAPS      Y3, Y15
-	VADDPD       Y7, Y15, Y15
-	VADDPD       Y14, Y12, Y12
-	VADDPD       Y15, Y13, Y13
-	VADDPD       Y13, Y12, Y12
-	VADDPD       (BX)(DX*1), Y12, Y12
-	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y12, Y12, Y8
-	VADDPD       Y8, Y12, Y12
-	VPERMILPS    $+78, Y12, Y8
-	VADDPD       Y8, Y12, Y12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Y8
-	VADDPD       Y8, Y12, Y12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VADDPD     Y4, Y0, Y12
+	VADDPD     Y5, Y1, Y13
+	VADDPD     Y6, Y2, Y14
+	VADDPD     Y7, Y3, Y15
+	VADDPD     Y14, Y12, Y12
+	VADDPD     Y15, Y13, Y13
+	VADDPD     Y13, Y12, Y12
+	VADDPD     (BX)(DX*1), Y12, Y12
+	VMOVAPS    Y10, (BX)(DX*1)
+	VPERM2F128 $+1, Y12, Y12, Y8
+	VADDPD     Y8, Y12, Y12
+	VPERMILPS  $+78, Y12, Y8
+	VADDPD     Y8, Y12, Y12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VADDSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_product<>()
 TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VMOVAPS Y0, Y12
-	VMULPD  Y4, Y12, Y12
-	VMOVAPS Y1, Y13
-	VMULPD  Y5, Y13, Y13
-	VMOVAPS Y2, Y14
-	VMULPD  Y6, Y14, Y14
-	VMOVAPS Y3, Y15
-	VMULPD  Y7, Y15, Y15
+	VMULPD  Y4, Y0, Y12
+	VMULPD  Y5, Y1, Y13
+	VMULPD  Y6, Y2, Y14
+	VMULPD  Y7, Y3, Y15
 	VMULPD  Y14, Y12, Y12
 	VMULPD  Y15, Y13, Y13
 	VMULPD  Y13, Y12, Y12
@@ -3664,7 +4025,6 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
-	CMPQ         R11, $+32
 	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
@@ -3686,74 +4046,59 @@ last:
 	VBLENDVPS    Y8, Y7, Y10, Y7
 
 whole:
-	VMOVAPS      Y0, Y12
-	VMULPD       Y4, Y12, Y12
-	VMOVAPS      Y1, Y13
-	VMULPD       Y5, Y13, Y13
-	VMOVAPS      Y2, Y14
-	VMULPD       Y6, Y14, Y14
-	VMOVAPS      Y3, Y15
-	VMULPD       Y7, Y15, Y15
-	VMULPD       Y14, Y12, Y12
-	VMULPD       Y15, Y13, Y13
-	VMULPD       Y13, Y12, Y12
-	VMULPD       (BX)(DX*1), Y12, Y12
-	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y12, Y12, Y8
-	VMULPD       Y8, Y12, Y12
-	VPERMILPS    $+78, Y12, Y8
-	VMULPD       Y8, Y12, Y12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Y8
-	VMULPD       Y8, Y12, Y12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VMULPD     Y4, Y0, Y12
+	VMULPD     Y5, Y1, Y13
+	VMULPD     Y6, Y2, Y14
+	VMULPD     Y7, Y3, Y15
+	VMULPD     Y14, Y12, Y12
+	VMULPD     Y15, Y13, Y13
+	VMULPD     Y13, Y12, Y12
+	VMULPD     (BX)(DX*1), Y12, Y12
+	VMOVAPS    Y10, (BX)(DX*1)
+	VPERM2F128 $+1, Y12, Y12, Y8
+	VMULPD     Y8, Y12, Y12
+	VPERMILPS  $+78, Y12, Y8
+	VMULPD     Y8, Y12, Y12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMULSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_min<>()
 TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VMOVAPS Y0, Y12
-	VCMPPD  $+3, Y12, Y12, Y9
-	VMINPD  Y4, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VMOVAPS Y1, Y13
-	VCMPPD  $+3, Y13, Y13, Y9
-	VMINPD  Y5, Y13, Y13
-	VORPS   Y9, Y13, Y13
-	VMOVAPS Y2, Y14
-	VCMPPD  $+3, Y14, Y14, Y9
-	VMINPD  Y6, Y14, Y14
-	VORPS   Y9, Y14, Y14
-	VMOVAPS Y3, Y15
-	VCMPPD  $+3, Y15, Y15, Y9
-	VMINPD  Y7, Y15, Y15
-	VORPS   Y9, Y15, Y15
-	VCMPPD  $+3, Y12, Y12, Y9
+	VCMPPD  $+3, Y0, Y1, Y8
+	VCMPPD  $+3, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y4, Y5, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y6, Y7, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     withinNaN
+
+within:
+	VMINPD  Y4, Y0, Y12
+	VMINPD  Y5, Y1, Y13
+	VMINPD  Y6, Y2, Y14
+	VMINPD  Y7, Y3, Y15
 	VMINPD  Y14, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VCMPPD  $+3, Y13, Y13, Y9
 	VMINPD  Y15, Y13, Y13
-	VORPS   Y9, Y13, Y13
-	VCMPPD  $+3, Y12, Y12, Y9
 	VMINPD  Y13, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VCMPPD  $+3, Y12, Y12, Y9
 	VMINPD  (BX)(DX*1), Y12, Y12
-	VORPS   Y9, Y12, Y12
 	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
-	CMPQ         R11, $+32
 	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
@@ -3775,96 +4120,88 @@ last:
 	VBLENDVPS    Y8, Y7, Y10, Y7
 
 whole:
-	VMOVAPS      Y0, Y12
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y4, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVAPS      Y1, Y13
-	VCMPPD       $+3, Y13, Y13, Y9
-	VMINPD       Y5, Y13, Y13
-	VORPS        Y9, Y13, Y13
-	VMOVAPS      Y2, Y14
-	VCMPPD       $+3, Y14, Y14, Y9
-	VMINPD       Y6, Y14, Y14
-	VORPS        Y9, Y14, Y14
-	VMOVAPS      Y3, Y15
-	VCMPPD       $+3, Y15, Y15, Y9
-	VMINPD       Y7, Y15, Y15
-	VORPS        Y9, Y15, Y15
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y14, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VCMPPD       $+3, Y13, Y13, Y9
-	VMINPD       Y15, Y13, Y13
-	VORPS        Y9, Y13, Y13
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y13, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       (BX)(DX*1), Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y12, Y12, Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VPERMILPS    $+78, Y12, Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMINPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPD  $+3, Y0, Y1, Y8
+	VCMPPD  $+3, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y4, Y5, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y6, Y7, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     atEndNaN
+
+atEnd:
+	VMINPD     Y4, Y0, Y12
+	VMINPD     Y5, Y1, Y13
+	VMINPD     Y6, Y2, Y14
+	VMINPD     Y7, Y3, Y15
+	VMINPD     Y14, Y12, Y12
+	VMINPD     Y15, Y13, Y13
+	VMINPD     Y13, Y12, Y12
+	VMINPD     (BX)(DX*1), Y12, Y12
+	VMOVAPS    Y10, (BX)(DX*1)
+	VPERM2F128 $+1, Y12, Y12, Y8
+	VMINPD     Y8, Y12, Y12
+	VPERMILPS  $+78, Y12, Y8
+	VMINPD     Y8, Y12, Y12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMINSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   atEnd
 
 // func fold_max<>()
 TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+32
 	JLE     last
-	VMOVAPS Y0, Y12
-	VCMPPD  $+3, Y12, Y12, Y9
-	VMAXPD  Y4, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VMOVAPS Y1, Y13
-	VCMPPD  $+3, Y13, Y13, Y9
-	VMAXPD  Y5, Y13, Y13
-	VORPS   Y9, Y13, Y13
-	VMOVAPS Y2, Y14
-	VCMPPD  $+3, Y14, Y14, Y9
-	VMAXPD  Y6, Y14, Y14
-	VORPS   Y9, Y14, Y14
-	VMOVAPS Y3, Y15
-	VCMPPD  $+3, Y15, Y15, Y9
-	VMAXPD  Y7, Y15, Y15
-	VORPS   Y9, Y15, Y15
-	VCMPPD  $+3, Y12, Y12, Y9
+	VCMPPD  $+3, Y0, Y1, Y8
+	VCMPPD  $+3, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y4, Y5, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y6, Y7, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     withinNaN
+
+within:
+	VMAXPD  Y4, Y0, Y12
+	VMAXPD  Y5, Y1, Y13
+	VMAXPD  Y6, Y2, Y14
+	VMAXPD  Y7, Y3, Y15
 	VMAXPD  Y14, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VCMPPD  $+3, Y13, Y13, Y9
 	VMAXPD  Y15, Y13, Y13
-	VORPS   Y9, Y13, Y13
-	VCMPPD  $+3, Y12, Y12, Y9
 	VMAXPD  Y13, Y12, Y12
-	VORPS   Y9, Y12, Y12
-	VCMPPD  $+3, Y12, Y12, Y9
 	VMAXPD  (BX)(DX*1), Y12, Y12
-	VORPS   Y9, Y12, Y12
 	VMOVAPS Y12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Y10
-	CMPQ         R11, $+32
 	JEQ          whole
 	LEAQ         onesThenZeros<>+256(SB), AX
 	IMUL3Q       $-8, R11, CX
@@ -3886,55 +4223,164 @@ last:
 	VBLENDVPS    Y8, Y7, Y10, Y7
 
 whole:
-	VMOVAPS      Y0, Y12
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y4, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVAPS      Y1, Y13
-	VCMPPD       $+3, Y13, Y13, Y9
-	VMAXPD       Y5, Y13, Y13
-	VORPS        Y9, Y13, Y13
-	VMOVAPS      Y2, Y14
-	VCMPPD       $+3, Y14, Y14, Y9
-	VMAXPD       Y6, Y14, Y14
-	VORPS        Y9, Y14, Y14
-	VMOVAPS      Y3, Y15
-	VCMPPD       $+3, Y15, Y15, Y9
-	VMAXPD       Y7, Y15, Y15
-	VORPS        Y9, Y15, Y15
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y14, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VCMPPD       $+3, Y13, Y13, Y9
-	VMAXPD       Y15, Y13, Y13
-	VORPS        Y9, Y13, Y13
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y13, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       (BX)(DX*1), Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVAPS      Y10, (BX)(DX*1)
-	VPERM2F128   $+1, Y12, Y12, Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VPERMILPS    $+78, Y12, Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Y8
-	VCMPPD       $+3, Y12, Y12, Y9
-	VMAXPD       Y8, Y12, Y12
-	VORPS        Y9, Y12, Y12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPD  $+3, Y0, Y1, Y8
+	VCMPPD  $+3, Y2, Y3, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y4, Y5, Y9
+	VORPS   Y9, Y8, Y8
+	VCMPPD  $+3, Y6, Y7, Y9
+	VORPS   Y9, Y8, Y8
+	VTESTPS Y8, Y8
+	JNE     atEndNaN
+
+atEnd:
+	VMAXPD     Y4, Y0, Y12
+	VMAXPD     Y5, Y1, Y13
+	VMAXPD     Y6, Y2, Y14
+	VMAXPD     Y7, Y3, Y15
+	VMAXPD     Y14, Y12, Y12
+	VMAXPD     Y15, Y13, Y13
+	VMAXPD     Y13, Y12, Y12
+	VMAXPD     (BX)(DX*1), Y12, Y12
+	VMOVAPS    Y10, (BX)(DX*1)
+	VPERM2F128 $+1, Y12, Y12, Y8
+	VMAXPD     Y8, Y12, Y12
+	VPERMILPS  $+78, Y12, Y8
+	VMAXPD     Y8, Y12, Y12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMAXSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   atEnd
+
+// func accumulate<>()
+TEXT ·accumulate<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+32
+	JLT   pastEnd
+
+readable:
+	VADDPD  (AX), Y0, Y8
+	VADDPD  32(AX), Y1, Y9
+	VADDPD  64(AX), Y2, Y10
+	VADDPD  96(AX), Y3, Y11
+	VADDPD  128(AX), Y4, Y12
+	VADDPD  160(AX), Y5, Y13
+	VADDPD  192(AX), Y6, Y14
+	VADDPD  224(AX), Y7, Y15
+	MOVQ    instruction_operand+0(R13), CX
+	MOVQ    8(R8)(CX*1), AX
+	MOVQ    (R8)(CX*1), CX
+	IMULQ   R9, AX
+	ADDQ    R10, AX
+	LEAQ    (CX)(AX*8), AX
+	CMPQ    R11, $+32
+	JLT     partial
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	VMOVUPS Y10, 64(AX)
+	VMOVUPS Y11, 96(AX)
+	VMOVUPS Y12, 128(AX)
+	VMOVUPS Y13, 160(AX)
+	VMOVUPS Y14, 192(AX)
+	VMOVUPS Y15, 224(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	VMOVUPS Y8, 512(BX)
+	VMOVUPS Y9, 544(BX)
+	VMOVUPS Y10, 576(BX)
+	VMOVUPS Y11, 608(BX)
+	VMOVUPS Y12, 640(BX)
+	VMOVUPS Y13, 672(BX)
+	VMOVUPS Y14, 704(BX)
+	VMOVUPS Y15, 736(BX)
+	LEAQ    512(BX), SI
+	IMUL3Q  $+8, R11, CX
+
+by32:
+	CMPL    CX, $+32
+	JLT     after32
+	VMOVUPS (SI), Y8
+	VMOVUPS Y8, (AX)
+	ADDQ    $+32, SI
+	ADDQ    $+32, AX
+	SUBL    $+32, CX
+	JMP     by32
+
+after32:
+	CMPL    CX, $+16
+	JLT     after16
+	VMOVUPS (SI), X8
+	VMOVUPS X8, (AX)
+	ADDQ    $+16, SI
+	ADDQ    $+16, AX
+	SUBL    $+16, CX
+
+after16:
+	CMPL CX, $+8
+	JLT  after8
+	MOVQ (SI), DX
+	MOVQ DX, (AX)
+	ADDQ $+8, SI
+	ADDQ $+8, AX
+	SUBL $+8, CX
+
+after8:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-32, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Y8
+	VMOVAPS Y8, 512(BX)(CX*1)
+	ADDQ    $+32, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 DATA handlers<>+0(SB)/8, $·escape<>(SB)
 DATA handlers<>+8(SB)/8, $·end<>(SB)
@@ -4025,28 +4471,30 @@ DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
 DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
 DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
 DATA handlers<>+704(SB)/8, $·exp<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+776(SB)/8, $·write_f64<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_f64<>(SB)
-DATA handlers<>+792(SB)/8, $·read_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+808(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+816(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+824(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+832(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+840(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+848(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+856(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+864(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+872(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $880
+DATA handlers<>+712(SB)/8, $·inverseThreeQuarters<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+784(SB)/8, $·write_f64<>(SB)
+DATA handlers<>+792(SB)/8, $·writeStreaming_f64<>(SB)
+DATA handlers<>+800(SB)/8, $·read_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+816(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+824(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+832(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+840(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+848(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+856(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+864(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+872(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+880(SB)/8, $·fold_max<>(SB)
+DATA handlers<>+888(SB)/8, $·accumulate<>(SB)
+GLOBL handlers<>(SB), NOPTR, $896
 
 // func handlersAVX2F64() *uintptr
 TEXT ·handlersAVX2F64(SB), NOSPLIT, $0-8

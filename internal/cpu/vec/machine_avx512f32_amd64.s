@@ -4,6 +4,56 @@
 #include "go_asm.h"
 #include "textflag.h"
 
+DATA numbers<>+0(SB)/2, $0x0001
+DATA numbers<>+2(SB)/2, $0x0003
+DATA numbers<>+4(SB)/2, $0x0005
+DATA numbers<>+6(SB)/2, $0x0007
+DATA numbers<>+8(SB)/2, $0x0009
+DATA numbers<>+10(SB)/2, $0x000b
+DATA numbers<>+12(SB)/2, $0x000d
+DATA numbers<>+14(SB)/2, $0x000f
+DATA numbers<>+16(SB)/2, $0x0011
+DATA numbers<>+18(SB)/2, $0x0013
+DATA numbers<>+20(SB)/2, $0x0015
+DATA numbers<>+22(SB)/2, $0x0017
+DATA numbers<>+24(SB)/2, $0x0019
+DATA numbers<>+26(SB)/2, $0x001b
+DATA numbers<>+28(SB)/2, $0x001d
+DATA numbers<>+30(SB)/2, $0x001f
+DATA numbers<>+32(SB)/4, $0x00000000
+DATA numbers<>+36(SB)/4, $0x00000001
+DATA numbers<>+40(SB)/4, $0x00000002
+DATA numbers<>+44(SB)/4, $0x00000003
+DATA numbers<>+48(SB)/4, $0x00000004
+DATA numbers<>+52(SB)/4, $0x00000005
+DATA numbers<>+56(SB)/4, $0x00000006
+DATA numbers<>+60(SB)/4, $0x00000007
+DATA numbers<>+64(SB)/4, $0x00000008
+DATA numbers<>+68(SB)/4, $0x00000009
+DATA numbers<>+72(SB)/4, $0x0000000a
+DATA numbers<>+76(SB)/4, $0x0000000b
+DATA numbers<>+80(SB)/4, $0x0000000c
+DATA numbers<>+84(SB)/4, $0x0000000d
+DATA numbers<>+88(SB)/4, $0x0000000e
+DATA numbers<>+92(SB)/4, $0x0000000f
+DATA numbers<>+96(SB)/4, $0x00000010
+DATA numbers<>+100(SB)/4, $0x00000011
+DATA numbers<>+104(SB)/4, $0x00000012
+DATA numbers<>+108(SB)/4, $0x00000013
+DATA numbers<>+112(SB)/4, $0x00000014
+DATA numbers<>+116(SB)/4, $0x00000015
+DATA numbers<>+120(SB)/4, $0x00000016
+DATA numbers<>+124(SB)/4, $0x00000017
+DATA numbers<>+128(SB)/4, $0x00000018
+DATA numbers<>+132(SB)/4, $0x00000019
+DATA numbers<>+136(SB)/4, $0x0000001a
+DATA numbers<>+140(SB)/4, $0x0000001b
+DATA numbers<>+144(SB)/4, $0x0000001c
+DATA numbers<>+148(SB)/4, $0x0000001d
+DATA numbers<>+152(SB)/4, $0x0000001e
+DATA numbers<>+156(SB)/4, $0x0000001f
+GLOBL numbers<>(SB), RODATA|NOPTR, $160
+
 // func resumeAVX512F32(args *struct{})
 TEXT ·resumeAVX512F32(SB), NOSPLIT, $0-8
 	MOVQ    args+0(FP), R12
@@ -112,24 +162,14 @@ TEXT ·loadElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func loadRow<>()
 TEXT ·loadRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z0
@@ -142,6 +182,30 @@ readable:
 	VMOVUPS 448(AX), Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func addSlot<>()
 TEXT ·addSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -193,24 +257,14 @@ TEXT ·addElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func addRow<>()
 TEXT ·addRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VADDPS (AX), Z0, Z0
@@ -223,6 +277,30 @@ readable:
 	VADDPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subSlot<>()
 TEXT ·subSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -274,24 +352,14 @@ TEXT ·subElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subRow<>()
 TEXT ·subRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VSUBPS (AX), Z0, Z0
@@ -304,6 +372,30 @@ readable:
 	VSUBPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subFromSlot<>()
 TEXT ·subFromSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -363,24 +455,14 @@ TEXT ·subFromElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subFromRow<>()
 TEXT ·subFromRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z8
@@ -401,6 +483,30 @@ readable:
 	VSUBPS  Z7, Z8, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func mulSlot<>()
 TEXT ·mulSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -452,24 +558,14 @@ TEXT ·mulElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func mulRow<>()
 TEXT ·mulRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMULPS (AX), Z0, Z0
@@ -482,6 +578,30 @@ readable:
 	VMULPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divSlot<>()
 TEXT ·divSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -533,24 +653,14 @@ TEXT ·divElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divRow<>()
 TEXT ·divRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VDIVPS (AX), Z0, Z0
@@ -563,6 +673,30 @@ readable:
 	VDIVPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divIntoSlot<>()
 TEXT ·divIntoSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -622,24 +756,14 @@ TEXT ·divIntoElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divIntoRow<>()
 TEXT ·divIntoRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z8
@@ -660,6 +784,30 @@ readable:
 	VDIVPS  Z7, Z8, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func minSlot<>()
 TEXT ·minSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -743,24 +891,14 @@ TEXT ·minElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func minRow<>()
 TEXT ·minRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z16
@@ -789,6 +927,30 @@ readable:
 	VMINPS  Z16, Z7, K5, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func maxSlot<>()
 TEXT ·maxSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -872,24 +1034,14 @@ TEXT ·maxElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func maxRow<>()
 TEXT ·maxRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z16
@@ -918,6 +1070,30 @@ readable:
 	VMAXPS  Z16, Z7, K5, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andSlot<>()
 TEXT ·andSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -969,24 +1145,14 @@ TEXT ·andElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andRow<>()
 TEXT ·andRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VANDPS (AX), Z0, Z0
@@ -999,6 +1165,30 @@ readable:
 	VANDPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func orSlot<>()
 TEXT ·orSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1050,24 +1240,14 @@ TEXT ·orElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func orRow<>()
 TEXT ·orRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VORPS (AX), Z0, Z0
@@ -1080,6 +1260,30 @@ readable:
 	VORPS 448(AX), Z7, Z7
 	ADDQ  $instruction__size, R13
 	JMP   (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func xorSlot<>()
 TEXT ·xorSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1131,24 +1335,14 @@ TEXT ·xorElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func xorRow<>()
 TEXT ·xorRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VXORPS (AX), Z0, Z0
@@ -1161,6 +1355,30 @@ readable:
 	VXORPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andNotSlot<>()
 TEXT ·andNotSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1212,24 +1430,14 @@ TEXT ·andNotElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andNotRow<>()
 TEXT ·andNotRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VANDNPS (AX), Z0, Z0
@@ -1242,6 +1450,30 @@ readable:
 	VANDNPS 448(AX), Z7, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessSlot<>()
 TEXT ·lessSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1317,24 +1549,14 @@ TEXT ·lessElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessRow<>()
 TEXT ·lessRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+17, (AX), Z0, K5
@@ -1355,6 +1577,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessEqualSlot<>()
 TEXT ·lessEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1430,24 +1676,14 @@ TEXT ·lessEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessEqualRow<>()
 TEXT ·lessEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+18, (AX), Z0, K5
@@ -1468,6 +1704,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterSlot<>()
 TEXT ·greaterSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1543,24 +1803,14 @@ TEXT ·greaterElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterRow<>()
 TEXT ·greaterRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+30, (AX), Z0, K5
@@ -1581,6 +1831,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterEqualSlot<>()
 TEXT ·greaterEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1656,24 +1930,14 @@ TEXT ·greaterEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterEqualRow<>()
 TEXT ·greaterEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+29, (AX), Z0, K5
@@ -1694,6 +1958,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func equalSlot<>()
 TEXT ·equalSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1769,24 +2057,14 @@ TEXT ·equalElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func equalRow<>()
 TEXT ·equalRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+0, (AX), Z0, K5
@@ -1807,6 +2085,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func notEqualSlot<>()
 TEXT ·notEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1882,24 +2184,14 @@ TEXT ·notEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func notEqualRow<>()
 TEXT ·notEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCMPPS   $+4, (AX), Z0, K5
@@ -1920,6 +2212,30 @@ readable:
 	VPMOVM2D K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func sqrt<>()
 TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
@@ -2288,19 +2604,23 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL         instruction_offset+0(R13), DX
 	LEAQ         (BX)(DX*1), AX
 	VBROADCASTSS (AX), Z31
-	VCMPPS       $+21, Z31, Z0, K1
-	VMAXPS       Z0, Z31, Z0
-	VCMPPS       $+21, Z31, Z1, K2
-	VMAXPS       Z1, Z31, Z1
-	VCMPPS       $+21, Z31, Z2, K3
-	VMAXPS       Z2, Z31, Z2
-	VCMPPS       $+21, Z31, Z3, K4
-	VMAXPS       Z3, Z31, Z3
+	VCMPPS       $+21, Z31, Z0, K0
+	VCMPPS       $+21, Z31, Z1, K1
+	VCMPPS       $+21, Z31, Z2, K2
+	VCMPPS       $+21, Z31, Z3, K3
+	VCMPPS       $+21, Z31, Z4, K4
+	VCMPPS       $+21, Z31, Z5, K5
+	VCMPPS       $+21, Z31, Z6, K6
+	VCMPPS       $+21, Z31, Z7, K7
 	VBROADCASTSS 4(AX), Z31
 	VMINPS       Z0, Z31, Z0
 	VMINPS       Z1, Z31, Z1
 	VMINPS       Z2, Z31, Z2
 	VMINPS       Z3, Z31, Z3
+	VMINPS       Z4, Z31, Z4
+	VMINPS       Z5, Z31, Z5
+	VMINPS       Z6, Z31, Z6
+	VMINPS       Z7, Z31, Z7
 	VBROADCASTSS 8(AX), Z31
 	VMULPS       Z31, Z0, Z8
 	VRNDSCALEPS  $+8, Z8, Z8
@@ -2310,127 +2630,221 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	VRNDSCALEPS  $+8, Z10, Z10
 	VMULPS       Z31, Z3, Z11
 	VRNDSCALEPS  $+8, Z11, Z11
+	VMULPS       Z31, Z4, Z12
+	VRNDSCALEPS  $+8, Z12, Z12
+	VMULPS       Z31, Z5, Z13
+	VRNDSCALEPS  $+8, Z13, Z13
+	VMULPS       Z31, Z6, Z14
+	VRNDSCALEPS  $+8, Z14, Z14
+	VMULPS       Z31, Z7, Z15
+	VRNDSCALEPS  $+8, Z15, Z15
 	VBROADCASTSS 12(AX), Z31
 	VFNMADD231PS Z31, Z8, Z0
 	VFNMADD231PS Z31, Z9, Z1
 	VFNMADD231PS Z31, Z10, Z2
 	VFNMADD231PS Z31, Z11, Z3
+	VFNMADD231PS Z31, Z12, Z4
+	VFNMADD231PS Z31, Z13, Z5
+	VFNMADD231PS Z31, Z14, Z6
+	VFNMADD231PS Z31, Z15, Z7
 	VBROADCASTSS 16(AX), Z31
 	VFNMADD231PS Z31, Z8, Z0
 	VFNMADD231PS Z31, Z9, Z1
 	VFNMADD231PS Z31, Z10, Z2
 	VFNMADD231PS Z31, Z11, Z3
+	VFNMADD231PS Z31, Z12, Z4
+	VFNMADD231PS Z31, Z13, Z5
+	VFNMADD231PS Z31, Z14, Z6
+	VFNMADD231PS Z31, Z15, Z7
 	VBROADCASTSS 28(AX), Z31
-	VMOVAPS      Z31, Z12
-	VMOVAPS      Z31, Z13
-	VMOVAPS      Z31, Z14
-	VMOVAPS      Z31, Z15
+	VMOVAPS      Z31, Z16
+	VMOVAPS      Z31, Z17
+	VMOVAPS      Z31, Z18
+	VMOVAPS      Z31, Z19
+	VMOVAPS      Z31, Z20
+	VMOVAPS      Z31, Z21
+	VMOVAPS      Z31, Z22
+	VMOVAPS      Z31, Z23
 	VBROADCASTSS 32(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
 	VBROADCASTSS 36(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
 	VBROADCASTSS 40(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
 	VBROADCASTSS 44(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
 	VBROADCASTSS 48(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
 	VBROADCASTSS 52(AX), Z31
-	VFMADD213PS  Z31, Z0, Z12
-	VFMADD213PS  Z31, Z1, Z13
-	VFMADD213PS  Z31, Z2, Z14
-	VFMADD213PS  Z31, Z3, Z15
-	VSCALEFPS.Z  Z8, Z12, K1, Z0
-	VSCALEFPS.Z  Z9, Z13, K2, Z1
-	VSCALEFPS.Z  Z10, Z14, K3, Z2
-	VSCALEFPS.Z  Z11, Z15, K4, Z3
-	VBROADCASTSS (AX), Z31
-	VCMPPS       $+21, Z31, Z4, K1
-	VMAXPS       Z4, Z31, Z4
-	VCMPPS       $+21, Z31, Z5, K2
-	VMAXPS       Z5, Z31, Z5
-	VCMPPS       $+21, Z31, Z6, K3
-	VMAXPS       Z6, Z31, Z6
-	VCMPPS       $+21, Z31, Z7, K4
-	VMAXPS       Z7, Z31, Z7
-	VBROADCASTSS 4(AX), Z31
-	VMINPS       Z4, Z31, Z4
-	VMINPS       Z5, Z31, Z5
-	VMINPS       Z6, Z31, Z6
-	VMINPS       Z7, Z31, Z7
-	VBROADCASTSS 8(AX), Z31
-	VMULPS       Z31, Z4, Z8
-	VRNDSCALEPS  $+8, Z8, Z8
-	VMULPS       Z31, Z5, Z9
-	VRNDSCALEPS  $+8, Z9, Z9
-	VMULPS       Z31, Z6, Z10
-	VRNDSCALEPS  $+8, Z10, Z10
-	VMULPS       Z31, Z7, Z11
-	VRNDSCALEPS  $+8, Z11, Z11
-	VBROADCASTSS 12(AX), Z31
-	VFNMADD231PS Z31, Z8, Z4
-	VFNMADD231PS Z31, Z9, Z5
-	VFNMADD231PS Z31, Z10, Z6
-	VFNMADD231PS Z31, Z11, Z7
-	VBROADCASTSS 16(AX), Z31
-	VFNMADD231PS Z31, Z8, Z4
-	VFNMADD231PS Z31, Z9, Z5
-	VFNMADD231PS Z31, Z10, Z6
-	VFNMADD231PS Z31, Z11, Z7
-	VBROADCASTSS 28(AX), Z31
-	VMOVAPS      Z31, Z12
-	VMOVAPS      Z31, Z13
-	VMOVAPS      Z31, Z14
-	VMOVAPS      Z31, Z15
-	VBROADCASTSS 32(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VBROADCASTSS 36(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VBROADCASTSS 40(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VBROADCASTSS 44(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VBROADCASTSS 48(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VBROADCASTSS 52(AX), Z31
-	VFMADD213PS  Z31, Z4, Z12
-	VFMADD213PS  Z31, Z5, Z13
-	VFMADD213PS  Z31, Z6, Z14
-	VFMADD213PS  Z31, Z7, Z15
-	VSCALEFPS.Z  Z8, Z12, K1, Z4
-	VSCALEFPS.Z  Z9, Z13, K2, Z5
-	VSCALEFPS.Z  Z10, Z14, K3, Z6
-	VSCALEFPS.Z  Z11, Z15, K4, Z7
+	VFMADD213PS  Z31, Z0, Z16
+	VFMADD213PS  Z31, Z1, Z17
+	VFMADD213PS  Z31, Z2, Z18
+	VFMADD213PS  Z31, Z3, Z19
+	VFMADD213PS  Z31, Z4, Z20
+	VFMADD213PS  Z31, Z5, Z21
+	VFMADD213PS  Z31, Z6, Z22
+	VFMADD213PS  Z31, Z7, Z23
+	VSCALEFPS.Z  Z15, Z23, K7, Z7
+	VSCALEFPS.Z  Z14, Z22, K6, Z6
+	VSCALEFPS.Z  Z13, Z21, K5, Z5
+	VSCALEFPS.Z  Z12, Z20, K4, Z4
+	VSCALEFPS.Z  Z11, Z19, K3, Z3
+	VSCALEFPS.Z  Z10, Z18, K2, Z2
+	VSCALEFPS.Z  Z9, Z17, K1, Z1
+	KMOVW        K0, K1
+	VSCALEFPS.Z  Z8, Z16, K1, Z0
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+// func inverseThreeQuarters<>()
+TEXT ·inverseThreeQuarters<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL         instruction_offset+0(R13), DX
+	LEAQ         (BX)(DX*1), AX
+	VBROADCASTSS (AX), Z12
+	VBROADCASTSS 4(AX), Z13
+	VBROADCASTSS 8(AX), Z14
+	VBROADCASTSS 12(AX), Z15
+	MOVL         $+8914176, CX
+	VPBROADCASTD CX, Z15
+	VRSQRT14PS   Z0, Z16
+	VRSQRT14PS   Z1, Z17
+	VRSQRT14PS   Z2, Z18
+	VRSQRT14PS   Z3, Z19
+	VRSQRT14PS   Z16, Z8
+	VMULPS       Z8, Z16, Z16
+	VRSQRT14PS   Z17, Z9
+	VMULPS       Z9, Z17, Z17
+	VRSQRT14PS   Z18, Z10
+	VMULPS       Z10, Z18, Z18
+	VRSQRT14PS   Z19, Z11
+	VMULPS       Z11, Z19, Z19
+	VMULPS       Z16, Z16, Z20
+	VMULPS       Z20, Z0, Z8
+	VMULPS       Z17, Z17, Z21
+	VMULPS       Z21, Z1, Z9
+	VMULPS       Z18, Z18, Z22
+	VMULPS       Z22, Z2, Z10
+	VMULPS       Z19, Z19, Z23
+	VMULPS       Z23, Z3, Z11
+	VFNMADD213PS Z12, Z20, Z8
+	VMULPS       Z20, Z16, Z16
+	VFNMADD213PS Z12, Z21, Z9
+	VMULPS       Z21, Z17, Z17
+	VFNMADD213PS Z12, Z22, Z10
+	VMULPS       Z22, Z18, Z18
+	VFNMADD213PS Z12, Z23, Z11
+	VMULPS       Z23, Z19, Z19
+	VMOVAPS      Z13, Z20
+	VFMADD231PS  Z14, Z8, Z20
+	VMULPS       Z16, Z8, Z8
+	VMOVAPS      Z13, Z21
+	VFMADD231PS  Z14, Z9, Z21
+	VMULPS       Z17, Z9, Z9
+	VMOVAPS      Z13, Z22
+	VFMADD231PS  Z14, Z10, Z22
+	VMULPS       Z18, Z10, Z10
+	VMOVAPS      Z13, Z23
+	VFMADD231PS  Z14, Z11, Z23
+	VMULPS       Z19, Z11, Z11
+	VFMADD231PS  Z20, Z8, Z16
+	VFIXUPIMMPS  $+0, Z15, Z0, Z16
+	VMOVAPS      Z16, Z0
+	VFMADD231PS  Z21, Z9, Z17
+	VFIXUPIMMPS  $+0, Z15, Z1, Z17
+	VMOVAPS      Z17, Z1
+	VFMADD231PS  Z22, Z10, Z18
+	VFIXUPIMMPS  $+0, Z15, Z2, Z18
+	VMOVAPS      Z18, Z2
+	VFMADD231PS  Z23, Z11, Z19
+	VFIXUPIMMPS  $+0, Z15, Z3, Z19
+	VMOVAPS      Z19, Z3
+	VRSQRT14PS   Z4, Z16
+	VRSQRT14PS   Z5, Z17
+	VRSQRT14PS   Z6, Z18
+	VRSQRT14PS   Z7, Z19
+	VRSQRT14PS   Z16, Z8
+	VMULPS       Z8, Z16, Z16
+	VRSQRT14PS   Z17, Z9
+	VMULPS       Z9, Z17, Z17
+	VRSQRT14PS   Z18, Z10
+	VMULPS       Z10, Z18, Z18
+	VRSQRT14PS   Z19, Z11
+	VMULPS       Z11, Z19, Z19
+	VMULPS       Z16, Z16, Z20
+	VMULPS       Z20, Z4, Z8
+	VMULPS       Z17, Z17, Z21
+	VMULPS       Z21, Z5, Z9
+	VMULPS       Z18, Z18, Z22
+	VMULPS       Z22, Z6, Z10
+	VMULPS       Z19, Z19, Z23
+	VMULPS       Z23, Z7, Z11
+	VFNMADD213PS Z12, Z20, Z8
+	VMULPS       Z20, Z16, Z16
+	VFNMADD213PS Z12, Z21, Z9
+	VMULPS       Z21, Z17, Z17
+	VFNMADD213PS Z12, Z22, Z10
+	VMULPS       Z22, Z18, Z18
+	VFNMADD213PS Z12, Z23, Z11
+	VMULPS       Z23, Z19, Z19
+	VMOVAPS      Z13, Z20
+	VFMADD231PS  Z14, Z8, Z20
+	VMULPS       Z16, Z8, Z8
+	VMOVAPS      Z13, Z21
+	VFMADD231PS  Z14, Z9, Z21
+	VMULPS       Z17, Z9, Z9
+	VMOVAPS      Z13, Z22
+	VFMADD231PS  Z14, Z10, Z22
+	VMULPS       Z18, Z10, Z10
+	VMOVAPS      Z13, Z23
+	VFMADD231PS  Z14, Z11, Z23
+	VMULPS       Z19, Z11, Z11
+	VFMADD231PS  Z20, Z8, Z16
+	VFIXUPIMMPS  $+0, Z15, Z4, Z16
+	VMOVAPS      Z16, Z4
+	VFMADD231PS  Z21, Z9, Z17
+	VFIXUPIMMPS  $+0, Z15, Z5, Z17
+	VMOVAPS      Z17, Z5
+	VFMADD231PS  Z22, Z10, Z18
+	VFIXUPIMMPS  $+0, Z15, Z6, Z18
+	VMOVAPS      Z18, Z6
+	VFMADD231PS  Z23, Z11, Z19
+	VFIXUPIMMPS  $+0, Z15, Z7, Z19
+	VMOVAPS      Z19, Z7
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -2889,8 +3303,50 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP      (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
-	JLT        cached
+	CMPQ      state_columns+0(R12), $+1024
+	JLT       cached
+	CMPQ      R11, $+128
+	JLE       rowEnd
+	TESTQ     R10, R10
+	JEQ       rowEnd
+	TESTL     $+3, AX
+	JNE       rowEnd
+	MOVL      AX, CX
+	ANDL      $+63, CX
+	SUBQ      CX, AX
+	LEAQ      numbers<>+96(SB), SI
+	SUBQ      CX, SI
+	VMOVUPS   (SI), Z9
+	MOVL      instruction_offset+0(R13), DX
+	VMOVAPS   (BX)(DX*1), Z8
+	VPERMT2PS Z0, Z9, Z8
+	VMOVNTPS  Z8, (AX)
+	VMOVAPS   Z0, Z8
+	VPERMT2PS Z1, Z9, Z8
+	VMOVNTPS  Z8, 64(AX)
+	VMOVAPS   Z1, Z8
+	VPERMT2PS Z2, Z9, Z8
+	VMOVNTPS  Z8, 128(AX)
+	VMOVAPS   Z2, Z8
+	VPERMT2PS Z3, Z9, Z8
+	VMOVNTPS  Z8, 192(AX)
+	VMOVAPS   Z3, Z8
+	VPERMT2PS Z4, Z9, Z8
+	VMOVNTPS  Z8, 256(AX)
+	VMOVAPS   Z4, Z8
+	VPERMT2PS Z5, Z9, Z8
+	VMOVNTPS  Z8, 320(AX)
+	VMOVAPS   Z5, Z8
+	VPERMT2PS Z6, Z9, Z8
+	VMOVNTPS  Z8, 384(AX)
+	VMOVAPS   Z6, Z8
+	VPERMT2PS Z7, Z9, Z8
+	VMOVNTPS  Z8, 448(AX)
+	VMOVAPS   Z7, (BX)(DX*1)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+rowEnd:
 	VMOVUPS    Z0, 512(BX)
 	VMOVUPS    Z1, 576(BX)
 	VMOVUPS    Z2, 640(BX)
@@ -2899,24 +3355,27 @@ awkward:
 	VMOVUPS    Z5, 832(BX)
 	VMOVUPS    Z6, 896(BX)
 	VMOVUPS    Z7, 960(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+4, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+4, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    960(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*4)
+
+continues:
+	LEAQ    (CX)(R11*4), DI
+	MOVL    $+512, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3011,24 +3470,14 @@ written:
 
 // func read_f16<>()
 TEXT ·read_f16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*2), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+2, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*2), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCVTPH2PS (AX), Z0
@@ -3041,6 +3490,30 @@ readable:
 	VCVTPH2PS 224(AX), Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+2, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func readElement_f16<>()
 TEXT ·readElement_f16<>(SB), NOSPLIT|NOFRAME, $0
@@ -3184,24 +3657,27 @@ awkward:
 	VMOVUPS    Y5, 672(BX)
 	VMOVUPS    Y6, 704(BX)
 	VMOVUPS    Y7, 736(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+2, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+2, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    704(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*2)
+
+continues:
+	LEAQ    (CX)(R11*2), DI
+	MOVL    $+256, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3296,24 +3772,14 @@ written:
 
 // func read_bf16<>()
 TEXT ·read_bf16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*2), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+2, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*2), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VPMOVZXWD (AX), Z0
@@ -3334,6 +3800,30 @@ readable:
 	VPSLLD    $+16, Z7, Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+2, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func readElement_bf16<>()
 TEXT ·readElement_bf16<>(SB), NOSPLIT|NOFRAME, $0
@@ -3358,75 +3848,53 @@ TEXT ·readElement_bf16<>(SB), NOSPLIT|NOFRAME, $0
 // func write_bf16<>()
 TEXT ·write_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL         $+32767, CX
-	VMOVD        CX, X14
-	VPBROADCASTD X14, Z14
-	MOVL         $+2143289344, CX
-	VMOVD        CX, X15
-	VPBROADCASTD X15, Z15
-	VCMPPS       $+3, Z0, Z0, K5
-	VMOVAPS      Z15, K5, Z0
-	VPSLLD       $+15, Z0, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPBROADCASTD CX, Z14
+	MOVL         $+51, CX
+	VPBROADCASTD CX, Z15
+	VPTERNLOGD   $+255, Z14, Z14, Z12
+	MOVL         $+65536, CX
+	VPBROADCASTD CX, Z13
+	VMOVUPS      numbers<>+0(SB), Y11
+	VFIXUPIMMPS  $+0, Z15, Z0, Z0
+	VPTESTMD     Z13, Z0, K5
 	VPADDD       Z14, Z0, Z0
-	VPADDD       Z8, Z0, Z0
-	VPSRLD       $+16, Z0, Z0
-	VPMOVDW      Z0, Y0
-	VCMPPS       $+3, Z1, Z1, K5
-	VMOVAPS      Z15, K5, Z1
-	VPSLLD       $+15, Z1, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z0, K5, Z0
+	VPERMW       Z0, Z11, Z0
+	VFIXUPIMMPS  $+0, Z15, Z1, Z1
+	VPTESTMD     Z13, Z1, K5
 	VPADDD       Z14, Z1, Z1
-	VPADDD       Z8, Z1, Z1
-	VPSRLD       $+16, Z1, Z1
-	VPMOVDW      Z1, Y1
-	VCMPPS       $+3, Z2, Z2, K5
-	VMOVAPS      Z15, K5, Z2
-	VPSLLD       $+15, Z2, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z1, K5, Z1
+	VPERMW       Z1, Z11, Z1
+	VFIXUPIMMPS  $+0, Z15, Z2, Z2
+	VPTESTMD     Z13, Z2, K5
 	VPADDD       Z14, Z2, Z2
-	VPADDD       Z8, Z2, Z2
-	VPSRLD       $+16, Z2, Z2
-	VPMOVDW      Z2, Y2
-	VCMPPS       $+3, Z3, Z3, K5
-	VMOVAPS      Z15, K5, Z3
-	VPSLLD       $+15, Z3, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z2, K5, Z2
+	VPERMW       Z2, Z11, Z2
+	VFIXUPIMMPS  $+0, Z15, Z3, Z3
+	VPTESTMD     Z13, Z3, K5
 	VPADDD       Z14, Z3, Z3
-	VPADDD       Z8, Z3, Z3
-	VPSRLD       $+16, Z3, Z3
-	VPMOVDW      Z3, Y3
-	VCMPPS       $+3, Z4, Z4, K5
-	VMOVAPS      Z15, K5, Z4
-	VPSLLD       $+15, Z4, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z3, K5, Z3
+	VPERMW       Z3, Z11, Z3
+	VFIXUPIMMPS  $+0, Z15, Z4, Z4
+	VPTESTMD     Z13, Z4, K5
 	VPADDD       Z14, Z4, Z4
-	VPADDD       Z8, Z4, Z4
-	VPSRLD       $+16, Z4, Z4
-	VPMOVDW      Z4, Y4
-	VCMPPS       $+3, Z5, Z5, K5
-	VMOVAPS      Z15, K5, Z5
-	VPSLLD       $+15, Z5, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z4, K5, Z4
+	VPERMW       Z4, Z11, Z4
+	VFIXUPIMMPS  $+0, Z15, Z5, Z5
+	VPTESTMD     Z13, Z5, K5
 	VPADDD       Z14, Z5, Z5
-	VPADDD       Z8, Z5, Z5
-	VPSRLD       $+16, Z5, Z5
-	VPMOVDW      Z5, Y5
-	VCMPPS       $+3, Z6, Z6, K5
-	VMOVAPS      Z15, K5, Z6
-	VPSLLD       $+15, Z6, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z5, K5, Z5
+	VPERMW       Z5, Z11, Z5
+	VFIXUPIMMPS  $+0, Z15, Z6, Z6
+	VPTESTMD     Z13, Z6, K5
 	VPADDD       Z14, Z6, Z6
-	VPADDD       Z8, Z6, Z6
-	VPSRLD       $+16, Z6, Z6
-	VPMOVDW      Z6, Y6
-	VCMPPS       $+3, Z7, Z7, K5
-	VMOVAPS      Z15, K5, Z7
-	VPSLLD       $+15, Z7, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z6, K5, Z6
+	VPERMW       Z6, Z11, Z6
+	VFIXUPIMMPS  $+0, Z15, Z7, Z7
+	VPTESTMD     Z13, Z7, K5
 	VPADDD       Z14, Z7, Z7
-	VPADDD       Z8, Z7, Z7
-	VPSRLD       $+16, Z7, Z7
-	VPMOVDW      Z7, Y7
+	VPSUBD       Z12, Z7, K5, Z7
+	VPERMW       Z7, Z11, Z7
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
@@ -3501,75 +3969,53 @@ written:
 // func writeStreaming_bf16<>()
 TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL         $+32767, CX
-	VMOVD        CX, X14
-	VPBROADCASTD X14, Z14
-	MOVL         $+2143289344, CX
-	VMOVD        CX, X15
-	VPBROADCASTD X15, Z15
-	VCMPPS       $+3, Z0, Z0, K5
-	VMOVAPS      Z15, K5, Z0
-	VPSLLD       $+15, Z0, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPBROADCASTD CX, Z14
+	MOVL         $+51, CX
+	VPBROADCASTD CX, Z15
+	VPTERNLOGD   $+255, Z14, Z14, Z12
+	MOVL         $+65536, CX
+	VPBROADCASTD CX, Z13
+	VMOVUPS      numbers<>+0(SB), Y11
+	VFIXUPIMMPS  $+0, Z15, Z0, Z0
+	VPTESTMD     Z13, Z0, K5
 	VPADDD       Z14, Z0, Z0
-	VPADDD       Z8, Z0, Z0
-	VPSRLD       $+16, Z0, Z0
-	VPMOVDW      Z0, Y0
-	VCMPPS       $+3, Z1, Z1, K5
-	VMOVAPS      Z15, K5, Z1
-	VPSLLD       $+15, Z1, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z0, K5, Z0
+	VPERMW       Z0, Z11, Z0
+	VFIXUPIMMPS  $+0, Z15, Z1, Z1
+	VPTESTMD     Z13, Z1, K5
 	VPADDD       Z14, Z1, Z1
-	VPADDD       Z8, Z1, Z1
-	VPSRLD       $+16, Z1, Z1
-	VPMOVDW      Z1, Y1
-	VCMPPS       $+3, Z2, Z2, K5
-	VMOVAPS      Z15, K5, Z2
-	VPSLLD       $+15, Z2, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z1, K5, Z1
+	VPERMW       Z1, Z11, Z1
+	VFIXUPIMMPS  $+0, Z15, Z2, Z2
+	VPTESTMD     Z13, Z2, K5
 	VPADDD       Z14, Z2, Z2
-	VPADDD       Z8, Z2, Z2
-	VPSRLD       $+16, Z2, Z2
-	VPMOVDW      Z2, Y2
-	VCMPPS       $+3, Z3, Z3, K5
-	VMOVAPS      Z15, K5, Z3
-	VPSLLD       $+15, Z3, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z2, K5, Z2
+	VPERMW       Z2, Z11, Z2
+	VFIXUPIMMPS  $+0, Z15, Z3, Z3
+	VPTESTMD     Z13, Z3, K5
 	VPADDD       Z14, Z3, Z3
-	VPADDD       Z8, Z3, Z3
-	VPSRLD       $+16, Z3, Z3
-	VPMOVDW      Z3, Y3
-	VCMPPS       $+3, Z4, Z4, K5
-	VMOVAPS      Z15, K5, Z4
-	VPSLLD       $+15, Z4, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z3, K5, Z3
+	VPERMW       Z3, Z11, Z3
+	VFIXUPIMMPS  $+0, Z15, Z4, Z4
+	VPTESTMD     Z13, Z4, K5
 	VPADDD       Z14, Z4, Z4
-	VPADDD       Z8, Z4, Z4
-	VPSRLD       $+16, Z4, Z4
-	VPMOVDW      Z4, Y4
-	VCMPPS       $+3, Z5, Z5, K5
-	VMOVAPS      Z15, K5, Z5
-	VPSLLD       $+15, Z5, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z4, K5, Z4
+	VPERMW       Z4, Z11, Z4
+	VFIXUPIMMPS  $+0, Z15, Z5, Z5
+	VPTESTMD     Z13, Z5, K5
 	VPADDD       Z14, Z5, Z5
-	VPADDD       Z8, Z5, Z5
-	VPSRLD       $+16, Z5, Z5
-	VPMOVDW      Z5, Y5
-	VCMPPS       $+3, Z6, Z6, K5
-	VMOVAPS      Z15, K5, Z6
-	VPSLLD       $+15, Z6, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z5, K5, Z5
+	VPERMW       Z5, Z11, Z5
+	VFIXUPIMMPS  $+0, Z15, Z6, Z6
+	VPTESTMD     Z13, Z6, K5
 	VPADDD       Z14, Z6, Z6
-	VPADDD       Z8, Z6, Z6
-	VPSRLD       $+16, Z6, Z6
-	VPMOVDW      Z6, Y6
-	VCMPPS       $+3, Z7, Z7, K5
-	VMOVAPS      Z15, K5, Z7
-	VPSLLD       $+15, Z7, Z8
-	VPSRLD       $+31, Z8, Z8
+	VPSUBD       Z12, Z6, K5, Z6
+	VPERMW       Z6, Z11, Z6
+	VFIXUPIMMPS  $+0, Z15, Z7, Z7
+	VPTESTMD     Z13, Z7, K5
 	VPADDD       Z14, Z7, Z7
-	VPADDD       Z8, Z7, Z7
-	VPSRLD       $+16, Z7, Z7
-	VPMOVDW      Z7, Y7
+	VPSUBD       Z12, Z7, K5, Z7
+	VPERMW       Z7, Z11, Z7
 	MOVQ         instruction_operand+0(R13), CX
 	MOVQ         8(R8)(CX*1), AX
 	MOVQ         (R8)(CX*1), CX
@@ -3602,24 +4048,27 @@ awkward:
 	VMOVUPS    Y5, 672(BX)
 	VMOVUPS    Y6, 704(BX)
 	VMOVUPS    Y7, 736(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+2, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+2, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    704(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*2)
+
+continues:
+	LEAQ    (CX)(R11*2), DI
+	MOVL    $+256, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3714,24 +4163,14 @@ written:
 
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*1), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3968
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+1, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*1), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VPMOVSXBD (AX), Z0
@@ -3752,6 +4191,30 @@ readable:
 	VCVTDQ2PS Z7, Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3968
+	JLE    readable
+	IMUL3Q $+1, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_i8<>()
 TEXT ·write_i8<>(SB), NOSPLIT|NOFRAME, $0
@@ -3892,24 +4355,27 @@ awkward:
 	VMOVUPS    X5, 592(BX)
 	VMOVUPS    X6, 608(BX)
 	VMOVUPS    X7, 624(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+1, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+1, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    576(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*1)
+
+continues:
+	LEAQ    (CX)(R11*1), DI
+	MOVL    $+128, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4004,24 +4470,14 @@ written:
 
 // func read_u8<>()
 TEXT ·read_u8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*1), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3968
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+1, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*1), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VPMOVZXBD (AX), Z0
@@ -4042,6 +4498,30 @@ readable:
 	VCVTDQ2PS Z7, Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3968
+	JLE    readable
+	IMUL3Q $+1, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_u8<>()
 TEXT ·write_u8<>(SB), NOSPLIT|NOFRAME, $0
@@ -4182,24 +4662,27 @@ awkward:
 	VMOVUPS    X5, 592(BX)
 	VMOVUPS    X6, 608(BX)
 	VMOVUPS    X7, 624(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+1, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+1, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    576(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*1)
+
+continues:
+	LEAQ    (CX)(R11*1), DI
+	MOVL    $+128, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4294,24 +4777,14 @@ written:
 
 // func read_u16<>()
 TEXT ·read_u16<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*2), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+2, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*2), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VPMOVZXWD (AX), Z0
@@ -4332,6 +4805,30 @@ readable:
 	VCVTDQ2PS Z7, Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+2, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func readElement_u16<>()
 TEXT ·readElement_u16<>(SB), NOSPLIT|NOFRAME, $0
@@ -4492,24 +4989,27 @@ awkward:
 	VMOVUPS    Y5, 672(BX)
 	VMOVUPS    Y6, 704(BX)
 	VMOVUPS    Y7, 736(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+2, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+2, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    704(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*2)
+
+continues:
+	LEAQ    (CX)(R11*2), DI
+	MOVL    $+256, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4604,24 +5104,14 @@ written:
 
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCVTDQ2PS (AX), Z0
@@ -4634,6 +5124,30 @@ readable:
 	VCVTDQ2PS 448(AX), Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_i32<>()
 TEXT ·write_i32<>(SB), NOSPLIT|NOFRAME, $0
@@ -4796,8 +5310,50 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
-	JLT        cached
+	CMPQ      state_columns+0(R12), $+1024
+	JLT       cached
+	CMPQ      R11, $+128
+	JLE       rowEnd
+	TESTQ     R10, R10
+	JEQ       rowEnd
+	TESTL     $+3, AX
+	JNE       rowEnd
+	MOVL      AX, CX
+	ANDL      $+63, CX
+	SUBQ      CX, AX
+	LEAQ      numbers<>+96(SB), SI
+	SUBQ      CX, SI
+	VMOVUPS   (SI), Z9
+	MOVL      instruction_offset+0(R13), DX
+	VMOVAPS   (BX)(DX*1), Z8
+	VPERMT2PS Z0, Z9, Z8
+	VMOVNTPS  Z8, (AX)
+	VMOVAPS   Z0, Z8
+	VPERMT2PS Z1, Z9, Z8
+	VMOVNTPS  Z8, 64(AX)
+	VMOVAPS   Z1, Z8
+	VPERMT2PS Z2, Z9, Z8
+	VMOVNTPS  Z8, 128(AX)
+	VMOVAPS   Z2, Z8
+	VPERMT2PS Z3, Z9, Z8
+	VMOVNTPS  Z8, 192(AX)
+	VMOVAPS   Z3, Z8
+	VPERMT2PS Z4, Z9, Z8
+	VMOVNTPS  Z8, 256(AX)
+	VMOVAPS   Z4, Z8
+	VPERMT2PS Z5, Z9, Z8
+	VMOVNTPS  Z8, 320(AX)
+	VMOVAPS   Z5, Z8
+	VPERMT2PS Z6, Z9, Z8
+	VMOVNTPS  Z8, 384(AX)
+	VMOVAPS   Z6, Z8
+	VPERMT2PS Z7, Z9, Z8
+	VMOVNTPS  Z8, 448(AX)
+	VMOVAPS   Z7, (BX)(DX*1)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+rowEnd:
 	VMOVUPS    Z0, 512(BX)
 	VMOVUPS    Z1, 576(BX)
 	VMOVUPS    Z2, 640(BX)
@@ -4806,24 +5362,27 @@ awkward:
 	VMOVUPS    Z5, 832(BX)
 	VMOVUPS    Z6, 896(BX)
 	VMOVUPS    Z7, 960(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+4, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+128, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+4, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    960(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*4)
+
+continues:
+	LEAQ    (CX)(R11*4), DI
+	MOVL    $+512, SI
+	CMPQ    R11, $+128
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4918,24 +5477,14 @@ written:
 
 // func read_u32<>()
 TEXT ·read_u32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+128
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
 
 readable:
 	VCVTUDQ2PS (AX), Z0
@@ -4949,19 +5498,39 @@ readable:
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
+
 // func fold_sum<>()
 TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VMOVAPS Z0, Z12
-	VADDPS  Z4, Z12, Z12
-	VMOVAPS Z1, Z13
-	VADDPS  Z5, Z13, Z13
-	VMOVAPS Z2, Z14
-	VADDPS  Z6, Z14, Z14
-	VMOVAPS Z3, Z15
-	VADDPS  Z7, Z15, Z15
+	VADDPS  Z4, Z0, Z12
+	VADDPS  Z5, Z1, Z13
+	VADDPS  Z6, Z2, Z14
+	VADDPS  Z7, Z3, Z15
 	VADDPS  Z14, Z12, Z12
 	VADDPS  Z15, Z13, Z13
 	VADDPS  Z13, Z12, Z12
@@ -4972,7 +5541,6 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
-	CMPQ         R11, $+128
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -5006,51 +5574,42 @@ last:
 	VBLENDMPS    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VADDPS       Z4, Z12, Z12
-	VMOVAPS      Z1, Z13
-	VADDPS       Z5, Z13, Z13
-	VMOVAPS      Z2, Z14
-	VADDPS       Z6, Z14, Z14
-	VMOVAPS      Z3, Z15
-	VADDPS       Z7, Z15, Z15
-	VADDPS       Z14, Z12, Z12
-	VADDPS       Z15, Z13, Z13
-	VADDPS       Z13, Z12, Z12
-	VADDPS       (BX)(DX*1), Z12, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VADDPS       Z8, Z12, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VADDPS       Z8, Z12, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VADDPS       Z8, Z12, Z12
-	VPERMILPS    $+177, Z12, Z8
-	VADDPS       Z8, Z12, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*4), AX
-	VBROADCASTSS (AX), Z8
-	VADDPS       Z8, Z12, Z12
-	VMOVSS       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VADDPS     Z4, Z0, Z12
+	VADDPS     Z5, Z1, Z13
+	VADDPS     Z6, Z2, Z14
+	VADDPS     Z7, Z3, Z15
+	VADDPS     Z14, Z12, Z12
+	VADDPS     Z15, Z13, Z13
+	VADDPS     Z13, Z12, Z12
+	VADDPS     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VADDPS     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VADDPS     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VADDPS     Z8, Z12, Z12
+	VPERMILPS  $+177, Z12, Z8
+	VADDPS     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*4), AX
+	VADDSS     (AX), X12, X12
+	VMOVSS     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_product<>()
 TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+128
 	JLE     last
-	VMOVAPS Z0, Z12
-	VMULPS  Z4, Z12, Z12
-	VMOVAPS Z1, Z13
-	VMULPS  Z5, Z13, Z13
-	VMOVAPS Z2, Z14
-	VMULPS  Z6, Z14, Z14
-	VMOVAPS Z3, Z15
-	VMULPS  Z7, Z15, Z15
+	VMULPS  Z4, Z0, Z12
+	VMULPS  Z5, Z1, Z13
+	VMULPS  Z6, Z2, Z14
+	VMULPS  Z7, Z3, Z15
 	VMULPS  Z14, Z12, Z12
 	VMULPS  Z15, Z13, Z13
 	VMULPS  Z13, Z12, Z12
@@ -5061,7 +5620,6 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
-	CMPQ         R11, $+128
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -5095,71 +5653,62 @@ last:
 	VBLENDMPS    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VMULPS       Z4, Z12, Z12
-	VMOVAPS      Z1, Z13
-	VMULPS       Z5, Z13, Z13
-	VMOVAPS      Z2, Z14
-	VMULPS       Z6, Z14, Z14
-	VMOVAPS      Z3, Z15
-	VMULPS       Z7, Z15, Z15
-	VMULPS       Z14, Z12, Z12
-	VMULPS       Z15, Z13, Z13
-	VMULPS       Z13, Z12, Z12
-	VMULPS       (BX)(DX*1), Z12, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VMULPS       Z8, Z12, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VMULPS       Z8, Z12, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VMULPS       Z8, Z12, Z12
-	VPERMILPS    $+177, Z12, Z8
-	VMULPS       Z8, Z12, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*4), AX
-	VBROADCASTSS (AX), Z8
-	VMULPS       Z8, Z12, Z12
-	VMOVSS       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VMULPS     Z4, Z0, Z12
+	VMULPS     Z5, Z1, Z13
+	VMULPS     Z6, Z2, Z14
+	VMULPS     Z7, Z3, Z15
+	VMULPS     Z14, Z12, Z12
+	VMULPS     Z15, Z13, Z13
+	VMULPS     Z13, Z12, Z12
+	VMULPS     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMULPS     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMULPS     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMULPS     Z8, Z12, Z12
+	VPERMILPS  $+177, Z12, Z8
+	VMULPS     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*4), AX
+	VMULSS     (AX), X12, X12
+	VMOVSS     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_min<>()
 TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL    instruction_offset+0(R13), DX
-	CMPQ    R11, $+128
-	JLE     last
-	VMOVAPS Z0, Z12
-	VCMPPS  $+7, Z12, Z12, K5
-	VMINPS  Z4, Z12, K5, Z12
-	VMOVAPS Z1, Z13
-	VCMPPS  $+7, Z13, Z13, K5
-	VMINPS  Z5, Z13, K5, Z13
-	VMOVAPS Z2, Z14
-	VCMPPS  $+7, Z14, Z14, K5
-	VMINPS  Z6, Z14, K5, Z14
-	VMOVAPS Z3, Z15
-	VCMPPS  $+7, Z15, Z15, K5
-	VMINPS  Z7, Z15, K5, Z15
-	VCMPPS  $+7, Z12, Z12, K5
-	VMINPS  Z14, Z12, K5, Z12
-	VCMPPS  $+7, Z13, Z13, K5
-	VMINPS  Z15, Z13, K5, Z13
-	VCMPPS  $+7, Z12, Z12, K5
-	VMINPS  Z13, Z12, K5, Z12
-	VMOVUPS (BX)(DX*1), Z16
-	VCMPPS  $+7, Z12, Z12, K5
-	VMINPS  Z16, Z12, K5, Z12
+	MOVL     instruction_offset+0(R13), DX
+	CMPQ     R11, $+128
+	JLE      last
+	VCMPPS   $+3, Z0, Z1, K1
+	VCMPPS   $+3, Z2, Z3, K2
+	VCMPPS   $+3, Z4, Z5, K3
+	VCMPPS   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      withinNaN
+	KORTESTW K3, K4
+	JNE      withinNaN
+
+within:
+	VMINPS  Z4, Z0, Z12
+	VMINPS  Z5, Z1, Z13
+	VMINPS  Z6, Z2, Z14
+	VMINPS  Z7, Z3, Z15
+	VMINPS  Z14, Z12, Z12
+	VMINPS  Z15, Z13, Z13
+	VMINPS  Z13, Z12, Z12
+	VMINPS  (BX)(DX*1), Z12, Z12
 	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
-	CMPQ         R11, $+128
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -5193,85 +5742,90 @@ last:
 	VBLENDMPS    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z4, Z12, K5, Z12
-	VMOVAPS      Z1, Z13
-	VCMPPS       $+7, Z13, Z13, K5
-	VMINPS       Z5, Z13, K5, Z13
-	VMOVAPS      Z2, Z14
-	VCMPPS       $+7, Z14, Z14, K5
-	VMINPS       Z6, Z14, K5, Z14
-	VMOVAPS      Z3, Z15
-	VCMPPS       $+7, Z15, Z15, K5
-	VMINPS       Z7, Z15, K5, Z15
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z14, Z12, K5, Z12
-	VCMPPS       $+7, Z13, Z13, K5
-	VMINPS       Z15, Z13, K5, Z13
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z13, Z12, K5, Z12
-	VMOVUPS      (BX)(DX*1), Z16
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z16, Z12, K5, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z8, Z12, K5, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z8, Z12, K5, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z8, Z12, K5, Z12
-	VPERMILPS    $+177, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z8, Z12, K5, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*4), AX
-	VBROADCASTSS (AX), Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMINPS       Z8, Z12, K5, Z12
-	VMOVSS       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPS   $+3, Z0, Z1, K1
+	VCMPPS   $+3, Z2, Z3, K2
+	VCMPPS   $+3, Z4, Z5, K3
+	VCMPPS   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      atEndNaN
+	KORTESTW K3, K4
+	JNE      atEndNaN
+
+atEnd:
+	VMINPS     Z4, Z0, Z12
+	VMINPS     Z5, Z1, Z13
+	VMINPS     Z6, Z2, Z14
+	VMINPS     Z7, Z3, Z15
+	VMINPS     Z14, Z12, Z12
+	VMINPS     Z15, Z13, Z13
+	VMINPS     Z13, Z12, Z12
+	VMINPS     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMINPS     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMINPS     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMINPS     Z8, Z12, Z12
+	VPERMILPS  $+177, Z12, Z8
+	VMINPS     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*4), AX
+	VMINSS     (AX), X12, X12
+	VMOVSS     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*4), AX
+	MOVL  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*4), AX
+	MOVL  $-1, (AX)
+	JMP   atEnd
 
 // func fold_max<>()
 TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL    instruction_offset+0(R13), DX
-	CMPQ    R11, $+128
-	JLE     last
-	VMOVAPS Z0, Z12
-	VCMPPS  $+7, Z12, Z12, K5
-	VMAXPS  Z4, Z12, K5, Z12
-	VMOVAPS Z1, Z13
-	VCMPPS  $+7, Z13, Z13, K5
-	VMAXPS  Z5, Z13, K5, Z13
-	VMOVAPS Z2, Z14
-	VCMPPS  $+7, Z14, Z14, K5
-	VMAXPS  Z6, Z14, K5, Z14
-	VMOVAPS Z3, Z15
-	VCMPPS  $+7, Z15, Z15, K5
-	VMAXPS  Z7, Z15, K5, Z15
-	VCMPPS  $+7, Z12, Z12, K5
-	VMAXPS  Z14, Z12, K5, Z12
-	VCMPPS  $+7, Z13, Z13, K5
-	VMAXPS  Z15, Z13, K5, Z13
-	VCMPPS  $+7, Z12, Z12, K5
-	VMAXPS  Z13, Z12, K5, Z12
-	VMOVUPS (BX)(DX*1), Z16
-	VCMPPS  $+7, Z12, Z12, K5
-	VMAXPS  Z16, Z12, K5, Z12
+	MOVL     instruction_offset+0(R13), DX
+	CMPQ     R11, $+128
+	JLE      last
+	VCMPPS   $+3, Z0, Z1, K1
+	VCMPPS   $+3, Z2, Z3, K2
+	VCMPPS   $+3, Z4, Z5, K3
+	VCMPPS   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      withinNaN
+	KORTESTW K3, K4
+	JNE      withinNaN
+
+within:
+	VMAXPS  Z4, Z0, Z12
+	VMAXPS  Z5, Z1, Z13
+	VMAXPS  Z6, Z2, Z14
+	VMAXPS  Z7, Z3, Z15
+	VMAXPS  Z14, Z12, Z12
+	VMAXPS  Z15, Z13, Z13
+	VMAXPS  Z13, Z12, Z12
+	VMAXPS  (BX)(DX*1), Z12, Z12
 	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSS 64(BX)(DX*1), Z10
-	CMPQ         R11, $+128
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -5305,51 +5859,175 @@ last:
 	VBLENDMPS    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z4, Z12, K5, Z12
-	VMOVAPS      Z1, Z13
-	VCMPPS       $+7, Z13, Z13, K5
-	VMAXPS       Z5, Z13, K5, Z13
-	VMOVAPS      Z2, Z14
-	VCMPPS       $+7, Z14, Z14, K5
-	VMAXPS       Z6, Z14, K5, Z14
-	VMOVAPS      Z3, Z15
-	VCMPPS       $+7, Z15, Z15, K5
-	VMAXPS       Z7, Z15, K5, Z15
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z14, Z12, K5, Z12
-	VCMPPS       $+7, Z13, Z13, K5
-	VMAXPS       Z15, Z13, K5, Z13
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z13, Z12, K5, Z12
-	VMOVUPS      (BX)(DX*1), Z16
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z16, Z12, K5, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z8, Z12, K5, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z8, Z12, K5, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z8, Z12, K5, Z12
-	VPERMILPS    $+177, Z12, Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z8, Z12, K5, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*4), AX
-	VBROADCASTSS (AX), Z8
-	VCMPPS       $+7, Z12, Z12, K5
-	VMAXPS       Z8, Z12, K5, Z12
-	VMOVSS       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPS   $+3, Z0, Z1, K1
+	VCMPPS   $+3, Z2, Z3, K2
+	VCMPPS   $+3, Z4, Z5, K3
+	VCMPPS   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      atEndNaN
+	KORTESTW K3, K4
+	JNE      atEndNaN
+
+atEnd:
+	VMAXPS     Z4, Z0, Z12
+	VMAXPS     Z5, Z1, Z13
+	VMAXPS     Z6, Z2, Z14
+	VMAXPS     Z7, Z3, Z15
+	VMAXPS     Z14, Z12, Z12
+	VMAXPS     Z15, Z13, Z13
+	VMAXPS     Z13, Z12, Z12
+	VMAXPS     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMAXPS     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMAXPS     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMAXPS     Z8, Z12, Z12
+	VPERMILPS  $+177, Z12, Z8
+	VMAXPS     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*4), AX
+	VMAXSS     (AX), X12, X12
+	VMOVSS     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*4), AX
+	MOVL  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*4), AX
+	MOVL  $-1, (AX)
+	JMP   atEnd
+
+// func accumulate<>()
+TEXT ·accumulate<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+128
+	JLT   pastEnd
+
+readable:
+	VADDPS  (AX), Z0, Z8
+	VADDPS  64(AX), Z1, Z9
+	VADDPS  128(AX), Z2, Z10
+	VADDPS  192(AX), Z3, Z11
+	VADDPS  256(AX), Z4, Z12
+	VADDPS  320(AX), Z5, Z13
+	VADDPS  384(AX), Z6, Z14
+	VADDPS  448(AX), Z7, Z15
+	MOVQ    instruction_operand+0(R13), CX
+	MOVQ    8(R8)(CX*1), AX
+	MOVQ    (R8)(CX*1), CX
+	IMULQ   R9, AX
+	ADDQ    R10, AX
+	LEAQ    (CX)(AX*4), AX
+	CMPQ    R11, $+128
+	JLT     partial
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	VMOVUPS Z12, 256(AX)
+	VMOVUPS Z13, 320(AX)
+	VMOVUPS Z14, 384(AX)
+	VMOVUPS Z15, 448(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z8, K2, (AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z9, K2, 64(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z10, K2, 128(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z11, K2, 192(AX)
+	CMPQ      R11, $+64
+	JLE       written
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+64, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU32 Z12, K2, 256(AX)
+	CMPQ      R11, $+80
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU32 Z13, K2, 320(AX)
+	CMPQ      R11, $+96
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU32 Z14, K2, 384(AX)
+	CMPQ      R11, $+112
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU32 Z15, K2, 448(AX)
+	CMPQ      R11, $+128
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 DATA handlers<>+0(SB)/8, $·escape<>(SB)
 DATA handlers<>+8(SB)/8, $·end<>(SB)
@@ -5440,44 +6118,46 @@ DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
 DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
 DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
 DATA handlers<>+704(SB)/8, $·exp<>(SB)
-DATA handlers<>+712(SB)/8, $·oddSpline<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+776(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+784(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+792(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+808(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+816(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+824(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+832(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+840(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+848(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+856(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+864(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+872(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+880(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+888(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+896(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+904(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+912(SB)/8, $·read_u16<>(SB)
-DATA handlers<>+920(SB)/8, $·readElement_u16<>(SB)
-DATA handlers<>+928(SB)/8, $·write_u16<>(SB)
-DATA handlers<>+936(SB)/8, $·writeStreaming_u16<>(SB)
-DATA handlers<>+944(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+952(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+960(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+968(SB)/8, $·read_u32<>(SB)
-DATA handlers<>+976(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+984(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+992(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+1000(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $1008
+DATA handlers<>+712(SB)/8, $·inverseThreeQuarters<>(SB)
+DATA handlers<>+720(SB)/8, $·oddSpline<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+784(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+800(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+816(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+824(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+832(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+840(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+848(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+856(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+864(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+872(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+880(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+888(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+896(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+912(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+920(SB)/8, $·read_u16<>(SB)
+DATA handlers<>+928(SB)/8, $·readElement_u16<>(SB)
+DATA handlers<>+936(SB)/8, $·write_u16<>(SB)
+DATA handlers<>+944(SB)/8, $·writeStreaming_u16<>(SB)
+DATA handlers<>+952(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+960(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+968(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+976(SB)/8, $·read_u32<>(SB)
+DATA handlers<>+984(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+992(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+1000(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+1008(SB)/8, $·fold_max<>(SB)
+DATA handlers<>+1016(SB)/8, $·accumulate<>(SB)
+GLOBL handlers<>(SB), NOPTR, $1024
 
 // func handlersAVX512F32() *uintptr
 TEXT ·handlersAVX512F32(SB), NOSPLIT, $0-8

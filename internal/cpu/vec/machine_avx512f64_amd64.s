@@ -4,6 +4,56 @@
 #include "go_asm.h"
 #include "textflag.h"
 
+DATA numbers<>+0(SB)/2, $0x0001
+DATA numbers<>+2(SB)/2, $0x0003
+DATA numbers<>+4(SB)/2, $0x0005
+DATA numbers<>+6(SB)/2, $0x0007
+DATA numbers<>+8(SB)/2, $0x0009
+DATA numbers<>+10(SB)/2, $0x000b
+DATA numbers<>+12(SB)/2, $0x000d
+DATA numbers<>+14(SB)/2, $0x000f
+DATA numbers<>+16(SB)/2, $0x0011
+DATA numbers<>+18(SB)/2, $0x0013
+DATA numbers<>+20(SB)/2, $0x0015
+DATA numbers<>+22(SB)/2, $0x0017
+DATA numbers<>+24(SB)/2, $0x0019
+DATA numbers<>+26(SB)/2, $0x001b
+DATA numbers<>+28(SB)/2, $0x001d
+DATA numbers<>+30(SB)/2, $0x001f
+DATA numbers<>+32(SB)/4, $0x00000000
+DATA numbers<>+36(SB)/4, $0x00000001
+DATA numbers<>+40(SB)/4, $0x00000002
+DATA numbers<>+44(SB)/4, $0x00000003
+DATA numbers<>+48(SB)/4, $0x00000004
+DATA numbers<>+52(SB)/4, $0x00000005
+DATA numbers<>+56(SB)/4, $0x00000006
+DATA numbers<>+60(SB)/4, $0x00000007
+DATA numbers<>+64(SB)/4, $0x00000008
+DATA numbers<>+68(SB)/4, $0x00000009
+DATA numbers<>+72(SB)/4, $0x0000000a
+DATA numbers<>+76(SB)/4, $0x0000000b
+DATA numbers<>+80(SB)/4, $0x0000000c
+DATA numbers<>+84(SB)/4, $0x0000000d
+DATA numbers<>+88(SB)/4, $0x0000000e
+DATA numbers<>+92(SB)/4, $0x0000000f
+DATA numbers<>+96(SB)/4, $0x00000010
+DATA numbers<>+100(SB)/4, $0x00000011
+DATA numbers<>+104(SB)/4, $0x00000012
+DATA numbers<>+108(SB)/4, $0x00000013
+DATA numbers<>+112(SB)/4, $0x00000014
+DATA numbers<>+116(SB)/4, $0x00000015
+DATA numbers<>+120(SB)/4, $0x00000016
+DATA numbers<>+124(SB)/4, $0x00000017
+DATA numbers<>+128(SB)/4, $0x00000018
+DATA numbers<>+132(SB)/4, $0x00000019
+DATA numbers<>+136(SB)/4, $0x0000001a
+DATA numbers<>+140(SB)/4, $0x0000001b
+DATA numbers<>+144(SB)/4, $0x0000001c
+DATA numbers<>+148(SB)/4, $0x0000001d
+DATA numbers<>+152(SB)/4, $0x0000001e
+DATA numbers<>+156(SB)/4, $0x0000001f
+GLOBL numbers<>(SB), RODATA|NOPTR, $160
+
 // func resumeAVX512F64(args *struct{})
 TEXT ·resumeAVX512F64(SB), NOSPLIT, $0-8
 	MOVQ    args+0(FP), R12
@@ -112,24 +162,14 @@ TEXT ·loadElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func loadRow<>()
 TEXT ·loadRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z0
@@ -142,6 +182,30 @@ readable:
 	VMOVUPS 448(AX), Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func addSlot<>()
 TEXT ·addSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -193,24 +257,14 @@ TEXT ·addElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func addRow<>()
 TEXT ·addRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VADDPD (AX), Z0, Z0
@@ -223,6 +277,30 @@ readable:
 	VADDPD 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subSlot<>()
 TEXT ·subSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -274,24 +352,14 @@ TEXT ·subElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subRow<>()
 TEXT ·subRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VSUBPD (AX), Z0, Z0
@@ -304,6 +372,30 @@ readable:
 	VSUBPD 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func subFromSlot<>()
 TEXT ·subFromSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -363,24 +455,14 @@ TEXT ·subFromElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func subFromRow<>()
 TEXT ·subFromRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z8
@@ -401,6 +483,30 @@ readable:
 	VSUBPD  Z7, Z8, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func mulSlot<>()
 TEXT ·mulSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -452,24 +558,14 @@ TEXT ·mulElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func mulRow<>()
 TEXT ·mulRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMULPD (AX), Z0, Z0
@@ -482,6 +578,30 @@ readable:
 	VMULPD 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divSlot<>()
 TEXT ·divSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -533,24 +653,14 @@ TEXT ·divElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divRow<>()
 TEXT ·divRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VDIVPD (AX), Z0, Z0
@@ -563,6 +673,30 @@ readable:
 	VDIVPD 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func divIntoSlot<>()
 TEXT ·divIntoSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -622,24 +756,14 @@ TEXT ·divIntoElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func divIntoRow<>()
 TEXT ·divIntoRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z8
@@ -660,6 +784,30 @@ readable:
 	VDIVPD  Z7, Z8, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func minSlot<>()
 TEXT ·minSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -743,24 +891,14 @@ TEXT ·minElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func minRow<>()
 TEXT ·minRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z16
@@ -789,6 +927,30 @@ readable:
 	VMINPD  Z16, Z7, K5, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func maxSlot<>()
 TEXT ·maxSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -872,24 +1034,14 @@ TEXT ·maxElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func maxRow<>()
 TEXT ·maxRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VMOVUPS (AX), Z16
@@ -918,6 +1070,30 @@ readable:
 	VMAXPD  Z16, Z7, K5, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andSlot<>()
 TEXT ·andSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -969,24 +1145,14 @@ TEXT ·andElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andRow<>()
 TEXT ·andRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VANDPS (AX), Z0, Z0
@@ -999,6 +1165,30 @@ readable:
 	VANDPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func orSlot<>()
 TEXT ·orSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1050,24 +1240,14 @@ TEXT ·orElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func orRow<>()
 TEXT ·orRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VORPS (AX), Z0, Z0
@@ -1080,6 +1260,30 @@ readable:
 	VORPS 448(AX), Z7, Z7
 	ADDQ  $instruction__size, R13
 	JMP   (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func xorSlot<>()
 TEXT ·xorSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1131,24 +1335,14 @@ TEXT ·xorElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func xorRow<>()
 TEXT ·xorRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VXORPS (AX), Z0, Z0
@@ -1161,6 +1355,30 @@ readable:
 	VXORPS 448(AX), Z7, Z7
 	ADDQ   $instruction__size, R13
 	JMP    (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func andNotSlot<>()
 TEXT ·andNotSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1212,24 +1430,14 @@ TEXT ·andNotElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func andNotRow<>()
 TEXT ·andNotRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VANDNPS (AX), Z0, Z0
@@ -1242,6 +1450,30 @@ readable:
 	VANDNPS 448(AX), Z7, Z7
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessSlot<>()
 TEXT ·lessSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1317,24 +1549,14 @@ TEXT ·lessElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessRow<>()
 TEXT ·lessRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+17, (AX), Z0, K5
@@ -1355,6 +1577,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func lessEqualSlot<>()
 TEXT ·lessEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1430,24 +1676,14 @@ TEXT ·lessEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func lessEqualRow<>()
 TEXT ·lessEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+18, (AX), Z0, K5
@@ -1468,6 +1704,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterSlot<>()
 TEXT ·greaterSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1543,24 +1803,14 @@ TEXT ·greaterElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterRow<>()
 TEXT ·greaterRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+30, (AX), Z0, K5
@@ -1581,6 +1831,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func greaterEqualSlot<>()
 TEXT ·greaterEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1656,24 +1930,14 @@ TEXT ·greaterEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func greaterEqualRow<>()
 TEXT ·greaterEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+29, (AX), Z0, K5
@@ -1694,6 +1958,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func equalSlot<>()
 TEXT ·equalSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1769,24 +2057,14 @@ TEXT ·equalElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func equalRow<>()
 TEXT ·equalRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+0, (AX), Z0, K5
@@ -1807,6 +2085,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func notEqualSlot<>()
 TEXT ·notEqualSlot<>(SB), NOSPLIT|NOFRAME, $0
@@ -1882,24 +2184,14 @@ TEXT ·notEqualElement<>(SB), NOSPLIT|NOFRAME, $0
 
 // func notEqualRow<>()
 TEXT ·notEqualRow<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*8), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3584
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+8, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCMPPD   $+4, (AX), Z0, K5
@@ -1920,6 +2212,30 @@ readable:
 	VPMOVM2Q K5, Z7
 	ADDQ     $instruction__size, R13
 	JMP      (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func sqrt<>()
 TEXT ·sqrt<>(SB), NOSPLIT|NOFRAME, $0
@@ -2344,19 +2660,23 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL         instruction_offset+0(R13), DX
 	LEAQ         (BX)(DX*1), AX
 	VBROADCASTSD (AX), Z31
-	VCMPPD       $+21, Z31, Z0, K1
-	VMAXPD       Z0, Z31, Z0
-	VCMPPD       $+21, Z31, Z1, K2
-	VMAXPD       Z1, Z31, Z1
-	VCMPPD       $+21, Z31, Z2, K3
-	VMAXPD       Z2, Z31, Z2
-	VCMPPD       $+21, Z31, Z3, K4
-	VMAXPD       Z3, Z31, Z3
+	VCMPPD       $+21, Z31, Z0, K0
+	VCMPPD       $+21, Z31, Z1, K1
+	VCMPPD       $+21, Z31, Z2, K2
+	VCMPPD       $+21, Z31, Z3, K3
+	VCMPPD       $+21, Z31, Z4, K4
+	VCMPPD       $+21, Z31, Z5, K5
+	VCMPPD       $+21, Z31, Z6, K6
+	VCMPPD       $+21, Z31, Z7, K7
 	VBROADCASTSD 8(AX), Z31
 	VMINPD       Z0, Z31, Z0
 	VMINPD       Z1, Z31, Z1
 	VMINPD       Z2, Z31, Z2
 	VMINPD       Z3, Z31, Z3
+	VMINPD       Z4, Z31, Z4
+	VMINPD       Z5, Z31, Z5
+	VMINPD       Z6, Z31, Z6
+	VMINPD       Z7, Z31, Z7
 	VBROADCASTSD 16(AX), Z31
 	VMULPD       Z31, Z0, Z8
 	VRNDSCALEPD  $+8, Z8, Z8
@@ -2366,197 +2686,226 @@ TEXT ·exp<>(SB), NOSPLIT|NOFRAME, $0
 	VRNDSCALEPD  $+8, Z10, Z10
 	VMULPD       Z31, Z3, Z11
 	VRNDSCALEPD  $+8, Z11, Z11
+	VMULPD       Z31, Z4, Z12
+	VRNDSCALEPD  $+8, Z12, Z12
+	VMULPD       Z31, Z5, Z13
+	VRNDSCALEPD  $+8, Z13, Z13
+	VMULPD       Z31, Z6, Z14
+	VRNDSCALEPD  $+8, Z14, Z14
+	VMULPD       Z31, Z7, Z15
+	VRNDSCALEPD  $+8, Z15, Z15
 	VBROADCASTSD 24(AX), Z31
 	VFNMADD231PD Z31, Z8, Z0
 	VFNMADD231PD Z31, Z9, Z1
 	VFNMADD231PD Z31, Z10, Z2
 	VFNMADD231PD Z31, Z11, Z3
+	VFNMADD231PD Z31, Z12, Z4
+	VFNMADD231PD Z31, Z13, Z5
+	VFNMADD231PD Z31, Z14, Z6
+	VFNMADD231PD Z31, Z15, Z7
 	VBROADCASTSD 32(AX), Z31
 	VFNMADD231PD Z31, Z8, Z0
 	VFNMADD231PD Z31, Z9, Z1
 	VFNMADD231PD Z31, Z10, Z2
 	VFNMADD231PD Z31, Z11, Z3
+	VFNMADD231PD Z31, Z12, Z4
+	VFNMADD231PD Z31, Z13, Z5
+	VFNMADD231PD Z31, Z14, Z6
+	VFNMADD231PD Z31, Z15, Z7
 	VBROADCASTSD 56(AX), Z31
-	VMOVAPS      Z31, Z12
-	VMOVAPS      Z31, Z13
-	VMOVAPS      Z31, Z14
-	VMOVAPS      Z31, Z15
+	VMOVAPS      Z31, Z16
+	VMOVAPS      Z31, Z17
+	VMOVAPS      Z31, Z18
+	VMOVAPS      Z31, Z19
+	VMOVAPS      Z31, Z20
+	VMOVAPS      Z31, Z21
+	VMOVAPS      Z31, Z22
+	VMOVAPS      Z31, Z23
 	VBROADCASTSD 64(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 72(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 80(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 88(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 96(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 104(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 112(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 120(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 128(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 136(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 144(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 152(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
 	VBROADCASTSD 160(AX), Z31
-	VFMADD213PD  Z31, Z0, Z12
-	VFMADD213PD  Z31, Z1, Z13
-	VFMADD213PD  Z31, Z2, Z14
-	VFMADD213PD  Z31, Z3, Z15
-	VSCALEFPD.Z  Z8, Z12, K1, Z0
-	VSCALEFPD.Z  Z9, Z13, K2, Z1
-	VSCALEFPD.Z  Z10, Z14, K3, Z2
-	VSCALEFPD.Z  Z11, Z15, K4, Z3
-	VBROADCASTSD (AX), Z31
-	VCMPPD       $+21, Z31, Z4, K1
-	VMAXPD       Z4, Z31, Z4
-	VCMPPD       $+21, Z31, Z5, K2
-	VMAXPD       Z5, Z31, Z5
-	VCMPPD       $+21, Z31, Z6, K3
-	VMAXPD       Z6, Z31, Z6
-	VCMPPD       $+21, Z31, Z7, K4
-	VMAXPD       Z7, Z31, Z7
-	VBROADCASTSD 8(AX), Z31
-	VMINPD       Z4, Z31, Z4
-	VMINPD       Z5, Z31, Z5
-	VMINPD       Z6, Z31, Z6
-	VMINPD       Z7, Z31, Z7
-	VBROADCASTSD 16(AX), Z31
-	VMULPD       Z31, Z4, Z8
-	VRNDSCALEPD  $+8, Z8, Z8
-	VMULPD       Z31, Z5, Z9
-	VRNDSCALEPD  $+8, Z9, Z9
-	VMULPD       Z31, Z6, Z10
-	VRNDSCALEPD  $+8, Z10, Z10
-	VMULPD       Z31, Z7, Z11
-	VRNDSCALEPD  $+8, Z11, Z11
-	VBROADCASTSD 24(AX), Z31
-	VFNMADD231PD Z31, Z8, Z4
-	VFNMADD231PD Z31, Z9, Z5
-	VFNMADD231PD Z31, Z10, Z6
-	VFNMADD231PD Z31, Z11, Z7
-	VBROADCASTSD 32(AX), Z31
-	VFNMADD231PD Z31, Z8, Z4
-	VFNMADD231PD Z31, Z9, Z5
-	VFNMADD231PD Z31, Z10, Z6
-	VFNMADD231PD Z31, Z11, Z7
-	VBROADCASTSD 56(AX), Z31
-	VMOVAPS      Z31, Z12
-	VMOVAPS      Z31, Z13
-	VMOVAPS      Z31, Z14
-	VMOVAPS      Z31, Z15
-	VBROADCASTSD 64(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 72(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 80(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 88(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 96(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 104(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 112(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 120(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 128(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 136(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 144(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 152(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VBROADCASTSD 160(AX), Z31
-	VFMADD213PD  Z31, Z4, Z12
-	VFMADD213PD  Z31, Z5, Z13
-	VFMADD213PD  Z31, Z6, Z14
-	VFMADD213PD  Z31, Z7, Z15
-	VSCALEFPD.Z  Z8, Z12, K1, Z4
-	VSCALEFPD.Z  Z9, Z13, K2, Z5
-	VSCALEFPD.Z  Z10, Z14, K3, Z6
-	VSCALEFPD.Z  Z11, Z15, K4, Z7
+	VFMADD213PD  Z31, Z0, Z16
+	VFMADD213PD  Z31, Z1, Z17
+	VFMADD213PD  Z31, Z2, Z18
+	VFMADD213PD  Z31, Z3, Z19
+	VFMADD213PD  Z31, Z4, Z20
+	VFMADD213PD  Z31, Z5, Z21
+	VFMADD213PD  Z31, Z6, Z22
+	VFMADD213PD  Z31, Z7, Z23
+	VSCALEFPD.Z  Z15, Z23, K7, Z7
+	VSCALEFPD.Z  Z14, Z22, K6, Z6
+	VSCALEFPD.Z  Z13, Z21, K5, Z5
+	VSCALEFPD.Z  Z12, Z20, K4, Z4
+	VSCALEFPD.Z  Z11, Z19, K3, Z3
+	VSCALEFPD.Z  Z10, Z18, K2, Z2
+	VSCALEFPD.Z  Z9, Z17, K1, Z1
+	KMOVW        K0, K1
+	VSCALEFPD.Z  Z8, Z16, K1, Z0
+	ADDQ         $instruction__size, R13
+	JMP          (R13)
+
+// func inverseThreeQuarters<>()
+TEXT ·inverseThreeQuarters<>(SB), NOSPLIT|NOFRAME, $0
+	MOVL         instruction_offset+0(R13), DX
+	LEAQ         (BX)(DX*1), AX
+	VBROADCASTSD (AX), Z12
+	VBROADCASTSD 8(AX), Z13
+	VBROADCASTSD 16(AX), Z14
+	VBROADCASTSD 24(AX), Z15
+	VCMPPD       $+0, Z15, Z0, K1
+	VMULPD       Z0, Z0, K1, Z0
+	VSQRTPD      Z0, Z0
+	VSQRTPD      Z0, Z8
+	VMULPD       Z8, Z0, Z0
+	VDIVPD       Z0, Z12, Z0
+	VCMPPD       $+0, Z15, Z1, K1
+	VMULPD       Z1, Z1, K1, Z1
+	VSQRTPD      Z1, Z1
+	VSQRTPD      Z1, Z8
+	VMULPD       Z8, Z1, Z1
+	VDIVPD       Z1, Z12, Z1
+	VCMPPD       $+0, Z15, Z2, K1
+	VMULPD       Z2, Z2, K1, Z2
+	VSQRTPD      Z2, Z2
+	VSQRTPD      Z2, Z8
+	VMULPD       Z8, Z2, Z2
+	VDIVPD       Z2, Z12, Z2
+	VCMPPD       $+0, Z15, Z3, K1
+	VMULPD       Z3, Z3, K1, Z3
+	VSQRTPD      Z3, Z3
+	VSQRTPD      Z3, Z8
+	VMULPD       Z8, Z3, Z3
+	VDIVPD       Z3, Z12, Z3
+	VCMPPD       $+0, Z15, Z4, K1
+	VMULPD       Z4, Z4, K1, Z4
+	VSQRTPD      Z4, Z4
+	VSQRTPD      Z4, Z8
+	VMULPD       Z8, Z4, Z4
+	VDIVPD       Z4, Z12, Z4
+	VCMPPD       $+0, Z15, Z5, K1
+	VMULPD       Z5, Z5, K1, Z5
+	VSQRTPD      Z5, Z5
+	VSQRTPD      Z5, Z8
+	VMULPD       Z8, Z5, Z5
+	VDIVPD       Z5, Z12, Z5
+	VCMPPD       $+0, Z15, Z6, K1
+	VMULPD       Z6, Z6, K1, Z6
+	VSQRTPD      Z6, Z6
+	VSQRTPD      Z6, Z8
+	VMULPD       Z8, Z6, Z6
+	VDIVPD       Z6, Z12, Z6
+	VCMPPD       $+0, Z15, Z7, K1
+	VMULPD       Z7, Z7, K1, Z7
+	VSQRTPD      Z7, Z7
+	VSQRTPD      Z7, Z8
+	VMULPD       Z8, Z7, Z7
+	VDIVPD       Z7, Z12, Z7
 	ADDQ         $instruction__size, R13
 	JMP          (R13)
 
@@ -2776,8 +3125,50 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	JMP      (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
-	JLT        cached
+	CMPQ      state_columns+0(R12), $+1024
+	JLT       cached
+	CMPQ      R11, $+64
+	JLE       rowEnd
+	TESTQ     R10, R10
+	JEQ       rowEnd
+	TESTL     $+3, AX
+	JNE       rowEnd
+	MOVL      AX, CX
+	ANDL      $+63, CX
+	SUBQ      CX, AX
+	LEAQ      numbers<>+96(SB), SI
+	SUBQ      CX, SI
+	VMOVUPS   (SI), Z9
+	MOVL      instruction_offset+0(R13), DX
+	VMOVAPS   (BX)(DX*1), Z8
+	VPERMT2PS Z0, Z9, Z8
+	VMOVNTPS  Z8, (AX)
+	VMOVAPS   Z0, Z8
+	VPERMT2PS Z1, Z9, Z8
+	VMOVNTPS  Z8, 64(AX)
+	VMOVAPS   Z1, Z8
+	VPERMT2PS Z2, Z9, Z8
+	VMOVNTPS  Z8, 128(AX)
+	VMOVAPS   Z2, Z8
+	VPERMT2PS Z3, Z9, Z8
+	VMOVNTPS  Z8, 192(AX)
+	VMOVAPS   Z3, Z8
+	VPERMT2PS Z4, Z9, Z8
+	VMOVNTPS  Z8, 256(AX)
+	VMOVAPS   Z4, Z8
+	VPERMT2PS Z5, Z9, Z8
+	VMOVNTPS  Z8, 320(AX)
+	VMOVAPS   Z5, Z8
+	VPERMT2PS Z6, Z9, Z8
+	VMOVNTPS  Z8, 384(AX)
+	VMOVAPS   Z6, Z8
+	VPERMT2PS Z7, Z9, Z8
+	VMOVNTPS  Z8, 448(AX)
+	VMOVAPS   Z7, (BX)(DX*1)
+	ADDQ      $instruction__size, R13
+	JMP       (R13)
+
+rowEnd:
 	VMOVUPS    Z0, 512(BX)
 	VMOVUPS    Z1, 576(BX)
 	VMOVUPS    Z2, 640(BX)
@@ -2786,24 +3177,27 @@ awkward:
 	VMOVUPS    Z5, 832(BX)
 	VMOVUPS    Z6, 896(BX)
 	VMOVUPS    Z7, 960(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+8, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+64, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+8, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    960(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*8)
+
+continues:
+	LEAQ    (CX)(R11*8), DI
+	MOVL    $+512, SI
+	CMPQ    R11, $+64
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -2891,24 +3285,14 @@ written:
 
 // func read_f32<>()
 TEXT ·read_f32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCVTPS2PD (AX), Z0
@@ -2921,6 +3305,30 @@ readable:
 	VCVTPS2PD 224(AX), Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_f32<>()
 TEXT ·write_f32<>(SB), NOSPLIT|NOFRAME, $0
@@ -3038,24 +3446,27 @@ awkward:
 	VMOVUPS    Y5, 672(BX)
 	VMOVUPS    Y6, 704(BX)
 	VMOVUPS    Y7, 736(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+4, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+64, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+4, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    704(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*4)
+
+continues:
+	LEAQ    (CX)(R11*4), DI
+	MOVL    $+256, SI
+	CMPQ    R11, $+64
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3143,24 +3554,14 @@ written:
 
 // func read_i32<>()
 TEXT ·read_i32<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*4), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+3840
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+4, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*4), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VCVTDQ2PD (AX), Z0
@@ -3173,6 +3574,30 @@ readable:
 	VCVTDQ2PD 224(AX), Z7
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3840
+	JLE    readable
+	IMUL3Q $+4, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 // func write_i32<>()
 TEXT ·write_i32<>(SB), NOSPLIT|NOFRAME, $0
@@ -3290,24 +3715,27 @@ awkward:
 	VMOVUPS    Y5, 672(BX)
 	VMOVUPS    Y6, 704(BX)
 	VMOVUPS    Y7, 736(BX)
-	MOVQ       instruction_operand+0(R13), CX
-	IMUL3Q     $+4, 8(R8)(CX*1), CX
-	MOVL       $+4096, DX
-	MOVL       $+64, DI
-	CMPQ       R11, DI
-	CMOVQLT    R11, DI
-	CMOVQLT    CX, DX
-	IMUL3Q     $+4, DI, DI
-	ADDQ       DI, DX
-	PREFETCHT0 (AX)(DX*1)
+	MOVL       instruction_offset+0(R13), DX
+	VMOVAPS    (BX)(DX*1), Z8
+	VMOVAPS    Z8, 448(BX)
+	VMOVAPS    704(BX), Z8
+	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
-	LEAQ       512(BX), SI
-	SUBQ       CX, SI
-	SUBQ       CX, AX
-	ADDQ       CX, DI
 	MOVQ       $-1, DX
+	TESTQ      R10, R10
+	JNE        continues
 	SHLXQ      CX, DX, DX
+	PREFETCHT0 (AX)(R11*4)
+
+continues:
+	LEAQ    (CX)(R11*4), DI
+	MOVL    $+256, SI
+	CMPQ    R11, $+64
+	CMOVQGT SI, DI
+	LEAQ    512(BX), SI
+	SUBQ    CX, SI
+	SUBQ    CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3395,24 +3823,14 @@ written:
 
 // func read_i8<>()
 TEXT ·read_i8<>(SB), NOSPLIT|NOFRAME, $0
-	MOVQ   instruction_operand+0(R13), CX
-	MOVQ   8(R8)(CX*1), AX
-	MOVQ   (R8)(CX*1), CX
-	IMULQ  R9, AX
-	ADDQ   R10, AX
-	LEAQ   (CX)(AX*1), AX
-	CMPQ   R11, $+64
-	JGE    readable
-	MOVL   AX, CX
-	ANDL   $+4095, CX
-	CMPL   CX, $+4032
-	JLE    readable
-	MOVQ   AX, SI
-	LEAQ   512(BX), AX
-	MOVQ   AX, DI
-	IMUL3Q $+1, R11, CX
-	REP
-	MOVSB
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*1), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
 
 readable:
 	VPMOVSXBD (AX), Y0
@@ -3434,19 +3852,39 @@ readable:
 	ADDQ      $instruction__size, R13
 	JMP       (R13)
 
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+4032
+	JLE    readable
+	IMUL3Q $+1, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
+
 // func fold_sum<>()
 TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VMOVAPS Z0, Z12
-	VADDPD  Z4, Z12, Z12
-	VMOVAPS Z1, Z13
-	VADDPD  Z5, Z13, Z13
-	VMOVAPS Z2, Z14
-	VADDPD  Z6, Z14, Z14
-	VMOVAPS Z3, Z15
-	VADDPD  Z7, Z15, Z15
+	VADDPD  Z4, Z0, Z12
+	VADDPD  Z5, Z1, Z13
+	VADDPD  Z6, Z2, Z14
+	VADDPD  Z7, Z3, Z15
 	VADDPD  Z14, Z12, Z12
 	VADDPD  Z15, Z13, Z13
 	VADDPD  Z13, Z12, Z12
@@ -3457,7 +3895,6 @@ TEXT ·fold_sum<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
-	CMPQ         R11, $+64
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -3484,49 +3921,40 @@ last:
 	VBLENDMPD    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VADDPD       Z4, Z12, Z12
-	VMOVAPS      Z1, Z13
-	VADDPD       Z5, Z13, Z13
-	VMOVAPS      Z2, Z14
-	VADDPD       Z6, Z14, Z14
-	VMOVAPS      Z3, Z15
-	VADDPD       Z7, Z15, Z15
-	VADDPD       Z14, Z12, Z12
-	VADDPD       Z15, Z13, Z13
-	VADDPD       Z13, Z12, Z12
-	VADDPD       (BX)(DX*1), Z12, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VADDPD       Z8, Z12, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VADDPD       Z8, Z12, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VADDPD       Z8, Z12, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Z8
-	VADDPD       Z8, Z12, Z12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VADDPD     Z4, Z0, Z12
+	VADDPD     Z5, Z1, Z13
+	VADDPD     Z6, Z2, Z14
+	VADDPD     Z7, Z3, Z15
+	VADDPD     Z14, Z12, Z12
+	VADDPD     Z15, Z13, Z13
+	VADDPD     Z13, Z12, Z12
+	VADDPD     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VADDPD     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VADDPD     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VADDPD     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VADDSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_product<>()
 TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 	MOVL    instruction_offset+0(R13), DX
 	CMPQ    R11, $+64
 	JLE     last
-	VMOVAPS Z0, Z12
-	VMULPD  Z4, Z12, Z12
-	VMOVAPS Z1, Z13
-	VMULPD  Z5, Z13, Z13
-	VMOVAPS Z2, Z14
-	VMULPD  Z6, Z14, Z14
-	VMOVAPS Z3, Z15
-	VMULPD  Z7, Z15, Z15
+	VMULPD  Z4, Z0, Z12
+	VMULPD  Z5, Z1, Z13
+	VMULPD  Z6, Z2, Z14
+	VMULPD  Z7, Z3, Z15
 	VMULPD  Z14, Z12, Z12
 	VMULPD  Z15, Z13, Z13
 	VMULPD  Z13, Z12, Z12
@@ -3537,7 +3965,6 @@ TEXT ·fold_product<>(SB), NOSPLIT|NOFRAME, $0
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
-	CMPQ         R11, $+64
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -3564,69 +3991,60 @@ last:
 	VBLENDMPD    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VMULPD       Z4, Z12, Z12
-	VMOVAPS      Z1, Z13
-	VMULPD       Z5, Z13, Z13
-	VMOVAPS      Z2, Z14
-	VMULPD       Z6, Z14, Z14
-	VMOVAPS      Z3, Z15
-	VMULPD       Z7, Z15, Z15
-	VMULPD       Z14, Z12, Z12
-	VMULPD       Z15, Z13, Z13
-	VMULPD       Z13, Z12, Z12
-	VMULPD       (BX)(DX*1), Z12, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VMULPD       Z8, Z12, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VMULPD       Z8, Z12, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VMULPD       Z8, Z12, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Z8
-	VMULPD       Z8, Z12, Z12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VMULPD     Z4, Z0, Z12
+	VMULPD     Z5, Z1, Z13
+	VMULPD     Z6, Z2, Z14
+	VMULPD     Z7, Z3, Z15
+	VMULPD     Z14, Z12, Z12
+	VMULPD     Z15, Z13, Z13
+	VMULPD     Z13, Z12, Z12
+	VMULPD     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMULPD     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMULPD     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMULPD     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMULSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
 
 // func fold_min<>()
 TEXT ·fold_min<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL    instruction_offset+0(R13), DX
-	CMPQ    R11, $+64
-	JLE     last
-	VMOVAPS Z0, Z12
-	VCMPPD  $+7, Z12, Z12, K5
-	VMINPD  Z4, Z12, K5, Z12
-	VMOVAPS Z1, Z13
-	VCMPPD  $+7, Z13, Z13, K5
-	VMINPD  Z5, Z13, K5, Z13
-	VMOVAPS Z2, Z14
-	VCMPPD  $+7, Z14, Z14, K5
-	VMINPD  Z6, Z14, K5, Z14
-	VMOVAPS Z3, Z15
-	VCMPPD  $+7, Z15, Z15, K5
-	VMINPD  Z7, Z15, K5, Z15
-	VCMPPD  $+7, Z12, Z12, K5
-	VMINPD  Z14, Z12, K5, Z12
-	VCMPPD  $+7, Z13, Z13, K5
-	VMINPD  Z15, Z13, K5, Z13
-	VCMPPD  $+7, Z12, Z12, K5
-	VMINPD  Z13, Z12, K5, Z12
-	VMOVUPS (BX)(DX*1), Z16
-	VCMPPD  $+7, Z12, Z12, K5
-	VMINPD  Z16, Z12, K5, Z12
+	MOVL     instruction_offset+0(R13), DX
+	CMPQ     R11, $+64
+	JLE      last
+	VCMPPD   $+3, Z0, Z1, K1
+	VCMPPD   $+3, Z2, Z3, K2
+	VCMPPD   $+3, Z4, Z5, K3
+	VCMPPD   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      withinNaN
+	KORTESTW K3, K4
+	JNE      withinNaN
+
+within:
+	VMINPD  Z4, Z0, Z12
+	VMINPD  Z5, Z1, Z13
+	VMINPD  Z6, Z2, Z14
+	VMINPD  Z7, Z3, Z15
+	VMINPD  Z14, Z12, Z12
+	VMINPD  Z15, Z13, Z13
+	VMINPD  Z13, Z12, Z12
+	VMINPD  (BX)(DX*1), Z12, Z12
 	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
-	CMPQ         R11, $+64
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -3653,82 +4071,88 @@ last:
 	VBLENDMPD    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z4, Z12, K5, Z12
-	VMOVAPS      Z1, Z13
-	VCMPPD       $+7, Z13, Z13, K5
-	VMINPD       Z5, Z13, K5, Z13
-	VMOVAPS      Z2, Z14
-	VCMPPD       $+7, Z14, Z14, K5
-	VMINPD       Z6, Z14, K5, Z14
-	VMOVAPS      Z3, Z15
-	VCMPPD       $+7, Z15, Z15, K5
-	VMINPD       Z7, Z15, K5, Z15
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z14, Z12, K5, Z12
-	VCMPPD       $+7, Z13, Z13, K5
-	VMINPD       Z15, Z13, K5, Z13
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z13, Z12, K5, Z12
-	VMOVUPS      (BX)(DX*1), Z16
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z16, Z12, K5, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z8, Z12, K5, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z8, Z12, K5, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z8, Z12, K5, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMINPD       Z8, Z12, K5, Z12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPD   $+3, Z0, Z1, K1
+	VCMPPD   $+3, Z2, Z3, K2
+	VCMPPD   $+3, Z4, Z5, K3
+	VCMPPD   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      atEndNaN
+	KORTESTW K3, K4
+	JNE      atEndNaN
+
+atEnd:
+	VMINPD     Z4, Z0, Z12
+	VMINPD     Z5, Z1, Z13
+	VMINPD     Z6, Z2, Z14
+	VMINPD     Z7, Z3, Z15
+	VMINPD     Z14, Z12, Z12
+	VMINPD     Z15, Z13, Z13
+	VMINPD     Z13, Z12, Z12
+	VMINPD     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMINPD     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMINPD     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMINPD     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMINSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   atEnd
 
 // func fold_max<>()
 TEXT ·fold_max<>(SB), NOSPLIT|NOFRAME, $0
-	MOVL    instruction_offset+0(R13), DX
-	CMPQ    R11, $+64
-	JLE     last
-	VMOVAPS Z0, Z12
-	VCMPPD  $+7, Z12, Z12, K5
-	VMAXPD  Z4, Z12, K5, Z12
-	VMOVAPS Z1, Z13
-	VCMPPD  $+7, Z13, Z13, K5
-	VMAXPD  Z5, Z13, K5, Z13
-	VMOVAPS Z2, Z14
-	VCMPPD  $+7, Z14, Z14, K5
-	VMAXPD  Z6, Z14, K5, Z14
-	VMOVAPS Z3, Z15
-	VCMPPD  $+7, Z15, Z15, K5
-	VMAXPD  Z7, Z15, K5, Z15
-	VCMPPD  $+7, Z12, Z12, K5
-	VMAXPD  Z14, Z12, K5, Z12
-	VCMPPD  $+7, Z13, Z13, K5
-	VMAXPD  Z15, Z13, K5, Z13
-	VCMPPD  $+7, Z12, Z12, K5
-	VMAXPD  Z13, Z12, K5, Z12
-	VMOVUPS (BX)(DX*1), Z16
-	VCMPPD  $+7, Z12, Z12, K5
-	VMAXPD  Z16, Z12, K5, Z12
+	MOVL     instruction_offset+0(R13), DX
+	CMPQ     R11, $+64
+	JLE      last
+	VCMPPD   $+3, Z0, Z1, K1
+	VCMPPD   $+3, Z2, Z3, K2
+	VCMPPD   $+3, Z4, Z5, K3
+	VCMPPD   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      withinNaN
+	KORTESTW K3, K4
+	JNE      withinNaN
+
+within:
+	VMAXPD  Z4, Z0, Z12
+	VMAXPD  Z5, Z1, Z13
+	VMAXPD  Z6, Z2, Z14
+	VMAXPD  Z7, Z3, Z15
+	VMAXPD  Z14, Z12, Z12
+	VMAXPD  Z15, Z13, Z13
+	VMAXPD  Z13, Z12, Z12
+	VMAXPD  (BX)(DX*1), Z12, Z12
 	VMOVAPS Z12, (BX)(DX*1)
 	ADDQ    $instruction__size, R13
 	JMP     (R13)
 
 last:
 	VBROADCASTSD 64(BX)(DX*1), Z10
-	CMPQ         R11, $+64
 	JEQ          whole
 	XORL         SI, SI
 	MOVQ         R11, CX
@@ -3755,48 +4179,166 @@ last:
 	VBLENDMPD    Z7, Z10, K2, Z7
 
 whole:
-	VMOVAPS      Z0, Z12
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z4, Z12, K5, Z12
-	VMOVAPS      Z1, Z13
-	VCMPPD       $+7, Z13, Z13, K5
-	VMAXPD       Z5, Z13, K5, Z13
-	VMOVAPS      Z2, Z14
-	VCMPPD       $+7, Z14, Z14, K5
-	VMAXPD       Z6, Z14, K5, Z14
-	VMOVAPS      Z3, Z15
-	VCMPPD       $+7, Z15, Z15, K5
-	VMAXPD       Z7, Z15, K5, Z15
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z14, Z12, K5, Z12
-	VCMPPD       $+7, Z13, Z13, K5
-	VMAXPD       Z15, Z13, K5, Z13
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z13, Z12, K5, Z12
-	VMOVUPS      (BX)(DX*1), Z16
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z16, Z12, K5, Z12
-	VMOVAPS      Z10, (BX)(DX*1)
-	VSHUFF32X4   $+78, Z12, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z8, Z12, K5, Z12
-	VSHUFF32X4   $+177, Z12, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z8, Z12, K5, Z12
-	VPERMILPS    $+78, Z12, Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z8, Z12, K5, Z12
-	MOVQ         instruction_operand+0(R13), CX
-	MOVQ         8(R8)(CX*1), AX
-	MOVQ         (R8)(CX*1), CX
-	IMULQ        R9, AX
-	LEAQ         (CX)(AX*8), AX
-	VBROADCASTSD (AX), Z8
-	VCMPPD       $+7, Z12, Z12, K5
-	VMAXPD       Z8, Z12, K5, Z12
-	VMOVSD       X12, (AX)
-	ADDQ         $instruction__size, R13
-	JMP          (R13)
+	VCMPPD   $+3, Z0, Z1, K1
+	VCMPPD   $+3, Z2, Z3, K2
+	VCMPPD   $+3, Z4, Z5, K3
+	VCMPPD   $+3, Z6, Z7, K4
+	KORTESTW K1, K2
+	JNE      atEndNaN
+	KORTESTW K3, K4
+	JNE      atEndNaN
+
+atEnd:
+	VMAXPD     Z4, Z0, Z12
+	VMAXPD     Z5, Z1, Z13
+	VMAXPD     Z6, Z2, Z14
+	VMAXPD     Z7, Z3, Z15
+	VMAXPD     Z14, Z12, Z12
+	VMAXPD     Z15, Z13, Z13
+	VMAXPD     Z13, Z12, Z12
+	VMAXPD     (BX)(DX*1), Z12, Z12
+	VMOVAPS    Z10, (BX)(DX*1)
+	VSHUFF32X4 $+78, Z12, Z12, Z8
+	VMAXPD     Z8, Z12, Z12
+	VSHUFF32X4 $+177, Z12, Z12, Z8
+	VMAXPD     Z8, Z12, Z12
+	VPERMILPS  $+78, Z12, Z8
+	VMAXPD     Z8, Z12, Z12
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	LEAQ       (CX)(AX*8), AX
+	VMAXSD     (AX), X12, X12
+	VMOVSD     X12, (AX)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+withinNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   within
+
+atEndNaN:
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	LEAQ  (CX)(AX*8), AX
+	MOVQ  $-1, (AX)
+	JMP   atEnd
+
+// func accumulate<>()
+TEXT ·accumulate<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), AX
+	MOVQ  (R8)(CX*1), CX
+	IMULQ R9, AX
+	ADDQ  R10, AX
+	LEAQ  (CX)(AX*8), AX
+	CMPQ  R11, $+64
+	JLT   pastEnd
+
+readable:
+	VADDPD  (AX), Z0, Z8
+	VADDPD  64(AX), Z1, Z9
+	VADDPD  128(AX), Z2, Z10
+	VADDPD  192(AX), Z3, Z11
+	VADDPD  256(AX), Z4, Z12
+	VADDPD  320(AX), Z5, Z13
+	VADDPD  384(AX), Z6, Z14
+	VADDPD  448(AX), Z7, Z15
+	MOVQ    instruction_operand+0(R13), CX
+	MOVQ    8(R8)(CX*1), AX
+	MOVQ    (R8)(CX*1), CX
+	IMULQ   R9, AX
+	ADDQ    R10, AX
+	LEAQ    (CX)(AX*8), AX
+	CMPQ    R11, $+64
+	JLT     partial
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	VMOVUPS Z12, 256(AX)
+	VMOVUPS Z13, 320(AX)
+	VMOVUPS Z14, 384(AX)
+	VMOVUPS Z15, 448(AX)
+	ADDQ    $instruction__size, R13
+	JMP     (R13)
+
+partial:
+	XORL      SI, SI
+	MOVQ      R11, CX
+	SUBQ      $+0, CX
+	CMOVQLT   SI, CX
+	DECQ      SI
+	BZHIQ     CX, SI, SI
+	KMOVQ     SI, K1
+	KSHIFTRQ  $+0, K1, K2
+	VMOVDQU64 Z8, K2, (AX)
+	CMPQ      R11, $+8
+	JLE       written
+	KSHIFTRQ  $+8, K1, K2
+	VMOVDQU64 Z9, K2, 64(AX)
+	CMPQ      R11, $+16
+	JLE       written
+	KSHIFTRQ  $+16, K1, K2
+	VMOVDQU64 Z10, K2, 128(AX)
+	CMPQ      R11, $+24
+	JLE       written
+	KSHIFTRQ  $+24, K1, K2
+	VMOVDQU64 Z11, K2, 192(AX)
+	CMPQ      R11, $+32
+	JLE       written
+	KSHIFTRQ  $+32, K1, K2
+	VMOVDQU64 Z12, K2, 256(AX)
+	CMPQ      R11, $+40
+	JLE       written
+	KSHIFTRQ  $+40, K1, K2
+	VMOVDQU64 Z13, K2, 320(AX)
+	CMPQ      R11, $+48
+	JLE       written
+	KSHIFTRQ  $+48, K1, K2
+	VMOVDQU64 Z14, K2, 384(AX)
+	CMPQ      R11, $+56
+	JLE       written
+	KSHIFTRQ  $+56, K1, K2
+	VMOVDQU64 Z15, K2, 448(AX)
+	CMPQ      R11, $+64
+	JLE       written
+
+written:
+	ADDQ $instruction__size, R13
+	JMP  (R13)
+
+pastEnd:
+	MOVL   AX, CX
+	ANDL   $+4095, CX
+	CMPL   CX, $+3584
+	JLE    readable
+	IMUL3Q $+8, R11, DX
+	ADDL   DX, CX
+	CMPL   CX, $+4096
+	JGT    readable
+	MOVQ   AX, SI
+	ANDQ   $-64, SI
+	SUBQ   SI, AX
+	ADDQ   AX, DX
+	LEAQ   512(BX)(AX*1), AX
+	XORL   CX, CX
+
+copy:
+	VMOVAPS (SI)(CX*1), Z8
+	VMOVAPS Z8, 512(BX)(CX*1)
+	ADDQ    $+64, CX
+	CMPQ    CX, DX
+	JLT     copy
+	JMP     readable
 
 DATA handlers<>+0(SB)/8, $·escape<>(SB)
 DATA handlers<>+8(SB)/8, $·end<>(SB)
@@ -3887,28 +4429,30 @@ DATA handlers<>+680(SB)/8, $·patchSlot<>(SB)
 DATA handlers<>+688(SB)/8, $·spillSlot<>(SB)
 DATA handlers<>+696(SB)/8, $·polynomial<>(SB)
 DATA handlers<>+704(SB)/8, $·exp<>(SB)
-DATA handlers<>+712(SB)/8, $·prefetch_1<>(SB)
-DATA handlers<>+720(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+728(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+736(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+776(SB)/8, $·write_f64<>(SB)
-DATA handlers<>+784(SB)/8, $·writeStreaming_f64<>(SB)
-DATA handlers<>+792(SB)/8, $·read_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+808(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+816(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+824(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+832(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+840(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+848(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+856(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+864(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+872(SB)/8, $·fold_max<>(SB)
-GLOBL handlers<>(SB), NOPTR, $880
+DATA handlers<>+712(SB)/8, $·inverseThreeQuarters<>(SB)
+DATA handlers<>+720(SB)/8, $·prefetch_1<>(SB)
+DATA handlers<>+728(SB)/8, $·prefetchFar_1<>(SB)
+DATA handlers<>+736(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+744(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+784(SB)/8, $·write_f64<>(SB)
+DATA handlers<>+792(SB)/8, $·writeStreaming_f64<>(SB)
+DATA handlers<>+800(SB)/8, $·read_f32<>(SB)
+DATA handlers<>+808(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+816(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+824(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+832(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+840(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+848(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+856(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+864(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+872(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+880(SB)/8, $·fold_max<>(SB)
+DATA handlers<>+888(SB)/8, $·accumulate<>(SB)
+GLOBL handlers<>(SB), NOPTR, $896
 
 // func handlersAVX512F64() *uintptr
 TEXT ·handlersAVX512F64(SB), NOSPLIT, $0-8

@@ -57,8 +57,24 @@ func schedule(k *Kernel, g *graph, results []value, in, out []Access) {
 			s.write(i)
 		}
 	}
-	k.code = append(k.code, instruction{op: opEnd})
+	k.code = append(withoutIdleSpills(k.code), instruction{op: opEnd})
 	s.link()
+}
+
+// withoutIdleSpills drops the spills of values whose every use found them still in the accumulator.
+func withoutIdleSpills(code []instruction) []instruction {
+	var kept []instruction
+	awaited := map[int32]bool{}
+	for _, in := range slices.Backward(code) {
+		if in.op != opSpill || awaited[in.offset] {
+			kept = append(kept, in)
+		}
+		if in.mode == inSlot {
+			awaited[in.offset] = in.op != opSpill
+		}
+	}
+	slices.Reverse(kept)
+	return kept
 }
 
 func (s *scheduler) countUses(v value) {
@@ -153,7 +169,7 @@ func (s *scheduler) unary(n node) {
 	if n.a.g != nil {
 		s.evaluate(n.a)
 	}
-	if n.op == opPolynomial || n.op == opExp || n.op == opOddSpline {
+	if n.op == opPolynomial || n.op == opExp || n.op == opOddSpline || n.op == opInverseThreeQuarters {
 		table := s.g.tables[n.offset]
 		n.offset, n.count = s.placeAll(table), int32(len(table))
 	}
@@ -184,7 +200,13 @@ func (s *scheduler) write(output int) {
 		a.Type = ir.I32
 	}
 	in := transfer(opWrite, operand, a)
-	in.stream = a.Stream && !a.Fold
+	if in.stream = a.Stream && !a.Fold; in.stream { // room for a line that two tiles share
+		s.alignImage()
+		in.offset, s.k.image = int32(imageOffset+len(s.k.image)), append(s.k.image, make([]byte, roomAlign)...)
+	}
+	if s.g.accumulates(a) {
+		in.op = opAccumulate
+	}
 	if a.Fold && a.Step == 0 {
 		s.alignImage()
 		in.op, in.offset = opFold, int32(imageOffset+len(s.k.image))

@@ -43,14 +43,18 @@ func Streams(op ir.Op, out *ir.Tensor) bool {
 // FetchAhead makes the ports that stream through large tensors fetch ahead, as
 // the processor does not across pages.
 func FetchAhead(ports []Port) {
+	first := -1
 	for i, port := range ports {
-		if port.Tensor != nil && port.Tensor.Bytes() >= 1<<20 {
-			ports[i].Ahead = aheadBytes
+		if port.Tensor == nil || port.Tensor.Bytes() < 1<<20 {
+			continue
+		}
+		if ports[i].Ahead = nearBytes; first < 0 {
+			first = i
+		} else { // several share the lines that can be on their way
+			ports[first].Ahead, ports[i].Ahead = nearBytes/2, nearBytes/2
 		}
 	}
 }
-
-const aheadBytes = 4 << 10
 
 // Scratch returns count elements of a worker's memory, as its Scratch method does.
 func Scratch[T any](w *workers.Worker, count int) []T {

@@ -14,6 +14,7 @@ TEXT ·transpose1By64(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -153,133 +154,84 @@ block:
 fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X1
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X2
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X3
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X1
+	VMOVUPS      (AX)(R9*2), X2
+	VMOVUPS      (AX)(DX*1), X3
+	LEAQ         (AX)(R9*4), AX
 	VMOVUPS      (AX), X4
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X5
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X6
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X7
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X5
+	VMOVUPS      (AX)(R9*2), X6
+	VMOVUPS      (AX)(DX*1), X7
+	LEAQ         (AX)(R9*4), AX
 	VMOVUPS      (AX), X8
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X9
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X10
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X11
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X9
+	VMOVUPS      (AX)(R9*2), X10
+	VMOVUPS      (AX)(DX*1), X11
+	LEAQ         (AX)(R9*4), AX
 	VMOVUPS      (AX), X12
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X13
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X14
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X15
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X13
+	VMOVUPS      (AX)(R9*2), X14
+	VMOVUPS      (AX)(DX*1), X15
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+1, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+1, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+1, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+1, (AX)(DX*1), Z7, Z7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z8, Z8
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z9, Z9
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z10, Z10
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z11, Z11
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z9, Z9
+	VINSERTF32X4 $+1, (AX)(R9*2), Z10, Z10
+	VINSERTF32X4 $+1, (AX)(DX*1), Z11, Z11
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z12, Z12
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z13, Z13
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z14, Z14
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z15, Z15
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z13, Z13
+	VINSERTF32X4 $+1, (AX)(R9*2), Z14, Z14
+	VINSERTF32X4 $+1, (AX)(DX*1), Z15, Z15
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+2, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+2, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+2, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+2, (AX)(DX*1), Z7, Z7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z8, Z8
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z9, Z9
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z10, Z10
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z11, Z11
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z9, Z9
+	VINSERTF32X4 $+2, (AX)(R9*2), Z10, Z10
+	VINSERTF32X4 $+2, (AX)(DX*1), Z11, Z11
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z12, Z12
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z13, Z13
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z14, Z14
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z15, Z15
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z13, Z13
+	VINSERTF32X4 $+2, (AX)(R9*2), Z14, Z14
+	VINSERTF32X4 $+2, (AX)(DX*1), Z15, Z15
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+3, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+3, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+3, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+3, (AX)(DX*1), Z7, Z7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z8, Z8
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z9, Z9
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z10, Z10
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z11, Z11
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z9, Z9
+	VINSERTF32X4 $+3, (AX)(R9*2), Z10, Z10
+	VINSERTF32X4 $+3, (AX)(DX*1), Z11, Z11
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z12, Z12
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z13, Z13
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z14, Z14
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z15, Z15
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z13, Z13
+	VINSERTF32X4 $+3, (AX)(R9*2), Z14, Z14
+	VINSERTF32X4 $+3, (AX)(DX*1), Z15, Z15
 	VPUNPCKLBW   Z8, Z0, Z16
 	VPUNPCKHBW   Z8, Z0, Z8
 	VPUNPCKLBW   Z9, Z1, Z0
@@ -432,6 +384,7 @@ TEXT ·transpose1By32(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -507,69 +460,44 @@ block:
 fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X1
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X2
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X3
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X1
+	VMOVUPS     (AX)(R9*2), X2
+	VMOVUPS     (AX)(DX*1), X3
+	LEAQ        (AX)(R9*4), AX
 	VMOVUPS     (AX), X4
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X5
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X6
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X7
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X5
+	VMOVUPS     (AX)(R9*2), X6
+	VMOVUPS     (AX)(DX*1), X7
+	LEAQ        (AX)(R9*4), AX
 	VMOVUPS     (AX), X8
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X9
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X10
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X11
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X9
+	VMOVUPS     (AX)(R9*2), X10
+	VMOVUPS     (AX)(DX*1), X11
+	LEAQ        (AX)(R9*4), AX
 	VMOVUPS     (AX), X12
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X13
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X14
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X15
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X13
+	VMOVUPS     (AX)(R9*2), X14
+	VMOVUPS     (AX)(DX*1), X15
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y0, Y0
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y1, Y1
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y2, Y2
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y3, Y3
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y1, Y1
+	VINSERTF128 $+1, (AX)(R9*2), Y2, Y2
+	VINSERTF128 $+1, (AX)(DX*1), Y3, Y3
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y4, Y4
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y5, Y5
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y6, Y6
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y7, Y7
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y5, Y5
+	VINSERTF128 $+1, (AX)(R9*2), Y6, Y6
+	VINSERTF128 $+1, (AX)(DX*1), Y7, Y7
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y8, Y8
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y9, Y9
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y10, Y10
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y11, Y11
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y9, Y9
+	VINSERTF128 $+1, (AX)(R9*2), Y10, Y10
+	VINSERTF128 $+1, (AX)(DX*1), Y11, Y11
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y12, Y12
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y13, Y13
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y14, Y14
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y15, Y15
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y13, Y13
+	VINSERTF128 $+1, (AX)(R9*2), Y14, Y14
+	VINSERTF128 $+1, (AX)(DX*1), Y15, Y15
 	VPUNPCKLBW  Y8, Y0, Y16
 	VPUNPCKHBW  Y8, Y0, Y8
 	VPUNPCKLBW  Y9, Y1, Y0
@@ -722,6 +650,7 @@ TEXT ·transpose1By16(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -765,37 +694,24 @@ block:
 fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X1
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X2
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X3
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X1
+	VMOVUPS    (AX)(R9*2), X2
+	VMOVUPS    (AX)(DX*1), X3
+	LEAQ       (AX)(R9*4), AX
 	VMOVUPS    (AX), X4
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X5
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X6
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X7
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X5
+	VMOVUPS    (AX)(R9*2), X6
+	VMOVUPS    (AX)(DX*1), X7
+	LEAQ       (AX)(R9*4), AX
 	VMOVUPS    (AX), X8
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X9
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X10
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X11
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X9
+	VMOVUPS    (AX)(R9*2), X10
+	VMOVUPS    (AX)(DX*1), X11
+	LEAQ       (AX)(R9*4), AX
 	VMOVUPS    (AX), X12
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X13
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X14
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X15
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X13
+	VMOVUPS    (AX)(R9*2), X14
+	VMOVUPS    (AX)(DX*1), X15
 	VPUNPCKLBW X8, X0, X16
 	VPUNPCKHBW X8, X0, X8
 	VPUNPCKLBW X9, X1, X0
@@ -948,6 +864,7 @@ TEXT ·transpose2By64(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1023,69 +940,44 @@ block:
 fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X1
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X2
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X3
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X1
+	VMOVUPS      (AX)(R9*2), X2
+	VMOVUPS      (AX)(DX*1), X3
+	LEAQ         (AX)(R9*4), AX
 	VMOVUPS      (AX), X4
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X5
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X6
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X7
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X5
+	VMOVUPS      (AX)(R9*2), X6
+	VMOVUPS      (AX)(DX*1), X7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+1, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+1, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+1, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+1, (AX)(DX*1), Z7, Z7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+2, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+2, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+2, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+2, (AX)(DX*1), Z7, Z7
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+3, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+3, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z4, Z4
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z5, Z5
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z6, Z6
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z7, Z7
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z5, Z5
+	VINSERTF32X4 $+3, (AX)(R9*2), Z6, Z6
+	VINSERTF32X4 $+3, (AX)(DX*1), Z7, Z7
 	VPUNPCKLWD   Z4, Z0, Z8
 	VPUNPCKHWD   Z4, Z0, Z4
 	VPUNPCKLWD   Z5, Z1, Z0
@@ -1166,6 +1058,7 @@ TEXT ·transpose2By32(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1209,37 +1102,24 @@ block:
 fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X1
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X2
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X3
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X1
+	VMOVUPS     (AX)(R9*2), X2
+	VMOVUPS     (AX)(DX*1), X3
+	LEAQ        (AX)(R9*4), AX
 	VMOVUPS     (AX), X4
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X5
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X6
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X7
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X5
+	VMOVUPS     (AX)(R9*2), X6
+	VMOVUPS     (AX)(DX*1), X7
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y0, Y0
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y1, Y1
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y2, Y2
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y3, Y3
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y1, Y1
+	VINSERTF128 $+1, (AX)(R9*2), Y2, Y2
+	VINSERTF128 $+1, (AX)(DX*1), Y3, Y3
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y4, Y4
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y5, Y5
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y6, Y6
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y7, Y7
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y5, Y5
+	VINSERTF128 $+1, (AX)(R9*2), Y6, Y6
+	VINSERTF128 $+1, (AX)(DX*1), Y7, Y7
 	VPUNPCKLWD  Y4, Y0, Y8
 	VPUNPCKHWD  Y4, Y0, Y4
 	VPUNPCKLWD  Y5, Y1, Y0
@@ -1320,6 +1200,7 @@ TEXT ·transpose2By16(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1347,21 +1228,14 @@ block:
 fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X1
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X2
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X3
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X1
+	VMOVUPS    (AX)(R9*2), X2
+	VMOVUPS    (AX)(DX*1), X3
+	LEAQ       (AX)(R9*4), AX
 	VMOVUPS    (AX), X4
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X5
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X6
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X7
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X5
+	VMOVUPS    (AX)(R9*2), X6
+	VMOVUPS    (AX)(DX*1), X7
 	VPUNPCKLWD X4, X0, X8
 	VPUNPCKHWD X4, X0, X4
 	VPUNPCKLWD X5, X1, X0
@@ -1442,6 +1316,7 @@ TEXT ·transpose4By64(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1485,37 +1360,24 @@ block:
 fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X1
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X2
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X3
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X1
+	VMOVUPS      (AX)(R9*2), X2
+	VMOVUPS      (AX)(DX*1), X3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+1, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+1, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+1, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+1, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+2, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+2, (AX)(DX*1), Z3, Z3
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+3, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z2, Z2
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z3, Z3
-	ADDQ         R9, AX
+	VINSERTF32X4 $+3, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+3, (AX)(R9*2), Z2, Z2
+	VINSERTF32X4 $+3, (AX)(DX*1), Z3, Z3
 	VPUNPCKLDQ   Z2, Z0, Z4
 	VPUNPCKHDQ   Z2, Z0, Z2
 	VPUNPCKLDQ   Z3, Z1, Z0
@@ -1564,6 +1426,7 @@ TEXT ·transpose4By32(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1591,21 +1454,14 @@ block:
 fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X1
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X2
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X3
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X1
+	VMOVUPS     (AX)(R9*2), X2
+	VMOVUPS     (AX)(DX*1), X3
+	LEAQ        (AX)(R9*4), AX
 	VINSERTF128 $+1, (AX), Y0, Y0
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y1, Y1
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y2, Y2
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y3, Y3
-	ADDQ        R9, AX
+	VINSERTF128 $+1, (AX)(R9*1), Y1, Y1
+	VINSERTF128 $+1, (AX)(R9*2), Y2, Y2
+	VINSERTF128 $+1, (AX)(DX*1), Y3, Y3
 	VPUNPCKLDQ  Y2, Y0, Y4
 	VPUNPCKHDQ  Y2, Y0, Y2
 	VPUNPCKLDQ  Y3, Y1, Y0
@@ -1654,6 +1510,7 @@ TEXT ·transpose4By16(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1673,13 +1530,9 @@ block:
 fetched:
 	MOVQ       SI, AX
 	VMOVUPS    (AX), X0
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X1
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X2
-	ADDQ       R9, AX
-	VMOVUPS    (AX), X3
-	ADDQ       R9, AX
+	VMOVUPS    (AX)(R9*1), X1
+	VMOVUPS    (AX)(R9*2), X2
+	VMOVUPS    (AX)(DX*1), X3
 	VPUNPCKLDQ X2, X0, X4
 	VPUNPCKHDQ X2, X0, X2
 	VPUNPCKLDQ X3, X1, X0
@@ -1728,6 +1581,7 @@ TEXT ·transpose8By64(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1755,21 +1609,14 @@ block:
 fetched:
 	MOVQ         SI, AX
 	VMOVUPS      (AX), X0
-	ADDQ         R9, AX
-	VMOVUPS      (AX), X1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+1, (AX), Z1, Z1
-	ADDQ         R9, AX
+	VMOVUPS      (AX)(R9*1), X1
+	VINSERTF32X4 $+1, (AX)(R9*2), Z0, Z0
+	VINSERTF32X4 $+1, (AX)(DX*1), Z1, Z1
+	LEAQ         (AX)(R9*4), AX
 	VINSERTF32X4 $+2, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+2, (AX), Z1, Z1
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z0, Z0
-	ADDQ         R9, AX
-	VINSERTF32X4 $+3, (AX), Z1, Z1
-	ADDQ         R9, AX
+	VINSERTF32X4 $+2, (AX)(R9*1), Z1, Z1
+	VINSERTF32X4 $+3, (AX)(R9*2), Z0, Z0
+	VINSERTF32X4 $+3, (AX)(DX*1), Z1, Z1
 	VPUNPCKLQDQ  Z1, Z0, Z2
 	VPUNPCKHQDQ  Z1, Z0, Z1
 	ADDQ         $+16, SI
@@ -1804,6 +1651,7 @@ TEXT ·transpose8By32(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1823,13 +1671,9 @@ block:
 fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X1
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y0, Y0
-	ADDQ        R9, AX
-	VINSERTF128 $+1, (AX), Y1, Y1
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X1
+	VINSERTF128 $+1, (AX)(R9*2), Y0, Y0
+	VINSERTF128 $+1, (AX)(DX*1), Y1, Y1
 	VPUNPCKLQDQ Y1, Y0, Y2
 	VPUNPCKHQDQ Y1, Y0, Y1
 	ADDQ        $+16, SI
@@ -1864,6 +1708,7 @@ TEXT ·transpose8By16(SB), NOSPLIT, $0-8
 	MOVQ strip_blocks+0(AX), CX
 	MOVQ strip_stream+0(AX), R10
 	MOVQ strip_ahead+0(AX), R11
+	LEAQ (R9)(R9*2), DX
 
 block:
 	TESTQ      R11, R11
@@ -1879,9 +1724,7 @@ block:
 fetched:
 	MOVQ        SI, AX
 	VMOVUPS     (AX), X0
-	ADDQ        R9, AX
-	VMOVUPS     (AX), X1
-	ADDQ        R9, AX
+	VMOVUPS     (AX)(R9*1), X1
 	VPUNPCKLQDQ X1, X0, X2
 	VPUNPCKHQDQ X1, X0, X1
 	ADDQ        $+16, SI

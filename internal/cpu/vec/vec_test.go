@@ -65,6 +65,22 @@ func TestFunctionsMeetTheirBounds(t *testing.T) {
 	onEachSet(t, functionsMeetTheirBounds[float32], functionsMeetTheirBounds[float64])
 }
 
+func powerOfLRNMeetsItsBound[T Float](t *testing.T) {
+	var b expr.Builder
+	x, dense := arguments[T](5), []Access{Dense(TypeOf[T]())}
+	got := make([]T, len(x))
+	Compile(b.Program(b.Input(0).Apply(expr.Pow, b.Const(-0.75))), TypeOf[T](), dense, dense).Run(1, len(x), nil, RowsOf(x, 0), RowsOf(got, 0))
+	for i, base := range x {
+		if want := ref.Compute(TypeOf[T](), expr.Pow, ref.Value{Want: float64(base)}, ref.Value{Want: -0.75}); !want.Accepts(float64(got[i]), TypeOf[T]()) {
+			t.Fatalf("%v %v gives %v, want %v ± %.2g", TypeOf[T](), base, got[i], want.Want, want.Slack)
+		}
+	}
+}
+
+func TestPowerOfLRNMeetsItsBound(t *testing.T) {
+	onEachSet(t, powerOfLRNMeetsItsBound[float32], powerOfLRNMeetsItsBound[float64])
+}
+
 // GELU of a large negative number is 0 only if these are exact.
 func TestFunctionsReachTheirLimitsExactly(t *testing.T) {
 	onEachSet(t, func(t *testing.T) {
@@ -142,18 +158,24 @@ func TestFoldsTakeEveryLength(t *testing.T) {
 
 func TestStreamingAtEveryAlignment(t *testing.T) {
 	onEachSet(t, func(t *testing.T) {
-		x := make([]float32, 300)
+		const longest = 1200 // shorter rows are not streamed unless they are aligned
+		x := make([]float32, longest)
 		for i := range x {
 			x[i] = float32(i % 100)
 		}
 		for _, storage := range []ir.DType{ir.F32, ir.F16, ir.U8} {
 			k := Compile(expr.Copy(), ir.F32, []Access{Dense(ir.F32)}, []Access{{Type: storage, Step: 1, Stream: true}})
 			for offset := 0; offset < 64; offset += storage.Size() {
-				got, want := bytes.Repeat([]byte{7}, 1400), bytes.Repeat([]byte{7}, 1400)
-				k.Run(1, len(x), nil, RowsOf(x, 0), RowsOf(got[64+offset:], 0))
-				Fence()
-				if writeElements(unsafe.Pointer(&want[64+offset]), storage, 1, x); !bytes.Equal(got, want) {
-					t.Fatalf("%v at offset %d is wrong", storage, offset)
+				for _, columns := range []int{300, 1024, 1025, 1151, longest} {
+					got, want := bytes.Repeat([]byte{7}, 12*longest), bytes.Repeat([]byte{7}, 12*longest)
+					k.Run(2, columns, nil, RowsOf(x, 0), RowsOf(got[64+offset:], columns+3))
+					Fence()
+					for row := range 2 {
+						writeElements(unsafe.Pointer(&want[64+offset+row*(columns+3)*storage.Size()]), storage, 1, x[:columns])
+					}
+					if !bytes.Equal(got, want) {
+						t.Fatalf("%d of %v at offset %d are wrong", columns, storage, offset)
+					}
 				}
 			}
 		}

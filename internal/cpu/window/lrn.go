@@ -27,9 +27,11 @@ type lrn[T vec.Float] struct {
 	planar        bool
 	pixels, tasks vec.Split
 	scalars       []ir.Scalar
-	fast, general lrnGrids
-	// In scratch memory, rows are pitch apart and channels step apart, and a block takes length elements.
-	pitch, step, length int
+	// usual is for a beta of ¾, and fast for a power that has no special cases.
+	usual, fast, general lrnGrids
+	// In the terms, rows are pitch apart and channels step apart, and a block takes length elements.
+	// Other scratch memory needs no zeros, so its rows are width apart.
+	pitch, step, length, width int
 }
 
 type lrnGrids struct{ square, spread, write *vec.Grid }
@@ -55,16 +57,17 @@ func buildLRN[T vec.Float](pool *workers.Pool, op ir.Op, o lrnOperands) backend.
 	if l.planar = o.x.Strides[1] > 1 && perImage > 1; l.planar {
 		l.pixels = vec.Evenly(perImage, max(blockElements/channels, 128), 128)
 		l.pitch = vec.Padded(l.pixels.Size)
-		l.step, l.length = l.pitch, channels*l.pitch
+		l.step, l.length, l.width = l.pitch, channels*l.pitch, l.pitch
 	} else {
 		layout.Rows, layout.Columns = slices.Concat([]int{0}, space), []int{1}
-		l.pitch, l.step = vec.Padded(channels+o.Size-1), 1
+		l.pitch, l.step, l.width = vec.Padded(channels+o.Size-1), 1, max(channels, stencil.FewestShifted)
 		l.pixels, images = vec.Evenly(images*perImage, blockElements/l.pitch, 1), 1
 		l.length = l.pixels.Size * l.pitch
 	}
 	l.tasks = vec.Evenly(images*l.pixels.Count(), 2*vec.TaskElements/l.length, 1)
 	stream := vec.Streams(op, &l.out)
 	l.general = l.compile(layout, stream, func(s, exponent expr.Value) expr.Value { return s.Apply(expr.Pow, exponent) })
+	l.usual = l.compile(layout, stream, func(s, _ expr.Value) expr.Value { return s.Apply(expr.Pow, s.Const(-0.75)) })
 	l.fast = l.compile(layout, stream, func(s, exponent expr.Value) expr.Value { return s.Apply(expr.Log).Mul(exponent).Apply(expr.Exp) })
 	task := l.task
 	return backend.Kernel{Launch: func(f *backend.Frame) error {
@@ -101,15 +104,20 @@ func (l *lrn[T]) compile(layout vec.Layout, stream bool, raise func(s, exponent 
 
 func (l *lrn[T]) task(f *backend.Frame, w *workers.Worker, task int) {
 	g := &l.general
-	if f.Scalar(l.K) > 0 && f.Scalar(l.Alpha) >= 0 && f.Scalar(l.Beta) != 0 { // so that the power has no special cases
+	switch beta := f.Scalar(l.Beta); {
+	case beta == 0.75:
+		g = &l.usual
+	case beta != 0 && f.Scalar(l.K) > 0 && f.Scalar(l.Alpha) >= 0:
 		g = &l.fast
 	}
 	margin := vec.Padded(l.Size / 2 * l.step)
 	scratch := vec.Scratch[T](w, 3*l.length+2*margin)
 	terms, means, direct := vec.Take(&scratch, l.length+2*margin), vec.Take(&scratch, l.length), scratch
 	clear(terms)
-	average := func(before int) { stencil.SumShifted(means, terms[margin-before*l.step:], l.Size, l.step, 1/T(l.Size)) }
-	termRows, meanRows, directRows := vec.RowsOf(terms[margin:], l.pitch), vec.RowsOf(means, l.pitch), vec.RowsOf(direct, l.pitch)
+	average := func(before int) {
+		stencil.SumShifted(vec.RowsOf(means, l.width), vec.RowsOf(terms[margin-before*l.step:], l.pitch), l.length/l.pitch, l.width, l.Size, l.step, 1/T(l.Size))
+	}
+	termRows, meanRows, directRows := vec.RowsOf(terms[margin:], l.pitch), vec.RowsOf(means, l.width), vec.RowsOf(direct, l.width)
 	first, count := l.tasks.Piece(task)
 	for i := first; i < first+count; i++ {
 		start, pixels := l.pixels.Piece(i % l.pixels.Count())

@@ -24,7 +24,7 @@ func TestSeveralTasks(t *testing.T) {
 		"pool-backward dx=f32[2,3,5,6] indices=u8[2,3,1,1] size=5,6",
 		"pool x=f32[2,3,5,6] indices=u8[2,3,1,1] size=5,6 skipnan",
 		"pool x={f32|f64|bf16}[1,3,120,{13|130}] mode={max|average} size=3,4 stride={1|2} pad=1",
-		"{lrn|lrn-backward} x=f32[2,37,25,25]{|:nhwc} size={4|5} alpha=0.3 beta=0.75 k=2",
+		"{lrn|lrn-backward} x=f32[2,37,25,25]{|:nhwc} size={4 beta=0.6|5 beta=0.75} alpha=0.3 k=2",
 		"lrn x=f32[1,5,40] size=3 alpha=0.3 beta=3 k=-2",
 		"pool x=f16[1,2,5000] mode=average"+window,
 	)

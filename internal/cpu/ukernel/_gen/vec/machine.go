@@ -32,8 +32,10 @@ const (
 // Rows are never read under a mask: on Zen 5 that halved the bandwidth from memory.
 type machine struct {
 	*emitter
-	names []string
-	mask  operand.Mem
+	names                    []string
+	mask, oddWords, counting operand.Mem
+	// rare has the parts of a handler that are kept out of its straight line.
+	rare []func()
 }
 
 const t0 = 8 // the first free vector register
@@ -55,6 +57,8 @@ func generateMachines() error {
 		m := &machine{emitter: newEmitter(t)}
 		if !m.wide() {
 			m.mask = m.onesThenZeros(m.vectors() * m.bytes)
+		} else {
+			m.makeTables()
 		}
 		m.control()
 		m.binaries()
@@ -73,6 +77,10 @@ func (m *machine) handler(name string, body func()) {
 	m.begin(name)
 	body()
 	m.next()
+	for _, part := range m.rare {
+		part()
+	}
+	m.rare = nil
 }
 
 func (m *machine) next() {
@@ -154,7 +162,6 @@ func (m *machine) control() {
 	m.do("JLT", "again")
 	m.do("MOVQ", row, member(state, "state_row"))
 	m.ret()
-
 }
 
 // eachMasked visits the accumulator's vectors with the AVX-512 mask of their lanes that lie within the row.
@@ -197,18 +204,37 @@ func (m *machine) locate(size int, atColumn bool) {
 func (m *machine) locateReadable(size int) {
 	m.locate(size, true)
 	m.do("CMPQ", left, m.tile())
-	m.do("JGE", "readable")
-	m.do("MOVL", reg.EAX, reg.ECX)
-	m.do("ANDL", pageBytes-1, reg.ECX)
-	m.do("CMPL", reg.ECX, pageBytes-m.tile()*size)
-	m.do("JLE", "readable")
-	m.do("MOVQ", reg.RAX, reg.RSI)
-	m.do("LEAQ", at(room, spareOffset), reg.RAX)
-	m.do("MOVQ", reg.RAX, reg.RDI)
-	m.do("IMUL3Q", size, left, reg.RCX)
-	m.do("REP")
-	m.do("MOVSB")
+	m.do("JLT", "pastEnd")
 	m.c.Label("readable")
+	m.rare = append(m.rare, func() {
+		m.c.Label("pastEnd")
+		m.do("MOVL", reg.EAX, reg.ECX)
+		m.do("ANDL", pageBytes-1, reg.ECX)
+		m.do("CMPL", reg.ECX, pageBytes-m.tile()*size)
+		m.do("JLE", "readable")
+		m.do("IMUL3Q", size, left, reg.RDX)
+		m.do("ADDL", reg.EDX, reg.ECX)
+		m.do("CMPL", reg.ECX, pageBytes)
+		m.do("JGT", "readable") // the row itself enters that page
+		m.copyLines()
+		m.do("JMP", "readable")
+	})
+}
+
+// copyLines moves AX to a copy of the DX bytes there, which end in their page.
+func (m *machine) copyLines() {
+	m.do("MOVQ", reg.RAX, reg.RSI)
+	m.do("ANDQ", -m.bytes, reg.RSI)
+	m.do("SUBQ", reg.RSI, reg.RAX)
+	m.do("ADDQ", reg.RAX, reg.RDX)
+	m.do("LEAQ", at(room, spareOffset).Idx(reg.RAX, 1), reg.RAX)
+	m.do("XORL", reg.ECX, reg.ECX)
+	m.c.Label("copy")
+	m.do("VMOVAPS", at(reg.RSI, 0).Idx(reg.RCX, 1), m.v(t0))
+	m.do("VMOVAPS", m.v(t0), at(room, spareOffset).Idx(reg.RCX, 1))
+	m.do("ADDQ", m.bytes, reg.RCX)
+	m.do("CMPQ", reg.RCX, reg.RDX)
+	m.do("JLT", "copy")
 }
 
 // The predicates of VCMP.
@@ -298,41 +324,77 @@ func (m *machine) inEveryMode(name string, op binary) {
 
 // folds keep a vector of lanes in the room, followed by the reducer's identity.
 func (m *machine) folds() {
-	plain := func(name string) binary { return func(a reg.Register, b operand.Op) { m.do(name, b, a, a) } }
-	for i, op := range []binary{plain("VADDP#"), plain("VMULP#"), m.extreme("VMINP#"), m.extreme("VMAXP#")} {
-		m.handler("fold_"+[]string{"sum", "product", "min", "max"}[i], func() { m.fold(op) })
+	for i, name := range []string{"VADDP#", "VMULP#", "VMINP#", "VMAXP#"} {
+		m.handler("fold_"+[]string{"sum", "product", "min", "max"}[i], func() { m.fold(name, i >= 2) })
+	}
+	m.handler("accumulate", func() {
+		m.locateReadable(m.size)
+		m.each(func(i int, a reg.Register) { m.do("VADDP#", at(reg.RAX, i*m.bytes), a, m.v(t0+i)) })
+		m.storeTile(t0, m.size, false)
+	})
+}
+
+// jumpIfNaN tests the vectors, which come in pairs.
+func (m *machine) jumpIfNaN(label string, vectors ...reg.Register) {
+	for i := 0; i < len(vectors); i += 2 {
+		switch {
+		case m.wide():
+			m.do("VCMPP#", unordered, vectors[i], vectors[i+1], opmask(1+i/2))
+		case i == 0:
+			m.do("VCMPP#", unordered, vectors[i], vectors[i+1], m.v(t0))
+		default:
+			m.do("VCMPP#", unordered, vectors[i], vectors[i+1], m.v(t0+1))
+			m.do("VORPS", m.v(t0+1), m.v(t0), m.v(t0))
+		}
+	}
+	for i := 0; i < len(vectors) && m.wide(); i += 4 {
+		m.do("KORTESTW", opmask(1+i/2), opmask(min(2+i/2, len(vectors)/2)))
+		m.do("JNE", label)
+	}
+	if !m.wide() {
+		m.do("VTESTPS", m.v(t0), m.v(t0))
+		m.do("JNE", label)
 	}
 }
 
-// fold leaves the accumulator as it is within the row.
-func (m *machine) fold(op binary) {
+// fold leaves the accumulator as it is within the row. VMIN and VMAX lose NaNs, so
+// for an extreme a NaN goes straight to the output, which then keeps it.
+func (m *machine) fold(name string, extreme bool) {
 	lanes, a, identity, other := m.inRoom(), m.v(t0+4), m.v(t0+2), m.v(t0)
-	intoOne := func() {
+	intoOne := func(label string) {
 		const half = 4
+		if extreme {
+			m.jumpIfNaN(label+"NaN", m.v(0), m.v(1), m.v(2), m.v(3), m.v(4), m.v(5), m.v(6), m.v(7))
+			m.c.Label(label)
+			m.rare = append(m.rare, func() {
+				m.c.Label(label + "NaN")
+				m.locate(m.size, false)
+				m.do("MOV"+map[int]string{4: "L", 8: "Q"}[m.size], -1, at(reg.RAX, 0))
+				m.do("JMP", label)
+			})
+		}
 		for i := range half {
-			m.do("VMOVAPS", m.v(i), m.v(t0+half+i))
-			op(m.v(t0+half+i), m.v(half+i))
+			m.do(name, m.v(half+i), m.v(i), m.v(t0+half+i))
 		}
 		for n := half / 2; n > 0; n /= 2 {
 			for i := range n {
-				op(m.v(t0+half+i), m.v(t0+half+i+n))
+				m.do(name, m.v(t0+half+i+n), m.v(t0+half+i), m.v(t0+half+i))
 			}
 		}
-		op(a, lanes)
+		m.do(name, lanes, a, a)
 	}
 	m.do("CMPQ", left, m.tile())
 	m.do("JLE", "last")
-	intoOne()
+	intoOne("within")
 	m.do("VMOVAPS", a, lanes)
 	m.next()
 
 	m.c.Label("last")
 	m.do("VBROADCASTS#", lanes.Offset(64), identity)
-	m.do("CMPQ", left, m.tile())
 	m.do("JEQ", "whole")
 	m.padWith(identity)
 	m.c.Label("whole")
-	intoOne()
+	intoOne("atEnd")
 	m.do("VMOVAPS", identity, lanes)
 	for distance := m.bytes / 2; distance >= m.size; distance /= 2 {
 		switch {
@@ -343,12 +405,12 @@ func (m *machine) fold(op binary) {
 		default:
 			m.do("VPERM2F128", 1, a, a, other)
 		}
-		op(a, other)
+		m.do(name, other, a, a)
 	}
 	m.locate(m.size, false)
-	m.do("VBROADCASTS#", at(reg.RAX, 0), other)
-	op(a, other)
-	m.do("VMOVS#", sized(t0+4, 16), at(reg.RAX, 0))
+	low := sized(t0+4, 16)
+	m.do(strings.Replace(name, "P#", "S#", 1), at(reg.RAX, 0), low, low)
+	m.do("VMOVS#", low, at(reg.RAX, 0))
 }
 
 // padWith replaces the lanes past the row's end.

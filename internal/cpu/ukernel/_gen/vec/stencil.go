@@ -237,8 +237,12 @@ func (s *stencil) tile(pixels, vectors int) {
 		s.do("MOVQ", field("taps"), tapsLeft)
 		s.c.Label(tap)
 		if s.op != "weighted" && s.op != "broadcast" && s.op != "matched" {
+			near := s.label("near")
+			s.do("CMPQ", field("fetchStep"), 0)
+			s.do("JEQ", near)
 			s.do("IMUL3Q", pixels*vectors*s.bytes/32, field("fetchStep"), cursor)
 			s.fetchEvenly(field, cursor)
+			s.c.Label(near)
 		}
 		t.tap()
 		s.do("ADDQ", field("xTap"), xTap)

@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 
+	"github.com/mmcloughlin/avo/attr"
+	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
@@ -64,30 +66,61 @@ func (m *machine) narrowInt32(i int) {
 	m.do("VXORPS", t, a, a)
 }
 
-func (m *machine) prepareBFloat16() {
-	for i, bits := range []int{0x7fff, 0x7fc00000} {
-		m.do("MOVL", bits, reg.ECX)
-		m.do("VMOVD", reg.ECX, sized(14+i, 16))
-		m.do("VPBROADCASTD", sized(14+i, 16), m.v(14+i))
+// splat puts 32 bits in every lane of register i.
+func (m *machine) splat(bits, i int) {
+	m.do("MOVL", bits, reg.ECX)
+	if m.wide() {
+		m.do("VPBROADCASTD", reg.ECX, m.v(i))
+		return
 	}
+	m.do("VMOVD", reg.ECX, sized(i, 16))
+	m.do("VPBROADCASTD", sized(i, 16), m.v(i))
+}
+
+func (m *machine) prepareBFloat16() {
+	if m.splat(0x7fff, 14); !m.wide() {
+		m.splat(0x7fc00000, 15)
+		return
+	}
+	const plainNaNs = 0x33 // for VFIXUPIMM
+	m.splat(plainNaNs, 15)
+	m.do("VPTERNLOGD", 0xff, m.v(14), m.v(14), m.v(12))
+	m.splat(1<<16, 13)
+	m.do("VMOVUPS", m.oddWords, sized(11, 32))
 }
 
 // narrowBFloat16 adds just under half a unit, and one more if the kept part is odd.
 func (m *machine) narrowBFloat16(i int) {
 	a, t := m.v(i), m.v(t0)
 	if m.wide() {
-		m.do("VCMPPS", unordered, a, a, opmask(5))
-		m.do("VMOVAPS", m.v(15), opmask(5), a)
-	} else {
-		m.do("VCMPPS", unordered, a, a, t)
-		m.do("VBLENDVPS", t, m.v(15), a, a)
+		m.do("VFIXUPIMMPS", 0, m.v(15), a, a)
+		m.do("VPTESTMD", m.v(13), a, opmask(5))
+		m.do("VPADDD", m.v(14), a, a)
+		m.do("VPSUBD", m.v(12), a, opmask(5), a)
+		m.do("VPERMW", a, m.v(11), a)
+		return
 	}
+	m.do("VCMPPS", unordered, a, a, t)
+	m.do("VBLENDVPS", t, m.v(15), a, a)
 	m.do("VPSLLD", 15, a, t)
 	m.do("VPSRLD", 31, t, t)
 	m.do("VPADDD", m.v(14), a, a)
 	m.do("VPADDD", t, a, a)
 	m.do("VPSRLD", 16, a, a)
 	m.packWords(i)
+}
+
+// makeTables lists the odd numbers to 31 as words, and all from 0 to 31 as double words.
+func (m *machine) makeTables() {
+	m.oddWords = m.c.StaticGlobal("numbers")
+	m.c.DataAttributes(attr.RODATA | attr.NOPTR)
+	for i := range 16 {
+		m.c.AppendDatum(operand.U16(2*i + 1))
+	}
+	m.counting = m.oddWords.Offset(32)
+	for i := range 32 {
+		m.c.AppendDatum(operand.U32(i))
+	}
 }
 
 func (m *machine) packWords(i int) {
@@ -160,19 +193,24 @@ func (m *machine) readElement(s storage) {
 }
 
 func (m *machine) writeTile(s storage, streaming bool) {
-	piece := m.lanes() * s.size
-	storeAll := func(name string, base reg.Register, offset int) {
-		for i := range m.vectors() {
-			m.do(map[bool]string{false: name, true: "VMOVQ"}[piece == 8], sized(i, piece), at(base, offset+i*piece))
-		}
-	}
 	if s.prepare != nil {
 		s.prepare()
 	}
 	for i := range m.vectors() {
 		s.narrow(i)
 	}
-	m.locate(s.size, true)
+	m.storeTile(0, s.size, streaming)
+}
+
+// storeTile writes the registers from first on, which hold elements of so many bytes.
+func (m *machine) storeTile(first, size int, streaming bool) {
+	piece := m.lanes() * size
+	storeAll := func(name string, base reg.Register, offset int) {
+		for i := range m.vectors() {
+			m.do(map[bool]string{false: name, true: "VMOVQ"}[piece == 8], sized(first+i, piece), at(base, offset+i*piece))
+		}
+	}
+	m.locate(size, true)
 	if streaming {
 		m.do("CMPQ", left, m.tile())
 		m.do("JLT", "awkward")
@@ -184,8 +222,11 @@ func (m *machine) writeTile(s storage, streaming bool) {
 			const longRow = 1024 // in shorter ones, the shared lines cost more than streaming saves
 			m.do("CMPQ", member(state, "state_columns"), longRow)
 			m.do("JLT", "cached")
+			if size == m.size {
+				m.streamShifted()
+			}
 			storeAll("VMOVUPS", room, spareOffset)
-			m.streamSpare(s.size)
+			m.streamSpare(size)
 			m.next()
 			m.c.Label("cached")
 		}
@@ -197,7 +238,7 @@ func (m *machine) writeTile(s storage, streaming bool) {
 	m.c.Label("partial")
 	if m.wide() {
 		m.eachMasked(func(i int, k reg.Register) {
-			m.do(fmt.Sprint("VMOVDQU", 8*s.size), sized(i, piece), k, at(reg.RAX, i*piece))
+			m.do(fmt.Sprint("VMOVDQU", 8*size), sized(first+i, piece), k, at(reg.RAX, i*piece))
 			m.do("CMPQ", left, (i+1)*m.lanes())
 			m.do("JLE", "written")
 		})
@@ -205,30 +246,63 @@ func (m *machine) writeTile(s storage, streaming bool) {
 		return
 	}
 	storeAll("VMOVUPS", room, spareOffset)
-	m.flushSpare(s.size, max(piece, 16))
+	m.flushSpare(size, max(piece, 16))
 }
 
-// streamSpare copies to AX a spare tile that is partial or unaligned. Only the lines that it shares with its neighbours are cached.
+// streamShifted writes an unaligned tile in mid row as whole lines, with the end of the tile before it.
+func (m *machine) streamShifted() {
+	picks := m.v(t0 + 1)
+	m.do("CMPQ", left, m.tile())
+	m.do("JLE", "rowEnd")
+	m.do("TESTQ", column, column)
+	m.do("JEQ", "rowEnd")
+	m.do("TESTL", 3, reg.EAX)
+	m.do("JNE", "rowEnd")
+	m.do("MOVL", reg.EAX, reg.ECX)
+	m.do("ANDL", 63, reg.ECX)
+	m.do("SUBQ", reg.RCX, reg.RAX)
+	m.do("LEAQ", m.counting.Offset(64), reg.RSI)
+	m.do("SUBQ", reg.RCX, reg.RSI)
+	m.do("VMOVUPS", at(reg.RSI, 0), picks)
+	carried := m.inRoom()
+	m.each(func(i int, a reg.Register) {
+		if i == 0 {
+			m.do("VMOVAPS", carried, m.v(t0))
+		} else {
+			m.do("VMOVAPS", m.v(i-1), m.v(t0))
+		}
+		m.do("VPERMT2PS", a, picks, m.v(t0))
+		m.do("VMOVNTPS", m.v(t0), at(reg.RAX, i*m.bytes))
+	})
+	m.do("VMOVAPS", m.v(m.vectors()-1), carried)
+	m.next()
+	m.c.Label("rowEnd")
+}
+
+// streamSpare copies to AX a spare tile that is partial or unaligned. What lies in a line with the next
+// tile is carried over to that one, so only the lines that a row shares with its neighbours are cached.
 func (m *machine) streamSpare(size int) {
 	from, to, bytes, mask, shift := reg.RSI, reg.RAX, reg.RDI, reg.RDX, reg.RCX
-	m.do("MOVQ", member(pc, "instruction_operand"), shift)
-	m.do("IMUL3Q", size, at(operands, 8).Idx(shift, 1), shift)
-	m.do("MOVL", pageBytes, mask.As32())
-	m.do("MOVL", m.tile(), bytes.As32())
-	m.do("CMPQ", left, bytes)
-	m.do("CMOVQLT", left, bytes)
-	m.do("CMOVQLT", shift, mask)
-	m.do("IMUL3Q", size, bytes, bytes)
-	m.do("ADDQ", bytes, mask)
-	m.do("PREFETCHT0", at(to, 0).Idx(mask, 1)) // a shared line to come: a page on, or at the end of the next row
+	carried := m.inRoom()
+	m.do("VMOVAPS", carried, m.v(t0))
+	m.do("VMOVAPS", m.v(t0), at(room, spareOffset-64))
+	m.do("VMOVAPS", at(room, spareOffset+m.tile()*size-64), m.v(t0))
+	m.do("VMOVAPS", m.v(t0), carried)
 	m.do("MOVL", to.As32(), shift.As32())
 	m.do("ANDL", 63, shift.As32())
+	m.do("MOVQ", -1, mask)
+	m.do("TESTQ", column, column)
+	m.do("JNE", "continues")
+	m.do("SHLXQ", shift, mask, mask)
+	m.do("PREFETCHT0", at(to, 0).Idx(left, uint8(size))) // the line that the row will end in
+	m.c.Label("continues")
+	m.do("LEAQ", at(shift, 0).Idx(left, uint8(size)), bytes)
+	m.do("MOVL", m.tile()*size, from.As32())
+	m.do("CMPQ", left, m.tile())
+	m.do("CMOVQGT", from, bytes)
 	m.do("LEAQ", at(room, spareOffset), from)
 	m.do("SUBQ", shift, from)
 	m.do("SUBQ", shift, to)
-	m.do("ADDQ", shift, bytes)
-	m.do("MOVQ", -1, mask)
-	m.do("SHLXQ", shift, mask, mask)
 	m.c.Label("line")
 	m.do("VMOVUPS", at(from, 0), m.v(t0))
 	m.do("CMPQ", bytes, 64)

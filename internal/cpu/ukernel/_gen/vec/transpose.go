@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
@@ -40,6 +41,8 @@ func (e *emitter) transpose(name string, size, bytes int) {
 	}
 	n := 16 / size
 	registers := make([]int, n)
+	threeRows := reg.RDX
+	e.do("LEAQ", at(srcStride, 0).Idx(srcStride, 2), threeRows)
 	e.c.Label("block")
 	e.do("TESTQ", ahead, ahead)
 	e.do("JEQ", "fetched")
@@ -54,15 +57,19 @@ func (e *emitter) transpose(name string, size, bytes int) {
 	e.do("MOVQ", src, reg.RAX)
 	for lane := range bytes / 16 {
 		for i := range registers {
+			row, first := lane*n+i, at(reg.RAX, 0)
+			if row > 0 && row%4 == 0 {
+				e.do("LEAQ", first.Idx(srcStride, 4), reg.RAX)
+			}
+			from := [...]operand.Mem{first, first.Idx(srcStride, 1), first.Idx(srcStride, 2), first.Idx(threeRows, 1)}[row%4]
 			switch registers[i] = i; {
 			case lane == 0:
-				e.do("VMOVUPS", at(reg.RAX, 0), sized(i, 16))
+				e.do("VMOVUPS", from, sized(i, 16))
 			case bytes == 32:
-				e.do("VINSERTF128", lane, at(reg.RAX, 0), sized(i, bytes), sized(i, bytes))
+				e.do("VINSERTF128", lane, from, sized(i, bytes), sized(i, bytes))
 			default:
-				e.do("VINSERTF32X4", lane, at(reg.RAX, 0), sized(i, bytes), sized(i, bytes))
+				e.do("VINSERTF32X4", lane, from, sized(i, bytes), sized(i, bytes))
 			}
-			e.do("ADDQ", srcStride, reg.RAX)
 		}
 	}
 	// Each round is a perfect shuffle of the n² elements in a lane; log₂ n of them transpose it.

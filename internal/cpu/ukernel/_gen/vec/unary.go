@@ -33,6 +33,7 @@ func (m *machine) unaries() {
 	})
 	m.handler("polynomial", m.polynomial)
 	m.handler("exp", m.exp)
+	m.handler("inverseThreeQuarters", m.inverseThreeQuarters)
 	if m.size == 4 {
 		m.handler("oddSpline", m.oddSpline)
 	}
@@ -100,58 +101,138 @@ func (m *machine) polynomial() {
 	m.do("JNE", "term")
 }
 
-// exp is 2ⁿ·P(r), for n = round(x/ln 2) and r = x − n·ln 2, and 0 where that is
-// not a normal number. Package vec's expConstants lists the constants that it reads.
+// The constants of exp, as package vec's expConstants lists them.
+const (
+	expLow = iota
+	expHigh
+	expLog2E
+	expLn2High
+	expLn2Low
+	expMaxExponent
+	expBias
+	expCoefficients
+)
+
+func (m *machine) expTerms() int { return map[int]int{4: 7, 8: 14}[m.size] }
+
+// exp is 2ⁿ·P(r), for n = round(x/ln 2) and r = x − n·ln 2, and 0 where that is not a normal number.
 func (m *machine) exp() {
-	const low, high, log2E, ln2High, ln2Low, maxExponent, bias, firstCoefficient = 0, 1, 2, 3, 4, 5, 6, 7
-	terms := map[int]int{4: 7, 8: 14}[m.size]
-	m.do("LEAQ", m.inRoom(), reg.RAX)
-	group := map[bool]int{false: 2, true: 4}[m.wide()]
+	if m.do("LEAQ", m.inRoom(), reg.RAX); m.wide() {
+		m.wideExp()
+		return
+	}
+	const group = 2
 	c := m.lastRegister()
 	for first := 0; first < m.vectors(); first += group {
 		with := func(constant int, body func(x, n, p, keep reg.Register)) {
 			m.do("VBROADCASTS#", at(reg.RAX, constant*m.size), c)
 			for i := range group {
-				if m.wide() {
-					body(m.v(first+i), m.v(t0+i), m.v(t0+4+i), opmask(1+i))
-				} else {
-					body(m.v(first+i), m.v(t0+i), m.v(t0+2+i), m.v(t0+4+i))
-				}
+				body(m.v(first+i), m.v(t0+i), m.v(t0+2+i), m.v(t0+4+i))
 			}
 		}
-		with(low, func(x, _, _, keep reg.Register) {
+		with(expLow, func(x, _, _, keep reg.Register) {
 			m.do("VCMPP#", notLess, c, x, keep)
 			m.do("VMAXP#", x, c, x) // this and the next pass on a NaN
 		})
-		with(high, func(x, _, _, _ reg.Register) { m.do("VMINP#", x, c, x) })
-		with(log2E, func(x, n, _, _ reg.Register) {
-			m.do("VMULP#", c, x, n)
-			m.round(nearest, n)
-		})
-		with(ln2High, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
-		with(ln2Low, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
-		with(firstCoefficient, func(_, _, p, _ reg.Register) { m.do("VMOVAPS", c, p) })
-		for term := 1; term < terms; term++ {
-			with(firstCoefficient+term, func(x, _, p, _ reg.Register) { m.do("VFMADD213P#", c, x, p) })
-		}
-		if m.wide() {
-			for i := range group {
-				m.do("VSCALEFP#.Z", m.v(t0+i), m.v(t0+4+i), opmask(1+i), m.v(first+i))
-			}
-			continue
-		}
+		m.reduceAndEvaluate(with)
 		// n can be one more than an exponent field holds; that last doubling is apart.
-		with(maxExponent, func(x, n, _, _ reg.Register) {
+		with(expMaxExponent, func(x, n, _, _ reg.Register) {
 			m.do("VMINP#", c, n, x)
 			m.do("VSUBP#", x, n, n)
 		})
-		with(bias, func(x, n, p, keep reg.Register) {
+		with(expBias, func(x, n, p, keep reg.Register) {
 			m.do("VADDP#", c, x, x)
 			m.do("VPSLL@", m.fractionBits(), x, x)
 			m.do("VMULP#", p, x, x)
 			m.do("VFMADD231P#", n, x, x)
 			m.do("VANDPS", keep, x, x)
 		})
+	}
+}
+
+// wideExp takes all of a tile abreast. An argument that is too low gives rubbish, which its mask clears.
+func (m *machine) wideExp() {
+	c := m.lastRegister()
+	with := func(constant int, body func(x, n, p, keep reg.Register)) {
+		m.do("VBROADCASTS#", at(reg.RAX, constant*m.size), c)
+		m.each(func(i int, x reg.Register) { body(x, m.v(t0+i), m.v(16+i), opmask(i)) })
+	}
+	with(expLow, func(x, _, _, keep reg.Register) { m.do("VCMPP#", notLess, c, x, keep) })
+	m.reduceAndEvaluate(with)
+	for i := m.vectors() - 1; i >= 0; i-- {
+		if i == 0 { // K0 cannot mask
+			m.do("KMOVW", opmask(0), opmask(1))
+		}
+		m.do("VSCALEFP#.Z", m.v(t0+i), m.v(16+i), opmask(max(i, 1)), m.v(i))
+	}
+}
+
+// reduceAndEvaluate leaves n and P(r). with visits some vectors, with a constant in the last register.
+func (m *machine) reduceAndEvaluate(with func(constant int, body func(x, n, p, keep reg.Register))) {
+	c := m.lastRegister()
+	with(expHigh, func(x, _, _, _ reg.Register) { m.do("VMINP#", x, c, x) })
+	with(expLog2E, func(x, n, _, _ reg.Register) {
+		m.do("VMULP#", c, x, n)
+		m.round(nearest, n)
+	})
+	with(expLn2High, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
+	with(expLn2Low, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
+	with(expCoefficients, func(_, _, p, _ reg.Register) { m.do("VMOVAPS", c, p) })
+	for term := 1; term < m.expTerms(); term++ {
+		with(expCoefficients+term, func(x, _, p, _ reg.Register) { m.do("VFMADD213P#", c, x, p) })
+	}
+}
+
+// inverseThreeQuarters is a^−¾, with the special cases of C's pow. Its constants are 1, ¾, 21/32 and −Inf.
+func (m *machine) inverseThreeQuarters() {
+	one, linear, quadratic, lowest := m.v(12), m.v(13), m.v(14), m.v(15)
+	m.do("LEAQ", m.inRoom(), reg.RAX)
+	for i, r := range []reg.Register{one, linear, quadratic, lowest} {
+		m.do("VBROADCASTS#", at(reg.RAX, i*m.size), r)
+	}
+	if !m.wide() || m.size == 8 {
+		m.each(func(_ int, a reg.Register) {
+			if t := m.v(t0); m.wide() {
+				m.do("VCMPP#", equal, lowest, a, opmask(1))
+				m.do("VMULP#", a, a, opmask(1), a)
+			} else {
+				m.do("VCMPP#", equal, lowest, a, t)
+				m.do("VPSLL@", 8*m.size-1, t, t)
+				m.do("VXORPS", t, a, a)
+			}
+			m.do("VSQRTP#", a, a)
+			m.do("VSQRTP#", a, m.v(t0))
+			m.do("VMULP#", m.v(t0), a, a)
+			m.do("VDIVP#", a, one, a)
+		})
+		return
+	}
+	// With q near a^−¼ and e = 1 − a·q⁴, it is q³·(1 + ¾e + 21/32·e²).
+	const zeroToInfinityAndBack = 0x00880500 // for VFIXUPIMM
+	m.splat(zeroToInfinityAndBack, 15)
+	steps := []func(a, q, square, e reg.Register){
+		func(a, q, _, _ reg.Register) { m.do("VRSQRT14PS", a, q) },
+		func(_, q, _, e reg.Register) { m.do("VRSQRT14PS", q, e); m.do("VMULPS", e, q, q) },
+		func(a, q, square, e reg.Register) { m.do("VMULPS", q, q, square); m.do("VMULPS", square, a, e) },
+		func(_, q, square, e reg.Register) { m.do("VFNMADD213PS", one, square, e); m.do("VMULPS", square, q, q) },
+		func(_, q, t, e reg.Register) {
+			m.do("VMOVAPS", linear, t)
+			m.do("VFMADD231PS", quadratic, e, t)
+			m.do("VMULPS", q, e, e)
+		},
+		func(a, q, t, e reg.Register) {
+			m.do("VFMADD231PS", t, e, q)
+			m.do("VFIXUPIMMPS", 0, m.v(15), a, q)
+			m.do("VMOVAPS", q, a)
+		},
+	}
+	const abreast = 4
+	for first := 0; first < m.vectors(); first += abreast {
+		for _, step := range steps {
+			for i := range abreast {
+				step(m.v(first+i), m.v(16+i), m.v(20+i), m.v(t0+i))
+			}
+		}
 	}
 }
 
