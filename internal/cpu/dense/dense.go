@@ -5,6 +5,7 @@ package dense
 import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/gemm"
+	"github.com/tenslet/tenslet/internal/cpu/patch"
 	"github.com/tenslet/tenslet/internal/cpu/planar"
 	"github.com/tenslet/tenslet/internal/cpu/winograd"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
@@ -21,6 +22,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			return gemm.Choices(pool, factorNames[c.Pass], convProblems(c)...), nil
 		}),
 		planar.Solver(pool),
+		patch.Solver(pool),
 		winograd.Solver(pool),
 	}
 }

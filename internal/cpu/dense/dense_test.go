@@ -91,6 +91,7 @@ func edges() []optest.Case {
 		"matmul a=i8[7,2100] b=i8[2100,18]{|:t} c=i32[7,18]{|:t}",
 		"matmul a=f32[3,1,7,9] b=f32[5,9,70] program=relu(mul(add(x1,x0),s0)) scalars=? in=f32[3,5,1,70]",
 		"matmul a={f32|f64}[40,8,8] b={f32|f64}[40,8,8]{|:t:const}",
+		"matmul a={f32|f16}[50,{500|1100}]{|:const} b={f32|f16}[{500|1100},{17|68|130}]{|:t|:const} c=f32[50,{17|68|130}] program=add(x0,x1) in=@c",
 		// Skinny products, and long sums that are cut into slices.
 		"matmul a={f32|f64|bf16}[{1|3|5},801] b={f32|f64|bf16}[801,{77|80|133}]{|:t}",
 		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
@@ -115,6 +116,11 @@ func edges() []optest.Case {
 		// Small groups.
 		everyPass+both("f32", "2,24,6,{7|19}", "24,4,3,3")+" groups=6 pad=1 stride={1|2}",
 		everyPass+both("{f64|bf16}", "3,15,5,8", "35,3,2,3")+" groups=5 pad=0,3 dilation=2,1 stride=2,1 flip",
+		// Patches: groups of about a vector, paired or not, in several chunks; phases with no taps; blocks of depth and filters.
+		everyPass+both("f32", "2,144,5,6", "144,16,3,3")+" groups=9 pad=1 stride={1|2}",
+		everyPass+both("f32", "1,40,4,9", "40,8,3,3")+" groups=5 pad=1",
+		everyPass+both("f16", "3,28,{9|30},7", "26,14,2,3")+" groups=2 pad=3,0 stride=2,1 dilation=2,1 flip program=add(x0,i1)",
+		everyPass+both("f32", "1,66,5,4", "67,66,3,3")+"{|:const} pad=1 stride=2",
 		// Winograd: ragged tiles and channels, blocks of channels, filters and tiles, and any padding.
 		everyPass+both("f32", "2,5,7,10", "17,5,3,3")+" stride={1|2} pad={0,2|1|4,3} {flip|flip=false}",
 		everyPass+both("f16", "1,17,9,6", "5,17,3,3")+" stride={1|2} pad=1",

@@ -35,7 +35,7 @@ func growth(output, filter, input *ukernel.Transform) float64 {
 }
 
 func TestWinogradMatricesAreWithinTheBound(t *testing.T) {
-	for _, a := range []*ukernel.Winograd{ukernel.F4x3, ukernel.F2x3, ukernel.F2x5, ukernel.F4x3Halving, ukernel.F4x3Doubling} {
+	for _, a := range []*ukernel.Winograd{ukernel.F4x3, ukernel.F2x3, ukernel.F2x5, ukernel.F4x3Halving, ukernel.F4x3Doubling, ukernel.F2x3Halving, ukernel.F2x3Doubling} {
 		worst := growth(a.Output, a.Filter, a.Input)
 		if a.FilterGradient != nil {
 			worst = max(worst, growth(a.FilterGradient, a.OutputGradient, a.Input))

@@ -62,7 +62,7 @@ func (m *mover) Cycles(lines, lanes int) float64 {
 	total := [...]float64{
 		copying:                float64(lines) * (2 + 2*vectors(lanes)),
 		thinning:               float64(lines) * (2 + 5*vectors(lanes)),
-		transposing:            vectors(lines) * vectors(lanes) * float64(width) * 4,
+		transposing:            vectors(lines) * vectors(lanes) * float64(width) * 6,
 		thinningAndTransposing: vectors(lines) * vectors(lanes) * float64(width) * 14,
 		picking:                6 * float64(lines*lanes),
 	}[m.method]

@@ -56,9 +56,9 @@ func (k *kernel) run(f *backend.Frame, j job) { k.pool.Run(f, j.count, j.task) }
 
 // layout is offsets in a thread's scratch memory, and the bytes between rows there.
 type layout struct {
-	a, b, sums, fresh, temp, footprint int
-	aRow, sumsRow                      int
-	bytes                              block.Layout
+	a, b, sums, fresh, temp, footprint, stragglers int
+	aRow, sumsRow                                  int
+	bytes                                          block.Layout
 }
 
 // place gives the packed factors their offsets, and returns the workspace that they need.
@@ -86,7 +86,8 @@ func (k kernel) build() *kernel {
 	k.output = NewOutput(k.k, k.Op, sums, resultAxes(k.Groups, k.Rows), resultAxes(k.Columns))
 	// A block with little work would spend longer listing what to fetch than waiting for it.
 	worthwhile := min(k.rows, bandRows)*k.depthBlock*min(k.columns, k.columnBlock) >= 1<<15 && k.depth > 0 && k.rows > ukernel.TileRows
-	k.fetchesA = worthwhile && k.A.Tensor.Bytes() > isa.Processor().L2/4
+	// A is read slowly, so fetching it from the last-level cache costs 2 to 5% and saves nothing. Constants are seldom there.
+	k.fetchesA = worthwhile && (k.A.Tensor.Bytes() > 4*isa.Processor().L2 || k.A.Tensor.Constant && k.A.Tensor.Bytes() > isa.Processor().L2/2)
 	k.fetchesB = worthwhile && k.B.Tensor.Bytes() > isa.Processor().L2/4
 	k.streams = k.bInPlace && k.b.IsMatrix() && k.rows <= ukernel.TileRows
 	k.fetchesResult = worthwhile && k.output.farResult != nil && (k.direct == nil || k.direct.columnRun < min(k.columns, 2*k.k.Panel))
@@ -122,7 +123,7 @@ func (k *kernel) layOutScratch() {
 	}
 	l.a, l.b, l.sums = l.bytes.Take(gathered*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
 	l.fresh, l.temp = l.bytes.Take(maxBandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
-	l.footprint = l.bytes.Take(gather.FootprintBytes)
+	l.footprint, l.stragglers = l.bytes.Take(gather.FootprintBytes), l.bytes.Take(k.stragglers*l.aRow)
 }
 
 func (k *kernel) prepare(f *backend.Frame) { k.packWhole(f, byPrepare) }

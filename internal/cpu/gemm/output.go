@@ -45,7 +45,7 @@ func isTurned(result *ir.Tensor, rowAxes, columnAxes []int) bool {
 func NewOutput(k *ukernel.Kernels, op ir.Anchor, sums ir.DType, rowAxes, columnAxes []int) *Output {
 	o := &Output{k: k, turned: isTurned(op.Result(), rowAxes, columnAxes)}
 	far := func(list []watched, t *ir.Tensor) []watched {
-		if t.Bytes() <= isa.Processor().L2/2 {
+		if t.Bytes() <= isa.Processor().L2 {
 			return list
 		}
 		return append(list, watched{t, gather.Watch(k, t, rowAxes, columnAxes)})

@@ -102,6 +102,8 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 		aCycles += s.overlap.cycles()
 	} else if c.a == byEachTask && !s.aInPlace {
 		aCycles += s.a.Cycles
+	} else if s.groups == 1 && (!s.aInPlace || s.a.Lanes[0].Stride == 1) {
+		aCycles /= 2 // whole rows, which the processor fetches by itself
 	}
 	if c.b == byEachTask && !s.bInPlace {
 		bCycles += s.b.Cycles
@@ -110,7 +112,7 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 	if s.keepsA(c) {
 		gathers = 1
 	}
-	task := TileCycles(s.k, c.rows, c.columns, s.depthBlock)*max(depth/float64(s.depthBlock), 1) +
+	task := s.productCycles(c.rows, c.columns)*max(depth/float64(s.depthBlock), 1) +
 		depth*(aCycles*float64(c.rows*gathers)+bCycles*float64(c.columns)) +
 		s.storeCycles()*float64(c.rows)*float64(c.columns)
 	total := Makespan(task*float64(c.groups), s.tasks(c), threads)

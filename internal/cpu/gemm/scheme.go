@@ -36,6 +36,8 @@ type scheme struct {
 	aInPlace, bInPlace bool
 	// overlap, if not nil, gathers A in place of a.
 	overlap *overlap
+	// stragglers is the last columns, if they would leave most of a vector empty and are taken as dot products.
+	stragglers int
 	// direct is nil unless tiles can go from registers to the result.
 	direct                  *direct
 	depthBlock, columnBlock int
@@ -80,6 +82,7 @@ func blocked(p Problem, workspace bool) *scheme {
 			s.overlap = o
 		}
 	}
+	s.stragglers = s.countStragglers(a)
 	if d := newDirect(k, p.Op, resultAxes(p.Groups, p.Rows), resultAxes(p.Columns)); d != nil && d.rowRun >= min(s.rows, 2*ukernel.TileRows) {
 		s.direct = d
 	}

@@ -90,6 +90,9 @@ func (c *cursor) multiplyBlock() {
 	default:
 		c.panels = c.packedB(c.f, group, c.now.depth, columns.From)
 	}
+	if c.tiled() != c.now.columns {
+		c.turnStragglers()
+	}
 	for band := c.bandFrom(c.now.rows.From, c.now.rows); band.Len() > 0; band = c.bandFrom(band.To, c.now.rows) {
 		c.multiplyBand(band)
 	}
@@ -153,7 +156,8 @@ func (c *cursor) bandOfA(rows block.Range) (a ukernel.Matrix, columnBytes int) {
 	return ukernel.Downwards(to.At, to.LineBytes), size
 }
 
-func (c *cursor) panelOfB(column, width int) ukernel.Matrix {
+func (c *cursor) panelOfB(column int) ukernel.Matrix {
+	width := min(c.k.Panel, c.now.columns.To-column)
 	if c.bInPlace && c.liesInPlace(block.Span(column, width)) {
 		return ukernel.Matrix{At: c.inPlace(c.B, c.b, c.bGroups, c.now.depth.From, column), Row: c.b.Lines[0].Stride * c.k.Size}
 	}
@@ -183,17 +187,18 @@ func (c *cursor) sumsOf(band block.Range, column int) ukernel.Matrix {
 }
 
 func (c *cursor) multiplyBand(band block.Range) {
-	k, columns, finishes := c.k, c.now.columns, c.finishes(&c.now)
+	k, columns, finishes := c.k, c.tiled(), c.finishes(&c.now)
 	// The first step, if any block of depth came before, adds the waiting sums.
 	var steps [1 + maxSteps]ukernel.Step
 	earlier := steps[:min(c.now.depth.From-c.part.depth.From, 1)]
 	tile := ukernel.Tile{Depth: c.now.depth.Len()}
-	tile.A, tile.AColumn = c.bandOfA(band)
+	a, columnBytes := c.bandOfA(band)
+	tile.A, tile.AColumn = a, columnBytes
 	tile.Ahead = c.foresee(band)
 	unstored := columns.From
 	for column := columns.From; column < columns.To; column += k.Panel {
 		tile.Columns = min(k.Panel, columns.To-column)
-		tile.B, tile.C, tile.Steps = c.panelOfB(column, tile.Columns), c.sumsOf(band, column), earlier
+		tile.B, tile.C, tile.Steps = c.panelOfB(column), c.sumsOf(band, column), earlier
 		switch steps[0] = k.Adding(tile.C); {
 		case c.integers:
 			c.addIntegers(&tile, band.Len())
@@ -209,8 +214,11 @@ func (c *cursor) multiplyBand(band block.Range) {
 			k.Down(&tile, band.Len())
 		}
 	}
+	if columns != c.now.columns {
+		c.multiplyStragglers(a, band)
+	}
 	if finishes {
-		c.store(band, block.Range{From: unstored, To: columns.To})
+		c.store(band, block.Range{From: unstored, To: c.now.columns.To})
 	}
 }
 

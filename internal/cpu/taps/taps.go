@@ -3,6 +3,7 @@
 package taps
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/expr"
@@ -73,7 +74,7 @@ func (r *Correlation) split(c *ir.Conv, p Phase, axis int) {
 		forward, stride, size := Forward(c, axis), c.Stride[axis], c.X.Dims[2+axis]
 		for phase := 0; phase < min(stride, size); {
 			part, width := p, 1
-			part.Along[axis] = reaching(forward, phase)
+			part.Along[axis] = Reaching(forward, phase)
 			if stride > 2 && p.Op.X.Rank < ir.MaxRank {
 				width = fanWidth(forward, phase, size)
 			}
@@ -92,16 +93,33 @@ func fanWidth(forward Line, first, size int) int {
 	if longer := size % forward.Stride; first < longer {
 		end = longer
 	}
-	line := reaching(forward, first)
+	line := Reaching(forward, first)
 	for phase := first + 1; phase < end; phase++ {
 		if line.Count > 0 {
 			line.First += forward.Step
 		}
-		if reaching(forward, phase) != line {
+		if Reaching(forward, phase) != line {
 			return phase - first
 		}
 	}
 	return end - first
+}
+
+// CheckSmallWindow refuses a convolution unless it is over rows or images, at a
+// stride of 1 or 2, with a filter, padding and rows of at most so many positions.
+func CheckSmallWindow(c *ir.Conv, most int) error {
+	switch {
+	case c.X.Rank > 4 || c.X.Count() == 0 || c.Y.Count() == 0:
+		return fmt.Errorf("x has shape %v, and is not a batch of images or rows", c.X.Shape())
+	case c.Stride[0] > 2 || c.Stride[1] > 2:
+		return fmt.Errorf("stride %v is over 2", c.Stride[:c.X.Rank-2])
+	}
+	for axis, size := range c.W.Shape()[2:] {
+		if reach := max(c.Dilation[axis]*size, c.Pad[axis], c.X.Dims[2+axis]*axis); reach > most {
+			return fmt.Errorf("spatial axis %d reaches over %d positions", axis, reach)
+		}
+	}
+	return nil
 }
 
 // Line is filter positions along one axis that are evenly spaced in both the
@@ -123,9 +141,9 @@ func Forward(c *ir.Conv, axis int) Line {
 	return t
 }
 
-// reaching returns the forward taps that read positions phase + q·stride, as
+// Reaching returns the forward taps that read positions phase + q·stride, as
 // taps that slide over the output with q. The last forward tap comes first.
-func reaching(forward Line, phase int) Line {
+func Reaching(forward Line, phase int) Line {
 	line := Line{Stride: 1, Dilation: 1}
 	for t := forward.Count - 1; t >= 0; t-- {
 		shift, index := phase-forward.Origin-t*forward.Dilation, forward.First+t*forward.Step

@@ -42,6 +42,20 @@ var (
 		Filter: &transforms[15],
 		Output: &transforms[20],
 	}
+	F2x3Halving = &Winograd{
+		Name: "f2x3halving", Inputs: 5, Taps: 3, Outputs: 2, Points: 5, Advance: 4,
+		Input:          &transforms[21],
+		Filter:         &transforms[22],
+		Output:         &transforms[23],
+		OutputGradient: &transforms[24],
+		FilterGradient: &transforms[25],
+	}
+	F2x3Doubling = &Winograd{
+		Name: "f2x3doubling", Inputs: 3, Taps: 3, Outputs: 4, Points: 5, Advance: 2,
+		Input:  &transforms[26],
+		Filter: &transforms[22],
+		Output: &transforms[27],
+	}
 )
 
 var transforms = [...]Transform{
@@ -198,5 +212,48 @@ var transforms = [...]Transform{
 		{0.25, 0.25, 1.5625, 1.5625, 0, 0, 0, 0, 0},
 		{0, 0, 0, 0, 0, 0, 0, 0, 1},
 		{0.125, -0.125, 1.953125, -1.953125, 1, 0, 0, 0, 0},
+	}},
+	{id: 21, Matrix: [][]float64{
+		{-1, 0, 1, 0, 0},
+		{0, 0, 1, 0, 0},
+		{0, 0, -1, 0, 1},
+		{0, 1, 0, 0, 0},
+		{0, 0, 0, 1, 0},
+	}},
+	{id: 22, Matrix: [][]float64{
+		{-1, 0, -0},
+		{1, 0, 1},
+		{0, 0, 1},
+		{0, 1, 0},
+		{0, 1, 0},
+	}},
+	{id: 23, Matrix: [][]float64{
+		{1, 1, 0, 1, 0},
+		{0, 1, 1, 0, 1},
+	}},
+	{id: 24, Matrix: [][]float64{
+		{1, 0},
+		{1, 1},
+		{0, 1},
+		{1, 0},
+		{0, 1},
+	}},
+	{id: 25, Matrix: [][]float64{
+		{-1, 1, 0, 0, 0},
+		{0, 0, 0, 1, 1},
+		{-0, 1, 1, 0, 0},
+	}},
+	{id: 26, Matrix: [][]float64{
+		{-1, 1, 0},
+		{0, 1, 0},
+		{0, -1, 1},
+		{1, 0, 0},
+		{0, 1, 0},
+	}},
+	{id: 27, Matrix: [][]float64{
+		{0, 0, 0, 1, 0},
+		{1, 1, 0, 0, 0},
+		{0, 0, 0, 0, 1},
+		{0, 1, 1, 0, 0},
 	}},
 }

@@ -18,6 +18,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 24(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -34,11 +35,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -872,6 +873,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -888,11 +890,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -1929,6 +1931,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -1945,11 +1948,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_Hops+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -2650,6 +2653,4969 @@ single1:
 	VFMADD231PS  Y14, Y12, Y0
 	VFMADD231PS  Y14, Y13, Y1
 	ADDQ         R10, R9
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+16
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y10, (AX)
+	VMOVUPS Y11, 32(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-8, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS    Y0, (AX)
+	VMASKMOVPS Y1, Y15, 32(AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y2, (AX)
+	VMASKMOVPS Y3, Y15, 32(AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y4, (AX)
+	VMASKMOVPS Y5, Y15, 32(AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y6, (AX)
+	VMASKMOVPS Y7, Y15, 32(AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y8, (AX)
+	VMASKMOVPS Y9, Y15, 32(AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y10, (AX)
+	VMASKMOVPS Y11, Y15, 32(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func tabledTile1AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·tabledTile1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 24(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSS (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	VBROADCASTSS (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSS (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	VBROADCASTSS (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSS (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSS (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSS (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSS (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSS (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VADDPS Y6, Y0, Y0
+	VADDPS Y7, Y1, Y1
+	VADDPS Y8, Y2, Y2
+	VADDPS Y9, Y3, Y3
+	VADDPS Y10, Y4, Y4
+	VADDPS Y11, Y5, Y5
+	MOVQ   Tile_rows+0(DI), CX
+	MOVQ   Tile_Columns+0(DI), R8
+	CMPQ   R8, $+8
+	JLT    partial
+	MOVQ   Tile_Steps+0(DI), DX
+	MOVQ   Tile_Steps+8+0(DI), SI
+	CMPQ   SI, $+0
+	JEQ    wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMASKMOVPS Y0, Y15, (AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y1, Y15, (AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y2, Y15, (AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y3, Y15, (AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y4, Y15, (AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y5, Y15, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func tabledTile2AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·tabledTile2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSS (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSS (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSS (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSS (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSS (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+16
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMOVUPS     32(AX), Y13
+	VFMADD231PS Y12, Y13, Y11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	VMOVUPS Y3, 32(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	VMOVUPS Y5, 32(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y6, (AX)
+	VMOVUPS Y7, 32(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y8, (AX)
+	VMOVUPS Y9, 32(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y10, (AX)
+	VMOVUPS Y11, 32(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-8, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	VMAXPS       Y6, Y13, Y6
+	VMAXPS       Y7, Y13, Y7
+	VMAXPS       Y8, Y13, Y8
+	VMAXPS       Y9, Y13, Y9
+	VMAXPS       Y10, Y13, Y10
+	VMAXPS       Y11, Y13, Y11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	VMULPS Y12, Y6, Y6
+	VMULPS Y12, Y7, Y7
+	VMULPS Y12, Y8, Y8
+	VMULPS Y12, Y9, Y9
+	VMULPS Y12, Y10, Y10
+	VMULPS Y12, Y11, Y11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	VFMADD231PS  Y12, Y13, Y5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y6
+	VFMADD231PS  Y12, Y13, Y7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VFMADD231PS  Y12, Y13, Y9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y10
+	VFMADD231PS  Y12, Y13, Y11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y6
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y8
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y10
+	VMASKMOVPS  32(AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS    Y0, (AX)
+	VMASKMOVPS Y1, Y15, 32(AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y2, (AX)
+	VMASKMOVPS Y3, Y15, 32(AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y4, (AX)
+	VMASKMOVPS Y5, Y15, 32(AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y6, (AX)
+	VMASKMOVPS Y7, Y15, 32(AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y8, (AX)
+	VMASKMOVPS Y9, Y15, 32(AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMOVUPS    Y10, (AX)
+	VMASKMOVPS Y11, Y15, 32(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func depthPairTile1AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·depthPairTile1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 24(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSD (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	VBROADCASTSD (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSD (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	VBROADCASTSD (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	VBROADCASTSD (R8)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y10
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	VBROADCASTSD (SI)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y4
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	VBROADCASTSD (DX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y8
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	VBROADCASTSD (CX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y2
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	VBROADCASTSD (BX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y6
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y13
+	VFMADD231PS  Y13, Y12, Y0
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VADDPS    Y6, Y0, Y0
+	VADDPS    Y7, Y1, Y1
+	VADDPS    Y8, Y2, Y2
+	VADDPS    Y9, Y3, Y3
+	VADDPS    Y10, Y4, Y4
+	VADDPS    Y11, Y5, Y5
+	VMOVSHDUP Y0, Y12
+	VADDPS    Y12, Y0, Y0
+	VSHUFPS   $0x88, Y0, Y0, Y0
+	VPERMPD   $0xd8, Y0, Y0
+	VMOVAPS   Y0, Y0
+	VMOVSHDUP Y1, Y12
+	VADDPS    Y12, Y1, Y1
+	VSHUFPS   $0x88, Y1, Y1, Y1
+	VPERMPD   $0xd8, Y1, Y1
+	VMOVAPS   Y1, Y1
+	VMOVSHDUP Y2, Y12
+	VADDPS    Y12, Y2, Y2
+	VSHUFPS   $0x88, Y2, Y2, Y2
+	VPERMPD   $0xd8, Y2, Y2
+	VMOVAPS   Y2, Y2
+	VMOVSHDUP Y3, Y12
+	VADDPS    Y12, Y3, Y3
+	VSHUFPS   $0x88, Y3, Y3, Y3
+	VPERMPD   $0xd8, Y3, Y3
+	VMOVAPS   Y3, Y3
+	VMOVSHDUP Y4, Y12
+	VADDPS    Y12, Y4, Y4
+	VSHUFPS   $0x88, Y4, Y4, Y4
+	VPERMPD   $0xd8, Y4, Y4
+	VMOVAPS   Y4, Y4
+	VMOVSHDUP Y5, Y12
+	VADDPS    Y12, Y5, Y5
+	VSHUFPS   $0x88, Y5, Y5, Y5
+	VPERMPD   $0xd8, Y5, Y5
+	VMOVAPS   Y5, Y5
+	MOVQ      Tile_rows+0(DI), CX
+	MOVQ      Tile_Columns+0(DI), R8
+	CMPQ      R8, $+8
+	JLT       partial
+	MOVQ      Tile_Steps+0(DI), DX
+	MOVQ      Tile_Steps+8+0(DI), SI
+	CMPQ      SI, $+0
+	JEQ       wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMASKMOVPS Y0, Y15, (AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y1, Y15, (AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y2, Y15, (AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y3, Y15, (AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y4, Y15, (AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y5, Y15, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func depthPairTile2AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·depthPairTile2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Y12
+	VMOVUPS      32(R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VMOVSHDUP Y0, Y12
+	VADDPS    Y12, Y0, Y0
+	VMOVSHDUP Y1, Y12
+	VADDPS    Y12, Y1, Y1
+	VSHUFPS   $0x88, Y1, Y0, Y0
+	VPERMPD   $0xd8, Y0, Y0
+	VMOVAPS   Y0, Y0
+	VMOVSHDUP Y2, Y12
+	VADDPS    Y12, Y2, Y2
+	VMOVSHDUP Y3, Y12
+	VADDPS    Y12, Y3, Y3
+	VSHUFPS   $0x88, Y3, Y2, Y2
+	VPERMPD   $0xd8, Y2, Y2
+	VMOVAPS   Y2, Y1
+	VMOVSHDUP Y4, Y12
+	VADDPS    Y12, Y4, Y4
+	VMOVSHDUP Y5, Y12
+	VADDPS    Y12, Y5, Y5
+	VSHUFPS   $0x88, Y5, Y4, Y4
+	VPERMPD   $0xd8, Y4, Y4
+	VMOVAPS   Y4, Y2
+	VMOVSHDUP Y6, Y12
+	VADDPS    Y12, Y6, Y6
+	VMOVSHDUP Y7, Y12
+	VADDPS    Y12, Y7, Y7
+	VSHUFPS   $0x88, Y7, Y6, Y6
+	VPERMPD   $0xd8, Y6, Y6
+	VMOVAPS   Y6, Y3
+	VMOVSHDUP Y8, Y12
+	VADDPS    Y12, Y8, Y8
+	VMOVSHDUP Y9, Y12
+	VADDPS    Y12, Y9, Y9
+	VSHUFPS   $0x88, Y9, Y8, Y8
+	VPERMPD   $0xd8, Y8, Y8
+	VMOVAPS   Y8, Y4
+	VMOVSHDUP Y10, Y12
+	VADDPS    Y12, Y10, Y10
+	VMOVSHDUP Y11, Y12
+	VADDPS    Y12, Y11, Y11
+	VSHUFPS   $0x88, Y11, Y10, Y10
+	VPERMPD   $0xd8, Y10, Y10
+	VMOVAPS   Y10, Y5
+	MOVQ      Tile_rows+0(DI), CX
+	MOVQ      Tile_Columns+0(DI), R8
+	CMPQ      R8, $+8
+	JLT       partial
+	MOVQ      Tile_Steps+0(DI), DX
+	MOVQ      Tile_Steps+8+0(DI), SI
+	CMPQ      SI, $+0
+	JEQ       wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Y13
+	VFMADD231PS Y12, Y13, Y5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Y0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Y5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VMOVQ        R8, X15
+	VPBROADCASTD X15, Y15
+	VPCMPGTD     multiplesOf1<>+0(SB), Y15, Y15
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Y12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Y0, Y13, Y0
+	VMAXPS       Y1, Y13, Y1
+	VMAXPS       Y2, Y13, Y2
+	VMAXPS       Y3, Y13, Y3
+	VMAXPS       Y4, Y13, Y4
+	VMAXPS       Y5, Y13, Y5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Y12, Y0, Y0
+	VMULPS Y12, Y1, Y1
+	VMULPS Y12, Y2, Y2
+	VMULPS Y12, Y3, Y3
+	VMULPS Y12, Y4, Y4
+	VMULPS Y12, Y5, Y5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Y13
+	VFMADD231PS  Y12, Y13, Y5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMASKMOVPS  (AX), Y15, Y13
+	VFMADD231PS Y12, Y13, Y5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_C+Matrix_Next+0(DI), AX
+	ADDQ       Tile_C+Matrix_At+0(DI), AX
+	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	VMASKMOVPS Y0, Y15, (AX)
+	CMPQ       CX, $+1
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y1, Y15, (AX)
+	CMPQ       CX, $+2
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y2, Y15, (AX)
+	CMPQ       CX, $+3
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y3, Y15, (AX)
+	CMPQ       CX, $+4
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y4, Y15, (AX)
+	CMPQ       CX, $+5
+	JEQ        stored
+	ADDQ       BX, AX
+	VMASKMOVPS Y5, Y15, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func rowPairTileAVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·rowPairTileAVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	VBROADCASTSD (R8)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y10
+	VFMADD231PS  Y15, Y13, Y11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	VBROADCASTSD (SI)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y8
+	VFMADD231PS  Y14, Y13, Y9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	VBROADCASTSD (DX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y6
+	VFMADD231PS  Y15, Y13, Y7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	VBROADCASTSD (CX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y4
+	VFMADD231PS  Y14, Y13, Y5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	VBROADCASTSD (BX)(R9*1), Y15
+	VFMADD231PS  Y15, Y12, Y2
+	VFMADD231PS  Y15, Y13, Y3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Y12
+	VMOVSHDUP    (R11), Y13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Y14
+	VFMADD231PS  Y14, Y12, Y0
+	VFMADD231PS  Y14, Y13, Y1
+	ADDQ         $+8, R10
 	SUBQ         $+1, R13
 	JGT          single1
 
@@ -5901,6 +10867,547 @@ row:
 	ADDQ         Grid_Src+Squares_Next+0(DI), BX
 	SUBQ         $+1, R11
 	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform22AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform22AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y4
+	ADDQ    R8, SI
+	VSUBPS  Y0, Y2, Y7
+	VMOVUPS Y7, (CX)
+	VMOVUPS Y2, 160(CX)
+	VSUBPS  Y2, Y4, Y7
+	VMOVUPS Y7, 320(CX)
+	VMOVUPS Y1, 480(CX)
+	VMOVUPS Y3, 640(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	MOVQ    CX, SI
+	VSUBPS  Y0, Y2, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y2, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y2, Y4, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y3, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+160, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform23AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform23AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Y0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Y2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y5
+	VMOVUPS      Y5, (CX)
+	VADDPS       Y2, Y0, Y5
+	VMOVUPS      Y5, 96(CX)
+	VMOVUPS      Y2, 192(CX)
+	VMOVUPS      Y1, 288(CX)
+	VMOVUPS      Y1, 384(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+32, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+5, R9
+
+row:
+	VMOVUPS      (DX), Y0
+	VMOVUPS      32(DX), Y1
+	VMOVUPS      64(DX), Y2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Y6
+	VMULPS       Y6, Y0, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VADDPS       Y2, Y0, Y5
+	VMOVUPS      Y5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Y1, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+96, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+32, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform24AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform24AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y4
+	ADDQ    R8, SI
+	VADDPS  Y1, Y0, Y7
+	VADDPS  Y3, Y7, Y7
+	VMOVUPS Y7, (CX)
+	VADDPS  Y2, Y1, Y7
+	VADDPS  Y4, Y7, Y7
+	VMOVUPS Y7, 160(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+2, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	MOVQ    CX, SI
+	VADDPS  Y1, Y0, Y7
+	VADDPS  Y3, Y7, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y2, Y1, Y7
+	VADDPS  Y4, Y7, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+160, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform25AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform25AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS Y0, (CX)
+	VADDPS  Y1, Y0, Y4
+	VMOVUPS Y4, 64(CX)
+	VMOVUPS Y1, 128(CX)
+	VMOVUPS Y0, 192(CX)
+	VMOVUPS Y1, 256(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	MOVQ    CX, SI
+	VMOVUPS Y0, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y1, Y0, Y4
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y0, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+64, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform26AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform26AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y4
+	ADDQ    R8, SI
+	VSUBPS  Y0, Y1, Y7
+	VMOVUPS Y7, (CX)
+	VADDPS  Y4, Y3, Y7
+	VMOVUPS Y7, 160(CX)
+	VADDPS  Y2, Y1, Y7
+	VMOVUPS Y7, 320(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+3, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	MOVQ    CX, SI
+	VSUBPS  Y0, Y1, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y4, Y3, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y2, Y1, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+160, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform27AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform27AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VSUBPS  Y0, Y1, Y5
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y1, 96(CX)
+	VSUBPS  Y1, Y2, Y5
+	VMOVUPS Y5, 192(CX)
+	VMOVUPS Y0, 288(CX)
+	VMOVUPS Y1, 384(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	MOVQ    CX, SI
+	VSUBPS  Y0, Y1, Y5
+	VMOVUPS Y5, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Y1, Y2, Y5
+	VMOVUPS Y5, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y0, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+96, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform28AVX2F32(args *struct{})
+// Requires: AVX
+TEXT ·transform28AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Y0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Y4
+	ADDQ    R8, SI
+	VMOVUPS Y3, (CX)
+	VADDPS  Y1, Y0, Y7
+	VMOVUPS Y7, 160(CX)
+	VMOVUPS Y4, 320(CX)
+	VADDPS  Y2, Y1, Y7
+	VMOVUPS Y7, 480(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+32, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y1
+	VMOVUPS 64(DX), Y2
+	VMOVUPS 96(DX), Y3
+	VMOVUPS 128(DX), Y4
+	MOVQ    CX, SI
+	VMOVUPS Y3, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y1, Y0, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Y4, (SI)
+	ADDQ    R8, SI
+	VADDPS  Y2, Y1, Y7
+	VMOVUPS Y7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+160, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+32, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
 	VZEROUPPER
 	RET
 

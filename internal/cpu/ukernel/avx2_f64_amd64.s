@@ -18,6 +18,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 24(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -34,11 +35,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -868,6 +869,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -884,11 +886,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -1925,6 +1927,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -1941,11 +1944,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_Hops+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1

@@ -18,6 +18,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -34,11 +35,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -892,6 +893,7 @@ next:
 warm:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -908,11 +910,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -1962,6 +1964,7 @@ warm:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
+	PREFETCHT0 184(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -1978,11 +1981,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -3246,6 +3249,7 @@ warm:
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
 	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -3262,11 +3266,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -4743,6 +4747,7 @@ warm:
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
 	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -4759,11 +4764,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_Hops+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -6252,6 +6257,7857 @@ stored:
 	VZEROUPPER
 	RET
 
+// func tabledTile1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·tabledTile1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSS (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	VBROADCASTSS (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSS (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	VBROADCASTSS (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSS (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSS (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSS (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSS (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSS (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VADDPS Z6, Z0, Z0
+	VADDPS Z7, Z1, Z1
+	VADDPS Z8, Z2, Z2
+	VADDPS Z9, Z3, Z3
+	VADDPS Z10, Z4, Z4
+	VADDPS Z11, Z5, Z5
+	MOVQ   Tile_rows+0(DI), CX
+	MOVQ   Tile_Columns+0(DI), R8
+	CMPQ   R8, $+16
+	JLT    partial
+	MOVQ   Tile_Steps+0(DI), DX
+	MOVQ   Tile_Steps+8+0(DI), SI
+	CMPQ   SI, $+0
+	JEQ    wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, K1, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, K1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, K1, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, K1, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, K1, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, K1, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func tabledTile2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·tabledTile2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSS (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSS (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSS (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSS (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSS (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSS (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSS (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSS (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSS (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+32
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	VFMADD231PS  Z12, Z13, Z5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z6
+	VFMADD231PS  Z12, Z13, Z7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z8
+	VFMADD231PS  Z12, Z13, Z9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z10
+	VFMADD231PS  Z12, Z13, Z11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z6
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z8
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z10
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, 64(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-16, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	VFMADD231PS  Z12, Z13, Z5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z6
+	VFMADD231PS  Z12, Z13, Z7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z8
+	VFMADD231PS  Z12, Z13, Z9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z10
+	VFMADD231PS  Z12, Z13, Z11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z6
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z8
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z10
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, K1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, K1, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, K1, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, K1, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, K1, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, K1, 64(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func tabledTile3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·tabledTile3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 184(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	VBROADCASTSS (R8)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z15
+	VFMADD231PS  Z22, Z19, Z16
+	VFMADD231PS  Z22, Z20, Z17
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	VBROADCASTSS (R8)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z15
+	VFMADD231PS  Z22, Z19, Z16
+	VFMADD231PS  Z22, Z20, Z17
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	VBROADCASTSS (R8)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z15
+	VFMADD231PS  Z22, Z19, Z16
+	VFMADD231PS  Z22, Z20, Z17
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	VBROADCASTSS (R8)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z15
+	VFMADD231PS  Z22, Z19, Z16
+	VFMADD231PS  Z22, Z20, Z17
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	VBROADCASTSS (R8)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z15
+	VFMADD231PS  Z22, Z19, Z16
+	VFMADD231PS  Z22, Z20, Z17
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	VBROADCASTSS (SI)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z12
+	VFMADD231PS  Z21, Z19, Z13
+	VFMADD231PS  Z21, Z20, Z14
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	VBROADCASTSS (DX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z9
+	VFMADD231PS  Z22, Z19, Z10
+	VFMADD231PS  Z22, Z20, Z11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	VBROADCASTSS (CX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z6
+	VFMADD231PS  Z21, Z19, Z7
+	VFMADD231PS  Z21, Z20, Z8
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	VBROADCASTSS (BX)(R9*1), Z22
+	VFMADD231PS  Z22, Z18, Z3
+	VFMADD231PS  Z22, Z19, Z4
+	VFMADD231PS  Z22, Z20, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z18
+	VMOVUPS      64(R11), Z19
+	VMOVUPS      128(R11), Z20
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z21
+	VFMADD231PS  Z21, Z18, Z0
+	VFMADD231PS  Z21, Z19, Z1
+	VFMADD231PS  Z21, Z20, Z2
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+48
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z18
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X19, X19, X19
+	VMAXPS       Z0, Z19, Z0
+	VMAXPS       Z1, Z19, Z1
+	VMAXPS       Z2, Z19, Z2
+	VMAXPS       Z3, Z19, Z3
+	VMAXPS       Z4, Z19, Z4
+	VMAXPS       Z5, Z19, Z5
+	VMAXPS       Z6, Z19, Z6
+	VMAXPS       Z7, Z19, Z7
+	VMAXPS       Z8, Z19, Z8
+	VMAXPS       Z9, Z19, Z9
+	VMAXPS       Z10, Z19, Z10
+	VMAXPS       Z11, Z19, Z11
+	VMAXPS       Z12, Z19, Z12
+	VMAXPS       Z13, Z19, Z13
+	VMAXPS       Z14, Z19, Z14
+	VMAXPS       Z15, Z19, Z15
+	VMAXPS       Z16, Z19, Z16
+	VMAXPS       Z17, Z19, Z17
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z18, Z0, Z0
+	VMULPS Z18, Z1, Z1
+	VMULPS Z18, Z2, Z2
+	VMULPS Z18, Z3, Z3
+	VMULPS Z18, Z4, Z4
+	VMULPS Z18, Z5, Z5
+	VMULPS Z18, Z6, Z6
+	VMULPS Z18, Z7, Z7
+	VMULPS Z18, Z8, Z8
+	VMULPS Z18, Z9, Z9
+	VMULPS Z18, Z10, Z10
+	VMULPS Z18, Z11, Z11
+	VMULPS Z18, Z12, Z12
+	VMULPS Z18, Z13, Z13
+	VMULPS Z18, Z14, Z14
+	VMULPS Z18, Z15, Z15
+	VMULPS Z18, Z16, Z16
+	VMULPS Z18, Z17, Z17
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z0
+	VFMADD231PS  Z18, Z19, Z1
+	VFMADD231PS  Z18, Z19, Z2
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z3
+	VFMADD231PS  Z18, Z19, Z4
+	VFMADD231PS  Z18, Z19, Z5
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z6
+	VFMADD231PS  Z18, Z19, Z7
+	VFMADD231PS  Z18, Z19, Z8
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z9
+	VFMADD231PS  Z18, Z19, Z10
+	VFMADD231PS  Z18, Z19, Z11
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z12
+	VFMADD231PS  Z18, Z19, Z13
+	VFMADD231PS  Z18, Z19, Z14
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z15
+	VFMADD231PS  Z18, Z19, Z16
+	VFMADD231PS  Z18, Z19, Z17
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z0
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z1
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z2
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z3
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z4
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z5
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z6
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z7
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z8
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z9
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z10
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z11
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z12
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z13
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z14
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z15
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z16
+	VMOVUPS     128(AX), Z19
+	VFMADD231PS Z18, Z19, Z17
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	VMOVUPS Z4, 64(AX)
+	VMOVUPS Z5, 128(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z9, (AX)
+	VMOVUPS Z10, 64(AX)
+	VMOVUPS Z11, 128(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z15, (AX)
+	VMOVUPS Z16, 64(AX)
+	VMOVUPS Z17, 128(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-32, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z18
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X19, X19, X19
+	VMAXPS       Z0, Z19, Z0
+	VMAXPS       Z1, Z19, Z1
+	VMAXPS       Z2, Z19, Z2
+	VMAXPS       Z3, Z19, Z3
+	VMAXPS       Z4, Z19, Z4
+	VMAXPS       Z5, Z19, Z5
+	VMAXPS       Z6, Z19, Z6
+	VMAXPS       Z7, Z19, Z7
+	VMAXPS       Z8, Z19, Z8
+	VMAXPS       Z9, Z19, Z9
+	VMAXPS       Z10, Z19, Z10
+	VMAXPS       Z11, Z19, Z11
+	VMAXPS       Z12, Z19, Z12
+	VMAXPS       Z13, Z19, Z13
+	VMAXPS       Z14, Z19, Z14
+	VMAXPS       Z15, Z19, Z15
+	VMAXPS       Z16, Z19, Z16
+	VMAXPS       Z17, Z19, Z17
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z18, Z0, Z0
+	VMULPS Z18, Z1, Z1
+	VMULPS Z18, Z2, Z2
+	VMULPS Z18, Z3, Z3
+	VMULPS Z18, Z4, Z4
+	VMULPS Z18, Z5, Z5
+	VMULPS Z18, Z6, Z6
+	VMULPS Z18, Z7, Z7
+	VMULPS Z18, Z8, Z8
+	VMULPS Z18, Z9, Z9
+	VMULPS Z18, Z10, Z10
+	VMULPS Z18, Z11, Z11
+	VMULPS Z18, Z12, Z12
+	VMULPS Z18, Z13, Z13
+	VMULPS Z18, Z14, Z14
+	VMULPS Z18, Z15, Z15
+	VMULPS Z18, Z16, Z16
+	VMULPS Z18, Z17, Z17
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z0
+	VFMADD231PS  Z18, Z19, Z1
+	VFMADD231PS  Z18, Z19, Z2
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z3
+	VFMADD231PS  Z18, Z19, Z4
+	VFMADD231PS  Z18, Z19, Z5
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z6
+	VFMADD231PS  Z18, Z19, Z7
+	VFMADD231PS  Z18, Z19, Z8
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z9
+	VFMADD231PS  Z18, Z19, Z10
+	VFMADD231PS  Z18, Z19, Z11
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z12
+	VFMADD231PS  Z18, Z19, Z13
+	VFMADD231PS  Z18, Z19, Z14
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VFMADD231PS  Z18, Z19, Z15
+	VFMADD231PS  Z18, Z19, Z16
+	VFMADD231PS  Z18, Z19, Z17
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z0
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z1
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z2
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z3
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z4
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z5
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z6
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z7
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z8
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z9
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z10
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z11
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z12
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z13
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z14
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z19
+	VFMADD231PS Z18, Z19, Z15
+	VMOVUPS     64(AX), Z19
+	VFMADD231PS Z18, Z19, Z16
+	VMOVUPS.Z   128(AX), K1, Z19
+	VFMADD231PS Z18, Z19, Z17
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, K1, 128(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	VMOVUPS Z4, 64(AX)
+	VMOVUPS Z5, K1, 128(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, K1, 128(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z9, (AX)
+	VMOVUPS Z10, 64(AX)
+	VMOVUPS Z11, K1, 128(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, K1, 128(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z15, (AX)
+	VMOVUPS Z16, 64(AX)
+	VMOVUPS Z17, K1, 128(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func tabledTile4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·tabledTile4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	VBROADCASTSS (R8)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z20
+	VFMADD231PS  Z29, Z25, Z21
+	VFMADD231PS  Z29, Z26, Z22
+	VFMADD231PS  Z29, Z27, Z23
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	VBROADCASTSS (SI)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z16
+	VFMADD231PS  Z28, Z25, Z17
+	VFMADD231PS  Z28, Z26, Z18
+	VFMADD231PS  Z28, Z27, Z19
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	VBROADCASTSS (DX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z12
+	VFMADD231PS  Z29, Z25, Z13
+	VFMADD231PS  Z29, Z26, Z14
+	VFMADD231PS  Z29, Z27, Z15
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	VBROADCASTSS (CX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z8
+	VFMADD231PS  Z28, Z25, Z9
+	VFMADD231PS  Z28, Z26, Z10
+	VFMADD231PS  Z28, Z27, Z11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	VBROADCASTSS (BX)(R9*1), Z29
+	VFMADD231PS  Z29, Z24, Z4
+	VFMADD231PS  Z29, Z25, Z5
+	VFMADD231PS  Z29, Z26, Z6
+	VFMADD231PS  Z29, Z27, Z7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VMOVUPS      128(R11), Z26
+	VMOVUPS      192(R11), Z27
+	ADDQ         R12, R11
+	VBROADCASTSS (AX)(R9*1), Z28
+	VFMADD231PS  Z28, Z24, Z0
+	VFMADD231PS  Z28, Z25, Z1
+	VFMADD231PS  Z28, Z26, Z2
+	VFMADD231PS  Z28, Z27, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+64
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z0
+	VFMADD231PS  Z24, Z25, Z1
+	VFMADD231PS  Z24, Z25, Z2
+	VFMADD231PS  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z4
+	VFMADD231PS  Z24, Z25, Z5
+	VFMADD231PS  Z24, Z25, Z6
+	VFMADD231PS  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z8
+	VFMADD231PS  Z24, Z25, Z9
+	VFMADD231PS  Z24, Z25, Z10
+	VFMADD231PS  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z12
+	VFMADD231PS  Z24, Z25, Z13
+	VFMADD231PS  Z24, Z25, Z14
+	VFMADD231PS  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z16
+	VFMADD231PS  Z24, Z25, Z17
+	VFMADD231PS  Z24, Z25, Z18
+	VFMADD231PS  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z20
+	VFMADD231PS  Z24, Z25, Z21
+	VFMADD231PS  Z24, Z25, Z22
+	VFMADD231PS  Z24, Z25, Z23
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z2
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z6
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z10
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z14
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z18
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z22
+	VMOVUPS     192(AX), Z25
+	VFMADD231PS Z24, Z25, Z23
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, 192(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-48, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z0
+	VFMADD231PS  Z24, Z25, Z1
+	VFMADD231PS  Z24, Z25, Z2
+	VFMADD231PS  Z24, Z25, Z3
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z4
+	VFMADD231PS  Z24, Z25, Z5
+	VFMADD231PS  Z24, Z25, Z6
+	VFMADD231PS  Z24, Z25, Z7
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z8
+	VFMADD231PS  Z24, Z25, Z9
+	VFMADD231PS  Z24, Z25, Z10
+	VFMADD231PS  Z24, Z25, Z11
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z12
+	VFMADD231PS  Z24, Z25, Z13
+	VFMADD231PS  Z24, Z25, Z14
+	VFMADD231PS  Z24, Z25, Z15
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z16
+	VFMADD231PS  Z24, Z25, Z17
+	VFMADD231PS  Z24, Z25, Z18
+	VFMADD231PS  Z24, Z25, Z19
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VFMADD231PS  Z24, Z25, Z20
+	VFMADD231PS  Z24, Z25, Z21
+	VFMADD231PS  Z24, Z25, Z22
+	VFMADD231PS  Z24, Z25, Z23
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z0
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z1
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z2
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z3
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z4
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z5
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z6
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z7
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z8
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z9
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z10
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z11
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z12
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z13
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z14
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z15
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z16
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z17
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z18
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z19
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z25
+	VFMADD231PS Z24, Z25, Z20
+	VMOVUPS     64(AX), Z25
+	VFMADD231PS Z24, Z25, Z21
+	VMOVUPS     128(AX), Z25
+	VFMADD231PS Z24, Z25, Z22
+	VMOVUPS.Z   192(AX), K1, Z25
+	VFMADD231PS Z24, Z25, Z23
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, K1, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, K1, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, K1, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, K1, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, K1, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, K1, 192(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func depthPairTile1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·depthPairTile1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSD (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	VBROADCASTSD (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSD (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	VBROADCASTSD (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	VBROADCASTSD (R8)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z10
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	VBROADCASTSD (SI)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z4
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	VBROADCASTSD (DX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z8
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	VBROADCASTSD (CX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z2
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	VBROADCASTSD (BX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z6
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z13
+	VFMADD231PS  Z13, Z12, Z0
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VADDPS    Z6, Z0, Z0
+	VADDPS    Z7, Z1, Z1
+	VADDPS    Z8, Z2, Z2
+	VADDPS    Z9, Z3, Z3
+	VADDPS    Z10, Z4, Z4
+	VADDPS    Z11, Z5, Z5
+	VMOVSHDUP Z0, Z12
+	VADDPS    Z12, Z0, Z0
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z0, Z12, Z0
+	VMOVAPS   Z0, Z0
+	VMOVSHDUP Z1, Z12
+	VADDPS    Z12, Z1, Z1
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z1, Z12, Z1
+	VMOVAPS   Z1, Z1
+	VMOVSHDUP Z2, Z12
+	VADDPS    Z12, Z2, Z2
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z2, Z12, Z2
+	VMOVAPS   Z2, Z2
+	VMOVSHDUP Z3, Z12
+	VADDPS    Z12, Z3, Z3
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z3, Z12, Z3
+	VMOVAPS   Z3, Z3
+	VMOVSHDUP Z4, Z12
+	VADDPS    Z12, Z4, Z4
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z4, Z12, Z4
+	VMOVAPS   Z4, Z4
+	VMOVSHDUP Z5, Z12
+	VADDPS    Z12, Z5, Z5
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z5, Z12, Z5
+	VMOVAPS   Z5, Z5
+	MOVQ      Tile_rows+0(DI), CX
+	MOVQ      Tile_Columns+0(DI), R8
+	CMPQ      R8, $+16
+	JLT       partial
+	MOVQ      Tile_Steps+0(DI), DX
+	MOVQ      Tile_Steps+8+0(DI), SI
+	CMPQ      SI, $+0
+	JEQ       wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, K1, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, K1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, K1, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, K1, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, K1, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, K1, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+DATA multiplesOf2<>+0(SB)/4, $0x00000000
+DATA multiplesOf2<>+4(SB)/4, $0x00000002
+DATA multiplesOf2<>+8(SB)/4, $0x00000004
+DATA multiplesOf2<>+12(SB)/4, $0x00000006
+DATA multiplesOf2<>+16(SB)/4, $0x00000008
+DATA multiplesOf2<>+20(SB)/4, $0x0000000a
+DATA multiplesOf2<>+24(SB)/4, $0x0000000c
+DATA multiplesOf2<>+28(SB)/4, $0x0000000e
+DATA multiplesOf2<>+32(SB)/4, $0x00000010
+DATA multiplesOf2<>+36(SB)/4, $0x00000012
+DATA multiplesOf2<>+40(SB)/4, $0x00000014
+DATA multiplesOf2<>+44(SB)/4, $0x00000016
+DATA multiplesOf2<>+48(SB)/4, $0x00000018
+DATA multiplesOf2<>+52(SB)/4, $0x0000001a
+DATA multiplesOf2<>+56(SB)/4, $0x0000001c
+DATA multiplesOf2<>+60(SB)/4, $0x0000001e
+GLOBL multiplesOf2<>(SB), RODATA|NOPTR, $64
+
+// func depthPairTile2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·depthPairTile2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         8+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         16+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         24+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVUPS      (R11), Z12
+	VMOVUPS      64(R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	VMOVSHDUP Z0, Z12
+	VADDPS    Z12, Z0, Z0
+	VMOVSHDUP Z1, Z12
+	VADDPS    Z12, Z1, Z1
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z1, Z12, Z0
+	VMOVAPS   Z0, Z0
+	VMOVSHDUP Z2, Z12
+	VADDPS    Z12, Z2, Z2
+	VMOVSHDUP Z3, Z12
+	VADDPS    Z12, Z3, Z3
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z3, Z12, Z2
+	VMOVAPS   Z2, Z1
+	VMOVSHDUP Z4, Z12
+	VADDPS    Z12, Z4, Z4
+	VMOVSHDUP Z5, Z12
+	VADDPS    Z12, Z5, Z5
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z5, Z12, Z4
+	VMOVAPS   Z4, Z2
+	VMOVSHDUP Z6, Z12
+	VADDPS    Z12, Z6, Z6
+	VMOVSHDUP Z7, Z12
+	VADDPS    Z12, Z7, Z7
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z7, Z12, Z6
+	VMOVAPS   Z6, Z3
+	VMOVSHDUP Z8, Z12
+	VADDPS    Z12, Z8, Z8
+	VMOVSHDUP Z9, Z12
+	VADDPS    Z12, Z9, Z9
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z9, Z12, Z8
+	VMOVAPS   Z8, Z4
+	VMOVSHDUP Z10, Z12
+	VADDPS    Z12, Z10, Z10
+	VMOVSHDUP Z11, Z12
+	VADDPS    Z12, Z11, Z11
+	VMOVUPS   multiplesOf2<>+0(SB), Z12
+	VPERMT2PS Z11, Z12, Z10
+	VMOVAPS   Z10, Z5
+	MOVQ      Tile_rows+0(DI), CX
+	MOVQ      Tile_Columns+0(DI), R8
+	CMPQ      R8, $+16
+	JLT       partial
+	MOVQ      Tile_Steps+0(DI), DX
+	MOVQ      Tile_Steps+8+0(DI), SI
+	CMPQ      SI, $+0
+	JEQ       wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z0
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z2
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z4
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS.Z   (AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, K1, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, K1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, K1, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, K1, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, K1, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, K1, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func rowPairTileAVX512F32(args *struct{})
+// Requires: AVX, AVX512F, MMX+
+TEXT ·rowPairTileAVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       R10, R10
+	ADDQ       Tile_RowOffsets+0(DI), R10
+	MOVQ       0+0(R10), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       8+0(R10), BX
+	ADDQ       Tile_A+Matrix_At+0(DI), BX
+	MOVQ       16+0(R10), CX
+	ADDQ       Tile_A+Matrix_At+0(DI), CX
+	MOVQ       24+0(R10), DX
+	ADDQ       Tile_A+Matrix_At+0(DI), DX
+	MOVQ       32+0(R10), SI
+	ADDQ       Tile_A+Matrix_At+0(DI), SI
+	MOVQ       40+0(R10), R8
+	ADDQ       Tile_A+Matrix_At+0(DI), R8
+	MOVQ       Tile_DepthOffsets+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	VBROADCASTSD (R8)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z10
+	VFMADD231PS  Z15, Z13, Z11
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single6
+	JMP          summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	VBROADCASTSD (SI)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z8
+	VFMADD231PS  Z14, Z13, Z9
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single5
+	JMP          summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	VBROADCASTSD (DX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z6
+	VFMADD231PS  Z15, Z13, Z7
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single4
+	JMP          summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	VBROADCASTSD (CX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z4
+	VFMADD231PS  Z14, Z13, Z5
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single3
+	JMP          summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	VBROADCASTSD (BX)(R9*1), Z15
+	VFMADD231PS  Z15, Z12, Z2
+	VFMADD231PS  Z15, Z13, Z3
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single2
+	JMP          summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         8+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         16+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	MOVQ         24+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+32, R10
+	SUBQ         $+4, R13
+	JGT          unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	MOVQ         0+0(R10), R9
+	VMOVSLDUP    (R11), Z12
+	VMOVSHDUP    (R11), Z13
+	ADDQ         R12, R11
+	VBROADCASTSD (AX)(R9*1), Z14
+	VFMADD231PS  Z14, Z12, Z0
+	VFMADD231PS  Z14, Z13, Z1
+	ADDQ         $+8, R10
+	SUBQ         $+1, R13
+	JGT          single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+32
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	VFMADD231PS  Z12, Z13, Z5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z6
+	VFMADD231PS  Z12, Z13, Z7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z8
+	VFMADD231PS  Z12, Z13, Z9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z10
+	VFMADD231PS  Z12, Z13, Z11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+1
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+2
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z5
+	CMPQ        CX, $+3
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z6
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z7
+	CMPQ        CX, $+4
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z8
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z9
+	CMPQ        CX, $+5
+	JEQ         wholeAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z10
+	VMOVUPS     64(AX), Z13
+	VFMADD231PS Z12, Z13, Z11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, 64(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-16, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z0
+	VFMADD231PS  Z12, Z13, Z1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z2
+	VFMADD231PS  Z12, Z13, Z3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z4
+	VFMADD231PS  Z12, Z13, Z5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z6
+	VFMADD231PS  Z12, Z13, Z7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z8
+	VFMADD231PS  Z12, Z13, Z9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VFMADD231PS  Z12, Z13, Z10
+	VFMADD231PS  Z12, Z13, Z11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z0
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z1
+	CMPQ        CX, $+1
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z2
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z3
+	CMPQ        CX, $+2
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z4
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z5
+	CMPQ        CX, $+3
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z6
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z7
+	CMPQ        CX, $+4
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z8
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z9
+	CMPQ        CX, $+5
+	JEQ         partialAdvance
+	ADDQ        BX, AX
+	VMOVUPS     (AX), Z13
+	VFMADD231PS Z12, Z13, Z10
+	VMOVUPS.Z   64(AX), K1, Z13
+	VFMADD231PS Z12, Z13, Z11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, K1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, K1, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, K1, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, K1, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, K1, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, K1, 64(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
 // func dots1AVX512F32(args *struct{})
 // Requires: AVX, AVX512F, AVX512VL, MMX+
 TEXT ·dots1AVX512F32(SB), NOSPLIT, $0-8
@@ -7186,24 +15042,6 @@ tail:
 	JGT       row
 	VZEROUPPER
 	RET
-
-DATA multiplesOf2<>+0(SB)/4, $0x00000000
-DATA multiplesOf2<>+4(SB)/4, $0x00000002
-DATA multiplesOf2<>+8(SB)/4, $0x00000004
-DATA multiplesOf2<>+12(SB)/4, $0x00000006
-DATA multiplesOf2<>+16(SB)/4, $0x00000008
-DATA multiplesOf2<>+20(SB)/4, $0x0000000a
-DATA multiplesOf2<>+24(SB)/4, $0x0000000c
-DATA multiplesOf2<>+28(SB)/4, $0x0000000e
-DATA multiplesOf2<>+32(SB)/4, $0x00000010
-DATA multiplesOf2<>+36(SB)/4, $0x00000012
-DATA multiplesOf2<>+40(SB)/4, $0x00000014
-DATA multiplesOf2<>+44(SB)/4, $0x00000016
-DATA multiplesOf2<>+48(SB)/4, $0x00000018
-DATA multiplesOf2<>+52(SB)/4, $0x0000001a
-DATA multiplesOf2<>+56(SB)/4, $0x0000001c
-DATA multiplesOf2<>+60(SB)/4, $0x0000001e
-GLOBL multiplesOf2<>(SB), RODATA|NOPTR, $64
 
 // func accumulateAVX512F32(args *struct{})
 // Requires: AVX, AVX512F
@@ -9669,6 +17507,547 @@ row:
 	ADDQ        Grid_Src+Squares_Next+0(DI), BX
 	SUBQ        $+1, R11
 	JGT         square
+	VZEROUPPER
+	RET
+
+// func transform22AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform22AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z4
+	ADDQ    R8, SI
+	VSUBPS  Z0, Z2, Z7
+	VMOVUPS Z7, (CX)
+	VMOVUPS Z2, 320(CX)
+	VSUBPS  Z2, Z4, Z7
+	VMOVUPS Z7, 640(CX)
+	VMOVUPS Z1, 960(CX)
+	VMOVUPS Z3, 1280(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	VMOVUPS 256(DX), Z4
+	MOVQ    CX, SI
+	VSUBPS  Z0, Z2, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z2, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z2, Z4, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z3, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+320, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform23AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform23AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ         DX, SI
+	VMOVUPS      (SI), Z0
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z1
+	ADDQ         R8, SI
+	VMOVUPS      (SI), Z2
+	ADDQ         R8, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z5
+	VMOVUPS      Z5, (CX)
+	VADDPS       Z2, Z0, Z5
+	VMOVUPS      Z5, 192(CX)
+	VMOVUPS      Z2, 384(CX)
+	VMOVUPS      Z1, 576(CX)
+	VMOVUPS      Z1, 768(CX)
+	ADDQ         Grid_Src+Squares_Column+0(DI), DX
+	ADDQ         $+64, CX
+	SUBQ         $+1, R9
+	JGT          column
+	MOVQ         Grid_Temp+0(DI), DX
+	MOVQ         AX, CX
+	ADDQ         R12, CX
+	MOVQ         Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ         $+5, R9
+
+row:
+	VMOVUPS      (DX), Z0
+	VMOVUPS      64(DX), Z1
+	VMOVUPS      128(DX), Z2
+	MOVQ         CX, SI
+	VBROADCASTSS bitsbf800000<>+0(SB), Z6
+	VMULPS       Z6, Z0, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VADDPS       Z2, Z0, Z5
+	VMOVUPS      Z5, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z2, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	VMOVUPS      Z1, (SI)
+	ADDQ         R8, SI
+	ADDQ         $+192, DX
+	ADDQ         Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ         $+1, R9
+	JGT          row
+	ADDQ         $+64, R12
+	SUBQ         $+1, R10
+	JGT          vector
+	ADDQ         Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ         Grid_Src+Squares_Next+0(DI), BX
+	SUBQ         $+1, R11
+	JGT          square
+	VZEROUPPER
+	RET
+
+// func transform24AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform24AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z4
+	ADDQ    R8, SI
+	VADDPS  Z1, Z0, Z7
+	VADDPS  Z3, Z7, Z7
+	VMOVUPS Z7, (CX)
+	VADDPS  Z2, Z1, Z7
+	VADDPS  Z4, Z7, Z7
+	VMOVUPS Z7, 320(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+2, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	VMOVUPS 256(DX), Z4
+	MOVQ    CX, SI
+	VADDPS  Z1, Z0, Z7
+	VADDPS  Z3, Z7, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z2, Z1, Z7
+	VADDPS  Z4, Z7, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+320, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform25AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform25AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+2, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS Z0, (CX)
+	VADDPS  Z1, Z0, Z4
+	VMOVUPS Z4, 128(CX)
+	VMOVUPS Z1, 256(CX)
+	VMOVUPS Z0, 384(CX)
+	VMOVUPS Z1, 512(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	MOVQ    CX, SI
+	VMOVUPS Z0, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z1, Z0, Z4
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z0, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+128, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform26AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform26AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z4
+	ADDQ    R8, SI
+	VSUBPS  Z0, Z1, Z7
+	VMOVUPS Z7, (CX)
+	VADDPS  Z4, Z3, Z7
+	VMOVUPS Z7, 320(CX)
+	VADDPS  Z2, Z1, Z7
+	VMOVUPS Z7, 640(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+3, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	VMOVUPS 256(DX), Z4
+	MOVQ    CX, SI
+	VSUBPS  Z0, Z1, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z4, Z3, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z2, Z1, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+320, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform27AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform27AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+3, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VSUBPS  Z0, Z1, Z5
+	VMOVUPS Z5, (CX)
+	VMOVUPS Z1, 192(CX)
+	VSUBPS  Z1, Z2, Z5
+	VMOVUPS Z5, 384(CX)
+	VMOVUPS Z0, 576(CX)
+	VMOVUPS Z1, 768(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+5, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	MOVQ    CX, SI
+	VSUBPS  Z0, Z1, Z5
+	VMOVUPS Z5, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	VSUBPS  Z1, Z2, Z5
+	VMOVUPS Z5, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z0, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z1, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+192, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
+	VZEROUPPER
+	RET
+
+// func transform28AVX512F32(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·transform28AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Grid.
+	MOVQ args+0(FP), DI
+	MOVQ Grid_Dst+Squares_At+0(DI), AX
+	MOVQ Grid_Src+Squares_At+0(DI), BX
+	MOVQ Grid_Count+0(DI), R11
+
+square:
+	MOVQ Grid_Vectors+0(DI), R10
+	MOVQ $+0, R12
+
+vector:
+	MOVQ BX, DX
+	ADDQ R12, DX
+	MOVQ Grid_Temp+0(DI), CX
+	MOVQ Grid_Src+Squares_Row+0(DI), R8
+	MOVQ $+5, R9
+
+column:
+	MOVQ    DX, SI
+	VMOVUPS (SI), Z0
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z1
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z2
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z3
+	ADDQ    R8, SI
+	VMOVUPS (SI), Z4
+	ADDQ    R8, SI
+	VMOVUPS Z3, (CX)
+	VADDPS  Z1, Z0, Z7
+	VMOVUPS Z7, 320(CX)
+	VMOVUPS Z4, 640(CX)
+	VADDPS  Z2, Z1, Z7
+	VMOVUPS Z7, 960(CX)
+	ADDQ    Grid_Src+Squares_Column+0(DI), DX
+	ADDQ    $+64, CX
+	SUBQ    $+1, R9
+	JGT     column
+	MOVQ    Grid_Temp+0(DI), DX
+	MOVQ    AX, CX
+	ADDQ    R12, CX
+	MOVQ    Grid_Dst+Squares_Column+0(DI), R8
+	MOVQ    $+4, R9
+
+row:
+	VMOVUPS (DX), Z0
+	VMOVUPS 64(DX), Z1
+	VMOVUPS 128(DX), Z2
+	VMOVUPS 192(DX), Z3
+	VMOVUPS 256(DX), Z4
+	MOVQ    CX, SI
+	VMOVUPS Z3, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z1, Z0, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	VMOVUPS Z4, (SI)
+	ADDQ    R8, SI
+	VADDPS  Z2, Z1, Z7
+	VMOVUPS Z7, (SI)
+	ADDQ    R8, SI
+	ADDQ    $+320, DX
+	ADDQ    Grid_Dst+Squares_Row+0(DI), CX
+	SUBQ    $+1, R9
+	JGT     row
+	ADDQ    $+64, R12
+	SUBQ    $+1, R10
+	JGT     vector
+	ADDQ    Grid_Dst+Squares_Next+0(DI), AX
+	ADDQ    Grid_Src+Squares_Next+0(DI), BX
+	SUBQ    $+1, R11
+	JGT     square
 	VZEROUPPER
 	RET
 

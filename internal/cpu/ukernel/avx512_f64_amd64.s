@@ -18,6 +18,7 @@ next:
 
 warm:
 	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -34,11 +35,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -884,6 +885,7 @@ next:
 warm:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -900,11 +902,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -1954,6 +1956,7 @@ warm:
 	PREFETCHT0 (AX)
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
+	PREFETCHT0 184(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -1970,11 +1973,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -3238,6 +3241,7 @@ warm:
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
 	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -3254,11 +3258,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_B+Matrix_Row+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1
@@ -4735,6 +4739,7 @@ warm:
 	PREFETCHT0 64(AX)
 	PREFETCHT0 128(AX)
 	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
 	ADDQ       Tile_C+Matrix_Row+0(DI), AX
 	SUBQ       $+1, CX
 	JGT        warm
@@ -4751,11 +4756,11 @@ warm:
 	ADDQ       Tile_A+Matrix_Row+0(DI), SI
 	MOVQ       SI, R8
 	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_done+0(DI), R11
 	IMULQ      Tile_B+Matrix_Next+0(DI), R11
 	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       $+0, R9
-	MOVQ       Tile_AColumn+0(DI), R10
 	MOVQ       Tile_Hops+0(DI), R12
 	VXORPS     X0, X0, X0
 	VXORPS     X1, X1, X1

@@ -7,27 +7,33 @@ import "github.com/tenslet/tenslet/internal/cpu/isa"
 var assembled = []*Kernels{
 	{
 		Set: isa.AVX2, Size: 4, Lanes: 8, Panel: 16, prefetchLines: 2,
-		tile:        []func(*Tile){tile1AVX2F32, tile2AVX2F32},
-		hoppingTile: hoppingTileAVX2F32,
-		dots:        []func(*Dots){dots1AVX2F32, dots2AVX2F32},
-		spread:      spreadAVX2F32,
-		copy:        []func(*Block){copy1AVX2F32, copy2AVX2F32},
-		accumulate:  accumulateAVX2F32,
-		transform:   []func(*Grid){transform1AVX2F32, transform2AVX2F32, transform3AVX2F32, transform4AVX2F32, transform5AVX2F32, transform6AVX2F32, transform7AVX2F32, transform8AVX2F32, transform9AVX2F32, transform10AVX2F32, transform11AVX2F32, transform12AVX2F32, transform13AVX2F32, transform14AVX2F32, transform15AVX2F32, transform16AVX2F32, transform17AVX2F32, transform18AVX2F32, transform19AVX2F32, transform20AVX2F32, transform21AVX2F32},
-		transpose:   transposeAVX2F32,
-		peak:        peakAVX2F32,
+		tile:          []func(*Tile){tile1AVX2F32, tile2AVX2F32},
+		hoppingTile:   hoppingTileAVX2F32,
+		tabledTile:    []func(*Tile){tabledTile1AVX2F32, tabledTile2AVX2F32},
+		depthPairTile: []func(*Tile){depthPairTile1AVX2F32, depthPairTile2AVX2F32},
+		rowPairTile:   rowPairTileAVX2F32,
+		dots:          []func(*Dots){dots1AVX2F32, dots2AVX2F32},
+		spread:        spreadAVX2F32,
+		copy:          []func(*Block){copy1AVX2F32, copy2AVX2F32},
+		accumulate:    accumulateAVX2F32,
+		transform:     []func(*Grid){transform1AVX2F32, transform2AVX2F32, transform3AVX2F32, transform4AVX2F32, transform5AVX2F32, transform6AVX2F32, transform7AVX2F32, transform8AVX2F32, transform9AVX2F32, transform10AVX2F32, transform11AVX2F32, transform12AVX2F32, transform13AVX2F32, transform14AVX2F32, transform15AVX2F32, transform16AVX2F32, transform17AVX2F32, transform18AVX2F32, transform19AVX2F32, transform20AVX2F32, transform21AVX2F32, transform22AVX2F32, transform23AVX2F32, transform24AVX2F32, transform25AVX2F32, transform26AVX2F32, transform27AVX2F32, transform28AVX2F32},
+		transpose:     transposeAVX2F32,
+		peak:          peakAVX2F32,
 	},
 	{
 		Set: isa.AVX512, Size: 4, Lanes: 16, Panel: 64, prefetchLines: 4,
-		tile:        []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
-		hoppingTile: hoppingTileAVX512F32,
-		dots:        []func(*Dots){dots1AVX512F32, dots2AVX512F32, dots3AVX512F32, dots4AVX512F32},
-		spread:      spreadAVX512F32,
-		copy:        []func(*Block){copy1AVX512F32, copy2AVX512F32},
-		accumulate:  accumulateAVX512F32,
-		transform:   []func(*Grid){transform1AVX512F32, transform2AVX512F32, transform3AVX512F32, transform4AVX512F32, transform5AVX512F32, transform6AVX512F32, transform7AVX512F32, transform8AVX512F32, transform9AVX512F32, transform10AVX512F32, transform11AVX512F32, transform12AVX512F32, transform13AVX512F32, transform14AVX512F32, transform15AVX512F32, transform16AVX512F32, transform17AVX512F32, transform18AVX512F32, transform19AVX512F32, transform20AVX512F32, transform21AVX512F32},
-		transpose:   transposeAVX512F32,
-		peak:        peakAVX512F32,
+		tile:          []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
+		hoppingTile:   hoppingTileAVX512F32,
+		tabledTile:    []func(*Tile){tabledTile1AVX512F32, tabledTile2AVX512F32, tabledTile3AVX512F32, tabledTile4AVX512F32},
+		depthPairTile: []func(*Tile){depthPairTile1AVX512F32, depthPairTile2AVX512F32},
+		rowPairTile:   rowPairTileAVX512F32,
+		dots:          []func(*Dots){dots1AVX512F32, dots2AVX512F32, dots3AVX512F32, dots4AVX512F32},
+		spread:        spreadAVX512F32,
+		copy:          []func(*Block){copy1AVX512F32, copy2AVX512F32},
+		accumulate:    accumulateAVX512F32,
+		transform:     []func(*Grid){transform1AVX512F32, transform2AVX512F32, transform3AVX512F32, transform4AVX512F32, transform5AVX512F32, transform6AVX512F32, transform7AVX512F32, transform8AVX512F32, transform9AVX512F32, transform10AVX512F32, transform11AVX512F32, transform12AVX512F32, transform13AVX512F32, transform14AVX512F32, transform15AVX512F32, transform16AVX512F32, transform17AVX512F32, transform18AVX512F32, transform19AVX512F32, transform20AVX512F32, transform21AVX512F32, transform22AVX512F32, transform23AVX512F32, transform24AVX512F32, transform25AVX512F32, transform26AVX512F32, transform27AVX512F32, transform28AVX512F32},
+		transpose:     transposeAVX512F32,
+		peak:          peakAVX512F32,
 	},
 	{
 		Set: isa.AVX2, Size: 8, Lanes: 4, Panel: 8, prefetchLines: 2,
@@ -59,6 +65,21 @@ func tile2AVX2F32(args *Tile)
 
 //go:noescape
 func hoppingTileAVX2F32(args *Tile)
+
+//go:noescape
+func tabledTile1AVX2F32(args *Tile)
+
+//go:noescape
+func tabledTile2AVX2F32(args *Tile)
+
+//go:noescape
+func depthPairTile1AVX2F32(args *Tile)
+
+//go:noescape
+func depthPairTile2AVX2F32(args *Tile)
+
+//go:noescape
+func rowPairTileAVX2F32(args *Tile)
 
 //go:noescape
 func dots1AVX2F32(args *Dots)
@@ -142,6 +163,27 @@ func transform20AVX2F32(args *Grid)
 func transform21AVX2F32(args *Grid)
 
 //go:noescape
+func transform22AVX2F32(args *Grid)
+
+//go:noescape
+func transform23AVX2F32(args *Grid)
+
+//go:noescape
+func transform24AVX2F32(args *Grid)
+
+//go:noescape
+func transform25AVX2F32(args *Grid)
+
+//go:noescape
+func transform26AVX2F32(args *Grid)
+
+//go:noescape
+func transform27AVX2F32(args *Grid)
+
+//go:noescape
+func transform28AVX2F32(args *Grid)
+
+//go:noescape
 func transposeAVX2F32(args *Block)
 
 //go:noescape
@@ -161,6 +203,27 @@ func tile4AVX512F32(args *Tile)
 
 //go:noescape
 func hoppingTileAVX512F32(args *Tile)
+
+//go:noescape
+func tabledTile1AVX512F32(args *Tile)
+
+//go:noescape
+func tabledTile2AVX512F32(args *Tile)
+
+//go:noescape
+func tabledTile3AVX512F32(args *Tile)
+
+//go:noescape
+func tabledTile4AVX512F32(args *Tile)
+
+//go:noescape
+func depthPairTile1AVX512F32(args *Tile)
+
+//go:noescape
+func depthPairTile2AVX512F32(args *Tile)
+
+//go:noescape
+func rowPairTileAVX512F32(args *Tile)
 
 //go:noescape
 func dots1AVX512F32(args *Dots)
@@ -248,6 +311,27 @@ func transform20AVX512F32(args *Grid)
 
 //go:noescape
 func transform21AVX512F32(args *Grid)
+
+//go:noescape
+func transform22AVX512F32(args *Grid)
+
+//go:noescape
+func transform23AVX512F32(args *Grid)
+
+//go:noescape
+func transform24AVX512F32(args *Grid)
+
+//go:noescape
+func transform25AVX512F32(args *Grid)
+
+//go:noescape
+func transform26AVX512F32(args *Grid)
+
+//go:noescape
+func transform27AVX512F32(args *Grid)
+
+//go:noescape
+func transform28AVX512F32(args *Grid)
 
 //go:noescape
 func transposeAVX512F32(args *Block)

@@ -9,10 +9,11 @@ var assembled = []*Kernels{
 		Set: isa.NEON, Size: 4, Lanes: 4, Panel: 16, prefetchLines: 2,
 		tile:        []func(*Tile){tile1NEONF32, tile2NEONF32, tile3NEONF32, tile4NEONF32},
 		hoppingTile: hoppingTileNEONF32,
+		tabledTile:  []func(*Tile){tabledTile1NEONF32, tabledTile2NEONF32, tabledTile3NEONF32, tabledTile4NEONF32},
 		dots:        []func(*Dots){dots1NEONF32, dots2NEONF32, dots3NEONF32, dots4NEONF32},
 		copy:        []func(*Block){copy1NEONF32, copy2NEONF32},
 		accumulate:  accumulateNEONF32,
-		transform:   []func(*Grid){transform1NEONF32, transform2NEONF32, transform3NEONF32, transform4NEONF32, transform5NEONF32, transform6NEONF32, transform7NEONF32, transform8NEONF32, transform9NEONF32, transform10NEONF32, transform11NEONF32, transform12NEONF32, transform13NEONF32, transform14NEONF32, transform15NEONF32, transform16NEONF32, transform17NEONF32, transform18NEONF32, transform19NEONF32, transform20NEONF32, transform21NEONF32},
+		transform:   []func(*Grid){transform1NEONF32, transform2NEONF32, transform3NEONF32, transform4NEONF32, transform5NEONF32, transform6NEONF32, transform7NEONF32, transform8NEONF32, transform9NEONF32, transform10NEONF32, transform11NEONF32, transform12NEONF32, transform13NEONF32, transform14NEONF32, transform15NEONF32, transform16NEONF32, transform17NEONF32, transform18NEONF32, transform19NEONF32, transform20NEONF32, transform21NEONF32, transform22NEONF32, transform23NEONF32, transform24NEONF32, transform25NEONF32, transform26NEONF32, transform27NEONF32, transform28NEONF32},
 		transpose:   transposeNEONF32,
 		peak:        peakNEONF32,
 	},
@@ -42,6 +43,18 @@ func tile4NEONF32(args *Tile)
 
 //go:noescape
 func hoppingTileNEONF32(args *Tile)
+
+//go:noescape
+func tabledTile1NEONF32(args *Tile)
+
+//go:noescape
+func tabledTile2NEONF32(args *Tile)
+
+//go:noescape
+func tabledTile3NEONF32(args *Tile)
+
+//go:noescape
+func tabledTile4NEONF32(args *Tile)
 
 //go:noescape
 func dots1NEONF32(args *Dots)
@@ -126,6 +139,27 @@ func transform20NEONF32(args *Grid)
 
 //go:noescape
 func transform21NEONF32(args *Grid)
+
+//go:noescape
+func transform22NEONF32(args *Grid)
+
+//go:noescape
+func transform23NEONF32(args *Grid)
+
+//go:noescape
+func transform24NEONF32(args *Grid)
+
+//go:noescape
+func transform25NEONF32(args *Grid)
+
+//go:noescape
+func transform26NEONF32(args *Grid)
+
+//go:noescape
+func transform27NEONF32(args *Grid)
+
+//go:noescape
+func transform28NEONF32(args *Grid)
 
 //go:noescape
 func transposeNEONF32(args *Block)

@@ -18,6 +18,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 8(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -42,13 +43,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -1068,6 +1069,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 24(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -1092,13 +1094,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -2331,6 +2333,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 40(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -2355,13 +2358,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -3807,6 +3810,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 56(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -3831,13 +3835,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -5496,6 +5500,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 56(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -5520,13 +5525,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_Hops)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -7230,6 +7235,5560 @@ stored:
 	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_From)(R0)
 	RET
 
+// func tabledTile1NEONF32(args *Tile)
+TEXT ·tabledTile1NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
+
+next:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_rows)(R0), R3
+
+warm:
+	PRFM 0(R1), PLDL1KEEP
+	PRFM 8(R1), PLDL1KEEP
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R1
+	SUBS $1, R3
+	BGT warm
+	MOVD (Tile_done)(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R8
+	MOVD (Tile_RowOffsets)(R0), R13
+	ADD R13, R8
+	MOVD (0)(R8), R1
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (8)(R8), R2
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R2
+	MOVD (16)(R8), R3
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R3
+	MOVD (24)(R8), R4
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R4
+	MOVD (32)(R8), R5
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R5
+	MOVD (40)(R8), R6
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R6
+	MOVD (Tile_DepthOffsets)(R0), R8
+	MOVD (Tile_done)(R0), R9
+	MOVD (Tile_B+Matrix_Next)(R0), R13
+	MUL R13, R9
+	MOVD (Tile_B+Matrix_At)(R0), R13
+	ADD R13, R9
+	MOVD (Tile_B+Matrix_Row)(R0), R10
+	VMOVI $0, V0.B16
+	VMOVI $0, V1.B16
+	VMOVI $0, V2.B16
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
+	VMOVI $0, V5.B16
+	VMOVI $0, V6.B16
+	VMOVI $0, V7.B16
+	VMOVI $0, V8.B16
+	VMOVI $0, V9.B16
+	VMOVI $0, V10.B16
+	VMOVI $0, V11.B16
+	MOVD (Tile_rows)(R0), R11
+	CMP $6, R11
+	BLT fewerThan6
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest6
+
+unrolled6:
+	CMP $0, R12
+	BEQ fetched6
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched6
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	FMOVS (R6)(R7), F14
+	WORD $0x4f8e1185 // FMLA by lane 0 of V14, V12, V5
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d118a // FMLA by lane 0 of V13, V12, V10
+	FMOVS (R6)(R7), F14
+	WORD $0x4f8e118b // FMLA by lane 0 of V14, V12, V11
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	FMOVS (R6)(R7), F14
+	WORD $0x4f8e1185 // FMLA by lane 0 of V14, V12, V5
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d118a // FMLA by lane 0 of V13, V12, V10
+	FMOVS (R6)(R7), F14
+	WORD $0x4f8e118b // FMLA by lane 0 of V14, V12, V11
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled6
+
+rest6:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	FMOVS (R6)(R7), F14
+	WORD $0x4f8e1185 // FMLA by lane 0 of V14, V12, V5
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single6
+	B summed
+
+fewerThan6:
+	CMP $5, R11
+	BLT fewerThan5
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest5
+
+unrolled5:
+	CMP $0, R12
+	BEQ fetched5
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched5
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d118a // FMLA by lane 0 of V13, V12, V10
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d118a // FMLA by lane 0 of V13, V12, V10
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled5
+
+rest5:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	FMOVS (R5)(R7), F13
+	WORD $0x4f8d1184 // FMLA by lane 0 of V13, V12, V4
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single5
+	B summed
+
+fewerThan5:
+	CMP $4, R11
+	BLT fewerThan4
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest4
+
+unrolled4:
+	CMP $0, R12
+	BEQ fetched4
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched4
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1189 // FMLA by lane 0 of V14, V12, V9
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled4
+
+rest4:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	FMOVS (R4)(R7), F14
+	WORD $0x4f8e1183 // FMLA by lane 0 of V14, V12, V3
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single4
+	B summed
+
+fewerThan4:
+	CMP $3, R11
+	BLT fewerThan3
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest3
+
+unrolled3:
+	CMP $0, R12
+	BEQ fetched3
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched3
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1188 // FMLA by lane 0 of V13, V12, V8
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled3
+
+rest3:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	FMOVS (R3)(R7), F13
+	WORD $0x4f8d1182 // FMLA by lane 0 of V13, V12, V2
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single3
+	B summed
+
+fewerThan3:
+	CMP $2, R11
+	BLT fewerThan2
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest2
+
+unrolled2:
+	CMP $0, R12
+	BEQ fetched2
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched2
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1187 // FMLA by lane 0 of V14, V12, V7
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled2
+
+rest2:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	FMOVS (R2)(R7), F14
+	WORD $0x4f8e1181 // FMLA by lane 0 of V14, V12, V1
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single2
+	B summed
+
+fewerThan2:
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest1
+
+unrolled1:
+	CMP $0, R12
+	BEQ fetched1
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched1
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1186 // FMLA by lane 0 of V13, V12, V6
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled1
+
+rest1:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	ADD R10, R9
+	FMOVS (R1)(R7), F13
+	WORD $0x4f8d1180 // FMLA by lane 0 of V13, V12, V0
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single1
+
+summed:
+	WORD $0x4e26d400 // FADD V6, V0, V0
+	WORD $0x4e27d421 // FADD V7, V1, V1
+	WORD $0x4e28d442 // FADD V8, V2, V2
+	WORD $0x4e29d463 // FADD V9, V3, V3
+	WORD $0x4e2ad484 // FADD V10, V4, V4
+	WORD $0x4e2bd4a5 // FADD V11, V5, V5
+	MOVD (Tile_rows)(R0), R3
+	MOVD (Tile_Columns)(R0), R6
+	CMP $4, R6
+	BLT partial
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ wholeStore
+
+wholeStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V12.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ wholeAddRows
+	CMP $1, R6
+	BEQ wholeAddColumn
+	CMP $2, R6
+	BEQ wholeScale
+	VMOVI $0, V13.B16
+	WORD $0x4e2df400 // FMAX V13, V0, V0
+	WORD $0x4e2df421 // FMAX V13, V1, V1
+	WORD $0x4e2df442 // FMAX V13, V2, V2
+	WORD $0x4e2df463 // FMAX V13, V3, V3
+	WORD $0x4e2df484 // FMAX V13, V4, V4
+	WORD $0x4e2df4a5 // FMAX V13, V5, V5
+	B wholeAdvance
+
+wholeScale:
+	WORD $0x6e2cdc00 // FMUL V12, V0, V0
+	WORD $0x6e2cdc21 // FMUL V12, V1, V1
+	WORD $0x6e2cdc42 // FMUL V12, V2, V2
+	WORD $0x6e2cdc63 // FMUL V12, V3, V3
+	WORD $0x6e2cdc84 // FMUL V12, V4, V4
+	WORD $0x6e2cdca5 // FMUL V12, V5, V5
+	B wholeAdvance
+
+wholeAddColumn:
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V0.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V2.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V4.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V5.S4
+	B wholeAdvance
+
+wholeAddRows:
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V0.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V2.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V4.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V5.S4
+
+wholeAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT wholeStep
+
+wholeStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F1, 0(R1)
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F2, 0(R1)
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F3, 0(R1)
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F4, 0(R1)
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F5, 0(R1)
+	B stored
+
+partial:
+	ADD $0, R6
+	MOVD R6, R19
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ partialStore
+
+partialStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V12.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ partialAddRows
+	CMP $1, R6
+	BEQ partialAddColumn
+	CMP $2, R6
+	BEQ partialScale
+	VMOVI $0, V13.B16
+	WORD $0x4e2df400 // FMAX V13, V0, V0
+	WORD $0x4e2df421 // FMAX V13, V1, V1
+	WORD $0x4e2df442 // FMAX V13, V2, V2
+	WORD $0x4e2df463 // FMAX V13, V3, V3
+	WORD $0x4e2df484 // FMAX V13, V4, V4
+	WORD $0x4e2df4a5 // FMAX V13, V5, V5
+	B partialAdvance
+
+partialScale:
+	WORD $0x6e2cdc00 // FMUL V12, V0, V0
+	WORD $0x6e2cdc21 // FMUL V12, V1, V1
+	WORD $0x6e2cdc42 // FMUL V12, V2, V2
+	WORD $0x6e2cdc63 // FMUL V12, V3, V3
+	WORD $0x6e2cdc84 // FMUL V12, V4, V4
+	WORD $0x6e2cdca5 // FMUL V12, V5, V5
+	B partialAdvance
+
+partialAddColumn:
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V0.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V2.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V4.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V5.S4
+	B partialAdvance
+
+partialAddRows:
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes61
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes61
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes61
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes61
+	VLD1.P 4(R13), V13.S[3]
+
+lanes61:
+	VFMLA V12.S4, V13.S4, V0.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes62
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes62
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes62
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes62
+	VLD1.P 4(R13), V13.S[3]
+
+lanes62:
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes63
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes63
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes63
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes63
+	VLD1.P 4(R13), V13.S[3]
+
+lanes63:
+	VFMLA V12.S4, V13.S4, V2.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes64
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes64
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes64
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes64
+	VLD1.P 4(R13), V13.S[3]
+
+lanes64:
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes65
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes65
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes65
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes65
+	VLD1.P 4(R13), V13.S[3]
+
+lanes65:
+	VFMLA V12.S4, V13.S4, V4.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VMOVI $0, V13.B16
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes66
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes66
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes66
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes66
+	VLD1.P 4(R13), V13.S[3]
+
+lanes66:
+	VFMLA V12.S4, V13.S4, V5.S4
+
+partialAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT partialStep
+
+partialStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes67
+	VST1.P V0.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes67
+	VST1.P V0.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes67
+	VST1.P V0.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes67
+	VST1.P V0.S[3], 4(R13)
+
+lanes67:
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes68
+	VST1.P V1.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes68
+	VST1.P V1.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes68
+	VST1.P V1.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes68
+	VST1.P V1.S[3], 4(R13)
+
+lanes68:
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes69
+	VST1.P V2.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes69
+	VST1.P V2.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes69
+	VST1.P V2.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes69
+	VST1.P V2.S[3], 4(R13)
+
+lanes69:
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes70
+	VST1.P V3.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes70
+	VST1.P V3.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes70
+	VST1.P V3.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes70
+	VST1.P V3.S[3], 4(R13)
+
+lanes70:
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes71
+	VST1.P V4.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes71
+	VST1.P V4.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes71
+	VST1.P V4.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes71
+	VST1.P V4.S[3], 4(R13)
+
+lanes71:
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	MOVD R1, R13
+	CMP $1, R19
+	BLT lanes72
+	VST1.P V5.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes72
+	VST1.P V5.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes72
+	VST1.P V5.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes72
+	VST1.P V5.S[3], 4(R13)
+
+lanes72:
+	B stored
+
+stored:
+	MOVD (Tile_done)(R0), R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_done)(R0)
+	MOVD (Tile_minusEnd)(R0), R13
+	ADD R13, R11
+	CMP $0, R11
+	BLT next
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_From)(R0)
+	RET
+
+// func tabledTile2NEONF32(args *Tile)
+TEXT ·tabledTile2NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
+
+next:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_rows)(R0), R3
+
+warm:
+	PRFM 0(R1), PLDL1KEEP
+	PRFM 24(R1), PLDL1KEEP
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R1
+	SUBS $1, R3
+	BGT warm
+	MOVD (Tile_done)(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R8
+	MOVD (Tile_RowOffsets)(R0), R13
+	ADD R13, R8
+	MOVD (0)(R8), R1
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (8)(R8), R2
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R2
+	MOVD (16)(R8), R3
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R3
+	MOVD (24)(R8), R4
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R4
+	MOVD (32)(R8), R5
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R5
+	MOVD (40)(R8), R6
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R6
+	MOVD (Tile_DepthOffsets)(R0), R8
+	MOVD (Tile_done)(R0), R9
+	MOVD (Tile_B+Matrix_Next)(R0), R13
+	MUL R13, R9
+	MOVD (Tile_B+Matrix_At)(R0), R13
+	ADD R13, R9
+	MOVD (Tile_B+Matrix_Row)(R0), R10
+	VMOVI $0, V0.B16
+	VMOVI $0, V1.B16
+	VMOVI $0, V2.B16
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
+	VMOVI $0, V5.B16
+	VMOVI $0, V6.B16
+	VMOVI $0, V7.B16
+	VMOVI $0, V8.B16
+	VMOVI $0, V9.B16
+	VMOVI $0, V10.B16
+	VMOVI $0, V11.B16
+	MOVD (Tile_rows)(R0), R11
+	CMP $6, R11
+	BLT fewerThan6
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest6
+
+unrolled6:
+	CMP $0, R12
+	BEQ fetched6
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched6
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	FMOVS (R6)(R7), F15
+	WORD $0x4f8f118a // FMLA by lane 0 of V15, V12, V10
+	WORD $0x4f8f11ab // FMLA by lane 0 of V15, V13, V11
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	FMOVS (R6)(R7), F15
+	WORD $0x4f8f118a // FMLA by lane 0 of V15, V12, V10
+	WORD $0x4f8f11ab // FMLA by lane 0 of V15, V13, V11
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	FMOVS (R6)(R7), F15
+	WORD $0x4f8f118a // FMLA by lane 0 of V15, V12, V10
+	WORD $0x4f8f11ab // FMLA by lane 0 of V15, V13, V11
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	FMOVS (R6)(R7), F15
+	WORD $0x4f8f118a // FMLA by lane 0 of V15, V12, V10
+	WORD $0x4f8f11ab // FMLA by lane 0 of V15, V13, V11
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled6
+
+rest6:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	FMOVS (R6)(R7), F15
+	WORD $0x4f8f118a // FMLA by lane 0 of V15, V12, V10
+	WORD $0x4f8f11ab // FMLA by lane 0 of V15, V13, V11
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single6
+	B summed
+
+fewerThan6:
+	CMP $5, R11
+	BLT fewerThan5
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest5
+
+unrolled5:
+	CMP $0, R12
+	BEQ fetched5
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched5
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled5
+
+rest5:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	FMOVS (R5)(R7), F14
+	WORD $0x4f8e1188 // FMLA by lane 0 of V14, V12, V8
+	WORD $0x4f8e11a9 // FMLA by lane 0 of V14, V13, V9
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single5
+	B summed
+
+fewerThan5:
+	CMP $4, R11
+	BLT fewerThan4
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest4
+
+unrolled4:
+	CMP $0, R12
+	BEQ fetched4
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched4
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled4
+
+rest4:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	FMOVS (R4)(R7), F15
+	WORD $0x4f8f1186 // FMLA by lane 0 of V15, V12, V6
+	WORD $0x4f8f11a7 // FMLA by lane 0 of V15, V13, V7
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single4
+	B summed
+
+fewerThan4:
+	CMP $3, R11
+	BLT fewerThan3
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest3
+
+unrolled3:
+	CMP $0, R12
+	BEQ fetched3
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched3
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled3
+
+rest3:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	FMOVS (R3)(R7), F14
+	WORD $0x4f8e1184 // FMLA by lane 0 of V14, V12, V4
+	WORD $0x4f8e11a5 // FMLA by lane 0 of V14, V13, V5
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single3
+	B summed
+
+fewerThan3:
+	CMP $2, R11
+	BLT fewerThan2
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest2
+
+unrolled2:
+	CMP $0, R12
+	BEQ fetched2
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched2
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled2
+
+rest2:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	FMOVS (R2)(R7), F15
+	WORD $0x4f8f1182 // FMLA by lane 0 of V15, V12, V2
+	WORD $0x4f8f11a3 // FMLA by lane 0 of V15, V13, V3
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single2
+	B summed
+
+fewerThan2:
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest1
+
+unrolled1:
+	CMP $0, R12
+	BEQ fetched1
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched1
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled1
+
+rest1:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F12
+	FMOVQ 16(R9), F13
+	ADD R10, R9
+	FMOVS (R1)(R7), F14
+	WORD $0x4f8e1180 // FMLA by lane 0 of V14, V12, V0
+	WORD $0x4f8e11a1 // FMLA by lane 0 of V14, V13, V1
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single1
+
+summed:
+	MOVD (Tile_rows)(R0), R3
+	MOVD (Tile_Columns)(R0), R6
+	CMP $8, R6
+	BLT partial
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ wholeStore
+
+wholeStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V12.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ wholeAddRows
+	CMP $1, R6
+	BEQ wholeAddColumn
+	CMP $2, R6
+	BEQ wholeScale
+	VMOVI $0, V13.B16
+	WORD $0x4e2df400 // FMAX V13, V0, V0
+	WORD $0x4e2df421 // FMAX V13, V1, V1
+	WORD $0x4e2df442 // FMAX V13, V2, V2
+	WORD $0x4e2df463 // FMAX V13, V3, V3
+	WORD $0x4e2df484 // FMAX V13, V4, V4
+	WORD $0x4e2df4a5 // FMAX V13, V5, V5
+	WORD $0x4e2df4c6 // FMAX V13, V6, V6
+	WORD $0x4e2df4e7 // FMAX V13, V7, V7
+	WORD $0x4e2df508 // FMAX V13, V8, V8
+	WORD $0x4e2df529 // FMAX V13, V9, V9
+	WORD $0x4e2df54a // FMAX V13, V10, V10
+	WORD $0x4e2df56b // FMAX V13, V11, V11
+	B wholeAdvance
+
+wholeScale:
+	WORD $0x6e2cdc00 // FMUL V12, V0, V0
+	WORD $0x6e2cdc21 // FMUL V12, V1, V1
+	WORD $0x6e2cdc42 // FMUL V12, V2, V2
+	WORD $0x6e2cdc63 // FMUL V12, V3, V3
+	WORD $0x6e2cdc84 // FMUL V12, V4, V4
+	WORD $0x6e2cdca5 // FMUL V12, V5, V5
+	WORD $0x6e2cdcc6 // FMUL V12, V6, V6
+	WORD $0x6e2cdce7 // FMUL V12, V7, V7
+	WORD $0x6e2cdd08 // FMUL V12, V8, V8
+	WORD $0x6e2cdd29 // FMUL V12, V9, V9
+	WORD $0x6e2cdd4a // FMUL V12, V10, V10
+	WORD $0x6e2cdd6b // FMUL V12, V11, V11
+	B wholeAdvance
+
+wholeAddColumn:
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V0.S4
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V2.S4
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V4.S4
+	VFMLA V12.S4, V13.S4, V5.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V6.S4
+	VFMLA V12.S4, V13.S4, V7.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V8.S4
+	VFMLA V12.S4, V13.S4, V9.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V10.S4
+	VFMLA V12.S4, V13.S4, V11.S4
+	B wholeAdvance
+
+wholeAddRows:
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V0.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V2.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V4.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V5.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V6.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V7.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V8.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V9.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V10.S4
+	FMOVQ 16(R1), F13
+	VFMLA V12.S4, V13.S4, V11.S4
+
+wholeAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT wholeStep
+
+wholeStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F2, 0(R1)
+	FMOVQ F3, 16(R1)
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F4, 0(R1)
+	FMOVQ F5, 16(R1)
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F6, 0(R1)
+	FMOVQ F7, 16(R1)
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F8, 0(R1)
+	FMOVQ F9, 16(R1)
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F10, 0(R1)
+	FMOVQ F11, 16(R1)
+	B stored
+
+partial:
+	ADD $-4, R6
+	MOVD R6, R19
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ partialStore
+
+partialStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V12.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ partialAddRows
+	CMP $1, R6
+	BEQ partialAddColumn
+	CMP $2, R6
+	BEQ partialScale
+	VMOVI $0, V13.B16
+	WORD $0x4e2df400 // FMAX V13, V0, V0
+	WORD $0x4e2df421 // FMAX V13, V1, V1
+	WORD $0x4e2df442 // FMAX V13, V2, V2
+	WORD $0x4e2df463 // FMAX V13, V3, V3
+	WORD $0x4e2df484 // FMAX V13, V4, V4
+	WORD $0x4e2df4a5 // FMAX V13, V5, V5
+	WORD $0x4e2df4c6 // FMAX V13, V6, V6
+	WORD $0x4e2df4e7 // FMAX V13, V7, V7
+	WORD $0x4e2df508 // FMAX V13, V8, V8
+	WORD $0x4e2df529 // FMAX V13, V9, V9
+	WORD $0x4e2df54a // FMAX V13, V10, V10
+	WORD $0x4e2df56b // FMAX V13, V11, V11
+	B partialAdvance
+
+partialScale:
+	WORD $0x6e2cdc00 // FMUL V12, V0, V0
+	WORD $0x6e2cdc21 // FMUL V12, V1, V1
+	WORD $0x6e2cdc42 // FMUL V12, V2, V2
+	WORD $0x6e2cdc63 // FMUL V12, V3, V3
+	WORD $0x6e2cdc84 // FMUL V12, V4, V4
+	WORD $0x6e2cdca5 // FMUL V12, V5, V5
+	WORD $0x6e2cdcc6 // FMUL V12, V6, V6
+	WORD $0x6e2cdce7 // FMUL V12, V7, V7
+	WORD $0x6e2cdd08 // FMUL V12, V8, V8
+	WORD $0x6e2cdd29 // FMUL V12, V9, V9
+	WORD $0x6e2cdd4a // FMUL V12, V10, V10
+	WORD $0x6e2cdd6b // FMUL V12, V11, V11
+	B partialAdvance
+
+partialAddColumn:
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V0.S4
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V2.S4
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V4.S4
+	VFMLA V12.S4, V13.S4, V5.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V6.S4
+	VFMLA V12.S4, V13.S4, V7.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V8.S4
+	VFMLA V12.S4, V13.S4, V9.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V13.S4]
+	VFMLA V12.S4, V13.S4, V10.S4
+	VFMLA V12.S4, V13.S4, V11.S4
+	B partialAdvance
+
+partialAddRows:
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V0.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes73
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes73
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes73
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes73
+	VLD1.P 4(R13), V13.S[3]
+
+lanes73:
+	VFMLA V12.S4, V13.S4, V1.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V2.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes74
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes74
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes74
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes74
+	VLD1.P 4(R13), V13.S[3]
+
+lanes74:
+	VFMLA V12.S4, V13.S4, V3.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V4.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes75
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes75
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes75
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes75
+	VLD1.P 4(R13), V13.S[3]
+
+lanes75:
+	VFMLA V12.S4, V13.S4, V5.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V6.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes76
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes76
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes76
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes76
+	VLD1.P 4(R13), V13.S[3]
+
+lanes76:
+	VFMLA V12.S4, V13.S4, V7.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V8.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes77
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes77
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes77
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes77
+	VLD1.P 4(R13), V13.S[3]
+
+lanes77:
+	VFMLA V12.S4, V13.S4, V9.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F13
+	VFMLA V12.S4, V13.S4, V10.S4
+	VMOVI $0, V13.B16
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes78
+	VLD1.P 4(R13), V13.S[0]
+	CMP $2, R19
+	BLT lanes78
+	VLD1.P 4(R13), V13.S[1]
+	CMP $3, R19
+	BLT lanes78
+	VLD1.P 4(R13), V13.S[2]
+	CMP $4, R19
+	BLT lanes78
+	VLD1.P 4(R13), V13.S[3]
+
+lanes78:
+	VFMLA V12.S4, V13.S4, V11.S4
+
+partialAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT partialStep
+
+partialStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes79
+	VST1.P V1.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes79
+	VST1.P V1.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes79
+	VST1.P V1.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes79
+	VST1.P V1.S[3], 4(R13)
+
+lanes79:
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F2, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes80
+	VST1.P V3.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes80
+	VST1.P V3.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes80
+	VST1.P V3.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes80
+	VST1.P V3.S[3], 4(R13)
+
+lanes80:
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F4, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes81
+	VST1.P V5.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes81
+	VST1.P V5.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes81
+	VST1.P V5.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes81
+	VST1.P V5.S[3], 4(R13)
+
+lanes81:
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F6, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes82
+	VST1.P V7.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes82
+	VST1.P V7.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes82
+	VST1.P V7.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes82
+	VST1.P V7.S[3], 4(R13)
+
+lanes82:
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F8, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes83
+	VST1.P V9.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes83
+	VST1.P V9.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes83
+	VST1.P V9.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes83
+	VST1.P V9.S[3], 4(R13)
+
+lanes83:
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F10, 0(R1)
+	ADD $16, R1, R13
+	CMP $1, R19
+	BLT lanes84
+	VST1.P V11.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes84
+	VST1.P V11.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes84
+	VST1.P V11.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes84
+	VST1.P V11.S[3], 4(R13)
+
+lanes84:
+	B stored
+
+stored:
+	MOVD (Tile_done)(R0), R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_done)(R0)
+	MOVD (Tile_minusEnd)(R0), R13
+	ADD R13, R11
+	CMP $0, R11
+	BLT next
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_From)(R0)
+	RET
+
+// func tabledTile3NEONF32(args *Tile)
+TEXT ·tabledTile3NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
+
+next:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_rows)(R0), R3
+
+warm:
+	PRFM 0(R1), PLDL1KEEP
+	PRFM 40(R1), PLDL1KEEP
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R1
+	SUBS $1, R3
+	BGT warm
+	MOVD (Tile_done)(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R8
+	MOVD (Tile_RowOffsets)(R0), R13
+	ADD R13, R8
+	MOVD (0)(R8), R1
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (8)(R8), R2
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R2
+	MOVD (16)(R8), R3
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R3
+	MOVD (24)(R8), R4
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R4
+	MOVD (32)(R8), R5
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R5
+	MOVD (40)(R8), R6
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R6
+	MOVD (Tile_DepthOffsets)(R0), R8
+	MOVD (Tile_done)(R0), R9
+	MOVD (Tile_B+Matrix_Next)(R0), R13
+	MUL R13, R9
+	MOVD (Tile_B+Matrix_At)(R0), R13
+	ADD R13, R9
+	MOVD (Tile_B+Matrix_Row)(R0), R10
+	VMOVI $0, V0.B16
+	VMOVI $0, V1.B16
+	VMOVI $0, V2.B16
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
+	VMOVI $0, V5.B16
+	VMOVI $0, V6.B16
+	VMOVI $0, V7.B16
+	VMOVI $0, V8.B16
+	VMOVI $0, V9.B16
+	VMOVI $0, V10.B16
+	VMOVI $0, V11.B16
+	VMOVI $0, V12.B16
+	VMOVI $0, V13.B16
+	VMOVI $0, V14.B16
+	VMOVI $0, V15.B16
+	VMOVI $0, V16.B16
+	VMOVI $0, V17.B16
+	MOVD (Tile_rows)(R0), R11
+	CMP $6, R11
+	BLT fewerThan6
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest6
+
+unrolled6:
+	CMP $0, R12
+	BEQ fetched6
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched6
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	FMOVS (R6)(R7), F22
+	WORD $0x4f96124f // FMLA by lane 0 of V22, V18, V15
+	WORD $0x4f961270 // FMLA by lane 0 of V22, V19, V16
+	WORD $0x4f961291 // FMLA by lane 0 of V22, V20, V17
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	FMOVS (R6)(R7), F22
+	WORD $0x4f96124f // FMLA by lane 0 of V22, V18, V15
+	WORD $0x4f961270 // FMLA by lane 0 of V22, V19, V16
+	WORD $0x4f961291 // FMLA by lane 0 of V22, V20, V17
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	FMOVS (R6)(R7), F22
+	WORD $0x4f96124f // FMLA by lane 0 of V22, V18, V15
+	WORD $0x4f961270 // FMLA by lane 0 of V22, V19, V16
+	WORD $0x4f961291 // FMLA by lane 0 of V22, V20, V17
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	FMOVS (R6)(R7), F22
+	WORD $0x4f96124f // FMLA by lane 0 of V22, V18, V15
+	WORD $0x4f961270 // FMLA by lane 0 of V22, V19, V16
+	WORD $0x4f961291 // FMLA by lane 0 of V22, V20, V17
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled6
+
+rest6:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	FMOVS (R6)(R7), F22
+	WORD $0x4f96124f // FMLA by lane 0 of V22, V18, V15
+	WORD $0x4f961270 // FMLA by lane 0 of V22, V19, V16
+	WORD $0x4f961291 // FMLA by lane 0 of V22, V20, V17
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single6
+	B summed
+
+fewerThan6:
+	CMP $5, R11
+	BLT fewerThan5
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest5
+
+unrolled5:
+	CMP $0, R12
+	BEQ fetched5
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched5
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled5
+
+rest5:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	FMOVS (R5)(R7), F21
+	WORD $0x4f95124c // FMLA by lane 0 of V21, V18, V12
+	WORD $0x4f95126d // FMLA by lane 0 of V21, V19, V13
+	WORD $0x4f95128e // FMLA by lane 0 of V21, V20, V14
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single5
+	B summed
+
+fewerThan5:
+	CMP $4, R11
+	BLT fewerThan4
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest4
+
+unrolled4:
+	CMP $0, R12
+	BEQ fetched4
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched4
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled4
+
+rest4:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	FMOVS (R4)(R7), F22
+	WORD $0x4f961249 // FMLA by lane 0 of V22, V18, V9
+	WORD $0x4f96126a // FMLA by lane 0 of V22, V19, V10
+	WORD $0x4f96128b // FMLA by lane 0 of V22, V20, V11
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single4
+	B summed
+
+fewerThan4:
+	CMP $3, R11
+	BLT fewerThan3
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest3
+
+unrolled3:
+	CMP $0, R12
+	BEQ fetched3
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched3
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled3
+
+rest3:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	FMOVS (R3)(R7), F21
+	WORD $0x4f951246 // FMLA by lane 0 of V21, V18, V6
+	WORD $0x4f951267 // FMLA by lane 0 of V21, V19, V7
+	WORD $0x4f951288 // FMLA by lane 0 of V21, V20, V8
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single3
+	B summed
+
+fewerThan3:
+	CMP $2, R11
+	BLT fewerThan2
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest2
+
+unrolled2:
+	CMP $0, R12
+	BEQ fetched2
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched2
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled2
+
+rest2:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	FMOVS (R2)(R7), F22
+	WORD $0x4f961243 // FMLA by lane 0 of V22, V18, V3
+	WORD $0x4f961264 // FMLA by lane 0 of V22, V19, V4
+	WORD $0x4f961285 // FMLA by lane 0 of V22, V20, V5
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single2
+	B summed
+
+fewerThan2:
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest1
+
+unrolled1:
+	CMP $0, R12
+	BEQ fetched1
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched1
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled1
+
+rest1:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F18
+	FMOVQ 16(R9), F19
+	FMOVQ 32(R9), F20
+	ADD R10, R9
+	FMOVS (R1)(R7), F21
+	WORD $0x4f951240 // FMLA by lane 0 of V21, V18, V0
+	WORD $0x4f951261 // FMLA by lane 0 of V21, V19, V1
+	WORD $0x4f951282 // FMLA by lane 0 of V21, V20, V2
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single1
+
+summed:
+	MOVD (Tile_rows)(R0), R3
+	MOVD (Tile_Columns)(R0), R6
+	CMP $12, R6
+	BLT partial
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ wholeStore
+
+wholeStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V18.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ wholeAddRows
+	CMP $1, R6
+	BEQ wholeAddColumn
+	CMP $2, R6
+	BEQ wholeScale
+	VMOVI $0, V19.B16
+	WORD $0x4e33f400 // FMAX V19, V0, V0
+	WORD $0x4e33f421 // FMAX V19, V1, V1
+	WORD $0x4e33f442 // FMAX V19, V2, V2
+	WORD $0x4e33f463 // FMAX V19, V3, V3
+	WORD $0x4e33f484 // FMAX V19, V4, V4
+	WORD $0x4e33f4a5 // FMAX V19, V5, V5
+	WORD $0x4e33f4c6 // FMAX V19, V6, V6
+	WORD $0x4e33f4e7 // FMAX V19, V7, V7
+	WORD $0x4e33f508 // FMAX V19, V8, V8
+	WORD $0x4e33f529 // FMAX V19, V9, V9
+	WORD $0x4e33f54a // FMAX V19, V10, V10
+	WORD $0x4e33f56b // FMAX V19, V11, V11
+	WORD $0x4e33f58c // FMAX V19, V12, V12
+	WORD $0x4e33f5ad // FMAX V19, V13, V13
+	WORD $0x4e33f5ce // FMAX V19, V14, V14
+	WORD $0x4e33f5ef // FMAX V19, V15, V15
+	WORD $0x4e33f610 // FMAX V19, V16, V16
+	WORD $0x4e33f631 // FMAX V19, V17, V17
+	B wholeAdvance
+
+wholeScale:
+	WORD $0x6e32dc00 // FMUL V18, V0, V0
+	WORD $0x6e32dc21 // FMUL V18, V1, V1
+	WORD $0x6e32dc42 // FMUL V18, V2, V2
+	WORD $0x6e32dc63 // FMUL V18, V3, V3
+	WORD $0x6e32dc84 // FMUL V18, V4, V4
+	WORD $0x6e32dca5 // FMUL V18, V5, V5
+	WORD $0x6e32dcc6 // FMUL V18, V6, V6
+	WORD $0x6e32dce7 // FMUL V18, V7, V7
+	WORD $0x6e32dd08 // FMUL V18, V8, V8
+	WORD $0x6e32dd29 // FMUL V18, V9, V9
+	WORD $0x6e32dd4a // FMUL V18, V10, V10
+	WORD $0x6e32dd6b // FMUL V18, V11, V11
+	WORD $0x6e32dd8c // FMUL V18, V12, V12
+	WORD $0x6e32ddad // FMUL V18, V13, V13
+	WORD $0x6e32ddce // FMUL V18, V14, V14
+	WORD $0x6e32ddef // FMUL V18, V15, V15
+	WORD $0x6e32de10 // FMUL V18, V16, V16
+	WORD $0x6e32de31 // FMUL V18, V17, V17
+	B wholeAdvance
+
+wholeAddColumn:
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V0.S4
+	VFMLA V18.S4, V19.S4, V1.S4
+	VFMLA V18.S4, V19.S4, V2.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V3.S4
+	VFMLA V18.S4, V19.S4, V4.S4
+	VFMLA V18.S4, V19.S4, V5.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V6.S4
+	VFMLA V18.S4, V19.S4, V7.S4
+	VFMLA V18.S4, V19.S4, V8.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V9.S4
+	VFMLA V18.S4, V19.S4, V10.S4
+	VFMLA V18.S4, V19.S4, V11.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V12.S4
+	VFMLA V18.S4, V19.S4, V13.S4
+	VFMLA V18.S4, V19.S4, V14.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V15.S4
+	VFMLA V18.S4, V19.S4, V16.S4
+	VFMLA V18.S4, V19.S4, V17.S4
+	B wholeAdvance
+
+wholeAddRows:
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V0.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V1.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V2.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V3.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V4.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V5.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V6.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V7.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V8.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V9.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V10.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V11.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V12.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V13.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V14.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V15.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V16.S4
+	FMOVQ 32(R1), F19
+	VFMLA V18.S4, V19.S4, V17.S4
+
+wholeAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT wholeStep
+
+wholeStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F4, 16(R1)
+	FMOVQ F5, 32(R1)
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F6, 0(R1)
+	FMOVQ F7, 16(R1)
+	FMOVQ F8, 32(R1)
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F12, 0(R1)
+	FMOVQ F13, 16(R1)
+	FMOVQ F14, 32(R1)
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F15, 0(R1)
+	FMOVQ F16, 16(R1)
+	FMOVQ F17, 32(R1)
+	B stored
+
+partial:
+	ADD $-8, R6
+	MOVD R6, R19
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ partialStore
+
+partialStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V18.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ partialAddRows
+	CMP $1, R6
+	BEQ partialAddColumn
+	CMP $2, R6
+	BEQ partialScale
+	VMOVI $0, V19.B16
+	WORD $0x4e33f400 // FMAX V19, V0, V0
+	WORD $0x4e33f421 // FMAX V19, V1, V1
+	WORD $0x4e33f442 // FMAX V19, V2, V2
+	WORD $0x4e33f463 // FMAX V19, V3, V3
+	WORD $0x4e33f484 // FMAX V19, V4, V4
+	WORD $0x4e33f4a5 // FMAX V19, V5, V5
+	WORD $0x4e33f4c6 // FMAX V19, V6, V6
+	WORD $0x4e33f4e7 // FMAX V19, V7, V7
+	WORD $0x4e33f508 // FMAX V19, V8, V8
+	WORD $0x4e33f529 // FMAX V19, V9, V9
+	WORD $0x4e33f54a // FMAX V19, V10, V10
+	WORD $0x4e33f56b // FMAX V19, V11, V11
+	WORD $0x4e33f58c // FMAX V19, V12, V12
+	WORD $0x4e33f5ad // FMAX V19, V13, V13
+	WORD $0x4e33f5ce // FMAX V19, V14, V14
+	WORD $0x4e33f5ef // FMAX V19, V15, V15
+	WORD $0x4e33f610 // FMAX V19, V16, V16
+	WORD $0x4e33f631 // FMAX V19, V17, V17
+	B partialAdvance
+
+partialScale:
+	WORD $0x6e32dc00 // FMUL V18, V0, V0
+	WORD $0x6e32dc21 // FMUL V18, V1, V1
+	WORD $0x6e32dc42 // FMUL V18, V2, V2
+	WORD $0x6e32dc63 // FMUL V18, V3, V3
+	WORD $0x6e32dc84 // FMUL V18, V4, V4
+	WORD $0x6e32dca5 // FMUL V18, V5, V5
+	WORD $0x6e32dcc6 // FMUL V18, V6, V6
+	WORD $0x6e32dce7 // FMUL V18, V7, V7
+	WORD $0x6e32dd08 // FMUL V18, V8, V8
+	WORD $0x6e32dd29 // FMUL V18, V9, V9
+	WORD $0x6e32dd4a // FMUL V18, V10, V10
+	WORD $0x6e32dd6b // FMUL V18, V11, V11
+	WORD $0x6e32dd8c // FMUL V18, V12, V12
+	WORD $0x6e32ddad // FMUL V18, V13, V13
+	WORD $0x6e32ddce // FMUL V18, V14, V14
+	WORD $0x6e32ddef // FMUL V18, V15, V15
+	WORD $0x6e32de10 // FMUL V18, V16, V16
+	WORD $0x6e32de31 // FMUL V18, V17, V17
+	B partialAdvance
+
+partialAddColumn:
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V0.S4
+	VFMLA V18.S4, V19.S4, V1.S4
+	VFMLA V18.S4, V19.S4, V2.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V3.S4
+	VFMLA V18.S4, V19.S4, V4.S4
+	VFMLA V18.S4, V19.S4, V5.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V6.S4
+	VFMLA V18.S4, V19.S4, V7.S4
+	VFMLA V18.S4, V19.S4, V8.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V9.S4
+	VFMLA V18.S4, V19.S4, V10.S4
+	VFMLA V18.S4, V19.S4, V11.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V12.S4
+	VFMLA V18.S4, V19.S4, V13.S4
+	VFMLA V18.S4, V19.S4, V14.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V19.S4]
+	VFMLA V18.S4, V19.S4, V15.S4
+	VFMLA V18.S4, V19.S4, V16.S4
+	VFMLA V18.S4, V19.S4, V17.S4
+	B partialAdvance
+
+partialAddRows:
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V0.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V1.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes85
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes85
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes85
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes85
+	VLD1.P 4(R13), V19.S[3]
+
+lanes85:
+	VFMLA V18.S4, V19.S4, V2.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V3.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V4.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes86
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes86
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes86
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes86
+	VLD1.P 4(R13), V19.S[3]
+
+lanes86:
+	VFMLA V18.S4, V19.S4, V5.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V6.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V7.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes87
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes87
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes87
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes87
+	VLD1.P 4(R13), V19.S[3]
+
+lanes87:
+	VFMLA V18.S4, V19.S4, V8.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V9.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V10.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes88
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes88
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes88
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes88
+	VLD1.P 4(R13), V19.S[3]
+
+lanes88:
+	VFMLA V18.S4, V19.S4, V11.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V12.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V13.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes89
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes89
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes89
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes89
+	VLD1.P 4(R13), V19.S[3]
+
+lanes89:
+	VFMLA V18.S4, V19.S4, V14.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F19
+	VFMLA V18.S4, V19.S4, V15.S4
+	FMOVQ 16(R1), F19
+	VFMLA V18.S4, V19.S4, V16.S4
+	VMOVI $0, V19.B16
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes90
+	VLD1.P 4(R13), V19.S[0]
+	CMP $2, R19
+	BLT lanes90
+	VLD1.P 4(R13), V19.S[1]
+	CMP $3, R19
+	BLT lanes90
+	VLD1.P 4(R13), V19.S[2]
+	CMP $4, R19
+	BLT lanes90
+	VLD1.P 4(R13), V19.S[3]
+
+lanes90:
+	VFMLA V18.S4, V19.S4, V17.S4
+
+partialAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT partialStep
+
+partialStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes91
+	VST1.P V2.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes91
+	VST1.P V2.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes91
+	VST1.P V2.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes91
+	VST1.P V2.S[3], 4(R13)
+
+lanes91:
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F3, 0(R1)
+	FMOVQ F4, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes92
+	VST1.P V5.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes92
+	VST1.P V5.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes92
+	VST1.P V5.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes92
+	VST1.P V5.S[3], 4(R13)
+
+lanes92:
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F6, 0(R1)
+	FMOVQ F7, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes93
+	VST1.P V8.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes93
+	VST1.P V8.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes93
+	VST1.P V8.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes93
+	VST1.P V8.S[3], 4(R13)
+
+lanes93:
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes94
+	VST1.P V11.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes94
+	VST1.P V11.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes94
+	VST1.P V11.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes94
+	VST1.P V11.S[3], 4(R13)
+
+lanes94:
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F12, 0(R1)
+	FMOVQ F13, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes95
+	VST1.P V14.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes95
+	VST1.P V14.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes95
+	VST1.P V14.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes95
+	VST1.P V14.S[3], 4(R13)
+
+lanes95:
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F15, 0(R1)
+	FMOVQ F16, 16(R1)
+	ADD $32, R1, R13
+	CMP $1, R19
+	BLT lanes96
+	VST1.P V17.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes96
+	VST1.P V17.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes96
+	VST1.P V17.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes96
+	VST1.P V17.S[3], 4(R13)
+
+lanes96:
+	B stored
+
+stored:
+	MOVD (Tile_done)(R0), R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_done)(R0)
+	MOVD (Tile_minusEnd)(R0), R13
+	ADD R13, R11
+	CMP $0, R11
+	BLT next
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_From)(R0)
+	RET
+
+// func tabledTile4NEONF32(args *Tile)
+TEXT ·tabledTile4NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
+
+next:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_rows)(R0), R3
+
+warm:
+	PRFM 0(R1), PLDL1KEEP
+	PRFM 56(R1), PLDL1KEEP
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R1
+	SUBS $1, R3
+	BGT warm
+	MOVD (Tile_done)(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R8
+	MOVD (Tile_RowOffsets)(R0), R13
+	ADD R13, R8
+	MOVD (0)(R8), R1
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (8)(R8), R2
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R2
+	MOVD (16)(R8), R3
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R3
+	MOVD (24)(R8), R4
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R4
+	MOVD (32)(R8), R5
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R5
+	MOVD (40)(R8), R6
+	MOVD (Tile_A+Matrix_At)(R0), R13
+	ADD R13, R6
+	MOVD (Tile_DepthOffsets)(R0), R8
+	MOVD (Tile_done)(R0), R9
+	MOVD (Tile_B+Matrix_Next)(R0), R13
+	MUL R13, R9
+	MOVD (Tile_B+Matrix_At)(R0), R13
+	ADD R13, R9
+	MOVD (Tile_B+Matrix_Row)(R0), R10
+	VMOVI $0, V0.B16
+	VMOVI $0, V1.B16
+	VMOVI $0, V2.B16
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
+	VMOVI $0, V5.B16
+	VMOVI $0, V6.B16
+	VMOVI $0, V7.B16
+	VMOVI $0, V8.B16
+	VMOVI $0, V9.B16
+	VMOVI $0, V10.B16
+	VMOVI $0, V11.B16
+	VMOVI $0, V12.B16
+	VMOVI $0, V13.B16
+	VMOVI $0, V14.B16
+	VMOVI $0, V15.B16
+	VMOVI $0, V16.B16
+	VMOVI $0, V17.B16
+	VMOVI $0, V18.B16
+	VMOVI $0, V19.B16
+	VMOVI $0, V20.B16
+	VMOVI $0, V21.B16
+	VMOVI $0, V22.B16
+	VMOVI $0, V23.B16
+	MOVD (Tile_rows)(R0), R11
+	CMP $6, R11
+	BLT fewerThan6
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest6
+
+unrolled6:
+	CMP $0, R12
+	BEQ fetched6
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched6
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	FMOVS (R6)(R7), F29
+	WORD $0x4f9d1314 // FMLA by lane 0 of V29, V24, V20
+	WORD $0x4f9d1335 // FMLA by lane 0 of V29, V25, V21
+	WORD $0x4f9d1356 // FMLA by lane 0 of V29, V26, V22
+	WORD $0x4f9d1377 // FMLA by lane 0 of V29, V27, V23
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	FMOVS (R6)(R7), F29
+	WORD $0x4f9d1314 // FMLA by lane 0 of V29, V24, V20
+	WORD $0x4f9d1335 // FMLA by lane 0 of V29, V25, V21
+	WORD $0x4f9d1356 // FMLA by lane 0 of V29, V26, V22
+	WORD $0x4f9d1377 // FMLA by lane 0 of V29, V27, V23
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	FMOVS (R6)(R7), F29
+	WORD $0x4f9d1314 // FMLA by lane 0 of V29, V24, V20
+	WORD $0x4f9d1335 // FMLA by lane 0 of V29, V25, V21
+	WORD $0x4f9d1356 // FMLA by lane 0 of V29, V26, V22
+	WORD $0x4f9d1377 // FMLA by lane 0 of V29, V27, V23
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	FMOVS (R6)(R7), F29
+	WORD $0x4f9d1314 // FMLA by lane 0 of V29, V24, V20
+	WORD $0x4f9d1335 // FMLA by lane 0 of V29, V25, V21
+	WORD $0x4f9d1356 // FMLA by lane 0 of V29, V26, V22
+	WORD $0x4f9d1377 // FMLA by lane 0 of V29, V27, V23
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled6
+
+rest6:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single6:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	FMOVS (R6)(R7), F29
+	WORD $0x4f9d1314 // FMLA by lane 0 of V29, V24, V20
+	WORD $0x4f9d1335 // FMLA by lane 0 of V29, V25, V21
+	WORD $0x4f9d1356 // FMLA by lane 0 of V29, V26, V22
+	WORD $0x4f9d1377 // FMLA by lane 0 of V29, V27, V23
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single6
+	B summed
+
+fewerThan6:
+	CMP $5, R11
+	BLT fewerThan5
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest5
+
+unrolled5:
+	CMP $0, R12
+	BEQ fetched5
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched5
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled5
+
+rest5:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single5:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	FMOVS (R5)(R7), F28
+	WORD $0x4f9c1310 // FMLA by lane 0 of V28, V24, V16
+	WORD $0x4f9c1331 // FMLA by lane 0 of V28, V25, V17
+	WORD $0x4f9c1352 // FMLA by lane 0 of V28, V26, V18
+	WORD $0x4f9c1373 // FMLA by lane 0 of V28, V27, V19
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single5
+	B summed
+
+fewerThan5:
+	CMP $4, R11
+	BLT fewerThan4
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest4
+
+unrolled4:
+	CMP $0, R12
+	BEQ fetched4
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched4
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled4
+
+rest4:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single4:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	FMOVS (R4)(R7), F29
+	WORD $0x4f9d130c // FMLA by lane 0 of V29, V24, V12
+	WORD $0x4f9d132d // FMLA by lane 0 of V29, V25, V13
+	WORD $0x4f9d134e // FMLA by lane 0 of V29, V26, V14
+	WORD $0x4f9d136f // FMLA by lane 0 of V29, V27, V15
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single4
+	B summed
+
+fewerThan4:
+	CMP $3, R11
+	BLT fewerThan3
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest3
+
+unrolled3:
+	CMP $0, R12
+	BEQ fetched3
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched3
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled3
+
+rest3:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single3:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	FMOVS (R3)(R7), F28
+	WORD $0x4f9c1308 // FMLA by lane 0 of V28, V24, V8
+	WORD $0x4f9c1329 // FMLA by lane 0 of V28, V25, V9
+	WORD $0x4f9c134a // FMLA by lane 0 of V28, V26, V10
+	WORD $0x4f9c136b // FMLA by lane 0 of V28, V27, V11
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single3
+	B summed
+
+fewerThan3:
+	CMP $2, R11
+	BLT fewerThan2
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest2
+
+unrolled2:
+	CMP $0, R12
+	BEQ fetched2
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched2
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled2
+
+rest2:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single2:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	FMOVS (R2)(R7), F29
+	WORD $0x4f9d1304 // FMLA by lane 0 of V29, V24, V4
+	WORD $0x4f9d1325 // FMLA by lane 0 of V29, V25, V5
+	WORD $0x4f9d1346 // FMLA by lane 0 of V29, V26, V6
+	WORD $0x4f9d1367 // FMLA by lane 0 of V29, V27, V7
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single2
+	B summed
+
+fewerThan2:
+	MOVD (Tile_Depth)(R0), R11
+	ADD $-3, R11
+	CMP $1, R11
+	BLT rest1
+
+unrolled1:
+	CMP $0, R12
+	BEQ fetched1
+	PRFM 0(R12), PLDL2KEEP
+	PRFM 64(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	ADD R13, R12
+	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
+	CMP R13, R12
+	BLT fetched1
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	MOVD (Run_To)(R12), R12
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_To)(R0)
+	MOVD (Tile_Ahead+Prefetch_next)(R0), R12
+	ADD $16, R12
+	MOVD R12, (Tile_Ahead+Prefetch_next)(R0)
+	MOVD (Run_From-Run__size)(R12), R12
+
+fetched1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	MOVD (8)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	MOVD (16)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	MOVD (24)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	ADD $32, R8
+	SUBS $4, R11
+	BGT unrolled1
+
+rest1:
+	ADD $3, R11
+	CMP $0, R11
+	BEQ summed
+
+single1:
+	MOVD (0)(R8), R7
+	FMOVQ 0(R9), F24
+	FMOVQ 16(R9), F25
+	FMOVQ 32(R9), F26
+	FMOVQ 48(R9), F27
+	ADD R10, R9
+	FMOVS (R1)(R7), F28
+	WORD $0x4f9c1300 // FMLA by lane 0 of V28, V24, V0
+	WORD $0x4f9c1321 // FMLA by lane 0 of V28, V25, V1
+	WORD $0x4f9c1342 // FMLA by lane 0 of V28, V26, V2
+	WORD $0x4f9c1363 // FMLA by lane 0 of V28, V27, V3
+	ADD $8, R8
+	SUBS $1, R11
+	BGT single1
+
+summed:
+	MOVD (Tile_rows)(R0), R3
+	MOVD (Tile_Columns)(R0), R6
+	CMP $16, R6
+	BLT partial
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ wholeStore
+
+wholeStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V24.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ wholeAddRows
+	CMP $1, R6
+	BEQ wholeAddColumn
+	CMP $2, R6
+	BEQ wholeScale
+	VMOVI $0, V25.B16
+	WORD $0x4e39f400 // FMAX V25, V0, V0
+	WORD $0x4e39f421 // FMAX V25, V1, V1
+	WORD $0x4e39f442 // FMAX V25, V2, V2
+	WORD $0x4e39f463 // FMAX V25, V3, V3
+	WORD $0x4e39f484 // FMAX V25, V4, V4
+	WORD $0x4e39f4a5 // FMAX V25, V5, V5
+	WORD $0x4e39f4c6 // FMAX V25, V6, V6
+	WORD $0x4e39f4e7 // FMAX V25, V7, V7
+	WORD $0x4e39f508 // FMAX V25, V8, V8
+	WORD $0x4e39f529 // FMAX V25, V9, V9
+	WORD $0x4e39f54a // FMAX V25, V10, V10
+	WORD $0x4e39f56b // FMAX V25, V11, V11
+	WORD $0x4e39f58c // FMAX V25, V12, V12
+	WORD $0x4e39f5ad // FMAX V25, V13, V13
+	WORD $0x4e39f5ce // FMAX V25, V14, V14
+	WORD $0x4e39f5ef // FMAX V25, V15, V15
+	WORD $0x4e39f610 // FMAX V25, V16, V16
+	WORD $0x4e39f631 // FMAX V25, V17, V17
+	WORD $0x4e39f652 // FMAX V25, V18, V18
+	WORD $0x4e39f673 // FMAX V25, V19, V19
+	WORD $0x4e39f694 // FMAX V25, V20, V20
+	WORD $0x4e39f6b5 // FMAX V25, V21, V21
+	WORD $0x4e39f6d6 // FMAX V25, V22, V22
+	WORD $0x4e39f6f7 // FMAX V25, V23, V23
+	B wholeAdvance
+
+wholeScale:
+	WORD $0x6e38dc00 // FMUL V24, V0, V0
+	WORD $0x6e38dc21 // FMUL V24, V1, V1
+	WORD $0x6e38dc42 // FMUL V24, V2, V2
+	WORD $0x6e38dc63 // FMUL V24, V3, V3
+	WORD $0x6e38dc84 // FMUL V24, V4, V4
+	WORD $0x6e38dca5 // FMUL V24, V5, V5
+	WORD $0x6e38dcc6 // FMUL V24, V6, V6
+	WORD $0x6e38dce7 // FMUL V24, V7, V7
+	WORD $0x6e38dd08 // FMUL V24, V8, V8
+	WORD $0x6e38dd29 // FMUL V24, V9, V9
+	WORD $0x6e38dd4a // FMUL V24, V10, V10
+	WORD $0x6e38dd6b // FMUL V24, V11, V11
+	WORD $0x6e38dd8c // FMUL V24, V12, V12
+	WORD $0x6e38ddad // FMUL V24, V13, V13
+	WORD $0x6e38ddce // FMUL V24, V14, V14
+	WORD $0x6e38ddef // FMUL V24, V15, V15
+	WORD $0x6e38de10 // FMUL V24, V16, V16
+	WORD $0x6e38de31 // FMUL V24, V17, V17
+	WORD $0x6e38de52 // FMUL V24, V18, V18
+	WORD $0x6e38de73 // FMUL V24, V19, V19
+	WORD $0x6e38de94 // FMUL V24, V20, V20
+	WORD $0x6e38deb5 // FMUL V24, V21, V21
+	WORD $0x6e38ded6 // FMUL V24, V22, V22
+	WORD $0x6e38def7 // FMUL V24, V23, V23
+	B wholeAdvance
+
+wholeAddColumn:
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V0.S4
+	VFMLA V24.S4, V25.S4, V1.S4
+	VFMLA V24.S4, V25.S4, V2.S4
+	VFMLA V24.S4, V25.S4, V3.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V4.S4
+	VFMLA V24.S4, V25.S4, V5.S4
+	VFMLA V24.S4, V25.S4, V6.S4
+	VFMLA V24.S4, V25.S4, V7.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V8.S4
+	VFMLA V24.S4, V25.S4, V9.S4
+	VFMLA V24.S4, V25.S4, V10.S4
+	VFMLA V24.S4, V25.S4, V11.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V12.S4
+	VFMLA V24.S4, V25.S4, V13.S4
+	VFMLA V24.S4, V25.S4, V14.S4
+	VFMLA V24.S4, V25.S4, V15.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V16.S4
+	VFMLA V24.S4, V25.S4, V17.S4
+	VFMLA V24.S4, V25.S4, V18.S4
+	VFMLA V24.S4, V25.S4, V19.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V20.S4
+	VFMLA V24.S4, V25.S4, V21.S4
+	VFMLA V24.S4, V25.S4, V22.S4
+	VFMLA V24.S4, V25.S4, V23.S4
+	B wholeAdvance
+
+wholeAddRows:
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V0.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V1.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V2.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V3.S4
+	CMP $1, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V4.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V5.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V6.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V7.S4
+	CMP $2, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V8.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V9.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V10.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V11.S4
+	CMP $3, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V12.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V13.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V14.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V15.S4
+	CMP $4, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V16.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V17.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V18.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V19.S4
+	CMP $5, R3
+	BEQ wholeAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V20.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V21.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V22.S4
+	FMOVQ 48(R1), F25
+	VFMLA V24.S4, V25.S4, V23.S4
+
+wholeAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT wholeStep
+
+wholeStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F4, 0(R1)
+	FMOVQ F5, 16(R1)
+	FMOVQ F6, 32(R1)
+	FMOVQ F7, 48(R1)
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F8, 0(R1)
+	FMOVQ F9, 16(R1)
+	FMOVQ F10, 32(R1)
+	FMOVQ F11, 48(R1)
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F12, 0(R1)
+	FMOVQ F13, 16(R1)
+	FMOVQ F14, 32(R1)
+	FMOVQ F15, 48(R1)
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F16, 0(R1)
+	FMOVQ F17, 16(R1)
+	FMOVQ F18, 32(R1)
+	FMOVQ F19, 48(R1)
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F20, 0(R1)
+	FMOVQ F21, 16(R1)
+	FMOVQ F22, 32(R1)
+	FMOVQ F23, 48(R1)
+	B stored
+
+partial:
+	ADD $-12, R6
+	MOVD R6, R19
+	MOVD (Tile_Steps)(R0), R4
+	MOVD (Tile_Steps+8)(R0), R5
+	CMP $0, R5
+	BEQ partialStore
+
+partialStep:
+	MOVD (Step_Kind)(R4), R6
+	MOVD (Step_factor)(R4), R13
+	VDUP R13, V24.S4
+	MOVD (Tile_done)(R0), R1
+	MOVD (Step_Matrix+Matrix_Next)(R4), R13
+	MUL R13, R1
+	MOVD (Step_Matrix+Matrix_At)(R4), R13
+	ADD R13, R1
+	MOVD (Step_Matrix+Matrix_Row)(R4), R2
+	CMP $0, R6
+	BEQ partialAddRows
+	CMP $1, R6
+	BEQ partialAddColumn
+	CMP $2, R6
+	BEQ partialScale
+	VMOVI $0, V25.B16
+	WORD $0x4e39f400 // FMAX V25, V0, V0
+	WORD $0x4e39f421 // FMAX V25, V1, V1
+	WORD $0x4e39f442 // FMAX V25, V2, V2
+	WORD $0x4e39f463 // FMAX V25, V3, V3
+	WORD $0x4e39f484 // FMAX V25, V4, V4
+	WORD $0x4e39f4a5 // FMAX V25, V5, V5
+	WORD $0x4e39f4c6 // FMAX V25, V6, V6
+	WORD $0x4e39f4e7 // FMAX V25, V7, V7
+	WORD $0x4e39f508 // FMAX V25, V8, V8
+	WORD $0x4e39f529 // FMAX V25, V9, V9
+	WORD $0x4e39f54a // FMAX V25, V10, V10
+	WORD $0x4e39f56b // FMAX V25, V11, V11
+	WORD $0x4e39f58c // FMAX V25, V12, V12
+	WORD $0x4e39f5ad // FMAX V25, V13, V13
+	WORD $0x4e39f5ce // FMAX V25, V14, V14
+	WORD $0x4e39f5ef // FMAX V25, V15, V15
+	WORD $0x4e39f610 // FMAX V25, V16, V16
+	WORD $0x4e39f631 // FMAX V25, V17, V17
+	WORD $0x4e39f652 // FMAX V25, V18, V18
+	WORD $0x4e39f673 // FMAX V25, V19, V19
+	WORD $0x4e39f694 // FMAX V25, V20, V20
+	WORD $0x4e39f6b5 // FMAX V25, V21, V21
+	WORD $0x4e39f6d6 // FMAX V25, V22, V22
+	WORD $0x4e39f6f7 // FMAX V25, V23, V23
+	B partialAdvance
+
+partialScale:
+	WORD $0x6e38dc00 // FMUL V24, V0, V0
+	WORD $0x6e38dc21 // FMUL V24, V1, V1
+	WORD $0x6e38dc42 // FMUL V24, V2, V2
+	WORD $0x6e38dc63 // FMUL V24, V3, V3
+	WORD $0x6e38dc84 // FMUL V24, V4, V4
+	WORD $0x6e38dca5 // FMUL V24, V5, V5
+	WORD $0x6e38dcc6 // FMUL V24, V6, V6
+	WORD $0x6e38dce7 // FMUL V24, V7, V7
+	WORD $0x6e38dd08 // FMUL V24, V8, V8
+	WORD $0x6e38dd29 // FMUL V24, V9, V9
+	WORD $0x6e38dd4a // FMUL V24, V10, V10
+	WORD $0x6e38dd6b // FMUL V24, V11, V11
+	WORD $0x6e38dd8c // FMUL V24, V12, V12
+	WORD $0x6e38ddad // FMUL V24, V13, V13
+	WORD $0x6e38ddce // FMUL V24, V14, V14
+	WORD $0x6e38ddef // FMUL V24, V15, V15
+	WORD $0x6e38de10 // FMUL V24, V16, V16
+	WORD $0x6e38de31 // FMUL V24, V17, V17
+	WORD $0x6e38de52 // FMUL V24, V18, V18
+	WORD $0x6e38de73 // FMUL V24, V19, V19
+	WORD $0x6e38de94 // FMUL V24, V20, V20
+	WORD $0x6e38deb5 // FMUL V24, V21, V21
+	WORD $0x6e38ded6 // FMUL V24, V22, V22
+	WORD $0x6e38def7 // FMUL V24, V23, V23
+	B partialAdvance
+
+partialAddColumn:
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V0.S4
+	VFMLA V24.S4, V25.S4, V1.S4
+	VFMLA V24.S4, V25.S4, V2.S4
+	VFMLA V24.S4, V25.S4, V3.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V4.S4
+	VFMLA V24.S4, V25.S4, V5.S4
+	VFMLA V24.S4, V25.S4, V6.S4
+	VFMLA V24.S4, V25.S4, V7.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V8.S4
+	VFMLA V24.S4, V25.S4, V9.S4
+	VFMLA V24.S4, V25.S4, V10.S4
+	VFMLA V24.S4, V25.S4, V11.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V12.S4
+	VFMLA V24.S4, V25.S4, V13.S4
+	VFMLA V24.S4, V25.S4, V14.S4
+	VFMLA V24.S4, V25.S4, V15.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V16.S4
+	VFMLA V24.S4, V25.S4, V17.S4
+	VFMLA V24.S4, V25.S4, V18.S4
+	VFMLA V24.S4, V25.S4, V19.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	VLD1R (R1), [V25.S4]
+	VFMLA V24.S4, V25.S4, V20.S4
+	VFMLA V24.S4, V25.S4, V21.S4
+	VFMLA V24.S4, V25.S4, V22.S4
+	VFMLA V24.S4, V25.S4, V23.S4
+	B partialAdvance
+
+partialAddRows:
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V0.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V1.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V2.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes97
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes97
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes97
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes97
+	VLD1.P 4(R13), V25.S[3]
+
+lanes97:
+	VFMLA V24.S4, V25.S4, V3.S4
+	CMP $1, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V4.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V5.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V6.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes98
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes98
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes98
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes98
+	VLD1.P 4(R13), V25.S[3]
+
+lanes98:
+	VFMLA V24.S4, V25.S4, V7.S4
+	CMP $2, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V8.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V9.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V10.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes99
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes99
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes99
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes99
+	VLD1.P 4(R13), V25.S[3]
+
+lanes99:
+	VFMLA V24.S4, V25.S4, V11.S4
+	CMP $3, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V12.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V13.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V14.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes100
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes100
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes100
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes100
+	VLD1.P 4(R13), V25.S[3]
+
+lanes100:
+	VFMLA V24.S4, V25.S4, V15.S4
+	CMP $4, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V16.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V17.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V18.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes101
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes101
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes101
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes101
+	VLD1.P 4(R13), V25.S[3]
+
+lanes101:
+	VFMLA V24.S4, V25.S4, V19.S4
+	CMP $5, R3
+	BEQ partialAdvance
+	ADD R2, R1
+	FMOVQ 0(R1), F25
+	VFMLA V24.S4, V25.S4, V20.S4
+	FMOVQ 16(R1), F25
+	VFMLA V24.S4, V25.S4, V21.S4
+	FMOVQ 32(R1), F25
+	VFMLA V24.S4, V25.S4, V22.S4
+	VMOVI $0, V25.B16
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes102
+	VLD1.P 4(R13), V25.S[0]
+	CMP $2, R19
+	BLT lanes102
+	VLD1.P 4(R13), V25.S[1]
+	CMP $3, R19
+	BLT lanes102
+	VLD1.P 4(R13), V25.S[2]
+	CMP $4, R19
+	BLT lanes102
+	VLD1.P 4(R13), V25.S[3]
+
+lanes102:
+	VFMLA V24.S4, V25.S4, V23.S4
+
+partialAdvance:
+	ADD $40, R4
+	SUBS $1, R5
+	BGT partialStep
+
+partialStore:
+	MOVD (Tile_done)(R0), R1
+	MOVD (Tile_C+Matrix_Next)(R0), R13
+	MUL R13, R1
+	MOVD (Tile_C+Matrix_At)(R0), R13
+	ADD R13, R1
+	MOVD (Tile_C+Matrix_Row)(R0), R2
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes103
+	VST1.P V3.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes103
+	VST1.P V3.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes103
+	VST1.P V3.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes103
+	VST1.P V3.S[3], 4(R13)
+
+lanes103:
+	CMP $1, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F4, 0(R1)
+	FMOVQ F5, 16(R1)
+	FMOVQ F6, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes104
+	VST1.P V7.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes104
+	VST1.P V7.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes104
+	VST1.P V7.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes104
+	VST1.P V7.S[3], 4(R13)
+
+lanes104:
+	CMP $2, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F8, 0(R1)
+	FMOVQ F9, 16(R1)
+	FMOVQ F10, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes105
+	VST1.P V11.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes105
+	VST1.P V11.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes105
+	VST1.P V11.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes105
+	VST1.P V11.S[3], 4(R13)
+
+lanes105:
+	CMP $3, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F12, 0(R1)
+	FMOVQ F13, 16(R1)
+	FMOVQ F14, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes106
+	VST1.P V15.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes106
+	VST1.P V15.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes106
+	VST1.P V15.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes106
+	VST1.P V15.S[3], 4(R13)
+
+lanes106:
+	CMP $4, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F16, 0(R1)
+	FMOVQ F17, 16(R1)
+	FMOVQ F18, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes107
+	VST1.P V19.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes107
+	VST1.P V19.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes107
+	VST1.P V19.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes107
+	VST1.P V19.S[3], 4(R13)
+
+lanes107:
+	CMP $5, R3
+	BEQ stored
+	ADD R2, R1
+	FMOVQ F20, 0(R1)
+	FMOVQ F21, 16(R1)
+	FMOVQ F22, 32(R1)
+	ADD $48, R1, R13
+	CMP $1, R19
+	BLT lanes108
+	VST1.P V23.S[0], 4(R13)
+	CMP $2, R19
+	BLT lanes108
+	VST1.P V23.S[1], 4(R13)
+	CMP $3, R19
+	BLT lanes108
+	VST1.P V23.S[2], 4(R13)
+	CMP $4, R19
+	BLT lanes108
+	VST1.P V23.S[3], 4(R13)
+
+lanes108:
+	B stored
+
+stored:
+	MOVD (Tile_done)(R0), R11
+	MOVD (Tile_advance)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_done)(R0)
+	MOVD (Tile_minusEnd)(R0), R13
+	ADD R13, R11
+	CMP $0, R11
+	BLT next
+	MOVD R12, (Tile_Ahead+Prefetch_Run+Run_From)(R0)
+	RET
+
 // func dots1NEONF32(args *Dots)
 TEXT ·dots1NEONF32(SB), NOSPLIT, $0-8
 	MOVD args+0(FP), R0
@@ -7294,86 +12853,86 @@ tail:
 	VMOVI $0, V4.B16
 	ADD R9, R1, R13
 	CMP $1, R19
-	BLT lanes61
+	BLT lanes109
 	VLD1.P 4(R13), V4.S[0]
 	CMP $2, R19
-	BLT lanes61
+	BLT lanes109
 	VLD1.P 4(R13), V4.S[1]
 	CMP $3, R19
-	BLT lanes61
+	BLT lanes109
 	VLD1.P 4(R13), V4.S[2]
 	CMP $4, R19
-	BLT lanes61
+	BLT lanes109
 	VLD1.P 4(R13), V4.S[3]
 
-lanes61:
+lanes109:
 	VMOVI $0, V5.B16
 	ADD R9, R5, R13
 	CMP $1, R19
-	BLT lanes62
+	BLT lanes110
 	VLD1.P 4(R13), V5.S[0]
 	CMP $2, R19
-	BLT lanes62
+	BLT lanes110
 	VLD1.P 4(R13), V5.S[1]
 	CMP $3, R19
-	BLT lanes62
+	BLT lanes110
 	VLD1.P 4(R13), V5.S[2]
 	CMP $4, R19
-	BLT lanes62
+	BLT lanes110
 	VLD1.P 4(R13), V5.S[3]
 
-lanes62:
+lanes110:
 	VFMLA V5.S4, V4.S4, V0.S4
 	VMOVI $0, V5.B16
 	ADD R9, R6, R13
 	CMP $1, R19
-	BLT lanes63
+	BLT lanes111
 	VLD1.P 4(R13), V5.S[0]
 	CMP $2, R19
-	BLT lanes63
+	BLT lanes111
 	VLD1.P 4(R13), V5.S[1]
 	CMP $3, R19
-	BLT lanes63
+	BLT lanes111
 	VLD1.P 4(R13), V5.S[2]
 	CMP $4, R19
-	BLT lanes63
+	BLT lanes111
 	VLD1.P 4(R13), V5.S[3]
 
-lanes63:
+lanes111:
 	VFMLA V5.S4, V4.S4, V1.S4
 	VMOVI $0, V5.B16
 	ADD R9, R7, R13
 	CMP $1, R19
-	BLT lanes64
+	BLT lanes112
 	VLD1.P 4(R13), V5.S[0]
 	CMP $2, R19
-	BLT lanes64
+	BLT lanes112
 	VLD1.P 4(R13), V5.S[1]
 	CMP $3, R19
-	BLT lanes64
+	BLT lanes112
 	VLD1.P 4(R13), V5.S[2]
 	CMP $4, R19
-	BLT lanes64
+	BLT lanes112
 	VLD1.P 4(R13), V5.S[3]
 
-lanes64:
+lanes112:
 	VFMLA V5.S4, V4.S4, V2.S4
 	VMOVI $0, V5.B16
 	ADD R9, R8, R13
 	CMP $1, R19
-	BLT lanes65
+	BLT lanes113
 	VLD1.P 4(R13), V5.S[0]
 	CMP $2, R19
-	BLT lanes65
+	BLT lanes113
 	VLD1.P 4(R13), V5.S[1]
 	CMP $3, R19
-	BLT lanes65
+	BLT lanes113
 	VLD1.P 4(R13), V5.S[2]
 	CMP $4, R19
-	BLT lanes65
+	BLT lanes113
 	VLD1.P 4(R13), V5.S[3]
 
-lanes65:
+lanes113:
 	VFMLA V5.S4, V4.S4, V3.S4
 
 summed:
@@ -7472,105 +13031,105 @@ tail:
 	VMOVI $0, V8.B16
 	ADD R9, R1, R13
 	CMP $1, R19
-	BLT lanes66
+	BLT lanes114
 	VLD1.P 4(R13), V8.S[0]
 	CMP $2, R19
-	BLT lanes66
+	BLT lanes114
 	VLD1.P 4(R13), V8.S[1]
 	CMP $3, R19
-	BLT lanes66
+	BLT lanes114
 	VLD1.P 4(R13), V8.S[2]
 	CMP $4, R19
-	BLT lanes66
+	BLT lanes114
 	VLD1.P 4(R13), V8.S[3]
 
-lanes66:
+lanes114:
 	VMOVI $0, V9.B16
 	ADD R9, R2, R13
 	CMP $1, R19
-	BLT lanes67
+	BLT lanes115
 	VLD1.P 4(R13), V9.S[0]
 	CMP $2, R19
-	BLT lanes67
+	BLT lanes115
 	VLD1.P 4(R13), V9.S[1]
 	CMP $3, R19
-	BLT lanes67
+	BLT lanes115
 	VLD1.P 4(R13), V9.S[2]
 	CMP $4, R19
-	BLT lanes67
+	BLT lanes115
 	VLD1.P 4(R13), V9.S[3]
 
-lanes67:
+lanes115:
 	VMOVI $0, V10.B16
 	ADD R9, R5, R13
 	CMP $1, R19
-	BLT lanes68
+	BLT lanes116
 	VLD1.P 4(R13), V10.S[0]
 	CMP $2, R19
-	BLT lanes68
+	BLT lanes116
 	VLD1.P 4(R13), V10.S[1]
 	CMP $3, R19
-	BLT lanes68
+	BLT lanes116
 	VLD1.P 4(R13), V10.S[2]
 	CMP $4, R19
-	BLT lanes68
+	BLT lanes116
 	VLD1.P 4(R13), V10.S[3]
 
-lanes68:
+lanes116:
 	VFMLA V10.S4, V8.S4, V0.S4
 	VFMLA V10.S4, V9.S4, V4.S4
 	VMOVI $0, V10.B16
 	ADD R9, R6, R13
 	CMP $1, R19
-	BLT lanes69
+	BLT lanes117
 	VLD1.P 4(R13), V10.S[0]
 	CMP $2, R19
-	BLT lanes69
+	BLT lanes117
 	VLD1.P 4(R13), V10.S[1]
 	CMP $3, R19
-	BLT lanes69
+	BLT lanes117
 	VLD1.P 4(R13), V10.S[2]
 	CMP $4, R19
-	BLT lanes69
+	BLT lanes117
 	VLD1.P 4(R13), V10.S[3]
 
-lanes69:
+lanes117:
 	VFMLA V10.S4, V8.S4, V1.S4
 	VFMLA V10.S4, V9.S4, V5.S4
 	VMOVI $0, V10.B16
 	ADD R9, R7, R13
 	CMP $1, R19
-	BLT lanes70
+	BLT lanes118
 	VLD1.P 4(R13), V10.S[0]
 	CMP $2, R19
-	BLT lanes70
+	BLT lanes118
 	VLD1.P 4(R13), V10.S[1]
 	CMP $3, R19
-	BLT lanes70
+	BLT lanes118
 	VLD1.P 4(R13), V10.S[2]
 	CMP $4, R19
-	BLT lanes70
+	BLT lanes118
 	VLD1.P 4(R13), V10.S[3]
 
-lanes70:
+lanes118:
 	VFMLA V10.S4, V8.S4, V2.S4
 	VFMLA V10.S4, V9.S4, V6.S4
 	VMOVI $0, V10.B16
 	ADD R9, R8, R13
 	CMP $1, R19
-	BLT lanes71
+	BLT lanes119
 	VLD1.P 4(R13), V10.S[0]
 	CMP $2, R19
-	BLT lanes71
+	BLT lanes119
 	VLD1.P 4(R13), V10.S[1]
 	CMP $3, R19
-	BLT lanes71
+	BLT lanes119
 	VLD1.P 4(R13), V10.S[2]
 	CMP $4, R19
-	BLT lanes71
+	BLT lanes119
 	VLD1.P 4(R13), V10.S[3]
 
-lanes71:
+lanes119:
 	VFMLA V10.S4, V8.S4, V3.S4
 	VFMLA V10.S4, V9.S4, V7.S4
 
@@ -7697,124 +13256,124 @@ tail:
 	VMOVI $0, V12.B16
 	ADD R9, R1, R13
 	CMP $1, R19
-	BLT lanes72
+	BLT lanes120
 	VLD1.P 4(R13), V12.S[0]
 	CMP $2, R19
-	BLT lanes72
+	BLT lanes120
 	VLD1.P 4(R13), V12.S[1]
 	CMP $3, R19
-	BLT lanes72
+	BLT lanes120
 	VLD1.P 4(R13), V12.S[2]
 	CMP $4, R19
-	BLT lanes72
+	BLT lanes120
 	VLD1.P 4(R13), V12.S[3]
 
-lanes72:
+lanes120:
 	VMOVI $0, V13.B16
 	ADD R9, R2, R13
 	CMP $1, R19
-	BLT lanes73
+	BLT lanes121
 	VLD1.P 4(R13), V13.S[0]
 	CMP $2, R19
-	BLT lanes73
+	BLT lanes121
 	VLD1.P 4(R13), V13.S[1]
 	CMP $3, R19
-	BLT lanes73
+	BLT lanes121
 	VLD1.P 4(R13), V13.S[2]
 	CMP $4, R19
-	BLT lanes73
+	BLT lanes121
 	VLD1.P 4(R13), V13.S[3]
 
-lanes73:
+lanes121:
 	VMOVI $0, V14.B16
 	ADD R9, R3, R13
 	CMP $1, R19
-	BLT lanes74
+	BLT lanes122
 	VLD1.P 4(R13), V14.S[0]
 	CMP $2, R19
-	BLT lanes74
+	BLT lanes122
 	VLD1.P 4(R13), V14.S[1]
 	CMP $3, R19
-	BLT lanes74
+	BLT lanes122
 	VLD1.P 4(R13), V14.S[2]
 	CMP $4, R19
-	BLT lanes74
+	BLT lanes122
 	VLD1.P 4(R13), V14.S[3]
 
-lanes74:
+lanes122:
 	VMOVI $0, V15.B16
 	ADD R9, R5, R13
 	CMP $1, R19
-	BLT lanes75
+	BLT lanes123
 	VLD1.P 4(R13), V15.S[0]
 	CMP $2, R19
-	BLT lanes75
+	BLT lanes123
 	VLD1.P 4(R13), V15.S[1]
 	CMP $3, R19
-	BLT lanes75
+	BLT lanes123
 	VLD1.P 4(R13), V15.S[2]
 	CMP $4, R19
-	BLT lanes75
+	BLT lanes123
 	VLD1.P 4(R13), V15.S[3]
 
-lanes75:
+lanes123:
 	VFMLA V15.S4, V12.S4, V0.S4
 	VFMLA V15.S4, V13.S4, V4.S4
 	VFMLA V15.S4, V14.S4, V8.S4
 	VMOVI $0, V15.B16
 	ADD R9, R6, R13
 	CMP $1, R19
-	BLT lanes76
+	BLT lanes124
 	VLD1.P 4(R13), V15.S[0]
 	CMP $2, R19
-	BLT lanes76
+	BLT lanes124
 	VLD1.P 4(R13), V15.S[1]
 	CMP $3, R19
-	BLT lanes76
+	BLT lanes124
 	VLD1.P 4(R13), V15.S[2]
 	CMP $4, R19
-	BLT lanes76
+	BLT lanes124
 	VLD1.P 4(R13), V15.S[3]
 
-lanes76:
+lanes124:
 	VFMLA V15.S4, V12.S4, V1.S4
 	VFMLA V15.S4, V13.S4, V5.S4
 	VFMLA V15.S4, V14.S4, V9.S4
 	VMOVI $0, V15.B16
 	ADD R9, R7, R13
 	CMP $1, R19
-	BLT lanes77
+	BLT lanes125
 	VLD1.P 4(R13), V15.S[0]
 	CMP $2, R19
-	BLT lanes77
+	BLT lanes125
 	VLD1.P 4(R13), V15.S[1]
 	CMP $3, R19
-	BLT lanes77
+	BLT lanes125
 	VLD1.P 4(R13), V15.S[2]
 	CMP $4, R19
-	BLT lanes77
+	BLT lanes125
 	VLD1.P 4(R13), V15.S[3]
 
-lanes77:
+lanes125:
 	VFMLA V15.S4, V12.S4, V2.S4
 	VFMLA V15.S4, V13.S4, V6.S4
 	VFMLA V15.S4, V14.S4, V10.S4
 	VMOVI $0, V15.B16
 	ADD R9, R8, R13
 	CMP $1, R19
-	BLT lanes78
+	BLT lanes126
 	VLD1.P 4(R13), V15.S[0]
 	CMP $2, R19
-	BLT lanes78
+	BLT lanes126
 	VLD1.P 4(R13), V15.S[1]
 	CMP $3, R19
-	BLT lanes78
+	BLT lanes126
 	VLD1.P 4(R13), V15.S[2]
 	CMP $4, R19
-	BLT lanes78
+	BLT lanes126
 	VLD1.P 4(R13), V15.S[3]
 
-lanes78:
+lanes126:
 	VFMLA V15.S4, V12.S4, V3.S4
 	VFMLA V15.S4, V13.S4, V7.S4
 	VFMLA V15.S4, V14.S4, V11.S4
@@ -7969,83 +13528,83 @@ tail:
 	VMOVI $0, V16.B16
 	ADD R9, R1, R13
 	CMP $1, R19
-	BLT lanes79
+	BLT lanes127
 	VLD1.P 4(R13), V16.S[0]
 	CMP $2, R19
-	BLT lanes79
+	BLT lanes127
 	VLD1.P 4(R13), V16.S[1]
 	CMP $3, R19
-	BLT lanes79
+	BLT lanes127
 	VLD1.P 4(R13), V16.S[2]
 	CMP $4, R19
-	BLT lanes79
+	BLT lanes127
 	VLD1.P 4(R13), V16.S[3]
 
-lanes79:
+lanes127:
 	VMOVI $0, V17.B16
 	ADD R9, R2, R13
 	CMP $1, R19
-	BLT lanes80
+	BLT lanes128
 	VLD1.P 4(R13), V17.S[0]
 	CMP $2, R19
-	BLT lanes80
+	BLT lanes128
 	VLD1.P 4(R13), V17.S[1]
 	CMP $3, R19
-	BLT lanes80
+	BLT lanes128
 	VLD1.P 4(R13), V17.S[2]
 	CMP $4, R19
-	BLT lanes80
+	BLT lanes128
 	VLD1.P 4(R13), V17.S[3]
 
-lanes80:
+lanes128:
 	VMOVI $0, V18.B16
 	ADD R9, R3, R13
 	CMP $1, R19
-	BLT lanes81
+	BLT lanes129
 	VLD1.P 4(R13), V18.S[0]
 	CMP $2, R19
-	BLT lanes81
+	BLT lanes129
 	VLD1.P 4(R13), V18.S[1]
 	CMP $3, R19
-	BLT lanes81
+	BLT lanes129
 	VLD1.P 4(R13), V18.S[2]
 	CMP $4, R19
-	BLT lanes81
+	BLT lanes129
 	VLD1.P 4(R13), V18.S[3]
 
-lanes81:
+lanes129:
 	VMOVI $0, V19.B16
 	ADD R9, R4, R13
 	CMP $1, R19
-	BLT lanes82
+	BLT lanes130
 	VLD1.P 4(R13), V19.S[0]
 	CMP $2, R19
-	BLT lanes82
+	BLT lanes130
 	VLD1.P 4(R13), V19.S[1]
 	CMP $3, R19
-	BLT lanes82
+	BLT lanes130
 	VLD1.P 4(R13), V19.S[2]
 	CMP $4, R19
-	BLT lanes82
+	BLT lanes130
 	VLD1.P 4(R13), V19.S[3]
 
-lanes82:
+lanes130:
 	VMOVI $0, V20.B16
 	ADD R9, R5, R13
 	CMP $1, R19
-	BLT lanes83
+	BLT lanes131
 	VLD1.P 4(R13), V20.S[0]
 	CMP $2, R19
-	BLT lanes83
+	BLT lanes131
 	VLD1.P 4(R13), V20.S[1]
 	CMP $3, R19
-	BLT lanes83
+	BLT lanes131
 	VLD1.P 4(R13), V20.S[2]
 	CMP $4, R19
-	BLT lanes83
+	BLT lanes131
 	VLD1.P 4(R13), V20.S[3]
 
-lanes83:
+lanes131:
 	VFMLA V20.S4, V16.S4, V0.S4
 	VFMLA V20.S4, V17.S4, V4.S4
 	VFMLA V20.S4, V18.S4, V8.S4
@@ -8053,19 +13612,19 @@ lanes83:
 	VMOVI $0, V20.B16
 	ADD R9, R6, R13
 	CMP $1, R19
-	BLT lanes84
+	BLT lanes132
 	VLD1.P 4(R13), V20.S[0]
 	CMP $2, R19
-	BLT lanes84
+	BLT lanes132
 	VLD1.P 4(R13), V20.S[1]
 	CMP $3, R19
-	BLT lanes84
+	BLT lanes132
 	VLD1.P 4(R13), V20.S[2]
 	CMP $4, R19
-	BLT lanes84
+	BLT lanes132
 	VLD1.P 4(R13), V20.S[3]
 
-lanes84:
+lanes132:
 	VFMLA V20.S4, V16.S4, V1.S4
 	VFMLA V20.S4, V17.S4, V5.S4
 	VFMLA V20.S4, V18.S4, V9.S4
@@ -8073,19 +13632,19 @@ lanes84:
 	VMOVI $0, V20.B16
 	ADD R9, R7, R13
 	CMP $1, R19
-	BLT lanes85
+	BLT lanes133
 	VLD1.P 4(R13), V20.S[0]
 	CMP $2, R19
-	BLT lanes85
+	BLT lanes133
 	VLD1.P 4(R13), V20.S[1]
 	CMP $3, R19
-	BLT lanes85
+	BLT lanes133
 	VLD1.P 4(R13), V20.S[2]
 	CMP $4, R19
-	BLT lanes85
+	BLT lanes133
 	VLD1.P 4(R13), V20.S[3]
 
-lanes85:
+lanes133:
 	VFMLA V20.S4, V16.S4, V2.S4
 	VFMLA V20.S4, V17.S4, V6.S4
 	VFMLA V20.S4, V18.S4, V10.S4
@@ -8093,19 +13652,19 @@ lanes85:
 	VMOVI $0, V20.B16
 	ADD R9, R8, R13
 	CMP $1, R19
-	BLT lanes86
+	BLT lanes134
 	VLD1.P 4(R13), V20.S[0]
 	CMP $2, R19
-	BLT lanes86
+	BLT lanes134
 	VLD1.P 4(R13), V20.S[1]
 	CMP $3, R19
-	BLT lanes86
+	BLT lanes134
 	VLD1.P 4(R13), V20.S[2]
 	CMP $4, R19
-	BLT lanes86
+	BLT lanes134
 	VLD1.P 4(R13), V20.S[3]
 
-lanes86:
+lanes134:
 	VFMLA V20.S4, V16.S4, V3.S4
 	VFMLA V20.S4, V17.S4, V7.S4
 	VFMLA V20.S4, V18.S4, V11.S4
@@ -8206,34 +13765,34 @@ tail:
 	VMOVI $0, V0.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes87
+	BLT lanes135
 	VLD1.P 4(R13), V0.S[0]
 	CMP $2, R19
-	BLT lanes87
+	BLT lanes135
 	VLD1.P 4(R13), V0.S[1]
 	CMP $3, R19
-	BLT lanes87
+	BLT lanes135
 	VLD1.P 4(R13), V0.S[2]
 	CMP $4, R19
-	BLT lanes87
+	BLT lanes135
 	VLD1.P 4(R13), V0.S[3]
 
-lanes87:
+lanes135:
 	MOVD R7, R13
 	CMP $1, R19
-	BLT lanes88
+	BLT lanes136
 	VST1.P V0.S[0], 4(R13)
 	CMP $2, R19
-	BLT lanes88
+	BLT lanes136
 	VST1.P V0.S[1], 4(R13)
 	CMP $3, R19
-	BLT lanes88
+	BLT lanes136
 	VST1.P V0.S[2], 4(R13)
 	CMP $4, R19
-	BLT lanes88
+	BLT lanes136
 	VST1.P V0.S[3], 4(R13)
 
-lanes88:
+lanes136:
 
 copied:
 	ADD R3, R1
@@ -8287,51 +13846,51 @@ tail:
 	VMOVI $0, V0.B16
 	MOVD R8, R13
 	CMP $1, R20
-	BLT lanes89
+	BLT lanes137
 	VLD1.P 4(R13), V0.S[0]
 	CMP $2, R20
-	BLT lanes89
+	BLT lanes137
 	VLD1.P 4(R13), V0.S[1]
 	CMP $3, R20
-	BLT lanes89
+	BLT lanes137
 	VLD1.P 4(R13), V0.S[2]
 	CMP $4, R20
-	BLT lanes89
+	BLT lanes137
 	VLD1.P 4(R13), V0.S[3]
 
-lanes89:
+lanes137:
 	VMOVI $0, V1.B16
 	ADD $16, R8, R13
 	CMP $1, R21
-	BLT lanes90
+	BLT lanes138
 	VLD1.P 4(R13), V1.S[0]
 	CMP $2, R21
-	BLT lanes90
+	BLT lanes138
 	VLD1.P 4(R13), V1.S[1]
 	CMP $3, R21
-	BLT lanes90
+	BLT lanes138
 	VLD1.P 4(R13), V1.S[2]
 	CMP $4, R21
-	BLT lanes90
+	BLT lanes138
 	VLD1.P 4(R13), V1.S[3]
 
-lanes90:
+lanes138:
 	VUZP1 V1.S4, V0.S4, V0.S4
 	MOVD R7, R13
 	CMP $1, R19
-	BLT lanes91
+	BLT lanes139
 	VST1.P V0.S[0], 4(R13)
 	CMP $2, R19
-	BLT lanes91
+	BLT lanes139
 	VST1.P V0.S[1], 4(R13)
 	CMP $3, R19
-	BLT lanes91
+	BLT lanes139
 	VST1.P V0.S[2], 4(R13)
 	CMP $4, R19
-	BLT lanes91
+	BLT lanes139
 	VST1.P V0.S[3], 4(R13)
 
-lanes91:
+lanes139:
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R5
@@ -8374,51 +13933,51 @@ tail:
 	VMOVI $0, V0.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes92
+	BLT lanes140
 	VLD1.P 4(R13), V0.S[0]
 	CMP $2, R19
-	BLT lanes92
+	BLT lanes140
 	VLD1.P 4(R13), V0.S[1]
 	CMP $3, R19
-	BLT lanes92
+	BLT lanes140
 	VLD1.P 4(R13), V0.S[2]
 	CMP $4, R19
-	BLT lanes92
+	BLT lanes140
 	VLD1.P 4(R13), V0.S[3]
 
-lanes92:
+lanes140:
 	VMOVI $0, V1.B16
 	MOVD R7, R13
 	CMP $1, R19
-	BLT lanes93
+	BLT lanes141
 	VLD1.P 4(R13), V1.S[0]
 	CMP $2, R19
-	BLT lanes93
+	BLT lanes141
 	VLD1.P 4(R13), V1.S[1]
 	CMP $3, R19
-	BLT lanes93
+	BLT lanes141
 	VLD1.P 4(R13), V1.S[2]
 	CMP $4, R19
-	BLT lanes93
+	BLT lanes141
 	VLD1.P 4(R13), V1.S[3]
 
-lanes93:
+lanes141:
 	WORD $0x4e20d420 // FADD V0, V1, V0
 	MOVD R7, R13
 	CMP $1, R19
-	BLT lanes94
+	BLT lanes142
 	VST1.P V0.S[0], 4(R13)
 	CMP $2, R19
-	BLT lanes94
+	BLT lanes142
 	VST1.P V0.S[1], 4(R13)
 	CMP $3, R19
-	BLT lanes94
+	BLT lanes142
 	VST1.P V0.S[2], 4(R13)
 	CMP $4, R19
-	BLT lanes94
+	BLT lanes142
 	VST1.P V0.S[3], 4(R13)
 
-lanes94:
+lanes142:
 
 copied:
 	ADD R3, R1
@@ -10873,6 +16432,556 @@ row:
 	BGT square
 	RET
 
+// func transform22NEONF32(args *Grid)
+TEXT ·transform22NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $5, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	FMOVQ 0(R5), F3
+	ADD R6, R5
+	FMOVQ 0(R5), F4
+	ADD R6, R5
+	WORD $0x4ea0d447 // FSUB V0, V2, V7
+	FMOVQ F7, 0(R3)
+	FMOVQ F2, 80(R3)
+	WORD $0x4ea2d487 // FSUB V2, V4, V7
+	FMOVQ F7, 160(R3)
+	FMOVQ F1, 240(R3)
+	FMOVQ F3, 320(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $5, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	MOVD R3, R5
+	WORD $0x4ea0d447 // FSUB V0, V2, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	FMOVQ F2, 0(R5)
+	ADD R6, R5
+	WORD $0x4ea2d487 // FSUB V2, V4, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	FMOVQ F3, 0(R5)
+	ADD R6, R5
+	ADD $80, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform23NEONF32(args *Grid)
+TEXT ·transform23NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $3, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	MOVD $0xbf800000, R13
+	VDUP R13, V6.S4
+	WORD $0x6e26dc05 // FMUL V6, V0, V5
+	FMOVQ F5, 0(R3)
+	WORD $0x4e22d405 // FADD V2, V0, V5
+	FMOVQ F5, 48(R3)
+	FMOVQ F2, 96(R3)
+	FMOVQ F1, 144(R3)
+	FMOVQ F1, 192(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $5, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	MOVD R3, R5
+	MOVD $0xbf800000, R13
+	VDUP R13, V6.S4
+	WORD $0x6e26dc05 // FMUL V6, V0, V5
+	FMOVQ F5, 0(R5)
+	ADD R6, R5
+	WORD $0x4e22d405 // FADD V2, V0, V5
+	FMOVQ F5, 0(R5)
+	ADD R6, R5
+	FMOVQ F2, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	ADD $48, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform24NEONF32(args *Grid)
+TEXT ·transform24NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $5, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	FMOVQ 0(R5), F3
+	ADD R6, R5
+	FMOVQ 0(R5), F4
+	ADD R6, R5
+	WORD $0x4e21d407 // FADD V1, V0, V7
+	WORD $0x4e23d4e7 // FADD V3, V7, V7
+	FMOVQ F7, 0(R3)
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	WORD $0x4e24d4e7 // FADD V4, V7, V7
+	FMOVQ F7, 80(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $2, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	MOVD R3, R5
+	WORD $0x4e21d407 // FADD V1, V0, V7
+	WORD $0x4e23d4e7 // FADD V3, V7, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	WORD $0x4e24d4e7 // FADD V4, V7, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	ADD $80, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform25NEONF32(args *Grid)
+TEXT ·transform25NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $2, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ F0, 0(R3)
+	WORD $0x4e21d404 // FADD V1, V0, V4
+	FMOVQ F4, 32(R3)
+	FMOVQ F1, 64(R3)
+	FMOVQ F0, 96(R3)
+	FMOVQ F1, 128(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $5, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	MOVD R3, R5
+	FMOVQ F0, 0(R5)
+	ADD R6, R5
+	WORD $0x4e21d404 // FADD V1, V0, V4
+	FMOVQ F4, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	FMOVQ F0, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	ADD $32, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform26NEONF32(args *Grid)
+TEXT ·transform26NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $5, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	FMOVQ 0(R5), F3
+	ADD R6, R5
+	FMOVQ 0(R5), F4
+	ADD R6, R5
+	WORD $0x4ea0d427 // FSUB V0, V1, V7
+	FMOVQ F7, 0(R3)
+	WORD $0x4e24d467 // FADD V4, V3, V7
+	FMOVQ F7, 80(R3)
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	FMOVQ F7, 160(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $3, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	MOVD R3, R5
+	WORD $0x4ea0d427 // FSUB V0, V1, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	WORD $0x4e24d467 // FADD V4, V3, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	ADD $80, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform27NEONF32(args *Grid)
+TEXT ·transform27NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $3, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	WORD $0x4ea0d425 // FSUB V0, V1, V5
+	FMOVQ F5, 0(R3)
+	FMOVQ F1, 48(R3)
+	WORD $0x4ea1d445 // FSUB V1, V2, V5
+	FMOVQ F5, 96(R3)
+	FMOVQ F0, 144(R3)
+	FMOVQ F1, 192(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $5, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	MOVD R3, R5
+	WORD $0x4ea0d425 // FSUB V0, V1, V5
+	FMOVQ F5, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	WORD $0x4ea1d445 // FSUB V1, V2, V5
+	FMOVQ F5, 0(R5)
+	ADD R6, R5
+	FMOVQ F0, 0(R5)
+	ADD R6, R5
+	FMOVQ F1, 0(R5)
+	ADD R6, R5
+	ADD $48, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
+// func transform28NEONF32(args *Grid)
+TEXT ·transform28NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Grid_Dst+Squares_At)(R0), R1
+	MOVD (Grid_Src+Squares_At)(R0), R2
+	MOVD (Grid_Count)(R0), R9
+
+square:
+	MOVD (Grid_Vectors)(R0), R8
+	MOVD $0, R10
+
+vector:
+	MOVD R2, R4
+	ADD R10, R4
+	MOVD (Grid_Temp)(R0), R3
+	MOVD (Grid_Src+Squares_Row)(R0), R6
+	MOVD $5, R7
+
+column:
+	MOVD R4, R5
+	FMOVQ 0(R5), F0
+	ADD R6, R5
+	FMOVQ 0(R5), F1
+	ADD R6, R5
+	FMOVQ 0(R5), F2
+	ADD R6, R5
+	FMOVQ 0(R5), F3
+	ADD R6, R5
+	FMOVQ 0(R5), F4
+	ADD R6, R5
+	FMOVQ F3, 0(R3)
+	WORD $0x4e21d407 // FADD V1, V0, V7
+	FMOVQ F7, 80(R3)
+	FMOVQ F4, 160(R3)
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	FMOVQ F7, 240(R3)
+	MOVD (Grid_Src+Squares_Column)(R0), R13
+	ADD R13, R4
+	ADD $16, R3
+	SUBS $1, R7
+	BGT column
+	MOVD (Grid_Temp)(R0), R4
+	MOVD R1, R3
+	ADD R10, R3
+	MOVD (Grid_Dst+Squares_Column)(R0), R6
+	MOVD $4, R7
+
+row:
+	FMOVQ 0(R4), F0
+	FMOVQ 16(R4), F1
+	FMOVQ 32(R4), F2
+	FMOVQ 48(R4), F3
+	FMOVQ 64(R4), F4
+	MOVD R3, R5
+	FMOVQ F3, 0(R5)
+	ADD R6, R5
+	WORD $0x4e21d407 // FADD V1, V0, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	FMOVQ F4, 0(R5)
+	ADD R6, R5
+	WORD $0x4e22d427 // FADD V2, V1, V7
+	FMOVQ F7, 0(R5)
+	ADD R6, R5
+	ADD $80, R4
+	MOVD (Grid_Dst+Squares_Row)(R0), R13
+	ADD R13, R3
+	SUBS $1, R7
+	BGT row
+	ADD $16, R10
+	SUBS $1, R8
+	BGT vector
+	MOVD (Grid_Dst+Squares_Next)(R0), R13
+	ADD R13, R1
+	MOVD (Grid_Src+Squares_Next)(R0), R13
+	ADD R13, R2
+	SUBS $1, R9
+	BGT square
+	RET
+
 // func transposeNEONF32(args *Block)
 TEXT ·transposeNEONF32(SB), NOSPLIT, $0-8
 	MOVD args+0(FP), R0
@@ -10926,76 +17035,76 @@ edge:
 	VMOVI $0, V0.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes95
+	BLT lanes143
 	VLD1.P 4(R13), V0.S[0]
 	CMP $2, R19
-	BLT lanes95
+	BLT lanes143
 	VLD1.P 4(R13), V0.S[1]
 	CMP $3, R19
-	BLT lanes95
+	BLT lanes143
 	VLD1.P 4(R13), V0.S[2]
 	CMP $4, R19
-	BLT lanes95
+	BLT lanes143
 	VLD1.P 4(R13), V0.S[3]
 
-lanes95:
+lanes143:
 	ADD R4, R8
 	CMP $1, R5
 	BEQ loaded
 	VMOVI $0, V1.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes96
+	BLT lanes144
 	VLD1.P 4(R13), V1.S[0]
 	CMP $2, R19
-	BLT lanes96
+	BLT lanes144
 	VLD1.P 4(R13), V1.S[1]
 	CMP $3, R19
-	BLT lanes96
+	BLT lanes144
 	VLD1.P 4(R13), V1.S[2]
 	CMP $4, R19
-	BLT lanes96
+	BLT lanes144
 	VLD1.P 4(R13), V1.S[3]
 
-lanes96:
+lanes144:
 	ADD R4, R8
 	CMP $2, R5
 	BEQ loaded
 	VMOVI $0, V2.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes97
+	BLT lanes145
 	VLD1.P 4(R13), V2.S[0]
 	CMP $2, R19
-	BLT lanes97
+	BLT lanes145
 	VLD1.P 4(R13), V2.S[1]
 	CMP $3, R19
-	BLT lanes97
+	BLT lanes145
 	VLD1.P 4(R13), V2.S[2]
 	CMP $4, R19
-	BLT lanes97
+	BLT lanes145
 	VLD1.P 4(R13), V2.S[3]
 
-lanes97:
+lanes145:
 	ADD R4, R8
 	CMP $3, R5
 	BEQ loaded
 	VMOVI $0, V3.B16
 	MOVD R8, R13
 	CMP $1, R19
-	BLT lanes98
+	BLT lanes146
 	VLD1.P 4(R13), V3.S[0]
 	CMP $2, R19
-	BLT lanes98
+	BLT lanes146
 	VLD1.P 4(R13), V3.S[1]
 	CMP $3, R19
-	BLT lanes98
+	BLT lanes146
 	VLD1.P 4(R13), V3.S[2]
 	CMP $4, R19
-	BLT lanes98
+	BLT lanes146
 	VLD1.P 4(R13), V3.S[3]
 
-lanes98:
+lanes146:
 	ADD R4, R8
 
 loaded:
@@ -11009,73 +17118,73 @@ loaded:
 	VZIP2 V3.D2, V1.D2, V3.D2
 	MOVD R7, R13
 	CMP $1, R20
-	BLT lanes99
+	BLT lanes147
 	VST1.P V2.S[0], 4(R13)
 	CMP $2, R20
-	BLT lanes99
+	BLT lanes147
 	VST1.P V2.S[1], 4(R13)
 	CMP $3, R20
-	BLT lanes99
+	BLT lanes147
 	VST1.P V2.S[2], 4(R13)
 	CMP $4, R20
-	BLT lanes99
+	BLT lanes147
 	VST1.P V2.S[3], 4(R13)
 
-lanes99:
+lanes147:
 	ADD R3, R7
 	CMP $1, R6
 	BEQ next
 	MOVD R7, R13
 	CMP $1, R20
-	BLT lanes100
+	BLT lanes148
 	VST1.P V0.S[0], 4(R13)
 	CMP $2, R20
-	BLT lanes100
+	BLT lanes148
 	VST1.P V0.S[1], 4(R13)
 	CMP $3, R20
-	BLT lanes100
+	BLT lanes148
 	VST1.P V0.S[2], 4(R13)
 	CMP $4, R20
-	BLT lanes100
+	BLT lanes148
 	VST1.P V0.S[3], 4(R13)
 
-lanes100:
+lanes148:
 	ADD R3, R7
 	CMP $2, R6
 	BEQ next
 	MOVD R7, R13
 	CMP $1, R20
-	BLT lanes101
+	BLT lanes149
 	VST1.P V4.S[0], 4(R13)
 	CMP $2, R20
-	BLT lanes101
+	BLT lanes149
 	VST1.P V4.S[1], 4(R13)
 	CMP $3, R20
-	BLT lanes101
+	BLT lanes149
 	VST1.P V4.S[2], 4(R13)
 	CMP $4, R20
-	BLT lanes101
+	BLT lanes149
 	VST1.P V4.S[3], 4(R13)
 
-lanes101:
+lanes149:
 	ADD R3, R7
 	CMP $3, R6
 	BEQ next
 	MOVD R7, R13
 	CMP $1, R20
-	BLT lanes102
+	BLT lanes150
 	VST1.P V3.S[0], 4(R13)
 	CMP $2, R20
-	BLT lanes102
+	BLT lanes150
 	VST1.P V3.S[1], 4(R13)
 	CMP $3, R20
-	BLT lanes102
+	BLT lanes150
 	VST1.P V3.S[2], 4(R13)
 	CMP $4, R20
-	BLT lanes102
+	BLT lanes150
 	VST1.P V3.S[3], 4(R13)
 
-lanes102:
+lanes150:
 	ADD R3, R7
 
 next:

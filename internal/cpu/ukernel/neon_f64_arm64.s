@@ -18,6 +18,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 8(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -42,13 +43,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -996,6 +997,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 24(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -1020,13 +1022,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -2187,6 +2189,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 40(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -2211,13 +2214,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -3591,6 +3594,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 56(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -3615,13 +3619,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_B+Matrix_Row)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16
@@ -5208,6 +5212,7 @@ next:
 
 warm:
 	PRFM 0(R1), PLDL1KEEP
+	PRFM 56(R1), PLDL1KEEP
 	MOVD (Tile_C+Matrix_Row)(R0), R13
 	ADD R13, R1
 	SUBS $1, R3
@@ -5232,13 +5237,13 @@ warm:
 	MOVD R5, R6
 	MOVD (Tile_A+Matrix_Row)(R0), R13
 	ADD R13, R6
+	MOVD $0, R7
+	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_done)(R0), R9
 	MOVD (Tile_B+Matrix_Next)(R0), R13
 	MUL R13, R9
 	MOVD (Tile_B+Matrix_At)(R0), R13
 	ADD R13, R9
-	MOVD $0, R7
-	MOVD (Tile_AColumn)(R0), R8
 	MOVD (Tile_Hops)(R0), R10
 	VMOVI $0, V0.B16
 	VMOVI $0, V1.B16

@@ -17,6 +17,7 @@ func portableKernels[T Float]() *Kernels {
 	return &Kernels{
 		Set: isa.Portable, Size: int(unsafe.Sizeof(T(0))), Lanes: portableLanes, Panel: 2 * portableLanes,
 		tile:        []func(*Tile){portableTiles[T], portableTiles[T]},
+		tabledTile:  []func(*Tile){portableTiles[T], portableTiles[T]},
 		copy:        []func(*Block){portableCopy[T], portableCopyEvens[T]},
 		hoppingTile: portableTiles[T],
 		dots:        []func(*Dots){portableDots[T]},
@@ -51,7 +52,15 @@ func multiplyTwoRows[T Float](t *Tile, first, second, column int, upper, lower [
 	var u0, u1, u2, u3, l0, l1, l2, l3 T
 	a, b := t.done*t.A.Next+first*t.A.Row, t.done*t.B.Next+column*int(unsafe.Sizeof(u0))
 	below := (second - first) * t.A.Row
+	start := a
+	if t.RowOffsets != nil {
+		offsets := unsafe.Slice(t.RowOffsets, t.done+TileRows)[t.done:]
+		start, below = offsets[first], offsets[second]-offsets[first]
+	}
 	for k := range t.Depth {
+		if t.RowOffsets != nil {
+			a = start + unsafe.Slice(t.DepthOffsets, t.Depth)[k]
+		}
 		x, y, row := *element[T](t.A.At, a), *element[T](t.A.At, a+below), element[[portableLanes]T](t.B.At, b)
 		u0, u1, u2, u3 = u0+x*row[0], u1+x*row[1], u2+x*row[2], u3+x*row[3]
 		l0, l1, l2, l3 = l0+y*row[0], l1+y*row[1], l2+y*row[2], l3+y*row[3]

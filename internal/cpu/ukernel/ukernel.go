@@ -25,15 +25,18 @@ type Kernels struct {
 	Lanes, Panel  int
 	prefetchLines int
 
-	tile        []func(*Tile)  // by vectors across
-	copy        []func(*Block) // by the distance between source elements
-	transform   []func(*Grid)  // by Transform.id
-	accumulate  func(*Block)
-	hoppingTile func(*Tile)
-	dots        []func(*Dots) // by rows
-	spread      func(*Block)
-	transpose   func(*Block)
-	peak        func(*Block)
+	tile          []func(*Tile)  // by vectors across
+	tabledTile    []func(*Tile)  // likewise
+	copy          []func(*Block) // by the distance between source elements
+	transform     []func(*Grid)  // by Transform.id
+	accumulate    func(*Block)
+	hoppingTile   func(*Tile)
+	depthPairTile []func(*Tile) // by vectors across B
+	rowPairTile   func(*Tile)
+	dots          []func(*Dots) // by rows
+	spread        func(*Block)
+	transpose     func(*Block)
+	peak          func(*Block)
 }
 
 var portable = [...]*Kernels{portableKernels[float32](), portableKernels[float64]()}
@@ -65,11 +68,32 @@ type Tile struct {
 	Steps   []Step
 	// Hops, if not nil, gives the distance from each row of B to the next, in
 	// place of B.Row. Columns must then be a whole Panel.
-	Hops  *int
-	Ahead Prefetch
+	Hops *int
+	// RowOffsets, if not nil, puts A[i, k] at RowOffsets[i] + DepthOffsets[k], for Down and for float32 only.
+	// TileRows are read from each tile's first. A sum may add its even and odd products apart.
+	RowOffsets, DepthOffsets *int
+	// Pairing needs those tables.
+	Pairing Pairing
+	Ahead   Prefetch
 
 	rows, advance, done, minusEnd int
 }
+
+// Pairing takes each element of A together with the next in memory. A product
+// only one vector wide then waits on its multiplications, and not on its loads.
+type Pairing uint8
+
+// The pairings.
+const (
+	Unpaired Pairing = iota
+	// DepthPairs sums A[i, k]·B[k, 2j] + A′[i, k]·B[k, 2j+1], for at most a vector of columns.
+	DepthPairs
+	// RowPairs takes one vector of B to two of C. Lane 2j of vector p sums A[i, k]·B[k, 2j+p], and the next lane A′'s.
+	RowPairs
+)
+
+// Pairs reports whether tiles can be paired.
+func (k *Kernels) Pairs() bool { return k.rowPairTile != nil }
 
 // StepKind says what a Step does to each sum s[i, j].
 type StepKind int
@@ -129,12 +153,19 @@ func (k *Kernels) Down(t *Tile, rows int) {
 func (k *Kernels) Line(t *Tile, rows, count int) { k.tiles(t, rows, 1, 0, count) }
 
 func (k *Kernels) tiles(t *Tile, rows, advance, first, end int) {
+	lastVector := (t.Columns - 1) >> bits.TrailingZeros(uint(k.Lanes))
 	switch t.rows, t.advance, t.done, t.minusEnd = rows, advance, first, -end; {
 	case first == end:
 	case t.Hops != nil:
 		k.hoppingTile(onStack(t))
+	case t.Pairing == DepthPairs:
+		k.depthPairTile[(2*t.Columns-1)/k.Lanes](onStack(t))
+	case t.Pairing == RowPairs:
+		k.rowPairTile(onStack(t))
+	case t.RowOffsets != nil:
+		k.tabledTile[lastVector](onStack(t))
 	default:
-		k.tile[(t.Columns-1)>>bits.TrailingZeros(uint(k.Lanes))](onStack(t))
+		k.tile[lastVector](onStack(t))
 	}
 }
 

@@ -263,6 +263,9 @@ func (w *filtering) foresee(t *thread, group int, tiles, filters, channels block
 	nextFilters, next := filters, block.UpTo(channels.To, w.channelBlock, w.channels)
 	if next.Len() == 0 {
 		nextFilters, next = block.UpTo(filters.To, w.filterBlock, w.filters), block.UpTo(0, w.channelBlock, w.channels)
+	}
+	// Images that the cores' own caches hold were left there by the layer before.
+	if channels.To == w.channels && w.X.Bytes()+w.Y.Bytes() > 2*isa.Processor().L2 {
 		w.eachSpan(w.Result(), tiles, [2]int{-w.overhang[0], -w.overhang[1]}, w.Outputs, w.Outputs, func(pixels block.Range) {
 			w.output.Foresee(t.later, t.f, pixels, filters.Shifted(group*w.filters))
 		})
@@ -299,14 +302,19 @@ func (w *filtering) multiply(t *thread, sums, inputs points, weights unsafe.Poin
 	share := t.later.Bytes()/w.points + 1
 	var steps [1]ukernel.Step
 	tile := ukernel.Tile{Depth: channels.Len(), AColumn: size, Steps: steps[:min(channels.From, 1)]}
+	turns := ukernel.TileTurns(tiles, tile.Depth*block.Count(filters, k.Panel))
+	if !farWeights {
+		tile.Ahead = t.later.Prefetch(k, w.points*turns)
+	}
 	for point := range w.points {
 		b := unsafe.Add(weights, point*w.pointBytes)
 		tile.A = ukernel.Downwards(unsafe.Add(inputs.at, point*inputs.point+channels.From*size), inputs.tile)
-		if t.soon.Reset(); farWeights {
+		if farWeights {
+			t.soon.Reset()
 			t.soon.Add(uintptr(b)+uintptr(w.pointBytes), w.pointBytes, 1, 0)
+			t.soon.Take(t.later, share)
+			tile.Ahead = t.soon.Prefetch(k, turns)
 		}
-		t.soon.Take(t.later, share)
-		tile.Ahead = t.soon.Prefetch(k, ukernel.TileTurns(tiles, tile.Depth*block.Count(filters, k.Panel)))
 		for filter := 0; filter < filters; filter += k.Panel {
 			tile.Columns = min(k.Panel, w.padded(filters-filter))
 			tile.B = ukernel.Matrix{At: unsafe.Add(b, filter*w.channelBlock*size), Row: k.Panel * size}

@@ -64,9 +64,9 @@ func algorithmsFor(c *ir.Conv) ([]*ukernel.Winograd, error) {
 		return []*ukernel.Winograd{ukernel.F2x5}, nil
 	case [4]int{3, 3, 2, 2}:
 		if c.Pass == ir.BackwardData {
-			return []*ukernel.Winograd{ukernel.F4x3Doubling}, nil
+			return []*ukernel.Winograd{ukernel.F4x3Doubling, ukernel.F2x3Doubling}, nil
 		}
-		return []*ukernel.Winograd{ukernel.F4x3Halving}, nil
+		return []*ukernel.Winograd{ukernel.F4x3Halving, ukernel.F2x3Halving}, nil
 	}
 	return nil, fmt.Errorf("the filter is %v at stride %v, not 3×3 at stride 1 or 2, or 5×5 at stride 1", c.W.Shape()[2:], c.Stride[:2])
 }

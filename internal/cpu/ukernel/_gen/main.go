@@ -86,8 +86,15 @@ func emitKernels(m machine, declarations *strings.Builder) string {
 		emit(m, name)
 		fmt.Fprintf(&members, "%s: %s,\n", member, name)
 	}
-	list("tile", "Tile", t.panel, func(name string, vectors int) { emitTile(m, name, vectors, false) })
-	single("hoppingTile", "Tile", func(m machine, name string) { emitTile(m, name, t.panel, true) })
+	list("tile", "Tile", t.panel, func(name string, vectors int) { emitTile(m, name, vectors, strided) })
+	single("hoppingTile", "Tile", func(m machine, name string) { emitTile(m, name, t.panel, hopping) })
+	if t.size == 4 {
+		list("tabledTile", "Tile", t.panel, func(name string, vectors int) { emitTile(m, name, vectors, tabled) })
+	}
+	if _, ok := m.(*x86); ok && t.size == 4 {
+		list("depthPairTile", "Tile", 2, func(name string, vectors int) { emitTile(m, name, vectors, depthPairs) })
+		single("rowPairTile", "Tile", func(m machine, name string) { emitTile(m, name, 2, rowPairs) })
+	}
 	list("dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows) })
 	if s, ok := m.(spreader); ok && t.size == 4 {
 		single("spread", "Block", func(_ machine, name string) { emitSpread(s, name) })

@@ -12,9 +12,20 @@ type tile struct {
 	machine
 	target
 	vectors int
-	// hops says that the rows of B are not evenly spaced.
-	hops bool
+	form    form
 }
+
+// form is how a tile finds its factors.
+type form int
+
+const (
+	strided form = iota
+	hopping      // the rows of B are not evenly spaced
+	tabled       // nor are the rows and columns of A
+	// These are tabled too, and load A two elements at a time; see Pairing.
+	depthPairs
+	rowPairs
+)
 
 // Registers of the product. Rows of A are 1 to 6.
 const (
@@ -36,10 +47,19 @@ const (
 )
 
 func (t tile) sumOf(i, j int) vector { return vector(i*t.vectors + j) }
-func (t tile) spare(i int) vector    { return vector(tileRows*t.vectors + i) }
+func (t tile) sums() vector          { return vector(tileRows * t.vectors) }
+func (t tile) spare(i int) vector    { return vector(t.sets())*t.sums() + vector(i) }
 
-func emitTile(m machine, name string, vectors int, hops bool) {
-	t := tile{m, m.describe(), vectors, hops}
+// sets of sums take turns, where one would wait on the latency of its own additions.
+func (t tile) sets() int {
+	if t.form >= tabled && t.vectors == 1 {
+		return 2
+	}
+	return 1
+}
+
+func emitTile(m machine, name string, vectors int, form form) {
+	t := tile{m, m.describe(), vectors, form}
 	t.begin(name, "Tile")
 	t.get(ahead, fetchedUpTo("Tile"))
 	t.label("next")
@@ -48,12 +68,21 @@ func emitTile(m machine, name string, vectors int, hops bool) {
 		t.multiply(rows)
 	}
 	t.label("summed")
+	for v := t.sums(); v < t.spare(0); v++ {
+		t.sum(v-t.sums(), v-t.sums(), v)
+	}
+	if form == depthPairs {
+		for i := range tileRows {
+			m.(*x86).addPairs(vector(i), t.sumOf(i, 0), t.sumOf(i, vectors-1), t.spare(0))
+		}
+		t.vectors = 1
+	}
 	t.get(rowCount, field("Tile_rows"))
 	t.get(kind, field("Tile_Columns"))
-	t.jumpIf(kind, less, vectors*t.lanes(), "partial")
+	t.jumpIf(kind, less, t.vectors*t.lanes(), "partial")
 	t.finish("whole", whole)
 	t.label("partial")
-	t.addConstant(kind, -(vectors-1)*t.lanes())
+	t.addConstant(kind, -(t.vectors-1)*t.lanes())
 	t.setMask(mask1, kind)
 	t.finish("partial", mask1)
 	t.label("stored")
@@ -80,18 +109,13 @@ func (t tile) start() {
 	for offset := 0; offset < t.vectors*t.bytes; offset += 64 {
 		t.prefetch(1, address{base: row, offset: offset})
 	}
+	t.prefetch(1, address{base: row, offset: t.vectors*t.bytes - 8}) // a row that is not aligned has one line more
 	t.addMember(row, field("Tile_C+Matrix_Row"))
 	t.countDown(rowCount, 1, "warm")
 
-	t.locate(1, args, "Tile_A")
-	for i := gpr(2); i <= tileRows; i++ {
-		t.move(i, i-1)
-		t.addMember(i, field("Tile_A+Matrix_Row"))
-	}
+	t.findRowsOfA()
 	t.locate(bRow, args, "Tile_B")
-	t.set(depthOffset, 0)
-	t.get(aStep, field("Tile_AColumn"))
-	if t.hops {
+	if t.form == hopping {
 		t.get(bStep, field("Tile_Hops"))
 	} else {
 		t.get(bStep, field("Tile_B+Matrix_Row"))
@@ -100,6 +124,29 @@ func (t tile) start() {
 		t.zero(v)
 	}
 	t.get(remaining, field("Tile_rows"))
+}
+
+func (t tile) findRowsOfA() {
+	if t.form >= tabled {
+		t.get(aStep, field("Tile_done"))
+		for range 3 { // to bytes
+			t.add(aStep, aStep)
+		}
+		t.addMember(aStep, field("Tile_RowOffsets"))
+		for i := range gpr(tileRows) {
+			t.get(1+i, member{aStep, fmt.Sprint(8 * i)})
+			t.addMember(1+i, field("Tile_A+Matrix_At"))
+		}
+		t.get(aStep, field("Tile_DepthOffsets"))
+		return
+	}
+	t.locate(1, args, "Tile_A")
+	for i := gpr(2); i <= tileRows; i++ {
+		t.move(i, i-1)
+		t.addMember(i, field("Tile_A+Matrix_Row"))
+	}
+	t.set(depthOffset, 0)
+	t.get(aStep, field("Tile_AColumn"))
 }
 
 // multiply sums the products if the tile has so many rows, and otherwise falls through.
@@ -113,15 +160,13 @@ func (t tile) multiply(rows int) {
 	t.jumpIf(remaining, less, 1, name("rest"))
 	t.label(name("unrolled"))
 	fetchAhead(t, "Tile", name("fetched"))
-	for range unroll {
-		t.outerProduct(rows)
-	}
+	t.outerProducts(rows, unroll)
 	t.countDown(remaining, unroll, name("unrolled"))
 	t.label(name("rest"))
 	t.addConstant(remaining, unroll-1)
 	t.jumpIf(remaining, equal, 0, "summed")
 	t.label(name("single"))
-	t.outerProduct(rows)
+	t.outerProducts(rows, 1)
 	t.countDown(remaining, 1, name("single"))
 	if rows > 1 {
 		t.jump("summed")
@@ -129,11 +174,29 @@ func (t tile) multiply(rows int) {
 	}
 }
 
-func (t tile) outerProduct(rows int) {
-	for j := range t.vectors {
-		t.load(t.spare(j), address{base: bRow, offset: j * t.bytes}, whole)
+func (t tile) outerProducts(rows, count int) {
+	for turn := range count {
+		if t.form >= tabled {
+			t.get(depthOffset, member{aStep, fmt.Sprint(8 * turn)})
+		}
+		if t.outerProduct(rows, vector(turn%t.sets())*t.sums()); t.form < tabled {
+			t.add(depthOffset, aStep)
+		}
 	}
-	if t.hops {
+	if t.form >= tabled {
+		t.addConstant(aStep, 8*count)
+	}
+}
+
+func (t tile) outerProduct(rows int, set vector) {
+	for j := range t.vectors {
+		if t.form == rowPairs {
+			t.machine.(*x86).loadDoubled(t.spare(j), address{base: bRow}, j)
+		} else {
+			t.load(t.spare(j), address{base: bRow, offset: j * t.bytes}, whole)
+		}
+	}
+	if t.form == hopping {
 		t.addMember(bRow, member{bStep, "0"})
 		t.addConstant(bStep, 8)
 	} else {
@@ -141,12 +204,15 @@ func (t tile) outerProduct(rows int) {
 	}
 	for i := range rows {
 		factor := t.spare(t.vectors + i%2)
-		t.factor(factor, gpr(1+i), depthOffset)
+		if t.form > tabled {
+			t.machine.(*x86).splatPair(factor, address{base: gpr(1 + i), index: depthOffset})
+		} else {
+			t.factor(factor, gpr(1+i), depthOffset)
+		}
 		for j := range t.vectors {
-			t.multiplyAddFactor(t.sumOf(i, j), t.spare(j), factor)
+			t.multiplyAddFactor(set+t.sumOf(i, j), t.spare(j), factor)
 		}
 	}
-	t.add(depthOffset, aStep)
 }
 
 // finish runs the steps and stores the tile, the last vector of each row under a mask.
@@ -159,7 +225,7 @@ func (t tile) finish(prefix string, last mask) {
 		return whole
 	}
 	eachSum := func(do func(v vector)) {
-		for v := range t.spare(0) {
+		for v := range t.sums() {
 			do(v)
 		}
 		t.jump(prefix + "Advance")

@@ -37,13 +37,13 @@ type algorithm struct {
 // a quarter as much as the usual ±1 and ±2, and are exact in binary.
 func algorithms() []algorithm {
 	six := []float64{0, 5. / 8, -5. / 8, 1.5, -1.5}
-	pairs := toomCook("", 4, 2, 0.5, -0.5, 1.25, -1.25)
+	fours, twos := toomCook("F4x3", 4, 2, 0.5, -0.5, 1.25, -1.25), toomCook("F2x3", 2, 2, 0, 1)
 	return []algorithm{
 		toomCook("F4x3", 4, 3, six...),
 		toomCook("F2x3", 2, 3, 0, 1, -1),
 		toomCook("F2x5", 2, 5, six...),
-		halving(pairs),
-		doubling(pairs),
+		halving(fours), doubling(fours),
+		halving(twos), doubling(twos),
 	}
 }
 
@@ -83,10 +83,10 @@ func withRoots(roots []float64) []float64 {
 
 // halving is 3 taps at stride 2. The outer taps meet only the even inputs,
 // through pairs; the middle one multiplies the odd inputs as they are.
-func halving(pairs algorithm) algorithm { return twoPhases("F4x3Halving", pairs, 2, 1) }
+func halving(pairs algorithm) algorithm { return twoPhases(pairs.name+"Halving", pairs, 2, 1) }
 
 // doubling is the transpose of that: the middle tap gives the even outputs, and the outer ones the odd.
-func doubling(pairs algorithm) algorithm { return twoPhases("F4x3Doubling", pairs, 1, 2) }
+func doubling(pairs algorithm) algorithm { return twoPhases(pairs.name+"Doubling", pairs, 1, 2) }
 
 func twoPhases(name string, pairs algorithm, in, out int) algorithm {
 	m, n := len(pairs.output), len(pairs.input)

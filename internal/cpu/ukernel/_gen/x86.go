@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/mmcloughlin/avo/attr"
 	"github.com/mmcloughlin/avo/build"
@@ -224,6 +225,24 @@ func (m *x86) factor(v vector, base, index gpr) {
 }
 
 func (m *x86) multiplyAddFactor(sum, x, factor vector) { m.multiplyAdd(sum, x, factor) }
+
+// splatPair loads two float32s to every pair of lanes.
+func (m *x86) splatPair(v vector, from address) { m.c.VBROADCASTSD(m.at(from), m.v(v)) }
+
+// loadDoubled loads the even float32s, or for a parity of 1 the odd, each to both lanes of its pair.
+func (m *x86) loadDoubled(v vector, from address, parity int) {
+	[...]func(...operand.Op){m.c.VMOVSLDUP, m.c.VMOVSHDUP}[parity](m.at(from), m.v(v))
+}
+
+// addPairs sets v to the sums of a's pairs of lanes and then b's, and changes a, b and spare.
+func (m *x86) addPairs(v, a, b, spare vector) {
+	for _, x := range slices.Compact([]vector{a, b}) {
+		m.c.VMOVSHDUP(m.v(x), m.v(spare))
+		m.sum(x, x, spare)
+	}
+	m.evens(a, b, spare)
+	m.copyVector(v, a)
+}
 
 func (m *x86) zero(v vector) {
 	low := m.sized(v, 16)
