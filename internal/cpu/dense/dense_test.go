@@ -89,6 +89,9 @@ func edges() []optest.Case {
 		"matmul a=f16[8,530]{|:t} b=f16[530,300] c=f32[8,300]{|:t}",
 		"matmul a=bf16[101,530]:const b=bf16[530,9]{|:const} c=f32[101,9]",
 		"matmul a=i8[7,2100] b=i8[2100,18]{|:t} c=i32[7,18]{|:t}",
+		"matmul a=i8[13,{8|2100}] b=i8[{8|2100},70]:t{|:const} c={i32|f32}[13,70]",
+		"conv x=i8[2,{8|24|72},5,27]:nhwc w=i8[18,{8|24|72},3,3]:nhwc pad=1 stride={1|2} {flip|dilation=2}",
+		"conv x=i8[1,24,5,6]:nhwc w=i8[10,12,3,2]:nhwc pad=2 groups=2",
 		"matmul a=f32[3,1,7,9] b=f32[5,9,70] program=relu(mul(add(x1,x0),s0)) scalars=? in=f32[3,5,1,70]",
 		"matmul a={f32|f64}[40,8,8] b={f32|f64}[40,8,8]{|:t:const}",
 		"matmul a={f32|f16}[50,{500|1100}]{|:const} b={f32|f16}[{500|1100},{17|68|130}]{|:t|:const} c=f32[50,{17|68|130}] program=add(x0,x1) in=@c",
@@ -145,11 +148,13 @@ func TestEdges(t *testing.T) {
 }
 
 func TestIntegerSumsWrap(t *testing.T) {
-	verify(t, newQueue(t, 2), optest.Case{
-		Problem: "matmul a=i8[1,140000] b=i8[140000,2]",
-		Data:    map[string][]float64{"a": {-128}, "b": {-128, 127}},
-		Want:    map[string][]float64{"c": {140000*128*128 - 1<<32, -140000*128*127 + 1<<32}},
-	}, optest.Integers)
+	for _, layout := range []string{"", ":t"} {
+		verify(t, newQueue(t, 2), optest.Case{
+			Problem: "matmul a=i8[1,140000] b=i8[140000,2]" + layout,
+			Data:    map[string][]float64{"a": {-128}, "b": {-128, 127}},
+			Want:    map[string][]float64{"c": {140000*128*128 - 1<<32, -140000*128*127 + 1<<32}},
+		}, optest.Integers)
+	}
 }
 
 func TestCommonTableOnEverySet(t *testing.T) {

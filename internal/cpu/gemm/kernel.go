@@ -56,9 +56,9 @@ func (k *kernel) run(f *backend.Frame, j job) { k.pool.Run(f, j.count, j.task) }
 
 // layout is offsets in a thread's scratch memory, and the bytes between rows there.
 type layout struct {
-	a, b, sums, fresh, temp, footprint, stragglers int
-	aRow, sumsRow                                  int
-	bytes                                          block.Layout
+	a, b, sums, fresh, temp, footprint, stragglers, excess int
+	aRow, sumsRow                                          int
+	bytes                                                  block.Layout
 }
 
 // place gives the packed factors their offsets, and returns the workspace that they need.
@@ -79,8 +79,10 @@ func (k *kernel) place(prepared *int) (workspace int) {
 
 func (k kernel) build() *kernel {
 	sums := k.Op.Accumulator()
-	if k.integers = sums == ir.I32 && k.depth > k.depthBlock; sums == ir.I32 && !k.integers {
-		sums = ir.F32
+	if sums == ir.I32 && !k.k.Quads {
+		if k.integers = k.depth > k.depthBlock; !k.integers {
+			sums = ir.F32
+		}
 	}
 	k.aGroups, k.bGroups = spaceOf(k.Groups, strideOfA).Merged(), spaceOf(k.Groups, strideOfB).Merged()
 	k.output = NewOutput(k.k, k.Op, sums, resultAxes(k.Groups, k.Rows), resultAxes(k.Columns))
@@ -123,6 +125,7 @@ func (k *kernel) layOutScratch() {
 	}
 	l.a, l.b, l.sums = l.bytes.Take(gathered*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
 	l.fresh, l.temp = l.bytes.Take(maxBandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
+	l.excess = l.bytes.Take(k.blockWidth * size)
 	l.footprint, l.stragglers = l.bytes.Take(gather.FootprintBytes), l.bytes.Take(k.stragglers*l.aRow)
 }
 

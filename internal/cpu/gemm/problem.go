@@ -33,6 +33,8 @@ type Factor struct {
 	Tensor *ir.Tensor
 	Offset int
 	Window *gather.Window
+	// quads says that its elements, and so the offset and strides, are four of the tensor's.
+	quads bool
 }
 
 // Problem is Result[group, row, column] = Σ over depth of A[group, row, depth] · B[group, depth, column].
@@ -95,7 +97,11 @@ func spaceOf(axes []Axis, stride func(Axis) int) gather.Space {
 }
 
 func (f Factor) source(lines, lanes []Axis, stride func(Axis) int) gather.Source {
-	return gather.Source{Type: f.Tensor.Type, Offset: f.Offset, Lines: spaceOf(lines, stride), Lanes: spaceOf(lanes, stride), Window: f.Window}
+	s := gather.Source{Type: f.Tensor.Type, Offset: f.Offset, Lines: spaceOf(lines, stride), Lanes: spaceOf(lanes, stride), Window: f.Window}
+	if f.quads {
+		s.Type = ir.I32
+	}
+	return s
 }
 
 func resultAxes(sides ...[]Axis) []int {

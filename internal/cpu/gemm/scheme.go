@@ -50,7 +50,7 @@ type scheme struct {
 
 // newScheme sums in the memory order of whichever factor that makes cheaper.
 func newScheme(p Problem, workspace bool) *scheme {
-	p = p.inResultOrder()
+	p = p.inQuads().inResultOrder()
 	var best *scheme
 	orders := [][]Axis{inMemoryOrder(p.Depth, strideOfA), inMemoryOrder(p.Depth, strideOfB)}
 	if p.A.Window != nil {
@@ -69,7 +69,7 @@ func newScheme(p Problem, workspace bool) *scheme {
 }
 
 func blocked(p Problem, workspace bool) *scheme {
-	k := ukernel.For(p.Op.Accumulator().Size())
+	k := p.kernels()
 	s := &scheme{Problem: p, k: k, workspace: workspace, groups: count(p.Groups), rows: count(p.Rows), columns: count(p.Columns), depth: count(p.Depth)}
 	a, b := p.A.source(p.Rows, p.Depth, strideOfA).Simplified(), p.B.source(p.Depth, p.Columns, strideOfB).Simplified()
 	s.bInPlace = s.readsInPlace(b)
@@ -115,6 +115,7 @@ func (s *scheme) cutBlocks(crowded bool) {
 	k, deepest, shortestSlice := s.k, maxDepthBytes/s.k.Size, minSliceDepth
 	// The fewer the rows, or the more B's rows crowd the cache, the more it pays to read B in long runs.
 	switch {
+	case k.Quads:
 	case s.Op.Accumulator() == ir.I32:
 		deepest = maxExactDepth
 	case s.bInPlace && s.rows <= ukernel.TileRows && s.columns > k.Panel:

@@ -93,6 +93,9 @@ func (c *cursor) multiplyBlock() {
 	if c.tiled() != c.now.columns {
 		c.turnStragglers()
 	}
+	if c.k.Quads {
+		c.sumExcess()
+	}
 	for band := c.bandFrom(c.now.rows.From, c.now.rows); band.Len() > 0; band = c.bandFrom(band.To, c.now.rows) {
 		c.multiplyBand(band)
 	}
@@ -200,6 +203,8 @@ func (c *cursor) multiplyBand(band block.Range) {
 		tile.Columns = min(k.Panel, columns.To-column)
 		tile.B, tile.C, tile.Steps = c.panelOfB(column), c.sumsOf(band, column), earlier
 		switch steps[0] = k.Adding(tile.C); {
+		case k.Quads:
+			c.multiplyQuads(&tile, band.Len(), column)
 		case c.integers:
 			c.addIntegers(&tile, band.Len())
 		case c.streams && !finishes && tile.Columns == k.Panel:

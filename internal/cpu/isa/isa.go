@@ -41,6 +41,9 @@ func Supported() []Set {
 	return sets
 }
 
+// HasVNNI reports whether the processor has AVX-512's dot products of bytes.
+func HasVNNI() bool { return cpu.X86.HasAVX512VNNI }
+
 var active atomic.Uint32
 
 func init() { active.Store(uint32(choose(os.Getenv("TENSLET_CPU_ISA")))) }

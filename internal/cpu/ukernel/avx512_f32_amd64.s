@@ -14108,6 +14108,4961 @@ stored:
 	VZEROUPPER
 	RET
 
+// func quadTile1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·quadTile1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS signBits<>+0(SB), Z30
+	MOVQ         Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 56(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	VPXORD.BCST (R8)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	VPXORD.BCST (R8)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	VPXORD.BCST (R8)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	VPXORD.BCST (R8)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z5
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	VPXORD.BCST (R8)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z5
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single6
+	JMP         summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	VPXORD.BCST (SI)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z4
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single5
+	JMP         summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	VPXORD.BCST (DX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z3
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single4
+	JMP         summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	VPXORD.BCST (CX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z2
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single3
+	JMP         summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	VPXORD.BCST (BX)(R9*1), Z30, Z8
+	VPDPBUSD    Z6, Z8, Z1
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single2
+	JMP         summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS     (R11), Z6
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z7
+	VPDPBUSD    Z6, Z7, Z0
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+16
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z6
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X7, X7, X7
+	VMAXPS       Z0, Z7, Z0
+	VMAXPS       Z1, Z7, Z1
+	VMAXPS       Z2, Z7, Z2
+	VMAXPS       Z3, Z7, Z3
+	VMAXPS       Z4, Z7, Z4
+	VMAXPS       Z5, Z7, Z5
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z6, Z0, Z0
+	VMULPS Z6, Z1, Z1
+	VMULPS Z6, Z2, Z2
+	VMULPS Z6, Z3, Z3
+	VMULPS Z6, Z4, Z4
+	VMULPS Z6, Z5, Z5
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z0, Z0
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z1, Z1
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z2, Z2
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z4, Z4
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z5, Z5
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z0, Z0
+	CMPQ    CX, $+1
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z1, Z1
+	CMPQ    CX, $+2
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z2, Z2
+	CMPQ    CX, $+3
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z3, Z3
+	CMPQ    CX, $+4
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z4, Z4
+	CMPQ    CX, $+5
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z7
+	VPMULLD Z6, Z7, Z31
+	VPADDD  Z31, Z5, Z5
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, (AX)
+	JMP     stored
+
+partial:
+	ADDQ         $+0, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z6
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X7, X7, X7
+	VMAXPS       Z0, Z7, Z0
+	VMAXPS       Z1, Z7, Z1
+	VMAXPS       Z2, Z7, Z2
+	VMAXPS       Z3, Z7, Z3
+	VMAXPS       Z4, Z7, Z4
+	VMAXPS       Z5, Z7, Z5
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z6, Z0, Z0
+	VMULPS Z6, Z1, Z1
+	VMULPS Z6, Z2, Z2
+	VMULPS Z6, Z3, Z3
+	VMULPS Z6, Z4, Z4
+	VMULPS Z6, Z5, Z5
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z0, Z0
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z1, Z1
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z2, Z2
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z4, Z4
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z7
+	VPMULLD      Z6, Z7, Z31
+	VPADDD       Z31, Z5, Z5
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z0, Z0
+	CMPQ      CX, $+1
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z1, Z1
+	CMPQ      CX, $+2
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z2, Z2
+	CMPQ      CX, $+3
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z3, Z3
+	CMPQ      CX, $+4
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z4, Z4
+	CMPQ      CX, $+5
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS.Z (AX), K1, Z7
+	VPMULLD   Z6, Z7, Z31
+	VPADDD    Z31, Z5, Z5
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, K1, (AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z1, K1, (AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, K1, (AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, K1, (AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, K1, (AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z5, K1, (AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+DATA signBits<>+0(SB)/4, $0x80808080
+GLOBL signBits<>(SB), RODATA|NOPTR, $4
+
+// func quadTile2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·quadTile2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS signBits<>+0(SB), Z30
+	MOVQ         Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 120(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	VPXORD.BCST (R8)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z10
+	VPDPBUSD    Z13, Z15, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	VPXORD.BCST (R8)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z10
+	VPDPBUSD    Z13, Z15, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	VPXORD.BCST (R8)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z10
+	VPDPBUSD    Z13, Z15, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	VPXORD.BCST (R8)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z10
+	VPDPBUSD    Z13, Z15, Z11
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	VPXORD.BCST (R8)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z10
+	VPDPBUSD    Z13, Z15, Z11
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single6
+	JMP         summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	VPXORD.BCST (SI)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z8
+	VPDPBUSD    Z13, Z14, Z9
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single5
+	JMP         summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	VPXORD.BCST (DX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z6
+	VPDPBUSD    Z13, Z15, Z7
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single4
+	JMP         summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	VPXORD.BCST (CX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z4
+	VPDPBUSD    Z13, Z14, Z5
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single3
+	JMP         summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	VPXORD.BCST (BX)(R9*1), Z30, Z15
+	VPDPBUSD    Z12, Z15, Z2
+	VPDPBUSD    Z13, Z15, Z3
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single2
+	JMP         summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS     (R11), Z12
+	VMOVUPS     64(R11), Z13
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z14
+	VPDPBUSD    Z12, Z14, Z0
+	VPDPBUSD    Z13, Z14, Z1
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+32
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z1, Z1
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z2, Z2
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z5, Z5
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z7, Z7
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z8, Z8
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z9, Z9
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z11, Z11
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z0, Z0
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z1, Z1
+	CMPQ    CX, $+1
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z2, Z2
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z3, Z3
+	CMPQ    CX, $+2
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z4, Z4
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z5, Z5
+	CMPQ    CX, $+3
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z6, Z6
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z7, Z7
+	CMPQ    CX, $+4
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z8, Z8
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z9, Z9
+	CMPQ    CX, $+5
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z10, Z10
+	VMOVUPS 64(AX), Z13
+	VPMULLD Z12, Z13, Z31
+	VPADDD  Z31, Z11, Z11
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, 64(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-16, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z12
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X13, X13, X13
+	VMAXPS       Z0, Z13, Z0
+	VMAXPS       Z1, Z13, Z1
+	VMAXPS       Z2, Z13, Z2
+	VMAXPS       Z3, Z13, Z3
+	VMAXPS       Z4, Z13, Z4
+	VMAXPS       Z5, Z13, Z5
+	VMAXPS       Z6, Z13, Z6
+	VMAXPS       Z7, Z13, Z7
+	VMAXPS       Z8, Z13, Z8
+	VMAXPS       Z9, Z13, Z9
+	VMAXPS       Z10, Z13, Z10
+	VMAXPS       Z11, Z13, Z11
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z12, Z0, Z0
+	VMULPS Z12, Z1, Z1
+	VMULPS Z12, Z2, Z2
+	VMULPS Z12, Z3, Z3
+	VMULPS Z12, Z4, Z4
+	VMULPS Z12, Z5, Z5
+	VMULPS Z12, Z6, Z6
+	VMULPS Z12, Z7, Z7
+	VMULPS Z12, Z8, Z8
+	VMULPS Z12, Z9, Z9
+	VMULPS Z12, Z10, Z10
+	VMULPS Z12, Z11, Z11
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z1, Z1
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z2, Z2
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z5, Z5
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z7, Z7
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z8, Z8
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z9, Z9
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z13
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z12, Z13, Z31
+	VPADDD       Z31, Z11, Z11
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z0, Z0
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z1, Z1
+	CMPQ      CX, $+1
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z2, Z2
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z3, Z3
+	CMPQ      CX, $+2
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z4, Z4
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z5, Z5
+	CMPQ      CX, $+3
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z6, Z6
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z7, Z7
+	CMPQ      CX, $+4
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z8, Z8
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z9, Z9
+	CMPQ      CX, $+5
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z10, Z10
+	VMOVUPS.Z 64(AX), K1, Z13
+	VPMULLD   Z12, Z13, Z31
+	VPADDD    Z31, Z11, Z11
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, K1, 64(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z2, (AX)
+	VMOVUPS Z3, K1, 64(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, K1, 64(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, K1, 64(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, K1, 64(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z10, (AX)
+	VMOVUPS Z11, K1, 64(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func quadTile3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·quadTile3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS signBits<>+0(SB), Z30
+	MOVQ         Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 184(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	VPXORD.BCST (R8)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z15
+	VPDPBUSD    Z19, Z22, Z16
+	VPDPBUSD    Z20, Z22, Z17
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	VPXORD.BCST (R8)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z15
+	VPDPBUSD    Z19, Z22, Z16
+	VPDPBUSD    Z20, Z22, Z17
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	VPXORD.BCST (R8)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z15
+	VPDPBUSD    Z19, Z22, Z16
+	VPDPBUSD    Z20, Z22, Z17
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	VPXORD.BCST (R8)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z15
+	VPDPBUSD    Z19, Z22, Z16
+	VPDPBUSD    Z20, Z22, Z17
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	VPXORD.BCST (R8)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z15
+	VPDPBUSD    Z19, Z22, Z16
+	VPDPBUSD    Z20, Z22, Z17
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single6
+	JMP         summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	VPXORD.BCST (SI)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z12
+	VPDPBUSD    Z19, Z21, Z13
+	VPDPBUSD    Z20, Z21, Z14
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single5
+	JMP         summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	VPXORD.BCST (DX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z9
+	VPDPBUSD    Z19, Z22, Z10
+	VPDPBUSD    Z20, Z22, Z11
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single4
+	JMP         summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	VPXORD.BCST (CX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z6
+	VPDPBUSD    Z19, Z21, Z7
+	VPDPBUSD    Z20, Z21, Z8
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single3
+	JMP         summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	VPXORD.BCST (BX)(R9*1), Z30, Z22
+	VPDPBUSD    Z18, Z22, Z3
+	VPDPBUSD    Z19, Z22, Z4
+	VPDPBUSD    Z20, Z22, Z5
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single2
+	JMP         summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS     (R11), Z18
+	VMOVUPS     64(R11), Z19
+	VMOVUPS     128(R11), Z20
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z21
+	VPDPBUSD    Z18, Z21, Z0
+	VPDPBUSD    Z19, Z21, Z1
+	VPDPBUSD    Z20, Z21, Z2
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+48
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z18
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X19, X19, X19
+	VMAXPS       Z0, Z19, Z0
+	VMAXPS       Z1, Z19, Z1
+	VMAXPS       Z2, Z19, Z2
+	VMAXPS       Z3, Z19, Z3
+	VMAXPS       Z4, Z19, Z4
+	VMAXPS       Z5, Z19, Z5
+	VMAXPS       Z6, Z19, Z6
+	VMAXPS       Z7, Z19, Z7
+	VMAXPS       Z8, Z19, Z8
+	VMAXPS       Z9, Z19, Z9
+	VMAXPS       Z10, Z19, Z10
+	VMAXPS       Z11, Z19, Z11
+	VMAXPS       Z12, Z19, Z12
+	VMAXPS       Z13, Z19, Z13
+	VMAXPS       Z14, Z19, Z14
+	VMAXPS       Z15, Z19, Z15
+	VMAXPS       Z16, Z19, Z16
+	VMAXPS       Z17, Z19, Z17
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z18, Z0, Z0
+	VMULPS Z18, Z1, Z1
+	VMULPS Z18, Z2, Z2
+	VMULPS Z18, Z3, Z3
+	VMULPS Z18, Z4, Z4
+	VMULPS Z18, Z5, Z5
+	VMULPS Z18, Z6, Z6
+	VMULPS Z18, Z7, Z7
+	VMULPS Z18, Z8, Z8
+	VMULPS Z18, Z9, Z9
+	VMULPS Z18, Z10, Z10
+	VMULPS Z18, Z11, Z11
+	VMULPS Z18, Z12, Z12
+	VMULPS Z18, Z13, Z13
+	VMULPS Z18, Z14, Z14
+	VMULPS Z18, Z15, Z15
+	VMULPS Z18, Z16, Z16
+	VMULPS Z18, Z17, Z17
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z1, Z1
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z2, Z2
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z3, Z3
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z5, Z5
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z7, Z7
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z8, Z8
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z9, Z9
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z11, Z11
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z12, Z12
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z13, Z13
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z14, Z14
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z15, Z15
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z16, Z16
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z17, Z17
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z0, Z0
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z1, Z1
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z2, Z2
+	CMPQ    CX, $+1
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z3, Z3
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z4, Z4
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z5, Z5
+	CMPQ    CX, $+2
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z6, Z6
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z7, Z7
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z8, Z8
+	CMPQ    CX, $+3
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z9, Z9
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z10, Z10
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z11, Z11
+	CMPQ    CX, $+4
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z12, Z12
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z13, Z13
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z14, Z14
+	CMPQ    CX, $+5
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z15, Z15
+	VMOVUPS 64(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z16, Z16
+	VMOVUPS 128(AX), Z19
+	VPMULLD Z18, Z19, Z31
+	VPADDD  Z31, Z17, Z17
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	VMOVUPS Z4, 64(AX)
+	VMOVUPS Z5, 128(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, 128(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z9, (AX)
+	VMOVUPS Z10, 64(AX)
+	VMOVUPS Z11, 128(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z15, (AX)
+	VMOVUPS Z16, 64(AX)
+	VMOVUPS Z17, 128(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-32, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z18
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X19, X19, X19
+	VMAXPS       Z0, Z19, Z0
+	VMAXPS       Z1, Z19, Z1
+	VMAXPS       Z2, Z19, Z2
+	VMAXPS       Z3, Z19, Z3
+	VMAXPS       Z4, Z19, Z4
+	VMAXPS       Z5, Z19, Z5
+	VMAXPS       Z6, Z19, Z6
+	VMAXPS       Z7, Z19, Z7
+	VMAXPS       Z8, Z19, Z8
+	VMAXPS       Z9, Z19, Z9
+	VMAXPS       Z10, Z19, Z10
+	VMAXPS       Z11, Z19, Z11
+	VMAXPS       Z12, Z19, Z12
+	VMAXPS       Z13, Z19, Z13
+	VMAXPS       Z14, Z19, Z14
+	VMAXPS       Z15, Z19, Z15
+	VMAXPS       Z16, Z19, Z16
+	VMAXPS       Z17, Z19, Z17
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z18, Z0, Z0
+	VMULPS Z18, Z1, Z1
+	VMULPS Z18, Z2, Z2
+	VMULPS Z18, Z3, Z3
+	VMULPS Z18, Z4, Z4
+	VMULPS Z18, Z5, Z5
+	VMULPS Z18, Z6, Z6
+	VMULPS Z18, Z7, Z7
+	VMULPS Z18, Z8, Z8
+	VMULPS Z18, Z9, Z9
+	VMULPS Z18, Z10, Z10
+	VMULPS Z18, Z11, Z11
+	VMULPS Z18, Z12, Z12
+	VMULPS Z18, Z13, Z13
+	VMULPS Z18, Z14, Z14
+	VMULPS Z18, Z15, Z15
+	VMULPS Z18, Z16, Z16
+	VMULPS Z18, Z17, Z17
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z1, Z1
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z2, Z2
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z3, Z3
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z5, Z5
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z7, Z7
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z8, Z8
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z9, Z9
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z11, Z11
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z12, Z12
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z13, Z13
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z14, Z14
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z19
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z15, Z15
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z16, Z16
+	VPMULLD      Z18, Z19, Z31
+	VPADDD       Z31, Z17, Z17
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z0, Z0
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z1, Z1
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z2, Z2
+	CMPQ      CX, $+1
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z3, Z3
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z4, Z4
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z5, Z5
+	CMPQ      CX, $+2
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z6, Z6
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z7, Z7
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z8, Z8
+	CMPQ      CX, $+3
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z9, Z9
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z10, Z10
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z11, Z11
+	CMPQ      CX, $+4
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z12, Z12
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z13, Z13
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z14, Z14
+	CMPQ      CX, $+5
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z15, Z15
+	VMOVUPS   64(AX), Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z16, Z16
+	VMOVUPS.Z 128(AX), K1, Z19
+	VPMULLD   Z18, Z19, Z31
+	VPADDD    Z31, Z17, Z17
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, K1, 128(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z3, (AX)
+	VMOVUPS Z4, 64(AX)
+	VMOVUPS Z5, K1, 128(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z6, (AX)
+	VMOVUPS Z7, 64(AX)
+	VMOVUPS Z8, K1, 128(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z9, (AX)
+	VMOVUPS Z10, 64(AX)
+	VMOVUPS Z11, K1, 128(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, K1, 128(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z15, (AX)
+	VMOVUPS Z16, 64(AX)
+	VMOVUPS Z17, K1, 128(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
+// func quadTile4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·quadTile4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ         args+0(FP), DI
+	VBROADCASTSS signBits<>+0(SB), Z30
+	MOVQ         Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
+
+next:
+	MOVQ  Tile_done+0(DI), AX
+	IMULQ Tile_C+Matrix_Next+0(DI), AX
+	ADDQ  Tile_C+Matrix_At+0(DI), AX
+	MOVQ  Tile_rows+0(DI), CX
+
+warm:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	PREFETCHT0 128(AX)
+	PREFETCHT0 192(AX)
+	PREFETCHT0 248(AX)
+	ADDQ       Tile_C+Matrix_Row+0(DI), AX
+	SUBQ       $+1, CX
+	JGT        warm
+	MOVQ       Tile_done+0(DI), AX
+	IMULQ      Tile_A+Matrix_Next+0(DI), AX
+	ADDQ       Tile_A+Matrix_At+0(DI), AX
+	MOVQ       AX, BX
+	ADDQ       Tile_A+Matrix_Row+0(DI), BX
+	MOVQ       BX, CX
+	ADDQ       Tile_A+Matrix_Row+0(DI), CX
+	MOVQ       CX, DX
+	ADDQ       Tile_A+Matrix_Row+0(DI), DX
+	MOVQ       DX, SI
+	ADDQ       Tile_A+Matrix_Row+0(DI), SI
+	MOVQ       SI, R8
+	ADDQ       Tile_A+Matrix_Row+0(DI), R8
+	MOVQ       $+0, R9
+	MOVQ       Tile_AColumn+0(DI), R10
+	MOVQ       Tile_done+0(DI), R11
+	IMULQ      Tile_B+Matrix_Next+0(DI), R11
+	ADDQ       Tile_B+Matrix_At+0(DI), R11
+	MOVQ       Tile_B+Matrix_Row+0(DI), R12
+	VXORPS     X0, X0, X0
+	VXORPS     X1, X1, X1
+	VXORPS     X2, X2, X2
+	VXORPS     X3, X3, X3
+	VXORPS     X4, X4, X4
+	VXORPS     X5, X5, X5
+	VXORPS     X6, X6, X6
+	VXORPS     X7, X7, X7
+	VXORPS     X8, X8, X8
+	VXORPS     X9, X9, X9
+	VXORPS     X10, X10, X10
+	VXORPS     X11, X11, X11
+	VXORPS     X12, X12, X12
+	VXORPS     X13, X13, X13
+	VXORPS     X14, X14, X14
+	VXORPS     X15, X15, X15
+	VXORPS     X16, X16, X16
+	VXORPS     X17, X17, X17
+	VXORPS     X18, X18, X18
+	VXORPS     X19, X19, X19
+	VXORPS     X20, X20, X20
+	VXORPS     X21, X21, X21
+	VXORPS     X22, X22, X22
+	VXORPS     X23, X23, X23
+	MOVQ       Tile_rows+0(DI), R13
+	CMPQ       R13, $+6
+	JLT        fewerThan6
+	MOVQ       Tile_Depth+0(DI), R13
+	ADDQ       $-3, R13
+	CMPQ       R13, $+1
+	JLT        rest6
+
+unrolled6:
+	CMPQ       R14, $+0
+	JEQ        fetched6
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched6
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	VPXORD.BCST (R8)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z20
+	VPDPBUSD    Z25, Z29, Z21
+	VPDPBUSD    Z26, Z29, Z22
+	VPDPBUSD    Z27, Z29, Z23
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	VPXORD.BCST (R8)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z20
+	VPDPBUSD    Z25, Z29, Z21
+	VPDPBUSD    Z26, Z29, Z22
+	VPDPBUSD    Z27, Z29, Z23
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	VPXORD.BCST (R8)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z20
+	VPDPBUSD    Z25, Z29, Z21
+	VPDPBUSD    Z26, Z29, Z22
+	VPDPBUSD    Z27, Z29, Z23
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	VPXORD.BCST (R8)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z20
+	VPDPBUSD    Z25, Z29, Z21
+	VPDPBUSD    Z26, Z29, Z22
+	VPDPBUSD    Z27, Z29, Z23
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled6
+
+rest6:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single6:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	VPXORD.BCST (R8)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z20
+	VPDPBUSD    Z25, Z29, Z21
+	VPDPBUSD    Z26, Z29, Z22
+	VPDPBUSD    Z27, Z29, Z23
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single6
+	JMP         summed
+
+fewerThan6:
+	CMPQ R13, $+5
+	JLT  fewerThan5
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest5
+
+unrolled5:
+	CMPQ       R14, $+0
+	JEQ        fetched5
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched5
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled5
+
+rest5:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single5:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	VPXORD.BCST (SI)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z16
+	VPDPBUSD    Z25, Z28, Z17
+	VPDPBUSD    Z26, Z28, Z18
+	VPDPBUSD    Z27, Z28, Z19
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single5
+	JMP         summed
+
+fewerThan5:
+	CMPQ R13, $+4
+	JLT  fewerThan4
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest4
+
+unrolled4:
+	CMPQ       R14, $+0
+	JEQ        fetched4
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched4
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled4
+
+rest4:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single4:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	VPXORD.BCST (DX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z12
+	VPDPBUSD    Z25, Z29, Z13
+	VPDPBUSD    Z26, Z29, Z14
+	VPDPBUSD    Z27, Z29, Z15
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single4
+	JMP         summed
+
+fewerThan4:
+	CMPQ R13, $+3
+	JLT  fewerThan3
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest3
+
+unrolled3:
+	CMPQ       R14, $+0
+	JEQ        fetched3
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched3
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled3
+
+rest3:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single3:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	VPXORD.BCST (CX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z8
+	VPDPBUSD    Z25, Z28, Z9
+	VPDPBUSD    Z26, Z28, Z10
+	VPDPBUSD    Z27, Z28, Z11
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single3
+	JMP         summed
+
+fewerThan3:
+	CMPQ R13, $+2
+	JLT  fewerThan2
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest2
+
+unrolled2:
+	CMPQ       R14, $+0
+	JEQ        fetched2
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched2
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled2
+
+rest2:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single2:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	VPXORD.BCST (BX)(R9*1), Z30, Z29
+	VPDPBUSD    Z24, Z29, Z4
+	VPDPBUSD    Z25, Z29, Z5
+	VPDPBUSD    Z26, Z29, Z6
+	VPDPBUSD    Z27, Z29, Z7
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single2
+	JMP         summed
+
+fewerThan2:
+	MOVQ Tile_Depth+0(DI), R13
+	ADDQ $-3, R13
+	CMPQ R13, $+1
+	JLT  rest1
+
+unrolled1:
+	CMPQ       R14, $+0
+	JEQ        fetched1
+	PREFETCHT1 (R14)
+	PREFETCHT1 64(R14)
+	PREFETCHT1 128(R14)
+	PREFETCHT1 192(R14)
+	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT        fetched1
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ       Run_To+0(R14), R14
+	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ       $+16, R14
+	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	ADDQ        R10, R9
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	ADDQ        R10, R9
+	SUBQ        $+4, R13
+	JGT         unrolled1
+
+rest1:
+	ADDQ $+3, R13
+	CMPQ R13, $+0
+	JEQ  summed
+
+single1:
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VMOVUPS     128(R11), Z26
+	VMOVUPS     192(R11), Z27
+	ADDQ        R12, R11
+	VPXORD.BCST (AX)(R9*1), Z30, Z28
+	VPDPBUSD    Z24, Z28, Z0
+	VPDPBUSD    Z25, Z28, Z1
+	VPDPBUSD    Z26, Z28, Z2
+	VPDPBUSD    Z27, Z28, Z3
+	ADDQ        R10, R9
+	SUBQ        $+1, R13
+	JGT         single1
+
+summed:
+	MOVQ Tile_rows+0(DI), CX
+	MOVQ Tile_Columns+0(DI), R8
+	CMPQ R8, $+64
+	JLT  partial
+	MOVQ Tile_Steps+0(DI), DX
+	MOVQ Tile_Steps+8+0(DI), SI
+	CMPQ SI, $+0
+	JEQ  wholeStore
+
+wholeStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          wholeAddRows
+	CMPQ         R8, $+1
+	JEQ          wholeAddColumn
+	CMPQ         R8, $+2
+	JEQ          wholeScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          wholeAdvance
+
+wholeScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    wholeAdvance
+
+wholeAddColumn:
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z1, Z1
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z2, Z2
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+1
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z5, Z5
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z7, Z7
+	CMPQ         CX, $+2
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z8, Z8
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z9, Z9
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z11, Z11
+	CMPQ         CX, $+3
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z12, Z12
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z13, Z13
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z14, Z14
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z15, Z15
+	CMPQ         CX, $+4
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z16, Z16
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z17, Z17
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z18, Z18
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z19, Z19
+	CMPQ         CX, $+5
+	JEQ          wholeAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z20, Z20
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z21, Z21
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z22, Z22
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z23, Z23
+	JMP          wholeAdvance
+
+wholeAddRows:
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z0, Z0
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z1, Z1
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z2, Z2
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z3, Z3
+	CMPQ    CX, $+1
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z4, Z4
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z5, Z5
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z6, Z6
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z7, Z7
+	CMPQ    CX, $+2
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z8, Z8
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z9, Z9
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z10, Z10
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z11, Z11
+	CMPQ    CX, $+3
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z12, Z12
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z13, Z13
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z14, Z14
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z15, Z15
+	CMPQ    CX, $+4
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z16, Z16
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z17, Z17
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z18, Z18
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z19, Z19
+	CMPQ    CX, $+5
+	JEQ     wholeAdvance
+	ADDQ    BX, AX
+	VMOVUPS (AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z20, Z20
+	VMOVUPS 64(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z21, Z21
+	VMOVUPS 128(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z22, Z22
+	VMOVUPS 192(AX), Z25
+	VPMULLD Z24, Z25, Z31
+	VPADDD  Z31, Z23, Z23
+
+wholeAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  wholeStep
+
+wholeStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, 192(AX)
+	JMP     stored
+
+partial:
+	ADDQ         $-48, R8
+	VPBROADCASTD R8, Z31
+	VPCMPGTD     multiplesOf1<>+0(SB), Z31, K1
+	MOVQ         Tile_Steps+0(DI), DX
+	MOVQ         Tile_Steps+8+0(DI), SI
+	CMPQ         SI, $+0
+	JEQ          partialStore
+
+partialStep:
+	MOVQ         Step_Kind+0(DX), R8
+	VBROADCASTSS Step_factor+0(DX), Z24
+	MOVQ         Tile_done+0(DI), AX
+	IMULQ        Step_Matrix+Matrix_Next+0(DX), AX
+	ADDQ         Step_Matrix+Matrix_At+0(DX), AX
+	MOVQ         Step_Matrix+Matrix_Row+0(DX), BX
+	CMPQ         R8, $+0
+	JEQ          partialAddRows
+	CMPQ         R8, $+1
+	JEQ          partialAddColumn
+	CMPQ         R8, $+2
+	JEQ          partialScale
+	VXORPS       X25, X25, X25
+	VMAXPS       Z0, Z25, Z0
+	VMAXPS       Z1, Z25, Z1
+	VMAXPS       Z2, Z25, Z2
+	VMAXPS       Z3, Z25, Z3
+	VMAXPS       Z4, Z25, Z4
+	VMAXPS       Z5, Z25, Z5
+	VMAXPS       Z6, Z25, Z6
+	VMAXPS       Z7, Z25, Z7
+	VMAXPS       Z8, Z25, Z8
+	VMAXPS       Z9, Z25, Z9
+	VMAXPS       Z10, Z25, Z10
+	VMAXPS       Z11, Z25, Z11
+	VMAXPS       Z12, Z25, Z12
+	VMAXPS       Z13, Z25, Z13
+	VMAXPS       Z14, Z25, Z14
+	VMAXPS       Z15, Z25, Z15
+	VMAXPS       Z16, Z25, Z16
+	VMAXPS       Z17, Z25, Z17
+	VMAXPS       Z18, Z25, Z18
+	VMAXPS       Z19, Z25, Z19
+	VMAXPS       Z20, Z25, Z20
+	VMAXPS       Z21, Z25, Z21
+	VMAXPS       Z22, Z25, Z22
+	VMAXPS       Z23, Z25, Z23
+	JMP          partialAdvance
+
+partialScale:
+	VMULPS Z24, Z0, Z0
+	VMULPS Z24, Z1, Z1
+	VMULPS Z24, Z2, Z2
+	VMULPS Z24, Z3, Z3
+	VMULPS Z24, Z4, Z4
+	VMULPS Z24, Z5, Z5
+	VMULPS Z24, Z6, Z6
+	VMULPS Z24, Z7, Z7
+	VMULPS Z24, Z8, Z8
+	VMULPS Z24, Z9, Z9
+	VMULPS Z24, Z10, Z10
+	VMULPS Z24, Z11, Z11
+	VMULPS Z24, Z12, Z12
+	VMULPS Z24, Z13, Z13
+	VMULPS Z24, Z14, Z14
+	VMULPS Z24, Z15, Z15
+	VMULPS Z24, Z16, Z16
+	VMULPS Z24, Z17, Z17
+	VMULPS Z24, Z18, Z18
+	VMULPS Z24, Z19, Z19
+	VMULPS Z24, Z20, Z20
+	VMULPS Z24, Z21, Z21
+	VMULPS Z24, Z22, Z22
+	VMULPS Z24, Z23, Z23
+	JMP    partialAdvance
+
+partialAddColumn:
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z0, Z0
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z1, Z1
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z2, Z2
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z3, Z3
+	CMPQ         CX, $+1
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z4, Z4
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z5, Z5
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z6, Z6
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z7, Z7
+	CMPQ         CX, $+2
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z8, Z8
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z9, Z9
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z10, Z10
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z11, Z11
+	CMPQ         CX, $+3
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z12, Z12
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z13, Z13
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z14, Z14
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z15, Z15
+	CMPQ         CX, $+4
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z16, Z16
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z17, Z17
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z18, Z18
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z19, Z19
+	CMPQ         CX, $+5
+	JEQ          partialAdvance
+	ADDQ         BX, AX
+	VBROADCASTSS (AX), Z25
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z20, Z20
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z21, Z21
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z22, Z22
+	VPMULLD      Z24, Z25, Z31
+	VPADDD       Z31, Z23, Z23
+	JMP          partialAdvance
+
+partialAddRows:
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z0, Z0
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z1, Z1
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z2, Z2
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z3, Z3
+	CMPQ      CX, $+1
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z4, Z4
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z5, Z5
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z6, Z6
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z7, Z7
+	CMPQ      CX, $+2
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z8, Z8
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z9, Z9
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z10, Z10
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z11, Z11
+	CMPQ      CX, $+3
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z12, Z12
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z13, Z13
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z14, Z14
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z15, Z15
+	CMPQ      CX, $+4
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z16, Z16
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z17, Z17
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z18, Z18
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z19, Z19
+	CMPQ      CX, $+5
+	JEQ       partialAdvance
+	ADDQ      BX, AX
+	VMOVUPS   (AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z20, Z20
+	VMOVUPS   64(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z21, Z21
+	VMOVUPS   128(AX), Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z22, Z22
+	VMOVUPS.Z 192(AX), K1, Z25
+	VPMULLD   Z24, Z25, Z31
+	VPADDD    Z31, Z23, Z23
+
+partialAdvance:
+	ADDQ $+40, DX
+	SUBQ $+1, SI
+	JGT  partialStep
+
+partialStore:
+	MOVQ    Tile_done+0(DI), AX
+	IMULQ   Tile_C+Matrix_Next+0(DI), AX
+	ADDQ    Tile_C+Matrix_At+0(DI), AX
+	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, K1, 192(AX)
+	CMPQ    CX, $+1
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z4, (AX)
+	VMOVUPS Z5, 64(AX)
+	VMOVUPS Z6, 128(AX)
+	VMOVUPS Z7, K1, 192(AX)
+	CMPQ    CX, $+2
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z8, (AX)
+	VMOVUPS Z9, 64(AX)
+	VMOVUPS Z10, 128(AX)
+	VMOVUPS Z11, K1, 192(AX)
+	CMPQ    CX, $+3
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z12, (AX)
+	VMOVUPS Z13, 64(AX)
+	VMOVUPS Z14, 128(AX)
+	VMOVUPS Z15, K1, 192(AX)
+	CMPQ    CX, $+4
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z16, (AX)
+	VMOVUPS Z17, 64(AX)
+	VMOVUPS Z18, 128(AX)
+	VMOVUPS Z19, K1, 192(AX)
+	CMPQ    CX, $+5
+	JEQ     stored
+	ADDQ    BX, AX
+	VMOVUPS Z20, (AX)
+	VMOVUPS Z21, 64(AX)
+	VMOVUPS Z22, 128(AX)
+	VMOVUPS Z23, K1, 192(AX)
+
+stored:
+	MOVQ Tile_done+0(DI), R13
+	ADDQ Tile_advance+0(DI), R13
+	MOVQ R13, Tile_done+0(DI)
+	ADDQ Tile_minusEnd+0(DI), R13
+	CMPQ R13, $+0
+	JLT  next
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_From+0(DI)
+	VZEROUPPER
+	RET
+
 // func dots1AVX512F32(args *struct{})
 // Requires: AVX, AVX512F, AVX512VL, MMX+
 TEXT ·dots1AVX512F32(SB), NOSPLIT, $0-8

@@ -27,6 +27,7 @@ var assembled = []*Kernels{
 		tabledTile:    []func(*Tile){tabledTile1AVX512F32, tabledTile2AVX512F32, tabledTile3AVX512F32, tabledTile4AVX512F32},
 		depthPairTile: []func(*Tile){depthPairTile1AVX512F32, depthPairTile2AVX512F32},
 		rowPairTile:   rowPairTileAVX512F32,
+		quadTile:      []func(*Tile){quadTile1AVX512F32, quadTile2AVX512F32, quadTile3AVX512F32, quadTile4AVX512F32},
 		dots:          []func(*Dots){dots1AVX512F32, dots2AVX512F32, dots3AVX512F32, dots4AVX512F32},
 		spread:        spreadAVX512F32,
 		copy:          []func(*Block){copy1AVX512F32, copy2AVX512F32},
@@ -224,6 +225,18 @@ func depthPairTile2AVX512F32(args *Tile)
 
 //go:noescape
 func rowPairTileAVX512F32(args *Tile)
+
+//go:noescape
+func quadTile1AVX512F32(args *Tile)
+
+//go:noescape
+func quadTile2AVX512F32(args *Tile)
+
+//go:noescape
+func quadTile3AVX512F32(args *Tile)
+
+//go:noescape
+func quadTile4AVX512F32(args *Tile)
 
 //go:noescape
 func dots1AVX512F32(args *Dots)

@@ -22,7 +22,9 @@ type Kernels struct {
 	// Size is the bytes in an element: 4 for float32 and 8 for float64.
 	Size int
 	// Lanes is the elements in a vector, and Panel those across a whole tile.
-	Lanes, Panel  int
+	Lanes, Panel int
+	// Quads says that they are from ForQuads.
+	Quads         bool
 	prefetchLines int
 
 	tile          []func(*Tile)  // by vectors across
@@ -32,6 +34,7 @@ type Kernels struct {
 	accumulate    func(*Block)
 	hoppingTile   func(*Tile)
 	depthPairTile []func(*Tile) // by vectors across B
+	quadTile      []func(*Tile)
 	rowPairTile   func(*Tile)
 	dots          []func(*Dots) // by rows
 	spread        func(*Block)
@@ -49,6 +52,17 @@ func For(size int) *Kernels {
 		}
 	}
 	return portable[size/8]
+}
+
+// ForQuads returns kernels whose elements are four int8s, or nil if the active set has none. Their tiles
+// sum (a + 128)·b over each four, as int32s that wrap. Their only step is AddRows, by a whole factor.
+func ForQuads() *Kernels {
+	k := *For(4)
+	if k.quadTile == nil || !isa.HasVNNI() {
+		return nil
+	}
+	k.tile, k.Quads = k.quadTile, true
+	return &k
 }
 
 // Matrix is the operand of a line of tiles. Next moves it from tile to tile.
@@ -118,6 +132,9 @@ var _ = [1]int{}[((unsafe.Sizeof(Step{})^40)|(unsafe.Sizeof(Run{})^16))*(unsafe.
 
 // Step returns a step with a factor, rounded to the element type.
 func (k *Kernels) Step(kind StepKind, factor float64) Step {
+	if k.Quads {
+		return Step{Kind: kind, factor: uint64(int64(factor))}
+	}
 	if k.Size == 4 {
 		return Step{Kind: kind, factor: uint64(math.Float32bits(float32(factor)))}
 	}
