@@ -10,6 +10,7 @@
 #include <sys/resource.h>
 
 #include "_cgo_export.h"
+#include "floats.h"
 
 static bool forked;
 static void note_fork(void) { forked = true; }
@@ -24,6 +25,7 @@ static struct {
     struct sigaction actions[COUNT(returned)];
     sigset_t mask;
     struct rlimit files;
+    uint64_t floats;
 } host;
 
 /* The priority puts this before Go's own constructor. Go's threads inherit the
@@ -35,6 +37,7 @@ __attribute__((constructor(101))) static void before_go(void) {
     getrlimit(RLIMIT_NOFILE, &host.files);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &host.mask);
+    host.floats = use_default_floats();
 }
 
 /* Go's object is linked first, so its constructor has run by now. Its packages start on another thread. */
@@ -43,6 +46,7 @@ __attribute__((constructor)) static void after_go(void) {
         host.actions[i].sa_flags |= SA_ONSTACK;
         sigaction(returned[i], &host.actions[i], NULL);
     }
+    restore_floats(host.floats);
     pthread_sigmask(SIG_SETMASK, &host.mask, NULL);
 }
 

@@ -36,7 +36,7 @@ func (h host) scenarios(long bool) []string {
 	}
 	cpu, shared := h.device == "cpu", long || h.library == "miopen"
 	add(h.library != "cublaslt", "overreach")
-	add(cpu, "bad_pointer", "starved")
+	add(cpu, "bad_pointer", "starved", "float_modes")
 	add(shared, "handlers_before", "handlers_after", "crash", "closed_log", "file_limit")
 	// A GPU's driver has its own threads, and its own rules for forks and address space.
 	add(shared && cpu, "fork_during", "signal_wait", "starved_at_first")

@@ -8,7 +8,7 @@ static const struct {
 } scenarios[] = {
     NAMED(race), NAMED(fork_before), NAMED(fork_after), NAMED(fork_during), NAMED(reload), NAMED(exit_in_flight), NAMED(capture),
     NAMED(state_kept), NAMED(handlers_before), NAMED(handlers_after), NAMED(signal_wait), NAMED(crash), NAMED(closed_log), NAMED(bad_pointer),
-    NAMED(late_environment), NAMED(overreach), NAMED(starved), NAMED(starved_at_first), NAMED(full_device),
+    NAMED(late_environment), NAMED(float_modes), NAMED(overreach), NAMED(starved), NAMED(starved_at_first), NAMED(full_device),
     NAMED(new_shapes), NAMED(search), NAMED(file_limit), NAMED(million_calls),
 };
 

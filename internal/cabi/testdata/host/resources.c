@@ -188,11 +188,12 @@ static void *soak(void *library) {
 void million_calls(struct library *unused) {
     struct library *libraries[] = {&miopen, &cudnn, &cublaslt};
     pthread_t threads[COUNT(libraries)];
+    size_t before = device_bytes();
     double start = seconds();
     pthread_barrier_init(&in_step, NULL, COUNT(libraries));
     for (int i = 0; i < COUNT(libraries); i++) load(libraries[i]), OK(pthread_create(&threads[i], NULL, soak, libraries[i]));
     for (int i = 0; i < COUNT(libraries); i++) OK(pthread_join(threads[i], NULL));
-    printf("%.0f s; most in each half: host %zu and %zu MB, device %zu and %zu MB\n", seconds() - start,
-           most_host[0] / MB, most_host[1] / MB, most_device[0] / MB, most_device[1] / MB);
+    printf("%.0f s; most in each half: host %zu and %zu MB, device %zu and %zu MB, from %zu\n", seconds() - start,
+           most_host[0] / MB, most_host[1] / MB, most_device[0] / MB, most_device[1] / MB, before / MB);
     CHECK(most_host[1] <= most_host[0] + most_host[0] / 10 && most_device[1] <= most_device[0] + 4 * MB);
 }

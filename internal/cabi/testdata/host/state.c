@@ -1,10 +1,11 @@
-/* The host's signals, limits and environment stay its own. */
+/* The host's signals, limits, arithmetic and environment stay its own. */
+#include "host.h"
+
+#include <fenv.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-
-#include "host.h"
 
 static atomic_int caught[NSIG];
 static char *guarded_page;
@@ -151,4 +152,24 @@ void late_environment(struct library *l) {
     OK(setenv("TENSLET_CPU_ISA", "portable", 1));
     OK(setenv("TENSLET_LOG", "info", 1));
     use_once(l);
+}
+
+/* The host rounds upwards and traps on overflow. The CPU's sums, of 1 + 2^-30 and of two huge numbers, do neither. */
+void float_modes(struct library *l) {
+    const struct problem pair = {1, 2, 1, 1, 1, 1, 1};
+    const float terms[][2] = {{1, 0x1p-30f}, {0x1p127f, 0x1p127f}}, sums[] = {1, __builtin_inff()};
+    OK(fesetround(FE_UPWARD));
+    feenableexcept(FE_OVERFLOW | FE_DIVBYZERO);
+    struct session s = begin(l, 1 << 20);
+    for (int i = 0; i < COUNT(sums); i++) {
+        stage(&s, pair, 0);
+        memcpy(s.buffers.x, terms[i], sizeof terms[i]);
+        OK(launch(&s, pair));
+        CHECK(holds(s.buffers.y, 1, false, sums[i], NULL));
+    }
+    stage(&s, threaded, 0x1p127f);
+    OK(launch(&s, threaded));
+    volatile float one = 1;
+    CHECK(one + terms[0][1] > 1);
+    end(&s);
 }
