@@ -102,16 +102,11 @@ func newFragmentInputs(w writer, row, column ptx.Value) fragmentInputs {
 		p := w.rowPart(row.Add(lane.Shr(2)).Add(8 * half))
 		f.inside[half] = p[w.View.Offsets].Eq(0)
 		for i, in := range w.Inputs[:w.View.Offsets-1] {
-			offset := p[1+i]
-			if !in.PerRow {
-				offset = offset.Add(own.To(offset.Type()))
+			var first ptx.Address
+			if !in.Held {
+				first = elementAt(b.Param(&w.p.Tensors[1+i]), p[1+i].Add(own.To(p[1+i].Type())), in.Type)
 			}
-			address := elementAt(b.Param(&w.p.Tensors[1+i]), offset, in.Type)
-			var only []ptx.Value
-			if in.PerRow {
-				only = kernel.Load(address, in.Type, 1, kernel.Compute(w.Compute), f.inside[half])
-			}
-			f.first[half], f.perRow[half] = append(f.first[half], address), append(f.perRow[half], only)
+			f.first[half], f.perRow[half] = append(f.first[half], first), append(f.perRow[half], p[1+i:][:1])
 		}
 	}
 	return f
@@ -123,7 +118,7 @@ func (f fragmentInputs) load(group int) (values [2][][]ptx.Value) {
 		for i, first := range f.first[half] {
 			in, pair := f.Inputs[i], f.perRow[half][i]
 			switch {
-			case in.PerRow:
+			case in.Held:
 			case in.PerColumn && half == 1:
 				pair = values[0][i]
 			default:

@@ -12,15 +12,15 @@ import (
 // The cost model counts a multiprocessor's cycles: for each step the slowest of
 // multiplying and loading, then the epilogue, times the waves of units; memory
 // bandwidth bounds the whole. Its constants are a least-squares fit of the
-// logarithms of the times that `bench/gpu -v -choices 8` prints on an H200.
+// logarithms of the times that `bench/gpu -v -choices 8` prints on an H100 and an H200.
 const (
 	launchMicroseconds = 1.6
 	clockShare         = 0.8 // of the top clock, under load
 	bandwidthShare     = 0.94
 
 	// For each result: stored in quads, singly along a line, or scattered; through TMA; as a split's sum.
-	quadCycles         = 0.12
-	lineCycles         = 0.59
+	quadCycles         = 0.14
+	lineCycles         = 0.41
 	scatterCycles      = 1.6
 	boxCyclesPerByte   = 0.031
 	partialCycles      = 0.094
@@ -41,10 +41,10 @@ const (
 	unitCycles          = 340.0
 	clusterMicroseconds = 0.32
 
-	patchFactor       = 1.4 // on the cycles of multiplying, beside the transposers' stores
-	patchUnitCycles   = 660.0
-	pieceCycles       = 2800.0 // for a warp to load and transpose a piece of an image
-	rowCycles         = 2300.0 // likewise a whole row
+	patchFactor       = 1.1 // on the cycles of multiplying, beside the transposers' stores
+	patchUnitCycles   = 1200.0
+	pieceCycles       = 3200.0 // for a warp to load and transpose a piece of an image
+	rowCycles         = 2100.0 // likewise a whole row
 	fmaShare          = 0.82   // of the peak that the gather kernels' inner loops reach
 	mmaShare          = 0.46
 	gatherLoadCycles  = 4.9  // for each load by a warp,
@@ -54,17 +54,18 @@ const (
 	gatherUnitCycles  = 3900.0
 	gatherLatency     = 330.0
 
-	inPlaceMultiplyFactor   = 1.1
-	imageLoadCycles         = 0.7  // for each load by a warp,
-	imageLineCycles         = 0.68 // and each cache line that it touches
-	imageLatencyCycles      = 850.0
-	imageIssueCycles        = 9.1
-	matrixLoadCycles        = 2.0
-	matrixLineCycles        = 0.94
-	matrixLatencyCycles     = 650.0
-	transposedPartialCycles = 0.069
-	transposedStoreFactor   = 0.44
-	inPlaceUnitCycles       = 2000.0
+	inPlaceMultiplyFactor   = 1.1   // on the cycles of multiplying, which the loads do not overlap
+	imageLoadCycles         = 0.35  // for each load by a warp,
+	imageLineCycles         = 0.81  // and each cache line that it touches
+	imageLatencyCycles      = 840.0 // the least that a step takes,
+	imageIssueCycles        = 9.2   // and more for each of a thread's loads
+	matrixLoadCycles        = 1.7   // likewise for a matrix that TMA cannot bring
+	matrixLineCycles        = 1.0
+	matrixLatencyCycles     = 1100.0
+	transposedPartialCycles = 0.044
+	transposeCycles         = 0.17 // for each result,
+	transposedStoreFactor   = 0.15 // with this share of its cycles above
+	inPlaceUnitCycles       = 950.0
 )
 
 // problemCosts are the parts of a choice that no tile changes.
@@ -210,7 +211,7 @@ func (s solvers) inPlaceSeconds(costs problemCosts, k inPlaceKernel, t tiling, l
 		wait = max(wait, math.Ceil(matrixLoads/feeders/32)*matrixLatencyCycles)
 	}
 	step := softMax(groups*2*height*inPlaceMultiplyFactor+memory, wait)
-	store := k.Tile.area() * min(costs.storeCycles, scatterCycles) * transposedStoreFactor
+	store := k.Tile.area() * (transposeCycles + costs.storeCycles*transposedStoreFactor)
 	if t.finished {
 		store = k.Tile.area() * transposedPartialCycles
 	}

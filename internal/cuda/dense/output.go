@@ -31,6 +31,8 @@ type epilogueInput struct {
 	Type ir.DType
 	// PerRow says that it does not vary along the columns, and PerColumn not along the rows.
 	PerRow, PerColumn bool
+	// Held says that it is PerRow and exists for every row, so that a row's part holds its value and not its offset.
+	Held bool
 }
 
 type outputParams struct {
@@ -57,7 +59,13 @@ func newOutput(c *contraction, table *indexTable) output {
 	}
 	vector := c.contiguous(c.out, columns, quad)
 	for i, in := range c.inputs {
-		o.Inputs[i] = epilogueInput{in.tensor.Type, !in.offset().dependsOn(columns), !in.offset().dependsOn(rows)}
+		perRow := !in.offset().dependsOn(columns)
+		o.Inputs[i] = epilogueInput{in.tensor.Type, perRow, !in.offset().dependsOn(rows), perRow}
+		for j, a := range in.axes {
+			if c.out.axes[j].checked && a.stride != 0 {
+				o.Inputs[i].Held = false
+			}
+		}
 		vector = vector && (o.Inputs[i].PerRow || c.contiguous(in, columns, quad))
 	}
 	if vector {
@@ -96,7 +104,16 @@ type target struct {
 	inputs  [][]ptx.Value
 }
 
-func (w writer) rowPart(row ptx.Value) part { return w.x.part(w.View, rows, row, true) }
+func (w writer) rowPart(row ptx.Value) part {
+	p := w.x.part(w.View, rows, row, true)
+	for i, in := range w.Inputs[:w.View.Offsets-1] {
+		if in.Held {
+			address := elementAt(w.x.b.Param(&w.p.Tensors[1+i]), p[1+i], in.Type)
+			p[1+i] = kernel.Load(address, in.Type, 1, kernel.Compute(w.Compute), p[w.View.Offsets].Ne(outside))[0]
+		}
+	}
+	return p
+}
 
 func (w writer) columnPart(column ptx.Value) part { return w.x.part(w.View, columns, column, false) }
 
@@ -106,6 +123,10 @@ func (w writer) open(row, column part) target {
 	b := w.x.b
 	t := target{address: elementAt(b.Param(&w.p.Tensors[0]), row[0].Add(column[0]), w.Type), inside: w.x.inside(w.View, row, column)}
 	for i, in := range w.Inputs[:w.View.Offsets-1] {
+		if in.Held {
+			t.inputs = append(t.inputs, row[1+i:][:1])
+			continue
+		}
 		n := w.Vector
 		if in.PerRow {
 			n = 1
