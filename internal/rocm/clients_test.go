@@ -94,6 +94,24 @@ func TestOtherReleases(t *testing.T) {
 		"is MIOpen 2.2.0, and only that of ROCm 6 or 7", "is hipBLASLt 0.2.0, and only that of ROCm 6 or 7")
 }
 
+// BenchmarkForwarding reports a C client's cached calls, the stand-ins' own checks and one product included.
+func BenchmarkForwarding(b *testing.B) {
+	client := ctest.Client{Sources: []string{"testdata/client.c"}, Libraries: []string{"libcudnn.so.9", "libcublasLt.so.13"}, Flags: []string{"-DZLUDA", "-O2"}}
+	program, root := ctest.Compile(b, client), standin.Build(b, 7)
+	for _, streams := range []standin.Streams{standin.SameStreams, standin.WrappedStreams} {
+		b.Run(string(streams), func(b *testing.B) {
+			stdout, stderr, err := ctest.Exec(b, program, ctest.Client{Env: append(root.UnderZLUDA(streams), "ONLY_PLAIN=1", "TIME=1")})
+			var convolution, product float64
+			if _, errScan := fmt.Sscanf(stdout, "stream: the caller's\n%g µs\ncorrelation: 0 21 32\n%g µs\nproduct: 0 1 2 3 4", &convolution, &product); err != nil || errScan != nil {
+				b.Fatalf("%v, %v\n%s%s", err, errScan, stdout, stderr)
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(convolution, "µs/cudnnConvolutionForward")
+			b.ReportMetric(product, "µs/cublasLtMatmul")
+		})
+	}
+}
+
 func TestDLLsUnderWine(t *testing.T) {
 	compiler, wine := ctest.Need(t, "x86_64-w64-mingw32-gcc"), ctest.Need(t, "wine")
 	dist, prefix := ctest.Dist(t), t.TempDir()

@@ -79,15 +79,15 @@ func TestRelease6(t *testing.T) {
 	}
 }
 
-// check runs the planner's own choice for a problem, and returns its pick.
-func check(t testing.TB, q *plan.Queue, problem string, allow backend.Numerics) (*plan.Plan, *plan.Args) {
+// check runs the planner's own choice for a problem, and returns its plan.
+func check(t testing.TB, q *plan.Queue, problem string, allow backend.Numerics) *plan.Plan {
 	t.Helper()
 	op := must(ir.Parse(problem))
 	p, trial := must(plan.Compile(q.Device, ir.GraphOf(op), plan.Options{Allow: allow})), must(optest.NewTrial(q, op, optest.Case{}, optest.Reals, 1))
 	if err := trial.Check(p); err != nil {
 		t.Errorf("%s by %v: %v", problem, p.Pick, err)
 	}
-	return p, trial.Args()
+	return p
 }
 
 const (
@@ -115,7 +115,7 @@ func TestChoices(t *testing.T) {
 		smallMatmul + " program=add(add(mul(s0,x0),mul(x1,s1)),x2) in=f16[8,24],f16[24] scalars=2,-1": "hipblaslt.matmul/0",
 		smallMatmul + " program=max(x0,0)": "hipblaslt.matmul/staged",
 	} {
-		if p, _ := check(t, q, problem, 0); p.Pick.String() != want {
+		if p := check(t, q, problem, 0); p.Pick.String() != want {
 			t.Errorf("%s went to %v, not %s", problem, p.Pick, want)
 		}
 	}
@@ -195,20 +195,4 @@ func everyOperator(in, out string) []string {
 		program = fmt.Sprintf("%s(%s,x0)", op, program)
 	}
 	return []string{fmt.Sprintf("map program=%s in=%s[3] out=%s[3]", program, in, out)}
-}
-
-// BenchmarkForwarding times a cached call whose work in the stand-in, included here, is one product.
-func BenchmarkForwarding(b *testing.B) {
-	b.Setenv("ROCM_PATH", string(standin.Build(b, 7)))
-	q := must(plan.NewQueue(must(rocm.Open(0))))
-	for _, problem := range []string{"conv x=f32[1,1,1,1] w=f32[1,1,1,1]", "matmul a=f32[1,1] b=f32[1,1]"} {
-		p, args := check(b, q, problem, 0)
-		b.Run(p.Pick.Solver, func(b *testing.B) {
-			for b.Loop() {
-				if err := q.Run(p, args); err != nil {
-					b.Fatal(err)
-				}
-			}
-		})
-	}
 }

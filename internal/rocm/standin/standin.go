@@ -120,10 +120,12 @@ func InChild(t *testing.T, env func() []string) bool {
 	}
 	depth, asked := strings.Count(t.Name(), "/")+1, strings.Split(flag.Lookup("test.run").Value.String(), "/")
 	pattern := strings.Join(append([]string{"^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"}, asked[min(depth, len(asked)):]...), "/")
-	command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern)
+	command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern, fmt.Sprint("-test.v=", testing.Verbose()))
 	command.Env = append(append(os.Environ(), childVariable+"=1", "TENSLET_CACHE_DIR="+t.TempDir()), env()...)
 	if output, err := command.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, output)
+	} else {
+		t.Logf("%s", output)
 	}
 	return false
 }

@@ -5,6 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+#ifdef _WIN32
+#define clock_gettime(clock, time) memset(time, 0, sizeof *(time))
+#endif
 
 int cudnnCreate(void **), cudnnSetStream(void *, void *), cudnnGetStream(void *, void **);
 int cudnnCreateTensorDescriptor(void **), cudnnSetTensor4dDescriptor(void *, int, int, int, int, int, int);
@@ -43,6 +47,23 @@ static void show(const char *name, int status, const float *values, int count) {
     printf("\n");
 }
 
+/* With TIME, prints how long a call takes in the median of some rounds. */
+enum { rounds = 21, repeats = 5000 };
+static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
+#define TIMED(call)                                                                                     \
+    if (getenv("TIME")) {                                                                               \
+        double times[rounds];                                                                           \
+        for (int round = 0; round < rounds; round++) {                                                  \
+            struct timespec from, to;                                                                   \
+            clock_gettime(CLOCK_MONOTONIC, &from);                                                      \
+            for (int i = 0; i < repeats; i++) if (call) exit(1);                                        \
+            clock_gettime(CLOCK_MONOTONIC, &to);                                                        \
+            times[round] = ((to.tv_sec - from.tv_sec) * 1e6 + (to.tv_nsec - from.tv_nsec) / 1e3) / repeats; \
+        }                                                                                               \
+        qsort(times, rounds, sizeof *times, ascending);                                                 \
+        printf("%.2f µs\n", times[rounds / 2]);                                                         \
+    }
+
 static const float zero = 0, one = 1, two = 2;
 
 static void convolutions(void) {
@@ -58,6 +79,7 @@ static void convolutions(void) {
     cudnnCreateConvolutionDescriptor(&conv), cudnnSetConvolution2dDescriptor(conv, 0, 0, 1, 1, 1, 1, 1, 0);
     float *in = FLOATS(1, 2, 3), *taps = FLOATS(1, 10), *out = FLOATS(0, 0), *dx = FLOATS(1, 1, 1);
     for (int i = 0; i < 100; i++) status = cudnnConvolutionForward(handle, &one, x, in, w, taps, conv, 0, workspace, room, &zero, y, out);
+    TIMED(cudnnConvolutionForward(handle, &one, x, in, w, taps, conv, 0, workspace, room, &zero, y, out))
     show("correlation", status, out, 2);
     if (getenv("ONLY_PLAIN")) return;
     /* Algorithm 1 may use the workspace, which blending and reversing need on the way to MIOpen. */
@@ -74,6 +96,7 @@ static void products(void) {
     cublasLtMatmulDescCreate(&operation, compute_32f, 0), cublasLtMatrixLayoutCreate(&layout, 0, 2, 2, 2);
     float *a = FLOATS(1, 2, 3, 4), *identity = FLOATS(1, 0, 0, 1), *d = FLOATS(0, 0, 0, 0), *bias = FLOATS(-4, 10), *workspace = FLOATS(0);
 #define MATMUL(alpha, beta, c) cublasLtMatmul(handle, operation, &alpha, a, layout, identity, layout, &beta, c, layout, d, layout, NULL, workspace, room, stream)
+    TIMED(MATMUL(one, zero, NULL))
     show("product", MATMUL(one, zero, NULL), d, 4);
     if (getenv("ONLY_PLAIN")) return;
     cublasLtMatmulDescSetAttribute(operation, transa, &(int32_t){1}, 4);

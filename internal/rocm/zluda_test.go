@@ -1,0 +1,97 @@
+package rocm_test
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+	"github.com/tenslet/tenslet/internal/rocm"
+	"github.com/tenslet/tenslet/internal/rocm/standin"
+)
+
+// checkShare checks some choices on every so-manyth small case of each operation, or with TENSLET_TEST_ROCM=all on all,
+// and returns how many cases of each operation passed. The kinds of stream take different cases.
+func checkShare(t *testing.T, d backend.Device, every int, keep func(plan.Pick) bool) (passed map[string]int) {
+	if os.Getenv("TENSLET_TEST_ROCM") == "all" {
+		every = 1
+	}
+	q, turns, tried := must(plan.NewQueue(d)), map[string]int{}, 0
+	passed = map[string]int{}
+	for _, family := range optest.Families() {
+		for _, c := range family.Cases {
+			name := strings.Fields(c.Problem)[0]
+			if c.Size != optest.Small {
+				continue
+			}
+			if turns[name]++; (turns[name]-1-len(t.Name())%2)%every != 0 {
+				continue
+			}
+			verdicts, err := optest.Verify(q, c, 1, keep)
+			if _, isClient := d.(*puppet); err != nil && (!isClient || !errors.Is(err, plan.ErrUnsupported)) {
+				t.Errorf("%s: %v", c.Problem, err)
+			}
+			good := len(verdicts) > 0
+			for _, v := range verdicts {
+				if good = good && v.Err == nil; v.Err != nil && !errors.Is(v.Err, errInexpressible) {
+					t.Errorf("%v: %s: %v", v.Pick, c.Problem, v.Err)
+				}
+			}
+			if tried++; good {
+				passed[name]++
+			}
+		}
+	}
+	t.Logf("of %d cases these passed: %v", tried, passed)
+	return passed
+}
+
+func wantPassed(t *testing.T, passed map[string]int, operations string) {
+	t.Helper()
+	for name := range strings.FieldsSeq(operations) {
+		if passed[name] == 0 {
+			t.Errorf("no case of %s ran", name)
+		}
+	}
+}
+
+func TestCaseTableUnderZLUDA(t *testing.T) {
+	standin.EachZLUDA(t, func(t *testing.T, env []string) {
+		if standin.InChild(t, func() []string { return env }) {
+			passed := checkShare(t, must(rocm.OpenForCUDA(0)), 97, func(p plan.Pick) bool { return !strings.HasPrefix(p.Solver, "ptx.") })
+			wantPassed(t, passed, "conv matmul map reduce pool norm")
+		}
+	})
+}
+
+func TestCaseTableFromAClient(t *testing.T) {
+	cache := "TENSLET_CACHE_DIR=" + t.TempDir()
+	standin.EachZLUDA(t, func(t *testing.T, env []string) {
+		passed := checkShare(t, newPuppet(t, append(env, cache)), 11, func(p plan.Pick) bool { return p.Solver == "client" || p.Solver == "lower.epilogue" })
+		wantPassed(t, passed, "conv matmul map reduce pool")
+	})
+}
+
+// With nothing of ROCm's but HIP, every result comes of PTX that went through the driver.
+func TestFallbackToPTX(t *testing.T) {
+	bare := func() []string {
+		root := standin.Build(t, 7)
+		for _, library := range []string{"libhiprtc.so.7", "libMIOpen.so.1", "libhipblaslt.so.1"} {
+			must(0, os.Remove(filepath.Join(string(root), "lib", library)))
+		}
+		return root.UnderZLUDA(standin.WrappedStreams)
+	}
+	if !standin.InChild(t, bare) {
+		return
+	}
+	d := must(rocm.OpenForCUDA(0))
+	if d.MIOpen.Err == nil || d.Compiler.Err == nil {
+		t.Skip("this machine has a ROCm of its own")
+	}
+	wantPassed(t, checkShare(t, d, 97, nil), "conv matmul map")
+	wantCalls(t, d, "cuLaunchKernel")
+}
