@@ -60,6 +60,11 @@ func TestClientsUnderZLUDA(t *testing.T) {
 	})
 }
 
+// Everything, from loading the libraries on, happens while a graph is being captured.
+func TestFirstCallsInACapture(t *testing.T) {
+	newClient(t, standin.Build(t, 7).UnderZLUDA(standin.SameStreams)).expect("STANDIN_CAPTURING=1", clientOutput+"2 Finds, 101 convolutions, 3 products")
+}
+
 // TestVendorsStatuses is D23 and L17.
 func TestVendorsStatuses(t *testing.T) {
 	c := newClient(t, append(standin.Build(t, 7).UnderZLUDA(standin.SameStreams), "ONLY_PLAIN=1"))

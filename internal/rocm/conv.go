@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"runtime"
 	"slices"
 	"unsafe"
@@ -139,9 +140,16 @@ func (m *miopen) convChoices(c *ir.Conv, p convolution) ([]backend.Choice, error
 	if err := m.ask(o, "miopenConvolution"+passNames[p.pass]+"GetWorkSpaceSize", m.handle, d.first, d.second, d.conv, d.result, uintptr(unsafe.Pointer(&bytes))); err != nil {
 		return nil, err
 	}
+	if bytes > math.MaxInt32 {
+		bytes = 0 // MIOpen has been seen to fill only part of an unfolded input this large
+	}
+	liberties := []backend.Numerics{backend.Winograd | backend.Nondeterministic, backend.Nondeterministic, 0}
+	if p.x.Type != ir.F32 {
+		liberties = liberties[1:] // its Winograd kernels round their transforms to the half type
+	}
 	var choices []backend.Choice
 	for _, workspace := range slices.Compact([]int{bytes, 0}) {
-		for _, allow := range []backend.Numerics{backend.Winograd | backend.Nondeterministic, backend.Nondeterministic, 0} {
+		for _, allow := range liberties {
 			choices = append(choices, backend.Choice{
 				Config:   allow.String() + map[bool]string{true: "+workspace"}[workspace > 0],
 				Numerics: allow, Workspace: workspace, Seconds: kernel.Seconds(c) * (1 + 0.1*float64(len(choices))),
@@ -211,7 +219,7 @@ func (m *miopen) find(key findKey, d convDescs) (algorithms []algorithm, err err
 	var count int32
 	results := new([8]algorithm)
 	err = m.device.within(func() error {
-		if err := m.moveTo(0); err != nil {
+		if err := m.moveTo(m.home); err != nil {
 			return err
 		}
 		return m.device.MIOpen.Call("miopenFindConvolution"+passNames[key.pass]+"Algorithm", m.handle, d.first, uintptr(memory[0]), d.second, uintptr(memory[1]),

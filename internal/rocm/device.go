@@ -73,7 +73,12 @@ func open(ordinal int, underZLUDA bool) (*Device, error) {
 	if ordinal < 0 || ordinal >= count {
 		return nil, fmt.Errorf("%w as number %d: there are %d", ErrUnavailable, ordinal, count)
 	}
-	d := &Device{ROCm: amd.Load(), ordinal: int32(ordinal)}
+	// Loading makes a handle of hipBLASLt's to ask its version, which allocates.
+	hip, _ := amd.Runtime()
+	d := &Device{ROCm: &amd.ROCm{HIP: hip}, ordinal: int32(ordinal)}
+	if err := d.within(func() error { d.ROCm = amd.Load(); return nil }); err != nil {
+		return nil, err
+	}
 	if underZLUDA {
 		d.zluda, err = openZLUDA(ordinal)
 	} else if d.Compiler.Err != nil {
@@ -144,13 +149,20 @@ func (b *binding) leave(d *Device) {
 	runtime.UnlockOSThread()
 }
 
-// within runs work on a locked thread that has this GPU.
+// within runs work on a locked thread that has this GPU, and that may allocate and load while a stream is capturing a graph.
 func (d *Device) within(work func() error) error {
 	var b binding
 	if err := b.enter(d); err != nil {
 		return err
 	}
 	defer b.leave(d)
+	const relaxed = 2
+	mode := int32(relaxed)
+	exchange := func() error { return d.HIP.Call("hipThreadExchangeStreamCaptureMode", uintptr(unsafe.Pointer(&mode))) }
+	if err := exchange(); err != nil {
+		return err
+	}
+	defer func() { _ = exchange() }() // it worked a moment ago
 	return work()
 }
 

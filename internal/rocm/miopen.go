@@ -1,6 +1,7 @@
 package rocm
 
 import (
+	"errors"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -16,6 +17,8 @@ type miopen struct {
 
 	mu             sync.Mutex
 	handle, stream uintptr
+	// home is the handle's own stream. A search on the null one would break a capture on any that waits for that.
+	home uintptr
 	// found has the results of every Find, which MIOpen too keeps for the handle's life.
 	found map[findKey][]algorithm
 	doubles
@@ -26,8 +29,12 @@ func openMIOpen(d *Device) (*miopen, error) {
 		return nil, d.MIOpen.Err
 	}
 	m := &miopen{device: d, found: map[findKey][]algorithm{}, doubles: bindDoubles(d.MIOpen)}
-	if err := d.MIOpen.Call("miopenCreateWithStream", uintptr(unsafe.Pointer(&m.handle)), 0); err != nil {
+	if err := d.HIP.Call("hipStreamCreateWithFlags", uintptr(unsafe.Pointer(&m.home)), nonBlocking); err != nil {
 		return nil, err
+	}
+	m.stream = m.home
+	if err := d.MIOpen.Call("miopenCreateWithStream", uintptr(unsafe.Pointer(&m.handle)), m.home); err != nil {
+		return nil, errors.Join(err, d.HIP.Call("hipStreamDestroy", m.home))
 	}
 	return m, nil
 }
@@ -135,7 +142,7 @@ func (m *miopen) leave(stream uintptr) error {
 	if m.stream != stream {
 		return nil
 	}
-	return m.moveTo(0)
+	return m.moveTo(m.home)
 }
 
 func (m *miopen) close() error {
@@ -144,7 +151,7 @@ func (m *miopen) close() error {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.device.MIOpen.Call("miopenDestroy", m.handle)
+	return errors.Join(m.device.MIOpen.Call("miopenDestroy", m.handle), m.device.HIP.Call("hipStreamDestroy", m.home))
 }
 
 // MIOpen takes no other alpha and beta in most calls. Blending is a map of the planner's.

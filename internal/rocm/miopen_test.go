@@ -4,8 +4,10 @@ import (
 	"math"
 	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/dynlib"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
 	"github.com/tenslet/tenslet/internal/plan"
@@ -154,6 +156,19 @@ func TestCTCLeavesMIOpenTheBatchesThatItGetsRight(t *testing.T) {
 				t.Errorf("%s with %s: MIOpen was used: %t", c.Problem, name, used)
 			}
 		}
+	}
+}
+
+func TestCTCDoesNotWaitInACapture(t *testing.T) {
+	if !withRelease(t, 7) {
+		return
+	}
+	d, op := must(rocm.Open(0)), must(ir.Parse("ctc x=f32[6,2,4] labels=i32[2,3]"))
+	q, p := must(plan.NewQueue(d)), must(plan.Compile(d, ir.GraphOf(op), plan.Options{}))
+	trial := must(optest.NewTrial(q, op, optest.Case{Data: map[string][]float64{"labellengths": {1}}}, optest.Reals, 1))
+	must(must(dynlib.Open("libc.so.6")).Func("putenv")).Call(uintptr(unsafe.Pointer(unsafe.StringData("STANDIN_CAPTURING=1\x00"))))
+	if err := q.Run(p, trial.Args()); err != nil || p.Pick.Solver != "miopen.ctc" || calls(d, "miopenCTCLoss") != 0 {
+		t.Errorf("%v gave %v after %d calls of MIOpen's", p.Pick, err, calls(d, "miopenCTCLoss"))
 	}
 }
 

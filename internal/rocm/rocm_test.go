@@ -110,6 +110,10 @@ func TestChoices(t *testing.T) {
 	if check(t, q, smallConv, backend.AnyNumerics); calls(d, "winograd") == 0 {
 		t.Error("Winograd was allowed and fastest, and did not run")
 	}
+	before := calls(d, "winograd")
+	if check(t, q, "conv x=f16[2,8,6,6] w=f16[8,1,3,3] groups=8", backend.AnyNumerics); calls(d, "winograd") != before {
+		t.Error("Winograd ran in half precision")
+	}
 	for problem, want := range map[string]string{
 		smallConv + " flip=true": "miopen.conv/staged",
 		smallMatmul + " program=add(add(mul(s0,x0),mul(x1,s1)),x2) in=f16[8,24],f16[24] scalars=2,-1": "hipblaslt.matmul/0",

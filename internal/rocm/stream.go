@@ -26,6 +26,9 @@ type Stream struct {
 	params  [1]*kernel.Words
 }
 
+// nonBlocking makes a stream that does not wait for the null one.
+const nonBlocking = 1
+
 // NewStream implements backend.Device.
 func (d *Device) NewStream() (backend.Stream, error) {
 	s := &Stream{device: d, owned: true}
@@ -33,7 +36,6 @@ func (d *Device) NewStream() (backend.Stream, error) {
 	if d.zluda != nil {
 		s.twin, err = d.zluda.newStream()
 	} else {
-		const nonBlocking = 1
 		err = d.within(func() error {
 			return d.HIP.Call("hipStreamCreateWithFlags", uintptr(unsafe.Pointer(&s.handle)), nonBlocking)
 		})

@@ -17,8 +17,8 @@ type ROCm struct {
 
 const (
 	hipFunctions = `hipRuntimeGetVersion hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetName hipDeviceSynchronize hipMalloc hipFree
-		hipMemcpyAsync hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamIsCapturing hipEventCreate hipEventDestroy
-		hipEventRecord hipEventSynchronize hipEventElapsedTime hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel`
+		hipMemcpyAsync hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamIsCapturing hipThreadExchangeStreamCaptureMode
+		hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel`
 	compilerFunctions = `hiprtcCreateProgram hiprtcCompileProgram hiprtcGetProgramLogSize hiprtcGetProgramLog hiprtcGetCodeSize hiprtcGetCode
 		hiprtcDestroyProgram`
 	miopenFunctions = `miopenGetVersion miopenCreateWithStream miopenDestroy miopenSetStream

@@ -21,13 +21,18 @@ import (
 // Installation is a directory for ROCM_PATH. Its zluda directory holds a libcuda.so.1.
 type Installation string
 
-// Build makes an installation of a release, 6 or 7, in a directory of the test's.
+// Build makes an installation of a release, 6 or 7, in a directory of the test's. Its HIP
+// kernels run on the host, or on an NVIDIA GPU if TENSLET_TEST_NVRTC names NVRTC's library.
 func Build(t testing.TB, release int) Installation {
 	t.Helper()
 	if runtime.GOOS != "linux" {
 		t.Skip("the stand-ins are built on Linux")
 	}
-	ctest.Need(t, "tcc") // their hipRTC runs it
+	kernels, compiler := "nvidia.c", "nvidia.c"
+	if os.Getenv("TENSLET_TEST_NVRTC") == "" {
+		kernels, compiler = "host.c", "rtc.c"
+		ctest.Need(t, "tcc") // their hipRTC runs it
+	}
 	root := t.TempDir()
 	install := func(source, name string, needed ...string) string {
 		library, link := compile(t, source, release, needed), filepath.Join(root, name)
@@ -36,8 +41,8 @@ func Build(t testing.TB, release int) Installation {
 		}
 		return library
 	}
-	hip := install("hip.c", fmt.Sprint("lib/libamdhip64.so.", release))
-	install("rtc.c", fmt.Sprint("lib/libhiprtc.so.", release), hip)
+	hip := install("hip.c "+kernels, fmt.Sprint("lib/libamdhip64.so.", release))
+	install(compiler, fmt.Sprint("lib/libhiprtc.so.", release), hip)
 	install("miopen/*.c", "lib/libMIOpen.so.1", hip)
 	install("blas.c", fmt.Sprint("lib/libhipblaslt.so.", release-6), hip)
 	install("zluda.c", "zluda/libcuda.so.1", hip)
@@ -45,10 +50,14 @@ func Build(t testing.TB, release int) Installation {
 }
 
 // compile returns a library under dist/test that is named for all that went into it, so that tests share it.
-func compile(t testing.TB, pattern string, release int, needed []string) string {
+func compile(t testing.TB, patterns string, release int, needed []string) string {
 	t.Helper()
 	data, include := filepath.Join(ctest.Root(t), "internal/rocm/standin/testdata"), filepath.Join(ctest.Root(t), "internal/compat/miopen/c/include")
-	sources, _ := filepath.Glob(filepath.Join(data, pattern)) // the patterns are well formed
+	var sources []string
+	for pattern := range strings.FieldsSeq(patterns) {
+		matches, _ := filepath.Glob(filepath.Join(data, pattern)) // the patterns are well formed
+		sources = append(sources, matches...)
+	}
 	// -Bsymbolic keeps a stand-in's calls to itself from reaching tenslet's library of the same name.
 	args := slices.Concat([]string{"-O1", "-Wall", "-Werror", "-shared", "-fPIC", fmt.Sprint("-DRELEASE=", release), "-I" + include, "-Wl,-Bsymbolic"},
 		sources, needed, []string{"-lm", "-ldl", "-pthread"})
@@ -69,7 +78,7 @@ func compile(t testing.TB, pattern string, release int, needed []string) string 
 		t.Fatal(err)
 	}
 	if log, err := exec.Command(ctest.Need(t, "cc"), append(args, "-o", fresh)...).CombinedOutput(); err != nil {
-		t.Fatalf("compiling %s: %v\n%s", pattern, err, log)
+		t.Fatalf("compiling %s: %v\n%s", patterns, err, log)
 	}
 	// A link leaves in place the one that another test may have made meanwhile, and loaded.
 	if err := errors.Join(os.Link(fresh, library), os.Remove(fresh)); err != nil && !errors.Is(err, fs.ErrExist) {

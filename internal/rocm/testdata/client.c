@@ -28,12 +28,12 @@ static void *stream;
 #ifdef ZLUDA
 #include "standins.h"
 #else
-#define hipMalloc(memory, bytes) (*(memory) = malloc(bytes))
+#define allocate(memory, bytes) (*(memory) = malloc(bytes))
 #endif
 
 static float *on_device(const float *values, size_t bytes) {
     void *memory;
-    hipMalloc(&memory, room);
+    allocate(&memory, room);
     return memcpy(memory, values, bytes);
 }
 #define FLOATS(...) on_device((float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}))

@@ -4,8 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int (*hipMalloc)(void **, size_t), (*standin_count)(const char *);
+static int (*hipMalloc)(void **, size_t), (*exchange_capture_mode)(int *), (*standin_count)(const char *);
 static void *(*standin_last_stream)(void), *hip_stream;
+
+/* It may be called while a graph is being captured. */
+static inline void allocate(void **memory, size_t bytes) {
+    int mode = 2; /* relaxed */
+    exchange_capture_mode(&mode), hipMalloc(memory, bytes), exchange_capture_mode(&mode);
+}
 
 static void *open_in_rocm(const char *name, int version) {
     char path[4096];
@@ -17,6 +23,7 @@ static void *open_in_rocm(const char *name, int version) {
 static void *open_standins(void) {
     void *hip = open_in_rocm("libamdhip64", 7) ?: open_in_rocm("libamdhip64", 6), *stream;
     hipMalloc = dlsym(hip, "hipMalloc"), standin_count = dlsym(hip, "standin_count"), standin_last_stream = dlsym(hip, "standin_last_stream");
+    exchange_capture_mode = dlsym(hip, "hipThreadExchangeStreamCaptureMode");
     const char *kind = getenv("STREAM");
     if (kind && !strcmp(kind, "hip")) ((int (*)(void **, unsigned))dlsym(hip, "hipStreamCreateWithFlags"))(&hip_stream, 1);
     if (kind) return strcmp(kind, "foreign") ? hip_stream : calloc(1, 64);

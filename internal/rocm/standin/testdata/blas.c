@@ -14,7 +14,8 @@ static enum element element_of(int type) { return type == 0 ? SINGLE : type == 2
 #define DESTROY(name) int name(void *object) { ENTER(); free(object); return 0; }
 DESTROY(hipblasLtDestroy) DESTROY(hipblasLtMatrixLayoutDestroy) DESTROY(hipblasLtMatmulDescDestroy) DESTROY(hipblasLtMatmulPreferenceDestroy)
 
-int hipblasLtCreate(void **handle) { ENTER(); *handle = malloc(1); return 0; }
+/* The real one ends the process if it cannot allocate. */
+int hipblasLtCreate(void **handle) { ENTER(); if (!standin_may_allocate()) exit(1); *handle = malloc(1); return 0; }
 
 int hipblasLtGetVersion(void *handle, int *version) {
     ENTER();

@@ -1,17 +1,16 @@
 #include "standin.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_image = 200, invalid_handle = 400, most = 1 << 16 };
+enum { invalid_value = 1, out_of_memory = 2, invalid_device = 101, invalid_handle = 400, while_capturing = 900, relaxed = 2, most = 1 << 16 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct { const char *start; size_t bytes; } memories[most], streams[most];
 static struct { const char *function; int count; } calls[256];
 static const void *last_stream;
-static _Thread_local int current;
+static _Thread_local int current, capture_mode;
 
 static int tally(const char *function, int more) {
     int i = 0;
@@ -37,6 +36,8 @@ int standin_release(void) { return getenv("STANDIN_RELEASE") ? atoi(getenv("STAN
 
 bool standin_capturing(void) { return getenv("STANDIN_CAPTURING"); }
 
+bool standin_may_allocate(void) { return !standin_capturing() || capture_mode == relaxed; }
+
 bool standin_use(const void *stream) { return (last_stream = stream) ? standin_knows(stream) : !getenv("STANDIN_NO_NULL_STREAM"); }
 const void *standin_last_stream(void) { return last_stream; }
 
@@ -44,7 +45,7 @@ const void *standin_last_stream(void) { return last_stream; }
 typedef __typeof__(memories[0]) Range;
 
 static void *add(Range *list, size_t bytes) {
-    char *start = bytes >> 40 ? NULL : aligned_alloc(256, bytes + 255 - (bytes + 255) % 256);
+    char *start = bytes >> 40 ? NULL : standin_reserve(bytes + 255 - (bytes + 255) % 256);
     pthread_mutex_lock(&lock);
     while (list->start) list++;
     if (start) *list = (Range){memset(start, 0xff, bytes), bytes};
@@ -60,7 +61,7 @@ static bool find(Range *list, const char *start, size_t bytes, bool remove) {
         Range *last = list;
         while (last[1].start) last++;
         *list = *last, last->start = NULL;
-        free((void *)start);
+        standin_release_memory((void *)start);
     }
     pthread_mutex_unlock(&lock);
     return found;
@@ -90,8 +91,8 @@ int hipGetDevice(int *device) { *device = current; return 0; }
 int hipSetDevice(int device) { ENTER(); REQUIRE(device == 0 || device == 1, invalid_device); current = device; return 0; }
 int hipDeviceGetName(char *name, int length, int device) { ENTER(); snprintf(name, length, "Stand-in GPU %d", device); return 0; }
 int hipDeviceSynchronize(void) { ENTER(); return 0; }
-int hipMalloc(void **memory, size_t bytes) { ENTER(); return (*memory = add(memories, bytes)) ? 0 : out_of_memory; }
-int hipFree(void *memory) { ENTER(); REQUIRE(find(memories, memory, 0, true), invalid_value); return 0; }
+int hipMalloc(void **memory, size_t bytes) { ENTER(); REQUIRE(standin_may_allocate(), while_capturing); return (*memory = add(memories, bytes)) ? 0 : out_of_memory; }
+int hipFree(void *memory) { ENTER(); REQUIRE(standin_may_allocate(), while_capturing); REQUIRE(find(memories, memory, 0, true), invalid_value); return 0; }
 
 int hipMemcpyAsync(void *dst, const void *src, size_t bytes, int kind, void *stream) {
     ENTER();
@@ -104,7 +105,8 @@ int hipMemcpyAsync(void *dst, const void *src, size_t bytes, int kind, void *str
 
 int hipStreamCreateWithFlags(void **stream, unsigned flags) { ENTER(); REQUIRE(flags <= 1, invalid_value); *stream = add((Range *)streams, 1); return 0; }
 int hipStreamDestroy(void *stream) { ENTER(); REQUIRE(find((Range *)streams, stream, 0, true), invalid_handle); return 0; }
-int hipStreamSynchronize(void *stream) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); return 0; }
+int hipStreamSynchronize(void *stream) { ENTER(); REQUIRE(!standin_capturing(), while_capturing); REQUIRE(standin_knows(stream), invalid_handle); return 0; }
+int hipThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; capture_mode = *mode, *mode = old; return 0; }
 int hipStreamIsCapturing(void *stream, int *status) { ENTER(); REQUIRE(standin_knows(stream), invalid_handle); *status = standin_capturing(); return 0; }
 
 int hipEventCreate(struct timespec **event) { ENTER(); *event = calloc(1, sizeof **event); return 0; }
@@ -118,38 +120,12 @@ int hipEventElapsedTime(float *milliseconds, struct timespec *start, struct time
     return 0;
 }
 
-/* A code object is its size and then a shared library; see rtc.c. */
-int hipModuleLoadData(void **module, const size_t *code) {
-    ENTER();
-    char path[] = "/tmp/standin-module-XXXXXX";
-    int file = mkstemp(path);
-    bool written = write(file, code + 1, *code) == (ssize_t)*code;
-    *module = dlopen(path, RTLD_NOW | RTLD_NODELETE);
-    close(file), unlink(path);
-    if (!*module) fprintf(stderr, "stand-in: %s\n", dlerror());
-    REQUIRE(written && *module, invalid_image);
-    return 0;
-}
-
-int hipModuleUnload(void *module) { ENTER(); return dlclose(module); }
-
-int hipModuleGetFunction(void **function, void *module, const char *name) {
-    ENTER();
-    REQUIRE(dlsym(module, name), invalid_value);
-    *function = dlsym(module, "standin_launch");
-    return 0;
-}
-
-int hipModuleLaunchKernel(void (*launch)(unsigned, unsigned, void *), unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+int hipModuleLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
                           unsigned shared, void *stream, void **parameters, void **extra) {
     ENTER();
     REQUIRE(standin_use(stream), invalid_handle);
     REQUIRE(blocks && threads && threads <= 1024 && (uint64_t)blocks * threads <= UINT32_MAX && y * z * ty * tz == 1 && !shared && parameters && !extra, invalid_value);
-    static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER; /* a kernel's indices are global */
-    pthread_mutex_lock(&running);
-    launch(blocks, threads, parameters[0]);
-    pthread_mutex_unlock(&running);
-    return 0;
+    return standin_run(function, blocks, threads, parameters);
 }
 
 /* STANDIN_TALLY lists at exit the functions that were called. */

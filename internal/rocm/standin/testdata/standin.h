@@ -23,8 +23,14 @@ void *standin_allocation(const void *address, size_t *bytes);
 /* Whether a stream is null or alive, and whether STANDIN_CAPTURING says that all record graphs. */
 bool standin_knows(const void *stream);
 bool standin_capturing(void);
+/* During a capture only a thread in the relaxed mode may allocate. */
+bool standin_may_allocate(void);
 /* Notes the stream on which work is queued, and returns whether it may be: it is alive, and not null under STANDIN_NO_NULL_STREAM. */
 bool standin_use(const void *stream);
+/* What host.c or nvidia.c gives hip.c. */
+void *standin_reserve(size_t bytes);
+void standin_release_memory(void *memory);
+int standin_run(void *function, unsigned blocks, unsigned threads, void **parameters);
 
 #define ENTER()                                 \
     do {                                        \

@@ -68,6 +68,7 @@ static miopenStatus_t check(const Problem *p) {
 /* Winograd's is the fastest and only a Find can run it; then GEMM, with a workspace; then a direct one. */
 static miopenStatus_t find(miopenHandle_t handle, Problem p, void *data[3], int requested, int *returned, miopenConvAlgoPerf_t *results, void *workspace, size_t bytes) {
     REQUIRE(!check(&p) && HOLDS(&p.x, data[0]) && HOLDS(&p.w, data[1]) && HOLDS(&p.y, data[2]) && requested >= 3 && (bytes ? standin_owns(workspace, bytes) : !workspace), BAD);
+    REQUIRE(standin_may_allocate(), UNKNOWN);
     Tensor *result = p.pass == FORWARD ? &p.y : p.pass == DATA ? &p.x : &p.w;
     memset(data[(p.pass + 2) % 3], 0xee, count(result) * size_of(result->type));
     handle->found = realloc(handle->found, ++handle->found_count * sizeof p);
@@ -111,7 +112,8 @@ static miopenStatus_t convolve(miopenHandle_t handle, Problem p, void *data[3], 
             sums[at[out]] += factor(&p, data[(out + 1) % 3], at[(out + 1) % 3]) * factor(&p, data[(out + 2) % 3], at[(out + 2) % 3]);
         }
     }
-    FOR(i, size) put(p.x.type, data[out], i, sums[i]);
+    /* Winograd's kernels for half types are off by about two units in the last place. */
+    FOR(i, size) put(p.x.type, data[out], i, sums[i] * (algorithm == miopenConvolutionFwdAlgoWinograd && p.x.type != SINGLE ? 1.002 : 1));
     free(sums);
     return 0;
 }
@@ -127,8 +129,7 @@ static miopenStatus_t convolve(miopenHandle_t handle, Problem p, void *data[3], 
     miopenStatus_t miopenFindConvolution##Name##Algorithm(miopenHandle_t handle, D first##d, const void *first, D second##d, const void *second,   \
                                                           miopenConvolutionDescriptor_t c, D result##d, void *result, int requested, int *returned, \
                                                           miopenConvAlgoPerf_t *results, void *workspace, size_t bytes, bool exhaustive) {         \
-        ENTER();                                                                                                                                   \
-        REQUIRE(standin_knows(handle->stream), UNKNOWN);                                                                                           \
+        WORK(handle);                                                                                                                              \
         return find(handle, PROBLEM(pass), (void *[]){(void *)x, (void *)w, (void *)y}, requested, returned, results, workspace, bytes);           \
     }                                                                                                                                              \
     miopenStatus_t miopenConvolution##Name(miopenHandle_t handle, const void *alpha, D first##d, const void *first, D second##d, const void *second, \
