@@ -5,6 +5,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/cuda/attention"
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
+	"github.com/tenslet/tenslet/internal/optest"
 )
 
 var solvers = cudatest.Solvers{Of: attention.Solvers, Families: []string{"attention"}}
@@ -17,4 +18,10 @@ func TestGradients(t *testing.T) {
 
 func TestRandom(t *testing.T) {
 	cudatest.OnCard(t, cudatest.Tiers[:1], func(t *testing.T, d cudatest.Device) { solvers.Suite(d).Random(t) })
+}
+
+func TestDropoutOfManyScores(t *testing.T) {
+	defer func(usual int) { *attention.EarlyBlocks = usual }(*attention.EarlyBlocks)
+	*attention.EarlyBlocks = 0
+	solvers.TestProblems(t, cudatest.Tiers[:1], optest.Problems(optest.Small, "{attention|attention-backward} q=bf16[1,2,18,128] k=bf16[1,1,72,128] dropout=0.3"))
 }

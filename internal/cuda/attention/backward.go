@@ -123,16 +123,15 @@ func (d *gradient) combineAndShare(e *wgmmaEngine, sums, weights [2][]ptx.Value)
 // weights gives dS and the kept P, each if its sum is wanted.
 func (d *gradient) weights(p, dp []ptx.Value, kept keepMask) (weights [2][]ptx.Value) {
 	if d.Outputs[0].Type != 0 {
+		kept.drop(dp)
 		for i, delta := range d.summaries(deltaSummary) {
-			dp[i].Set(kept.apply(i, dp[i]).MulAdd(d.gain, delta.Unary("neg")).Mul(p[i]))
+			dp[i].Set(dp[i].MulAdd(d.gain, delta.Unary("neg")).Mul(p[i]))
 		}
 		d.recordScoreGradients(dp)
 		weights[0] = d.engine.weights(dp)
 	}
 	if d.Outputs[1].Type != 0 {
-		for i := range p {
-			p[i].Set(kept.apply(i, p[i]))
-		}
+		kept.drop(p)
 		weights[1] = d.engine.weights(p)
 	}
 	return weights

@@ -15,19 +15,25 @@ import (
 type dropout uint8
 
 const (
-	noDropout dropout = iota
-	oneBlock          // the number of keys is a multiple of 4
+	noDropout     dropout = iota
+	oneBlock              // the number of keys is a multiple of 4
+	oneEarlyBlock         // and all blocks' numbers are below 2^32, which spares a multiplication
 	twoBlocks
 )
+
+// earlyBlocks is lowered by tests.
+var earlyBlocks = 1 << 32
 
 func dropoutOf(a *ir.AttentionInputs) dropout {
 	switch {
 	case !a.Drops():
 		return noDropout
-	case a.Sizes().Keys%4 == 0:
-		return oneBlock
+	case a.Sizes().Keys%4 != 0:
+		return twoBlocks
+	case a.ScoresDesc().Count()/4 <= earlyBlocks:
+		return oneEarlyBlock
 	}
-	return twoBlocks
+	return oneBlock
 }
 
 type draws struct {
@@ -76,30 +82,46 @@ func (g *generator) newDropper() (d dropper) {
 	return dropper{g.p.Draws.Read(g.b), threshold.Shl(32 - philox.UniformBits)}
 }
 
-// keepBits has a bit for each word of a block.
-func (d dropper) keepBits(block ptx.Value) ptx.Value {
-	bits := block.Builder().Const(ptx.U32, 0)
+// keeps says which of a block's four draws keep their scores.
+func (d dropper) keeps(block ptx.Value) (kept [4]ptx.Value) {
 	for i, word := range d.stream.Block(block) {
-		bits = word.Ge(d.threshold).Select(bits.Or(1<<i), bits)
+		kept[i] = word.Ge(d.threshold)
 	}
-	return bits
+	return kept
+}
+
+// keepsFrom is keeps for the four draws from any position.
+func (d dropper) keepsFrom(position ptx.Value) (kept [4]ptx.Value) {
+	bits := position.Builder().Const(ptx.U32, 0)
+	for block := range 2 {
+		for i, keeps := range d.keeps(position.Shr(2).Add(block)) {
+			bits = keeps.Select(bits.Or(1<<(4*block+i)), bits)
+		}
+	}
+	bits = bits.Shr(position.To(ptx.U32).And(3))
+	for i := range kept {
+		kept[i] = bits.And(1 << i).Ne(0)
+	}
+	return kept
 }
 
 // keepMask holds a bit for each of a lane's scores: a word for each of its four
-// values in an MMA's tile, and in that a nibble for each of eight tiles.
-type keepMask [][4]ptx.Value
+// values in an MMA's tile, and in that a bit for each tile. The assembler turns
+// adjacent bits into predicates together.
+type keepMask []ptx.Value
 
-// apply returns x, or 0 if score i is dropped.
-func (m keepMask) apply(i int, x ptx.Value) ptx.Value {
-	if m == nil {
-		return x
+// drop zeroes the values of the dropped scores.
+func (m keepMask) drop(values []ptx.Value) {
+	for first, word := range m {
+		for i := first; i < len(values); i += 4 {
+			values[i].Set(word.And(1<<(i/4)).Ne(0).Select(values[i], 0))
+		}
 	}
-	return m[i/32][i%4].And(1<<(i/4%8*4)).Ne(0).Select(x, 0)
 }
 
 // draw gives the mask of a step. In each tile of 16×8 scores, a lane draws for
 // four adjacent keys of one query, and then the lanes exchange their bits.
-func (d dropper) draw(t *task) (mask keepMask) {
+func (d dropper) draw(t *task) keepMask {
 	if t.Dropout == noDropout {
 		return nil
 	}
@@ -109,39 +131,48 @@ func (d dropper) draw(t *task) (mask keepMask) {
 		query, key, stride = t.column.Add(lane.And(7)), t.warpRow().Add(lane.Shr(3).Mul(4)), b.Param(&p.Keys).MulWide(8)
 	}
 	row := t.sample.Mul(b.Param(&p.Heads)).Add(t.queryHead()).MulWide(b.Param(&p.Queries)).Add(query.To(ptx.U64))
-	position := b.Var(ptx.U64, row.Mul(b.Param(&p.Keys).To(ptx.U64)).Add(key.To(ptx.U64)))
-	for done := 0; done < t.Columns; done += 64 {
-		drawn, tiles := b.Var(ptx.U32, 0), min(t.Columns-done, 64)/8
-		atOnce := 2 // chains, which hide each other's latency
-		if tiles%4 == 0 && t.Dropout == oneBlock {
-			atOnce = 4
+	first := row.Mul(b.Param(&p.Keys).To(ptx.U64)).Add(key.To(ptx.U64))
+	tiles := t.Columns / 8
+	atOnce, keeps := 2, d.keepsFrom // chains, which hide each other's latency
+	if t.Dropout != twoBlocks {
+		first, stride, keeps = first.Shr(2), stride.Shr(2), d.keeps
+		if atOnce = tiles; tiles > 8 || t.Pass != forward && tiles > 4 {
+			atOnce /= 2
 		}
-		b.For(b.Int(0), 4*tiles, 4*atOnce, func(shift ptx.Value) {
-			for i := range atOnce {
-				drawn.Set(drawn.Or(d.fourKeys(t, position).Shl(shift.Add(4 * i))))
-				position.Set(position.Add(stride))
+	}
+	if t.Dropout == oneEarlyBlock {
+		first, stride = first.To(ptx.U32), stride.To(ptx.U32)
+	}
+	// Each word has the bits of two keys, in its halves.
+	at, drawn := b.Var(first.Type(), first), b.Vars(2, ptx.U32, 0)
+	b.For(b.Int(0), tiles, atOnce, func(tile ptx.Value) {
+		bits := [2]ptx.Value{b.Const(ptx.U32, 0), b.Const(ptx.U32, 0)}
+		for i := range atOnce {
+			for key, kept := range keeps(at.To(ptx.U64)) {
+				bits[key/2] = kept.Select(bits[key/2].Or(1<<(key%2*16+i)), bits[key/2])
 			}
-		})
-		mask = append(mask, t.exchangeDraws(drawn))
-	}
-	return mask
+			at.Set(at.Add(stride))
+		}
+		for i, word := range drawn {
+			word.Set(word.Or(bits[i].Shl(tile)))
+		}
+	})
+	return t.exchangeDraws(drawn)
 }
 
-func (d dropper) fourKeys(t *task, position ptx.Value) ptx.Value {
-	bits := d.keepBits(position.Shr(2))
-	if t.Dropout == twoBlocks {
-		bits = bits.Or(d.keepBits(position.Shr(2).Add(1)).Shl(4)).Shr(position.To(ptx.U32).And(3)).And(15)
-	}
-	return bits
-}
-
-func (t *task) exchangeDraws(drawn ptx.Value) (words [4]ptx.Value) {
+func (t *task) exchangeDraws(drawn []ptx.Value) keepMask {
+	words := make(keepMask, 4)
+	var pair ptx.Value
 	for i := range words {
 		query, key, queries := t.b.Lane().Shr(2).Add(8*halfOf(i)), t.quadLane().Mul(2).Add(columnOf(i)), 16
 		if t.Pass == keyPass {
 			query, key, queries = key, query, 8
 		}
-		words[i] = drawn.ShuffleFrom(key.Shr(2).Mul(queries).Add(query)).Shr(key.And(3))
+		if t.Pass == keyPass || columnOf(i) == 0 {
+			from := key.Shr(2).Mul(queries).Add(query)
+			pair = key.And(2).Eq(0).Select(drawn[0].ShuffleFrom(from), drawn[1].ShuffleFrom(from))
+		}
+		words[i] = pair.Shr(key.And(1).Mul(16))
 	}
 	return words
 }

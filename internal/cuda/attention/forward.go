@@ -111,9 +111,7 @@ func (s *softmax) weights(scores []ptx.Value, kept keepMask) []ptx.Value {
 		score.Set(s.exponential(score, halfOf(i)))
 	}
 	foldRows(s.total, scores, ptx.Value.Add)
-	for i, score := range scores {
-		score.Set(kept.apply(i, score))
-	}
+	kept.drop(scores)
 	return s.engine.weights(scores)
 }
 

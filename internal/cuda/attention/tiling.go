@@ -98,9 +98,17 @@ func (c config) spareRegisters() int {
 		spare += 24
 	}
 	if c.Dropout != noDropout {
-		spare += 40
+		spare += c.drawRegisters()
 	}
 	return spare
+}
+
+// drawRegisters is how many dropout needs. Fewer do on Hopper, where products take none for their factors.
+func (c config) drawRegisters() int {
+	if c.Engine == ptx.Hopper && c.Pass != forward {
+		return 16
+	}
+	return 40
 }
 
 func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
