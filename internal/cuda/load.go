@@ -23,8 +23,8 @@ type kernel struct {
 	module   driver.Module
 	function driver.Function
 
-	threads, sharedBytes uint32
-	overlaps             bool
+	threads, sharedBytes  uint32
+	overlaps, cooperative bool
 }
 
 var compiled, compileNanoseconds atomic.Int64
@@ -64,7 +64,8 @@ func (d *Device) load(k *kernel, generate func() (*ptx.Kernel, error)) error {
 	if source.SharedBytes > d.limits.SharedBytes {
 		return fmt.Errorf("%s needs %d bytes of shared memory, and the card has %d", source.Name, source.SharedBytes, d.limits.SharedBytes)
 	}
-	k.threads, k.sharedBytes, k.overlaps = uint32(source.Threads), uint32(source.SharedBytes), source.Overlaps
+	k.threads, k.sharedBytes = uint32(source.Threads), uint32(source.SharedBytes)
+	k.overlaps, k.cooperative = source.Overlaps, source.Cooperative
 	return d.within(func() error {
 		if k.module, err = d.loadModule(source.Name, source.Text()); err == nil {
 			k.function, err = k.module.Function(source.Name, source.SharedBytes)
@@ -117,7 +118,7 @@ func (k *kernel) Launch(stream gpu.Stream, grid gpu.Grid) error {
 	}
 	l := &s.launch
 	l.Grid, l.Block = [3]uint32{uint32(grid[0]), uint32(grid[1]), uint32(grid[2])}, [3]uint32{k.threads, 1, 1}
-	l.SharedBytes, l.Overlap = k.sharedBytes, k.overlaps
+	l.SharedBytes, l.Overlap, l.Cooperative = k.sharedBytes, k.overlaps, k.cooperative
 	return k.function.Launch(l)
 }
 

@@ -16,6 +16,8 @@ type Builder struct {
 	params unsafe.Pointer
 	guard  Value
 	labels int
+	// policy is for the accesses to global memory, if it is valid.
+	policy Value
 	err    error
 }
 

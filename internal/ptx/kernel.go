@@ -88,6 +88,8 @@ type Kernel struct {
 	Overlaps bool
 	// LoadsEarly excepts TMA loads of memory that the previous kernel is known not to write.
 	LoadsEarly bool
+	// Cooperative says that the blocks wait for each other, so that the driver must start them all at once.
+	Cooperative bool
 
 	ParamBytes  int
 	SharedBytes int // requested as dynamic shared memory at each launch

@@ -40,6 +40,26 @@ func (a Address) Coherent() Address {
 	return a
 }
 
+// EvictingFirst lets the L2 cache give up first the lines that body loads and stores (Hopper).
+func (b *Builder) EvictingFirst(body func()) {
+	outer := b.policy
+	b.policy = b.Op("createpolicy.fractional.L2::evict_first.b64", U64)
+	body()
+	b.policy = outer
+}
+
+// access emits an instruction that reads or writes at a. Its opcode is prefix and suffix together.
+func (a Address) access(prefix, suffix string, args ...Operand) {
+	b := a.base.b
+	if b.policy.Valid() && a.space == "global" {
+		prefix, args = prefix+".L2::cache_hint", append(args, b.policy)
+	}
+	b.Emit(prefix+suffix, args...)
+}
+
+// Prefetch starts bringing global memory into the L2 cache.
+func (a Address) Prefetch() { a.base.b.Emit("prefetch.global.L2", a) }
+
 // inRegister is the type that t has once loaded.
 func (t Type) inRegister() Type {
 	if t >= U8 {
@@ -83,7 +103,7 @@ func (a Address) LoadOr(t Type, n int, condition Value, fallback Operand) []Valu
 
 func (a Address) loadInto(t Type, values []Value) {
 	suffix, operand := vectorOf(values)
-	a.base.b.Emit("ld."+a.space+a.hint+suffix+t.String(), operand, a)
+	a.access("ld."+a.space+a.hint, suffix+t.String(), operand, a)
 }
 
 // Store writes 1, 2 or 4 adjacent values of one type, aligned to their total size.
@@ -92,7 +112,7 @@ func (a Address) Store(values ...Value) { a.StoreAs(values[0].typ, values...) }
 // StoreAs is Store of the low bits of each value, for the narrow types.
 func (a Address) StoreAs(t Type, values ...Value) {
 	suffix, operand := vectorOf(values)
-	a.base.b.Emit("st."+a.space+suffix+t.String(), a, operand)
+	a.access("st."+a.space, suffix+t.String(), a, operand)
 }
 
 // Atomic applies "add", "min" or "max" to memory and returns what was there.

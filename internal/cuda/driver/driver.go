@@ -11,6 +11,7 @@ import (
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/dynlib"
+	"github.com/tenslet/tenslet/internal/ptx"
 )
 
 // ErrUnavailable is wrapped by the error for a machine with no driver or no GPU.
@@ -24,6 +25,7 @@ type Error struct {
 
 const (
 	codeOutOfMemory  = 2
+	codeGridTooLarge = 720
 	codeNotSupported = 801
 )
 
@@ -33,9 +35,9 @@ func (e *Error) Error() string {
 	return fmt.Sprintf("%s: %s (CUDA error %d)", e.Call, dynlib.String(text), e.Code)
 }
 
-// Is makes a failed allocation match backend.ErrOutOfMemory.
+// Is makes a failed allocation match backend.ErrOutOfMemory, and a refused cooperative launch ptx.ErrTooManyBlocks.
 func (e *Error) Is(target error) bool {
-	return target == backend.ErrOutOfMemory && e.Code == codeOutOfMemory
+	return target == backend.ErrOutOfMemory && e.Code == codeOutOfMemory || target == ptx.ErrTooManyBlocks && e.Code == codeGridTooLarge
 }
 
 // entry is a driver function. Those that an old driver lacks fail when called.

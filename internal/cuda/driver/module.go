@@ -92,6 +92,8 @@ type Launch struct {
 	Params unsafe.Pointer
 	// Overlap lets the kernel start before the stream's previous one has ended.
 	Overlap bool
+	// Cooperative starts all blocks at once, and gives them memory for a barrier. It overrides Overlap.
+	Cooperative bool
 }
 
 // launchAttribute is a CUlaunchAttribute.
@@ -101,12 +103,17 @@ type launchAttribute struct {
 	value [8]uint64
 }
 
-var programmaticSerialization = launchAttribute{id: 6, value: [8]uint64{1}}
+var (
+	cooperative               = launchAttribute{id: 2, value: [8]uint64{1}}
+	programmaticSerialization = launchAttribute{id: 6, value: [8]uint64{1}}
+)
 
 // Launch queues f.
 func (f Function) Launch(l *Launch) error {
-	if l.Overlap {
-		l.attributes, l.count = &programmaticSerialization, 1
+	if l.Overlap || l.Cooperative {
+		if l.attributes, l.count = &programmaticSerialization, 1; l.Cooperative {
+			l.attributes = &cooperative
+		}
 		return cuLaunchKernelEx.call(uintptr(unsafe.Pointer(l)), uintptr(f), uintptr(unsafe.Pointer(&l.Params)), 0)
 	}
 	return cuLaunchKernel.call(uintptr(f), uintptr(l.Grid[0]), uintptr(l.Grid[1]), uintptr(l.Grid[2]),

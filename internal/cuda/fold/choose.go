@@ -26,7 +26,9 @@ type candidate struct {
 	layout *layout
 	split  bool
 	team
-	parts   int
+	parts int
+	// columns, if not 0, is how many sets of rows a sweep has at once.
+	columns int
 	seconds float64
 }
 
@@ -36,6 +38,8 @@ func (c candidate) String() string {
 		config += ",large"
 	}
 	switch {
+	case c.columns > 0:
+		return fmt.Sprintf("sweep%dx%d,%s", c.columns, c.parts, config)
 	case c.layout.unspread != nil:
 		return fmt.Sprintf("spread%d,%s", c.parts, config)
 	case c.split:
@@ -60,11 +64,14 @@ const (
 	splitKind
 	stagedKind
 	spreadKind
+	sweepKind
 	kinds
 )
 
 func (c candidate) kind() int {
 	switch {
+	case c.columns > 0:
+		return sweepKind
 	case c.Staged > 0:
 		return stagedKind
 	case c.layout.unspread != nil:
@@ -134,9 +141,9 @@ func (l *layout) sharedBytes(t team) int {
 	return t.Staged*t.Unroll*t.Threads*l.width()*l.streamBytes() + states*l.stateBytes() + 1024
 }
 
-// staged returns the team with its chunks in shared memory, if they can be copied there and fit.
-func (l *layout) staged(t team) (team, bool) {
-	ok := l.Constants > 0 && !t.Resident && l.limits.Arch >= ptx.Ampere
+// copiesAsync reports whether the streams are rewritten, and can be copied to shared memory for that.
+func (l *layout) copiesAsync() bool {
+	ok := l.Constants > 0 && l.limits.Arch >= ptx.Ampere
 	for _, operand := range l.Streams {
 		bytes, walk := l.width()*l.Operands[operand].Type.Size(), l.reduced
 		if l.byColumn {
@@ -144,20 +151,30 @@ func (l *layout) staged(t team) (team, bool) {
 		}
 		ok = ok && bytes >= 4 && bytes <= ir.VectorBytes && walk.Access[operand].Contiguous()
 	}
+	return ok
+}
+
+// staged returns the team with its chunks in shared memory, if they can be copied there and fit.
+func (l *layout) staged(t team) (team, bool) {
 	t.Unroll = max(t.Unroll/2, 1) // shared memory answers quickly
 	// Three significant bits, so that similar lengths have one kernel.
 	chunks := kernel.CeilDiv(l.chunks(t), t.Cluster)
 	step := max(kernel.CeilPowerOfTwo(chunks)/8, 1)
 	t.Staged = kernel.CeilDiv(chunks, step) * step
-	return t, ok && t.Staged <= maxStaged && l.sharedBytes(t) <= l.limits.SharedBytes
+	return t, !t.Resident && l.copiesAsync() && t.Staged <= maxStaged && l.sharedBytes(t) <= l.limits.SharedBytes
 }
 
 // splits reports whether a team is tried in parts. Few are, so that a network's layers share kernels.
 func (l *layout) splits(t team) bool {
-	if l.byColumn && l.unspread == nil && t.Stride != min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), lineBytes/l.leaderBytes(), kernel.WarpSize) {
+	if l.byColumn && l.unspread == nil && t.Stride != l.lineStride() {
 		return false
 	}
 	return t.Stride*t.Count == splitThreads && l.sharedBytes(t) <= l.limits.SharedBytes
+}
+
+// lineStride is the number of threads whose rows fill a cache line, if there are so many rows.
+func (l *layout) lineStride() int {
+	return min(kernel.CeilPowerOfTwo(l.rows/l.kept.Width), lineBytes/l.leaderBytes(), kernel.WarpSize)
 }
 
 // leaderBytes is the size of a vector of the leading stream.
@@ -204,7 +221,7 @@ func (l *layout) candidates() []candidate {
 	for i, c := range list {
 		list[i].seconds = c.layout.estimate(c)
 	}
-	return list
+	return append(list, l.sweepCandidates()...)
 }
 
 // Choices returns the best of each way to run p. At least one needs no workspace.
@@ -230,6 +247,10 @@ func (c candidate) partialBytes() int {
 
 func (c candidate) choice(t gpu.Target) backend.Choice {
 	l, choice := c.layout, backend.Choice{Config: c.String(), Seconds: c.seconds}
+	if c.columns > 0 {
+		choice.Workspace, choice.Build = c.partialBytes(), func() (backend.Kernel, error) { return c.buildSweep(t) }
+		return choice
+	}
 	if !c.split {
 		choice.Build = gpu.Steps(t, c.step(whole))
 		return choice
@@ -252,6 +273,8 @@ func (c candidate) step(s stage) gpu.Step {
 	}
 	grid := gpu.Grid{l.rowBlocks(c.team) * c.Cluster, c.parts}
 	switch s {
+	case sweeping:
+		p.Sweep, grid = c.sweepParams(), gpu.Grid{c.columns * c.parts}
 	case merging:
 		g.Team, g.Kept = team{Threads: splitThreads, Stride: 4, Count: splitThreads / 4, Unroll: 4, Cluster: 1}, actual.kept.Scalar()
 		if l.rows/actual.rows*c.parts <= 64 {
@@ -269,7 +292,7 @@ func (c candidate) step(s stage) gpu.Step {
 		for i, s := range l.Settings {
 			p.Settings[i] = kernel.NewNumber(f.Scalar(s), l.Compute)
 		}
-		if c.split {
+		if s != whole {
 			p.Partials, p.Constants = gpu.PointerOf(f.Workspace), gpu.PointerOf(unsafe.Add(f.Workspace, c.partialBytes()))
 		}
 		return nil

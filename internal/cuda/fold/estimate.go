@@ -14,6 +14,7 @@ const (
 	cacheSeconds       = 0.35e-6 // a load from the second cache
 	blockSeconds       = 1.22e-9 // between the starts of blocks, over the whole card
 	stageSeconds       = 1.3e-6  // a further kernel, started early
+	rewriteSeconds     = 4e-6    // what three kernels lose besides, as each fills and drains the card
 	barrierSeconds     = 0.15e-6
 	clusterSeconds     = 1.0e-6
 	processorShare     = 2.6  // one processor's rate, over its share of the bandwidth
@@ -36,7 +37,7 @@ func (l *layout) estimate(c candidate) float64 {
 	wait := r.wait(traffic + issue)
 	seconds := gpu.LaunchSeconds + max(math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait), float64(r.blocks)*blockSeconds)
 	if c.split {
-		seconds += r.passes*stageSeconds + 2*float64(c.partialBytes())/l.limits.Bandwidth
+		seconds += r.passes*stageSeconds + (r.passes-1)*rewriteSeconds + 2*float64(c.partialBytes())/l.limits.Bandwidth
 	}
 	return seconds
 }

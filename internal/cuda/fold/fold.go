@@ -151,7 +151,7 @@ func Vectorise(n int, f func(j int) []ptx.Value) [][]ptx.Value {
 }
 
 // Tree combines values in pairs, which is more accurate than a chain and waits less.
-func Tree(values []ptx.Value, combine func(a, b ptx.Value) ptx.Value) ptx.Value {
+func Tree[T any, Combiner ~func(a, b T) T](values []T, combine Combiner) T {
 	if len(values) == 1 {
 		return values[0]
 	}

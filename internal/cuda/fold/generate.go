@@ -13,10 +13,11 @@ import (
 type stage uint8
 
 const (
-	whole   stage = iota // all of it, with no workspace
-	partial              // a state for each part of each row, into the workspace
-	merging              // from those to each row's results and constants
-	rewrite              // from the constants to the elements' results
+	whole    stage = iota // all of it, with no workspace
+	partial               // a state for each part of each row, into the workspace
+	merging               // from those to each row's results and constants
+	rewrite               // from the constants to the elements' results
+	sweeping              // all of it, by blocks that exchange their parts' states through the workspace
 )
 
 // team is how threads share a row. Count threads, Stride apart, take Unroll
@@ -41,6 +42,7 @@ type params struct {
 	Zero                uint32
 	Length              kernel.Number
 	Settings            [2]kernel.Number
+	Sweep               sweepParams
 	Scalars             kernel.Scalars
 	Table               kernel.Table
 }
@@ -63,7 +65,7 @@ type generator struct {
 }
 
 func (g generator) Name() string {
-	return g.Kind + [...]string{whole: "", partial: "_partial", merging: "_merge", rewrite: "_rewrite"}[g.Stage]
+	return g.Kind + [...]string{whole: "", partial: "_partial", merging: "_merge", rewrite: "_rewrite", sweeping: "_sweep"}[g.Stage]
 }
 
 // place is a thread's rows, the index of the first, and which member of their team it is.
@@ -91,13 +93,17 @@ type thread struct {
 
 func (g generator) Generate(b *ptx.Builder, p *params) {
 	t := g.start(b, p)
-	b.WaitForPriorGrids()
+	if g.Stage != sweeping { // a cooperative launch does not start early
+		b.WaitForPriorGrids()
+	}
 	if g.Stage != merging {
 		t.outside = t.edges()
 	}
 	switch g.Stage {
 	case whole:
 		t.whole()
+	case sweeping:
+		t.sweep()
 	case partial:
 		states, _ := t.accumulate()
 		at, totals := t.reduce(states)
@@ -106,7 +112,7 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 			b.When(at.rows.Leader, func() { storeRun(to, values) })
 		}
 	case merging:
-		for i, values := range t.finish(t.mergePartials()) {
+		for i, values := range t.finish([][]ptx.Value{t.mergePartials(t.place, t.Team.Count, t.Team.Unroll)}) {
 			to := t.constantAt(i, t.row)
 			b.When(t.rows.Leader, func() { storeRun(to, values) })
 		}
@@ -117,7 +123,7 @@ func (g generator) Generate(b *ptx.Builder, p *params) {
 
 func (g generator) start(b *ptx.Builder, p *params) *thread {
 	b.Threads = g.Team.Threads
-	if g.Kept.Width > 1 && g.Stage != rewrite {
+	if g.Kept.Width > 1 && g.Stage != rewrite || g.Stage == sweeping {
 		b.MinBlocks = maxThreads / b.Threads // left to itself, the assembler spills to fit one more block
 	}
 	g.Kept.Trim(b)
@@ -128,20 +134,28 @@ func (g generator) start(b *ptx.Builder, p *params) *thread {
 		b.Cluster = g.Team.Cluster
 		kernel.ArriveInCluster(b)
 		block, t.part, t.parts = block.Div(b.Cluster), b.ClusterRank().To(index), t.index(b.Cluster)
+	case g.Stage == sweeping:
+		t.part, block = p.Sweep.Columns.DivMod(block)
+		t.parts = g.Kept.Index(b, &p.Parts)
 	case g.Stage == partial || g.Stage == rewrite:
 		t.part, t.parts = b.Block(1).To(index), g.Kept.Index(b, &p.Parts)
 	default:
 		t.part, t.parts = t.index(0), t.index(1)
 	}
-	t.block = block.To(index)
-	t.place = t.placeAt(g.Kept, g.Team.Stride, g.Team.Count)
-	t.head, t.end = t.index(0), g.Reduced.Index(b, &p.Terms)
-	if g.Peeled {
-		t.head = t.head.Sub(t.rows.Offsets(t.Streams[0])[0]).And(g.Reduced.Width - 1)
-		t.end = t.end.Sub(t.head).And(-g.Reduced.Width).Add(t.head)
+	return t.onRows(block.To(index))
+}
+
+// onRows returns the thread at work on the block'th set of rows.
+func (t thread) onRows(block ptx.Value) *thread {
+	t.block = block
+	t.place = t.placeAt(t.Kept, t.Team.Stride, t.Team.Count)
+	t.head, t.end = t.index(0), t.Reduced.Index(t.b, &t.p.Terms)
+	if t.Peeled {
+		t.head = t.head.Sub(t.rows.Offsets(t.Streams[0])[0]).And(t.Reduced.Width - 1)
+		t.end = t.end.Sub(t.head).And(-t.Reduced.Width).Add(t.head)
 	}
 	t.end = t.rows.Valid.Select(t.end, 0)
-	return t
+	return &t
 }
 
 func (t *thread) placeAt(kept kernel.Walk, stride, count int) (at place) {
@@ -247,11 +261,15 @@ func (t *thread) vectorBytes(stream int) int {
 	return t.Kept.Width * t.Reduced.Width * t.Kept.Types[t.Streams[stream]].Size()
 }
 
-// stage starts copying all the thread's vectors, a group for each chunk. No other thread reads them, so no barrier follows.
-func (t *thread) stage() {
+func (t *thread) allocStores() {
 	for i := range t.Streams {
 		t.stores = append(t.stores, t.b.AllocShared(t.Team.Staged*t.Team.Unroll*t.b.Threads*t.vectorBytes(i), ir.VectorBytes))
 	}
+}
+
+// stage starts copying all the thread's vectors, a group for each chunk. No other thread reads them, so no barrier follows.
+func (t *thread) stage() {
+	t.allocStores()
 	t.b.For(t.part, t.Team.Staged*t.Team.Cluster, t.parts, func(chunk ptx.Value) {
 		for u, v := range t.locate(chunk) {
 			for i, operand := range t.Streams {
@@ -272,13 +290,18 @@ func (t *thread) eachChunk(body func(chunk ptx.Value)) {
 	t.b.For(t.part, t.Kept.Index(t.b, &t.p.Chunks), t.parts, body)
 }
 
+func (t *thread) emptyState() (variables []ptx.Value) {
+	for _, v := range t.Recipe.Empty(t.b) {
+		variables = append(variables, t.b.Var(v.Type(), v))
+	}
+	return variables
+}
+
 // emptyStates makes variables for the state of each of the thread's rows.
 func (t *thread) emptyStates() [][]ptx.Value {
 	states := make([][]ptx.Value, t.Kept.Width)
 	for lane := range states {
-		for _, v := range t.Recipe.Empty(t.b) {
-			states[lane] = append(states[lane], t.b.Var(v.Type(), v))
-		}
+		states[lane] = t.emptyState()
 	}
 	return states
 }
@@ -292,11 +315,10 @@ func assign(variables, values []ptx.Value) {
 	}
 }
 
-// accumulate adds up the thread's own terms, and returns the vectors that are Resident too.
-func (t *thread) accumulate() (states [][]ptx.Value, held []Vector) {
-	states = t.emptyStates()
+// adder returns the function that adds some vectors' terms to the states of the thread's rows.
+func (t *thread) adder(states [][]ptx.Value) func([]Vector) {
 	quantitiesOf := t.Recipe.Terms(t.rows)
-	add := func(vectors []Vector) {
+	return func(vectors []Vector) {
 		terms := make([][]Term, len(states))
 		for _, v := range vectors {
 			quantities := quantitiesOf(v)
@@ -314,6 +336,12 @@ func (t *thread) accumulate() (states [][]ptx.Value, held []Vector) {
 			}
 		}
 	}
+}
+
+// accumulate adds up the thread's own terms, and returns the vectors that are Resident too.
+func (t *thread) accumulate() (states [][]ptx.Value, held []Vector) {
+	states = t.emptyStates()
+	add := t.adder(states)
 	if t.Team.Resident {
 		held = t.load(t.part)
 		add(held)
@@ -344,13 +372,21 @@ func (t *thread) rewriteChunks(rewriteVectors func([]Vector)) {
 	})
 }
 
+// sizedAs is an element type of a 32- or 64-bit register's size.
+func sizedAs(typ ptx.Type) ir.DType {
+	if typ.Size() == ir.F64.Size() {
+		return ir.F64
+	}
+	return ir.F32
+}
+
 func (t *thread) partialAt(member int, typ ptx.Type, part, row ptx.Value) ptx.Address {
 	rows := t.Kept.Index(t.b, &t.p.ActualRows)
 	if t.Spread {
 		rows = rows.Mul(t.b.Param(&t.p.Spread.N))
 	}
-	offset := rows.Mul(t.Kept.Index(t.b, &t.p.Parts)).Mul(member * slotBytes).Add(part.MulAdd(rows, row).Mul(typ.Size()))
-	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Partials), offset, ir.U8))
+	offset := part.MulAdd(rows, rows.Mul(t.Kept.Index(t.b, &t.p.Parts)).MulAdd(member*slotBytes/typ.Size(), row))
+	return ptx.Global(kernel.Advance(t.b.Param(&t.p.Partials), offset, sizedAs(typ)))
 }
 
 func (t *thread) constantAt(i int, row ptx.Value) ptx.Address {
@@ -372,30 +408,26 @@ func (t *thread) loadConstants() [][]ptx.Value {
 	return constants
 }
 
-// mergePartials merges the thread's share of one row's partial states.
-func (t *thread) mergePartials() [][]ptx.Value {
-	states, parts := t.emptyStates(), t.Kept.Index(t.b, &t.p.Parts)
+// mergePartials merges a thread's share of one row's partial states, as one of count threads that load unroll at once.
+func (t *thread) mergePartials(at place, count, unroll int) []ptx.Value {
+	state, parts := t.emptyState(), t.Kept.Index(t.b, &t.p.Parts)
 	if t.Spread {
 		parts = parts.Mul(t.b.Param(&t.p.Spread.N))
 	}
-	t.b.For(t.member, t.rows.Valid.Select(parts, 0), t.Team.Count*t.Team.Unroll, func(first ptx.Value) {
-		loaded := make([][]ptx.Value, t.Team.Unroll)
+	t.b.For(at.member, at.rows.Valid.Select(parts, 0), count*unroll, func(first ptx.Value) {
+		loaded := make([][]ptx.Value, unroll)
 		for u := range loaded {
-			part, row := first.Add(u*t.Team.Count), t.row
+			part, row := first.Add(u*count), at.row
 			valid := part.Lt(parts)
 			if t.Spread {
 				part, row = t.p.Spread.DivMod(part)
-				row = t.row.MulAdd(t.b.Param(&t.p.Spread.N), row)
+				row = at.row.MulAdd(t.b.Param(&t.p.Spread.N), row)
 			}
 			for i, empty := range t.Recipe.Empty(t.b) {
-				loaded[u] = append(loaded[u], t.partialAt(i, empty.Type(), part, row).LoadOr(empty.Type(), 1, valid, empty)...)
+				loaded[u] = append(loaded[u], t.partialAt(i, empty.Type(), part, row).Coherent().LoadOr(empty.Type(), 1, valid, empty)...)
 			}
 		}
-		merged := states[0]
-		for _, state := range loaded {
-			merged = t.Recipe.Merge(merged, state)
-		}
-		assign(states[0], merged)
+		assign(state, t.Recipe.Merge(state, Tree(loaded, t.Recipe.Merge)))
 	})
-	return states
+	return state
 }

@@ -76,6 +76,13 @@ func (t *thread) finish(states [][]ptx.Value) [][]ptx.Value {
 			to.Plus(i * rows * size).Store(values[0])
 		}
 	})
+	return t.sharedConstants(array)
+}
+
+// sharedConstants reads the thread's rows of an array [constant][row of the block].
+func (t *thread) sharedConstants(array ptx.Value) [][]ptx.Value {
+	b, size, rows := t.b, t.Compute.Size(), t.Team.Stride*t.Kept.Width
+	constants := make([][]ptx.Value, t.Constants)
 	b.Sync() // the constants are written
 	from := ptx.Shared(b.Thread().Rem(t.Team.Stride).MulAdd(t.Kept.Width*size, array))
 	for i := range constants {

@@ -1,11 +1,14 @@
 package norm_test
 
 import (
+	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/cuda/norm"
 	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -15,6 +18,28 @@ func TestCases(t *testing.T) { solvers.Test(t) }
 
 // TestRandom needs a card: most random problems make a kernel of their own.
 func TestRandom(t *testing.T) { solvers.Suite(cudatest.Card(t, 0)).Random(t) }
+
+// sweeps have several rounds, ragged rows, and chunks that shared memory cannot keep on the interpreter's four processors.
+var sweeps = optest.Problems(optest.Small,
+	"norm x=f16[1,136,57,57]:nhwc y=@x axes=0,2,3 scale=f32[1,136,1,1] mean=f32[1,136,1,1] program=relu(add(x0,x1)) in=f16[1,136,57,57]:nhwc",
+	"norm-backward x=f32[1,72,41,41]:nhwc dy=f32[1,72,41,41]:nhwc dx=@dy axes=0,2,3 dscale=f32[1,72,1,1] dbias=f32[1,72,1,1]",
+	"softmax x=bf16[3000,20] axes=0",
+)
+
+func TestSweeps(t *testing.T) {
+	sweeping := solvers
+	sweeping.Keep = func(p plan.Pick) bool { return strings.HasPrefix(p.Config, "sweep") }
+	sweeping.TestProblems(t, []ptx.Arch{ptx.Hopper}, sweeps)
+	t.Run("on part of a card", func(t *testing.T) {
+		cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+			rows := d.Limits().Processors * 600
+			d.Limits().Processors *= 3
+			if picks := sweeping.Verify(t, d, optest.Case{Problem: fmt.Sprintf("norm x=f32[%d,32] axes=0", rows)}); len(picks) == 0 {
+				t.Error("no sweep takes it")
+			}
+		})
+	})
+}
 
 // TestEdges has rows long enough for clusters, splits, peeled edges and several turns of a ring.
 func TestEdges(t *testing.T) {

@@ -129,6 +129,10 @@ func (d *decoder) decode() {
 		d.mbarrier()
 	case "fence", "membar", "prefetch", "prefetchu", "nanosleep", "griddepcontrol", "setmaxnreg":
 		d.hint()
+	case "createpolicy":
+		d.mods = nil
+		policy := d.arg(0)
+		d.out.run = func(w *warp, mask uint32) { w.regs[policy].set(mask, 0) }
 	case "shfl", "vote", "elect", "redux", "activemask":
 		d.collective()
 	case "ldmatrix", "stmatrix", "movmatrix":

@@ -162,6 +162,8 @@ var scalarSymbols = map[string]func(w *warp, lane int) int{
 	"%laneid":           func(_ *warp, lane int) int { return lane },
 	"%lanemask_lt":      func(_ *warp, lane int) int { return 1<<lane - 1 },
 	"%warpid":           func(w *warp, _ int) int { return w.index },
+	ptx.GridMemoryLow:   func(w *warp, _ int) int { return int(uint32(addressOf(w.m.gridMemory))) },
+	ptx.GridMemoryHigh:  func(w *warp, _ int) int { return int(addressOf(w.m.gridMemory) >> 32) },
 	"%cluster_ctarank":  func(w *warp, _ int) int { return w.block.rank },
 	"%cluster_nctarank": func(w *warp, _ int) int { return w.m.clusterSize },
 }

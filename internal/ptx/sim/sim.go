@@ -12,6 +12,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/tenslet/tenslet/internal/ptx"
 )
 
 const (
@@ -47,6 +49,8 @@ type machine struct {
 	transfers []transfer
 	columns   []line // scratch for wgmma
 	steps     int
+	// gridMemory is what the driver gives a cooperative launch.
+	gridMemory []byte
 	// polled says that a warp went round a polling loop in this round.
 	polled    bool
 	idlePolls int
@@ -57,10 +61,18 @@ func (p *Program) Run(l Launch) (err error) {
 	switch {
 	case min(l.Grid[0], l.Grid[1], l.Grid[2]) < 1 || l.Grid[0]%p.clusterSize != 0:
 		return fmt.Errorf("%s: a grid of %v blocks in clusters of %d", p.kernel.Name, l.Grid, p.clusterSize)
+	case p.kernel.Cooperative && l.Grid[0]*l.Grid[1]*l.Grid[2] > l.Resident:
+		return fmt.Errorf("%s: %w: %v, where %d fit", p.kernel.Name, ptx.ErrTooManyBlocks, l.Grid, l.Resident)
 	case len(l.Params) < p.kernel.ParamBytes:
 		return fmt.Errorf("%s: %d bytes of parameters, not %d", p.kernel.Name, len(l.Params), p.kernel.ParamBytes)
 	}
 	m := &machine{Program: p, Launch: l, global: l.Memory.snapshot()}
+	if p.kernel.Cooperative {
+		m.gridMemory = make([]byte, 8)
+		own := Memory{ranges: m.global.ranges}
+		own.Add(m.gridMemory)
+		m.global = own.snapshot()
+	}
 	defer func() {
 		if r := recover(); r != nil {
 			err = fmt.Errorf("%s: %v", p.kernel.Name, r)

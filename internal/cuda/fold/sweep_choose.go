@@ -1,0 +1,100 @@
+package fold
+
+import (
+	"errors"
+
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
+	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ptx"
+)
+
+// A sweep's constants, fitted to batch norms of 3 to 200 MB on an H100 and an H200.
+const (
+	sweepSeconds      = 8e-6 // the launch, and the last barrier with its merging
+	sweepRoundSeconds = 3e-6 // each other barrier, which prefetching hides in part
+	sweepShare        = 1.6  // one processor's rate, over its share of the bandwidth
+	sweepChunkBytes   = 64   // of each thread
+	minSweepRows      = 16
+)
+
+// sweepTeam has a cache line of rows, and as many chunks as fit shared memory.
+func (l *layout) sweepTeam() (team, bool) {
+	vectorBytes := l.width() * l.streamBytes()
+	t := team{Threads: maxThreads, Stride: l.lineStride(), Unroll: min(max(sweepChunkBytes/vectorBytes, 1), 8), Cluster: 1}
+	t.Count = t.Threads / t.Stride
+	rows := t.sweepRows(l.kept.Width)
+	tables := (l.State*t.sweepEntries(l.kept.Width) + l.Constants) * rows * l.Compute.Size()
+	t.Staged = (l.limits.SharedBytes - tables) / (t.Unroll * t.Threads * vectorBytes)
+	return t, rows >= minSweepRows && t.Staged > 0
+}
+
+// sweepCandidates has one for each number of rounds.
+func (l *layout) sweepCandidates() (list []candidate) {
+	if !l.byColumn || l.space.Wide || l.limits.Arch != ptx.Hopper || !l.copiesAsync() || l.rows*l.terms == 0 {
+		return nil
+	}
+	t, ok := l.sweepTeam()
+	for columns := 1; ok && columns <= min(l.rowBlocks(t), l.limits.Processors/2); columns++ {
+		c := candidate{layout: l, team: t, columns: columns, parts: min(l.limits.Processors/columns, l.chunks(t))}
+		if c.parts > 1 && kernel.CeilDiv(l.rowBlocks(t), c.rounds()) == columns && c.partialBytes() <= maxWorkspace {
+			c.seconds = c.estimateSweep()
+			list = append(list, c)
+		}
+	}
+	return list
+}
+
+func (c candidate) rounds() int { return kernel.CeilDiv(c.layout.rowBlocks(c.team), c.columns) }
+
+func (c candidate) steps() int { return kernel.CeilDiv(c.layout.chunks(c.team), c.parts) }
+
+func (c candidate) estimateSweep() float64 {
+	l, rounds := c.layout, float64(c.rounds())
+	read := float64(l.Shape.Count() * l.streamBytes())
+	again := read * float64(max(c.steps()-c.Staged, 0)) / float64(c.steps())
+	missed := max(again-rounds*cacheShare*float64(l.limits.L2Bytes), again/4)
+	// A copy of runs of 128 bytes reaches 0.9 of the bandwidth, and one of 256 bytes 0.94.
+	run, rowBytes := float64(c.columns*c.Stride*l.leaderBytes()), l.space.Count(0)*l.Operands[l.Streams[0]].Type.Size()
+	share := 0.98 * run / (run + 11)
+	if rounds == 1 {
+		share = 0.95
+	} else if rowBytes%lineBytes != 0 {
+		share *= run / (run + lineBytes) // its ends fetch lines that other rounds fetch too
+	}
+	// The blocks take whole chunks, and may not fill the card.
+	padded := float64(c.rounds()*c.steps()*l.limits.Processors) / float64(l.rowBlocks(c.team)*l.chunks(c.team))
+	bytes := max((float64(l.Traffic)+missed)/share, (float64(l.Traffic)+again)*padded/sweepShare)
+	return sweepSeconds + (rounds-1)*sweepRoundSeconds + bytes/l.limits.Bandwidth
+}
+
+func (c candidate) sweepParams() sweepParams {
+	return sweepParams{
+		Columns: kernel.NewDivisor(c.columns), RowBlocks: int32(c.rounds() * c.columns),
+		Steps: int32(c.steps()), Kept: int32(min(c.steps(), c.Staged)),
+	}
+}
+
+// buildSweep launches the same kernel on fewer blocks where the stream has only part of the card.
+func (c candidate) buildSweep(t gpu.Target) (backend.Kernel, error) {
+	k, err := c.step(sweeping).Build(t)
+	if err != nil || c.columns*c.parts == 1 {
+		return k, err
+	}
+	fewer := c
+	if c.parts > 1 {
+		fewer.parts /= 2
+	} else {
+		fewer.columns /= 2
+	}
+	return backend.Kernel{Launch: func(f *backend.Frame) error {
+		if err := k.Launch(f); !errors.Is(err, ptx.ErrTooManyBlocks) {
+			return err
+		}
+		smaller, err := fewer.buildSweep(t)
+		if err != nil {
+			return err
+		}
+		return smaller.Launch(f)
+	}}, nil
+}
