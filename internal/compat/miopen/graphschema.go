@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/tenslet/tenslet/internal/compat/graphdesc"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -25,8 +26,11 @@ type field struct {
 
 type schema map[attribute]field
 
-// unbounded is far more elements than any graph or saved plan has.
-const unbounded = 1 << 26
+// The limits on a variant pack's tensors, and on a saved plan's bytes.
+const (
+	maxPackTensors = 16 * opgraph.MaxNodes
+	maxPlanText    = 16 << 20
+)
 
 func fields(f field, names ...attribute) schema {
 	s := schema{}
@@ -38,8 +42,8 @@ func fields(f field, names ...attribute) schema {
 
 func one(t valueType, names ...attribute) schema { return fields(field{[]valueType{t}, 1}, names...) }
 
-func many(t valueType, names ...attribute) schema {
-	return fields(field{[]valueType{t}, unbounded}, names...)
+func upTo(most int, t valueType, names ...attribute) schema {
+	return fields(field{[]valueType{t}, most}, names...)
 }
 
 func outcome(t valueType, names ...attribute) schema {
@@ -122,14 +126,14 @@ var schemas = map[recordKind]schema{
 
 	backendOperationReshapeDescriptor: links(attrOperationReshapeXdesc, attrOperationReshapeYdesc),
 	backendOperationConcatDescriptor: joined(one(ofInt64, attrOperationConcatAxis, attrOperationConcatInplaceIndex),
-		many(ofBackendDescriptor, attrOperationConcatInputDescs), links(attrOperationConcatOutputDesc)),
+		upTo(opgraph.MaxNodes, ofBackendDescriptor, attrOperationConcatInputDescs), links(attrOperationConcatOutputDesc)),
 
 	backendRngDescriptor: joined(one(ofRngDistribution, attrRngDistribution), numbers(attrRngNormalDistMean, attrRngNormalDistStandardDeviation,
 		attrRngUniformDistMaximum, attrRngUniformDistMinimum, attrRngBernoulliDistProbability)),
 	backendOperationRngDescriptor: joined(linksFrom(attrOperationRngYdesc, attrOperationRngOffsetDesc),
 		fields(field{[]valueType{ofInt64, ofBackendDescriptor}, 1}, attrOperationRngSeed)),
 
-	backendOperationgraphDescriptor: joined(one(ofHandle, attrOperationgraphHandle), many(ofBackendDescriptor, attrOperationgraphOps),
+	backendOperationgraphDescriptor: joined(one(ofHandle, attrOperationgraphHandle), upTo(opgraph.MaxNodes, ofBackendDescriptor, attrOperationgraphOps),
 		outcome(ofInt64, attrOperationgraphEngineGlobalCount)),
 	backendEngineheurDescriptor: joined(one(ofHeurMode, attrEngineheurMode), links(attrEngineheurOperationGraph),
 		one(ofInt32, attrEngineheurSmCountTarget), outcome(ofBackendDescriptor, attrEngineheurResults)),
@@ -138,9 +142,9 @@ var schemas = map[recordKind]schema{
 		outcome(ofNumericalNote, attrEngineNumericalNote), outcome(ofBehaviorNote, attrEngineBehaviorNote)),
 	backendEnginecfgDescriptor: joined(links(attrEnginecfgEngine), outcome(ofBackendDescriptor, attrEnginecfgIntermediateInfo, attrEnginecfgKnobChoices)),
 	backendExecutionPlanDescriptor: joined(one(ofHandle, attrExecutionPlanHandle), links(attrExecutionPlanEngineConfig),
-		many(ofChar, attrExecutionPlanJsonRepresentation),
+		upTo(maxPlanText, ofChar, attrExecutionPlanJsonRepresentation),
 		outcome(ofInt64, attrExecutionPlanWorkspaceSize, attrExecutionPlanComputedIntermediateUids, attrExecutionPlanRunOnlyIntermediateUids)),
-	backendVariantPackDescriptor: joined(many(ofInt64, attrVariantPackUniqueIds), many(ofVoidPtr, attrVariantPackDataPointers),
+	backendVariantPackDescriptor: joined(upTo(maxPackTensors, ofInt64, attrVariantPackUniqueIds), upTo(maxPackTensors, ofVoidPtr, attrVariantPackDataPointers),
 		one(ofVoidPtr, attrVariantPackWorkspace)),
 }
 
