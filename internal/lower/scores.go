@@ -156,10 +156,22 @@ func perRow(t ir.Tensor) ir.Tensor {
 	return t.Insert(3, 1)
 }
 
+// recounted divides by their own sums the rows of p whose log-sum-exp is too coarse to hold those.
+func (s *scores) recounted(p formula, logSumExp ir.Tensor) formula {
+	sum := s.sum(p)
+	return func(m *ir.Mapper) expr.Value {
+		fine := m.Read(logSumExp).Apply(expr.Abs).Apply(expr.Less, m.Const(ir.CoarseLogSumExp))
+		return fine.Select(p(m), m.Read(sum).Select(p(m).Div(m.Read(sum)), p(m)))
+	}
+}
+
 func attendBackward(g *ir.Graph, a *ir.AttentionBackward) {
 	s := newScores(g, &a.AttentionInputs)
 	masked, dOut := s.masked(), s.cleaned(a.DO, a.QueryLengths)
 	p := func(m *ir.Mapper) expr.Value { return relative(m, masked, perRow(a.LogSumExp)) }
+	if a.Bias.Present() {
+		p = s.recounted(p, perRow(a.LogSumExp))
+	}
 	along := rows{g, a.O.As(s.shape.Type), ir.AxesOf(3)}.sum(func(m *ir.Mapper) expr.Value { return m.Read(a.O).Mul(m.Read(a.DO)) })
 	dWeights := s.product(dOut, s.v.Transposed())
 	dScores := store(g, g.Temp(s.shape), func(m *ir.Mapper) expr.Value {

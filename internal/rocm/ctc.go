@@ -98,9 +98,20 @@ func (b *ctcBatch) fetch(s *Stream, f *backend.Frame, c *stagedCTC) (bool, error
 	if capturing, err := s.Capturing(); capturing || err != nil {
 		return false, err
 	}
-	err := cmp.Or(download(s, b.labels, f.Pointer(&c.Labels)), download(s, b.labelLengths, f.Pointer(&c.LabelLengths)),
-		download(s, b.inputLengths, f.Pointer(&c.InputLengths)), download(s, b.extent[:], f.Pointer(&c.Extent)), s.Wait())
-	if err != nil || !(b.extent[0] <= maxCTCExtent) || c.CheckData(b.labels, b.labelLengths, b.inputLengths) != nil {
+	err := cmp.Or(download(s, b.labelLengths, f.Pointer(&c.LabelLengths)), download(s, b.inputLengths, f.Pointer(&c.InputLengths)),
+		download(s, b.extent[:], f.Pointer(&c.Extent)), s.Wait())
+	if err != nil || !(b.extent[0] <= maxCTCExtent) || slices.Min(b.labelLengths) < 1 {
+		return false, err
+	}
+	// A list of labels may end with the last sample's, whatever its descriptor says.
+	labels, total := b.labels, 0
+	for _, length := range b.labelLengths {
+		total += int(length)
+	}
+	if c.Labels.Rank == 1 {
+		labels = labels[:min(total, len(labels))]
+	}
+	if err := cmp.Or(download(s, labels, f.Pointer(&c.Labels)), s.Wait()); err != nil || c.CheckData(labels, b.labelLengths, b.inputLengths) != nil {
 		return false, err
 	}
 	start := 0
@@ -113,7 +124,7 @@ func (b *ctcBatch) fetch(s *Stream, f *backend.Frame, c *stagedCTC) (bool, error
 		for k := 1; k < len(target); k++ {
 			frames += int32(flag(target[k] == target[k-1]))
 		}
-		if length == 0 || frames > b.inputLengths[i] {
+		if frames > b.inputLengths[i] {
 			return false, nil
 		}
 	}

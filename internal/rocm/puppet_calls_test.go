@@ -25,7 +25,7 @@ func (p *puppet) poser(op ir.Op) func(*backend.Frame) {
 		if op.Program.Empty() || op.Program.String() == "add(mul(x0,s0),mul(x1,s1))" && op.In[0].Desc == op.C.Desc {
 			return func(f *backend.Frame) { p.matmul(f, op) }
 		}
-	case *ir.Reduce, *ir.Softmax, *ir.SoftmaxBackward, *ir.Pool, *ir.PoolBackward, *ir.LRN, *ir.LRNBackward, *ir.Norm, *ir.NormBackward:
+	case *ir.Reduce, *ir.Softmax, *ir.SoftmaxBackward, *ir.Pool, *ir.PoolBackward, *ir.LRN, *ir.LRNBackward, *ir.Norm, *ir.NormBackward, *ir.CTC:
 		return func(f *backend.Frame) { legacy{p, f, ir.Operands(op)[0].Type}.pose(op) }
 	}
 	return nil
@@ -138,6 +138,8 @@ func (l legacy) pose(op ir.Op) {
 		}
 		l.run("cudnnBatchNormalizationForwardTraining", mode, one, zero, op.X, op.Y, l.desc(op.Scale), &op.Scale, &op.Bias,
 			l.frame.Scalar(op.Momentum), &op.NextMean, &op.NextVariance, l.frame.Scalar(op.Epsilon), &op.Mean, &op.InvStd)
+	case *ir.CTC:
+		l.ctc(op)
 	case *ir.NormBackward:
 		l.need(!op.RMS && !op.Addend.Present() && op.DScale.Present() && op.DBias.Present())
 		l.run("cudnnBatchNormalizationBackward", l.batchMode(op.X, op.Axes, op.Scale, op.DScale, op.DBias, op.Mean, op.InvStd), one, zero, one, zero,
@@ -203,4 +205,17 @@ func (l legacy) batchMode(x ir.Tensor, axes ir.Axes, parameters ...ir.Tensor) st
 	}
 	l.need(axes == ir.AxesFrom(0, x.Rank)&^ir.AxesOf(1))
 	return "BATCHNORM_SPATIAL"
+}
+
+// ctc allows any order of summation. cuDNN gives an impossible target a loss of 0, so those are not its problems.
+func (l legacy) ctc(c *ir.CTC) {
+	l.need(c.X.Type == ir.F32 && c.Loss.Type == ir.F32 && c.Gradient.Type == ir.F32 && c.Labels.Rank == 1 && c.Blank == 0 && c.InputLengths.Present())
+	l.need(c.Input == c.With && c.Input != ir.LogProbabilities && !slices.ContainsFunc(ir.Operands(c), func(o ir.Operand) bool { return !o.IsPacked() || o.Count() == 0 }))
+	d, descs := l.create("cudnnCreateCTCLossDescriptor"), l.create("cudnnCreateTensorDescriptor")
+	l.must("cudnnSetTensorNdDescriptor", descs, "DATA_FLOAT", 3, ints(c.X.Shape()), ints(c.X.Strides[:3]))
+	l.must("cudnnSetCTCLossDescriptor_v8", d, "DATA_FLOAT", map[bool]string{true: "LOSS_NORMALIZATION_SOFTMAX", false: "LOSS_NORMALIZATION_NONE"}[c.Input == ir.Logits], 0, 256)
+	l.run("cudnnCTCLoss_v8", "CTC_LOSS_ALGO_NON_DETERMINISTIC", d, descs, &c.X, &c.Labels, &c.LabelLengths, &c.InputLengths, &c.Loss, descs, &c.Gradient, 0, 0)
+	losses := make([]float32, c.Loss.Count())
+	l.must("cuMemcpyDtoH_v2", losses, l.frame.Pointer(&c.Loss), c.Loss.Bytes())
+	l.need(!slices.Contains(losses, 0))
 }

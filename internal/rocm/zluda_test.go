@@ -71,8 +71,15 @@ func TestCaseTableUnderZLUDA(t *testing.T) {
 func TestCaseTableFromAClient(t *testing.T) {
 	cache := "TENSLET_CACHE_DIR=" + t.TempDir()
 	standin.EachZLUDA(t, func(t *testing.T, env []string) {
-		passed := checkShare(t, newPuppet(t, append(env, cache)), 11, func(p plan.Pick) bool { return p.Solver == "client" || p.Solver == "lower.epilogue" })
+		client := newPuppet(t, append(env, cache))
+		passed := checkShare(t, client, 11, func(p plan.Pick) bool { return p.Solver == "client" || p.Solver == "lower.epilogue" })
 		wantPassed(t, passed, "conv matmul map reduce pool")
+		// cuDNN's list of labels is described as far longer than it is.
+		ctc := optest.Case{Problem: "ctc x=f32[6,2,4] gradient=f32[6,2,4] labels=i32[4] inputlengths=i32[2]", Data: map[string][]float64{"labellengths": {2}}}
+		verdicts := must(optest.Verify(must(plan.NewQueue(client)), ctc, 1, nil))
+		if used := int32(client.call("standin_count", []byte("miopenCTCLoss\x00"))); verdicts[0].Err != nil || used == 0 {
+			t.Errorf("CTC gave %v, after %d calls of MIOpen's", verdicts[0].Err, used)
+		}
 	})
 }
 

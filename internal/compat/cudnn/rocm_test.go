@@ -31,7 +31,7 @@ func TestDifferentialOnROCm(t *testing.T) {
 	})
 	for call := range strings.FieldsSeq(`ConvolutionForward ConvolutionBackwardData ConvolutionBackwardWeights ActivationForward ActivationBackward
 		OpTensor SetTensor ReduceTensor PoolingForward PoolingBackward LRNForward LRNBackward SoftmaxForward_V2 SoftmaxBackward_V2
-		BatchNormalizationForwardInference BatchNormalizationForwardTraining BatchNormalizationBackward RNNForwardInference`) {
+		BatchNormalizationForwardInference BatchNormalizationForwardTraining BatchNormalizationBackward RNNForwardInference DropoutForward`) {
 		if !strings.Contains(logs.String(), "called miopen"+call+" ") {
 			t.Errorf("miopen%s was never called", call)
 		}
