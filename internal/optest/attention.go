@@ -237,7 +237,7 @@ func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.
 		fillAttentionInputs(op, &op.AttentionInputs, env, fixed, rng)
 		// The gradient is defined for any O and statistics, so a problem too large for the oracle gets plausible ones.
 		if ir.FLOPs(op) < 5e7 || len(fixed) > 0 {
-			return ref.Apply(forwardOf(op), env)
+			return applyForward(forwardOf(op), env)
 		}
 		for t, x := range map[*ir.Tensor]float64{&op.LogSumExp: 2 + math.Log(float64(op.K.Dims[2])), &op.Max: 2, &op.InverseSum: 0.01} {
 			if t.Present() {
@@ -246,6 +246,22 @@ func fillAttention(op ir.Op, env ref.Env, fixed map[string][]float64, rng *rand.
 		}
 	}
 	return nil
+}
+
+// applyForward gives rows that share their statistic the greatest of theirs, so that no probability passes 1.
+func applyForward(a *ir.Attention, env ref.Env) error {
+	if err := ref.Apply(a, env); err != nil || !a.LogSumExp.SelfOverlaps() && !a.Max.SelfOverlaps() {
+		return err
+	}
+	outputs, err := ref.Evaluate(a, env)
+	for _, out := range outputs {
+		if view := env.View(out.Tensor); out.Tensor == &a.LogSumExp || out.Tensor == &a.Max {
+			for index := range ref.Indices(view.Shape()) {
+				view.Set(max(view.Get(index...), out.At(index).Want), index...)
+			}
+		}
+	}
+	return err
 }
 
 func fillAttentionInputs(op ir.Op, a *ir.AttentionInputs, env ref.Env, fixed map[string][]float64, rng *rand.Rand) {

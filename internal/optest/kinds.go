@@ -13,7 +13,7 @@ type Kind struct {
 func Kinds() []Kind {
 	return []Kind{
 		{"empty", emptyCases}, {"single", singleCases}, {"padded", paddedCases}, {"repeating", repeatingCases},
-		{"misaligned", misalignedCases}, {"long", longCases}, {"far", farCases},
+		{"misaligned", misalignedCases}, {"mixed", mixedCases}, {"long", longCases}, {"far", farCases},
 	}
 }
 
@@ -142,6 +142,16 @@ func misalignedCases(f Family) []Case {
 	for _, op := range f.usual(len(styles)) {
 		l.addChanged(Small, op, unaligned)
 		l.add(Case{Name: "at addresses that the plan did not expect: " + ir.Format(op), Problem: ir.Format(op), Shifted: true})
+	}
+	return l.cases
+}
+
+// mixedCases give each operand in turn another type, and a wider one decides the whole operation's arithmetic.
+func mixedCases(f Family) []Case {
+	var l caseList
+	for _, op := range f.usual(2) {
+		l.addChanged(Small, op, retyped(ir.F64))
+		l.addChanged(Small, op, retyped(ir.BF16))
 	}
 	return l.cases
 }

@@ -58,6 +58,12 @@ func backwardOperands(n *ir.NormBackward) []ir.Tensor {
 func expandApart(g *ir.Graph, n *ir.NormBackward) {
 	parameters, data := ir.Clone(n), ir.Clone(n)
 	parameters.DX, data.DScale, data.DBias = ir.Tensor{}, ir.Tensor{}, ir.Tensor{}
+	if compute := ir.ComputeType(n); ir.ComputeType(parameters) != compute || ir.ComputeType(data) != compute {
+		// Only one part's output is F64, and the other must compute in it too.
+		wide := g.Temp(n.InvStd.As(compute).Packed())
+		g.Add(ir.Copy(wide, n.InvStd))
+		parameters.InvStd, data.InvStd = wide, wide
+	}
 	g.Add(parameters, data)
 }
 
