@@ -93,11 +93,13 @@ func (t *Trial) allocate(g *ir.Graph) error {
 	t.host.Scalars = make([]float64, g.Scalars)
 	t.args.Scalars = t.host.Scalars
 	sizes := make([]int, len(t.regions))
-	for _, o := range ir.Operands(t.op) {
-		t.regions[o.Buffer].slicing = drawTogether(o.Tensor)
-		sizes[o.Buffer] = max(sizes[o.Buffer], o.Offset*o.Type.Size()+o.Bytes())
-		if o.Unaligned || t.given.Shifted {
-			t.regions[o.Buffer].start = o.Type.Size()
+	for _, op := range g.Ops {
+		for _, o := range ir.Operands(op) {
+			t.regions[o.Buffer].slicing = drawTogether(o.Tensor)
+			sizes[o.Buffer] = max(sizes[o.Buffer], o.Offset*o.Type.Size()+o.Bytes())
+			if o.Unaligned || t.given.Shifted {
+				t.regions[o.Buffer].start = o.Type.Size()
+			}
 		}
 	}
 	for i := range t.regions {
