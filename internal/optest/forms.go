@@ -11,7 +11,7 @@ import (
 
 // Form is a problem with its sizes left open. T stands for a real type, U for
 // its compute type, ":L" for a layout, and every other capital letter for a
-// size, which may have a factor, as in "4*C". C, E, K and M are sizes that fast
+// size. Sizes may be multiplied, as in "4*C". C, E, K and M are those that fast
 // kernels want in eights.
 type Form string
 
@@ -32,13 +32,16 @@ type style struct {
 // styles reach the CPU's plain kernels and a GPU's tensor cores, in both layouts.
 var styles = []style{{ir.F32, ""}, {ir.F16, ":nhwc"}, {ir.BF16, ""}, {ir.F32, ":nhwc"}}
 
-var sizeLetter = regexp.MustCompile(`(\d+\*)?[A-KM-SV-Z]`)
+var (
+	sizeLetter  = regexp.MustCompile(`[A-KM-SV-Z]`)
+	sizeProduct = regexp.MustCompile(`(\d+\*)?[A-KM-SV-Z](\*[A-Z])*`)
+)
 
 // letters lists the form's sizes.
 func (f Form) letters() (letters []byte) {
 	for _, match := range sizeLetter.FindAllString(string(f), -1) {
-		if letter := match[len(match)-1]; !slices.Contains(letters, letter) {
-			letters = append(letters, letter)
+		if !slices.Contains(letters, match[0]) {
+			letters = append(letters, match[0])
 		}
 	}
 	return letters
@@ -63,16 +66,18 @@ func usualSize(letter byte) int {
 
 // spell writes the problem in a style, with the given sizes and the usual ones for the rest.
 func (f Form) spell(s style, sizes map[byte]int) string {
-	line := sizeLetter.ReplaceAllStringFunc(string(f), func(match string) string {
-		letter := match[len(match)-1]
-		size, given := sizes[letter]
-		if !given {
-			size = usualSize(letter)
+	line := sizeProduct.ReplaceAllStringFunc(string(f), func(match string) string {
+		product := 1
+		for factor := range strings.SplitSeq(match, "*") {
+			size, given := sizes[factor[0]]
+			if number, err := strconv.Atoi(factor); err == nil {
+				size = number
+			} else if !given {
+				size = usualSize(factor[0])
+			}
+			product *= size
 		}
-		if factor, err := strconv.Atoi(strings.TrimSuffix(match[:len(match)-1], "*")); err == nil {
-			size *= factor
-		}
-		return strconv.Itoa(size)
+		return strconv.Itoa(product)
 	})
 	return strings.NewReplacer("T", s.element.String(), "U", s.element.Compute().String(), ":L", s.layout).Replace(line)
 }

@@ -44,8 +44,8 @@ func TestEveryKindReachesEveryOperation(t *testing.T) {
 		for _, family := range optest.Families() {
 			cases = append(cases, kind.Cases(optest.Family{Forms: family.Forms})...)
 		}
-		if kind.Name == "repeating" {
-			cases = append(cases, optest.Case{Problem: "random has no input"})
+		for _, exempt := range map[string][]string{"repeating": {"random has no input"}, "mixed": {"gather has one type", "scatter has one type"}}[kind.Name] {
+			cases = append(cases, optest.Case{Problem: exempt})
 		}
 		wantEveryOperation(t, kind.Name, cases)
 	}

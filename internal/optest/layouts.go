@@ -20,18 +20,24 @@ func RandomLayout(r Rand, t ir.DType, dims ...int) string {
 	case 2, 3:
 		d = d.ChannelsLast()
 	default:
-		axes := make([]int, len(dims))
-		for i := range axes {
-			axes[i] = i
-		}
-		for stride := 1 + r.IntN(2); len(axes) > 0; {
-			i := r.IntN(len(axes))
-			d.Strides[axes[i]] = stride
-			stride = stride*max(dims[axes[i]], 1) + OneOf(r, 0, 0, 1, 8)
-			axes = slices.Delete(axes, i, i+1)
-		}
+		d = randomStrides(r, d)
 	}
 	return d.String() + OneOf(r, "", "", "", "", "", ":unaligned")
+}
+
+// randomStrides lays d out in any order of axes, with gaps.
+func randomStrides(r Rand, d ir.Desc) ir.Desc {
+	axes := make([]int, d.Rank)
+	for i := range axes {
+		axes[i] = i
+	}
+	for stride := 1 + r.IntN(2); len(axes) > 0; {
+		i := r.IntN(len(axes))
+		d.Strides[axes[i]] = stride
+		stride = stride*max(d.Dims[axes[i]], 1) + OneOf(r, 0, 0, 1, 8)
+		axes = slices.Delete(axes, i, i+1)
+	}
+	return d
 }
 
 // Problems makes a case of each line, for each combination of the values of its

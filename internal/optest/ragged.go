@@ -1,6 +1,7 @@
 package optest
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"slices"
 
@@ -13,6 +14,7 @@ func raggedCases() []Case {
 	lists := operands{"memory": ramp, "rows": {-1, -2, -3, -4, -5, -6, -7, -8}, "starts": {4, -2, 0x1p62, -0x1p63}, "counts": {9, 2, 2, 2}}
 	const outside = " memory=f32[7] rows=f32[4,2,1,2]"
 	return slices.Concat(
+		hugeRagged(),
 		Problems(Small,
 			"{gather|scatter} memory=f32[500] rows=f32[3,5,2,{8|3}]",
 			"{gather|scatter} memory=f16[900]{|:unaligned} rows=f16[4,3,2,16] {rowstep=96 headstep=16|rowstep=16 headstep=51} step=1",
@@ -32,7 +34,7 @@ func fillRuns(c *ir.RowCopy, env ref.Env, fixed map[string][]float64, rng *rand.
 	}
 	runs, rows := c.Rows.Dims[0], c.Rows.Dims[1]
 	share := c.Memory.Dims[0] / max(runs, 1)
-	slack := max(share-(rows-1)*c.RowStep-(c.Memory.Dims[0]-c.LastStart), 0)
+	slack := max(share-1-(rows-1)*c.RowStep-(c.Rows.Dims[2]-1)*c.HeadStep-(c.Rows.Dims[3]-1)*c.Step, 0)
 	for g, place := range rng.Perm(runs) {
 		skip := rng.IntN(slack + 1)
 		if g%2 == 0 {
@@ -40,5 +42,28 @@ func fillRuns(c *ir.RowCopy, env ref.Env, fixed map[string][]float64, rng *rand.
 		}
 		env.View(&c.Starts).Set(float64(place*share+skip), g)
 		env.View(&c.Counts).Set(float64(rows+1-rng.IntN(rows+3)*min(g, 1)), g)
+		if c.Scatters && c.Starts.SelfOverlaps() && g > 0 { // any of the runs that share a start might win
+			env.View(&c.Counts).Set(0, g)
+		}
 	}
+}
+
+func randomRagged(r Rand) string {
+	t, runs := OneOf(r, ir.F32, ir.F16, ir.BF16, ir.F64, ir.I8), 1+r.IntN(4)
+	run := randomStrides(r, ir.Packed(t, 1+r.IntN(9), 1+r.IntN(3), OneOf(r, 8, 16, 1, 5, 64)))
+	return fmt.Sprintf("%s memory=%v[%d] rows=%v rowstep=%d headstep=%d step=%d", OneOf(r, "gather", "scatter"), t, runs*(run.Span()+r.IntN(40)),
+		ir.Packed(t, runs, run.Dims[0], run.Dims[1], run.Dims[2]), run.Strides[0], run.Strides[1], run.Strides[2]) + sometimes(r, 3, " open")
+}
+
+// hugeRagged has more than 2³¹ elements in the rows, and then in the memory.
+func hugeRagged() []Case {
+	const apart = 1<<31/(sampleCount-1) + 64
+	cases := periodic("{gather|scatter} memory=f16[300000] rows=f16[N,16,16,128]")
+	for _, name := range []string{"gather", "scatter"} {
+		line := func(step int) string {
+			return fmt.Sprintf("%s memory=f16[%d] rows=f16[1,%d,1,1] rowstep=%d", name, (sampleCount-1)*step+1, sampleCount, step)
+		}
+		cases = append(cases, Case{Problem: line(apart), Size: Huge, Batch: &Batch{Samples: line(1), Layout: Sparse}})
+	}
+	return cases
 }

@@ -21,6 +21,7 @@ func sequenceFamily() Family {
 			"rnn x=T[2,N,8] c0=T[1,N,E] cn=T[1,N,E] cell=lstm hidden=E projection=8",
 			"rnn-backward-data dx=T[S,N,C] dhn=T[1,N,E] dh0=T[1,N,E] cell={lstm|gru} hidden=E",
 			"rnn-backward-weights x=T[S,N,C] dbiasw=T[{4*E] cell=lstm|3*E] cell=gru} hidden=E",
+			"{gather|scatter} memory=T[2*N*S*G*E] rows=T[N,S,G,E]",
 			"ctc x=T[S,N,C] gradient=T[S,N,C] labels=i32[N,G] inputlengths=i32[N]"),
 	}
 }
@@ -258,8 +259,11 @@ func fillMask(mask ref.View, rng *rand.Rand) {
 }
 
 func randomSequence(r Rand) string {
-	if r.IntN(4) == 3 {
+	switch r.IntN(8) {
+	case 5, 6:
 		return randomCTC(r)
+	case 7:
+		return randomRagged(r)
 	}
 	steps, batch := 1+r.IntN(5), 1+r.IntN(3)
 	n := plainNetwork(OneOf(r, ir.LSTM, ir.GRU, ir.TanhCell, ir.ReLUCell), OneOf(r, Floats...), OneOf(r, 1, 3, 8, 16), steps, batch, 1+r.IntN(8))
