@@ -3,6 +3,7 @@ package tenslet
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -111,8 +112,12 @@ func init() {
 		return nil
 	}
 	bridge.NewStream = func(device any, stream backend.Stream) any { return device.(*Device).streamOn(stream) }
-	bridge.Adopt = func(device any, address unsafe.Pointer, desc any) (any, error) {
-		return device.(*Device).adopt(address, desc.(Desc))
+	bridge.Adopt = func(device any, address uintptr, desc any) (any, error) {
+		d := desc.(Desc)
+		if d.Err() == nil && d.Count() > 0 && (address == 0 || address%uintptr(d.Type().Size()) != 0) {
+			return Tensor{}, fmt.Errorf("address %#x is null or misaligned for %v", address, d)
+		}
+		return device.(*Device).adopt(unsafe.Add(nil, address), d)
 	}
 	bridge.Address = func(tensor any) (any, unsafe.Pointer, error) {
 		t := tensor.(Tensor)

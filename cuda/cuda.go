@@ -5,8 +5,6 @@ package cuda
 
 import (
 	"errors"
-	"fmt"
-	"unsafe"
 
 	"github.com/tenslet/tenslet"
 	"github.com/tenslet/tenslet/internal/bridge"
@@ -57,10 +55,7 @@ func AdoptTensor(d *tenslet.Device, address uintptr, desc tenslet.Desc) (tenslet
 	if _, err := gpuOf(d); err != nil {
 		return tenslet.Tensor{}, err
 	}
-	if desc.Err() == nil && desc.Count() > 0 && (address == 0 || address%uintptr(desc.Type().Size()) != 0) {
-		return tenslet.Tensor{}, fmt.Errorf("address %#x is null or misaligned for %v", address, desc)
-	}
-	t, err := bridge.Adopt(d, *(*unsafe.Pointer)(unsafe.Pointer(&address)), desc)
+	t, err := bridge.Adopt(d, address, desc)
 	return t.(tenslet.Tensor), err
 }
 

@@ -7,11 +7,9 @@ package rocm
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/tenslet/tenslet"
 	"github.com/tenslet/tenslet/internal/bridge"
-	"github.com/tenslet/tenslet/internal/dynlib"
 	"github.com/tenslet/tenslet/internal/rocm"
 )
 
@@ -61,10 +59,7 @@ func AdoptTensor(d *tenslet.Device, address uintptr, desc tenslet.Desc) (tenslet
 	if _, err := gpuOf(d); err != nil {
 		return tenslet.Tensor{}, err
 	}
-	if desc.Err() == nil && desc.Count() > 0 && (address == 0 || address%uintptr(desc.Type().Size()) != 0) {
-		return tenslet.Tensor{}, fmt.Errorf("address %#x is null or misaligned for %v", address, desc)
-	}
-	t, err := bridge.Adopt(d, dynlib.Pointer(address), desc)
+	t, err := bridge.Adopt(d, address, desc)
 	return t.(tenslet.Tensor), err
 }
 

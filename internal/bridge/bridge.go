@@ -17,7 +17,7 @@ var (
 	// NewStream returns a *tenslet.Stream on a *tenslet.Device.
 	NewStream func(device any, stream backend.Stream) any
 	// Adopt returns a tenslet.Tensor, laid out as a tenslet.Desc, over memory that the caller owns.
-	Adopt func(device any, address unsafe.Pointer, desc any) (any, error)
+	Adopt func(device any, address uintptr, desc any) (any, error)
 	// Address returns the address of a tenslet.Tensor's first element on a *tenslet.Device.
 	Address func(tensor any) (device any, address unsafe.Pointer, err error)
 )

@@ -116,12 +116,3 @@ func PutInts[T Integer](first *T, values []int) {
 		}
 	}
 }
-
-// String copies a C string. A null one is empty.
-func String(first *byte) string {
-	n := 0
-	for first != nil && *(*byte)(unsafe.Add(unsafe.Pointer(first), n)) != 0 {
-		n++
-	}
-	return string(unsafe.Slice(first, n))
-}

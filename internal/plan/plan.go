@@ -62,7 +62,7 @@ func (o *Outline) Build() (*Plan, error) {
 	if err := p.buildKernels(); err != nil {
 		return nil, err
 	}
-	p.unaligned = sync.OnceValues(o.buildUnaligned)
+	p.unaligned = Lazy(o.buildUnaligned)
 	p.ready.Store(!slices.ContainsFunc(p.launches, func(l launch) bool { return l.Prepare != nil }))
 	return p, nil
 }

@@ -37,9 +37,6 @@ func (s *Sum) AddValue(term Value) {
 	s.inherited += term.Slack
 }
 
-// Magnitude is the sum of the terms' absolute values.
-func (s *Sum) Magnitude() float64 { return s.magnitude }
-
 // Value bounds the sum's error in a compute type. Integers that stay within the
 // significand add exactly. Otherwise n roundings of either sign drift by about
 // √n of them; tensor cores truncate instead, once in 16 terms, which pulls the

@@ -2,7 +2,6 @@ package cudnn
 
 import (
 	"cmp"
-	"sync"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/cabi"
@@ -130,7 +129,7 @@ func (h *handle) rnnPlan(p *rnnProblem) (*rnnPlan, error) {
 			return nil, err
 		}
 		outline, err := front.Sketch(h.Device, g, plan.Options{Allow: p.math.liberties()})
-		return &rnnPlan{outline, sync.OnceValues(func() (*plan.Plan, error) { return front.Build(outline) }), reserveBytes}, err
+		return &rnnPlan{outline, plan.Lazy(func() (*plan.Plan, error) { return front.Build(outline) }), reserveBytes}, err
 	})
 }
 

@@ -11,13 +11,14 @@ import (
 	"github.com/tenslet/tenslet/internal/devices"
 	"github.com/tenslet/tenslet/internal/dynlib"
 	"github.com/tenslet/tenslet/internal/logging"
+	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/rocm"
 )
 
 var chosen = sync.OnceValues(func() (devices.Choice, error) { return devices.Choose("") })
 
 // defaultDevice serves every thread that has no CUDA context of its own.
-var defaultDevice = sync.OnceValues(func() (backend.Device, error) {
+var defaultDevice = plan.Lazy(func() (backend.Device, error) {
 	device, err := devices.Open("")
 	if err == nil && device.Info().HostMemory {
 		device = &hostDevice{Device: device}

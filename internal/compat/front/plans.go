@@ -56,11 +56,6 @@ func outline(device backend.Device, describe func(*ir.Graph) error, allow backen
 	return sketch(device, g, plan.Options{Allow: allow})
 }
 
-// Compile is Outline and then Build.
-func Compile(device backend.Device, describe func(*ir.Graph) error) (*plan.Plan, error) {
-	return compile(device, describe, 0)
-}
-
 func compile(device backend.Device, describe func(*ir.Graph) error, allow backend.Numerics) (*plan.Plan, error) {
 	chosen, err := outline(device, describe, allow)
 	if err != nil {
@@ -84,7 +79,7 @@ func (c *Cache[K, V]) Get(s *Session, key K, create func() (V, error)) (V, error
 	return c.cache.Get(deviceKey[K]{s.Device, key}, create)
 }
 
-// Plans is a Cache of what Compile makes.
+// Plans is a Cache of plans.
 type Plans[K comparable] struct {
 	// Allow lists the liberties that they may take.
 	Allow backend.Numerics

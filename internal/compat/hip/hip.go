@@ -7,13 +7,13 @@ package hip
 import (
 	"errors"
 	"fmt"
-	"sync"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/front"
 	"github.com/tenslet/tenslet/internal/cuda"
+	"github.com/tenslet/tenslet/internal/plan"
 )
 
 // machine is a device's own way to do what HIP asks. Its streams and events have been checked to be alive.
@@ -37,7 +37,7 @@ type platform struct {
 	machine
 }
 
-var open = sync.OnceValues(func() (*platform, error) {
+var open = plan.Lazy(func() (*platform, error) {
 	device, err := front.CurrentDevice()
 	if err != nil {
 		return nil, err

@@ -8,7 +8,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"sync"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -16,6 +15,7 @@ import (
 	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/plan"
 )
 
 // operationGraph is a translated graph. Its engines are its solvers, in an order that tuning does not change.
@@ -85,7 +85,7 @@ func (r *reader) operationGraph() *operationGraph {
 		return nil
 	}
 	g.engines = slices.SortedFunc(slices.Values(g.solvers()), func(a, b solver) int { return cmp.Compare(a.id, b.id) })
-	g.literal = sync.OnceValues(func() (*ranking, error) { return rankProgram(g.device, g.Literal) })
+	g.literal = plan.Lazy(func() (*ranking, error) { return rankProgram(g.device, g.Literal) })
 	r.Settings[attrOperationgraphEngineGlobalCount] = integerSetting(ofInt64, len(g.engines))
 	return g
 }

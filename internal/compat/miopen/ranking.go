@@ -76,25 +76,13 @@ func rank(device backend.Device, describe func(*ir.Graph) error, allow backend.N
 	for _, o := range best.Alternatives() {
 		if o.Workspace <= best.Workspace || o.Seconds <= hopeless*best.Seconds {
 			r.workspace = max(r.workspace, o.Workspace)
-			solvers = append(solvers, solver{Outline: o, id: idOf(o), seconds: o.Seconds, build: builtOnce(o)})
+			build := plan.Lazy(func() (*plan.Plan, error) { return front.Build(o) })
+			solvers = append(solvers, solver{Outline: o, id: idOf(o), seconds: o.Seconds, build: build})
 		}
 	}
 	r.order.Store(&solvers)
 	r.adopt(r.db().Recall(best))
 	return r, nil
-}
-
-// builtOnce keeps a plan but not a failure, which may pass.
-func builtOnce(o *plan.Outline) func() (*plan.Plan, error) {
-	var built atomic.Pointer[plan.Plan]
-	return func() (*plan.Plan, error) {
-		if p := built.Load(); p != nil {
-			return p, nil
-		}
-		p, err := front.Build(o)
-		built.Store(p)
-		return p, err
-	}
 }
 
 type rankingKey struct {
