@@ -99,7 +99,7 @@ var pointwiseModes = map[expr.Op]string{
 
 func (g *graph) pointwise(mode string, y int64, args ...int64) int64 {
 	attributes := []any{"YDESC", link, y, "PW_DESCRIPTOR", link, g.node("POINTWISE", "POINTWISE", "MODE", "POINTWISE_MODE", "POINTWISE_"+mode,
-		"MATH_PREC", "DATA_TYPE", g.typeOf(g.shape.Type), "NAN_PROPAGATION", "NAN_PROPOGATION", "PROPAGATE_NAN")}
+		"MATH_PREC", "DATA_TYPE", g.typeOf(g.shape.Type), "NAN_PROPAGATION", "NAN_PROPOGATION", "PROPAGATE_NAN")} //nolint:misspell // the vendor's spelling
 	for i, arg := range args {
 		attributes = append(attributes, "XBT"[i:i+1]+"DESC", link, arg)
 	}

@@ -68,7 +68,7 @@ func newPuppet(t *testing.T, env []string) *puppet {
 
 // call passes a string as the enumerator of that name, and a slice as an array that the function may change.
 func (p *puppet) call(name string, args ...any) (result int64) {
-	const integer, real, array, end = 0, 1, 2, 3
+	const integer, double, array, end = 0, 1, 2, 3
 	request := []byte(name + "\n")
 	add := func(kind, word uint64) {
 		request = binary.NativeEndian.AppendUint64(binary.NativeEndian.AppendUint64(request, kind), word)
@@ -79,7 +79,7 @@ func (p *puppet) call(name string, args ...any) (result int64) {
 		case reflect.String:
 			add(integer, uint64(p.enum(v.String())))
 		case reflect.Float64:
-			add(real, math.Float64bits(v.Float()))
+			add(double, math.Float64bits(v.Float()))
 		case reflect.UnsafePointer:
 			add(integer, uint64(v.Pointer()))
 		case reflect.Slice:
