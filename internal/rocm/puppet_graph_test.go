@@ -133,6 +133,7 @@ func (g *graph) formula(f *ir.Formula, out []ir.Tensor, implicit ...int64) {
 		}
 	}
 	for i, result := range f.Program.Results {
+		g.need(len(out) == 1 || !slices.ContainsFunc(f.In, out[i].SameView)) // its nodes write one after another
 		g.pointwise("IDENTITY", g.operand(out[i]), values[result])
 	}
 }

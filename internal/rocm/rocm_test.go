@@ -2,6 +2,7 @@ package rocm_test
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -41,6 +42,9 @@ func calls(d *rocm.Device, function string) int {
 
 func wantCalls(t *testing.T, d *rocm.Device, functions string) {
 	t.Helper()
+	if strings.Contains(flag.Lookup("test.run").Value.String(), "/") {
+		return // only some cases have run
+	}
 	for function := range strings.FieldsSeq(functions) {
 		if calls(d, function) == 0 {
 			t.Errorf("%s was never called", function)

@@ -131,7 +131,8 @@ func InChild(t *testing.T, env func() []string) bool {
 	pattern := strings.Join(append([]string{"^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"}, asked[min(depth, len(asked)):]...), "/")
 	command := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+pattern, fmt.Sprint("-test.v=", testing.Verbose()))
 	command.Env = append(append(os.Environ(), childVariable+"=1", "TENSLET_CACHE_DIR="+t.TempDir()), env()...)
-	if output, err := command.CombinedOutput(); err != nil {
+	// A stand-in's refusal counts even where a fallback hides it.
+	if output, err := command.CombinedOutput(); err != nil || strings.Contains(string(output), "stand-in:") {
 		t.Errorf("%v\n%s", err, output)
 	} else {
 		t.Logf("%s", output)
