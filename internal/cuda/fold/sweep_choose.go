@@ -31,7 +31,7 @@ func (l *layout) sweepTeam() (team, bool) {
 
 // sweepCandidates has one for each number of rounds.
 func (l *layout) sweepCandidates() (list []candidate) {
-	if !l.byColumn || l.space.Wide || l.limits.Arch != ptx.Hopper || !l.copiesAsync() || l.rows*l.terms == 0 {
+	if !l.byColumn || l.space.Wide || l.Compute != ptx.F32 || l.limits.Arch != ptx.Hopper || !l.copiesAsync() || l.rows*l.terms == 0 {
 		return nil
 	}
 	t, ok := l.sweepTeam()
