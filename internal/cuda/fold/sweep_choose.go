@@ -11,10 +11,11 @@ import (
 
 // A sweep's constants, fitted to batch norms of 3 to 200 MB on an H100 and an H200.
 const (
-	sweepSeconds      = 8e-6 // the launch, and the last barrier with its merging
-	sweepRoundSeconds = 3e-6 // each other barrier, which prefetching hides in part
-	sweepShare        = 1.6  // one processor's rate, over its share of the bandwidth
-	sweepChunkBytes   = 64   // of each thread
+	sweepSeconds      = 8e-6   // the launch, and the last barrier with its merging
+	sweepRoundSeconds = 2.5e-6 // each other barrier, which prefetching hides in part
+	sweepShare        = 1.6    // one processor's rate, over its share of the bandwidth
+	sweepHitSaving    = 0.75   // of a load that hits the L2 cache
+	sweepChunkBytes   = 64     // of each thread
 	minSweepRows      = 16
 )
 
@@ -53,7 +54,7 @@ func (c candidate) estimateSweep() float64 {
 	l, rounds := c.layout, float64(c.rounds())
 	read := float64(l.Shape.Count() * l.streamBytes())
 	again := read * float64(max(c.steps()-c.Staged, 0)) / float64(c.steps())
-	missed := max(again-rounds*cacheShare*float64(l.limits.L2Bytes), again/4)
+	missed := again - sweepHitSaving*min(again, rounds*cacheShare*float64(l.limits.L2Bytes))
 	// A copy of runs of 128 bytes reaches 0.9 of the bandwidth, and one of 256 bytes 0.94.
 	run, rowBytes := float64(c.columns*c.Stride*l.leaderBytes()), l.space.Count(0)*l.Operands[l.Streams[0]].Type.Size()
 	share := 0.98 * run / (run + 11)
