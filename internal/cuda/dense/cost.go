@@ -14,7 +14,7 @@ import (
 // bandwidth bounds the whole. Its constants are a least-squares fit of the
 // logarithms of the times that `bench/gpu -v -choices 8` prints on an H100 and an H200.
 const (
-	launchMicroseconds = 1.6
+	launchMicroseconds = 1.4
 	clockShare         = 0.8 // of the top clock, under load
 	bandwidthShare     = 0.94
 
@@ -22,24 +22,25 @@ const (
 	quadCycles         = 0.14
 	lineCycles         = 0.41
 	scatterCycles      = 1.6
-	boxCyclesPerByte   = 0.031
-	partialCycles      = 0.094
+	boxCyclesPerByte   = 0.03
+	partialCycles      = 0.082
 	finishMicroseconds = 1.1
-	finishBandwidth    = 0.59 // relative to memory's, since the sums are in L2
+	finishBandwidth    = 0.68 // relative to memory's, since the sums are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, of which TMA's writes take a share.
-	sharedCyclesPerLine = 0.25
+	sharedCyclesPerLine = 0.24
 	writeCyclesPerLine  = 0.25
-	lineLoadCycles      = 1.1  // for TMA to bring one line of 128 bytes
-	sharedLineShare     = 0.76 // of that for a line that a cluster shares
-	walkedLineCycles    = 0.39 // more for one of im2col's,
+	lineLoadCycles      = 0.96 // for TMA to bring one line of 128 bytes
+	sharedLineShare     = 0.57 // of that for a line that a cluster shares
+	walkedLineCycles    = 0.82 // more for one of im2col's,
 	outsideLineCycles   = 4.0  // more for one outside the tensor
 	shortLineCycles     = 2.1  // and for one that the tensor ends within
-	cacheLineCycles     = 1.7  // for L2 to serve a line to every multiprocessor at once
-	boxCycles           = 20.0
+	cacheLineCycles     = 1.9  // for L2 to serve a line to every multiprocessor at once
+	boxCycles           = 13.0
 	loadLatencyCycles   = 1200.0
-	unitCycles          = 340.0
-	clusterMicroseconds = 0.32
+	unitCycles          = 440.0
+	clusterStepCycles   = 26.0 // for each block's waits on the other
+	clusterMicroseconds = 0.28
 
 	patchFactor       = 1.1 // on the cycles of multiplying, beside the transposers' stores
 	patchUnitCycles   = 1200.0
@@ -166,6 +167,9 @@ func (s solvers) hopperSeconds(m *mapped, k hopperKernel, t tiling) float64 {
 	multiply := multiplyCycles(k.Tile, k.Tile.Columns) * float64(m.lineBytes) / rowBytes
 	load := loadCycles(k.A, k.Tile.Rows, m.count(rows), m.a.axes[0].size) + loadCycles(k.B, k.Tile.Columns, m.count(columns), m.b.axes[0].size)
 	step := max(softMax(multiply, load), loadLatencyCycles/float64(k.Stages-1))
+	if k.clusterSize() > 1 {
+		step += clusterStepCycles
+	}
 	store := k.Tile.area() * boxCyclesPerByte * float64(m.out.tensor.Type.Size())
 	if k.Output.Partial {
 		store = float64(min(k.Tile.Rows, m.count(rows))*k.Tile.Columns) * partialCycles

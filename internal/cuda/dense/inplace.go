@@ -270,6 +270,7 @@ func (h inPlaceBlock) multiply(stage ptx.Value, words, sums []ptx.Value) {
 	}
 	b.CommitWGMMA()
 	b.WaitWGMMA(0)
+	b.SyncWarp() // every lane has read the table
 	b.When(b.Lane().Eq(0), barrierAt(h.empty, stage).Arrive)
 }
 
