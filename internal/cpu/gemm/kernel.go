@@ -90,7 +90,8 @@ func (k kernel) build() *kernel {
 	worthwhile := min(k.rows, bandRows)*k.depthBlock*min(k.columns, k.columnBlock) >= 1<<15 && k.depth > 0 && k.rows > ukernel.TileRows
 	// A is read slowly, so fetching it from the last-level cache costs 2 to 5% and saves nothing. Constants are seldom there.
 	k.fetchesA = worthwhile && (k.A.Tensor.Bytes() > 4*isa.Processor().L2 || k.A.Tensor.Constant && k.A.Tensor.Bytes() > isa.Processor().L2/2)
-	k.fetchesB = worthwhile && k.B.Tensor.Bytes() > isa.Processor().L2/4
+	// The processor follows the rows of a B that is read in place better by itself.
+	k.fetchesB = worthwhile && !k.bInPlace && k.B.Tensor.Bytes() > isa.Processor().L2/4
 	k.streams = k.bInPlace && k.b.IsMatrix() && k.rows <= ukernel.TileRows
 	k.fetchesResult = worthwhile && k.output.farResult != nil && (k.direct == nil || k.direct.columnRun < min(k.columns, 2*k.k.Panel))
 	k.fetchesInputs = worthwhile && k.output.farInputs != nil && !k.fetchesResult

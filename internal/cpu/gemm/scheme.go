@@ -20,7 +20,7 @@ const (
 	maxExactDepth = 1024
 	// maxSumBytes bounds a thread's unfinished sums.
 	maxSumBytes = 2 << 20
-	// With one tile's rows of A, memory is the limit, and streamedRows of B are read side by side.
+	// With one tile's rows of A, memory is the limit, and about streamedRows of B are read side by side.
 	streamedRows = 64
 	// Slices are long enough that adding them up costs a few percent.
 	minSliceDepth, maxSliceBytes = 1536, 2 << 20
@@ -119,13 +119,11 @@ func (s *scheme) cutBlocks(crowded bool) {
 	case s.Op.Accumulator() == ir.I32:
 		deepest = maxExactDepth
 	case s.bInPlace && s.rows <= ukernel.TileRows && s.columns > k.Panel:
-		if deepest, shortestSlice = streamedRows, minSliceDepth/4; crowded {
-			deepest /= 2
+		if deepest, shortestSlice = 2*streamedRows, minSliceDepth/4; crowded {
+			deepest = streamedRows / 2
 		}
 	case s.bInPlace && crowded:
-		deepest = 2 * streamedRows
-	case crowded && !s.B.Tensor.Constant || s.bInPlace && s.rows <= maxBandRows:
-		deepest = 4 * streamedRows
+		deepest = min(4*streamedRows, deepest)
 	}
 	s.depthBlock = max(min(block.Even(s.depth, deepest, k.Lanes), s.depth), 1)
 	blockBytes := min(isa.Processor().L2, 2<<20) / 4 // leaving room for the next block, and for A

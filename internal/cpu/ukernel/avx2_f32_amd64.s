@@ -59,17 +59,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y6
@@ -172,17 +176,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y6
@@ -275,17 +283,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y6
@@ -368,17 +380,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y6
@@ -451,17 +467,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y6
@@ -522,17 +542,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y6
@@ -920,17 +944,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y12
@@ -1068,17 +1096,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y12
@@ -1201,17 +1233,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y12
@@ -1319,17 +1355,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y12
@@ -1422,17 +1462,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y12
@@ -1508,17 +1552,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y12
@@ -1978,17 +2026,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y12
@@ -2131,17 +2183,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y12
@@ -2269,17 +2325,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y12
@@ -2392,17 +2452,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y12
@@ -2500,17 +2564,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y12
@@ -2591,17 +2659,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y12
@@ -3069,17 +3141,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -3184,17 +3260,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -3289,17 +3369,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -3384,17 +3468,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -3469,17 +3557,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -3542,17 +3634,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -3941,17 +4037,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -4091,17 +4191,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -4226,17 +4330,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -4346,17 +4454,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -4451,17 +4563,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -4539,17 +4655,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -5014,17 +5134,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -5129,17 +5253,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -5234,17 +5362,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -5329,17 +5461,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -5414,17 +5550,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -5487,17 +5627,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -5916,17 +6060,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -6066,17 +6214,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -6201,17 +6353,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -6321,17 +6477,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -6426,17 +6586,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -6514,17 +6678,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -6959,17 +7127,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -7109,17 +7281,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -7244,17 +7420,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -7364,17 +7544,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -7469,17 +7653,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -7557,17 +7745,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -7992,17 +8184,21 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Y4
@@ -8101,17 +8297,21 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Y8

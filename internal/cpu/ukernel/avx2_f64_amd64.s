@@ -59,17 +59,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y6
@@ -172,17 +176,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y6
@@ -275,17 +283,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y6
@@ -368,17 +380,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y6
@@ -451,17 +467,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y6
@@ -522,17 +542,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y6
@@ -916,17 +940,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y12
@@ -1064,17 +1092,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y12
@@ -1197,17 +1229,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y12
@@ -1315,17 +1351,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y12
@@ -1418,17 +1458,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y12
@@ -1504,17 +1548,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y12
@@ -1974,17 +2022,21 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Y12
@@ -2127,17 +2179,21 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Y12
@@ -2265,17 +2321,21 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Y12
@@ -2388,17 +2448,21 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Y12
@@ -2496,17 +2560,21 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Y12
@@ -2587,17 +2655,21 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Y12
@@ -3025,17 +3097,21 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Y4
@@ -3126,17 +3202,21 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Y8

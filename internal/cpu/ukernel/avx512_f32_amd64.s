@@ -59,19 +59,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z6
@@ -174,19 +182,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z6
@@ -279,19 +295,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z6
@@ -374,19 +398,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z6
@@ -459,19 +491,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z6
@@ -532,19 +572,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z6
@@ -940,19 +988,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z12
@@ -1090,19 +1146,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z12
@@ -1225,19 +1289,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z12
@@ -1345,19 +1417,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z12
@@ -1450,19 +1530,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z12
@@ -1538,19 +1626,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z12
@@ -2017,19 +2113,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z18
@@ -2202,19 +2306,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z18
@@ -2367,19 +2479,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z18
@@ -2512,19 +2632,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z18
@@ -2637,19 +2765,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z18
@@ -2740,19 +2876,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z18
@@ -3308,19 +3452,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z24
@@ -3528,19 +3680,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z24
@@ -3723,19 +3883,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z24
@@ -3893,19 +4061,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z24
@@ -4038,19 +4214,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z24
@@ -4156,19 +4340,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z24
@@ -4806,19 +4998,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z24
@@ -5031,19 +5231,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z24
@@ -5231,19 +5439,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z24
@@ -5406,19 +5622,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z24
@@ -5556,19 +5780,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z24
@@ -5679,19 +5911,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z24
@@ -6322,19 +6562,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -6439,19 +6687,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -6546,19 +6802,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -6643,19 +6907,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -6730,19 +7002,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -6805,19 +7085,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -7206,19 +7494,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -7358,19 +7654,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -7495,19 +7799,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -7617,19 +7929,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -7724,19 +8044,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -7814,19 +8142,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -8298,19 +8634,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -8485,19 +8829,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -8652,19 +9004,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -8799,19 +9159,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -8926,19 +9294,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -9031,19 +9407,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -9604,19 +9988,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -9826,19 +10218,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -10023,19 +10423,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -10195,19 +10603,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -10342,19 +10758,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -10462,19 +10886,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -11102,19 +11534,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -11219,19 +11659,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -11326,19 +11774,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -11423,19 +11879,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -11510,19 +11974,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -11585,19 +12057,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -12034,19 +12514,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -12186,19 +12674,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -12323,19 +12819,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -12445,19 +12949,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -12552,19 +13064,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -12642,19 +13162,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -13089,19 +13617,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	MOVQ         0+0(R10), R9
@@ -13241,19 +13777,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	MOVQ         0+0(R10), R9
@@ -13378,19 +13922,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	MOVQ         0+0(R10), R9
@@ -13500,19 +14052,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	MOVQ         0+0(R10), R9
@@ -13607,19 +14167,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	MOVQ         0+0(R10), R9
@@ -13697,19 +14265,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	MOVQ         0+0(R10), R9
@@ -14165,19 +14741,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS     (R11), Z6
@@ -14280,19 +14864,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS     (R11), Z6
@@ -14385,19 +14977,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS     (R11), Z6
@@ -14480,19 +15080,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS     (R11), Z6
@@ -14565,19 +15173,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS     (R11), Z6
@@ -14638,19 +15254,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS     (R11), Z6
@@ -15056,19 +15680,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS     (R11), Z12
@@ -15206,19 +15838,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS     (R11), Z12
@@ -15341,19 +15981,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS     (R11), Z12
@@ -15461,19 +16109,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS     (R11), Z12
@@ -15566,19 +16222,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS     (R11), Z12
@@ -15654,19 +16318,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS     (R11), Z12
@@ -16182,19 +16854,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS     (R11), Z18
@@ -16367,19 +17047,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS     (R11), Z18
@@ -16532,19 +17220,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS     (R11), Z18
@@ -16677,19 +17373,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS     (R11), Z18
@@ -16802,19 +17506,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS     (R11), Z18
@@ -16905,19 +17617,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS     (R11), Z18
@@ -17546,19 +18266,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS     (R11), Z24
@@ -17766,19 +18494,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS     (R11), Z24
@@ -17961,19 +18697,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS     (R11), Z24
@@ -18131,19 +18875,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS     (R11), Z24
@@ -18276,19 +19028,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS     (R11), Z24
@@ -18394,19 +19154,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS     (R11), Z24
@@ -19088,19 +19856,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z4
@@ -19206,19 +19982,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z8
@@ -19377,19 +20161,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z12
@@ -19601,19 +20393,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z16

@@ -59,19 +59,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z6
@@ -174,19 +182,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z6
@@ -279,19 +295,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z6
@@ -374,19 +398,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z6
@@ -459,19 +491,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z6
@@ -532,19 +572,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z6
@@ -932,19 +980,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z12
@@ -1082,19 +1138,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z12
@@ -1217,19 +1281,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z12
@@ -1337,19 +1409,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z12
@@ -1442,19 +1522,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z12
@@ -1530,19 +1618,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z12
@@ -2009,19 +2105,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z18
@@ -2194,19 +2298,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z18
@@ -2359,19 +2471,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z18
@@ -2504,19 +2624,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z18
@@ -2629,19 +2757,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z18
@@ -2732,19 +2868,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z18
@@ -3300,19 +3444,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z24
@@ -3520,19 +3672,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z24
@@ -3715,19 +3875,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z24
@@ -3885,19 +4053,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z24
@@ -4030,19 +4206,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z24
@@ -4148,19 +4332,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z24
@@ -4798,19 +4990,27 @@ unrolled6:
 	CMPQ       R14, $+0
 	JEQ        fetched6
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched6Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched6Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched6
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched6Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched6
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched6:
 	VMOVUPS      (R11), Z24
@@ -5023,19 +5223,27 @@ unrolled5:
 	CMPQ       R14, $+0
 	JEQ        fetched5
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched5Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched5Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched5
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched5Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched5
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched5:
 	VMOVUPS      (R11), Z24
@@ -5223,19 +5431,27 @@ unrolled4:
 	CMPQ       R14, $+0
 	JEQ        fetched4
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched4Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched4Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched4
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched4Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched4
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched4:
 	VMOVUPS      (R11), Z24
@@ -5398,19 +5614,27 @@ unrolled3:
 	CMPQ       R14, $+0
 	JEQ        fetched3
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched3Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched3Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched3
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched3Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched3
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched3:
 	VMOVUPS      (R11), Z24
@@ -5548,19 +5772,27 @@ unrolled2:
 	CMPQ       R14, $+0
 	JEQ        fetched2
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched2Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched2Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched2
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched2Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched2
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched2:
 	VMOVUPS      (R11), Z24
@@ -5671,19 +5903,27 @@ unrolled1:
 	CMPQ       R14, $+0
 	JEQ        fetched1
 	PREFETCHT1 (R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetched1Lines
 	PREFETCHT1 64(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetched1Lines
 	PREFETCHT1 128(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
-	ADDQ       Tile_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched1
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Tile_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Tile_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetched1Lines:
+	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched1
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Tile_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Tile_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Tile_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched1:
 	VMOVUPS      (R11), Z24
@@ -6274,19 +6514,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z4
@@ -6384,19 +6632,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z8
@@ -6539,19 +6795,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z12
@@ -6739,19 +7003,27 @@ vector:
 	CMPQ       R14, $+0
 	JEQ        fetched
 	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
 	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
 	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
-	ADDQ       Dots_Ahead+Prefetch_step+0(DI), R14
-	CMPQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	JLT        fetched
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	MOVQ       Run_To+0(R14), R14
-	MOVQ       R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
-	MOVQ       Dots_Ahead+Prefetch_next+0(DI), R14
-	ADDQ       $+16, R14
-	MOVQ       R14, Dots_Ahead+Prefetch_next+0(DI)
-	MOVQ       Run_From-Run__size+0(R14), R14
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
 
 fetched:
 	VMOVUPS     (AX)(R11*1), Z16

@@ -69,7 +69,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -184,7 +189,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -289,7 +299,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -384,7 +399,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -469,7 +489,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -542,7 +567,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1126,7 +1156,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1276,7 +1311,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1411,7 +1451,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1531,7 +1576,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1636,7 +1686,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1724,7 +1779,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2396,7 +2456,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2581,7 +2646,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2746,7 +2816,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2891,7 +2966,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -3016,7 +3096,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -3119,7 +3204,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -3879,7 +3969,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4099,7 +4194,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4294,7 +4394,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4464,7 +4569,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4609,7 +4719,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4727,7 +4842,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5569,7 +5689,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5799,7 +5924,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6004,7 +6134,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6184,7 +6319,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6339,7 +6479,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6467,7 +6612,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7310,7 +7460,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7427,7 +7582,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7534,7 +7694,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7631,7 +7796,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7718,7 +7888,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7793,7 +7968,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8388,7 +8568,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8540,7 +8725,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8677,7 +8867,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8799,7 +8994,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8906,7 +9106,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -8996,7 +9201,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -9673,7 +9883,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -9860,7 +10075,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -10027,7 +10247,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -10174,7 +10399,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -10301,7 +10531,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -10406,7 +10641,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -11171,7 +11411,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -11393,7 +11638,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -11590,7 +11840,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -11762,7 +12017,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -11909,7 +12169,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -12029,7 +12294,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -12812,7 +13082,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -12984,7 +13259,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -13203,7 +13483,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -13469,7 +13754,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13

@@ -69,7 +69,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -184,7 +189,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -289,7 +299,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -384,7 +399,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -469,7 +489,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -542,7 +567,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1054,7 +1084,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1204,7 +1239,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1339,7 +1379,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1459,7 +1504,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1564,7 +1614,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -1652,7 +1707,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2252,7 +2312,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2437,7 +2502,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2602,7 +2672,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2747,7 +2822,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2872,7 +2952,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -2975,7 +3060,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -3663,7 +3753,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -3883,7 +3978,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4078,7 +4178,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4248,7 +4353,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4393,7 +4503,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -4511,7 +4626,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5281,7 +5401,12 @@ unrolled6:
 	CMP $0, R12
 	BEQ fetched6
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched6Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched6Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5511,7 +5636,12 @@ unrolled5:
 	CMP $0, R12
 	BEQ fetched5
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched5Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched5Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5716,7 +5846,12 @@ unrolled4:
 	CMP $0, R12
 	BEQ fetched4
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched4Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched4Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -5896,7 +6031,12 @@ unrolled3:
 	CMP $0, R12
 	BEQ fetched3
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched3Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched3Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6051,7 +6191,12 @@ unrolled2:
 	CMP $0, R12
 	BEQ fetched2
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched2Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched2Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6179,7 +6324,12 @@ unrolled1:
 	CMP $0, R12
 	BEQ fetched1
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetched1Lines
 	PRFM 64(R12), PLDL2KEEP
+
+fetched1Lines:
 	MOVD (Tile_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Tile_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -6898,7 +7048,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7036,7 +7191,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7211,7 +7371,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13
@@ -7423,7 +7588,12 @@ vector:
 	CMP $0, R12
 	BEQ fetched
 	PRFM 0(R12), PLDL2KEEP
+	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
+	CMP $64, R13
+	BEQ fetchedLines
 	PRFM 64(R12), PLDL2KEEP
+
+fetchedLines:
 	MOVD (Dots_Ahead+Prefetch_step)(R0), R13
 	ADD R13, R12
 	MOVD (Dots_Ahead+Prefetch_Run+Run_To)(R0), R13

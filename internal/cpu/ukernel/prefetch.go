@@ -11,7 +11,7 @@ type Prefetch struct {
 	Run
 	// next is the address of the run after this one. The last is the zero Run.
 	next uintptr
-	// step is the bytes that it moves on by, in each turn of a kernel's loop.
+	// step is the bytes, in whole lines, that it fetches in each turn of a kernel's loop. A line fetched twice costs twice.
 	step int
 }
 
@@ -30,5 +30,5 @@ func (k *Kernels) Fetch(runs []Run, bytes, turns int) Prefetch {
 	if len(runs) == 0 {
 		return Prefetch{}
 	}
-	return Prefetch{runs[0], uintptr(unsafe.Pointer(&runs[0])) + unsafe.Sizeof(Run{}), min(bytes/max(turns, 1)+1, k.prefetchLines*cacheLine)}
+	return Prefetch{runs[0], uintptr(unsafe.Pointer(&runs[0])) + unsafe.Sizeof(Run{}), min(bytes/max(turns, 1)/cacheLine+1, k.prefetchLines) * cacheLine}
 }

@@ -85,6 +85,11 @@ func (m *arm) jumpIfMember(r gpr, c condition, value member, label string) {
 	m.branch(c, label)
 }
 
+func (m *arm) jumpIfEqual(f member, value int, label string) {
+	m.get(armTemp, f)
+	m.jumpIf(armTemp, equal, value, label)
+}
+
 func (m *arm) countDown(r gpr, n int, label string) {
 	m.emit("SUBS $%d, R%d", n, r)
 	m.branch(greater, label)

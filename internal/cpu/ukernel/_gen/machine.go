@@ -70,6 +70,7 @@ type machine interface {
 	jump(label string)
 	jumpIf(r gpr, c condition, value int, label string)
 	jumpIfMember(r gpr, c condition, value member, label string)
+	jumpIfEqual(m member, value int, label string)
 	// countDown subtracts n from r, and jumps while it stays positive.
 	countDown(r gpr, n int, label string)
 

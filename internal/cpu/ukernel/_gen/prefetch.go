@@ -15,8 +15,12 @@ func fetchAhead(m machine, argument, done string) {
 	next, end := state("next"), state("Run+Run_To")
 	m.jumpIf(ahead, equal, 0, done)
 	for line := range m.describe().prefetchLines {
+		if line > 0 {
+			m.jumpIfEqual(state("step"), 64*line, done+"Lines")
+		}
 		m.prefetch(2, address{base: ahead, offset: 64 * line})
 	}
+	m.label(done + "Lines")
 	m.addMember(ahead, state("step"))
 	m.jumpIfMember(ahead, less, end, done)
 	m.get(ahead, next)

@@ -121,6 +121,11 @@ func (m *x86) jumpIfMember(r gpr, c condition, value member, label string) {
 	m.branch(c, label)
 }
 
+func (m *x86) jumpIfEqual(f member, value int, label string) {
+	m.c.CMPQ(m.member(f), operand.I32(value))
+	m.branch(equal, label)
+}
+
 func (m *x86) branch(c condition, label string) {
 	[...]func(operand.Op){equal: m.c.JEQ, notEqual: m.c.JNE, less: m.c.JLT, greater: m.c.JGT}[c](operand.LabelRef(label))
 }
