@@ -29,6 +29,8 @@ type kernel struct {
 	integers bool
 	// A block is blockWidth columns, and rowBlock rows whose sums wait between blocks of depth.
 	blockWidth, rowBlock int
+	// band is the rows that go across a block's panels together.
+	band int
 	// fetchesA and fetchesB say that a factor is too large to stay in the cache.
 	fetchesA, fetchesB bool
 	// fetchesResult says so of a result that is not stored directly.
@@ -109,10 +111,26 @@ func (k kernel) build() *kernel {
 	return &k
 }
 
+// bandRows is as many as the cache keeps, and fewer if they or their sums pass through scratch memory.
+// Starting on a panel costs some 200 cycles: 4% of a shallow product, in bands of 48 rows.
+func (k *kernel) bandRows() int {
+	const sumBytes = 1 << 20
+	most := 5
+	if !k.aInPlace && k.task.a == byEachTask || k.direct == nil {
+		most = 2
+	}
+	rows := min(min(isa.Processor().L2, 2<<20)/4/k.scratch.aRow, sumBytes/k.scratch.sumsRow)
+	return bandRows * max(min(rows/bandRows, most), 1)
+}
+
+func (k *kernel) longestBand() int { return k.band * maxBandRows / bandRows }
+
 func (k *kernel) layOutScratch() {
-	l, size, gathered, waiting := &k.scratch, k.k.Size, maxBandRows, maxBandRows
+	l, size := &k.scratch, k.k.Size
 	k.blockWidth, k.rowBlock, k.keptA = block.Even(k.task.columns, k.columnBlock, k.k.Panel), k.task.rows, k.keepsA(k.task)
 	l.aRow, l.sumsRow = block.OddLines(k.depthBlock*size), block.OddLines(k.blockWidth*size)
+	k.band = k.bandRows()
+	gathered, waiting := k.longestBand(), k.longestBand()
 	if k.keptA {
 		gathered = k.task.rows
 	}
@@ -125,7 +143,7 @@ func (k *kernel) layOutScratch() {
 		waiting = k.rowBlock
 	}
 	l.a, l.b, l.sums = l.bytes.Take(gathered*l.aRow), l.bytes.Take(k.depthBlock*k.blockWidth*size), l.bytes.Take(waiting*l.sumsRow)
-	l.fresh, l.temp = l.bytes.Take(maxBandRows*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
+	l.fresh, l.temp = l.bytes.Take(k.longestBand()*k.k.Panel*size), l.bytes.Take(gather.TempBytes)
 	l.excess = l.bytes.Take(k.blockWidth * size)
 	l.footprint, l.stragglers = l.bytes.Take(gather.FootprintBytes), l.bytes.Take(k.stragglers*l.aRow)
 }

@@ -106,7 +106,7 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 		aCycles /= 2 // whole rows, which the processor fetches by itself
 	}
 	if c.b == byEachTask && !s.bInPlace {
-		bCycles += s.b.Cycles
+		bCycles += s.b.Cycles + far/2
 	}
 	gathers := block.Count(c.columns, s.columnBlock)
 	if s.keepsA(c) {

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// bandRows of A are gathered and multiplied at once: whole tiles, and whole squares to transpose.
+	// A multiple of bandRows of A are gathered and multiplied at once: whole tiles, and whole squares to transpose.
 	// The last band of a block takes up to half as many again, so as not to leave a stub.
 	bandRows, maxBandRows = 48, 72
 	// maxDepthBytes bounds the part of a row of A that one tile multiplies.

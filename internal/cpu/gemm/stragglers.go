@@ -26,7 +26,7 @@ func (s *scheme) productCycles(rows, columns int) float64 {
 	if columns < s.columns || s.stragglers == 0 {
 		return TileCycles(s.k, rows, columns, s.depthBlock)
 	}
-	return TileCycles(s.k, rows, columns-s.stragglers, s.depthBlock) + DotCycles(s.k, rows, s.stragglers, s.depthBlock)
+	return TileCycles(s.k, rows, columns-s.stragglers, s.depthBlock) + 1.5*DotCycles(s.k, rows, s.stragglers, s.depthBlock)
 }
 
 // tiled is the columns of the block that tiles multiply.

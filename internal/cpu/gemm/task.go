@@ -105,10 +105,10 @@ func (c *cursor) bandFrom(row int, rows block.Range) block.Range {
 	if c.overlap != nil {
 		rows.To = min(rows.To, block.RoundUp(row+1, c.overlap.run))
 	}
-	if rows.To-row <= maxBandRows {
+	if rows.To-row <= c.longestBand() {
 		return block.Range{From: row, To: rows.To}
 	}
-	return block.Span(row, bandRows)
+	return block.Span(row, c.band)
 }
 
 // liesInPlace reports whether a panel of B is whole vectors within one run.

@@ -115,6 +115,7 @@ func (w *filtering) schedule(threads int) float64 {
 func (w *filtering) blockCycles(filters int) float64 {
 	pixels := w.bandRows * w.across.outputs
 	cycles := w.input.cycles() + gemm.FetchCycles(w.input.bytes(), w.Input.Bytes())/2
+	cycles += gemm.FetchCycles(w.chunk*w.padded(filters)*w.depth()*size, w.packedBytes()) / 4 // mostly during the products
 	for _, p := range w.phases {
 		parts := block.Count(max(p.depth.Len(), 1), deepest)
 		cycles += float64(w.chunk*parts) * w.tileCycles(pixels, filters*w.together, p.depth.Len()/parts)
@@ -168,13 +169,13 @@ func (w *filtering) depthOf(p *phase, tap int) (first, step int) {
 	return tap * w.Channels / w.together, 1
 }
 
-// panel finds the packed weights of some filters, from a step of the depth on.
+// panel finds the packed weights of some filters, from a step of the depth on, which wraps.
 func (w *filtering) panel(f *backend.Frame, group int, filters block.Range, depth int) ukernel.Matrix {
 	base, row := f.Workspace, w.padded(filters.Len())*size
 	if w.Filter.Constant {
 		base = f.Prepared
 	}
-	return ukernel.Matrix{At: unsafe.Add(base, (group*w.padded(w.Filters)+filters.From)*w.depth()*size+depth*row), Row: row}
+	return ukernel.Matrix{At: unsafe.Add(base, (group*w.padded(w.Filters)+filters.From)*w.depth()*size+depth%w.depth()*row), Row: row}
 }
 
 // packPanel gathers all taps of a few channels at a time, in the order that suits their memory, and deals them out to the phases.
@@ -226,8 +227,8 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 	for b := blocks.From; b < blocks.To; b++ {
 		w.input.stage(f, memory, temp, w.window(b, groups))
 		rows, image := w.band(b)
-		for filter := all.From; filter < all.To; filter += widest {
-			filters := block.UpTo(filter, widest, all.To)
+		for filter := all.From; filter < all.To; filter += mostFilters {
+			filters := block.UpTo(filter, mostFilters, all.To)
 			channels := block.Range{From: groups.From*w.Filters + filters.From, To: (groups.To-1)*w.Filters + filters.To}
 			list.Reset()
 			if result := w.conv.Result(); far(result) {
@@ -242,8 +243,7 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 	}
 }
 
-// multiply sums some filters of each group over a patch. Meanwhile it fetches
-// a list, or else the next weights if they do not stay in the cache.
+// multiply sums some filters of each group over a patch, and meanwhile fetches a list.
 func (w *filtering) multiply(f *backend.Frame, memory unsafe.Pointer, list *gather.Footprint, groups, filters block.Range, pixels int) {
 	k, farWeights := w.k, w.chunk*w.taskFilters*w.depth()*size > isa.Processor().L2/2
 	var steps [1]ukernel.Step
@@ -254,26 +254,37 @@ func (w *filtering) multiply(f *backend.Frame, memory unsafe.Pointer, list *gath
 	tile.Ahead = list.Prefetch(k, ukernel.TileTurns(pixels, groups.Len()*w.depth()*block.Count(filters.Len(), k.Panel)))
 	for group := groups.From; group < groups.To; group++ {
 		tile.A.At = unsafe.Add(memory, w.input.offset((group-groups.From)*w.Channels, 0, 0))
-		for filter := filters.From; filter < filters.To; filter += k.Panel {
-			panel := block.UpTo(filter, k.Panel, filters.To)
-			tile.Columns = panel.Len()
-			for i := range w.phases {
-				p := &w.phases[i]
-				sums := w.sumsAt + p.sumsAt + ((group-groups.From)*w.Filters+filter-filters.From)*size
-				tile.C = ukernel.Downwards(unsafe.Add(memory, sums), len(w.across.phases)*w.sumsPixel())
-				steps[0] = k.Adding(tile.C)
-				for done, most := 0, block.Even(p.depth.Len(), deepest, 4); done == 0 || done < p.depth.Len(); done += most {
-					tile.Depth, tile.DepthOffsets, tile.Steps = min(most, p.depth.Len()-done), &p.offsets[done], steps[:min(done, 1)]
-					if tile.B = w.panel(f, group, panel, min(p.depth.From+done, w.depth()-1)); farWeights {
-						list.Reset()
-						list.Add(uintptr(tile.B.At)+uintptr(tile.Depth*tile.B.Row), most*tile.B.Row, 1, 0)
-						tile.Ahead = list.Prefetch(k, ukernel.TileTurns(pixels, tile.Depth))
+		for i := range w.phases {
+			p := &w.phases[i]
+			for done, most := 0, block.Even(p.depth.Len(), deepest, 4); done == 0 || done < p.depth.Len(); done += most {
+				depth := block.UpTo(p.depth.From+done, most, p.depth.To)
+				tile.Depth, tile.DepthOffsets, tile.Steps = depth.Len(), &p.offsets[done], steps[:min(done, 1)]
+				for filter := filters.From; filter < filters.To; filter += k.Panel {
+					panel := block.UpTo(filter, k.Panel, filters.To)
+					if farWeights {
+						tile.Ahead = w.foreseeWeights(f, list, group, filters, panel, depth, pixels)
 					}
+					sums := w.sumsAt + p.sumsAt + ((group-groups.From)*w.Filters+filter-filters.From)*size
+					tile.Columns, tile.B = panel.Len(), w.panel(f, group, panel, depth.From)
+					tile.C = ukernel.Downwards(unsafe.Add(memory, sums), len(w.across.phases)*w.sumsPixel())
+					steps[0] = k.Adding(tile.C)
 					k.Down(&tile, pixels)
 				}
 			}
 		}
 	}
+}
+
+// foreseeWeights fetches the block after a panel's, in place of the list.
+func (w *filtering) foreseeWeights(f *backend.Frame, list *gather.Footprint, group int, filters, panel, depth block.Range, pixels int) ukernel.Prefetch {
+	first := depth.From
+	if panel = block.UpTo(panel.To, w.k.Panel, filters.To); panel.Len() == 0 {
+		panel, first = block.UpTo(filters.From, w.k.Panel, filters.To), depth.To
+	}
+	next := w.panel(f, group, panel, first)
+	list.Reset()
+	list.Add(uintptr(next.At), depth.Len()*next.Row, 1, 0)
+	return list.Prefetch(w.k, ukernel.TileTurns(pixels, depth.Len()))
 }
 
 // resultRows is those that some rows of the phases make up.

@@ -23,8 +23,10 @@ import (
 const (
 	// size is the bytes in an element: all types are summed as float32.
 	size = 4
-	// widest filters are summed at once. Narrower groups are taken several at a time.
+	// widest is any set's panel. Groups of no more filters are taken several at a time.
 	widest = 64
+	// mostFilters are summed at once.
+	mostFilters = 4 * widest
 	// fewestFilters leave a vector half empty.
 	fewestFilters = 8
 	// mostTaps of a channel's filters fit the memory in which they are packed.
@@ -125,7 +127,9 @@ func far(t *ir.Tensor) bool { return t.Bytes() > 2*isa.Processor().L2 }
 func (p *problem) rowPixels() int { return p.across.outputs * len(p.across.phases) }
 
 // sumsPixel is the bytes between pixels of the result in scratch memory.
-func (p *problem) sumsPixel() int { return block.OddLines(p.chunk * min(p.Filters, widest) * size) }
+func (p *problem) sumsPixel() int {
+	return block.OddLines(p.chunk * min(p.Filters, mostFilters) * size)
+}
 
 func (p *problem) blocks() int { return p.Input.Dims[0] * block.Count(p.down.outputs, p.bandRows) }
 

@@ -30,7 +30,7 @@ type gradient struct {
 }
 
 func weightsChoice(p problem) (backend.Choice, error) {
-	const tasks, slicesBytes = 16, 2 << 20
+	const tasks, slicesBytes = 8, 2 << 20
 	g := gradient{problem: p, weights: p.Channels * p.conv.Taps()}
 	if g.Filters > widest || g.weights*g.sumsRow() > maxBytes {
 		return backend.Choice{}, fmt.Errorf("a group's %d filters of %d weights are too many to sum at once", g.Filters, g.weights)
@@ -73,7 +73,7 @@ func (g gradient) build() (backend.Kernel, error) {
 		}
 	}
 	g.scratch.Take(g.input.bytes())
-	g.dyAt, g.sumsAt = g.scratch.Take((g.bandRows*g.across.outputs+1)*g.sumsPixel()), g.scratch.Take(g.weights*g.sumsRow())
+	g.dyAt, g.sumsAt = g.scratch.Take((g.bandRows*g.across.outputs+1)*g.sumsPixel()), g.scratch.Take(g.weights/g.together*g.sumsRow())
 	g.tempAt, g.footprintAt = g.scratch.Take(gather.TempBytes), g.scratch.Take(gather.FootprintBytes)
 	finish := g.slices.Adder(g.pool, gemm.NewOutput(g.k, g.conv, ir.F32, axes, []int{0}))
 	tasks, task := block.Count(g.Groups, g.chunk)*g.slices.Count, workers.Task(g.sumPart)
@@ -121,28 +121,11 @@ func (g *gradient) sumPart(f *backend.Frame, worker *workers.Worker, i int) {
 			}
 		}
 	}
-	sums := ukernel.Block{
-		Dst: g.slices.At(f, slice, 0, filters.From), DstRow: g.slices.RowBytes, Src: unsafe.Add(memory, g.sumsAt), SrcRow: g.sumsRow(),
-		Rows: g.weights, Columns: filters.Len(),
-	}
-	if g.together == 1 {
-		k.Copy(&sums)
-	} else {
-		g.unpair(&sums, groups.Len())
-	}
-}
-
-// unpair copies sums that tiles left as RowPairs. They fill half of their memory, and go through the other.
-func (g *gradient) unpair(sums *ukernel.Block, groups int) {
-	k, rows := g.k, sums.Rows/2
-	spare := unsafe.Add(sums.Src, rows*sums.SrcRow)
-	for row := range 2 {
-		k.CopyEvens(&ukernel.Block{Dst: spare, DstRow: sums.SrcRow, Src: unsafe.Add(sums.Src, row*size), SrcRow: sums.SrcRow, Rows: rows, Columns: groups * k.Lanes})
-		for half := range 2 * groups { // a group's even filters, and then its odd ones
-			k.Spread(&ukernel.Block{
-				Dst: unsafe.Add(sums.Dst, row*sums.DstRow+(half/2*g.Filters+half%2)*size), DstRow: 2 * sums.DstRow,
-				Src: unsafe.Add(spare, half*k.Lanes/2*size), SrcRow: sums.SrcRow, Rows: rows, Columns: (g.Filters + 1 - half%2) / 2,
-			})
-		}
+	for i := range groups.Len() * g.together {
+		group, row := i/g.together, i%g.together
+		k.Copy(&ukernel.Block{
+			Dst: g.slices.At(f, slice, row, filters.From+group*g.Filters), DstRow: g.together * g.slices.RowBytes,
+			Src: unsafe.Add(memory, g.sumsAt+(group*g.groupColumns()+row*k.Lanes)*size), SrcRow: g.sumsRow(), Rows: g.weights / g.together, Columns: g.Filters,
+		})
 	}
 }

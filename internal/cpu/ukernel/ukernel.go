@@ -93,7 +93,7 @@ type Tile struct {
 	rows, advance, done, minusEnd int
 }
 
-// Pairing takes each element of A together with the next in memory. A product
+// Pairing takes each element of A together with the next in memory, A′. A product
 // only one vector wide then waits on its multiplications, and not on its loads.
 type Pairing uint8
 
@@ -102,7 +102,7 @@ const (
 	Unpaired Pairing = iota
 	// DepthPairs sums A[i, k]·B[k, 2j] + A′[i, k]·B[k, 2j+1], for at most a vector of columns.
 	DepthPairs
-	// RowPairs takes one vector of B to two of C. Lane 2j of vector p sums A[i, k]·B[k, 2j+p], and the next lane A′'s.
+	// RowPairs takes one vector of B to two of C: the sums of A[i, k]·B[k, j], and then of A′[i, k]·B[k, j].
 	RowPairs
 )
 

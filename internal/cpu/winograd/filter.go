@@ -152,8 +152,8 @@ func (w *filtering) taskCycles(tiles, filters int) float64 {
 	if !w.shared {
 		return cycles + products + w.weightsCycles(w.channels, filters) + float64(channelBlocks-1)*w.transformCycles(w.Output, filters)*float64(tiles)/2
 	}
-	// Weights are fetched during the products.
-	fetch := gemm.FetchCycles(w.points*w.channels*filters*size, w.blocks()*w.blockBytes()+inputs+sums)
+	// Weights are fetched during the products, and in order.
+	fetch := 0.75 * gemm.FetchCycles(w.points*w.channels*filters*size, w.blocks()*w.blockBytes()+inputs+sums)
 	return cycles + max(products, fetch) + min(products, fetch)/3
 }
 

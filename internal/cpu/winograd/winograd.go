@@ -115,7 +115,7 @@ func (p *problem) transformCycles(t *ukernel.Transform, lanes int) float64 {
 }
 
 // perPoint is the cycles that starting on a point's product takes.
-const perPoint = 120
+const perPoint = 220
 
 // rowCycles estimates the time to start on each row of pixels in strips of so many tiles.
 func (p *problem) rowCycles(tiles, side int) float64 {

@@ -71,12 +71,7 @@ func emitTile(m machine, name string, vectors int, form form) {
 	for v := t.sums(); v < t.spare(0); v++ {
 		t.sum(v-t.sums(), v-t.sums(), v)
 	}
-	if form == depthPairs {
-		for i := range tileRows {
-			m.(*x86).addPairs(vector(i), t.sumOf(i, 0), t.sumOf(i, vectors-1), t.spare(0))
-		}
-		t.vectors = 1
-	}
+	t.unpair()
 	t.get(rowCount, field("Tile_rows"))
 	t.get(kind, field("Tile_Columns"))
 	t.jumpIf(kind, less, t.vectors*t.lanes(), "partial")
@@ -93,6 +88,25 @@ func emitTile(m machine, name string, vectors int, form form) {
 	t.jumpIf(remaining, less, 0, "next")
 	t.put(fetchedUpTo("Tile"), ahead)
 	t.end()
+}
+
+// unpair gives each sum of a paired tile a lane in order.
+func (t *tile) unpair() {
+	low, high := t.spare(0), t.spare(1)
+	for i := range tileRows {
+		switch a, b := t.sumOf(i, 0), t.sumOf(i, t.vectors-1); t.form {
+		case depthPairs: // neighbouring lanes have the two halves of a sum
+			t.machine.(*x86).addPairs(vector(i), a, b, low)
+		case rowPairs: // they have the two rows, and a and b the even and odd columns
+			t.interleave(low, a, b, 4, false)
+			t.interleave(high, a, b, 4, true)
+			t.interleave(a, low, high, 8, false)
+			t.interleave(b, low, high, 8, true)
+		}
+	}
+	if t.form == depthPairs {
+		t.vectors = 1
+	}
 }
 
 // locate sets r to where the current tile of a Matrix starts.
