@@ -68,6 +68,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -191,6 +203,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -304,6 +328,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -407,6 +443,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -500,6 +548,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -581,6 +641,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -997,6 +1069,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1155,6 +1239,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1298,6 +1394,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1426,6 +1534,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1539,6 +1659,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1635,6 +1767,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2122,6 +2266,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2315,6 +2471,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2488,6 +2656,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2641,6 +2821,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2774,6 +2966,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2885,6 +3089,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3461,6 +3677,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3689,6 +3917,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3892,6 +4132,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4070,6 +4322,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4223,6 +4487,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4349,6 +4625,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5007,6 +5295,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5240,6 +5540,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5448,6 +5760,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5631,6 +5955,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5789,6 +6125,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5920,6 +6268,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -6571,6 +6931,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -6696,6 +7068,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -6811,6 +7195,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -6916,6 +7312,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7011,6 +7419,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7094,6 +7514,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7503,6 +7935,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7663,6 +8107,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7808,6 +8264,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -7938,6 +8406,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -8053,6 +8533,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -8151,6 +8643,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -8643,6 +9147,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -8838,6 +9354,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -9013,6 +9541,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -9168,6 +9708,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -9303,6 +9855,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -9416,6 +9980,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -9997,6 +10573,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -10227,6 +10815,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -10432,6 +11032,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -10612,6 +11224,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -10767,6 +11391,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -10895,6 +11531,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -11543,6 +12191,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -11668,6 +12328,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -11783,6 +12455,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -11888,6 +12572,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -11983,6 +12679,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -12066,6 +12774,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -12523,6 +13243,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -12683,6 +13415,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -12828,6 +13572,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -12958,6 +13714,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -13073,6 +13841,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -13171,6 +13951,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -13626,6 +14418,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -13786,6 +14590,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -13931,6 +14747,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -14061,6 +14889,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -14176,6 +15016,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -14274,6 +15126,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -14774,6 +15638,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -14897,6 +15773,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15010,6 +15898,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15113,6 +16013,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15206,6 +16118,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15287,6 +16211,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15713,6 +16649,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -15871,6 +16819,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -16014,6 +16974,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -16142,6 +17114,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -16255,6 +17239,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -16351,6 +17347,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -16887,6 +17895,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -17080,6 +18100,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -17253,6 +18285,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -17406,6 +18450,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -17539,6 +18595,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -17650,6 +18718,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -18299,6 +19379,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -18527,6 +19619,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -18730,6 +19834,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -18908,6 +20024,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -19061,6 +20189,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -19187,6 +20327,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -19889,6 +21041,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -20015,6 +21179,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -20194,6 +21370,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -20426,6 +21614,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14

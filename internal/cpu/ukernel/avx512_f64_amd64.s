@@ -68,6 +68,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -191,6 +203,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -304,6 +328,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -407,6 +443,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -500,6 +548,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -581,6 +641,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -989,6 +1061,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1147,6 +1231,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1290,6 +1386,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1418,6 +1526,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1531,6 +1651,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -1627,6 +1759,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2114,6 +2258,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2307,6 +2463,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2480,6 +2648,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2633,6 +2813,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2766,6 +2958,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -2877,6 +3081,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3453,6 +3669,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3681,6 +3909,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -3884,6 +4124,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4062,6 +4314,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4215,6 +4479,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4341,6 +4617,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -4999,6 +5287,18 @@ unrolled6:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched6Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched6Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched6Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched6Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched6Lines
+	PREFETCHT1 448(R14)
 
 fetched6Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5232,6 +5532,18 @@ unrolled5:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched5Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched5Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched5Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched5Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched5Lines
+	PREFETCHT1 448(R14)
 
 fetched5Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5440,6 +5752,18 @@ unrolled4:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched4Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched4Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched4Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched4Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched4Lines
+	PREFETCHT1 448(R14)
 
 fetched4Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5623,6 +5947,18 @@ unrolled3:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched3Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched3Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched3Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched3Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched3Lines
+	PREFETCHT1 448(R14)
 
 fetched3Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5781,6 +6117,18 @@ unrolled2:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched2Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched2Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched2Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched2Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched2Lines
+	PREFETCHT1 448(R14)
 
 fetched2Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -5912,6 +6260,18 @@ unrolled1:
 	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetched1Lines
 	PREFETCHT1 192(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetched1Lines
+	PREFETCHT1 256(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetched1Lines
+	PREFETCHT1 320(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetched1Lines
+	PREFETCHT1 384(R14)
+	CMPQ       Tile_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetched1Lines
+	PREFETCHT1 448(R14)
 
 fetched1Lines:
 	ADDQ Tile_Ahead+Prefetch_step+0(DI), R14
@@ -6523,6 +6883,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -6641,6 +7013,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -6804,6 +7188,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
@@ -7012,6 +7408,18 @@ vector:
 	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
 	JEQ        fetchedLines
 	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
 
 fetchedLines:
 	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14

@@ -21,7 +21,7 @@ var assembled = []*Kernels{
 		peak:          peakAVX2F32,
 	},
 	{
-		Set: isa.AVX512, Size: 4, Lanes: 16, Panel: 64, prefetchLines: 4,
+		Set: isa.AVX512, Size: 4, Lanes: 16, Panel: 64, prefetchLines: 8,
 		tile:          []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
 		hoppingTile:   hoppingTileAVX512F32,
 		tabledTile:    []func(*Tile){tabledTile1AVX512F32, tabledTile2AVX512F32, tabledTile3AVX512F32, tabledTile4AVX512F32},
@@ -47,7 +47,7 @@ var assembled = []*Kernels{
 		peak:        peakAVX2F64,
 	},
 	{
-		Set: isa.AVX512, Size: 8, Lanes: 8, Panel: 32, prefetchLines: 4,
+		Set: isa.AVX512, Size: 8, Lanes: 8, Panel: 32, prefetchLines: 8,
 		tile:        []func(*Tile){tile1AVX512F64, tile2AVX512F64, tile3AVX512F64, tile4AVX512F64},
 		hoppingTile: hoppingTileAVX512F64,
 		dots:        []func(*Dots){dots1AVX512F64, dots2AVX512F64, dots3AVX512F64, dots4AVX512F64},

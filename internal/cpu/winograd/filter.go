@@ -133,6 +133,7 @@ func (w *filtering) schedule(threads int) float64 {
 	if w.shared && !w.W.Constant {
 		bytes := w.blocks() * w.blockBytes()
 		best += gemm.Makespan(w.weightsCycles(w.channelBlock, w.filterBlock)+2*gemm.FetchCycles(w.blockBytes(), bytes), w.blocks(), threads)
+		best += float64(bytes) / 16 // to move between the cores
 	}
 	return best
 }

@@ -108,6 +108,9 @@ func (p *problem) padded(channels int) int { return block.RoundUp(channels, p.k.
 func (p *problem) transformCycles(t *ukernel.Transform, lanes int) float64 {
 	outputs, inputs := len(t.Matrix), len(t.Matrix[0])
 	perVector := float64(inputs*outputs+outputs*outputs) + 2.5*float64(inputs*inputs+outputs*outputs)
+	if max(inputs, outputs) > 6 { // a strip of such squares overflows the first-level cache
+		perVector *= 1.25
+	}
 	if p.k.Set == isa.Portable {
 		perVector *= 8
 	}

@@ -24,7 +24,7 @@ func main() {
 	for _, size := range []int{4, 8} {
 		amd64 = append(amd64,
 			newX86(target{isa: "AVX2", size: size, bytes: 32, registers: 16, panel: 2, prefetchLines: 2}),
-			newX86(target{isa: "AVX512", size: size, bytes: 64, registers: 32, panel: 4, prefetchLines: 4}))
+			newX86(target{isa: "AVX512", size: size, bytes: 64, registers: 32, panel: 4, prefetchLines: 8}))
 		arm64 = append(arm64, newARM(target{isa: "NEON", size: size, bytes: 16, registers: 32, panel: 4, prefetchLines: 2}))
 	}
 	_, algorithms := catalog()
