@@ -32,6 +32,8 @@ type contestant struct {
 	close      func()
 	// openMP says that it runs on OpenMP's threads, and not on Go's.
 	openMP bool
+	// serial says that it has only one thread.
+	serial bool
 	best   time.Duration
 	// turns holds the shortest run of each round.
 	turns []time.Duration
@@ -116,7 +118,7 @@ func (c *contestant) burst(length time.Duration) (err error) {
 				}
 				c.best = min(time.Since(start), cmp.Or(c.best, math.MaxInt64))
 			}
-			crowded = busyTime()-busy < time.Since(began)*time.Duration(threads)*2/3
+			crowded = !c.serial && busyTime()-busy < time.Since(began)*time.Duration(threads)*2/3
 			return nil
 		})
 	}
@@ -196,6 +198,12 @@ func randomOperands(op ir.Op) (data [3][]float32, result []float32) {
 	return data, result
 }
 
+func releaseAll(data [3][]float32) {
+	for _, d := range data {
+		release(d)
+	}
+}
+
 // agree runs each contestant on a result full of NaNs, and holds every element
 // to the first's, within a share of the largest.
 func agree(result []float32, contestants []*contestant) error {
@@ -229,11 +237,7 @@ type outcome struct {
 
 func (s *settings) contest(q *plan.Queue, r *row) (o outcome, err error) {
 	data, result := randomOperands(r.op)
-	defer func() {
-		for _, d := range data {
-			release(d)
-		}
-	}()
+	defer releaseAll(data)
 	if o.tenslet, err = tensletPlans(q, r.op, data, s.allow, s.every); err != nil {
 		return o, err
 	}

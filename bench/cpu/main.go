@@ -23,13 +23,13 @@ import (
 )
 
 type settings struct {
-	only         *regexp.Regexp
-	rounds       int
-	burst        time.Duration
-	allow        backend.Numerics
-	every, gonum bool
-	alone        bool
-	profile      string
+	only           *regexp.Regexp
+	rounds         int
+	burst          time.Duration
+	allow          backend.Numerics
+	every, gonum   bool
+	alone, scaling bool
+	profile        string
 }
 
 func main() {
@@ -40,6 +40,7 @@ func main() {
 	flag.BoolVar(&s.every, "every", false, "time all of tenslet's choices, not just the planner's")
 	flag.BoolVar(&s.gonum, "gonum", true, "time gonum on the matmuls")
 	flag.BoolVar(&s.alone, "alone", false, "leave out the peers, and so the check, for profiling")
+	flag.BoolVar(&s.scaling, "scaling", false, "compare with one thread and with ten times the batch, in place of the peers")
 	flag.StringVar(&s.profile, "cpuprofile", "", "write a profile to this `file`")
 	exact := flag.Bool("exact", false, "forbid Winograd")
 	if flag.Parse(); *exact {
@@ -68,7 +69,7 @@ func (s *settings) run(problems []string) error {
 	seatGo()
 	peak := device.MeasurePeak(ir.F32)
 	fmt.Printf("%s; FMA peak %.0f GFLOP/s\n", device.Info().Name, peak/1e9)
-	if !s.alone {
+	if !s.alone && !s.scaling {
 		fmt.Printf("oneDNN %s; copy bandwidth %.1f GB/s\n", oneDNNVersion(), copyBandwidth()/1e9)
 	}
 	if s.profile != "" {
@@ -94,6 +95,15 @@ func (s *settings) run(problems []string) error {
 }
 
 func (s *settings) runSuite(q *plan.Queue, suite suite, peak float64) error {
+	if s.scaling {
+		fmt.Printf("\n%s\n", suite.name)
+		for _, r := range suite.rows {
+			if err := s.scale(q, &r); err != nil {
+				return fmt.Errorf("%s: %w", r.name, err)
+			}
+		}
+		return nil
+	}
 	fmt.Printf("\n%-29s %8s %5s %8s %6s\n", suite.name, "µs", "peak", "oneDNN", "ratio")
 	var ours, theirs, flops, logs float64
 	worst := math.Inf(1)
