@@ -116,6 +116,7 @@ func edges() []optest.Case {
 		everyPass+both("f32", "2,4,5,5", "4,4,3,3")+" stride=1000000000,1 pad=1000000000,1",
 		everyPass+both("f32", "2,4,5,5", "4,4,3,3")+" dilation=1,1000000000 pad=1,1000000000",
 		everyPass+both("f32", "1,4,2,1", "4,4,3,3")+" stride={1|2} pad=9",
+		"conv pass=data x=f32[2,3,{8|9},{7|37|70}] w=f32[2,3,3,{1|3}] stride=2 dilation=2,1 pad=2,0",
 		// Small groups.
 		everyPass+both("f32", "2,24,6,{7|19}", "24,4,3,3")+" groups=6 pad=1 stride={1|2}",
 		everyPass+both("{f64|bf16}", "3,15,5,8", "35,3,2,3")+" groups=5 pad=0,3 dilation=2,1 stride=2,1 flip",

@@ -49,7 +49,7 @@ func filterChoices(p problem) ([]backend.Choice, error) {
 		return nil, err
 	}
 	w.scratch.Take(planeBytes)
-	w.sumsRow = block.OddLines(block.RoundUp(w.blockRows*w.input.across.pitch, w.k.Panel) * w.k.Size)
+	w.sumsRow = block.OddLines(block.RoundUp((w.blockRows+1)*w.input.across.pitch, w.k.Panel) * w.k.Size)
 	w.sumsAt, w.tempAt = w.scratch.Take(w.chunk*w.Filters*w.sumsRow), w.scratch.Take(gather.TempBytes)
 	w.footprintAt = w.scratch.Take(gather.FootprintBytes)
 	for _, each := range w.Phases {
@@ -173,6 +173,9 @@ func (w *filtering) filterPart(f *backend.Frame, worker *workers.Worker, i int) 
 
 func (w *filtering) multiply(p *phase, memory unsafe.Pointer, groups, rows int, ahead *ukernel.Prefetch) {
 	k, panelBytes := w.k, w.k.Panel*w.k.Size
+	if p.depth == 0 {
+		rows++ // where no tap reaches a row, its phases are joined, and it runs on into the next
+	}
 	tile := ukernel.Tile{Columns: k.Panel, Depth: p.depth, AColumn: k.Size, Hops: &p.hops[0], Ahead: *ahead}
 	for group := range groups {
 		tile.B = ukernel.Matrix{At: unsafe.Add(memory, group*w.Channels*w.input.phases()*w.input.planeBytes+p.first), Next: panelBytes}

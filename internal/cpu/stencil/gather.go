@@ -78,8 +78,7 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	const fewestResults, mostOwnElements = 32, 16 << 10
 	if g.Op == Weighted && !g.Weights.Constant && g.tasks.Size*g.mostResults() >= fewestResults && g.Taps()*g.pitch <= mostOwnElements {
 		g.ownWeights = g.packer(vec.TypeOf[T](), false)
-		task := workers.Task(g.task)
-		return backend.Kernel{Launch: inTurn(func(f *backend.Frame) { pool.Run(f, g.tasks.Count(), task) })}
+		return plainKernel(pool, g.tasks.Count(), g.task)
 	}
 	return problem.kernel(pool, vec.TypeOf[T](), false, g.tasks.Count(), g.task)
 }
@@ -95,10 +94,10 @@ func (g *Gather) packer(compute ir.DType, planar bool) *vec.Grid {
 
 // kernel runs the tasks, once any weights are packed.
 func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks int, task workers.Task) backend.Kernel {
-	launch := func(f *backend.Frame) { pool.Run(f, tasks, task) }
 	if g.Op != Weighted {
-		return backend.Kernel{Launch: inTurn(launch)}
+		return plainKernel(pool, tasks, task)
 	}
+	launch := func(f *backend.Frame) { pool.Run(f, tasks, task) }
 	block, pitch := vec.Block{Rows: g.Taps(), Columns: g.Image.Dims[1]}, weightPitch(g.Image)
 	if planar {
 		block.Rows, block.Columns, pitch = block.Columns, block.Rows, g.Taps()
@@ -114,6 +113,10 @@ func (g *Gather) kernel(pool *workers.Pool, compute ir.DType, planar bool, tasks
 		return backend.Kernel{Prepare: inTurn(pack), Launch: inTurn(launch)}
 	}
 	return backend.Kernel{Launch: inTurn(pack, launch)}
+}
+
+func plainKernel(pool *workers.Pool, tasks int, task workers.Task) backend.Kernel {
+	return backend.Kernel{Launch: inTurn(func(f *backend.Frame) { pool.Run(f, tasks, task) })}
 }
 
 func inTurn(steps ...func(*backend.Frame)) func(*backend.Frame) error {

@@ -10812,12 +10812,12 @@ whole42:
 
 pixelsEnd2:
 pixels43:
-	CMPQ R10, $+4
+	CMPQ R10, $+7
 	JLT  pixelsEnd44
 	XORL R9, R9
 
 channels46:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd45
 	MOVQ       call_runs+0(DI), DX
@@ -10829,7 +10829,7 @@ channels46:
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
+	ADDQ       $+224, call_next+0(DI)
 
 noNext50:
 	VBROADCASTSS call_start+0(DI), Y0
@@ -10839,7 +10839,6 @@ noNext50:
 	VMOVAPS      Y0, Y4
 	VMOVAPS      Y0, Y5
 	VMOVAPS      Y0, Y6
-	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps49
 
@@ -10854,6 +10853,412 @@ run47:
 	JLT  fewer52
 
 three51:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	VFMADD231PS  Y8, Y10, Y6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid54
+	CMPQ         CX, $+3
+	JGE          three51
+
+fewer52:
+	DECQ         CX
+	JEQ          single53
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid54
+
+single53:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid54:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run47
+
+taps49:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached79
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	JMP      stored80
+
+cached79:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+
+stored80:
+	ADDQ $+32, R9
+	JMP  channels46
+
+channelsEnd45:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole81
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels46
+
+whole81:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels43
+
+pixelsEnd44:
+pixels82:
+	CMPQ R10, $+6
+	JLT  pixelsEnd83
+	XORL R9, R9
+
+channels85:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd84
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext89
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
+
+noNext89:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps88
+
+run86:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer91
+
+three90:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y10, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid93
+	CMPQ         CX, $+3
+	JGE          three90
+
+fewer91:
+	DECQ         CX
+	JEQ          single92
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid93
+
+single92:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid93:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run86
+
+taps88:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached115
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	JMP      stored116
+
+cached115:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+
+stored116:
+	ADDQ $+32, R9
+	JMP  channels85
+
+channelsEnd84:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole117
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels85
+
+whole117:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels82
+
+pixelsEnd83:
+pixels118:
+	CMPQ R10, $+4
+	JLT  pixelsEnd119
+	XORL R9, R9
+
+channels121:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd120
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext125
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext125:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps124
+
+run122:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer127
+
+three126:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -10902,13 +11307,13 @@ three51:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid54
+	JEQ          slid129
 	CMPQ         CX, $+3
-	JGE          three51
+	JGE          three126
 
-fewer52:
+fewer127:
 	DECQ         CX
-	JEQ          single53
+	JEQ          single128
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -10944,9 +11349,9 @@ fewer52:
 	IMUL3Q       $-2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid54
+	JMP          slid129
 
-single53:
+single128:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -10970,14 +11375,14 @@ single53:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid54:
+slid129:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run47
+	JNE  run122
 
-taps49:
+taps124:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached70
+	JEQ      cached145
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -10990,9 +11395,9 @@ taps49:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored71
+	JMP      stored146
 
-cached70:
+cached145:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -11006,443 +11411,13 @@ cached70:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored71:
+stored146:
 	ADDQ $+64, R9
-	JMP  channels46
+	JMP  channels121
 
-channelsEnd45:
-channels73:
-	LEAQ       32(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd72
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext77
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
-
-noNext77:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	VMOVAPS      Y0, Y2
-	VMOVAPS      Y0, Y3
-	TESTQ        R13, R13
-	JEQ          taps76
-
-run74:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-	CMPQ CX, $+3
-	JLT  fewer79
-
-three78:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y11, Y3
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid81
-	CMPQ         CX, $+3
-	JGE          three78
-
-fewer79:
-	DECQ         CX
-	JEQ          single80
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y2
-	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y10, Y3
-	IMUL3Q       $-2, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	JMP          slid81
-
-single80:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y9, Y3
-	IMUL3Q       $-1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-
-slid81:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run74
-
-taps76:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached97
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y2, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y3, (R14)
-	JMP      stored98
-
-cached97:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y2, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y3, (R14)
-
-stored98:
-	ADDQ $+32, R9
-	JMP  channels73
-
-channelsEnd72:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole99
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels73
-
-whole99:
-	IMUL3Q $+4, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+4, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+4, R10
-	JMP    pixels43
-
-pixelsEnd44:
-pixels100:
-	CMPQ R10, $+2
-	JLT  pixelsEnd101
-	XORL R9, R9
-
-channels103:
-	LEAQ       64(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd102
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext107
-	PREFETCHT0 (R14)
-	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
-
-noNext107:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	VMOVAPS      Y0, Y2
-	VMOVAPS      Y0, Y3
-	TESTQ        R13, R13
-	JEQ          taps106
-
-run104:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-	CMPQ CX, $+3
-	JLT  fewer109
-
-three108:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      32(AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y10, Y2
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y11, Y2
-	VMOVUPS      32(AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y11, Y3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid111
-	CMPQ         CX, $+3
-	JGE          three108
-
-fewer109:
-	DECQ         CX
-	JEQ          single110
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      32(AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	VFMADD231PS  Y8, Y9, Y3
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y10, Y2
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y10, Y3
-	IMUL3Q       $+0, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	JMP          slid111
-
-single110:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y9, Y1
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VMOVUPS      32(AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y9, Y3
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-
-slid111:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run104
-
-taps106:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached121
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	VMOVNTPS Y1, 32(R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y2, (R14)
-	VMOVNTPS Y3, 32(R14)
-	JMP      stored122
-
-cached121:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	VMOVUPS Y1, 32(R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y2, (R14)
-	VMOVUPS Y3, 32(R14)
-
-stored122:
-	ADDQ $+64, R9
-	JMP  channels103
-
-channelsEnd102:
-channels124:
-	LEAQ       32(R9), R14
-	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd123
-	MOVQ       call_runs+0(DI), DX
-	MOVQ       call_runCount+0(DI), R13
-	MOVQ       call_next+0(DI), R14
-	TESTQ      R14, R14
-	JEQ        noNext128
-	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
-
-noNext128:
-	VBROADCASTSS call_start+0(DI), Y0
-	VMOVAPS      Y0, Y1
-	TESTQ        R13, R13
-	JEQ          taps127
-
-run125:
-	LEAQ (SI)(R9*1), AX
-	ADDQ run_x+0(DX), AX
-	MOVQ call_w+0(DI), BX
-	ADDQ run_w+0(DX), BX
-	MOVQ call_xTap+0(DI), R14
-	MOVQ call_taps+0(DI), CX
-	CMPQ CX, $+3
-	JLT  fewer130
-
-three129:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y11
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y11, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y11, Y1
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	SUBQ         $+3, CX
-	JEQ          slid132
-	CMPQ         CX, $+3
-	JGE          three129
-
-fewer130:
-	DECQ         CX
-	JEQ          single131
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VBROADCASTSS (BX), Y10
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y0
-	VFMADD231PS  Y8, Y9, Y1
-	LEAQ         (AX)(R14*2), AX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y10, Y1
-	IMUL3Q       $+0, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-	JMP          slid132
-
-single131:
-	VBROADCASTSS (BX), Y9
-	ADDQ         call_wTap+0(DI), BX
-	VMOVUPS      (AX), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      (AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y9, Y1
-	IMUL3Q       $+1, R14, R14
-	ADDQ         R14, AX
-	MOVQ         call_xTap+0(DI), R14
-
-slid132:
-	ADDQ $run__size, DX
-	DECQ R13
-	JNE  run125
-
-taps127:
-	CMPB     call_stream+0(DI), $+0
-	JEQ      cached142
-	LEAQ     (R8)(R9*1), R14
-	VMOVNTPS Y0, (R14)
-	ADDQ     call_yPixel+0(DI), R14
-	VMOVNTPS Y1, (R14)
-	JMP      stored143
-
-cached142:
-	LEAQ    (R8)(R9*1), R14
-	VMOVUPS Y0, (R14)
-	ADDQ    call_yPixel+0(DI), R14
-	VMOVUPS Y1, (R14)
-
-stored143:
-	ADDQ $+32, R9
-	JMP  channels124
-
-channelsEnd123:
-	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole144
-	MOVQ call_bytes+0(DI), R9
-	SUBQ $+32, R9
-	JMP  channels124
-
-whole144:
-	IMUL3Q $+2, R11, R14
-	ADDQ   R14, SI
-	IMUL3Q $+2, call_yPixel+0(DI), R14
-	ADDQ   R14, R8
-	SUBQ   $+2, R10
-	JMP    pixels100
-
-pixelsEnd101:
-pixels145:
-	CMPQ R10, $+1
-	JLT  pixelsEnd146
-	XORL R9, R9
-
+channelsEnd120:
 channels148:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd147
 	MOVQ       call_runs+0(DI), DX
@@ -11451,11 +11426,14 @@ channels148:
 	TESTQ      R14, R14
 	JEQ        noNext152
 	PREFETCHT0 (R14)
-	ADDQ       $+64, call_next+0(DI)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
 
 noNext152:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
 	JEQ          taps151
 
@@ -11478,18 +11456,25 @@ three153:
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(R14*1), Y8
-	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y1
 	LEAQ         (AX)(R14*2), AX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y11, Y0
-	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y11, Y1
-	IMUL3Q       $+1, R14, R14
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
@@ -11506,13 +11491,20 @@ fewer154:
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
-	VFMADD231PS  Y8, Y9, Y1
 	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y10, Y0
-	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y10, Y1
-	IMUL3Q       $+2, R14, R14
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $-2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	JMP          slid156
@@ -11522,9 +11514,14 @@ single155:
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
 	VFMADD231PS  Y8, Y9, Y0
-	VMOVUPS      32(AX), Y8
+	VMOVUPS      (AX)(R14*1), Y8
 	VFMADD231PS  Y8, Y9, Y1
-	IMUL3Q       $+1, R14, R14
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $-1, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
@@ -11535,40 +11532,77 @@ slid156:
 
 taps151:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached163
+	JEQ      cached172
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	VMOVNTPS Y1, 32(R14)
-	JMP      stored164
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	JMP      stored173
 
-cached163:
+cached172:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
-	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
 
-stored164:
-	ADDQ $+64, R9
+stored173:
+	ADDQ $+32, R9
 	JMP  channels148
 
 channelsEnd147:
-channels166:
-	LEAQ       32(R9), R14
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole174
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels148
+
+whole174:
+	IMUL3Q $+4, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+4, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+4, R10
+	JMP    pixels118
+
+pixelsEnd119:
+pixels175:
+	CMPQ R10, $+3
+	JLT  pixelsEnd176
+	XORL R9, R9
+
+channels178:
+	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd165
+	JGT        channelsEnd177
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext170
+	JEQ        noNext182
 	PREFETCHT0 (R14)
-	ADDQ       $+32, call_next+0(DI)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
 
-noNext170:
+noNext182:
 	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
 	TESTQ        R13, R13
-	JEQ          taps169
+	JEQ          taps181
 
-run167:
+run179:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -11576,9 +11610,694 @@ run167:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer172
+	JLT  fewer184
 
-three171:
+three183:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y10, Y4
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid186
+	CMPQ         CX, $+3
+	JGE          three183
+
+fewer184:
+	DECQ         CX
+	JEQ          single185
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid186
+
+single185:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid186:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run179
+
+taps181:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached199
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	JMP      stored200
+
+cached199:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+
+stored200:
+	ADDQ $+64, R9
+	JMP  channels178
+
+channelsEnd177:
+channels202:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd201
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext206
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+96, call_next+0(DI)
+
+noNext206:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	TESTQ        R13, R13
+	JEQ          taps205
+
+run203:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer208
+
+three207:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid210
+	CMPQ         CX, $+3
+	JGE          three207
+
+fewer208:
+	DECQ         CX
+	JEQ          single209
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid210
+
+single209:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid210:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run203
+
+taps205:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached223
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	JMP      stored224
+
+cached223:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+
+stored224:
+	ADDQ $+32, R9
+	JMP  channels202
+
+channelsEnd201:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole225
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels202
+
+whole225:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels175
+
+pixelsEnd176:
+pixels226:
+	CMPQ R10, $+2
+	JLT  pixelsEnd227
+	XORL R9, R9
+
+channels229:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd228
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext233
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext233:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps232
+
+run230:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer235
+
+three234:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y10, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid237
+	CMPQ         CX, $+3
+	JGE          three234
+
+fewer235:
+	DECQ         CX
+	JEQ          single236
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid237
+
+single236:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid237:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run230
+
+taps232:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached247
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	JMP      stored248
+
+cached247:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+
+stored248:
+	ADDQ $+64, R9
+	JMP  channels229
+
+channelsEnd228:
+channels250:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd249
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext254
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext254:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps253
+
+run251:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer256
+
+three255:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y10, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid258
+	CMPQ         CX, $+3
+	JGE          three255
+
+fewer256:
+	DECQ         CX
+	JEQ          single257
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid258
+
+single257:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid258:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run251
+
+taps253:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached268
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	JMP      stored269
+
+cached268:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+
+stored269:
+	ADDQ $+32, R9
+	JMP  channels250
+
+channelsEnd249:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole270
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels250
+
+whole270:
+	IMUL3Q $+2, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+2, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+2, R10
+	JMP    pixels226
+
+pixelsEnd227:
+pixels271:
+	CMPQ R10, $+1
+	JLT  pixelsEnd272
+	XORL R9, R9
+
+channels274:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd273
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext278
+	PREFETCHT0 (R14)
+	ADDQ       $+64, call_next+0(DI)
+
+noNext278:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	TESTQ        R13, R13
+	JEQ          taps277
+
+run275:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer280
+
+three279:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid282
+	CMPQ         CX, $+3
+	JGE          three279
+
+fewer280:
+	DECQ         CX
+	JEQ          single281
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	IMUL3Q       $+2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid282
+
+single281:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	IMUL3Q       $+1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid282:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run275
+
+taps277:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached289
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	JMP      stored290
+
+cached289:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+
+stored290:
+	ADDQ $+64, R9
+	JMP  channels274
+
+channelsEnd273:
+channels292:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd291
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext296
+	PREFETCHT0 (R14)
+	ADDQ       $+32, call_next+0(DI)
+
+noNext296:
+	VBROADCASTSS call_start+0(DI), Y0
+	TESTQ        R13, R13
+	JEQ          taps295
+
+run293:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer298
+
+three297:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -11596,13 +12315,13 @@ three171:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid174
+	JEQ          slid300
 	CMPQ         CX, $+3
-	JGE          three171
+	JGE          three297
 
-fewer172:
+fewer298:
 	DECQ         CX
-	JEQ          single173
+	JEQ          single299
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -11614,9 +12333,9 @@ fewer172:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid174
+	JMP          slid300
 
-single173:
+single299:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -11625,42 +12344,42 @@ single173:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid174:
+slid300:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run167
+	JNE  run293
 
-taps169:
+taps295:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached181
+	JEQ      cached307
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored182
+	JMP      stored308
 
-cached181:
+cached307:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored182:
+stored308:
 	ADDQ $+32, R9
-	JMP  channels166
+	JMP  channels292
 
-channelsEnd165:
+channelsEnd291:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole183
+	JEQ  whole309
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels166
+	JMP  channels292
 
-whole183:
+whole309:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels145
+	JMP    pixels271
 
-pixelsEnd146:
+pixelsEnd272:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -11938,12 +12657,12 @@ whole56:
 
 pixelsEnd2:
 pixels57:
-	CMPQ R10, $+4
+	CMPQ R10, $+7
 	JLT  pixelsEnd58
 	XORL R9, R9
 
 channels60:
-	LEAQ       64(R9), R14
+	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd59
 	MOVQ       call_runs+0(DI), DX
@@ -11955,7 +12674,7 @@ channels60:
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
-	ADDQ       $+256, call_next+0(DI)
+	ADDQ       $+224, call_next+0(DI)
 
 noNext64:
 	VBROADCASTSS call_start+0(DI), Y0
@@ -11965,7 +12684,6 @@ noNext64:
 	VMOVAPS      Y0, Y4
 	VMOVAPS      Y0, Y5
 	VMOVAPS      Y0, Y6
-	VMOVAPS      Y0, Y7
 	TESTQ        R13, R13
 	JEQ          taps63
 
@@ -11980,6 +12698,451 @@ run61:
 	JLT  fewer66
 
 three65:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y6
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid68
+	CMPQ         CX, $+3
+	JGE          three65
+
+fewer66:
+	DECQ         CX
+	JEQ          single67
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y6
+	IMUL3Q       $-10, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid68
+
+single67:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y6
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid68:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run61
+
+taps63:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached105
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y6, (R14)
+	JMP      stored106
+
+cached105:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y6, (R14)
+
+stored106:
+	ADDQ $+32, R9
+	JMP  channels60
+
+channelsEnd59:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole107
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels60
+
+whole107:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels57
+
+pixelsEnd58:
+pixels108:
+	CMPQ R10, $+6
+	JLT  pixelsEnd109
+	XORL R9, R9
+
+channels111:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd110
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext115
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
+
+noNext115:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	TESTQ        R13, R13
+	JEQ          taps114
+
+run112:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer117
+
+three116:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid119
+	CMPQ         CX, $+3
+	JGE          three116
+
+fewer117:
+	DECQ         CX
+	JEQ          single118
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	IMUL3Q       $-8, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid119
+
+single118:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid119:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run112
+
+taps114:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached151
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y5, (R14)
+	JMP      stored152
+
+cached151:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y5, (R14)
+
+stored152:
+	ADDQ $+32, R9
+	JMP  channels111
+
+channelsEnd110:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole153
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels111
+
+whole153:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels108
+
+pixelsEnd109:
+pixels154:
+	CMPQ R10, $+4
+	JLT  pixelsEnd155
+	XORL R9, R9
+
+channels157:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd156
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext161
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	ADDQ       $+256, call_next+0(DI)
+
+noNext161:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
+	VMOVAPS      Y0, Y6
+	VMOVAPS      Y0, Y7
+	TESTQ        R13, R13
+	JEQ          taps160
+
+run158:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer163
+
+three162:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12036,13 +13199,13 @@ three65:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid68
+	JEQ          slid165
 	CMPQ         CX, $+3
-	JGE          three65
+	JGE          three162
 
-fewer66:
+fewer163:
 	DECQ         CX
-	JEQ          single67
+	JEQ          single164
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12085,9 +13248,9 @@ fewer66:
 	IMUL3Q       $-4, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid68
+	JMP          slid165
 
-single67:
+single164:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12113,14 +13276,14 @@ single67:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid68:
+slid165:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run61
+	JNE  run158
 
-taps63:
+taps160:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached90
+	JEQ      cached187
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
@@ -12133,9 +13296,9 @@ taps63:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y6, (R14)
 	VMOVNTPS Y7, 32(R14)
-	JMP      stored91
+	JMP      stored188
 
-cached90:
+cached187:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -12149,33 +13312,33 @@ cached90:
 	VMOVUPS Y6, (R14)
 	VMOVUPS Y7, 32(R14)
 
-stored91:
+stored188:
 	ADDQ $+64, R9
-	JMP  channels60
+	JMP  channels157
 
-channelsEnd59:
-channels93:
+channelsEnd156:
+channels190:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd92
+	JGT        channelsEnd189
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext97
+	JEQ        noNext194
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext97:
+noNext194:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
 	TESTQ        R13, R13
-	JEQ          taps96
+	JEQ          taps193
 
-run94:
+run191:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -12183,9 +13346,9 @@ run94:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer99
+	JLT  fewer196
 
-three98:
+three195:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12221,13 +13384,13 @@ three98:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid101
+	JEQ          slid198
 	CMPQ         CX, $+3
-	JGE          three98
+	JGE          three195
 
-fewer99:
+fewer196:
 	DECQ         CX
-	JEQ          single100
+	JEQ          single197
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12254,9 +13417,9 @@ fewer99:
 	IMUL3Q       $-4, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid101
+	JMP          slid198
 
-single100:
+single197:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12274,14 +13437,14 @@ single100:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid101:
+slid198:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run94
+	JNE  run191
 
-taps96:
+taps193:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached123
+	JEQ      cached220
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -12290,9 +13453,9 @@ taps96:
 	VMOVNTPS Y2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y3, (R14)
-	JMP      stored124
+	JMP      stored221
 
-cached123:
+cached220:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -12302,53 +13465,56 @@ cached123:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y3, (R14)
 
-stored124:
+stored221:
 	ADDQ $+32, R9
-	JMP  channels93
+	JMP  channels190
 
-channelsEnd92:
+channelsEnd189:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole125
+	JEQ  whole222
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels93
+	JMP  channels190
 
-whole125:
+whole222:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels57
+	JMP    pixels154
 
-pixelsEnd58:
-pixels126:
-	CMPQ R10, $+2
-	JLT  pixelsEnd127
+pixelsEnd155:
+pixels223:
+	CMPQ R10, $+3
+	JLT  pixelsEnd224
 	XORL R9, R9
 
-channels129:
+channels226:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd128
+	JGT        channelsEnd225
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext133
+	JEQ        noNext230
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
-	ADDQ       $+128, call_next+0(DI)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
 
-noNext133:
+noNext230:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	VMOVAPS      Y0, Y2
 	VMOVAPS      Y0, Y3
+	VMOVAPS      Y0, Y4
+	VMOVAPS      Y0, Y5
 	TESTQ        R13, R13
-	JEQ          taps132
+	JEQ          taps229
 
-run130:
+run227:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -12356,9 +13522,338 @@ run130:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer135
+	JLT  fewer232
 
-three134:
+three231:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y3
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y11, Y5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid234
+	CMPQ         CX, $+3
+	JGE          three231
+
+fewer232:
+	DECQ         CX
+	JEQ          single233
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y4
+	VMOVUPS      32(AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y5
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid234
+
+single233:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y4
+	VMOVUPS      32(AX), Y8
+	VFMADD231PS  Y8, Y9, Y5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid234:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run227
+
+taps229:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached251
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	VMOVNTPS Y1, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	VMOVNTPS Y3, 32(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y4, (R14)
+	VMOVNTPS Y5, 32(R14)
+	JMP      stored252
+
+cached251:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	VMOVUPS Y1, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+	VMOVUPS Y3, 32(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y4, (R14)
+	VMOVUPS Y5, 32(R14)
+
+stored252:
+	ADDQ $+64, R9
+	JMP  channels226
+
+channelsEnd225:
+channels254:
+	LEAQ       32(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd253
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext258
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+96, call_next+0(DI)
+
+noNext258:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	TESTQ        R13, R13
+	JEQ          taps257
+
+run255:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer260
+
+three259:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y11
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y0
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y1
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y11, Y2
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid262
+	CMPQ         CX, $+3
+	JGE          three259
+
+fewer260:
+	DECQ         CX
+	JEQ          single261
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Y10
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	VMOVUPS      (AX)(R14*1), Y8
+	VFMADD231PS  Y8, Y10, Y2
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid262
+
+single261:
+	VBROADCASTSS (BX), Y9
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Y8
+	VFMADD231PS  Y8, Y9, Y2
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid262:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run255
+
+taps257:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached279
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Y0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Y2, (R14)
+	JMP      stored280
+
+cached279:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Y0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Y2, (R14)
+
+stored280:
+	ADDQ $+32, R9
+	JMP  channels254
+
+channelsEnd253:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole281
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+32, R9
+	JMP  channels254
+
+whole281:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels223
+
+pixelsEnd224:
+pixels282:
+	CMPQ R10, $+2
+	JLT  pixelsEnd283
+	XORL R9, R9
+
+channels285:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd284
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext289
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	ADDQ       $+128, call_next+0(DI)
+
+noNext289:
+	VBROADCASTSS call_start+0(DI), Y0
+	VMOVAPS      Y0, Y1
+	VMOVAPS      Y0, Y2
+	VMOVAPS      Y0, Y3
+	TESTQ        R13, R13
+	JEQ          taps288
+
+run286:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer291
+
+three290:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12393,13 +13888,13 @@ three134:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid137
+	JEQ          slid293
 	CMPQ         CX, $+3
-	JGE          three134
+	JGE          three290
 
-fewer135:
+fewer291:
 	DECQ         CX
-	JEQ          single136
+	JEQ          single292
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12424,9 +13919,9 @@ fewer135:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid137
+	JMP          slid293
 
-single136:
+single292:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12442,23 +13937,23 @@ single136:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid137:
+slid293:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run130
+	JNE  run286
 
-taps132:
+taps288:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached149
+	JEQ      cached305
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y2, (R14)
 	VMOVNTPS Y3, 32(R14)
-	JMP      stored150
+	JMP      stored306
 
-cached149:
+cached305:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
@@ -12466,30 +13961,30 @@ cached149:
 	VMOVUPS Y2, (R14)
 	VMOVUPS Y3, 32(R14)
 
-stored150:
+stored306:
 	ADDQ $+64, R9
-	JMP  channels129
+	JMP  channels285
 
-channelsEnd128:
-channels152:
+channelsEnd284:
+channels308:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd151
+	JGT        channelsEnd307
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext156
+	JEQ        noNext312
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext156:
+noNext312:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps155
+	JEQ          taps311
 
-run153:
+run309:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -12497,9 +13992,9 @@ run153:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer158
+	JLT  fewer314
 
-three157:
+three313:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12523,13 +14018,13 @@ three157:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid160
+	JEQ          slid316
 	CMPQ         CX, $+3
-	JGE          three157
+	JGE          three313
 
-fewer158:
+fewer314:
 	DECQ         CX
-	JEQ          single159
+	JEQ          single315
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12546,9 +14041,9 @@ fewer158:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid160
+	JMP          slid316
 
-single159:
+single315:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12560,70 +14055,70 @@ single159:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid160:
+slid316:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run153
+	JNE  run309
 
-taps155:
+taps311:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached172
+	JEQ      cached328
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Y1, (R14)
-	JMP      stored173
+	JMP      stored329
 
-cached172:
+cached328:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Y1, (R14)
 
-stored173:
+stored329:
 	ADDQ $+32, R9
-	JMP  channels152
+	JMP  channels308
 
-channelsEnd151:
+channelsEnd307:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole174
+	JEQ  whole330
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels152
+	JMP  channels308
 
-whole174:
+whole330:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels126
+	JMP    pixels282
 
-pixelsEnd127:
-pixels175:
+pixelsEnd283:
+pixels331:
 	CMPQ R10, $+1
-	JLT  pixelsEnd176
+	JLT  pixelsEnd332
 	XORL R9, R9
 
-channels178:
+channels334:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd177
+	JGT        channelsEnd333
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext182
+	JEQ        noNext338
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext182:
+noNext338:
 	VBROADCASTSS call_start+0(DI), Y0
 	VMOVAPS      Y0, Y1
 	TESTQ        R13, R13
-	JEQ          taps181
+	JEQ          taps337
 
-run179:
+run335:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -12631,9 +14126,9 @@ run179:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer184
+	JLT  fewer340
 
-three183:
+three339:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12657,13 +14152,13 @@ three183:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid186
+	JEQ          slid342
 	CMPQ         CX, $+3
-	JGE          three183
+	JGE          three339
 
-fewer184:
+fewer340:
 	DECQ         CX
-	JEQ          single185
+	JEQ          single341
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12679,9 +14174,9 @@ fewer184:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid186
+	JMP          slid342
 
-single185:
+single341:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12692,47 +14187,47 @@ single185:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid186:
+slid342:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run179
+	JNE  run335
 
-taps181:
+taps337:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached193
+	JEQ      cached349
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
 	VMOVNTPS Y1, 32(R14)
-	JMP      stored194
+	JMP      stored350
 
-cached193:
+cached349:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 	VMOVUPS Y1, 32(R14)
 
-stored194:
+stored350:
 	ADDQ $+64, R9
-	JMP  channels178
+	JMP  channels334
 
-channelsEnd177:
-channels196:
+channelsEnd333:
+channels352:
 	LEAQ       32(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd195
+	JGT        channelsEnd351
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext200
+	JEQ        noNext356
 	PREFETCHT0 (R14)
 	ADDQ       $+32, call_next+0(DI)
 
-noNext200:
+noNext356:
 	VBROADCASTSS call_start+0(DI), Y0
 	TESTQ        R13, R13
-	JEQ          taps199
+	JEQ          taps355
 
-run197:
+run353:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -12740,9 +14235,9 @@ run197:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer202
+	JLT  fewer358
 
-three201:
+three357:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12760,13 +14255,13 @@ three201:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid204
+	JEQ          slid360
 	CMPQ         CX, $+3
-	JGE          three201
+	JGE          three357
 
-fewer202:
+fewer358:
 	DECQ         CX
-	JEQ          single203
+	JEQ          single359
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Y10
@@ -12778,9 +14273,9 @@ fewer202:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid204
+	JMP          slid360
 
-single203:
+single359:
 	VBROADCASTSS (BX), Y9
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Y8
@@ -12789,42 +14284,42 @@ single203:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid204:
+slid360:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run197
+	JNE  run353
 
-taps199:
+taps355:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached211
+	JEQ      cached367
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Y0, (R14)
-	JMP      stored212
+	JMP      stored368
 
-cached211:
+cached367:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Y0, (R14)
 
-stored212:
+stored368:
 	ADDQ $+32, R9
-	JMP  channels196
+	JMP  channels352
 
-channelsEnd195:
+channelsEnd351:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole213
+	JEQ  whole369
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+32, R9
-	JMP  channels196
+	JMP  channels352
 
-whole213:
+whole369:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels175
+	JMP    pixels331
 
-pixelsEnd176:
+pixelsEnd332:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

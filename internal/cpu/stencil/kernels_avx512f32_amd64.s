@@ -19703,12 +19703,12 @@ whole81:
 
 pixelsEnd2:
 pixels82:
-	CMPQ R10, $+4
+	CMPQ R10, $+7
 	JLT  pixelsEnd83
 	XORL R9, R9
 
 channels85:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd84
 	MOVQ       call_runs+0(DI), DX
@@ -19730,11 +19730,968 @@ channels85:
 	PREFETCHT0 704(R14)
 	PREFETCHT0 768(R14)
 	PREFETCHT0 832(R14)
+	ADDQ       $+896, call_next+0(DI)
+
+noNext89:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	TESTQ        R13, R13
+	JEQ          taps88
+
+run86:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer91
+
+three90:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z18, Z13
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid93
+	CMPQ         CX, $+3
+	JGE          three90
+
+fewer91:
+	DECQ         CX
+	JEQ          single92
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid93
+
+single92:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid93:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run86
+
+taps88:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached118
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	JMP      stored119
+
+cached118:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+
+stored119:
+	ADDQ $+128, R9
+	JMP  channels85
+
+channelsEnd84:
+channels121:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd120
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext125
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	ADDQ       $+448, call_next+0(DI)
+
+noNext125:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	TESTQ        R13, R13
+	JEQ          taps124
+
+run122:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer127
+
+three126:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid129
+	CMPQ         CX, $+3
+	JGE          three126
+
+fewer127:
+	DECQ         CX
+	JEQ          single128
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid129
+
+single128:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	IMUL3Q       $-5, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid129:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run122
+
+taps124:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached154
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	JMP      stored155
+
+cached154:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+
+stored155:
+	ADDQ $+64, R9
+	JMP  channels121
+
+channelsEnd120:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole156
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels121
+
+whole156:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels82
+
+pixelsEnd83:
+pixels157:
+	CMPQ R10, $+6
+	JLT  pixelsEnd158
+	XORL R9, R9
+
+channels160:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd159
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext164
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	ADDQ       $+768, call_next+0(DI)
+
+noNext164:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps163
+
+run161:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer166
+
+three165:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z18, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid168
+	CMPQ         CX, $+3
+	JGE          three165
+
+fewer166:
+	DECQ         CX
+	JEQ          single167
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid168
+
+single167:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid168:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run161
+
+taps163:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached190
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	JMP      stored191
+
+cached190:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+
+stored191:
+	ADDQ $+128, R9
+	JMP  channels160
+
+channelsEnd159:
+channels193:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd192
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext197
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	ADDQ       $+384, call_next+0(DI)
+
+noNext197:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps196
+
+run194:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer199
+
+three198:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid201
+	CMPQ         CX, $+3
+	JGE          three198
+
+fewer199:
+	DECQ         CX
+	JEQ          single200
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	IMUL3Q       $-4, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid201
+
+single200:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid201:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run194
+
+taps196:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached223
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	JMP      stored224
+
+cached223:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+
+stored224:
+	ADDQ $+64, R9
+	JMP  channels193
+
+channelsEnd192:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole225
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels193
+
+whole225:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels157
+
+pixelsEnd158:
+pixels226:
+	CMPQ R10, $+4
+	JLT  pixelsEnd227
+	XORL R9, R9
+
+channels229:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd228
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext233
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
 	PREFETCHT0 896(R14)
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext89:
+noNext233:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -19752,9 +20709,9 @@ noNext89:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps88
+	JEQ          taps232
 
-run86:
+run230:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -19762,9 +20719,9 @@ run86:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer91
+	JLT  fewer235
 
-three90:
+three234:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -19849,13 +20806,13 @@ three90:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid93
+	JEQ          slid237
 	CMPQ         CX, $+3
-	JGE          three90
+	JGE          three234
 
-fewer91:
+fewer235:
 	DECQ         CX
-	JEQ          single92
+	JEQ          single236
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -19917,9 +20874,9 @@ fewer91:
 	IMUL3Q       $-2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid93
+	JMP          slid237
 
-single92:
+single236:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -19959,14 +20916,14 @@ single92:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid93:
+slid237:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run86
+	JNE  run230
 
-taps88:
+taps232:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached109
+	JEQ      cached253
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -19987,9 +20944,9 @@ taps88:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored110
+	JMP      stored254
 
-cached109:
+cached253:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -20011,20 +20968,20 @@ cached109:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored110:
+stored254:
 	ADDQ $+256, R9
-	JMP  channels85
+	JMP  channels229
 
-channelsEnd84:
-channels112:
+channelsEnd228:
+channels256:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd111
+	JGT        channelsEnd255
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext116
+	JEQ        noNext260
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -20035,7 +20992,7 @@ channels112:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext116:
+noNext260:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -20045,9 +21002,9 @@ noNext116:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps115
+	JEQ          taps259
 
-run113:
+run257:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20055,9 +21012,9 @@ run113:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer118
+	JLT  fewer262
 
-three117:
+three261:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20106,13 +21063,13 @@ three117:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid120
+	JEQ          slid264
 	CMPQ         CX, $+3
-	JGE          three117
+	JGE          three261
 
-fewer118:
+fewer262:
 	DECQ         CX
-	JEQ          single119
+	JEQ          single263
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20148,9 +21105,9 @@ fewer118:
 	IMUL3Q       $-2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid120
+	JMP          slid264
 
-single119:
+single263:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20174,14 +21131,14 @@ single119:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid120:
+slid264:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run113
+	JNE  run257
 
-taps115:
+taps259:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached136
+	JEQ      cached280
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -20194,9 +21151,9 @@ taps115:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored137
+	JMP      stored281
 
-cached136:
+cached280:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -20210,35 +21167,35 @@ cached136:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored137:
+stored281:
 	ADDQ $+128, R9
-	JMP  channels112
+	JMP  channels256
 
-channelsEnd111:
-channels139:
+channelsEnd255:
+channels283:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd138
+	JGT        channelsEnd282
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext143
+	JEQ        noNext287
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext143:
+noNext287:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps142
+	JEQ          taps286
 
-run140:
+run284:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20246,9 +21203,9 @@ run140:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer145
+	JLT  fewer289
 
-three144:
+three288:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20279,13 +21236,13 @@ three144:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid147
+	JEQ          slid291
 	CMPQ         CX, $+3
-	JGE          three144
+	JGE          three288
 
-fewer145:
+fewer289:
 	DECQ         CX
-	JEQ          single146
+	JEQ          single290
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20308,9 +21265,9 @@ fewer145:
 	IMUL3Q       $-2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid147
+	JMP          slid291
 
-single146:
+single290:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20326,14 +21283,14 @@ single146:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid147:
+slid291:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run140
+	JNE  run284
 
-taps142:
+taps286:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached163
+	JEQ      cached307
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -20342,9 +21299,9 @@ taps142:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored164
+	JMP      stored308
 
-cached163:
+cached307:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -20354,40 +21311,612 @@ cached163:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored164:
+stored308:
 	ADDQ $+64, R9
-	JMP  channels139
+	JMP  channels283
 
-channelsEnd138:
+channelsEnd282:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole165
+	JEQ  whole309
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels139
+	JMP  channels283
 
-whole165:
+whole309:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels82
+	JMP    pixels226
 
-pixelsEnd83:
-pixels166:
-	CMPQ R10, $+2
-	JLT  pixelsEnd167
+pixelsEnd227:
+pixels310:
+	CMPQ R10, $+3
+	JLT  pixelsEnd311
 	XORL R9, R9
 
-channels169:
+channels313:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd168
+	JGT        channelsEnd312
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext173
+	JEQ        noNext317
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	ADDQ       $+768, call_next+0(DI)
+
+noNext317:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps316
+
+run314:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer319
+
+three318:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid321
+	CMPQ         CX, $+3
+	JGE          three318
+
+fewer319:
+	DECQ         CX
+	JEQ          single320
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid321
+
+single320:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid321:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run314
+
+taps316:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached334
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	JMP      stored335
+
+cached334:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+
+stored335:
+	ADDQ $+256, R9
+	JMP  channels313
+
+channelsEnd312:
+channels337:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd336
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext341
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	ADDQ       $+384, call_next+0(DI)
+
+noNext341:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps340
+
+run338:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer343
+
+three342:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid345
+	CMPQ         CX, $+3
+	JGE          three342
+
+fewer343:
+	DECQ         CX
+	JEQ          single344
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid345
+
+single344:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid345:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run338
+
+taps340:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached358
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	JMP      stored359
+
+cached358:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+
+stored359:
+	ADDQ $+128, R9
+	JMP  channels337
+
+channelsEnd336:
+channels361:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd360
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext365
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
+
+noNext365:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	TESTQ        R13, R13
+	JEQ          taps364
+
+run362:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer367
+
+three366:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid369
+	CMPQ         CX, $+3
+	JGE          three366
+
+fewer367:
+	DECQ         CX
+	JEQ          single368
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	IMUL3Q       $+0, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid369
+
+single368:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	IMUL3Q       $-1, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid369:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run362
+
+taps364:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached382
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	JMP      stored383
+
+cached382:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+
+stored383:
+	ADDQ $+64, R9
+	JMP  channels361
+
+channelsEnd360:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole384
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels361
+
+whole384:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels310
+
+pixelsEnd311:
+pixels385:
+	CMPQ R10, $+2
+	JLT  pixelsEnd386
+	XORL R9, R9
+
+channels388:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd387
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext392
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -20398,7 +21927,7 @@ channels169:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext173:
+noNext392:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -20408,9 +21937,9 @@ noNext173:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps172
+	JEQ          taps391
 
-run170:
+run389:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20418,9 +21947,9 @@ run170:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer175
+	JLT  fewer394
 
-three174:
+three393:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20472,13 +22001,13 @@ three174:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid177
+	JEQ          slid396
 	CMPQ         CX, $+3
-	JGE          three174
+	JGE          three393
 
-fewer175:
+fewer394:
 	DECQ         CX
-	JEQ          single176
+	JEQ          single395
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20515,9 +22044,9 @@ fewer175:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid177
+	JMP          slid396
 
-single176:
+single395:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20540,14 +22069,14 @@ single176:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid177:
+slid396:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run170
+	JNE  run389
 
-taps172:
+taps391:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached187
+	JEQ      cached406
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -20558,9 +22087,9 @@ taps172:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored188
+	JMP      stored407
 
-cached187:
+cached406:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -20572,35 +22101,35 @@ cached187:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored188:
+stored407:
 	ADDQ $+256, R9
-	JMP  channels169
+	JMP  channels388
 
-channelsEnd168:
-channels190:
+channelsEnd387:
+channels409:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd189
+	JGT        channelsEnd408
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext194
+	JEQ        noNext413
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext194:
+noNext413:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps193
+	JEQ          taps412
 
-run191:
+run410:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20608,9 +22137,9 @@ run191:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer196
+	JLT  fewer415
 
-three195:
+three414:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20642,13 +22171,13 @@ three195:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid198
+	JEQ          slid417
 	CMPQ         CX, $+3
-	JGE          three195
+	JGE          three414
 
-fewer196:
+fewer415:
 	DECQ         CX
-	JEQ          single197
+	JEQ          single416
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20671,9 +22200,9 @@ fewer196:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid198
+	JMP          slid417
 
-single197:
+single416:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20688,23 +22217,23 @@ single197:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid198:
+slid417:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run191
+	JNE  run410
 
-taps193:
+taps412:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached208
+	JEQ      cached427
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored209
+	JMP      stored428
 
-cached208:
+cached427:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -20712,31 +22241,31 @@ cached208:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored209:
+stored428:
 	ADDQ $+128, R9
-	JMP  channels190
+	JMP  channels409
 
-channelsEnd189:
-channels211:
+channelsEnd408:
+channels430:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd210
+	JGT        channelsEnd429
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext215
+	JEQ        noNext434
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext215:
+noNext434:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps214
+	JEQ          taps433
 
-run212:
+run431:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20744,9 +22273,9 @@ run212:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer217
+	JLT  fewer436
 
-three216:
+three435:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20768,13 +22297,13 @@ three216:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid219
+	JEQ          slid438
 	CMPQ         CX, $+3
-	JGE          three216
+	JGE          three435
 
-fewer217:
+fewer436:
 	DECQ         CX
-	JEQ          single218
+	JEQ          single437
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20790,9 +22319,9 @@ fewer217:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid219
+	JMP          slid438
 
-single218:
+single437:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20803,75 +22332,75 @@ single218:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid219:
+slid438:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run212
+	JNE  run431
 
-taps214:
+taps433:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached229
+	JEQ      cached448
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored230
+	JMP      stored449
 
-cached229:
+cached448:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored230:
+stored449:
 	ADDQ $+64, R9
-	JMP  channels211
+	JMP  channels430
 
-channelsEnd210:
+channelsEnd429:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole231
+	JEQ  whole450
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels211
+	JMP  channels430
 
-whole231:
+whole450:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels166
+	JMP    pixels385
 
-pixelsEnd167:
-pixels232:
+pixelsEnd386:
+pixels451:
 	CMPQ R10, $+1
-	JLT  pixelsEnd233
+	JLT  pixelsEnd452
 	XORL R9, R9
 
-channels235:
+channels454:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd234
+	JGT        channelsEnd453
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext239
+	JEQ        noNext458
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext239:
+noNext458:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps238
+	JEQ          taps457
 
-run236:
+run455:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -20879,9 +22408,9 @@ run236:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer241
+	JLT  fewer460
 
-three240:
+three459:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20917,13 +22446,13 @@ three240:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid243
+	JEQ          slid462
 	CMPQ         CX, $+3
-	JGE          three240
+	JGE          three459
 
-fewer241:
+fewer460:
 	DECQ         CX
-	JEQ          single242
+	JEQ          single461
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -20947,9 +22476,9 @@ fewer241:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid243
+	JMP          slid462
 
-single242:
+single461:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -20964,53 +22493,53 @@ single242:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid243:
+slid462:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run236
+	JNE  run455
 
-taps238:
+taps457:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached250
+	JEQ      cached469
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored251
+	JMP      stored470
 
-cached250:
+cached469:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored251:
+stored470:
 	ADDQ $+256, R9
-	JMP  channels235
+	JMP  channels454
 
-channelsEnd234:
-channels253:
+channelsEnd453:
+channels472:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd252
+	JGT        channelsEnd471
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext257
+	JEQ        noNext476
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext257:
+noNext476:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps256
+	JEQ          taps475
 
-run254:
+run473:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -21018,9 +22547,9 @@ run254:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer259
+	JLT  fewer478
 
-three258:
+three477:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -21044,13 +22573,13 @@ three258:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid261
+	JEQ          slid480
 	CMPQ         CX, $+3
-	JGE          three258
+	JGE          three477
 
-fewer259:
+fewer478:
 	DECQ         CX
-	JEQ          single260
+	JEQ          single479
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -21066,9 +22595,9 @@ fewer259:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid261
+	JMP          slid480
 
-single260:
+single479:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -21079,47 +22608,47 @@ single260:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid261:
+slid480:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run254
+	JNE  run473
 
-taps256:
+taps475:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached268
+	JEQ      cached487
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored269
+	JMP      stored488
 
-cached268:
+cached487:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored269:
+stored488:
 	ADDQ $+128, R9
-	JMP  channels253
+	JMP  channels472
 
-channelsEnd252:
-channels271:
+channelsEnd471:
+channels490:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd270
+	JGT        channelsEnd489
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext275
+	JEQ        noNext494
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext275:
+noNext494:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps274
+	JEQ          taps493
 
-run272:
+run491:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -21127,9 +22656,9 @@ run272:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer277
+	JLT  fewer496
 
-three276:
+three495:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -21147,13 +22676,13 @@ three276:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid279
+	JEQ          slid498
 	CMPQ         CX, $+3
-	JGE          three276
+	JGE          three495
 
-fewer277:
+fewer496:
 	DECQ         CX
-	JEQ          single278
+	JEQ          single497
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -21165,9 +22694,9 @@ fewer277:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid279
+	JMP          slid498
 
-single278:
+single497:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -21176,42 +22705,42 @@ single278:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid279:
+slid498:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run272
+	JNE  run491
 
-taps274:
+taps493:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached286
+	JEQ      cached505
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored287
+	JMP      stored506
 
-cached286:
+cached505:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored287:
+stored506:
 	ADDQ $+64, R9
-	JMP  channels271
+	JMP  channels490
 
-channelsEnd270:
+channelsEnd489:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole288
+	JEQ  whole507
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels271
+	JMP  channels490
 
-whole288:
+whole507:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels232
+	JMP    pixels451
 
-pixelsEnd233:
+pixelsEnd452:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14
@@ -21849,12 +23378,12 @@ whole109:
 
 pixelsEnd2:
 pixels110:
-	CMPQ R10, $+4
+	CMPQ R10, $+7
 	JLT  pixelsEnd111
 	XORL R9, R9
 
 channels113:
-	LEAQ       256(R9), R14
+	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
 	JGT        channelsEnd112
 	MOVQ       call_runs+0(DI), DX
@@ -21876,11 +23405,1068 @@ channels113:
 	PREFETCHT0 704(R14)
 	PREFETCHT0 768(R14)
 	PREFETCHT0 832(R14)
+	ADDQ       $+896, call_next+0(DI)
+
+noNext117:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	VMOVAPS      Z0, Z12
+	VMOVAPS      Z0, Z13
+	TESTQ        R13, R13
+	JEQ          taps116
+
+run114:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer119
+
+three118:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z13
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid121
+	CMPQ         CX, $+3
+	JGE          three118
+
+fewer119:
+	DECQ         CX
+	JEQ          single120
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z12
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z13
+	IMUL3Q       $-10, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid121
+
+single120:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z12
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z13
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid121:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run114
+
+taps116:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached158
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z12, (R14)
+	VMOVNTPS Z13, 64(R14)
+	JMP      stored159
+
+cached158:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z12, (R14)
+	VMOVUPS Z13, 64(R14)
+
+stored159:
+	ADDQ $+128, R9
+	JMP  channels113
+
+channelsEnd112:
+channels161:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd160
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext165
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	ADDQ       $+448, call_next+0(DI)
+
+noNext165:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	TESTQ        R13, R13
+	JEQ          taps164
+
+run162:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer167
+
+three166:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid169
+	CMPQ         CX, $+3
+	JGE          three166
+
+fewer167:
+	DECQ         CX
+	JEQ          single168
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	IMUL3Q       $-10, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid169
+
+single168:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	IMUL3Q       $-11, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid169:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run162
+
+taps164:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached206
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	JMP      stored207
+
+cached206:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+
+stored207:
+	ADDQ $+64, R9
+	JMP  channels161
+
+channelsEnd160:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole208
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels161
+
+whole208:
+	IMUL3Q $+7, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+7, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+7, R10
+	JMP    pixels110
+
+pixelsEnd111:
+pixels209:
+	CMPQ R10, $+6
+	JLT  pixelsEnd210
+	XORL R9, R9
+
+channels212:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd211
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext216
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	ADDQ       $+768, call_next+0(DI)
+
+noNext216:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps215
+
+run213:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer218
+
+three217:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid220
+	CMPQ         CX, $+3
+	JGE          three217
+
+fewer218:
+	DECQ         CX
+	JEQ          single219
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	IMUL3Q       $-8, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid220
+
+single219:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid220:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run213
+
+taps215:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached252
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z6, (R14)
+	VMOVNTPS Z7, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z10, (R14)
+	VMOVNTPS Z11, 64(R14)
+	JMP      stored253
+
+cached252:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z6, (R14)
+	VMOVUPS Z7, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z10, (R14)
+	VMOVUPS Z11, 64(R14)
+
+stored253:
+	ADDQ $+128, R9
+	JMP  channels212
+
+channelsEnd211:
+channels255:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd254
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext259
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	ADDQ       $+384, call_next+0(DI)
+
+noNext259:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps258
+
+run256:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer261
+
+three260:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid263
+	CMPQ         CX, $+3
+	JGE          three260
+
+fewer261:
+	DECQ         CX
+	JEQ          single262
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	IMUL3Q       $-8, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid263
+
+single262:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	IMUL3Q       $-9, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid263:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run256
+
+taps258:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached295
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z3, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z5, (R14)
+	JMP      stored296
+
+cached295:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z3, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z5, (R14)
+
+stored296:
+	ADDQ $+64, R9
+	JMP  channels255
+
+channelsEnd254:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole297
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels255
+
+whole297:
+	IMUL3Q $+6, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+6, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+6, R10
+	JMP    pixels209
+
+pixelsEnd210:
+pixels298:
+	CMPQ R10, $+4
+	JLT  pixelsEnd299
+	XORL R9, R9
+
+channels301:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd300
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext305
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	PREFETCHT0 768(R14)
+	PREFETCHT0 832(R14)
 	PREFETCHT0 896(R14)
 	PREFETCHT0 960(R14)
 	ADDQ       $+1024, call_next+0(DI)
 
-noNext117:
+noNext305:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -21898,9 +24484,9 @@ noNext117:
 	VMOVAPS      Z0, Z14
 	VMOVAPS      Z0, Z15
 	TESTQ        R13, R13
-	JEQ          taps116
+	JEQ          taps304
 
-run114:
+run302:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -21908,9 +24494,9 @@ run114:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer119
+	JLT  fewer307
 
-three118:
+three306:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22009,13 +24595,13 @@ three118:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid121
+	JEQ          slid309
 	CMPQ         CX, $+3
-	JGE          three118
+	JGE          three306
 
-fewer119:
+fewer307:
 	DECQ         CX
-	JEQ          single120
+	JEQ          single308
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22090,9 +24676,9 @@ fewer119:
 	IMUL3Q       $-4, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid121
+	JMP          slid309
 
-single120:
+single308:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -22134,14 +24720,14 @@ single120:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid121:
+slid309:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run114
+	JNE  run302
 
-taps116:
+taps304:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached143
+	JEQ      cached331
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -22162,9 +24748,9 @@ taps116:
 	VMOVNTPS Z13, 64(R14)
 	VMOVNTPS Z14, 128(R14)
 	VMOVNTPS Z15, 192(R14)
-	JMP      stored144
+	JMP      stored332
 
-cached143:
+cached331:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -22186,20 +24772,20 @@ cached143:
 	VMOVUPS Z14, 128(R14)
 	VMOVUPS Z15, 192(R14)
 
-stored144:
+stored332:
 	ADDQ $+256, R9
-	JMP  channels113
+	JMP  channels301
 
-channelsEnd112:
-channels146:
+channelsEnd300:
+channels334:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd145
+	JGT        channelsEnd333
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext150
+	JEQ        noNext338
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -22210,7 +24796,7 @@ channels146:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext150:
+noNext338:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -22220,9 +24806,9 @@ noNext150:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps149
+	JEQ          taps337
 
-run147:
+run335:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -22230,9 +24816,9 @@ run147:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer152
+	JLT  fewer340
 
-three151:
+three339:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22289,13 +24875,13 @@ three151:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid154
+	JEQ          slid342
 	CMPQ         CX, $+3
-	JGE          three151
+	JGE          three339
 
-fewer152:
+fewer340:
 	DECQ         CX
-	JEQ          single153
+	JEQ          single341
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22338,9 +24924,9 @@ fewer152:
 	IMUL3Q       $-4, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid154
+	JMP          slid342
 
-single153:
+single341:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -22366,14 +24952,14 @@ single153:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid154:
+slid342:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run147
+	JNE  run335
 
-taps149:
+taps337:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached176
+	JEQ      cached364
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -22386,9 +24972,9 @@ taps149:
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z6, (R14)
 	VMOVNTPS Z7, 64(R14)
-	JMP      stored177
+	JMP      stored365
 
-cached176:
+cached364:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -22402,35 +24988,35 @@ cached176:
 	VMOVUPS Z6, (R14)
 	VMOVUPS Z7, 64(R14)
 
-stored177:
+stored365:
 	ADDQ $+128, R9
-	JMP  channels146
+	JMP  channels334
 
-channelsEnd145:
-channels179:
+channelsEnd333:
+channels367:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd178
+	JGT        channelsEnd366
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext183
+	JEQ        noNext371
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext183:
+noNext371:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps182
+	JEQ          taps370
 
-run180:
+run368:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -22438,9 +25024,9 @@ run180:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer185
+	JLT  fewer373
 
-three184:
+three372:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22476,13 +25062,13 @@ three184:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid187
+	JEQ          slid375
 	CMPQ         CX, $+3
-	JGE          three184
+	JGE          three372
 
-fewer185:
+fewer373:
 	DECQ         CX
-	JEQ          single186
+	JEQ          single374
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22509,9 +25095,9 @@ fewer185:
 	IMUL3Q       $-4, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid187
+	JMP          slid375
 
-single186:
+single374:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -22529,14 +25115,14 @@ single186:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid187:
+slid375:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run180
+	JNE  run368
 
-taps182:
+taps370:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached209
+	JEQ      cached397
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
@@ -22545,9 +25131,9 @@ taps182:
 	VMOVNTPS Z2, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z3, (R14)
-	JMP      stored210
+	JMP      stored398
 
-cached209:
+cached397:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
@@ -22557,40 +25143,649 @@ cached209:
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z3, (R14)
 
-stored210:
+stored398:
 	ADDQ $+64, R9
-	JMP  channels179
+	JMP  channels367
 
-channelsEnd178:
+channelsEnd366:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole211
+	JEQ  whole399
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels179
+	JMP  channels367
 
-whole211:
+whole399:
 	IMUL3Q $+4, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+4, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+4, R10
-	JMP    pixels110
+	JMP    pixels298
 
-pixelsEnd111:
-pixels212:
-	CMPQ R10, $+2
-	JLT  pixelsEnd213
+pixelsEnd299:
+pixels400:
+	CMPQ R10, $+3
+	JLT  pixelsEnd401
 	XORL R9, R9
 
-channels215:
+channels403:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd214
+	JGT        channelsEnd402
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext219
+	JEQ        noNext407
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	PREFETCHT0 384(R14)
+	PREFETCHT0 448(R14)
+	PREFETCHT0 512(R14)
+	PREFETCHT0 576(R14)
+	PREFETCHT0 640(R14)
+	PREFETCHT0 704(R14)
+	ADDQ       $+768, call_next+0(DI)
+
+noNext407:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	VMOVAPS      Z0, Z6
+	VMOVAPS      Z0, Z7
+	VMOVAPS      Z0, Z8
+	VMOVAPS      Z0, Z9
+	VMOVAPS      Z0, Z10
+	VMOVAPS      Z0, Z11
+	TESTQ        R13, R13
+	JEQ          taps406
+
+run404:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer409
+
+three408:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z6
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z7
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z19, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z19, Z11
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid411
+	CMPQ         CX, $+3
+	JGE          three408
+
+fewer409:
+	DECQ         CX
+	JEQ          single410
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z6
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z8
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z9
+	VMOVUPS      128(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z10
+	VMOVUPS      192(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z11
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid411
+
+single410:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z6
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z7
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z8
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z9
+	VMOVUPS      128(AX), Z16
+	VFMADD231PS  Z16, Z17, Z10
+	VMOVUPS      192(AX), Z16
+	VFMADD231PS  Z16, Z17, Z11
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid411:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run404
+
+taps406:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached428
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	VMOVNTPS Z2, 128(R14)
+	VMOVNTPS Z3, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	VMOVNTPS Z6, 128(R14)
+	VMOVNTPS Z7, 192(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z8, (R14)
+	VMOVNTPS Z9, 64(R14)
+	VMOVNTPS Z10, 128(R14)
+	VMOVNTPS Z11, 192(R14)
+	JMP      stored429
+
+cached428:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	VMOVUPS Z2, 128(R14)
+	VMOVUPS Z3, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+	VMOVUPS Z6, 128(R14)
+	VMOVUPS Z7, 192(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z8, (R14)
+	VMOVUPS Z9, 64(R14)
+	VMOVUPS Z10, 128(R14)
+	VMOVUPS Z11, 192(R14)
+
+stored429:
+	ADDQ $+256, R9
+	JMP  channels403
+
+channelsEnd402:
+channels431:
+	LEAQ       128(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd430
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext435
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	PREFETCHT0 192(R14)
+	PREFETCHT0 256(R14)
+	PREFETCHT0 320(R14)
+	ADDQ       $+384, call_next+0(DI)
+
+noNext435:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	VMOVAPS      Z0, Z3
+	VMOVAPS      Z0, Z4
+	VMOVAPS      Z0, Z5
+	TESTQ        R13, R13
+	JEQ          taps434
+
+run432:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer437
+
+three436:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z3
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z19, Z5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid439
+	CMPQ         CX, $+3
+	JGE          three436
+
+fewer437:
+	DECQ         CX
+	JEQ          single438
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z4
+	VMOVUPS      64(AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z5
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid439
+
+single438:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z3
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z4
+	VMOVUPS      64(AX), Z16
+	VFMADD231PS  Z16, Z17, Z5
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid439:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run432
+
+taps434:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached456
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	VMOVNTPS Z1, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	VMOVNTPS Z3, 64(R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z4, (R14)
+	VMOVNTPS Z5, 64(R14)
+	JMP      stored457
+
+cached456:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	VMOVUPS Z1, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+	VMOVUPS Z3, 64(R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z4, (R14)
+	VMOVUPS Z5, 64(R14)
+
+stored457:
+	ADDQ $+128, R9
+	JMP  channels431
+
+channelsEnd430:
+channels459:
+	LEAQ       64(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd458
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext463
+	PREFETCHT0 (R14)
+	PREFETCHT0 64(R14)
+	PREFETCHT0 128(R14)
+	ADDQ       $+192, call_next+0(DI)
+
+noNext463:
+	VBROADCASTSS call_start+0(DI), Z0
+	VMOVAPS      Z0, Z1
+	VMOVAPS      Z0, Z2
+	TESTQ        R13, R13
+	JEQ          taps462
+
+run460:
+	LEAQ (SI)(R9*1), AX
+	ADDQ run_x+0(DX), AX
+	MOVQ call_w+0(DI), BX
+	ADDQ run_w+0(DX), BX
+	MOVQ call_xTap+0(DI), R14
+	MOVQ call_taps+0(DI), CX
+	CMPQ CX, $+3
+	JLT  fewer465
+
+three464:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z19
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z0
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z1
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z19, Z2
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	SUBQ         $+3, CX
+	JEQ          slid467
+	CMPQ         CX, $+3
+	JGE          three464
+
+fewer465:
+	DECQ         CX
+	JEQ          single466
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VBROADCASTSS (BX), Z18
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	VMOVUPS      (AX)(R14*1), Z16
+	VFMADD231PS  Z16, Z18, Z2
+	IMUL3Q       $-2, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+	JMP          slid467
+
+single466:
+	VBROADCASTSS (BX), Z17
+	ADDQ         call_wTap+0(DI), BX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z0
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z1
+	LEAQ         (AX)(R14*2), AX
+	VMOVUPS      (AX), Z16
+	VFMADD231PS  Z16, Z17, Z2
+	IMUL3Q       $-3, R14, R14
+	ADDQ         R14, AX
+	MOVQ         call_xTap+0(DI), R14
+
+slid467:
+	ADDQ $run__size, DX
+	DECQ R13
+	JNE  run460
+
+taps462:
+	CMPB     call_stream+0(DI), $+0
+	JEQ      cached484
+	LEAQ     (R8)(R9*1), R14
+	VMOVNTPS Z0, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z1, (R14)
+	ADDQ     call_yPixel+0(DI), R14
+	VMOVNTPS Z2, (R14)
+	JMP      stored485
+
+cached484:
+	LEAQ    (R8)(R9*1), R14
+	VMOVUPS Z0, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z1, (R14)
+	ADDQ    call_yPixel+0(DI), R14
+	VMOVUPS Z2, (R14)
+
+stored485:
+	ADDQ $+64, R9
+	JMP  channels459
+
+channelsEnd458:
+	CMPQ R9, call_bytes+0(DI)
+	JEQ  whole486
+	MOVQ call_bytes+0(DI), R9
+	SUBQ $+64, R9
+	JMP  channels459
+
+whole486:
+	IMUL3Q $+3, R11, R14
+	ADDQ   R14, SI
+	IMUL3Q $+3, call_yPixel+0(DI), R14
+	ADDQ   R14, R8
+	SUBQ   $+3, R10
+	JMP    pixels400
+
+pixelsEnd401:
+pixels487:
+	CMPQ R10, $+2
+	JLT  pixelsEnd488
+	XORL R9, R9
+
+channels490:
+	LEAQ       256(R9), R14
+	CMPQ       R14, call_bytes+0(DI)
+	JGT        channelsEnd489
+	MOVQ       call_runs+0(DI), DX
+	MOVQ       call_runCount+0(DI), R13
+	MOVQ       call_next+0(DI), R14
+	TESTQ      R14, R14
+	JEQ        noNext494
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
@@ -22601,7 +25796,7 @@ channels215:
 	PREFETCHT0 448(R14)
 	ADDQ       $+512, call_next+0(DI)
 
-noNext219:
+noNext494:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
@@ -22611,9 +25806,9 @@ noNext219:
 	VMOVAPS      Z0, Z6
 	VMOVAPS      Z0, Z7
 	TESTQ        R13, R13
-	JEQ          taps218
+	JEQ          taps493
 
-run216:
+run491:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -22621,9 +25816,9 @@ run216:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer221
+	JLT  fewer496
 
-three220:
+three495:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22680,13 +25875,13 @@ three220:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid223
+	JEQ          slid498
 	CMPQ         CX, $+3
-	JGE          three220
+	JGE          three495
 
-fewer221:
+fewer496:
 	DECQ         CX
-	JEQ          single222
+	JEQ          single497
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22727,9 +25922,9 @@ fewer221:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid223
+	JMP          slid498
 
-single222:
+single497:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -22753,14 +25948,14 @@ single222:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid223:
+slid498:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run216
+	JNE  run491
 
-taps218:
+taps493:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached235
+	JEQ      cached510
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
@@ -22771,9 +25966,9 @@ taps218:
 	VMOVNTPS Z5, 64(R14)
 	VMOVNTPS Z6, 128(R14)
 	VMOVNTPS Z7, 192(R14)
-	JMP      stored236
+	JMP      stored511
 
-cached235:
+cached510:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -22785,35 +25980,35 @@ cached235:
 	VMOVUPS Z6, 128(R14)
 	VMOVUPS Z7, 192(R14)
 
-stored236:
+stored511:
 	ADDQ $+256, R9
-	JMP  channels215
+	JMP  channels490
 
-channelsEnd214:
-channels238:
+channelsEnd489:
+channels513:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd237
+	JGT        channelsEnd512
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext242
+	JEQ        noNext517
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext242:
+noNext517:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps241
+	JEQ          taps516
 
-run239:
+run514:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -22821,9 +26016,9 @@ run239:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer244
+	JLT  fewer519
 
-three243:
+three518:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22858,13 +26053,13 @@ three243:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid246
+	JEQ          slid521
 	CMPQ         CX, $+3
-	JGE          three243
+	JGE          three518
 
-fewer244:
+fewer519:
 	DECQ         CX
-	JEQ          single245
+	JEQ          single520
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22889,9 +26084,9 @@ fewer244:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid246
+	JMP          slid521
 
-single245:
+single520:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -22907,23 +26102,23 @@ single245:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid246:
+slid521:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run239
+	JNE  run514
 
-taps241:
+taps516:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached258
+	JEQ      cached533
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z2, (R14)
 	VMOVNTPS Z3, 64(R14)
-	JMP      stored259
+	JMP      stored534
 
-cached258:
+cached533:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
@@ -22931,31 +26126,31 @@ cached258:
 	VMOVUPS Z2, (R14)
 	VMOVUPS Z3, 64(R14)
 
-stored259:
+stored534:
 	ADDQ $+128, R9
-	JMP  channels238
+	JMP  channels513
 
-channelsEnd237:
-channels261:
+channelsEnd512:
+channels536:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd260
+	JGT        channelsEnd535
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext265
+	JEQ        noNext540
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext265:
+noNext540:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps264
+	JEQ          taps539
 
-run262:
+run537:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -22963,9 +26158,9 @@ run262:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer267
+	JLT  fewer542
 
-three266:
+three541:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -22989,13 +26184,13 @@ three266:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid269
+	JEQ          slid544
 	CMPQ         CX, $+3
-	JGE          three266
+	JGE          three541
 
-fewer267:
+fewer542:
 	DECQ         CX
-	JEQ          single268
+	JEQ          single543
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23012,9 +26207,9 @@ fewer267:
 	IMUL3Q       $+0, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid269
+	JMP          slid544
 
-single268:
+single543:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -23026,75 +26221,75 @@ single268:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid269:
+slid544:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run262
+	JNE  run537
 
-taps264:
+taps539:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached281
+	JEQ      cached556
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	ADDQ     call_yPixel+0(DI), R14
 	VMOVNTPS Z1, (R14)
-	JMP      stored282
+	JMP      stored557
 
-cached281:
+cached556:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	ADDQ    call_yPixel+0(DI), R14
 	VMOVUPS Z1, (R14)
 
-stored282:
+stored557:
 	ADDQ $+64, R9
-	JMP  channels261
+	JMP  channels536
 
-channelsEnd260:
+channelsEnd535:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole283
+	JEQ  whole558
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels261
+	JMP  channels536
 
-whole283:
+whole558:
 	IMUL3Q $+2, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+2, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+2, R10
-	JMP    pixels212
+	JMP    pixels487
 
-pixelsEnd213:
-pixels284:
+pixelsEnd488:
+pixels559:
 	CMPQ R10, $+1
-	JLT  pixelsEnd285
+	JLT  pixelsEnd560
 	XORL R9, R9
 
-channels287:
+channels562:
 	LEAQ       256(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd286
+	JGT        channelsEnd561
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext291
+	JEQ        noNext566
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	PREFETCHT0 128(R14)
 	PREFETCHT0 192(R14)
 	ADDQ       $+256, call_next+0(DI)
 
-noNext291:
+noNext566:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	VMOVAPS      Z0, Z2
 	VMOVAPS      Z0, Z3
 	TESTQ        R13, R13
-	JEQ          taps290
+	JEQ          taps565
 
-run288:
+run563:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -23102,9 +26297,9 @@ run288:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer293
+	JLT  fewer568
 
-three292:
+three567:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23140,13 +26335,13 @@ three292:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid295
+	JEQ          slid570
 	CMPQ         CX, $+3
-	JGE          three292
+	JGE          three567
 
-fewer293:
+fewer568:
 	DECQ         CX
-	JEQ          single294
+	JEQ          single569
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23170,9 +26365,9 @@ fewer293:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid295
+	JMP          slid570
 
-single294:
+single569:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -23187,53 +26382,53 @@ single294:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid295:
+slid570:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run288
+	JNE  run563
 
-taps290:
+taps565:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached302
+	JEQ      cached577
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
 	VMOVNTPS Z2, 128(R14)
 	VMOVNTPS Z3, 192(R14)
-	JMP      stored303
+	JMP      stored578
 
-cached302:
+cached577:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 	VMOVUPS Z2, 128(R14)
 	VMOVUPS Z3, 192(R14)
 
-stored303:
+stored578:
 	ADDQ $+256, R9
-	JMP  channels287
+	JMP  channels562
 
-channelsEnd286:
-channels305:
+channelsEnd561:
+channels580:
 	LEAQ       128(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd304
+	JGT        channelsEnd579
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext309
+	JEQ        noNext584
 	PREFETCHT0 (R14)
 	PREFETCHT0 64(R14)
 	ADDQ       $+128, call_next+0(DI)
 
-noNext309:
+noNext584:
 	VBROADCASTSS call_start+0(DI), Z0
 	VMOVAPS      Z0, Z1
 	TESTQ        R13, R13
-	JEQ          taps308
+	JEQ          taps583
 
-run306:
+run581:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -23241,9 +26436,9 @@ run306:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer311
+	JLT  fewer586
 
-three310:
+three585:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23267,13 +26462,13 @@ three310:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid313
+	JEQ          slid588
 	CMPQ         CX, $+3
-	JGE          three310
+	JGE          three585
 
-fewer311:
+fewer586:
 	DECQ         CX
-	JEQ          single312
+	JEQ          single587
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23289,9 +26484,9 @@ fewer311:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid313
+	JMP          slid588
 
-single312:
+single587:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -23302,47 +26497,47 @@ single312:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid313:
+slid588:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run306
+	JNE  run581
 
-taps308:
+taps583:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached320
+	JEQ      cached595
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
 	VMOVNTPS Z1, 64(R14)
-	JMP      stored321
+	JMP      stored596
 
-cached320:
+cached595:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 	VMOVUPS Z1, 64(R14)
 
-stored321:
+stored596:
 	ADDQ $+128, R9
-	JMP  channels305
+	JMP  channels580
 
-channelsEnd304:
-channels323:
+channelsEnd579:
+channels598:
 	LEAQ       64(R9), R14
 	CMPQ       R14, call_bytes+0(DI)
-	JGT        channelsEnd322
+	JGT        channelsEnd597
 	MOVQ       call_runs+0(DI), DX
 	MOVQ       call_runCount+0(DI), R13
 	MOVQ       call_next+0(DI), R14
 	TESTQ      R14, R14
-	JEQ        noNext327
+	JEQ        noNext602
 	PREFETCHT0 (R14)
 	ADDQ       $+64, call_next+0(DI)
 
-noNext327:
+noNext602:
 	VBROADCASTSS call_start+0(DI), Z0
 	TESTQ        R13, R13
-	JEQ          taps326
+	JEQ          taps601
 
-run324:
+run599:
 	LEAQ (SI)(R9*1), AX
 	ADDQ run_x+0(DX), AX
 	MOVQ call_w+0(DI), BX
@@ -23350,9 +26545,9 @@ run324:
 	MOVQ call_xTap+0(DI), R14
 	MOVQ call_taps+0(DI), CX
 	CMPQ CX, $+3
-	JLT  fewer329
+	JLT  fewer604
 
-three328:
+three603:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23370,13 +26565,13 @@ three328:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 	SUBQ         $+3, CX
-	JEQ          slid331
+	JEQ          slid606
 	CMPQ         CX, $+3
-	JGE          three328
+	JGE          three603
 
-fewer329:
+fewer604:
 	DECQ         CX
-	JEQ          single330
+	JEQ          single605
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VBROADCASTSS (BX), Z18
@@ -23388,9 +26583,9 @@ fewer329:
 	IMUL3Q       $+2, R14, R14
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
-	JMP          slid331
+	JMP          slid606
 
-single330:
+single605:
 	VBROADCASTSS (BX), Z17
 	ADDQ         call_wTap+0(DI), BX
 	VMOVUPS      (AX), Z16
@@ -23399,42 +26594,42 @@ single330:
 	ADDQ         R14, AX
 	MOVQ         call_xTap+0(DI), R14
 
-slid331:
+slid606:
 	ADDQ $run__size, DX
 	DECQ R13
-	JNE  run324
+	JNE  run599
 
-taps326:
+taps601:
 	CMPB     call_stream+0(DI), $+0
-	JEQ      cached338
+	JEQ      cached613
 	LEAQ     (R8)(R9*1), R14
 	VMOVNTPS Z0, (R14)
-	JMP      stored339
+	JMP      stored614
 
-cached338:
+cached613:
 	LEAQ    (R8)(R9*1), R14
 	VMOVUPS Z0, (R14)
 
-stored339:
+stored614:
 	ADDQ $+64, R9
-	JMP  channels323
+	JMP  channels598
 
-channelsEnd322:
+channelsEnd597:
 	CMPQ R9, call_bytes+0(DI)
-	JEQ  whole340
+	JEQ  whole615
 	MOVQ call_bytes+0(DI), R9
 	SUBQ $+64, R9
-	JMP  channels323
+	JMP  channels598
 
-whole340:
+whole615:
 	IMUL3Q $+1, R11, R14
 	ADDQ   R14, SI
 	IMUL3Q $+1, call_yPixel+0(DI), R14
 	ADDQ   R14, R8
 	SUBQ   $+1, R10
-	JMP    pixels284
+	JMP    pixels559
 
-pixelsEnd285:
+pixelsEnd560:
 	DECQ call_rows+0(DI)
 	JEQ  done
 	MOVQ call_xRow+0(DI), R14

@@ -49,14 +49,16 @@ type planar[T vec.Float] struct {
 	// direct says that the kernel writes the results where they belong. spills says that it may
 	// when the task's next band will overwrite what a row narrower than a vector leaves behind it.
 	direct, spills bool
+	// weightsInPlace says that they need no packing.
+	weightsInPlace bool
 }
 
-// bandElements is the padded elements in a band: a level 1 cache's worth, or more when memory sets the pace.
+// bandElements is the padded elements in a band: enough to repay starting on it, and more when memory sets the pace.
 func (p *planar[T]) bandElements() int {
 	if p.in.Bytes() >= leastFetched {
 		return 32 << 10
 	}
-	return 5 << 10
+	return 16 << 10
 }
 
 func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel {
@@ -78,6 +80,10 @@ func buildPlanar[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	p.padder = newPadder[T](p.set, p.left, p.in.Dims[4], phases, p.pitch)
 	p.makeTemplate()
 	p.makeGrids()
+	if w := p.Weights; w.Type == vec.TypeOf[T]() && w.IsPacked() && !w.Constant {
+		p.weightsInPlace = true
+		return plainKernel(pool, p.tasks.Count(), p.task)
+	}
 	return problem.kernel(pool, vec.TypeOf[T](), true, p.tasks.Count(), p.task)
 }
 
@@ -195,7 +201,11 @@ func (p *planar[T]) copyRows(f *backend.Frame, planes, spare []T, b *band) {
 func (p *planar[T]) compute(f *backend.Frame, planes, values []T, b *band, direct bool) {
 	size, width := vec.TypeOf[T]().Size(), p.out.Dims[4]
 	c, length := p.template, b.results.count*width
-	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Add(p.packedWeights(f), b.channels.start*c.wRow), unsafe.Pointer(&values[0])
+	weights := p.packedWeights(f)
+	if p.weightsInPlace {
+		weights = f.Pointer(p.Weights)
+	}
+	c.x, c.w, c.y = unsafe.Pointer(&planes[0]), unsafe.Add(weights, b.channels.start*c.wRow), unsafe.Pointer(&values[0])
 	c.rows, c.pixels, c.yPixel, c.yRow = b.channels.count, b.results.count, width*size, length*size
 	if direct {
 		c.y = unsafe.Add(f.Pointer(p.out), offset(p.out, b.image, b.channels.start, b.results.start))

@@ -101,9 +101,6 @@ func (s *stencil) emit(name string) {
 	switch {
 	case s.slide > 0:
 		heights = []int{8, 7, 6, 4, 3, 2, 1}
-		if s.op != "weighted" {
-			heights = []int{8, 4, 2, 1}
-		}
 	case s.op == "weighted": // the weight gradient has a pixel for each column of the filter
 		heights = []int{4, 3, 2, 1}
 	case s.indexed():
