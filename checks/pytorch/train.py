@@ -28,7 +28,7 @@ from models import MODELS, Task
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = 20
-TIMED_STEPS = 9
+TIMED_TURNS, TIMED_STEPS = 3, 7
 HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 # Keeps float16 gradients away from underflow.
 LOSS_SCALE = 256
@@ -157,12 +157,14 @@ def measure(task: Task, setting: Setting, lock: Path) -> dict[str, object]:
     with holding(lock, fcntl.LOCK_SH):
         run, seconds = Run(task, setting, dropout=True), []
         float(run.step())
-    with holding(lock, fcntl.LOCK_EX):
-        for _ in range(2 + TIMED_STEPS):
-            start = time.perf_counter()
+    for _ in range(TIMED_TURNS):
+        with holding(lock, fcntl.LOCK_EX):
             float(run.step())
-            seconds.append(time.perf_counter() - start)
-    return {"step_ms": 1000 * statistics.median(seconds[2:])}
+            for _ in range(TIMED_STEPS):
+                start = time.perf_counter()
+                float(run.step())
+                seconds.append(time.perf_counter() - start)
+    return {"step_ms": 1000 * statistics.median(seconds)}
 
 
 def main() -> None:

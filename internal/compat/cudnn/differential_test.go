@@ -173,9 +173,12 @@ func TestContexts(t *testing.T) {
 	if n, _ := cuda.Count(); n == 0 {
 		t.Skip("there is no GPU")
 	}
-	output, _ := runDifferential(t, compileDifferential(t, "9"), "cuda", "0", "ctc", "1", "ctc", "0", "ctc")
-	lines := strings.SplitAfter(output, "\n")
-	for turn, each := 0, len(lines)/3; turn < 3; turn++ {
-		compareWithVendor(t, "ctc", strings.Join(lines[turn*each:][:each], ""))
+	program := compileDifferential(t, "9")
+	for _, group := range []string{"ctc", "resample"} {
+		output, _ := runDifferential(t, program, "cuda", "0", group, "1", group, "0", group)
+		lines := strings.SplitAfter(output, "\n")
+		for turn, each := 0, len(lines)/3; turn < 3; turn++ {
+			compareWithVendor(t, group, strings.Join(lines[turn*each:][:each], ""))
+		}
 	}
 }

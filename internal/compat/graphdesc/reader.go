@@ -161,13 +161,14 @@ func (r *Reader[A]) spatial(name, axesName A, least int) (s ir.Spatial) {
 }
 
 // reading is a Reader, or what embeds one.
-type reading[A Name] interface{ reader() *Reader[A] }
+type reading[A Name] interface{ Base() *Reader[A] }
 
-func (r *Reader[A]) reader() *Reader[A] { return r }
+// Base lets the functions below take what embeds r.
+func (r *Reader[A]) Base() *Reader[A] { return r }
 
 // Meanings returns what the descriptors that an attribute names were finalized as, which must be Ts.
 func Meanings[T any, A Name](from reading[A], name A) []T {
-	r := from.reader()
+	r := from.Base()
 	links := r.Record.Value(name).Links
 	list := make([]T, len(links))
 	for i, link := range links {
@@ -188,7 +189,7 @@ func optional[T any, A Name](r reading[A], name A) (meaning T) {
 
 // Required is Meanings for a single link.
 func Required[T any, A Name](r reading[A], name A) T {
-	r.reader().Require(name)
+	r.Base().Require(name)
 	return optional[T](r, name)
 }
 

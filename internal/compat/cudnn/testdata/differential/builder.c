@@ -51,7 +51,7 @@ Node by_value(cudnnDataType_t type, double value) {
 cudnnStatus_t run(void) {
   Node g = create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR), pack = create(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR), configs[8];
   cudnnBackendSetAttribute(g, CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, graph.count, graph.ops);
-  SET(g, OPERATIONGRAPH_HANDLE, HANDLE, cudnnHandle_t, handle);
+  SET(g, OPERATIONGRAPH_HANDLE, HANDLE, cudnnHandle_t, first_handle);
   cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_TYPE_INT64, graph.bound, graph.uids);
   cudnnBackendSetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, graph.bound, graph.pointers);
   int refused = graph.refused;
@@ -65,7 +65,7 @@ cudnnStatus_t run(void) {
     cudnnBackendGetAttribute(done(heuristics), CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, COUNT(configs), &found, configs);
     for (int i = 0; i < found && i < COUNT(configs); i++) {
       Node plan = create(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-      SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, cudnnHandle_t, handle), LINK(plan, EXECUTION_PLAN_ENGINE_CONFIG, configs[i]);
+      SET(plan, EXECUTION_PLAN_HANDLE, HANDLE, cudnnHandle_t, first_handle), LINK(plan, EXECUTION_PLAN_ENGINE_CONFIG, configs[i]);
       if (explained(cudnnBackendFinalize(plan))) continue;
       cudnnBackendGetAttribute(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, NULL, &bytes);
       SET(pack, VARIANT_PACK_WORKSPACE, VOID_PTR, void *, allocate(bytes));

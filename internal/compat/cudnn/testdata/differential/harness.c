@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <stdarg.h>
 
-cudnnHandle_t handle;
+cudnnHandle_t handle, first_handle;
 static char name[128];
 static uint64_t state;
 static cudaStream_t stream;
@@ -33,6 +33,7 @@ static void enter(int ordinal) {
   }
   if (!place->handle && cudnnCreate(&place->handle)) fprintf(stderr, "cudnnCreate failed\n"), exit(1);
   handle = place->handle;
+  if (!first_handle) first_handle = handle;
   if (stream && cudnnSetStream(handle, stream)) fprintf(stderr, "cudnnSetStream failed\n"), exit(1);
 }
 

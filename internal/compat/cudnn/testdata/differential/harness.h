@@ -37,7 +37,8 @@ typedef struct {
   int rank, count, dims[8], strides[8];
 } Tensor;
 
-extern cudnnHandle_t handle;
+// Plans are made with the first context's handle, and run with the current one.
+extern cudnnHandle_t handle, first_handle;
 
 // begin names the next results and seeds the random inputs from that name.
 void begin(const char *format, ...);
