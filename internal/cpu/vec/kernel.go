@@ -1,7 +1,7 @@
 // Package vec runs scalar programs over rows of elements on the vector units.
 //
 // A Kernel is a program compiled for a small machine whose accumulator is a
-// tile, held in eight vector registers. Each instruction is a piece of
+// tile, held in vector registers. Each instruction is a piece of
 // assembly that jumps to the next, so a whole chain is one pass over memory.
 // An instruction with no assembly, such as a strided load, runs in Go, and on
 // the portable instruction set all do.
@@ -135,7 +135,7 @@ func Compile(p expr.Program, compute ir.DType, in, out []Access) *Kernel {
 }
 
 func compile(p expr.Program, compute ir.DType, in, out []Access, rowAxis, columnAxis int) *Kernel {
-	k := &Kernel{compute: compute, set: nativeSet()}
+	k := &Kernel{compute: compute, set: isa.Active()}
 	if !p.Uses(expr.Index) && len(in)+len(out) <= MaxPorts {
 		k.accesses = slices.Concat(in, out)
 	}

@@ -1,4 +1,4 @@
-//go:build !amd64
+//go:build !amd64 && !arm64
 
 package vec
 
@@ -8,8 +8,6 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/ir"
 )
-
-func nativeSet() isa.Set { return isa.Portable }
 
 func handler(isa.Set, ir.DType, string) uintptr { return 0 }
 

@@ -284,9 +284,9 @@ func (s *scheduler) link() {
 			in.offset += int32(firstSlot)
 		}
 	}
-	k.narrow = k.assembled(min(k.set, isa.AVX2))
-	if k.wide = k.narrow; k.set == isa.AVX512 {
-		k.wide = k.assembled(k.set)
+	k.wide = k.assembled(k.set)
+	if k.narrow = k.wide; k.set == isa.AVX512 {
+		k.narrow = k.assembled(isa.AVX2)
 	}
 }
 

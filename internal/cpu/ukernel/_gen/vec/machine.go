@@ -21,9 +21,10 @@ var (
 )
 
 const (
-	homeOffset  = 0
-	spareOffset = 512
-	pageBytes   = 4096
+	homeOffset     = 0
+	spareOffset    = 512
+	stackRoomBytes = 24 << 10
+	pageBytes      = 4096
 )
 
 // machine emits the handlers of vec's instructions. The accumulator is vector
@@ -110,12 +111,16 @@ func (m *machine) finish(declarations *strings.Builder) error {
 	m.do("LEAQ", symbol("handlers<>(SB)"), reg.RAX)
 	m.c.Store(reg.RAX, m.c.ReturnIndex(0))
 	m.do("RET")
-	fmt.Fprintf(declarations, "//go:noescape\nfunc resume%[1]s(args *state)\n\nfunc handlers%[1]s() *uintptr\n\nconst names%[1]s = `\n", m.name())
-	for i, name := range m.names {
-		declarations.WriteString(name + map[bool]string{false: " ", true: "\n"}[i%8 == 7 || i == len(m.names)-1])
+	declareMachine(declarations, m.name(), m.names)
+	return m.write("vec", "machine_"+m.name())
+}
+
+func declareMachine(declarations *strings.Builder, machine string, handlers []string) {
+	fmt.Fprintf(declarations, "//go:noescape\nfunc resume%[1]s(args *state)\n\nfunc handlers%[1]s() *uintptr\n\nconst names%[1]s = `\n", machine)
+	for i, name := range handlers {
+		declarations.WriteString(name + map[bool]string{false: " ", true: "\n"}[i%8 == 7 || i == len(handlers)-1])
 	}
 	declarations.WriteString("`\n\n")
-	return m.write("vec", "machine_"+m.name())
 }
 
 func (m *machine) each(body func(i int, a reg.Register)) {

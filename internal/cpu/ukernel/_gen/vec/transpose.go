@@ -103,10 +103,9 @@ func (e *emitter) transpose(name string, size, bytes int) {
 
 // inRoom emits a function that lends its frame to Go, which would clear one of its own on every call.
 func (e *emitter) inRoom() {
-	const roomBytes = 24 << 10
 	e.c.Function("withStackRoom")
 	e.c.SignatureExpr("func(args *struct{})")
-	arguments := e.c.AllocLocal(16 + roomBytes)
+	arguments := e.c.AllocLocal(16 + stackRoomBytes)
 	e.do("NO_LOCAL_POINTERS")
 	e.c.Load(e.c.Param("args"), reg.RAX)
 	e.do("MOVQ", reg.RAX, arguments)

@@ -9,7 +9,9 @@ func (m *machine) round(mode int, a reg.Register) {
 	m.do(map[bool]string{false: "VROUNDP#", true: "VRNDSCALEP#"}[m.wide()], mode, a, a)
 }
 
-func (m *machine) fractionBits() int { return map[int]int{4: 23, 8: 52}[m.size] }
+func fractionBits(size int) int { return map[int]int{4: 23, 8: 52}[size] }
+func expTerms(size int) int     { return map[int]int{4: 7, 8: 14}[size] }
+func logTerms(size int) int     { return map[int]int{4: 5, 8: 12}[size] }
 
 func (m *machine) unaries() {
 	simple := func(name string, op func(a reg.Register)) {
@@ -113,8 +115,6 @@ const (
 	expCoefficients
 )
 
-func (m *machine) expTerms() int { return map[int]int{4: 7, 8: 14}[m.size] }
-
 // exp is 2ⁿ·P(r), for n = round(x/ln 2) and r = x − n·ln 2, and 0 where that is not a normal number.
 func (m *machine) exp() {
 	if m.do("LEAQ", m.inRoom(), reg.RAX); m.wide() {
@@ -142,7 +142,7 @@ func (m *machine) exp() {
 		})
 		with(expBias, func(x, n, p, keep reg.Register) {
 			m.do("VADDP#", c, x, x)
-			m.do("VPSLL@", m.fractionBits(), x, x)
+			m.do("VPSLL@", fractionBits(m.size), x, x)
 			m.do("VMULP#", p, x, x)
 			m.do("VFMADD231P#", n, x, x)
 			m.do("VANDPS", keep, x, x)
@@ -178,7 +178,7 @@ func (m *machine) reduceAndEvaluate(with func(constant int, body func(x, n, p, k
 	with(expLn2High, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
 	with(expLn2Low, func(x, n, _, _ reg.Register) { m.do("VFNMADD231P#", c, n, x) })
 	with(expCoefficients, func(_, _, p, _ reg.Register) { m.do("VMOVAPS", c, p) })
-	for term := 1; term < m.expTerms(); term++ {
+	for term := 1; term < expTerms(m.size); term++ {
 		with(expCoefficients+term, func(x, _, p, _ reg.Register) { m.do("VFMADD213P#", c, x, p) })
 	}
 }
@@ -287,7 +287,7 @@ func (m *machine) withConstant(name string, constant int, operands ...any) {
 // logTimes is b·log a, rounded once. With a = 2ᵉ·(1+f) and s = f/(2+f),
 // log a = e·ln 2 + f − s·(f − s²·(2/3 + 2s²/5 + …)), which is summed as a high and a low part.
 func (m *machine) logTimes() {
-	slot, terms := m.inRoom(), map[int]int{4: 5, 8: 12}[m.size]
+	slot, terms := m.inRoom(), logTerms(m.size)
 	m.do("MOVL", member(pc, "instruction_count"), reg.EAX)
 	m.do("ADDQ", room, reg.RAX)
 	e, f, s, z, low, high := m.v(t0), m.v(t0+1), m.v(t0+2), m.v(t0+3), m.v(t0+4), m.v(t0+5)
@@ -331,7 +331,7 @@ func (m *machine) splitExponent(a, e, fraction reg.Register) {
 	m.withConstant("VMULP#", logLift, a, t)
 	m.do("VBLENDVPS", tiny, t, a, fraction)
 	m.withConstant("VPADD@", logCarry, fraction, fraction)
-	m.do("VPSRL@", m.fractionBits(), fraction, e)
+	m.do("VPSRL@", fractionBits(m.size), fraction, e)
 	m.withConstant("VANDPS", logFraction, fraction, fraction)
 	m.withConstant("VPADD@", logRootHalf, fraction, fraction)
 	m.withConstant("VORPS", logWhole, e, e)
