@@ -77,3 +77,23 @@ func TestAdoptedStreamAndMemory(t *testing.T) {
 		t.Error("read from a closed device")
 	}
 }
+
+// The tensors add up to more than any card holds, and none is freed by hand.
+func TestOutOfMemoryAndDroppedTensors(t *testing.T) {
+	dev, err := cuda.Open(0)
+	if err != nil {
+		t.Skip(err)
+	}
+	if _, err := dev.NewTensor(tenslet.NewDesc(tenslet.F32, 1<<40)); !errors.Is(err, tenslet.ErrOutOfMemory) {
+		t.Errorf("4 TB: %v", err)
+	}
+	for range 1200 {
+		x := must(dev.NewTensor(tenslet.NewDesc(tenslet.F32, 1<<26)))
+		if got := must(tenslet.Read[float32](x.Slice(0, 1<<26-1, 1<<26))); got[0] != 0 {
+			t.Fatalf("a new tensor holds %v", got)
+		}
+	}
+	if err := dev.Close(); err != nil {
+		t.Error(err)
+	}
+}
