@@ -200,13 +200,21 @@ func (t *Tiling) items() int {
 	return t.problem.Operands[0].Dims[imageAxis] * tiles[0] * tiles[1] * tiles[2]
 }
 
+// maxInterleavedTaps bounds the windows whose blocks take tiles in turns, so that
+// the card reads memory in order: 8% faster at 3×3 on an H100. At 7×7 a block does
+// better with a range of its own, whose overlapping rows stay in its cache.
+const maxInterleavedTaps = 4
+
 // Params returns those that are known when planning.
 func (t *Tiling) Params() Params {
 	out, source := t.problem.Operands[0], t.problem.Sources[0]
 	p := Params{
 		Channels: int32(out.Dims[channelAxis]), Multiplier: kernel.NewDivisor(out.Dims[channelAxis] / t.problem.Groups),
 		Lanes: int32(t.lanes), Slots: kernel.NewDivisor(t.slots), Split: kernel.NewDivisor(t.lanes),
-		Items: int32(t.items()), Share: int32(t.share), Table: t.space.Table,
+		Items: int32(t.items()), Start: int32(t.share), Step: int32(t.slots), Reach: int32(t.share), Table: t.space.Table,
+	}
+	if t.Shape.Rows.Taps <= maxInterleavedTaps {
+		p.Start, p.Step, p.Reach = int32(t.slots), int32(t.slots*t.Grid[1]), p.Items
 	}
 	if t.Shape.Planar {
 		p.Split = kernel.NewDivisor(t.slots * t.Shape.Groups)

@@ -73,11 +73,12 @@ type Params struct {
 	// A block has Lanes of channels and Slots of tiles; Split is whichever of the two runs faster.
 	Lanes        int32
 	Slots, Split kernel.Divisor
-	// There are Items tiles in each channel, and Tiles along each spatial axis. A block has Share of them.
-	Items, Share int32
-	Tiles        [ir.MaxSpatial]kernel.Divisor
-	Scalars      kernel.Scalars
-	Table        kernel.Table
+	// There are Items tiles in each channel, and Tiles along each spatial axis. A block's start Start
+	// after the block's before it, and it takes Slots of them in every Step, up to a Reach from its first.
+	Items, Start, Step, Reach int32
+	Tiles                     [ir.MaxSpatial]kernel.Divisor
+	Scalars                   kernel.Scalars
+	Table                     kernel.Table
 }
 
 // Thread is one thread's place in its block. Grid axis 0 runs over channels and axis 1 over tiles.
@@ -125,9 +126,9 @@ type Tile struct {
 // EachTile loops over the thread's tiles. The body has no barrier.
 func (t *Thread) EachTile(body func(Tile)) {
 	b, p := t.B, t.P
-	first := b.Block(1).Mul(b.Param(&p.Share))
-	end := t.Placed.And(t.Channel.Lt(b.Param(&p.Channels))).Select(first.Add(b.Param(&p.Share)).Min(b.Param(&p.Items)), 0)
-	b.For(first.Add(t.Slot), end, b.Param(&p.Slots.N), func(item ptx.Value) {
+	first := b.Block(1).Mul(b.Param(&p.Start))
+	end := t.Placed.And(t.Channel.Lt(b.Param(&p.Channels))).Select(b.Param(&p.Items).Sub(first).Min(b.Param(&p.Reach)).Add(first), 0)
+	b.For(first.Add(t.Slot), end, b.Param(&p.Step), func(item ptx.Value) {
 		item, column := p.Tiles[2].DivMod(item)
 		item, row := p.Tiles[1].DivMod(item)
 		image, depth := p.Tiles[0].DivMod(item)
