@@ -15,6 +15,7 @@ const (
 	blockSeconds       = 1.22e-9 // between the starts of blocks, over the whole card
 	stageSeconds       = 1.3e-6  // a further kernel, started early
 	rewriteSeconds     = 4e-6    // what three kernels lose besides, as each fills and drains the card
+	rereadSeconds      = 2e-6    // what a cluster loses between two passes
 	barrierSeconds     = 0.15e-6
 	clusterSeconds     = 1.0e-6
 	processorShare     = 2.6  // one processor's rate, over its share of the bandwidth
@@ -22,6 +23,7 @@ const (
 	lineBytes          = 128
 	cacheShare         = 0.26 // of the L2 cache that keeps a row for its second pass
 	serialShare        = 0.5
+	loneShare          = 0.25 // for the largest clusters of blocks that each fill a multiprocessor, on an H100
 	loopLoss           = 1.04 // a loop keeps fewer loads in flight than new blocks do
 	vectorInstructions = 11   // for each division that locates a vector
 	cacheSpeedup       = 2.3
@@ -38,6 +40,8 @@ func (l *layout) estimate(c candidate) float64 {
 	seconds := gpu.LaunchSeconds + max(math.Cbrt(traffic*traffic*traffic+issue*issue*issue+wait*wait*wait), float64(r.blocks)*blockSeconds)
 	if c.split {
 		seconds += r.passes*stageSeconds + (r.passes-1)*rewriteSeconds + 2*float64(c.partialBytes())/l.limits.Bandwidth
+	} else if r.passes > 1 && c.Cluster > 1 {
+		seconds += rereadSeconds
 	}
 	return seconds
 }
@@ -124,7 +128,11 @@ func (r run) wait(work float64) float64 {
 	}
 	if c.Resident || c.Staged > 0 {
 		// A block's loads, arithmetic and stores follow one another.
-		wait += serialShare * work * float64(r.limits.Processors) / float64(r.blocks)
+		share := serialShare
+		if c.Staged > 0 && c.Cluster == maxCluster && !r.byColumn && 2*r.sharedBytes(c.team) > r.limits.SharedBytes {
+			share = loneShare
+		}
+		wait += share * work * float64(r.limits.Processors) / float64(r.blocks)
 	}
 	waves := float64(r.blocks) / float64(r.atOnce)
 	return wait * (waves + math.Ceil(waves)) / 2

@@ -6,8 +6,8 @@ import (
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// A sweep reads long rows that lie side by side, such as a batch norm's with
-// channels last, only once. It takes as many rows as fill the shared memory of
+// A sweep reads only once the rows that no cluster can hold, such as a large
+// batch norm's. It takes as many rows as fill the shared memory of
 // the whole card. The blocks add up their parts, meet at a barrier, and then
 // rewrite those rows while they load the next ones.
 //
@@ -17,6 +17,8 @@ import (
 const (
 	lag        = 2 // chunks between the start of a load and its use
 	mergeLoads = 9 // states in flight in each thread
+	// tableEntries is the most states of one row that a block merges through shared memory.
+	tableEntries = maxThreads / kernel.WarpSize
 )
 
 type sweepParams struct {
@@ -36,18 +38,13 @@ type sweep struct {
 // sweepRows is the number of rows that a block has at once.
 func (t team) sweepRows(width int) int { return t.Stride * width }
 
-// sweepEntries is the most states of one row that a block merges through shared memory.
-func (t team) sweepEntries(width int) int {
-	return t.Threads / min(t.sweepRows(width), kernel.WarpSize)
-}
-
 func (t *thread) sweep() {
 	b, p := t.b, &t.p.Sweep
 	t.allocStores()
 	rowBytes := t.Team.sweepRows(t.Kept.Width) * t.Compute.Size()
 	s := sweep{
 		thread:    t,
-		table:     b.AllocShared(t.State*t.Team.sweepEntries(t.Kept.Width)*rowBytes, ir.VectorBytes),
+		table:     b.AllocShared(t.State*tableEntries*rowBytes, ir.VectorBytes),
 		constants: b.AllocShared(t.Constants*rowBytes, ir.VectorBytes),
 	}
 	states := t.emptyStates()
@@ -145,7 +142,7 @@ func (s sweep) prefetchParameters(of *thread) {
 
 func (s sweep) tableAt(member int, index ptx.Value) ptx.Address {
 	size, width := s.Compute.Size(), s.Kept.Width
-	return ptx.Shared(index.MulAdd(size, s.table)).Plus(member * s.Team.sweepEntries(width) * s.Team.sweepRows(width) * size)
+	return ptx.Shared(index.MulAdd(size, s.table)).Plus(member * tableEntries * s.Team.sweepRows(width) * size)
 }
 
 // mergeTable has a thread for each row merge so many entries, and use the result.
@@ -194,7 +191,7 @@ func (s sweep) publish(of *thread, states [][]ptx.Value) {
 		to := s.tableAt(i, index)
 		b.When(writes, func() { storeRun(to, values) })
 	}
-	s.mergeTable(b.Threads/kernel.WarpSize, func(state []ptx.Value) {
+	s.mergeTable(tableEntries, func(state []ptx.Value) {
 		at := s.byRow(of)
 		for i, x := range state {
 			to := s.partialAt(i, s.Compute, s.part, at.row)
@@ -206,10 +203,13 @@ func (s sweep) publish(of *thread, states [][]ptx.Value) {
 // conclude merges all blocks' states, and gives the constants for the thread's rows. Every block does it alike.
 func (s sweep) conclude(of *thread) [][]ptx.Value {
 	b, at, rows, size := s.b, s.byRow(of), s.Team.sweepRows(s.Kept.Width), s.Compute.Size()
-	for i, x := range s.mergePartials(at, b.Threads/rows, mergeLoads) {
-		s.tableAt(i, b.Thread()).Store(x)
-	}
-	s.mergeTable(b.Threads/rows, func(state []ptx.Value) {
+	members := min(b.Threads/rows, tableEntries)
+	b.If(at.member.Lt(members), func() {
+		for i, x := range s.mergePartials(at, members, mergeLoads) {
+			s.tableAt(i, b.Thread()).Store(x)
+		}
+	})
+	s.mergeTable(members, func(state []ptx.Value) {
 		at.rows.Leader = at.rows.Valid.And(s.part.Eq(0))
 		for i, values := range s.Recipe.Finish(at.rows, Vectorise(1, func(int) []ptx.Value { return state })) {
 			ptx.Shared(b.Thread().MulAdd(size, s.constants)).Plus(i * rows * size).Store(values[0])

@@ -6,6 +6,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -16,29 +17,35 @@ const (
 	sweepShare        = 1.6    // one processor's rate, over its share of the bandwidth
 	sweepHitSaving    = 0.75   // of a load that hits the L2 cache
 	sweepChunkBytes   = 64     // of each thread
-	minSweepRows      = 16
 )
 
-// sweepTeam has a cache line of rows, and as many chunks as fit shared memory.
+// sweepTeam has one row, or a cache line of rows that lie side by side, and as many chunks as fit shared memory.
 func (l *layout) sweepTeam() (team, bool) {
 	vectorBytes := l.width() * l.streamBytes()
-	t := team{Threads: maxThreads, Stride: l.lineStride(), Unroll: min(max(sweepChunkBytes/vectorBytes, 1), 8), Cluster: 1}
+	t := team{Threads: maxThreads, Stride: 1, Unroll: min(max(sweepChunkBytes/vectorBytes, 1), 8), Cluster: 1}
+	if l.byColumn {
+		t.Stride = l.lineStride()
+	}
 	t.Count = t.Threads / t.Stride
 	rows := t.sweepRows(l.kept.Width)
-	tables := (l.State*t.sweepEntries(l.kept.Width) + l.Constants) * rows * l.Compute.Size()
+	tables := (l.State*tableEntries + l.Constants) * max(rows*l.Compute.Size(), ir.VectorBytes)
 	t.Staged = (l.limits.SharedBytes - tables) / (t.Unroll * t.Threads * vectorBytes)
-	return t, rows >= minSweepRows && t.Staged > 0
+	return t, t.Staged > 0
 }
 
 // sweepCandidates has one for each number of rounds.
 func (l *layout) sweepCandidates() (list []candidate) {
-	if !l.byColumn || l.space.Wide || l.Compute != ptx.F32 || l.limits.Arch != ptx.Hopper || !l.copiesAsync() || l.rows*l.terms == 0 {
+	if l.peeled || l.space.Wide || l.Compute != ptx.F32 || l.limits.Arch != ptx.Hopper || !l.copiesAsync() || l.rows*l.terms == 0 {
 		return nil
 	}
 	t, ok := l.sweepTeam()
-	for columns := 1; ok && columns <= min(l.rowBlocks(t), l.limits.Processors/2); columns++ {
+	fewest := 2
+	if !l.byColumn {
+		fewest = min(maxCluster, l.limits.Processors) // a cluster does better on shorter rows
+	}
+	for columns := 1; ok && columns <= min(l.rowBlocks(t), l.limits.Processors/fewest); columns++ {
 		c := candidate{layout: l, team: t, columns: columns, parts: min(l.limits.Processors/columns, l.chunks(t))}
-		if c.parts > 1 && kernel.CeilDiv(l.rowBlocks(t), c.rounds()) == columns && c.partialBytes() <= maxWorkspace {
+		if c.parts >= fewest && kernel.CeilDiv(l.rowBlocks(t), c.rounds()) == columns && c.partialBytes() <= maxWorkspace {
 			c.seconds = c.estimateSweep()
 			list = append(list, c)
 		}
@@ -55,18 +62,27 @@ func (c candidate) estimateSweep() float64 {
 	read := float64(l.Shape.Count() * l.streamBytes())
 	again := read * float64(max(c.steps()-c.Staged, 0)) / float64(c.steps())
 	missed := again - sweepHitSaving*min(again, rounds*cacheShare*float64(l.limits.L2Bytes))
-	// A copy of runs of 128 bytes reaches 0.9 of the bandwidth, and one of 256 bytes 0.94.
-	run, rowBytes := float64(c.columns*c.Stride*l.leaderBytes()), l.space.Count(0)*l.Operands[l.Streams[0]].Type.Size()
-	share := 0.98 * run / (run + 11)
-	if rounds == 1 {
-		share = 0.95
-	} else if rowBytes%lineBytes != 0 {
-		share *= run / (run + lineBytes) // its ends fetch lines that other rounds fetch too
-	}
 	// The blocks take whole chunks, and may not fill the card.
 	padded := float64(c.rounds()*c.steps()*l.limits.Processors) / float64(l.rowBlocks(c.team)*l.chunks(c.team))
-	bytes := max((float64(l.Traffic)+missed)/share, (float64(l.Traffic)+again)*padded/sweepShare)
+	bytes := max((float64(l.Traffic)+missed)/c.sweepCoalescing(), (float64(l.Traffic)+again)*padded/sweepShare)
 	return sweepSeconds + (rounds-1)*sweepRoundSeconds + bytes/l.limits.Bandwidth
+}
+
+// sweepCoalescing is the share of the bandwidth that a round's runs of adjacent bytes allow.
+func (c candidate) sweepCoalescing() float64 {
+	const best = 0.95
+	l := c.layout
+	switch {
+	case !l.byColumn:
+		return best * l.coalescing(c.team)
+	case l.rowBlocks(c.team) > 1 && l.space.Count(0)*l.Operands[l.Streams[0]].Type.Size()%lineBytes != 0:
+		return 0.75 / float64(min(c.rounds(), 2)) // blocks share their lines, and rounds too
+	case c.rounds() == 1:
+		return best
+	}
+	// A copy of runs of 128 bytes reaches 0.9 of the bandwidth, and one of 256 bytes 0.94.
+	run := float64(c.columns * c.Stride * l.leaderBytes())
+	return min(0.98*run/(run+11), best)
 }
 
 func (c candidate) sweepParams() sweepParams {

@@ -24,6 +24,7 @@ var sweeps = optest.Problems(optest.Small,
 	"norm x=f16[1,136,57,57]:nhwc y=@x axes=0,2,3 scale=f32[1,136,1,1] mean=f32[1,136,1,1] program=relu(add(x0,x1)) in=f16[1,136,57,57]:nhwc",
 	"norm-backward x=f32[1,72,41,41]:nhwc dy=f32[1,72,41,41]:nhwc dx=@dy axes=0,2,3 dscale=f32[1,72,1,1] dbias=f32[1,72,1,1]",
 	"softmax x=bf16[3000,20] axes=0",
+	"norm-backward x=f16[17,3,64,64] dx=f16[17,3,64,64] axes=0,2,3 dscale=f32[1,3,1,1]",
 )
 
 func TestSweeps(t *testing.T) {
