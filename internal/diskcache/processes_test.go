@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -88,6 +89,7 @@ func TestAKilledWriterLosesNothing(t *testing.T) {
 		_, err = bufio.NewReader(output).ReadString('\n')
 		check(t, err)
 		for deadline := time.Now().Add(time.Second); len(partials()) == 0 && time.Now().Before(deadline); {
+			runtime.Gosched()
 		}
 		check(t, writer.Process.Kill())
 		_ = writer.Wait() // it reports the kill

@@ -48,9 +48,10 @@ func (c *client) ok(err error) bool {
 	return err == nil
 }
 
-func (c *client) on(id cabi.Handle, call func(*backendDesc) error) bool {
-	d, err := cabi.Get[backendDesc](id, "descriptor")
-	return c.ok(err) && c.ok(call(d))
+func (c *client) on(id cabi.Handle, call func(*backendDesc) error) {
+	if d, err := cabi.Get[backendDesc](id, "descriptor"); c.ok(err) {
+		c.ok(call(d))
+	}
 }
 
 func (c *client) create(kind recordKind) (id cabi.Handle) {
@@ -178,7 +179,7 @@ func (c *client) run(id cabi.Handle) (ran bool) {
 	if c.open(must(d.serialised()).Data); c.refusal != nil {
 		c.Fatalf("a saved plan does not open: %v", c.refusal)
 	}
-	if slices.Max(bufferBytes(p.graph.ranking.graph)) > 4*slotFloats || p.Workspace > 4*slots*slotFloats || p.Seconds > 0.01 {
+	if slices.Max(bufferBytes(p.graph.graph)) > 4*slotFloats || p.Workspace > 4*slots*slotFloats || p.Seconds > 0.01 {
 		return false
 	}
 	pack := &variantPack{workspace: unsafe.Pointer(&slot(slots)[0])}
