@@ -26,7 +26,7 @@ func randomLayer(r *rand.Rand) string {
 			optest.OneOf(r, "", fmt.Sprintf(" program=relu(add(x0,x1)) in=f32[%d,%d]", rows, columns)))
 	}
 	pass, groups, taps := ir.Pass(r.IntN(3)), optest.OneOf(r, 1, 1, 1, 2, 9), optest.OneOf(r, 1, 3, 3, 3, 5, 7)
-	some := func() int { return optest.OneOf(r, 1+r.IntN(20), 1+r.IntN(300/groups), 64/groups) }
+	some := func() int { return optest.OneOf(r, 1+r.IntN(20), 1+r.IntN(300/groups), 64/groups, 16) }
 	channels, filters, layout := some(), some(), optest.OneOf(r, ":nchw", ":nhwc")
 	constant := optest.OneOf(r, "", "", ":const")
 	if pass == ir.BackwardWeights {

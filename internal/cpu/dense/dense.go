@@ -24,6 +24,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 		planar.Solver(pool),
 		patch.Solver(pool),
 		winograd.Solver(pool),
+		backend.SolverOf("cpu.quads", 1, proposeQuads),
 	}
 }
 

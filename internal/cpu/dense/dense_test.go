@@ -12,6 +12,8 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/dense"
 	"github.com/tenslet/tenslet/internal/cpu/isa"
+	"github.com/tenslet/tenslet/internal/cpu/pointwise"
+	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
@@ -97,6 +99,7 @@ func edges() []optest.Case {
 		"matmul a={f32|f16}[50,{500|1100}]{|:const} b={f32|f16}[{500|1100},{17|68|130}]{|:t|:const} c=f32[50,{17|68|130}] program=add(x0,x1) in=@c",
 		// Skinny products, and long sums that are cut into slices.
 		"matmul a={f32|f64|bf16}[{1|3|5},801] b={f32|f64|bf16}[801,{77|80|133}]{|:t}",
+		"matmul a={f16|bf16}[2,{1|7},96] b={f16|bf16}[2,96,70]:t",
 		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
 		"matmul a=f32[{2|9},140] b=f32[140,80]:(512,1)",
 		"conv pass=data x=f32[1,2,1,1] w=f32[3,2,2,2] stride=2 dilation=2 pad=1 program=add(x0,mul(i2,s0)) scalars=?",
@@ -155,6 +158,21 @@ func TestIntegerSumsWrap(t *testing.T) {
 			Data:    map[string][]float64{"a": {-128}, "b": {-128, 127}},
 			Want:    map[string][]float64{"c": {140000*128*128 - 1<<32, -140000*128*127 + 1<<32}},
 		}, optest.Integers)
+	}
+}
+
+func TestInt8FactorsAreTurnedAlongTheSum(t *testing.T) {
+	pool := workers.NewPool(2)
+	q, err := plan.NewQueue(&device{solvers: append(dense.Solvers(pool), pointwise.Solvers(pool)...)})
+	must(t, q, err)
+	for _, c := range optest.Problems(optest.Large,
+		"matmul a=i8[2,9,12]{|:t} b=i8[2,12,20] c={i32|f32}[2,9,20]", "conv x=i8[2,16,5,6] w=i8[6,8,3,3]"+layout+" groups=2 pad=1",
+	) {
+		turned := func(p *plan.Plan) bool { return strings.HasPrefix(p.Pick.String(), "cpu.quads") }
+		if offered := slices.ContainsFunc(choices(t, q, parse(t, c.Problem)), turned); offered != (ukernel.ForQuads() != nil) {
+			t.Errorf("%s: cpu.quads is offered: %v", c.Problem, offered)
+		}
+		verify(t, q, c, optest.Integers)
 	}
 }
 

@@ -49,6 +49,9 @@ func dotsChoice(pool *workers.Pool, config string, p Problem) (backend.Choice, b
 		return backend.Choice{}, false
 	}
 	d.bInPlace = d.b.IsMatrix() && d.b.Type.Size() == k.Size
+	if widening := k.Widening(d.b.Type); widening != nil && d.b.IsMatrix() && d.depth%k.Lanes == 0 {
+		d.k, d.bInPlace = widening, true
+	}
 	return backend.Choice{
 		Config: config, Seconds: Seconds(d.schedule(NominalThreads)),
 		Build: func() (backend.Kernel, error) { return d.build(pool), nil },
@@ -116,8 +119,8 @@ func (d *dots) multiplyPart(f *backend.Frame, w *workers.Worker, i int) {
 		for column := first; column < band.To; column += ukernel.DotColumns {
 			some, at, stride := block.UpTo(column, ukernel.DotColumns, band.To), to.At, l.aRow
 			if d.bInPlace {
-				stride = d.b.Lines[0].Stride * size
-				at = unsafe.Add(b, (d.b.Offset+offset)*size+column*stride)
+				stride = d.b.Lines[0].Stride * d.b.Type.Size()
+				at = unsafe.Add(b, (d.b.Offset+offset)*d.b.Type.Size()+column*stride)
 			} else {
 				d.b.Gather(&to, b, offset, some, depth)
 			}

@@ -5069,6 +5069,462 @@ stored:
 	VZEROUPPER
 	RET
 
+// func f16Dots1AVX2F32(args *struct{})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·f16Dots1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Y4
+	VCVTPH2PS   (SI)(R13*1), Y5
+	VFMADD231PS Y5, Y4, Y0
+	VCVTPH2PS   (R8)(R13*1), Y5
+	VFMADD231PS Y5, Y4, Y1
+	VCVTPH2PS   (R9)(R13*1), Y5
+	VFMADD231PS Y5, Y4, Y2
+	VCVTPH2PS   (R10)(R13*1), Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $+32, R11
+	ADDQ        $+16, R13
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X5
+	VADDPS       X5, X0, X0
+	VUNPCKHPD    X0, X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSHDUP    X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X5
+	VADDPS       X5, X1, X1
+	VUNPCKHPD    X1, X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSHDUP    X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X5
+	VADDPS       X5, X2, X2
+	VUNPCKHPD    X2, X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSHDUP    X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X5
+	VADDPS       X5, X3, X3
+	VUNPCKHPD    X3, X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSHDUP    X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func f16Dots2AVX2F32(args *struct{})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·f16Dots2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VCVTPH2PS   (SI)(R13*1), Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VCVTPH2PS   (R8)(R13*1), Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VCVTPH2PS   (R9)(R13*1), Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VCVTPH2PS   (R10)(R13*1), Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $+32, R11
+	ADDQ        $+16, R13
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X10
+	VADDPS       X10, X0, X0
+	VUNPCKHPD    X0, X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSHDUP    X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X10
+	VADDPS       X10, X1, X1
+	VUNPCKHPD    X1, X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSHDUP    X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X10
+	VADDPS       X10, X2, X2
+	VUNPCKHPD    X2, X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSHDUP    X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X10
+	VADDPS       X10, X3, X3
+	VUNPCKHPD    X3, X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSHDUP    X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF128 $0x01, Y4, X10
+	VADDPS       X10, X4, X4
+	VUNPCKHPD    X4, X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSHDUP    X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSS       X4, (AX)
+	VEXTRACTF128 $0x01, Y5, X10
+	VADDPS       X10, X5, X5
+	VUNPCKHPD    X5, X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSHDUP    X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSS       X5, 4(AX)
+	VEXTRACTF128 $0x01, Y6, X10
+	VADDPS       X10, X6, X6
+	VUNPCKHPD    X6, X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSHDUP    X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSS       X6, 8(AX)
+	VEXTRACTF128 $0x01, Y7, X10
+	VADDPS       X10, X7, X7
+	VUNPCKHPD    X7, X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSHDUP    X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSS       X7, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots1AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·bf16Dots1AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Y4
+	VPMOVZXWD   (SI)(R13*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y0
+	VPMOVZXWD   (R8)(R13*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y1
+	VPMOVZXWD   (R9)(R13*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y2
+	VPMOVZXWD   (R10)(R13*1), Y5
+	VPSLLD      $0x10, Y5, Y5
+	VFMADD231PS Y5, Y4, Y3
+	ADDQ        $+32, R11
+	ADDQ        $+16, R13
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X5
+	VADDPS       X5, X0, X0
+	VUNPCKHPD    X0, X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSHDUP    X0, X5
+	VADDPS       X5, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X5
+	VADDPS       X5, X1, X1
+	VUNPCKHPD    X1, X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSHDUP    X1, X5
+	VADDPS       X5, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X5
+	VADDPS       X5, X2, X2
+	VUNPCKHPD    X2, X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSHDUP    X2, X5
+	VADDPS       X5, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X5
+	VADDPS       X5, X3, X3
+	VUNPCKHPD    X3, X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSHDUP    X3, X5
+	VADDPS       X5, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots2AVX2F32(args *struct{})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·bf16Dots2AVX2F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-7, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Y8
+	VMOVUPS     (BX)(R11*1), Y9
+	VPMOVZXWD   (SI)(R13*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y0
+	VFMADD231PS Y10, Y9, Y4
+	VPMOVZXWD   (R8)(R13*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y1
+	VFMADD231PS Y10, Y9, Y5
+	VPMOVZXWD   (R9)(R13*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y2
+	VFMADD231PS Y10, Y9, Y6
+	VPMOVZXWD   (R10)(R13*1), Y10
+	VPSLLD      $0x10, Y10, Y10
+	VFMADD231PS Y10, Y8, Y3
+	VFMADD231PS Y10, Y9, Y7
+	ADDQ        $+32, R11
+	ADDQ        $+16, R13
+	SUBQ        $+8, R12
+	JGT         vector
+
+tail:
+	MOVQ         R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ         Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF128 $0x01, Y0, X10
+	VADDPS       X10, X0, X0
+	VUNPCKHPD    X0, X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSHDUP    X0, X10
+	VADDPS       X10, X0, X0
+	VMOVSS       X0, (AX)
+	VEXTRACTF128 $0x01, Y1, X10
+	VADDPS       X10, X1, X1
+	VUNPCKHPD    X1, X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSHDUP    X1, X10
+	VADDPS       X10, X1, X1
+	VMOVSS       X1, 4(AX)
+	VEXTRACTF128 $0x01, Y2, X10
+	VADDPS       X10, X2, X2
+	VUNPCKHPD    X2, X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSHDUP    X2, X10
+	VADDPS       X10, X2, X2
+	VMOVSS       X2, 8(AX)
+	VEXTRACTF128 $0x01, Y3, X10
+	VADDPS       X10, X3, X3
+	VUNPCKHPD    X3, X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSHDUP    X3, X10
+	VADDPS       X10, X3, X3
+	VMOVSS       X3, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF128 $0x01, Y4, X10
+	VADDPS       X10, X4, X4
+	VUNPCKHPD    X4, X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSHDUP    X4, X10
+	VADDPS       X10, X4, X4
+	VMOVSS       X4, (AX)
+	VEXTRACTF128 $0x01, Y5, X10
+	VADDPS       X10, X5, X5
+	VUNPCKHPD    X5, X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSHDUP    X5, X10
+	VADDPS       X10, X5, X5
+	VMOVSS       X5, 4(AX)
+	VEXTRACTF128 $0x01, Y6, X10
+	VADDPS       X10, X6, X6
+	VUNPCKHPD    X6, X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSHDUP    X6, X10
+	VADDPS       X10, X6, X6
+	VMOVSS       X6, 8(AX)
+	VEXTRACTF128 $0x01, Y7, X10
+	VADDPS       X10, X7, X7
+	VUNPCKHPD    X7, X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSHDUP    X7, X10
+	VADDPS       X10, X7, X7
+	VMOVSS       X7, 12(AX)
+	ADDQ         Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
 // func depthPairTile1AVX2F32(args *struct{})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·depthPairTile1AVX2F32(SB), NOSPLIT, $0-8

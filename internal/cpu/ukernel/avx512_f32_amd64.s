@@ -12117,6 +12117,1542 @@ stored:
 	VZEROUPPER
 	RET
 
+// func f16Dots1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·f16Dots1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z4
+	VCVTPH2PS   (SI)(R13*1), Z5
+	VFMADD231PS Z5, Z4, Z0
+	VCVTPH2PS   (R8)(R13*1), Z5
+	VFMADD231PS Z5, Z4, Z1
+	VCVTPH2PS   (R9)(R13*1), Z5
+	VFMADD231PS Z5, Z4, Z2
+	VCVTPH2PS   (R10)(R13*1), Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y5
+	VADDPS        Y5, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X5
+	VADDPS        X5, X0, X0
+	VUNPCKHPD     X0, X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSHDUP     X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VADDPS        Y5, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X5
+	VADDPS        X5, X1, X1
+	VUNPCKHPD     X1, X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSHDUP     X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VADDPS        Y5, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X5
+	VADDPS        X5, X2, X2
+	VUNPCKHPD     X2, X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSHDUP     X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VADDPS        Y5, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X5
+	VADDPS        X5, X3, X3
+	VUNPCKHPD     X3, X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSHDUP     X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func f16Dots2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·f16Dots2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VCVTPH2PS   (SI)(R13*1), Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VCVTPH2PS   (R8)(R13*1), Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VCVTPH2PS   (R9)(R13*1), Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VCVTPH2PS   (R10)(R13*1), Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y10
+	VADDPS        Y10, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X10
+	VADDPS        X10, X0, X0
+	VUNPCKHPD     X0, X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSHDUP     X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y10
+	VADDPS        Y10, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X10
+	VADDPS        X10, X1, X1
+	VUNPCKHPD     X1, X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSHDUP     X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y10
+	VADDPS        Y10, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X10
+	VADDPS        X10, X2, X2
+	VUNPCKHPD     X2, X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSHDUP     X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y10
+	VADDPS        Y10, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X10
+	VADDPS        X10, X3, X3
+	VUNPCKHPD     X3, X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSHDUP     X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y10
+	VADDPS        Y10, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X10
+	VADDPS        X10, X4, X4
+	VUNPCKHPD     X4, X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSHDUP     X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y10
+	VADDPS        Y10, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X10
+	VADDPS        X10, X5, X5
+	VUNPCKHPD     X5, X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSHDUP     X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y10
+	VADDPS        Y10, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X10
+	VADDPS        X10, X6, X6
+	VUNPCKHPD     X6, X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSHDUP     X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VADDPS        Y10, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X10
+	VADDPS        X10, X7, X7
+	VUNPCKHPD     X7, X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSHDUP     X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func f16Dots3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·f16Dots3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VCVTPH2PS   (SI)(R13*1), Z15
+	VFMADD231PS Z15, Z12, Z0
+	VFMADD231PS Z15, Z13, Z4
+	VFMADD231PS Z15, Z14, Z8
+	VCVTPH2PS   (R8)(R13*1), Z15
+	VFMADD231PS Z15, Z12, Z1
+	VFMADD231PS Z15, Z13, Z5
+	VFMADD231PS Z15, Z14, Z9
+	VCVTPH2PS   (R9)(R13*1), Z15
+	VFMADD231PS Z15, Z12, Z2
+	VFMADD231PS Z15, Z13, Z6
+	VFMADD231PS Z15, Z14, Z10
+	VCVTPH2PS   (R10)(R13*1), Z15
+	VFMADD231PS Z15, Z12, Z3
+	VFMADD231PS Z15, Z13, Z7
+	VFMADD231PS Z15, Z14, Z11
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y15
+	VADDPS        Y15, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X15
+	VADDPS        X15, X0, X0
+	VUNPCKHPD     X0, X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSHDUP     X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y15
+	VADDPS        Y15, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X15
+	VADDPS        X15, X1, X1
+	VUNPCKHPD     X1, X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSHDUP     X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y15
+	VADDPS        Y15, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X15
+	VADDPS        X15, X2, X2
+	VUNPCKHPD     X2, X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSHDUP     X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y15
+	VADDPS        Y15, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X15
+	VADDPS        X15, X3, X3
+	VUNPCKHPD     X3, X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSHDUP     X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y15
+	VADDPS        Y15, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X15
+	VADDPS        X15, X4, X4
+	VUNPCKHPD     X4, X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSHDUP     X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y15
+	VADDPS        Y15, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X15
+	VADDPS        X15, X5, X5
+	VUNPCKHPD     X5, X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSHDUP     X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y15
+	VADDPS        Y15, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X15
+	VADDPS        X15, X6, X6
+	VUNPCKHPD     X6, X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSHDUP     X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y15
+	VADDPS        Y15, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X15
+	VADDPS        X15, X7, X7
+	VUNPCKHPD     X7, X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSHDUP     X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y15
+	VADDPS        Y15, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X15
+	VADDPS        X15, X8, X8
+	VUNPCKHPD     X8, X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSHDUP     X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y15
+	VADDPS        Y15, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X15
+	VADDPS        X15, X9, X9
+	VUNPCKHPD     X9, X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSHDUP     X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y15
+	VADDPS        Y15, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X15
+	VADDPS        X15, X10, X10
+	VUNPCKHPD     X10, X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSHDUP     X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y15
+	VADDPS        Y15, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X15
+	VADDPS        X15, X11, X11
+	VUNPCKHPD     X11, X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSHDUP     X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func f16Dots4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·f16Dots4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   CX, DX
+	ADDQ   Dots_A+Matrix_Row+0(DI), DX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VCVTPH2PS   (SI)(R13*1), Z20
+	VFMADD231PS Z20, Z16, Z0
+	VFMADD231PS Z20, Z17, Z4
+	VFMADD231PS Z20, Z18, Z8
+	VFMADD231PS Z20, Z19, Z12
+	VCVTPH2PS   (R8)(R13*1), Z20
+	VFMADD231PS Z20, Z16, Z1
+	VFMADD231PS Z20, Z17, Z5
+	VFMADD231PS Z20, Z18, Z9
+	VFMADD231PS Z20, Z19, Z13
+	VCVTPH2PS   (R9)(R13*1), Z20
+	VFMADD231PS Z20, Z16, Z2
+	VFMADD231PS Z20, Z17, Z6
+	VFMADD231PS Z20, Z18, Z10
+	VFMADD231PS Z20, Z19, Z14
+	VCVTPH2PS   (R10)(R13*1), Z20
+	VFMADD231PS Z20, Z16, Z3
+	VFMADD231PS Z20, Z17, Z7
+	VFMADD231PS Z20, Z18, Z11
+	VFMADD231PS Z20, Z19, Z15
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y20
+	VADDPS        Y20, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X20
+	VADDPS        X20, X0, X0
+	VUNPCKHPD     X0, X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSHDUP     X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y20
+	VADDPS        Y20, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X20
+	VADDPS        X20, X1, X1
+	VUNPCKHPD     X1, X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSHDUP     X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y20
+	VADDPS        Y20, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X20
+	VADDPS        X20, X2, X2
+	VUNPCKHPD     X2, X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSHDUP     X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y20
+	VADDPS        Y20, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X20
+	VADDPS        X20, X3, X3
+	VUNPCKHPD     X3, X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSHDUP     X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y20
+	VADDPS        Y20, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X20
+	VADDPS        X20, X4, X4
+	VUNPCKHPD     X4, X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSHDUP     X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y20
+	VADDPS        Y20, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X20
+	VADDPS        X20, X5, X5
+	VUNPCKHPD     X5, X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSHDUP     X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y20
+	VADDPS        Y20, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X20
+	VADDPS        X20, X6, X6
+	VUNPCKHPD     X6, X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSHDUP     X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y20
+	VADDPS        Y20, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X20
+	VADDPS        X20, X7, X7
+	VUNPCKHPD     X7, X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSHDUP     X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y20
+	VADDPS        Y20, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X20
+	VADDPS        X20, X8, X8
+	VUNPCKHPD     X8, X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSHDUP     X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y20
+	VADDPS        Y20, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X20
+	VADDPS        X20, X9, X9
+	VUNPCKHPD     X9, X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSHDUP     X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y20
+	VADDPS        Y20, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X20
+	VADDPS        X20, X10, X10
+	VUNPCKHPD     X10, X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSHDUP     X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y20
+	VADDPS        Y20, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X20
+	VADDPS        X20, X11, X11
+	VUNPCKHPD     X11, X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSHDUP     X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z12, Y20
+	VADDPS        Y20, Y12, Y12
+	VEXTRACTF32X4 $0x01, Y12, X20
+	VADDPS        X20, X12, X12
+	VUNPCKHPD     X12, X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSHDUP     X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSS        X12, (AX)
+	VEXTRACTF64X4 $0x01, Z13, Y20
+	VADDPS        Y20, Y13, Y13
+	VEXTRACTF32X4 $0x01, Y13, X20
+	VADDPS        X20, X13, X13
+	VUNPCKHPD     X13, X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSHDUP     X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSS        X13, 4(AX)
+	VEXTRACTF64X4 $0x01, Z14, Y20
+	VADDPS        Y20, Y14, Y14
+	VEXTRACTF32X4 $0x01, Y14, X20
+	VADDPS        X20, X14, X14
+	VUNPCKHPD     X14, X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSHDUP     X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSS        X14, 8(AX)
+	VEXTRACTF64X4 $0x01, Z15, Y20
+	VADDPS        Y20, Y15, Y15
+	VEXTRACTF32X4 $0x01, Y15, X20
+	VADDPS        X20, X15, X15
+	VUNPCKHPD     X15, X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSHDUP     X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSS        X15, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots1AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·bf16Dots1AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z4
+	VPMOVZXWD   (SI)(R13*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z0
+	VPMOVZXWD   (R8)(R13*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z1
+	VPMOVZXWD   (R9)(R13*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z2
+	VPMOVZXWD   (R10)(R13*1), Z5
+	VPSLLD      $0x10, Z5, Z5
+	VFMADD231PS Z5, Z4, Z3
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y5
+	VADDPS        Y5, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X5
+	VADDPS        X5, X0, X0
+	VUNPCKHPD     X0, X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSHDUP     X0, X5
+	VADDPS        X5, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y5
+	VADDPS        Y5, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X5
+	VADDPS        X5, X1, X1
+	VUNPCKHPD     X1, X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSHDUP     X1, X5
+	VADDPS        X5, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y5
+	VADDPS        Y5, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X5
+	VADDPS        X5, X2, X2
+	VUNPCKHPD     X2, X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSHDUP     X2, X5
+	VADDPS        X5, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y5
+	VADDPS        Y5, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X5
+	VADDPS        X5, X3, X3
+	VUNPCKHPD     X3, X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSHDUP     X3, X5
+	VADDPS        X5, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots2AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·bf16Dots2AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z8
+	VMOVUPS     (BX)(R11*1), Z9
+	VPMOVZXWD   (SI)(R13*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z0
+	VFMADD231PS Z10, Z9, Z4
+	VPMOVZXWD   (R8)(R13*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z1
+	VFMADD231PS Z10, Z9, Z5
+	VPMOVZXWD   (R9)(R13*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z2
+	VFMADD231PS Z10, Z9, Z6
+	VPMOVZXWD   (R10)(R13*1), Z10
+	VPSLLD      $0x10, Z10, Z10
+	VFMADD231PS Z10, Z8, Z3
+	VFMADD231PS Z10, Z9, Z7
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y10
+	VADDPS        Y10, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X10
+	VADDPS        X10, X0, X0
+	VUNPCKHPD     X0, X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSHDUP     X0, X10
+	VADDPS        X10, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y10
+	VADDPS        Y10, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X10
+	VADDPS        X10, X1, X1
+	VUNPCKHPD     X1, X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSHDUP     X1, X10
+	VADDPS        X10, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y10
+	VADDPS        Y10, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X10
+	VADDPS        X10, X2, X2
+	VUNPCKHPD     X2, X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSHDUP     X2, X10
+	VADDPS        X10, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y10
+	VADDPS        Y10, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X10
+	VADDPS        X10, X3, X3
+	VUNPCKHPD     X3, X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSHDUP     X3, X10
+	VADDPS        X10, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y10
+	VADDPS        Y10, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X10
+	VADDPS        X10, X4, X4
+	VUNPCKHPD     X4, X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSHDUP     X4, X10
+	VADDPS        X10, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y10
+	VADDPS        Y10, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X10
+	VADDPS        X10, X5, X5
+	VUNPCKHPD     X5, X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSHDUP     X5, X10
+	VADDPS        X10, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y10
+	VADDPS        Y10, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X10
+	VADDPS        X10, X6, X6
+	VUNPCKHPD     X6, X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSHDUP     X6, X10
+	VADDPS        X10, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VADDPS        Y10, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X10
+	VADDPS        X10, X7, X7
+	VUNPCKHPD     X7, X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSHDUP     X7, X10
+	VADDPS        X10, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots3AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·bf16Dots3AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z12
+	VMOVUPS     (BX)(R11*1), Z13
+	VMOVUPS     (CX)(R11*1), Z14
+	VPMOVZXWD   (SI)(R13*1), Z15
+	VPSLLD      $0x10, Z15, Z15
+	VFMADD231PS Z15, Z12, Z0
+	VFMADD231PS Z15, Z13, Z4
+	VFMADD231PS Z15, Z14, Z8
+	VPMOVZXWD   (R8)(R13*1), Z15
+	VPSLLD      $0x10, Z15, Z15
+	VFMADD231PS Z15, Z12, Z1
+	VFMADD231PS Z15, Z13, Z5
+	VFMADD231PS Z15, Z14, Z9
+	VPMOVZXWD   (R9)(R13*1), Z15
+	VPSLLD      $0x10, Z15, Z15
+	VFMADD231PS Z15, Z12, Z2
+	VFMADD231PS Z15, Z13, Z6
+	VFMADD231PS Z15, Z14, Z10
+	VPMOVZXWD   (R10)(R13*1), Z15
+	VPSLLD      $0x10, Z15, Z15
+	VFMADD231PS Z15, Z12, Z3
+	VFMADD231PS Z15, Z13, Z7
+	VFMADD231PS Z15, Z14, Z11
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y15
+	VADDPS        Y15, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X15
+	VADDPS        X15, X0, X0
+	VUNPCKHPD     X0, X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSHDUP     X0, X15
+	VADDPS        X15, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y15
+	VADDPS        Y15, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X15
+	VADDPS        X15, X1, X1
+	VUNPCKHPD     X1, X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSHDUP     X1, X15
+	VADDPS        X15, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y15
+	VADDPS        Y15, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X15
+	VADDPS        X15, X2, X2
+	VUNPCKHPD     X2, X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSHDUP     X2, X15
+	VADDPS        X15, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y15
+	VADDPS        Y15, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X15
+	VADDPS        X15, X3, X3
+	VUNPCKHPD     X3, X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSHDUP     X3, X15
+	VADDPS        X15, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y15
+	VADDPS        Y15, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X15
+	VADDPS        X15, X4, X4
+	VUNPCKHPD     X4, X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSHDUP     X4, X15
+	VADDPS        X15, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y15
+	VADDPS        Y15, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X15
+	VADDPS        X15, X5, X5
+	VUNPCKHPD     X5, X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSHDUP     X5, X15
+	VADDPS        X15, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y15
+	VADDPS        Y15, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X15
+	VADDPS        X15, X6, X6
+	VUNPCKHPD     X6, X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSHDUP     X6, X15
+	VADDPS        X15, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y15
+	VADDPS        Y15, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X15
+	VADDPS        X15, X7, X7
+	VUNPCKHPD     X7, X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSHDUP     X7, X15
+	VADDPS        X15, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y15
+	VADDPS        Y15, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X15
+	VADDPS        X15, X8, X8
+	VUNPCKHPD     X8, X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSHDUP     X8, X15
+	VADDPS        X15, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y15
+	VADDPS        Y15, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X15
+	VADDPS        X15, X9, X9
+	VUNPCKHPD     X9, X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSHDUP     X9, X15
+	VADDPS        X15, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y15
+	VADDPS        Y15, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X15
+	VADDPS        X15, X10, X10
+	VUNPCKHPD     X10, X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSHDUP     X10, X15
+	VADDPS        X15, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y15
+	VADDPS        Y15, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X15
+	VADDPS        X15, X11, X11
+	VUNPCKHPD     X11, X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSHDUP     X11, X15
+	VADDPS        X15, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
+// func bf16Dots4AVX512F32(args *struct{})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·bf16Dots4AVX512F32(SB), NOSPLIT, $0-8
+	// args points to a Dots.
+	MOVQ   args+0(FP), DI
+	MOVQ   Dots_A+Matrix_At+0(DI), AX
+	MOVQ   AX, BX
+	ADDQ   Dots_A+Matrix_Row+0(DI), BX
+	MOVQ   BX, CX
+	ADDQ   Dots_A+Matrix_Row+0(DI), CX
+	MOVQ   CX, DX
+	ADDQ   Dots_A+Matrix_Row+0(DI), DX
+	MOVQ   Dots_B+0+0(DI), SI
+	MOVQ   Dots_B+8+0(DI), R8
+	MOVQ   Dots_B+16+0(DI), R9
+	MOVQ   Dots_B+24+0(DI), R10
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	MOVQ   $+0, R11
+	MOVQ   $+0, R13
+	MOVQ   Dots_Ahead+Prefetch_Run+Run_From+0(DI), R14
+	MOVQ   Dots_Depth+0(DI), R12
+	ADDQ   $-15, R12
+	CMPQ   R12, $+1
+	JLT    tail
+
+vector:
+	CMPQ       R14, $+0
+	JEQ        fetched
+	PREFETCHT1 (R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+64
+	JEQ        fetchedLines
+	PREFETCHT1 64(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+128
+	JEQ        fetchedLines
+	PREFETCHT1 128(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+192
+	JEQ        fetchedLines
+	PREFETCHT1 192(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+256
+	JEQ        fetchedLines
+	PREFETCHT1 256(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+320
+	JEQ        fetchedLines
+	PREFETCHT1 320(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+384
+	JEQ        fetchedLines
+	PREFETCHT1 384(R14)
+	CMPQ       Dots_Ahead+Prefetch_step+0(DI), $+448
+	JEQ        fetchedLines
+	PREFETCHT1 448(R14)
+
+fetchedLines:
+	ADDQ Dots_Ahead+Prefetch_step+0(DI), R14
+	CMPQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	JLT  fetched
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	MOVQ Run_To+0(R14), R14
+	MOVQ R14, Dots_Ahead+Prefetch_Run+Run_To+0(DI)
+	MOVQ Dots_Ahead+Prefetch_next+0(DI), R14
+	ADDQ $+16, R14
+	MOVQ R14, Dots_Ahead+Prefetch_next+0(DI)
+	MOVQ Run_From-Run__size+0(R14), R14
+
+fetched:
+	VMOVUPS     (AX)(R11*1), Z16
+	VMOVUPS     (BX)(R11*1), Z17
+	VMOVUPS     (CX)(R11*1), Z18
+	VMOVUPS     (DX)(R11*1), Z19
+	VPMOVZXWD   (SI)(R13*1), Z20
+	VPSLLD      $0x10, Z20, Z20
+	VFMADD231PS Z20, Z16, Z0
+	VFMADD231PS Z20, Z17, Z4
+	VFMADD231PS Z20, Z18, Z8
+	VFMADD231PS Z20, Z19, Z12
+	VPMOVZXWD   (R8)(R13*1), Z20
+	VPSLLD      $0x10, Z20, Z20
+	VFMADD231PS Z20, Z16, Z1
+	VFMADD231PS Z20, Z17, Z5
+	VFMADD231PS Z20, Z18, Z9
+	VFMADD231PS Z20, Z19, Z13
+	VPMOVZXWD   (R9)(R13*1), Z20
+	VPSLLD      $0x10, Z20, Z20
+	VFMADD231PS Z20, Z16, Z2
+	VFMADD231PS Z20, Z17, Z6
+	VFMADD231PS Z20, Z18, Z10
+	VFMADD231PS Z20, Z19, Z14
+	VPMOVZXWD   (R10)(R13*1), Z20
+	VPSLLD      $0x10, Z20, Z20
+	VFMADD231PS Z20, Z16, Z3
+	VFMADD231PS Z20, Z17, Z7
+	VFMADD231PS Z20, Z18, Z11
+	VFMADD231PS Z20, Z19, Z15
+	ADDQ        $+64, R11
+	ADDQ        $+32, R13
+	SUBQ        $+16, R12
+	JGT         vector
+
+tail:
+	MOVQ          R14, Dots_Ahead+Prefetch_Run+Run_From+0(DI)
+	MOVQ          Dots_C+Matrix_At+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z0, Y20
+	VADDPS        Y20, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X20
+	VADDPS        X20, X0, X0
+	VUNPCKHPD     X0, X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSHDUP     X0, X20
+	VADDPS        X20, X0, X0
+	VMOVSS        X0, (AX)
+	VEXTRACTF64X4 $0x01, Z1, Y20
+	VADDPS        Y20, Y1, Y1
+	VEXTRACTF32X4 $0x01, Y1, X20
+	VADDPS        X20, X1, X1
+	VUNPCKHPD     X1, X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSHDUP     X1, X20
+	VADDPS        X20, X1, X1
+	VMOVSS        X1, 4(AX)
+	VEXTRACTF64X4 $0x01, Z2, Y20
+	VADDPS        Y20, Y2, Y2
+	VEXTRACTF32X4 $0x01, Y2, X20
+	VADDPS        X20, X2, X2
+	VUNPCKHPD     X2, X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSHDUP     X2, X20
+	VADDPS        X20, X2, X2
+	VMOVSS        X2, 8(AX)
+	VEXTRACTF64X4 $0x01, Z3, Y20
+	VADDPS        Y20, Y3, Y3
+	VEXTRACTF32X4 $0x01, Y3, X20
+	VADDPS        X20, X3, X3
+	VUNPCKHPD     X3, X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSHDUP     X3, X20
+	VADDPS        X20, X3, X3
+	VMOVSS        X3, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z4, Y20
+	VADDPS        Y20, Y4, Y4
+	VEXTRACTF32X4 $0x01, Y4, X20
+	VADDPS        X20, X4, X4
+	VUNPCKHPD     X4, X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSHDUP     X4, X20
+	VADDPS        X20, X4, X4
+	VMOVSS        X4, (AX)
+	VEXTRACTF64X4 $0x01, Z5, Y20
+	VADDPS        Y20, Y5, Y5
+	VEXTRACTF32X4 $0x01, Y5, X20
+	VADDPS        X20, X5, X5
+	VUNPCKHPD     X5, X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSHDUP     X5, X20
+	VADDPS        X20, X5, X5
+	VMOVSS        X5, 4(AX)
+	VEXTRACTF64X4 $0x01, Z6, Y20
+	VADDPS        Y20, Y6, Y6
+	VEXTRACTF32X4 $0x01, Y6, X20
+	VADDPS        X20, X6, X6
+	VUNPCKHPD     X6, X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSHDUP     X6, X20
+	VADDPS        X20, X6, X6
+	VMOVSS        X6, 8(AX)
+	VEXTRACTF64X4 $0x01, Z7, Y20
+	VADDPS        Y20, Y7, Y7
+	VEXTRACTF32X4 $0x01, Y7, X20
+	VADDPS        X20, X7, X7
+	VUNPCKHPD     X7, X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSHDUP     X7, X20
+	VADDPS        X20, X7, X7
+	VMOVSS        X7, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z8, Y20
+	VADDPS        Y20, Y8, Y8
+	VEXTRACTF32X4 $0x01, Y8, X20
+	VADDPS        X20, X8, X8
+	VUNPCKHPD     X8, X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSHDUP     X8, X20
+	VADDPS        X20, X8, X8
+	VMOVSS        X8, (AX)
+	VEXTRACTF64X4 $0x01, Z9, Y20
+	VADDPS        Y20, Y9, Y9
+	VEXTRACTF32X4 $0x01, Y9, X20
+	VADDPS        X20, X9, X9
+	VUNPCKHPD     X9, X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSHDUP     X9, X20
+	VADDPS        X20, X9, X9
+	VMOVSS        X9, 4(AX)
+	VEXTRACTF64X4 $0x01, Z10, Y20
+	VADDPS        Y20, Y10, Y10
+	VEXTRACTF32X4 $0x01, Y10, X20
+	VADDPS        X20, X10, X10
+	VUNPCKHPD     X10, X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSHDUP     X10, X20
+	VADDPS        X20, X10, X10
+	VMOVSS        X10, 8(AX)
+	VEXTRACTF64X4 $0x01, Z11, Y20
+	VADDPS        Y20, Y11, Y11
+	VEXTRACTF32X4 $0x01, Y11, X20
+	VADDPS        X20, X11, X11
+	VUNPCKHPD     X11, X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSHDUP     X11, X20
+	VADDPS        X20, X11, X11
+	VMOVSS        X11, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VEXTRACTF64X4 $0x01, Z12, Y20
+	VADDPS        Y20, Y12, Y12
+	VEXTRACTF32X4 $0x01, Y12, X20
+	VADDPS        X20, X12, X12
+	VUNPCKHPD     X12, X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSHDUP     X12, X20
+	VADDPS        X20, X12, X12
+	VMOVSS        X12, (AX)
+	VEXTRACTF64X4 $0x01, Z13, Y20
+	VADDPS        Y20, Y13, Y13
+	VEXTRACTF32X4 $0x01, Y13, X20
+	VADDPS        X20, X13, X13
+	VUNPCKHPD     X13, X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSHDUP     X13, X20
+	VADDPS        X20, X13, X13
+	VMOVSS        X13, 4(AX)
+	VEXTRACTF64X4 $0x01, Z14, Y20
+	VADDPS        Y20, Y14, Y14
+	VEXTRACTF32X4 $0x01, Y14, X20
+	VADDPS        X20, X14, X14
+	VUNPCKHPD     X14, X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSHDUP     X14, X20
+	VADDPS        X20, X14, X14
+	VMOVSS        X14, 8(AX)
+	VEXTRACTF64X4 $0x01, Z15, Y20
+	VADDPS        Y20, Y15, Y15
+	VEXTRACTF32X4 $0x01, Y15, X20
+	VADDPS        X20, X15, X15
+	VUNPCKHPD     X15, X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSHDUP     X15, X20
+	VADDPS        X20, X15, X15
+	VMOVSS        X15, 12(AX)
+	ADDQ          Dots_C+Matrix_Row+0(DI), AX
+	VZEROUPPER
+	RET
+
 // func depthPairTile1AVX512F32(args *struct{})
 // Requires: AVX, AVX512F, MMX+
 TEXT ·depthPairTile1AVX512F32(SB), NOSPLIT, $0-8

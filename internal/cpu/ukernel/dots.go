@@ -1,6 +1,10 @@
 package ukernel
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/tenslet/tenslet/internal/ir"
+)
 
 // DotColumns is the width of Dots.
 const DotColumns = 4
@@ -15,6 +19,15 @@ type Dots struct {
 
 // DotRows is the most rows that share each load of B.
 func (k *Kernels) DotRows() int { return len(k.dots) }
+
+// Widening returns kernels whose Dots read B as another type, over a depth of whole vectors, or nil if there are none.
+func (k *Kernels) Widening(t ir.DType) *Kernels {
+	widening := *k
+	if widening.dots = map[ir.DType][]func(*Dots){ir.F16: k.f16Dots, ir.BF16: k.bf16Dots}[t]; widening.dots == nil {
+		return nil
+	}
+	return &widening
+}
 
 // Dots computes so many rows.
 func (k *Kernels) Dots(d *Dots, rows int) {

@@ -10,6 +10,8 @@ var assembled = []*Kernels{
 		tile:          []func(*Tile){tile1AVX2F32, tile2AVX2F32},
 		hoppingTile:   hoppingTileAVX2F32,
 		tabledTile:    []func(*Tile){tabledTile1AVX2F32, tabledTile2AVX2F32},
+		f16Dots:       []func(*Dots){f16Dots1AVX2F32, f16Dots2AVX2F32},
+		bf16Dots:      []func(*Dots){bf16Dots1AVX2F32, bf16Dots2AVX2F32},
 		depthPairTile: []func(*Tile){depthPairTile1AVX2F32, depthPairTile2AVX2F32},
 		rowPairTile:   rowPairTileAVX2F32,
 		dots:          []func(*Dots){dots1AVX2F32, dots2AVX2F32},
@@ -25,6 +27,8 @@ var assembled = []*Kernels{
 		tile:          []func(*Tile){tile1AVX512F32, tile2AVX512F32, tile3AVX512F32, tile4AVX512F32},
 		hoppingTile:   hoppingTileAVX512F32,
 		tabledTile:    []func(*Tile){tabledTile1AVX512F32, tabledTile2AVX512F32, tabledTile3AVX512F32, tabledTile4AVX512F32},
+		f16Dots:       []func(*Dots){f16Dots1AVX512F32, f16Dots2AVX512F32, f16Dots3AVX512F32, f16Dots4AVX512F32},
+		bf16Dots:      []func(*Dots){bf16Dots1AVX512F32, bf16Dots2AVX512F32, bf16Dots3AVX512F32, bf16Dots4AVX512F32},
 		depthPairTile: []func(*Tile){depthPairTile1AVX512F32, depthPairTile2AVX512F32},
 		rowPairTile:   rowPairTileAVX512F32,
 		quadTile:      []func(*Tile){quadTile1AVX512F32, quadTile2AVX512F32, quadTile3AVX512F32, quadTile4AVX512F32},
@@ -72,6 +76,18 @@ func tabledTile1AVX2F32(args *Tile)
 
 //go:noescape
 func tabledTile2AVX2F32(args *Tile)
+
+//go:noescape
+func f16Dots1AVX2F32(args *Dots)
+
+//go:noescape
+func f16Dots2AVX2F32(args *Dots)
+
+//go:noescape
+func bf16Dots1AVX2F32(args *Dots)
+
+//go:noescape
+func bf16Dots2AVX2F32(args *Dots)
 
 //go:noescape
 func depthPairTile1AVX2F32(args *Tile)
@@ -216,6 +232,30 @@ func tabledTile3AVX512F32(args *Tile)
 
 //go:noescape
 func tabledTile4AVX512F32(args *Tile)
+
+//go:noescape
+func f16Dots1AVX512F32(args *Dots)
+
+//go:noescape
+func f16Dots2AVX512F32(args *Dots)
+
+//go:noescape
+func f16Dots3AVX512F32(args *Dots)
+
+//go:noescape
+func f16Dots4AVX512F32(args *Dots)
+
+//go:noescape
+func bf16Dots1AVX512F32(args *Dots)
+
+//go:noescape
+func bf16Dots2AVX512F32(args *Dots)
+
+//go:noescape
+func bf16Dots3AVX512F32(args *Dots)
+
+//go:noescape
+func bf16Dots4AVX512F32(args *Dots)
 
 //go:noescape
 func depthPairTile1AVX512F32(args *Tile)

@@ -27,19 +27,20 @@ type Kernels struct {
 	Quads         bool
 	prefetchLines int
 
-	tile          []func(*Tile)  // by vectors across
-	tabledTile    []func(*Tile)  // likewise
-	copy          []func(*Block) // by the distance between source elements
-	transform     []func(*Grid)  // by Transform.id
-	accumulate    func(*Block)
-	hoppingTile   func(*Tile)
-	depthPairTile []func(*Tile) // by vectors across B
-	quadTile      []func(*Tile)
-	rowPairTile   func(*Tile)
-	dots          []func(*Dots) // by rows
-	spread        func(*Block)
-	transpose     func(*Block)
-	peak          func(*Block)
+	tile              []func(*Tile)  // by vectors across
+	tabledTile        []func(*Tile)  // likewise
+	copy              []func(*Block) // by the distance between source elements
+	transform         []func(*Grid)  // by Transform.id
+	accumulate        func(*Block)
+	hoppingTile       func(*Tile)
+	depthPairTile     []func(*Tile) // by vectors across B
+	quadTile          []func(*Tile)
+	rowPairTile       func(*Tile)
+	dots              []func(*Dots) // by rows
+	f16Dots, bf16Dots []func(*Dots)
+	spread            func(*Block)
+	transpose         func(*Block)
+	peak              func(*Block)
 }
 
 var portable = [...]*Kernels{portableKernels[float32](), portableKernels[float64]()}

@@ -7,9 +7,9 @@ const dotColumns = 4
 // dotRows is as many as leave registers for a vector of each row, one of a column, and a mask.
 func (t target) dotRows() int { return t.registers / 8 }
 
-// emitDots writes the kernel for Dots with so many rows.
-func emitDots(m machine, name string, rows int) {
-	const firstRow, firstColumn, offset, left gpr = 1, 5, 9, 10
+// emitDots writes the kernel for Dots with so many rows. If widen is not nil, it loads B's 16-bit floats.
+func emitDots(m machine, name string, rows int, widen func(vector, address)) {
+	const firstRow, firstColumn, offset, left, halfOffset gpr = 1, 5, 9, 10, 11
 	t := m.describe()
 	sums := vector(rows * dotColumns)
 	column := sums + vector(rows)
@@ -18,7 +18,11 @@ func emitDots(m machine, name string, rows int) {
 			m.load(sums+vector(i), address{base: firstRow + gpr(i), index: offset}, k)
 		}
 		for j := range dotColumns {
-			m.load(column, address{base: firstColumn + gpr(j), index: offset}, k)
+			if widen != nil {
+				widen(column, address{base: firstColumn + gpr(j), index: halfOffset})
+			} else {
+				m.load(column, address{base: firstColumn + gpr(j), index: offset}, k)
+			}
 			for i := range rows {
 				m.multiplyAdd(vector(i*dotColumns+j), sums+vector(i), column)
 			}
@@ -36,7 +40,9 @@ func emitDots(m machine, name string, rows int) {
 	for v := range sums {
 		m.zero(v)
 	}
-	m.set(offset, 0)
+	if m.set(offset, 0); widen != nil {
+		m.set(halfOffset, 0)
+	}
 	m.get(ahead, fetchedUpTo("Dots"))
 	m.get(left, field("Dots_Depth"))
 	m.addConstant(left, 1-t.lanes())
@@ -44,14 +50,18 @@ func emitDots(m machine, name string, rows int) {
 	m.label("vector")
 	fetchAhead(m, "Dots", "fetched")
 	multiply(whole)
-	m.addConstant(offset, t.bytes)
+	if m.addConstant(offset, t.bytes); widen != nil {
+		m.addConstant(halfOffset, t.bytes/2)
+	}
 	m.countDown(left, t.lanes(), "vector")
 	m.label("tail")
-	m.addConstant(left, t.lanes()-1)
-	m.jumpIf(left, equal, 0, "summed")
-	m.setMask(mask1, left)
-	multiply(mask1)
-	m.label("summed")
+	if widen == nil {
+		m.addConstant(left, t.lanes()-1)
+		m.jumpIf(left, equal, 0, "summed")
+		m.setMask(mask1, left)
+		multiply(mask1)
+		m.label("summed")
+	}
 	m.put(fetchedUpTo("Dots"), ahead)
 	m.get(firstRow, field("Dots_C+Matrix_At"))
 	for i := range rows {

@@ -91,14 +91,16 @@ func emitKernels(m machine, declarations *strings.Builder) string {
 	if t.size == 4 {
 		list("tabledTile", "Tile", t.panel, func(name string, vectors int) { emitTile(m, name, vectors, tabled) })
 	}
-	if _, ok := m.(*x86); ok && t.size == 4 {
+	if x, ok := m.(*x86); ok && t.size == 4 {
+		list("f16Dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows, x.loadF16) })
+		list("bf16Dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows, x.loadBF16) })
 		list("depthPairTile", "Tile", 2, func(name string, vectors int) { emitTile(m, name, vectors, depthPairs) })
 		single("rowPairTile", "Tile", func(m machine, name string) { emitTile(m, name, 2, rowPairs) })
 	}
 	if x, ok := m.(*x86); ok && t.size == 4 && x.wide() {
 		list("quadTile", "Tile", t.panel, func(name string, vectors int) { emitTile(quads{x}, name, vectors, strided) })
 	}
-	list("dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows) })
+	list("dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows, nil) })
 	if s, ok := m.(spreader); ok && t.size == 4 {
 		single("spread", "Block", func(_ machine, name string) { emitSpread(s, name) })
 	}

@@ -231,6 +231,13 @@ func (m *x86) factor(v vector, base, index gpr) {
 
 func (m *x86) multiplyAddFactor(sum, x, factor vector) { m.multiplyAdd(sum, x, factor) }
 
+func (m *x86) loadF16(v vector, from address) { m.c.VCVTPH2PS(m.at(from), m.v(v)) }
+
+func (m *x86) loadBF16(v vector, from address) {
+	m.c.VPMOVZXWD(m.at(from), m.v(v))
+	m.c.VPSLLD(operand.U8(16), m.v(v), m.v(v))
+}
+
 // splatPair loads two float32s to every pair of lanes.
 func (m *x86) splatPair(v vector, from address) { m.c.VBROADCASTSD(m.at(from), m.v(v)) }
 
