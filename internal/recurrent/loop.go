@@ -2,7 +2,6 @@ package recurrent
 
 import (
 	"fmt"
-	"reflect"
 	"slices"
 	"sync"
 	"unsafe"
@@ -14,7 +13,8 @@ import (
 // Loop returns the solver that builds one turn from a device's matmul and map
 // solvers, and launches it again and again with moving addresses. The time to
 // plan it does not grow with the number of steps.
-func Loop(name string, parts []backend.Solver) backend.Solver {
+func Loop(name string, solvers []backend.Solver) backend.Solver {
+	parts := &proposer{solvers: solvers}
 	return backend.Solver{Name: name, Revision: 1, Propose: func(op ir.Op) ([]backend.Choice, error) {
 		sweep, ok := SweepOf(op)
 		if !ok {
@@ -70,7 +70,7 @@ type stage struct {
 // minTurnsToPrepare is how many uses repay rearranging the weights first.
 const minTurnsToPrepare = 8
 
-func newLoop(sweep Sweep, parts []backend.Solver) loop {
+func newLoop(sweep Sweep, parts *proposer) loop {
 	l := loop{turns: sweep.Turns}
 	for d := range sweep.Directions {
 		second := sweep.Turn(d, 1)
@@ -81,23 +81,11 @@ func newLoop(sweep Sweep, parts []backend.Solver) loop {
 			if isProduct {
 				product.B.Constant = s.constant || l.turns >= minTurnsToPrepare
 			}
-			if d > 0 && reflect.DeepEqual(op, l.stages[i].op) { // as it usually is
-				s.proposals = l.stages[i].proposals
-			} else {
-				s.proposals = proposals(op, parts)
-			}
+			s.proposals = parts.propose(op)
 			l.stages = append(l.stages, s)
 		}
 	}
 	return l
-}
-
-func proposals(op ir.Op, parts []backend.Solver) (all []backend.Choice) {
-	for _, solver := range parts {
-		choices, _ := solver.Propose(op) // a refusal gives none
-		all = append(all, choices...)
-	}
-	return all
 }
 
 // choose returns the loop with each stage's fastest kernel.

@@ -79,13 +79,16 @@ func (d *gradient) storeBiasTotals() {
 // proposeBiasParts keeps a DBias's samples or heads apart in the workspace and
 // sums them afterwards, which gives more blocks work, where that takes no more
 // memory than the other operands.
-func proposeBiasParts(a *ir.AttentionBackward) (choices []backend.Choice, err error) {
+func proposeBiasParts(a *ir.AttentionBackward) ([]backend.Choice, error) {
 	if err := a.CheckBare(); err != nil {
 		return nil, err
 	}
+	if !a.SumsDBias(0) && !a.SumsDBias(1) {
+		return nil, errors.New("no dbias is summed over samples or heads")
+	}
 	const spare = 16 << 20
 	room := a.Q.Bytes() + a.K.Bytes() + a.V.Bytes() + a.O.Bytes() + a.DO.Bytes() + a.DK.Bytes() + a.DV.Bytes() + spare
-	for i, axes := range [][]int{{0}, {1}, {0, 1}} {
+	for i, axes := range [][]int{{0, 1}, {0}, {1}} {
 		parts, summed := a.DBias.Desc, true
 		for _, axis := range axes {
 			parts.Dims[axis], summed = a.Q.Dims[axis], summed && a.SumsDBias(axis)
@@ -93,17 +96,11 @@ func proposeBiasParts(a *ir.AttentionBackward) (choices []backend.Choice, err er
 		if parts = parts.Packed(); !summed || parts.Bytes() > room {
 			continue
 		}
-		choices = append(choices, backend.Choice{Config: [...]string{"samples", "heads", "both"}[i], Expand: func(g *ir.Graph) {
+		return []backend.Choice{{Config: [...]string{"both", "samples", "heads"}[i], Expand: func(g *ir.Graph) {
 			apart := ir.Clone(a)
 			apart.DBias = g.Temp(parts)
 			g.Add(apart, &ir.Reduce{By: ir.Sum, Formula: ir.Formula{Program: expr.Copy(), In: []ir.Tensor{apart.DBias}}, Out: a.DBias})
-		}})
+		}}}, nil
 	}
-	switch {
-	case !a.SumsDBias(0) && !a.SumsDBias(1):
-		return nil, errors.New("no dbias is summed over samples or heads")
-	case choices == nil:
-		return nil, fmt.Errorf("the parts of dbias would take more than %d bytes", room)
-	}
-	return choices, nil
+	return nil, fmt.Errorf("the parts of dbias would take more than %d bytes", room)
 }
