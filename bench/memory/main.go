@@ -1,5 +1,6 @@
 // Command memory times the CPU's memory-bound operations against the faster of two
 // copies of as many bytes, interleaved in one run, after checking each against the oracle.
+// It also gives each one's gain over a single thread.
 //
 //	go run ./bench/memory [-run REGEXP] [-rounds N] [PROBLEM ...]
 package main
@@ -54,6 +55,10 @@ func run(pattern string, rounds int, check bool, lines []string) error {
 	if err != nil {
 		return err
 	}
+	single, err := plan.NewQueue(cpu.New(1))
+	if err != nil {
+		return err
+	}
 	list := problems
 	if len(lines) > 0 {
 		list = nil
@@ -61,9 +66,9 @@ func run(pattern string, rounds int, check bool, lines []string) error {
 			list = append(list, problem{line, line})
 		}
 	}
-	fmt.Printf("%s; best of %d rounds\n\n| Problem | MB | ms | GB/s | Copy, GB/s | Of copy |\n|---|--:|--:|--:|--:|--:|\n",
+	fmt.Printf("%s; best of %d rounds\n\n| Problem | MB | ms | GB/s | Copy, GB/s | Of copy | Over one thread |\n|---|--:|--:|--:|--:|--:|--:|\n",
 		q.Device.Info().Name, rounds)
-	b := bench{queue: q, rounds: rounds, check: check, threads: workers.NewPool(0).Threads()}
+	b := bench{queue: q, single: single, rounds: rounds, check: check, threads: workers.NewPool(0).Threads()}
 	for _, p := range list {
 		if selected.MatchString(p.name) {
 			if err := b.measure(p); err != nil {
@@ -71,11 +76,11 @@ func run(pattern string, rounds int, check bool, lines []string) error {
 			}
 		}
 	}
-	return q.Close()
+	return errors.Join(q.Close(), single.Close())
 }
 
 type bench struct {
-	queue           *plan.Queue
+	queue, single   *plan.Queue
 	rounds, threads int
 	check           bool
 	memory          []byte
@@ -87,6 +92,10 @@ func (b *bench) measure(p problem) (err error) {
 		return err
 	}
 	compiled, err := plan.Compile(b.queue.Device, ir.GraphOf(op), plan.Options{})
+	if err != nil {
+		return err
+	}
+	alone, err := plan.Compile(b.single.Device, ir.GraphOf(op), plan.Options{})
 	if err != nil {
 		return err
 	}
@@ -119,8 +128,14 @@ func (b *bench) measure(p problem) (err error) {
 		copies = append(copies, min(seconds(func() { b.copy(traffic / 2) }), seconds(func() { err = errors.Join(err, ownCopy()) })))
 		ours = append(ours, seconds(func() { err = errors.Join(err, b.queue.Run(compiled, trial.Args())) }))
 	}
+	var singles []float64
+	for range b.rounds/2 + 1 {
+		b.copy(traffic / 2) // so that the caches hold as little of the input
+		singles = append(singles, seconds(func() { err = errors.Join(err, b.single.Run(alone, trial.Args())) }))
+	}
 	took, copyTook, gigabytes := slices.Min(ours[1:]), slices.Min(copies[1:]), float64(traffic)/1e9
-	fmt.Printf("| %s | %.0f | %.2f | %.1f | %.1f | %.0f%% |\n", p.name, 1e3*gigabytes, 1e3*took, gigabytes/took, gigabytes/copyTook, 100*copyTook/took)
+	fmt.Printf("| %s | %.0f | %.2f | %.1f | %.1f | %.0f%% | %.2f |\n",
+		p.name, 1e3*gigabytes, 1e3*took, gigabytes/took, gigabytes/copyTook, 100*copyTook/took, slices.Min(singles)/took)
 	return err
 }
 

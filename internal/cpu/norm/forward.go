@@ -158,6 +158,19 @@ func (*forward[T]) Merge(totals []summary, terms int, later []summary, laterTerm
 	}
 }
 
+// pool merges cells, which have equally many terms.
+func (n *forward[T]) pool(cells []summary) (total summary) {
+	for _, cell := range cells {
+		total.first, total.second = total.first+cell.first, total.second+cell.second
+	}
+	total.first /= float64(len(cells))
+	var between float64
+	for _, cell := range cells {
+		between += (cell.first - total.first) * (cell.first - total.first)
+	}
+	return summary{total.first, total.second + between*float64(n.g.terms)}
+}
+
 func (n *forward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	n.parameters.run(f, &m)
 	centres, slopes, scales := m.vector(centre), m.vector(slope), m.vector(scale)
@@ -167,7 +180,7 @@ func (n *forward[T]) Finish(f *backend.Frame, m memory[T], totals []summary) {
 	perCount, perSample := 1/count, 1/max(count-1, 1)
 	statistics := len(totals) / fan
 	for i := 0; fan > 1 && i < statistics; i++ {
-		totals[i] = pooled(n, totals[i*fan:][:fan], n.g.terms)
+		totals[i] = n.pool(totals[i*fan:][:fan])
 	}
 	for i, total := range totals[:statistics] {
 		means[i], invStds[i], variances[i] = T(total.first), T(1/math.Sqrt(total.second*perCount+epsilon)), T(total.second*perSample)

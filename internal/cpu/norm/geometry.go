@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/cpu/vec"
+	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
@@ -36,6 +37,8 @@ const (
 	shortestAlong    = 40 // shorter rows are faster transposed: 3 times at 10 terms, and as fast at 48
 	transposedTarget = 4 << 10
 	groupTarget      = 16 << 10
+	pieceTarget      = 4 << 10
+	piecesTarget     = 256 << 10
 	sheetTarget      = 32 << 10 // for cells across, whose rows are apart in memory
 	maxGroup         = 2 << 20  // a share of a level 3 cache
 	maxCells         = 4 << 10
@@ -110,6 +113,9 @@ func (g *geometry) split() {
 		for unit%16 != 0 && unit < 256 {
 			unit *= 2
 		}
+	} else if runs := vec.Runs(expr.Program{}, g.x.Shape(), g.termAxes, []vec.Port{{Tensor: &ir.Tensor{Desc: g.x}}}); len(runs) > 1 {
+		// A cell's terms lie in pieces, as in a batch norm. Those of neighbouring cells make longer ones.
+		cells = max(cells, min(pieceTarget/g.count(runs[len(runs)-1]), piecesTarget/g.terms))
 	}
 	g.groups = vec.Evenly(g.sheet, min(cells, maxCells), unit)
 	g.parts = vec.Split{Total: g.terms, Size: g.terms}

@@ -25,6 +25,7 @@ func TestSeveralTasks(t *testing.T) {
 		"softmax axes=1 x=f32[{150,500|2,3,70000}] y=@x{| log}",
 		"norm axes=1 epsilon=1e-5 x={f32|bf16}[130,700] y=@x scale=f32[1,700] mean=f32[130,1]",
 		"softmax axes=0,2 x=f16[40,50,5]",
+		"norm axes=0,2 epsilon=1e-5 x=f32[6,50,130]",
 		"norm axes=0,2,3 epsilon=1e-5 x=f32"+batch,
 		"norm axes=2,3 epsilon=1e-5 scale=f32[1,4,6,1] bias=f32[1,4,6,1] mean=f32[2,4,1,1] x=f32"+group,
 		"norm-backward axes=2,3 scale=f32[1,4,6,1] dscale=f32[1,4,6,1] dbias=f32[1,4,6,1] mean=f32[2,4,1,1] invstd=f32[2,4,1,1] x=f32"+group+" dx=f32"+group,

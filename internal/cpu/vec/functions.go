@@ -25,6 +25,8 @@ func (g *graph) expand(op expr.Op, a, b value) (value, bool) {
 		return g.tanh(a), true
 	case op == expr.Erf && g.compute == ir.F32:
 		return a.withTable(opOddSpline, erfSpline()), true
+	case op == expr.Erf:
+		return g.erf(a), true
 	case op == expr.Pow && b == g.constant(2):
 		return a.with(opMul, a), true
 	case op == expr.Pow && b == g.constant(-0.75): // the usual one of LRN
@@ -193,6 +195,23 @@ func (g *graph) log1p(x value) value {
 	u := x.by(opAdd, 1)
 	correction := u.by(opSub, 1).with(opSubFrom, x).with(opDiv, u)
 	return g.log(u).with(opAdd, correction.with(opAnd, positiveAndFinite(u)))
+}
+
+// erf, for float64, is Taylor's series near 0. Elsewhere it is ±(1 − exp(−x²)·P(t)), with
+// t = (|x| − c)/(|x| + c), up to the size past which it rounds to 1.
+func (g *graph) erf(x value) value {
+	const near, far, c = 1.25, 6, 2.75
+	taylor := series(22, func(i int) float64 {
+		return float64(1-i%2*2) * 2 / math.SqrtPi / math.Gamma(float64(i+1)) / float64(2*i+1)
+	})
+	scaled := interpolate(18, (near-c)/(near+c), (far-c)/(far+c), func(t float64) float64 {
+		size := c * (1 + t) / (1 - t)
+		return math.Erfc(size) * math.Exp(size*size)
+	})
+	size := x.abs().by(opMin, far)
+	square, t := size.with(opMul, size), size.by(opSub, c).with(opDiv, size.by(opAdd, c))
+	outer := square.by(opSubFrom, 0).exp().with(opMul, t.polynomial(scaled)).by(opSubFrom, 1)
+	return size.by(opLess, near).choose(square.polynomial(taylor).with(opMul, size), outer).withSignOf(x)
 }
 
 // erfSpline is erf in float32 as opOddSpline takes it: 8 pieces up to 4, past which it rounds to 1.

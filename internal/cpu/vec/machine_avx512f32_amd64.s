@@ -3303,11 +3303,25 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP      (R13)
 
 awkward:
-	CMPQ      state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ      DI, $+1024
 	JLT       cached
+	SUBQ      SI, DI
 	CMPQ      R11, $+128
-	JLE       rowEnd
-	TESTQ     R10, R10
+	JLT       rowEnd
+	CMPQ      DI, $+128
+	JEQ       rowEnd
+	TESTQ     SI, SI
 	JEQ       rowEnd
 	TESTL     $+3, AX
 	JNE       rowEnd
@@ -3358,24 +3372,30 @@ rowEnd:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    960(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*4), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*4)
+	PREFETCHT0 (AX)(DI*4)
 
 continues:
-	LEAQ    (CX)(R11*4), DI
-	MOVL    $+512, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*4), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3399,6 +3419,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -3647,8 +3669,20 @@ TEXT ·writeStreaming_f16<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    Y0, 512(BX)
 	VMOVUPS    Y1, 544(BX)
 	VMOVUPS    Y2, 576(BX)
@@ -3660,24 +3694,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    704(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*2), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*2)
+	PREFETCHT0 (AX)(DI*2)
 
 continues:
-	LEAQ    (CX)(R11*2), DI
-	MOVL    $+256, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*2), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3701,6 +3741,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -4038,8 +4080,20 @@ TEXT ·writeStreaming_bf16<>(SB), NOSPLIT|NOFRAME, $0
 	JMP          (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    Y0, 512(BX)
 	VMOVUPS    Y1, 544(BX)
 	VMOVUPS    Y2, 576(BX)
@@ -4051,24 +4105,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    704(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*2), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*2)
+	PREFETCHT0 (AX)(DI*2)
 
 continues:
-	LEAQ    (CX)(R11*2), DI
-	MOVL    $+256, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*2), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4092,6 +4152,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -4345,8 +4407,20 @@ TEXT ·writeStreaming_i8<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    X0, 512(BX)
 	VMOVUPS    X1, 528(BX)
 	VMOVUPS    X2, 544(BX)
@@ -4358,24 +4432,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    576(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*1), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*1)
+	PREFETCHT0 (AX)(DI*1)
 
 continues:
-	LEAQ    (CX)(R11*1), DI
-	MOVL    $+128, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*1), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4399,6 +4479,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -4652,8 +4734,20 @@ TEXT ·writeStreaming_u8<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    X0, 512(BX)
 	VMOVUPS    X1, 528(BX)
 	VMOVUPS    X2, 544(BX)
@@ -4665,24 +4759,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    576(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*1), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*1)
+	PREFETCHT0 (AX)(DI*1)
 
 continues:
-	LEAQ    (CX)(R11*1), DI
-	MOVL    $+128, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*1), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -4706,6 +4806,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -4979,8 +5081,20 @@ TEXT ·writeStreaming_u16<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    Y0, 512(BX)
 	VMOVUPS    Y1, 544(BX)
 	VMOVUPS    Y2, 576(BX)
@@ -4992,24 +5106,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    704(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*2), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*2)
+	PREFETCHT0 (AX)(DI*2)
 
 continues:
-	LEAQ    (CX)(R11*2), DI
-	MOVL    $+256, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*2), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -5033,6 +5153,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -5310,11 +5432,25 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ      state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ      DI, $+1024
 	JLT       cached
+	SUBQ      SI, DI
 	CMPQ      R11, $+128
-	JLE       rowEnd
-	TESTQ     R10, R10
+	JLT       rowEnd
+	CMPQ      DI, $+128
+	JEQ       rowEnd
+	TESTQ     SI, SI
 	JEQ       rowEnd
 	TESTL     $+3, AX
 	JNE       rowEnd
@@ -5365,24 +5501,30 @@ rowEnd:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    960(BX), Z8
+	MOVL       $+128, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*4), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*4)
+	PREFETCHT0 (AX)(DI*4)
 
 continues:
-	LEAQ    (CX)(R11*4), DI
-	MOVL    $+512, SI
-	CMPQ    R11, $+128
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*4), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -5406,6 +5548,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 

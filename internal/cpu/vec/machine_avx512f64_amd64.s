@@ -3125,11 +3125,25 @@ TEXT ·writeStreaming_f64<>(SB), NOSPLIT|NOFRAME, $0
 	JMP      (R13)
 
 awkward:
-	CMPQ      state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ      DI, $+1024
 	JLT       cached
+	SUBQ      SI, DI
 	CMPQ      R11, $+64
-	JLE       rowEnd
-	TESTQ     R10, R10
+	JLT       rowEnd
+	CMPQ      DI, $+64
+	JEQ       rowEnd
+	TESTQ     SI, SI
 	JEQ       rowEnd
 	TESTL     $+3, AX
 	JNE       rowEnd
@@ -3180,24 +3194,30 @@ rowEnd:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    960(BX), Z8
+	MOVL       $+64, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*8), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*8)
+	PREFETCHT0 (AX)(DI*8)
 
 continues:
-	LEAQ    (CX)(R11*8), DI
-	MOVL    $+512, SI
-	CMPQ    R11, $+64
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*8), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3221,6 +3241,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -3436,8 +3458,20 @@ TEXT ·writeStreaming_f32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    Y0, 512(BX)
 	VMOVUPS    Y1, 544(BX)
 	VMOVUPS    Y2, 576(BX)
@@ -3449,24 +3483,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    704(BX), Z8
+	MOVL       $+64, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*4), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*4)
+	PREFETCHT0 (AX)(DI*4)
 
 continues:
-	LEAQ    (CX)(R11*4), DI
-	MOVL    $+256, SI
-	CMPQ    R11, $+64
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*4), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3490,6 +3530,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 
@@ -3705,8 +3747,20 @@ TEXT ·writeStreaming_i32<>(SB), NOSPLIT|NOFRAME, $0
 	JMP       (R13)
 
 awkward:
-	CMPQ       state_columns+0(R12), $+1024
+	MOVQ  instruction_operand+0(R13), CX
+	MOVQ  8(R8)(CX*1), CX
+	MOVQ  state_columns+0(R12), DI
+	MOVQ  R10, SI
+	CMPQ  CX, DI
+	JNE   measured
+	IMULQ state_rows+0(R12), DI
+	IMULQ R9, CX
+	ADDQ  CX, SI
+
+measured:
+	CMPQ       DI, $+1024
 	JLT        cached
+	SUBQ       SI, DI
 	VMOVUPS    Y0, 512(BX)
 	VMOVUPS    Y1, 544(BX)
 	VMOVUPS    Y2, 576(BX)
@@ -3718,24 +3772,30 @@ awkward:
 	MOVL       instruction_offset+0(R13), DX
 	VMOVAPS    (BX)(DX*1), Z8
 	VMOVAPS    Z8, 448(BX)
-	VMOVAPS    704(BX), Z8
+	MOVL       $+64, R14
+	CMPQ       R11, R14
+	CMOVQLT    R11, R14
+	VMOVUPS    448(BX)(R14*4), Z8
 	VMOVAPS    Z8, (BX)(DX*1)
 	MOVL       AX, CX
 	ANDL       $+63, CX
 	MOVQ       $-1, DX
-	TESTQ      R10, R10
+	TESTQ      SI, SI
 	JNE        continues
 	SHLXQ      CX, DX, DX
-	PREFETCHT0 (AX)(R11*4)
+	PREFETCHT0 (AX)(DI*4)
 
 continues:
-	LEAQ    (CX)(R11*4), DI
-	MOVL    $+256, SI
-	CMPQ    R11, $+64
-	CMOVQGT SI, DI
-	LEAQ    512(BX), SI
-	SUBQ    CX, SI
-	SUBQ    CX, AX
+	CMPQ DI, R14
+	LEAQ (CX)(R14*4), DI
+	JEQ  ends
+	ANDQ $-64, DI
+	JEQ  streamed
+
+ends:
+	LEAQ 512(BX), SI
+	SUBQ CX, SI
+	SUBQ CX, AX
 
 line:
 	VMOVUPS (SI), Z8
@@ -3759,6 +3819,8 @@ stored:
 	ADDQ $+64, AX
 	SUBQ $+64, DI
 	JGT  line
+
+streamed:
 	ADDQ $instruction__size, R13
 	JMP  (R13)
 

@@ -158,23 +158,26 @@ func TestFoldsTakeEveryLength(t *testing.T) {
 
 func TestStreamingAtEveryAlignment(t *testing.T) {
 	onEachSet(t, func(t *testing.T) {
-		const longest = 1200 // shorter rows are not streamed unless they are aligned
-		x := make([]float32, longest)
+		const elements = 2400 // short runs are not streamed unless they are aligned
+		x, zeros := make([]float32, elements), make([]float32, elements)
 		for i := range x {
-			x[i] = float32(i % 100)
+			x[i] = float32(i % 101)
 		}
+		var b expr.Builder
+		sum := b.Program(b.Input(0).Add(b.Input(1))) // whose operand by row keeps rows from being joined
 		for _, storage := range []ir.DType{ir.F32, ir.F16, ir.U8} {
-			k := Compile(expr.Copy(), ir.F32, []Access{Dense(ir.F32)}, []Access{{Type: storage, Step: 1, Stream: true}})
+			k := Compile(sum, ir.F32, []Access{Dense(ir.F32), PerRow(ir.F32)}, []Access{{Type: storage, Step: 1, Stream: true}})
 			for offset := 0; offset < 64; offset += storage.Size() {
-				for _, columns := range []int{300, 1024, 1025, 1151, longest} {
-					got, want := bytes.Repeat([]byte{7}, 12*longest), bytes.Repeat([]byte{7}, 12*longest)
-					k.Run(2, columns, nil, RowsOf(x, 0), RowsOf(got[64+offset:], columns+3))
+				for _, columns := range []int{65, 128, 129, 197, 1024, 1025, 1151} {
+					rows, stride := elements/columns, columns+offset/storage.Size()%3/2
+					got, want := bytes.Repeat([]byte{7}, 5*elements), bytes.Repeat([]byte{7}, 5*elements)
+					k.Run(rows, columns, nil, RowsOf(x, columns), RowsOf(zeros, 1), RowsOf(got[64+offset:], stride))
 					Fence()
-					for row := range 2 {
-						writeElements(unsafe.Pointer(&want[64+offset+row*(columns+3)*storage.Size()]), storage, 1, x[:columns])
+					for row := range rows {
+						writeElements(unsafe.Pointer(&want[64+offset+row*stride*storage.Size()]), storage, 1, x[row*columns:][:columns])
 					}
 					if !bytes.Equal(got, want) {
-						t.Fatalf("%d of %v at offset %d are wrong", columns, storage, offset)
+						t.Fatalf("rows of %d %v at offset %d are wrong", columns, storage, offset)
 					}
 				}
 			}

@@ -9,7 +9,7 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// The machine's registers. AX, CX, DX, SI and DI are free in every handler.
+// The machine's registers. AX, CX, DX, SI, DI and R14 are free in every handler.
 var (
 	state    = reg.R12
 	pc       = reg.R13

@@ -219,9 +219,7 @@ func (m *machine) storeTile(first, size int, streaming bool) {
 		storeAll("VMOVNTPS", reg.RAX, 0)
 		m.next()
 		if m.c.Label("awkward"); m.wide() {
-			const longRow = 1024 // in shorter ones, the shared lines cost more than streaming saves
-			m.do("CMPQ", member(state, "state_columns"), longRow)
-			m.do("JLT", "cached")
+			m.findRun("cached")
 			if size == m.size {
 				m.streamShifted()
 			}
@@ -249,12 +247,34 @@ func (m *machine) storeTile(first, size int, streaming bool) {
 	m.flushSpare(size, max(piece, 16))
 }
 
-// streamShifted writes an unaligned tile in mid row as whole lines, with the end of the tile before it.
+// findRun measures the consecutive elements that a tile is among: its row, or all rows if they follow each other.
+// It puts in SI those before the tile and in DI those from it on, and jumps if they are too few to stream.
+func (m *machine) findRun(short string) {
+	const longRun = 1024 // in shorter ones, the shared lines cost more than streaming saves
+	before, rest, stride := reg.RSI, reg.RDI, reg.RCX
+	m.do("MOVQ", member(pc, "instruction_operand"), stride)
+	m.do("MOVQ", at(operands, 8).Idx(stride, 1), stride)
+	m.do("MOVQ", member(state, "state_columns"), rest)
+	m.do("MOVQ", column, before)
+	m.do("CMPQ", stride, rest)
+	m.do("JNE", "measured")
+	m.do("IMULQ", member(state, "state_rows"), rest)
+	m.do("IMULQ", row, stride)
+	m.do("ADDQ", stride, before)
+	m.c.Label("measured")
+	m.do("CMPQ", rest, longRun)
+	m.do("JLT", short)
+	m.do("SUBQ", before, rest)
+}
+
+// streamShifted writes a whole unaligned tile in mid run as whole lines, with the end of the tile before it.
 func (m *machine) streamShifted() {
 	picks := m.v(t0 + 1)
 	m.do("CMPQ", left, m.tile())
-	m.do("JLE", "rowEnd")
-	m.do("TESTQ", column, column)
+	m.do("JLT", "rowEnd")
+	m.do("CMPQ", reg.RDI, m.tile())
+	m.do("JEQ", "rowEnd")
+	m.do("TESTQ", reg.RSI, reg.RSI)
 	m.do("JEQ", "rowEnd")
 	m.do("TESTL", 3, reg.EAX)
 	m.do("JNE", "rowEnd")
@@ -280,26 +300,33 @@ func (m *machine) streamShifted() {
 }
 
 // streamSpare copies to AX a spare tile that is partial or unaligned. What lies in a line with the next
-// tile is carried over to that one, so only the lines that a row shares with its neighbours are cached.
+// tile is carried over to that one, so only the lines that a run shares with its neighbours are cached.
+// A run's first tile reaches the end of a line, since rows of half a tile or less go to AVX2.
 func (m *machine) streamSpare(size int) {
-	from, to, bytes, mask, shift := reg.RSI, reg.RAX, reg.RDI, reg.RDX, reg.RCX
+	before, rest, to, mask, shift := reg.RSI, reg.RDI, reg.RAX, reg.RDX, reg.RCX
 	carried := m.inRoom()
 	m.do("VMOVAPS", carried, m.v(t0))
 	m.do("VMOVAPS", m.v(t0), at(room, spareOffset-64))
-	m.do("VMOVAPS", at(room, spareOffset+m.tile()*size-64), m.v(t0))
+	m.do("MOVL", m.tile(), reg.R14.As32())
+	m.do("CMPQ", left, reg.R14)
+	m.do("CMOVQLT", left, reg.R14)
+	m.do("VMOVUPS", at(room, spareOffset-64).Idx(reg.R14, uint8(size)), m.v(t0))
 	m.do("VMOVAPS", m.v(t0), carried)
 	m.do("MOVL", to.As32(), shift.As32())
 	m.do("ANDL", 63, shift.As32())
 	m.do("MOVQ", -1, mask)
-	m.do("TESTQ", column, column)
+	m.do("TESTQ", before, before)
 	m.do("JNE", "continues")
 	m.do("SHLXQ", shift, mask, mask)
-	m.do("PREFETCHT0", at(to, 0).Idx(left, uint8(size))) // the line that the row will end in
+	m.do("PREFETCHT0", at(to, 0).Idx(rest, uint8(size))) // the line that the run will end in
 	m.c.Label("continues")
-	m.do("LEAQ", at(shift, 0).Idx(left, uint8(size)), bytes)
-	m.do("MOVL", m.tile()*size, from.As32())
-	m.do("CMPQ", left, m.tile())
-	m.do("CMOVQGT", from, bytes)
+	from, bytes := before, rest
+	m.do("CMPQ", rest, reg.R14)
+	m.do("LEAQ", at(shift, 0).Idx(reg.R14, uint8(size)), bytes)
+	m.do("JEQ", "ends")
+	m.do("ANDQ", -64, bytes)
+	m.do("JEQ", "streamed")
+	m.c.Label("ends")
 	m.do("LEAQ", at(room, spareOffset), from)
 	m.do("SUBQ", shift, from)
 	m.do("SUBQ", shift, to)
@@ -322,6 +349,7 @@ func (m *machine) streamSpare(size int) {
 	m.do("ADDQ", 64, to)
 	m.do("SUBQ", 64, bytes)
 	m.do("JGT", "line")
+	m.c.Label("streamed")
 }
 
 // flushSpare copies the spare tile's elements that lie within the row to AX.
