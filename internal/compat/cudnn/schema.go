@@ -25,7 +25,7 @@ type field struct {
 	refused bool
 }
 
-// The limits on a variant pack's tensors, and on the bytes of a serialised plan. The longest graph's JSON takes under 8 MiB.
+// The limits on a variant pack's tensors, and on the bytes of a serialised plan.
 const (
 	maxPackTensors = 16 * opgraph.MaxNodes
 	maxText        = 16 << 20

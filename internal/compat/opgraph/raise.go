@@ -11,12 +11,12 @@ import (
 // raise replaces each attention that scheduled nodes spell out, forward or
 // backward, with one node. It returns nil if there is none.
 func raise(nodes []Node, pack *Pack) (raised []Node, assumptions []assumption) {
+	writers, _ := writersOf(nodes) // the graph has been checked
 	for _, node := range nodes {
 		last, ok := node.(*Matmul)
 		if !ok || last.C.Rank != 4 {
 			continue
 		}
-		writers, _ := writersOf(nodes) // the graph has been checked
 		for _, match := range []func(*matcher, *Matmul) Node{(*matcher).forward, (*matcher).backward} {
 			m := &matcher{nodes: nodes, writers: writers, pack: pack}
 			fused := match(m, last)

@@ -35,6 +35,9 @@ func emit(nodes []Node) (*Program, error) {
 		if err := n.emit(t); err != nil {
 			return nil, err
 		}
+		if len(t.Graph.Ops) > ir.MaxOps {
+			return nil, unsupportedf("the graph takes more than %d of the engine's operations", ir.MaxOps)
+		}
 		for _, port := range outputs(n) {
 			if port.Offsets != nil {
 				t.storeRagged(port)
