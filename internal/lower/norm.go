@@ -39,7 +39,11 @@ func (r rows) perRow() ir.Tensor { return r.Temp(r.axes.Reduced(r.shape)) }
 
 func (r rows) reduce(by ir.Reducer, out ir.Tensor, f formula) ir.Tensor {
 	m := ir.NewMapper(r.shape)
-	r.Add(m.Reduce(by, out, f(m)))
+	op := m.Reduce(by, out, f(m))
+	if r.Add(op); r.shape.Type == ir.F64 && op.Compute() != ir.F64 { // for the sake of an operand that f does not read
+		op.Out = r.Temp(out.As(ir.F64).Packed())
+		r.Add(ir.Copy(out, op.Out))
+	}
 	return out
 }
 

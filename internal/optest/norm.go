@@ -101,6 +101,7 @@ func normCases() []Case {
 		"norm x=f32[5,16] axes=1 epsilon=1e-5 program=gelu(x0)",
 		"norm-backward x={f32|f16}[3,8,5,4]{|:nhwc} scale=f32[1,8,1,1] dx={f32|f16}[3,8,5,4]{|:nhwc} dscale=f32[1,8,1,1] dbias=f32[1,8,1,1] axes=0,2,3 epsilon=1e-5",
 		"norm-backward x={f32|bf16}[6,24] scale={f32|bf16}[1,24] invstd=f32[6,1] dx={f32|bf16}[6,24] dscale={f32|bf16}[1,24] axes=1 rms",
+		"norm-backward x=f32[6,24] mean=f32[6,1] invstd=f32[6,1] dx=f32[6,24] dscale=f32[1,24] {scale|dbias}=f64[1,24] axes=1",
 		"norm-backward x=f32[6,24] addend=f32[6,24] axes=1{| rms} epsilon=1e-5",
 		"norm-backward x=f32[6,24] dy=f32[6,24] dx=@dy mean=f32[6,1] invstd=f32[6,1] dscale=f32[1,24] axes=1",
 		"norm-backward x=f32[6,24] mean=f32[1,24] invstd=f32[1,24] {dbias|dscale}=f32[1,24] axes=0")...)
