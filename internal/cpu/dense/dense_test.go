@@ -99,6 +99,7 @@ func edges() []optest.Case {
 		"matmul a={f32|f16}[50,{500|1100}]{|:const} b={f32|f16}[{500|1100},{17|68|130}]{|:t|:const} c=f32[50,{17|68|130}] program=add(x0,x1) in=@c",
 		// Skinny products, and long sums that are cut into slices.
 		"matmul a={f32|f64|bf16}[{1|3|5},801] b={f32|f64|bf16}[801,{77|80|133}]{|:t}",
+		"matmul a={f32|f64}[{1|2|3},{24|272}]{|:t} b={f32|f64}[{24|272},150] program=relu(add(x0,x1)) in={f32|f64}[150]",
 		"matmul a={f16|bf16}[2,{1|7},96] b={f16|bf16}[2,96,70]:t",
 		"matmul a=f32[2,{1|2},300] b=f32[2,300,67]{|:t} program=relu(add(x0,x1)) in=f32[67]",
 		"matmul a=f32[{2|9},140] b=f32[140,80]:(512,1)",

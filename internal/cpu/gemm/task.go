@@ -207,6 +207,10 @@ func (c *cursor) multiplyBand(band block.Range) {
 			c.multiplyQuads(&tile, band.Len(), column)
 		case c.integers:
 			c.addIntegers(&tile, band.Len())
+		case c.streams && k.Sweeps(c.rows, tile.Depth) && tile.Columns == k.Panel:
+			panels := (columns.To - column) / k.Panel
+			c.sweep(tile, panels)
+			column += (panels - 1) * k.Panel
 		case c.streams && !finishes && tile.Columns == k.Panel:
 			panels := (columns.To - column) / k.Panel
 			c.multiplyAcross(tile, band.Len(), panels)
@@ -235,6 +239,14 @@ func (c *cursor) multiplyAcross(tile ukernel.Tile, rows, panels int) {
 		tile.Steps[i].Matrix.Next = next
 	}
 	c.k.Line(&tile, rows, panels)
+}
+
+// sweep is multiplyAcross for so few rows that a tile would wait on its sums, and on memory.
+func (c *cursor) sweep(tile ukernel.Tile, panels int) {
+	if tile.Columns *= panels; len(tile.Steps) == 0 {
+		c.k.Zero(tile.C.At, tile.C.Row, c.rows, tile.Columns)
+	}
+	c.k.Sweep(&tile, c.rows)
 }
 
 // storeDirectly computes a panel's last block of depth, and sends it through the epilogue to the result.

@@ -3466,6 +3466,351 @@ copied:
 	VZEROUPPER
 	RET
 
+// func sweep1AVX2F64(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·sweep1AVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, R11
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, SI
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R8
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R9
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R10
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (R11)(R12*1), Y8
+	VMOVUPS     (AX)(R12*1), Y9
+	VFMADD231PD Y0, Y9, Y8
+	VMOVUPS     (BX)(R12*1), Y9
+	VFMADD231PD Y1, Y9, Y8
+	VMOVUPS     (CX)(R12*1), Y9
+	VFMADD231PD Y2, Y9, Y8
+	VMOVUPS     (DX)(R12*1), Y9
+	VFMADD231PD Y3, Y9, Y8
+	VMOVUPS     (SI)(R12*1), Y9
+	VFMADD231PD Y4, Y9, Y8
+	VMOVUPS     (R8)(R12*1), Y9
+	VFMADD231PD Y5, Y9, Y8
+	VMOVUPS     (R9)(R12*1), Y9
+	VFMADD231PD Y6, Y9, Y8
+	VMOVUPS     (R10)(R12*1), Y9
+	VFMADD231PD Y7, Y9, Y8
+	VMOVUPS     Y8, (R11)(R12*1)
+	VMOVUPS     32(R11)(R12*1), Y8
+	VMOVUPS     32(AX)(R12*1), Y9
+	VFMADD231PD Y0, Y9, Y8
+	VMOVUPS     32(BX)(R12*1), Y9
+	VFMADD231PD Y1, Y9, Y8
+	VMOVUPS     32(CX)(R12*1), Y9
+	VFMADD231PD Y2, Y9, Y8
+	VMOVUPS     32(DX)(R12*1), Y9
+	VFMADD231PD Y3, Y9, Y8
+	VMOVUPS     32(SI)(R12*1), Y9
+	VFMADD231PD Y4, Y9, Y8
+	VMOVUPS     32(R8)(R12*1), Y9
+	VFMADD231PD Y5, Y9, Y8
+	VMOVUPS     32(R9)(R12*1), Y9
+	VFMADD231PD Y6, Y9, Y8
+	VMOVUPS     32(R10)(R12*1), Y9
+	VFMADD231PD Y7, Y9, Y8
+	VMOVUPS     Y8, 32(R11)(R12*1)
+	ADDQ        $+64, R12
+	SUBQ        $+8, R13
+	JGT         columns
+	SUBQ        $+8, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
+// func sweep2AVX2F64(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·sweep2AVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, SI
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R8
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (SI)(R12*1), Y8
+	VMOVUPS     (R8)(R12*1), Y9
+	VMOVUPS     (AX)(R12*1), Y10
+	VFMADD231PD Y0, Y10, Y8
+	VFMADD231PD Y4, Y10, Y9
+	VMOVUPS     (BX)(R12*1), Y10
+	VFMADD231PD Y1, Y10, Y8
+	VFMADD231PD Y5, Y10, Y9
+	VMOVUPS     (CX)(R12*1), Y10
+	VFMADD231PD Y2, Y10, Y8
+	VFMADD231PD Y6, Y10, Y9
+	VMOVUPS     (DX)(R12*1), Y10
+	VFMADD231PD Y3, Y10, Y8
+	VFMADD231PD Y7, Y10, Y9
+	VMOVUPS     Y8, (SI)(R12*1)
+	VMOVUPS     Y9, (R8)(R12*1)
+	VMOVUPS     32(SI)(R12*1), Y8
+	VMOVUPS     32(R8)(R12*1), Y9
+	VMOVUPS     32(AX)(R12*1), Y10
+	VFMADD231PD Y0, Y10, Y8
+	VFMADD231PD Y4, Y10, Y9
+	VMOVUPS     32(BX)(R12*1), Y10
+	VFMADD231PD Y1, Y10, Y8
+	VFMADD231PD Y5, Y10, Y9
+	VMOVUPS     32(CX)(R12*1), Y10
+	VFMADD231PD Y2, Y10, Y8
+	VFMADD231PD Y6, Y10, Y9
+	VMOVUPS     32(DX)(R12*1), Y10
+	VFMADD231PD Y3, Y10, Y8
+	VFMADD231PD Y7, Y10, Y9
+	VMOVUPS     Y8, 32(SI)(R12*1)
+	VMOVUPS     Y9, 32(R8)(R12*1)
+	ADDQ        $+64, R12
+	SUBQ        $+8, R13
+	JGT         columns
+	SUBQ        $+4, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
+// func sweep3AVX2F64(args *struct{})
+// Requires: AVX, FMA3
+TEXT ·sweep3AVX2F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, SI
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R8
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R9
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y8
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y9
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y10
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Y3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Y11
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (SI)(R12*1), Y12
+	VMOVUPS     (R8)(R12*1), Y13
+	VMOVUPS     (R9)(R12*1), Y14
+	VMOVUPS     (AX)(R12*1), Y15
+	VFMADD231PD Y0, Y15, Y12
+	VFMADD231PD Y4, Y15, Y13
+	VFMADD231PD Y8, Y15, Y14
+	VMOVUPS     (BX)(R12*1), Y15
+	VFMADD231PD Y1, Y15, Y12
+	VFMADD231PD Y5, Y15, Y13
+	VFMADD231PD Y9, Y15, Y14
+	VMOVUPS     (CX)(R12*1), Y15
+	VFMADD231PD Y2, Y15, Y12
+	VFMADD231PD Y6, Y15, Y13
+	VFMADD231PD Y10, Y15, Y14
+	VMOVUPS     (DX)(R12*1), Y15
+	VFMADD231PD Y3, Y15, Y12
+	VFMADD231PD Y7, Y15, Y13
+	VFMADD231PD Y11, Y15, Y14
+	VMOVUPS     Y12, (SI)(R12*1)
+	VMOVUPS     Y13, (R8)(R12*1)
+	VMOVUPS     Y14, (R9)(R12*1)
+	VMOVUPS     32(SI)(R12*1), Y12
+	VMOVUPS     32(R8)(R12*1), Y13
+	VMOVUPS     32(R9)(R12*1), Y14
+	VMOVUPS     32(AX)(R12*1), Y15
+	VFMADD231PD Y0, Y15, Y12
+	VFMADD231PD Y4, Y15, Y13
+	VFMADD231PD Y8, Y15, Y14
+	VMOVUPS     32(BX)(R12*1), Y15
+	VFMADD231PD Y1, Y15, Y12
+	VFMADD231PD Y5, Y15, Y13
+	VFMADD231PD Y9, Y15, Y14
+	VMOVUPS     32(CX)(R12*1), Y15
+	VFMADD231PD Y2, Y15, Y12
+	VFMADD231PD Y6, Y15, Y13
+	VFMADD231PD Y10, Y15, Y14
+	VMOVUPS     32(DX)(R12*1), Y15
+	VFMADD231PD Y3, Y15, Y12
+	VFMADD231PD Y7, Y15, Y13
+	VFMADD231PD Y11, Y15, Y14
+	VMOVUPS     Y12, 32(SI)(R12*1)
+	VMOVUPS     Y13, 32(R8)(R12*1)
+	VMOVUPS     Y14, 32(R9)(R12*1)
+	ADDQ        $+64, R12
+	SUBQ        $+8, R13
+	JGT         columns
+	SUBQ        $+4, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
 // func transposeAVX2F64(args *struct{})
 // Requires: AVX, AVX2
 TEXT ·transposeAVX2F64(SB), NOSPLIT, $0-8

@@ -7779,6 +7779,351 @@ copied:
 	VZEROUPPER
 	RET
 
+// func sweep1AVX512F64(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·sweep1AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, R11
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, SI
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R8
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R9
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, R10
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (R11)(R12*1), Z8
+	VMOVUPS     (AX)(R12*1), Z9
+	VFMADD231PD Z0, Z9, Z8
+	VMOVUPS     (BX)(R12*1), Z9
+	VFMADD231PD Z1, Z9, Z8
+	VMOVUPS     (CX)(R12*1), Z9
+	VFMADD231PD Z2, Z9, Z8
+	VMOVUPS     (DX)(R12*1), Z9
+	VFMADD231PD Z3, Z9, Z8
+	VMOVUPS     (SI)(R12*1), Z9
+	VFMADD231PD Z4, Z9, Z8
+	VMOVUPS     (R8)(R12*1), Z9
+	VFMADD231PD Z5, Z9, Z8
+	VMOVUPS     (R9)(R12*1), Z9
+	VFMADD231PD Z6, Z9, Z8
+	VMOVUPS     (R10)(R12*1), Z9
+	VFMADD231PD Z7, Z9, Z8
+	VMOVUPS     Z8, (R11)(R12*1)
+	VMOVUPS     64(R11)(R12*1), Z8
+	VMOVUPS     64(AX)(R12*1), Z9
+	VFMADD231PD Z0, Z9, Z8
+	VMOVUPS     64(BX)(R12*1), Z9
+	VFMADD231PD Z1, Z9, Z8
+	VMOVUPS     64(CX)(R12*1), Z9
+	VFMADD231PD Z2, Z9, Z8
+	VMOVUPS     64(DX)(R12*1), Z9
+	VFMADD231PD Z3, Z9, Z8
+	VMOVUPS     64(SI)(R12*1), Z9
+	VFMADD231PD Z4, Z9, Z8
+	VMOVUPS     64(R8)(R12*1), Z9
+	VFMADD231PD Z5, Z9, Z8
+	VMOVUPS     64(R9)(R12*1), Z9
+	VFMADD231PD Z6, Z9, Z8
+	VMOVUPS     64(R10)(R12*1), Z9
+	VFMADD231PD Z7, Z9, Z8
+	VMOVUPS     Z8, 64(R11)(R12*1)
+	ADDQ        $+128, R12
+	SUBQ        $+16, R13
+	JGT         columns
+	SUBQ        $+8, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
+// func sweep2AVX512F64(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·sweep2AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, SI
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R8
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (SI)(R12*1), Z8
+	VMOVUPS     (R8)(R12*1), Z9
+	VMOVUPS     (AX)(R12*1), Z10
+	VFMADD231PD Z0, Z10, Z8
+	VFMADD231PD Z4, Z10, Z9
+	VMOVUPS     (BX)(R12*1), Z10
+	VFMADD231PD Z1, Z10, Z8
+	VFMADD231PD Z5, Z10, Z9
+	VMOVUPS     (CX)(R12*1), Z10
+	VFMADD231PD Z2, Z10, Z8
+	VFMADD231PD Z6, Z10, Z9
+	VMOVUPS     (DX)(R12*1), Z10
+	VFMADD231PD Z3, Z10, Z8
+	VFMADD231PD Z7, Z10, Z9
+	VMOVUPS     Z8, (SI)(R12*1)
+	VMOVUPS     Z9, (R8)(R12*1)
+	VMOVUPS     64(SI)(R12*1), Z8
+	VMOVUPS     64(R8)(R12*1), Z9
+	VMOVUPS     64(AX)(R12*1), Z10
+	VFMADD231PD Z0, Z10, Z8
+	VFMADD231PD Z4, Z10, Z9
+	VMOVUPS     64(BX)(R12*1), Z10
+	VFMADD231PD Z1, Z10, Z8
+	VFMADD231PD Z5, Z10, Z9
+	VMOVUPS     64(CX)(R12*1), Z10
+	VFMADD231PD Z2, Z10, Z8
+	VFMADD231PD Z6, Z10, Z9
+	VMOVUPS     64(DX)(R12*1), Z10
+	VFMADD231PD Z3, Z10, Z8
+	VFMADD231PD Z7, Z10, Z9
+	VMOVUPS     Z8, 64(SI)(R12*1)
+	VMOVUPS     Z9, 64(R8)(R12*1)
+	ADDQ        $+128, R12
+	SUBQ        $+16, R13
+	JGT         columns
+	SUBQ        $+4, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
+// func sweep3AVX512F64(args *struct{})
+// Requires: AVX, AVX512F
+TEXT ·sweep3AVX512F64(SB), NOSPLIT, $0-8
+	// args points to a Tile.
+	MOVQ args+0(FP), DI
+	MOVQ Tile_C+Matrix_At+0(DI), R13
+	MOVQ R13, SI
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R8
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ R13, R9
+	ADDQ Tile_C+Matrix_Row+0(DI), R13
+	MOVQ Tile_Depth+0(DI), R14
+
+depth:
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z0
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z4
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z8
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z1
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z5
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z9
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z2
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z6
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z10
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_A+Matrix_At+0(DI), R12
+	MOVQ         R12, R13
+	VBROADCASTSD (R13), Z3
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z7
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	VBROADCASTSD (R13), Z11
+	ADDQ         Tile_A+Matrix_Row+0(DI), R13
+	ADDQ         Tile_AColumn+0(DI), R12
+	MOVQ         R12, Tile_A+Matrix_At+0(DI)
+	MOVQ         Tile_B+Matrix_At+0(DI), R13
+	MOVQ         R13, AX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, BX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, CX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, DX
+	ADDQ         Tile_B+Matrix_Row+0(DI), R13
+	MOVQ         R13, Tile_B+Matrix_At+0(DI)
+	MOVQ         $+0, R12
+	MOVQ         Tile_Columns+0(DI), R13
+
+columns:
+	VMOVUPS     (SI)(R12*1), Z12
+	VMOVUPS     (R8)(R12*1), Z13
+	VMOVUPS     (R9)(R12*1), Z14
+	VMOVUPS     (AX)(R12*1), Z15
+	VFMADD231PD Z0, Z15, Z12
+	VFMADD231PD Z4, Z15, Z13
+	VFMADD231PD Z8, Z15, Z14
+	VMOVUPS     (BX)(R12*1), Z15
+	VFMADD231PD Z1, Z15, Z12
+	VFMADD231PD Z5, Z15, Z13
+	VFMADD231PD Z9, Z15, Z14
+	VMOVUPS     (CX)(R12*1), Z15
+	VFMADD231PD Z2, Z15, Z12
+	VFMADD231PD Z6, Z15, Z13
+	VFMADD231PD Z10, Z15, Z14
+	VMOVUPS     (DX)(R12*1), Z15
+	VFMADD231PD Z3, Z15, Z12
+	VFMADD231PD Z7, Z15, Z13
+	VFMADD231PD Z11, Z15, Z14
+	VMOVUPS     Z12, (SI)(R12*1)
+	VMOVUPS     Z13, (R8)(R12*1)
+	VMOVUPS     Z14, (R9)(R12*1)
+	VMOVUPS     64(SI)(R12*1), Z12
+	VMOVUPS     64(R8)(R12*1), Z13
+	VMOVUPS     64(R9)(R12*1), Z14
+	VMOVUPS     64(AX)(R12*1), Z15
+	VFMADD231PD Z0, Z15, Z12
+	VFMADD231PD Z4, Z15, Z13
+	VFMADD231PD Z8, Z15, Z14
+	VMOVUPS     64(BX)(R12*1), Z15
+	VFMADD231PD Z1, Z15, Z12
+	VFMADD231PD Z5, Z15, Z13
+	VFMADD231PD Z9, Z15, Z14
+	VMOVUPS     64(CX)(R12*1), Z15
+	VFMADD231PD Z2, Z15, Z12
+	VFMADD231PD Z6, Z15, Z13
+	VFMADD231PD Z10, Z15, Z14
+	VMOVUPS     64(DX)(R12*1), Z15
+	VFMADD231PD Z3, Z15, Z12
+	VFMADD231PD Z7, Z15, Z13
+	VFMADD231PD Z11, Z15, Z14
+	VMOVUPS     Z12, 64(SI)(R12*1)
+	VMOVUPS     Z13, 64(R8)(R12*1)
+	VMOVUPS     Z14, 64(R9)(R12*1)
+	ADDQ        $+128, R12
+	SUBQ        $+16, R13
+	JGT         columns
+	SUBQ        $+4, R14
+	JGT         depth
+	VZEROUPPER
+	RET
+
 // func transposeAVX512F64(args *struct{})
 // Requires: AVX, AVX512F
 TEXT ·transposeAVX512F64(SB), NOSPLIT, $0-8

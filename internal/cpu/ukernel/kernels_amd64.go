@@ -19,6 +19,7 @@ var assembled = []*Kernels{
 		copy:          []func(*Block){copy1AVX2F32, copy2AVX2F32},
 		accumulate:    accumulateAVX2F32,
 		transform:     []func(*Grid){transform1AVX2F32, transform2AVX2F32, transform3AVX2F32, transform4AVX2F32, transform5AVX2F32, transform6AVX2F32, transform7AVX2F32, transform8AVX2F32, transform9AVX2F32, transform10AVX2F32, transform11AVX2F32, transform12AVX2F32, transform13AVX2F32, transform14AVX2F32, transform15AVX2F32, transform16AVX2F32, transform17AVX2F32, transform18AVX2F32, transform19AVX2F32, transform20AVX2F32, transform21AVX2F32, transform22AVX2F32, transform23AVX2F32, transform24AVX2F32, transform25AVX2F32, transform26AVX2F32, transform27AVX2F32, transform28AVX2F32},
+		sweep:         []func(*Tile){sweep1AVX2F32, sweep2AVX2F32, sweep3AVX2F32},
 		transpose:     transposeAVX2F32,
 		peak:          peakAVX2F32,
 	},
@@ -37,6 +38,7 @@ var assembled = []*Kernels{
 		copy:          []func(*Block){copy1AVX512F32, copy2AVX512F32},
 		accumulate:    accumulateAVX512F32,
 		transform:     []func(*Grid){transform1AVX512F32, transform2AVX512F32, transform3AVX512F32, transform4AVX512F32, transform5AVX512F32, transform6AVX512F32, transform7AVX512F32, transform8AVX512F32, transform9AVX512F32, transform10AVX512F32, transform11AVX512F32, transform12AVX512F32, transform13AVX512F32, transform14AVX512F32, transform15AVX512F32, transform16AVX512F32, transform17AVX512F32, transform18AVX512F32, transform19AVX512F32, transform20AVX512F32, transform21AVX512F32, transform22AVX512F32, transform23AVX512F32, transform24AVX512F32, transform25AVX512F32, transform26AVX512F32, transform27AVX512F32, transform28AVX512F32},
+		sweep:         []func(*Tile){sweep1AVX512F32, sweep2AVX512F32, sweep3AVX512F32},
 		transpose:     transposeAVX512F32,
 		peak:          peakAVX512F32,
 	},
@@ -47,6 +49,7 @@ var assembled = []*Kernels{
 		dots:        []func(*Dots){dots1AVX2F64, dots2AVX2F64},
 		copy:        []func(*Block){copy1AVX2F64, copy2AVX2F64},
 		accumulate:  accumulateAVX2F64,
+		sweep:       []func(*Tile){sweep1AVX2F64, sweep2AVX2F64, sweep3AVX2F64},
 		transpose:   transposeAVX2F64,
 		peak:        peakAVX2F64,
 	},
@@ -57,6 +60,7 @@ var assembled = []*Kernels{
 		dots:        []func(*Dots){dots1AVX512F64, dots2AVX512F64, dots3AVX512F64, dots4AVX512F64},
 		copy:        []func(*Block){copy1AVX512F64, copy2AVX512F64},
 		accumulate:  accumulateAVX512F64,
+		sweep:       []func(*Tile){sweep1AVX512F64, sweep2AVX512F64, sweep3AVX512F64},
 		transpose:   transposeAVX512F64,
 		peak:        peakAVX512F64,
 	},
@@ -199,6 +203,15 @@ func transform27AVX2F32(args *Grid)
 
 //go:noescape
 func transform28AVX2F32(args *Grid)
+
+//go:noescape
+func sweep1AVX2F32(args *Tile)
+
+//go:noescape
+func sweep2AVX2F32(args *Tile)
+
+//go:noescape
+func sweep3AVX2F32(args *Tile)
 
 //go:noescape
 func transposeAVX2F32(args *Block)
@@ -387,6 +400,15 @@ func transform27AVX512F32(args *Grid)
 func transform28AVX512F32(args *Grid)
 
 //go:noescape
+func sweep1AVX512F32(args *Tile)
+
+//go:noescape
+func sweep2AVX512F32(args *Tile)
+
+//go:noescape
+func sweep3AVX512F32(args *Tile)
+
+//go:noescape
 func transposeAVX512F32(args *Block)
 
 //go:noescape
@@ -415,6 +437,15 @@ func copy2AVX2F64(args *Block)
 
 //go:noescape
 func accumulateAVX2F64(args *Block)
+
+//go:noescape
+func sweep1AVX2F64(args *Tile)
+
+//go:noescape
+func sweep2AVX2F64(args *Tile)
+
+//go:noescape
+func sweep3AVX2F64(args *Tile)
 
 //go:noescape
 func transposeAVX2F64(args *Block)
@@ -457,6 +488,15 @@ func copy2AVX512F64(args *Block)
 
 //go:noescape
 func accumulateAVX512F64(args *Block)
+
+//go:noescape
+func sweep1AVX512F64(args *Tile)
+
+//go:noescape
+func sweep2AVX512F64(args *Tile)
+
+//go:noescape
+func sweep3AVX512F64(args *Tile)
 
 //go:noescape
 func transposeAVX512F64(args *Block)

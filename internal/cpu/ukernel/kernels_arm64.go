@@ -14,6 +14,7 @@ var assembled = []*Kernels{
 		copy:        []func(*Block){copy1NEONF32, copy2NEONF32},
 		accumulate:  accumulateNEONF32,
 		transform:   []func(*Grid){transform1NEONF32, transform2NEONF32, transform3NEONF32, transform4NEONF32, transform5NEONF32, transform6NEONF32, transform7NEONF32, transform8NEONF32, transform9NEONF32, transform10NEONF32, transform11NEONF32, transform12NEONF32, transform13NEONF32, transform14NEONF32, transform15NEONF32, transform16NEONF32, transform17NEONF32, transform18NEONF32, transform19NEONF32, transform20NEONF32, transform21NEONF32, transform22NEONF32, transform23NEONF32, transform24NEONF32, transform25NEONF32, transform26NEONF32, transform27NEONF32, transform28NEONF32},
+		sweep:       []func(*Tile){sweep1NEONF32, sweep2NEONF32, sweep3NEONF32},
 		transpose:   transposeNEONF32,
 		peak:        peakNEONF32,
 	},
@@ -24,6 +25,7 @@ var assembled = []*Kernels{
 		dots:        []func(*Dots){dots1NEONF64, dots2NEONF64, dots3NEONF64, dots4NEONF64},
 		copy:        []func(*Block){copy1NEONF64, copy2NEONF64},
 		accumulate:  accumulateNEONF64,
+		sweep:       []func(*Tile){sweep1NEONF64, sweep2NEONF64, sweep3NEONF64},
 		transpose:   transposeNEONF64,
 		peak:        peakNEONF64,
 	},
@@ -162,6 +164,15 @@ func transform27NEONF32(args *Grid)
 func transform28NEONF32(args *Grid)
 
 //go:noescape
+func sweep1NEONF32(args *Tile)
+
+//go:noescape
+func sweep2NEONF32(args *Tile)
+
+//go:noescape
+func sweep3NEONF32(args *Tile)
+
+//go:noescape
 func transposeNEONF32(args *Block)
 
 //go:noescape
@@ -202,6 +213,15 @@ func copy2NEONF64(args *Block)
 
 //go:noescape
 func accumulateNEONF64(args *Block)
+
+//go:noescape
+func sweep1NEONF64(args *Tile)
+
+//go:noescape
+func sweep2NEONF64(args *Tile)
+
+//go:noescape
+func sweep3NEONF64(args *Tile)
 
 //go:noescape
 func transposeNEONF64(args *Block)

@@ -17272,6 +17272,464 @@ row:
 	BGT square
 	RET
 
+// func sweep1NEONF32(args *Tile)
+TEXT ·sweep1NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R9
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V4.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V5.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V6.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V7.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R5
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R7
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R8
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R9, R13
+	FMOVQ 0(R13), F8
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F9
+	VFMLA V0.S4, V9.S4, V8.S4
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F9
+	VFMLA V1.S4, V9.S4, V8.S4
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F9
+	VFMLA V2.S4, V9.S4, V8.S4
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F9
+	VFMLA V3.S4, V9.S4, V8.S4
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F9
+	VFMLA V4.S4, V9.S4, V8.S4
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F9
+	VFMLA V5.S4, V9.S4, V8.S4
+	ADD R10, R7, R13
+	FMOVQ 0(R13), F9
+	VFMLA V6.S4, V9.S4, V8.S4
+	ADD R10, R8, R13
+	FMOVQ 0(R13), F9
+	VFMLA V7.S4, V9.S4, V8.S4
+	ADD R10, R9, R13
+	FMOVQ F8, 0(R13)
+	ADD R10, R9, R13
+	FMOVQ 16(R13), F8
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F9
+	VFMLA V0.S4, V9.S4, V8.S4
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F9
+	VFMLA V1.S4, V9.S4, V8.S4
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F9
+	VFMLA V2.S4, V9.S4, V8.S4
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F9
+	VFMLA V3.S4, V9.S4, V8.S4
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F9
+	VFMLA V4.S4, V9.S4, V8.S4
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F9
+	VFMLA V5.S4, V9.S4, V8.S4
+	ADD R10, R7, R13
+	FMOVQ 16(R13), F9
+	VFMLA V6.S4, V9.S4, V8.S4
+	ADD R10, R8, R13
+	FMOVQ 16(R13), F9
+	VFMLA V7.S4, V9.S4, V8.S4
+	ADD R10, R9, R13
+	FMOVQ F8, 16(R13)
+	ADD $32, R10
+	SUBS $8, R11
+	BGT columns
+	SUBS $8, R12
+	BGT depth
+	RET
+
+// func sweep2NEONF32(args *Tile)
+TEXT ·sweep2NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R5
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V4.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V5.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V6.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V7.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F8
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F9
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F10
+	VFMLA V0.S4, V10.S4, V8.S4
+	VFMLA V4.S4, V10.S4, V9.S4
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F10
+	VFMLA V1.S4, V10.S4, V8.S4
+	VFMLA V5.S4, V10.S4, V9.S4
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F10
+	VFMLA V2.S4, V10.S4, V8.S4
+	VFMLA V6.S4, V10.S4, V9.S4
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F10
+	VFMLA V3.S4, V10.S4, V8.S4
+	VFMLA V7.S4, V10.S4, V9.S4
+	ADD R10, R5, R13
+	FMOVQ F8, 0(R13)
+	ADD R10, R6, R13
+	FMOVQ F9, 0(R13)
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F8
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F9
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F10
+	VFMLA V0.S4, V10.S4, V8.S4
+	VFMLA V4.S4, V10.S4, V9.S4
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F10
+	VFMLA V1.S4, V10.S4, V8.S4
+	VFMLA V5.S4, V10.S4, V9.S4
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F10
+	VFMLA V2.S4, V10.S4, V8.S4
+	VFMLA V6.S4, V10.S4, V9.S4
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F10
+	VFMLA V3.S4, V10.S4, V8.S4
+	VFMLA V7.S4, V10.S4, V9.S4
+	ADD R10, R5, R13
+	FMOVQ F8, 16(R13)
+	ADD R10, R6, R13
+	FMOVQ F9, 16(R13)
+	ADD $32, R10
+	SUBS $8, R11
+	BGT columns
+	SUBS $4, R12
+	BGT depth
+	RET
+
+// func sweep3NEONF32(args *Tile)
+TEXT ·sweep3NEONF32(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R5
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R7
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V4.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V8.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V5.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V9.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V6.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V10.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V7.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V11.S4]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F12
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F13
+	ADD R10, R7, R13
+	FMOVQ 0(R13), F14
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F15
+	VFMLA V0.S4, V15.S4, V12.S4
+	VFMLA V4.S4, V15.S4, V13.S4
+	VFMLA V8.S4, V15.S4, V14.S4
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F15
+	VFMLA V1.S4, V15.S4, V12.S4
+	VFMLA V5.S4, V15.S4, V13.S4
+	VFMLA V9.S4, V15.S4, V14.S4
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F15
+	VFMLA V2.S4, V15.S4, V12.S4
+	VFMLA V6.S4, V15.S4, V13.S4
+	VFMLA V10.S4, V15.S4, V14.S4
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F15
+	VFMLA V3.S4, V15.S4, V12.S4
+	VFMLA V7.S4, V15.S4, V13.S4
+	VFMLA V11.S4, V15.S4, V14.S4
+	ADD R10, R5, R13
+	FMOVQ F12, 0(R13)
+	ADD R10, R6, R13
+	FMOVQ F13, 0(R13)
+	ADD R10, R7, R13
+	FMOVQ F14, 0(R13)
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F12
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F13
+	ADD R10, R7, R13
+	FMOVQ 16(R13), F14
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F15
+	VFMLA V0.S4, V15.S4, V12.S4
+	VFMLA V4.S4, V15.S4, V13.S4
+	VFMLA V8.S4, V15.S4, V14.S4
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F15
+	VFMLA V1.S4, V15.S4, V12.S4
+	VFMLA V5.S4, V15.S4, V13.S4
+	VFMLA V9.S4, V15.S4, V14.S4
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F15
+	VFMLA V2.S4, V15.S4, V12.S4
+	VFMLA V6.S4, V15.S4, V13.S4
+	VFMLA V10.S4, V15.S4, V14.S4
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F15
+	VFMLA V3.S4, V15.S4, V12.S4
+	VFMLA V7.S4, V15.S4, V13.S4
+	VFMLA V11.S4, V15.S4, V14.S4
+	ADD R10, R5, R13
+	FMOVQ F12, 16(R13)
+	ADD R10, R6, R13
+	FMOVQ F13, 16(R13)
+	ADD R10, R7, R13
+	FMOVQ F14, 16(R13)
+	ADD $32, R10
+	SUBS $8, R11
+	BGT columns
+	SUBS $4, R12
+	BGT depth
+	RET
+
 // func transposeNEONF32(args *Block)
 TEXT ·transposeNEONF32(SB), NOSPLIT, $0-8
 	MOVD args+0(FP), R0

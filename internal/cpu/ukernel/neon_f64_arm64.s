@@ -7998,6 +7998,464 @@ copied:
 	BGT row
 	RET
 
+// func sweep1NEONF64(args *Tile)
+TEXT ·sweep1NEONF64(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R9
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V4.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V5.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V6.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V7.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R5
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R7
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R8
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R9, R13
+	FMOVQ 0(R13), F8
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F9
+	VFMLA V0.D2, V9.D2, V8.D2
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F9
+	VFMLA V1.D2, V9.D2, V8.D2
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F9
+	VFMLA V2.D2, V9.D2, V8.D2
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F9
+	VFMLA V3.D2, V9.D2, V8.D2
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F9
+	VFMLA V4.D2, V9.D2, V8.D2
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F9
+	VFMLA V5.D2, V9.D2, V8.D2
+	ADD R10, R7, R13
+	FMOVQ 0(R13), F9
+	VFMLA V6.D2, V9.D2, V8.D2
+	ADD R10, R8, R13
+	FMOVQ 0(R13), F9
+	VFMLA V7.D2, V9.D2, V8.D2
+	ADD R10, R9, R13
+	FMOVQ F8, 0(R13)
+	ADD R10, R9, R13
+	FMOVQ 16(R13), F8
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F9
+	VFMLA V0.D2, V9.D2, V8.D2
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F9
+	VFMLA V1.D2, V9.D2, V8.D2
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F9
+	VFMLA V2.D2, V9.D2, V8.D2
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F9
+	VFMLA V3.D2, V9.D2, V8.D2
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F9
+	VFMLA V4.D2, V9.D2, V8.D2
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F9
+	VFMLA V5.D2, V9.D2, V8.D2
+	ADD R10, R7, R13
+	FMOVQ 16(R13), F9
+	VFMLA V6.D2, V9.D2, V8.D2
+	ADD R10, R8, R13
+	FMOVQ 16(R13), F9
+	VFMLA V7.D2, V9.D2, V8.D2
+	ADD R10, R9, R13
+	FMOVQ F8, 16(R13)
+	ADD $32, R10
+	SUBS $4, R11
+	BGT columns
+	SUBS $8, R12
+	BGT depth
+	RET
+
+// func sweep2NEONF64(args *Tile)
+TEXT ·sweep2NEONF64(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R5
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V4.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V5.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V6.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V7.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F8
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F9
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F10
+	VFMLA V0.D2, V10.D2, V8.D2
+	VFMLA V4.D2, V10.D2, V9.D2
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F10
+	VFMLA V1.D2, V10.D2, V8.D2
+	VFMLA V5.D2, V10.D2, V9.D2
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F10
+	VFMLA V2.D2, V10.D2, V8.D2
+	VFMLA V6.D2, V10.D2, V9.D2
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F10
+	VFMLA V3.D2, V10.D2, V8.D2
+	VFMLA V7.D2, V10.D2, V9.D2
+	ADD R10, R5, R13
+	FMOVQ F8, 0(R13)
+	ADD R10, R6, R13
+	FMOVQ F9, 0(R13)
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F8
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F9
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F10
+	VFMLA V0.D2, V10.D2, V8.D2
+	VFMLA V4.D2, V10.D2, V9.D2
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F10
+	VFMLA V1.D2, V10.D2, V8.D2
+	VFMLA V5.D2, V10.D2, V9.D2
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F10
+	VFMLA V2.D2, V10.D2, V8.D2
+	VFMLA V6.D2, V10.D2, V9.D2
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F10
+	VFMLA V3.D2, V10.D2, V8.D2
+	VFMLA V7.D2, V10.D2, V9.D2
+	ADD R10, R5, R13
+	FMOVQ F8, 16(R13)
+	ADD R10, R6, R13
+	FMOVQ F9, 16(R13)
+	ADD $32, R10
+	SUBS $4, R11
+	BGT columns
+	SUBS $4, R12
+	BGT depth
+	RET
+
+// func sweep3NEONF64(args *Tile)
+TEXT ·sweep3NEONF64(SB), NOSPLIT, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Tile_C+Matrix_At)(R0), R11
+	MOVD R11, R5
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R6
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R7
+	MOVD (Tile_C+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_Depth)(R0), R12
+
+depth:
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V0.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V4.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V8.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V1.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V5.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V9.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V2.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V6.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V10.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_A+Matrix_At)(R0), R10
+	MOVD R10, R11
+	VLD1R (R11), [V3.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V7.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	VLD1R (R11), [V11.D2]
+	MOVD (Tile_A+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD (Tile_AColumn)(R0), R13
+	ADD R13, R10
+	MOVD R10, (Tile_A+Matrix_At)(R0)
+	MOVD (Tile_B+Matrix_At)(R0), R11
+	MOVD R11, R1
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R2
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R3
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, R4
+	MOVD (Tile_B+Matrix_Row)(R0), R13
+	ADD R13, R11
+	MOVD R11, (Tile_B+Matrix_At)(R0)
+	MOVD $0, R10
+	MOVD (Tile_Columns)(R0), R11
+
+columns:
+	ADD R10, R5, R13
+	FMOVQ 0(R13), F12
+	ADD R10, R6, R13
+	FMOVQ 0(R13), F13
+	ADD R10, R7, R13
+	FMOVQ 0(R13), F14
+	ADD R10, R1, R13
+	FMOVQ 0(R13), F15
+	VFMLA V0.D2, V15.D2, V12.D2
+	VFMLA V4.D2, V15.D2, V13.D2
+	VFMLA V8.D2, V15.D2, V14.D2
+	ADD R10, R2, R13
+	FMOVQ 0(R13), F15
+	VFMLA V1.D2, V15.D2, V12.D2
+	VFMLA V5.D2, V15.D2, V13.D2
+	VFMLA V9.D2, V15.D2, V14.D2
+	ADD R10, R3, R13
+	FMOVQ 0(R13), F15
+	VFMLA V2.D2, V15.D2, V12.D2
+	VFMLA V6.D2, V15.D2, V13.D2
+	VFMLA V10.D2, V15.D2, V14.D2
+	ADD R10, R4, R13
+	FMOVQ 0(R13), F15
+	VFMLA V3.D2, V15.D2, V12.D2
+	VFMLA V7.D2, V15.D2, V13.D2
+	VFMLA V11.D2, V15.D2, V14.D2
+	ADD R10, R5, R13
+	FMOVQ F12, 0(R13)
+	ADD R10, R6, R13
+	FMOVQ F13, 0(R13)
+	ADD R10, R7, R13
+	FMOVQ F14, 0(R13)
+	ADD R10, R5, R13
+	FMOVQ 16(R13), F12
+	ADD R10, R6, R13
+	FMOVQ 16(R13), F13
+	ADD R10, R7, R13
+	FMOVQ 16(R13), F14
+	ADD R10, R1, R13
+	FMOVQ 16(R13), F15
+	VFMLA V0.D2, V15.D2, V12.D2
+	VFMLA V4.D2, V15.D2, V13.D2
+	VFMLA V8.D2, V15.D2, V14.D2
+	ADD R10, R2, R13
+	FMOVQ 16(R13), F15
+	VFMLA V1.D2, V15.D2, V12.D2
+	VFMLA V5.D2, V15.D2, V13.D2
+	VFMLA V9.D2, V15.D2, V14.D2
+	ADD R10, R3, R13
+	FMOVQ 16(R13), F15
+	VFMLA V2.D2, V15.D2, V12.D2
+	VFMLA V6.D2, V15.D2, V13.D2
+	VFMLA V10.D2, V15.D2, V14.D2
+	ADD R10, R4, R13
+	FMOVQ 16(R13), F15
+	VFMLA V3.D2, V15.D2, V12.D2
+	VFMLA V7.D2, V15.D2, V13.D2
+	VFMLA V11.D2, V15.D2, V14.D2
+	ADD R10, R5, R13
+	FMOVQ F12, 16(R13)
+	ADD R10, R6, R13
+	FMOVQ F13, 16(R13)
+	ADD R10, R7, R13
+	FMOVQ F14, 16(R13)
+	ADD $32, R10
+	SUBS $4, R11
+	BGT columns
+	SUBS $4, R12
+	BGT depth
+	RET
+
 // func transposeNEONF64(args *Block)
 TEXT ·transposeNEONF64(SB), NOSPLIT, $0-8
 	MOVD args+0(FP), R0

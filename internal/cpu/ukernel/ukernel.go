@@ -32,6 +32,7 @@ type Kernels struct {
 	copy              []func(*Block) // by the distance between source elements
 	transform         []func(*Grid)  // by Transform.id
 	accumulate        func(*Block)
+	sweep             []func(*Tile) // by rows
 	hoppingTile       func(*Tile)
 	depthPairTile     []func(*Tile) // by vectors across B
 	quadTile          []func(*Tile)
@@ -169,6 +170,15 @@ func (k *Kernels) Down(t *Tile, rows int) {
 
 // Line computes count tiles of 1 to TileRows rows, each one Next along from the last.
 func (k *Kernels) Line(t *Tile, rows, count int) { k.tiles(t, rows, 1, 0, count) }
+
+// Sweeps reports whether Sweep takes so many rows and so much depth.
+func (k *Kernels) Sweeps(rows, depth int) bool {
+	return rows <= len(k.sweep) && depth > 0 && depth%8 == 0 && !k.Quads
+}
+
+// Sweep adds a few rows of A·B to C, going along several rows of B side by
+// side. It takes any number of whole panels, runs no steps, and moves A and B on.
+func (k *Kernels) Sweep(t *Tile, rows int) { k.sweep[rows-1](onStack(t)) }
 
 func (k *Kernels) tiles(t *Tile, rows, advance, first, end int) {
 	lastVector := (t.Columns - 1) >> bits.TrailingZeros(uint(k.Lanes))

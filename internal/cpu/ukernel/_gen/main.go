@@ -109,6 +109,7 @@ func emitKernels(m machine, declarations *strings.Builder) string {
 	if matrices, _ := catalog(); t.size == 4 {
 		list("transform", "Grid", len(matrices), func(name string, n int) { emitTransform(m, name, matrices[n-1]) })
 	}
+	list("sweep", "Tile", mostSweptRows, func(name string, rows int) { emitSweep(m, name, rows) })
 	single("transpose", "Block", emitTranspose)
 	single("peak", "Block", emitPeak)
 	return members.String()
