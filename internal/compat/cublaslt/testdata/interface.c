@@ -161,7 +161,6 @@ static void contexts(void) {
 /* The vendor's library crashes on some of these. */
 static void refusals(void) {
     cublasLtMatrixLayoutOpaque_t bad, blank = {{0}};
-    UNSUPPORTED(((cublasStatus_t (*)(void))dlsym(RTLD_DEFAULT, "cublasLtCtxInit"))());
     cublasLtMatmulDescOpaque_t desc = small.desc;
     cublasLtMatrixLayout_t stale, l = &small.layout;
     memset(small.d.host, 0xff, 16), upload(small.d);

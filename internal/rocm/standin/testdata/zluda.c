@@ -49,6 +49,7 @@ int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in GPU %d [ZLUDA]", device); return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)cuInit; return 0; }
+int cuCtxCreate_v2(void **context, unsigned flags, int device) { *context = current = malloc(1); return 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxGetCurrent(void **context) { *context = current; return 0; }
 int cuCtxGetDevice(int *device) { *device = 0; return current ? 0 : 201; }
