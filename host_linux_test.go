@@ -1,3 +1,7 @@
+//go:build !race
+
+// The race detector maps more than twice the heap again, which spoils this accounting.
+
 package tenslet_test
 
 import (
