@@ -85,11 +85,11 @@ func (n *backward[T]) chooseGeometry() error {
 			statistics |= n.op.Axes & ir.AxesOf(axis)
 		}
 	}
-	if n.g = newGeometry(x, statistics, 0); varying == statistics && n.g.fan == 1 {
+	if n.g = newGeometry(x, statistics, 0, shortestAlong); varying == statistics && n.g.fan == 1 {
 		n.byTerm, n.parameterAxes, n.g.parts.Size = true, n.g.termAxes, n.g.terms
 		return nil
 	}
-	n.g = newGeometry(x, statistics, varying)
+	n.g = newGeometry(x, statistics, varying, shortestAlong)
 	// The parameters repeat through the cells if they have all the inner axes. Cells of a fan may share one.
 	cells := n.g.cellAxes
 	for len(cells) > 0 && !varying.Has(cells[0]) {

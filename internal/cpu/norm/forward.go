@@ -42,7 +42,7 @@ func proposeForward[T vec.Float](pool *workers.Pool, op *ir.Norm) (backend.Choic
 	if len(op.In) > vec.MaxPorts-ownPorts {
 		return backend.Choice{}, fmt.Errorf("the epilogue has %d inputs; the limit is %d", len(op.In), vec.MaxPorts-ownPorts)
 	}
-	g := newGeometry(op.X.Desc, op.Axes, 0)
+	g := newGeometry(op.X.Desc, op.Axes, 0, shortestAlong)
 	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) {
 		n := &forward[T]{op: op, g: g, byCell: !variesWithin(cmp.Or(op.Scale, op.Bias).Desc, g.termAxes)}
 		n.compilePreparations()

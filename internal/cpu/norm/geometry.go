@@ -49,7 +49,8 @@ const (
 )
 
 // newGeometry takes the axes of the statistics. Those in apart go to the cells even so.
-func newGeometry(x ir.Desc, axes, apart ir.Axes) *geometry {
+// Rows of fewer than shortest terms are transposed.
+func newGeometry(x ir.Desc, axes, apart ir.Axes, shortest int) *geometry {
 	g := &geometry{x: x}
 	order := slices.DeleteFunc(x.Order(), func(axis int) bool { return x.Dims[axis] == 1 })
 	apart |= shortInnerAxes(x, order, axes&^apart)
@@ -68,7 +69,7 @@ func newGeometry(x ir.Desc, axes, apart ir.Axes) *geometry {
 	g.cellAxes = slices.Concat(g.keptAxes, fanAxes)
 	g.terms, g.fan = g.count(g.termAxes), g.count(fanAxes)
 	g.across = len(order) > 0 && !slices.Contains(g.termAxes, order[len(order)-1])
-	if !g.across && g.terms < shortestAlong && g.fan == 1 && g.count(g.cellAxes) >= shortRow && x.SameLayout(x.PackedLike(x)) {
+	if !g.across && g.terms < shortest && g.fan == 1 && g.count(g.cellAxes) >= shortRow && x.SameLayout(x.PackedLike(x)) {
 		g.across, g.transposed, outer = true, true, 0
 	}
 	if g.layout = (vec.Layout{Shape: x.Shape(), Rows: g.cellAxes, Columns: g.termAxes}); g.across {

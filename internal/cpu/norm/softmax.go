@@ -25,7 +25,7 @@ const (
 )
 
 func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Choice, error) {
-	g := newGeometry(op.X.Desc, op.Axes, 0)
+	g := newGeometry(op.X.Desc, op.Axes, 0, shortestAlong)
 	s := newSweep[T](g)
 	s.keeps = !op.Log && g.fan == 1 && g.terms <= g.chunk && g.parts.Count() == 1
 	s.readsFirst = true
@@ -113,7 +113,7 @@ type softmaxBackward[T vec.Float] struct {
 }
 
 func proposeSoftmaxBackward[T vec.Float](pool *workers.Pool, op *ir.SoftmaxBackward) (backend.Choice, error) {
-	g := newGeometry(op.Y.Desc, op.Axes, 0)
+	g := newGeometry(op.Y.Desc, op.Axes, 0, shortestAlong*2/3) // it has more to transpose, and less to do by row
 	return newSweep[T](g).choice(pool, op, func() (method[T], func(*backend.Frame)) { return &softmaxBackward[T]{op: op, g: g}, nil }), nil
 }
 

@@ -54,6 +54,10 @@ func suitsPlanes(g *stencil.Gather, compute ir.DType) bool {
 	fits := max(down.size, across.size) <= mostSize && down.stride <= mostSize && across.stride <= 2 &&
 		(groupRows*down.stride+down.size)*width <= mostBand && max(down.inputs, down.results)*width <= mostPixels
 	wide := image.Dims[4]*compute.Size() >= 48 && image.Strides[4] == 1 && g.Windows.Strides[4] == 1
+	// Channels fill the vectors better than very short rows do, which repays transposing if there are many taps.
+	if bytes := across.results * compute.Size(); g.Taps() > 4 && image.Dims[1]*compute.Size() >= 64 {
+		wide = wide && (bytes >= 64 || bytes >= 48 && !g.Backward)
+	}
 	return rowVectorBytes() > 0 && image.Count() > 0 && g.Windows.Count() > 0 && flat && fits && wide
 }
 
@@ -84,7 +88,9 @@ func (p *planePool[T]) makePasses() {
 	if p.ImageIndices {
 		rowCode = p.Image.Dims[4]
 	}
-	if tall, wide := p.down.mostTaps(), p.across.mostTaps(); p.Indices.Present() || tall*wide < 16 || min(tall, wide) == 1 {
+	// Two passes pay from 3×3 at stride 1, and from 4×4 at stride 2, where the first cannot halve the rows.
+	tall, wide := p.down.mostTaps(), p.across.mostTaps()
+	if p.Indices.Present() || min(tall, wide) < 2+p.across.stride {
 		p.first = newRowPass(p.Op, bytes, p.down, p.across, rows, rowCode, scale)
 		p.last = p.first
 	} else {

@@ -32,8 +32,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -144,8 +145,9 @@ columnTapsEnd9:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -209,8 +211,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -400,8 +403,9 @@ columnTapsEnd11:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -465,8 +469,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -693,8 +698,9 @@ columnTapsEnd13:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -758,8 +764,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -865,8 +872,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -930,8 +938,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1116,8 +1125,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1181,8 +1191,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1280,8 +1291,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1345,8 +1357,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1507,8 +1520,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1572,8 +1586,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1713,8 +1728,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1778,8 +1794,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2038,8 +2055,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2103,8 +2121,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2236,8 +2255,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2301,8 +2321,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2537,8 +2558,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2602,8 +2624,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2723,8 +2746,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2788,8 +2812,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -3061,8 +3086,9 @@ columnTapsEnd13:
 	JNE        group
 	MOVQ       rowCall_drained+0(DI), AX
 	LEAQ       1073741824(AX), CX
-	CMPQ       CX, SI
-	CMOVQHI    SI, CX
+	LEAQ       (SI), R14
+	CMPQ       CX, R14
+	CMOVQHI    R14, CX
 	CMPQ       CX, rowCall_drainEnd+0(DI)
 	CMOVQHI    rowCall_drainEnd+0(DI), CX
 	SUBQ       $+64, CX

@@ -37,8 +37,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -142,8 +143,9 @@ columnTapsEnd9:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -208,8 +210,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -374,8 +377,9 @@ columnTapsEnd11:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -440,8 +444,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -628,8 +633,9 @@ columnTapsEnd13:
 	JNE          group
 	MOVQ         rowCall_drained+0(DI), AX
 	LEAQ         1073741824(AX), CX
-	CMPQ         CX, SI
-	CMOVQHI      SI, CX
+	LEAQ         (SI), R14
+	CMPQ         CX, R14
+	CMOVQHI      R14, CX
 	CMPQ         CX, rowCall_drainEnd+0(DI)
 	CMOVQHI      rowCall_drainEnd+0(DI), CX
 	SUBQ         $+64, CX
@@ -694,8 +700,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -848,8 +855,9 @@ store:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -914,8 +922,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1190,8 +1199,9 @@ store:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1256,8 +1266,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1348,8 +1359,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1414,8 +1426,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1559,8 +1572,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1625,8 +1639,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1828,8 +1843,9 @@ store:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -1894,8 +1910,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2255,8 +2272,9 @@ store:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2321,8 +2339,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2440,8 +2459,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2506,8 +2526,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2696,8 +2717,9 @@ columnTapsEnd11:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2762,8 +2784,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2869,8 +2892,9 @@ columnTapsEnd9:
 	JNE     group
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    1073741824(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    (SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -2935,8 +2959,9 @@ fetchTest2:
 	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
-	CMPQ    CX, SI
-	CMOVQHI SI, CX
+	LEAQ    -1024(SI), R14
+	CMPQ    CX, R14
+	CMOVQHI R14, CX
 	CMPQ    CX, rowCall_drainEnd+0(DI)
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
@@ -3140,8 +3165,9 @@ columnTapsEnd13:
 	JNE       group
 	MOVQ      rowCall_drained+0(DI), AX
 	LEAQ      1073741824(AX), CX
-	CMPQ      CX, SI
-	CMOVQHI   SI, CX
+	LEAQ      (SI), R14
+	CMPQ      CX, R14
+	CMOVQHI   R14, CX
 	CMPQ      CX, rowCall_drainEnd+0(DI)
 	CMOVQHI   rowCall_drainEnd+0(DI), CX
 	SUBQ      $+64, CX

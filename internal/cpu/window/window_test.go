@@ -54,7 +54,7 @@ func TestRandomWideImages(t *testing.T) {
 
 func TestNaNsInWideImages(t *testing.T) {
 	x := []float64{1, math.NaN(), 3, -2, math.Inf(-1), 0, 7, 2, 5, 1, 4, -1, 6, 2, 3, 8, 1}
-	for _, c := range optest.Problems(optest.Small, "pool x=f32[1,16,6,40]{|:nhwc} size=3 pad=1 {stride=2|indices=u8[1,16,6,40]}{| skipnan}") {
+	for _, c := range optest.Problems(optest.Small, "pool x=f32[1,16,6,40]{|:nhwc} size=3 pad=1 {stride=1|stride=2|indices=u8[1,16,6,40]|stride=2 indices=u8[1,16,3,20]}{| skipnan}") {
 		c.Data = map[string][]float64{"x": x}
 		solvers.Verify(t, c)
 	}

@@ -106,7 +106,7 @@ func (p *rowPool) emit(name string) {
 	p.c.Label("tile")
 	p.do("MOVQ", rowField("fetchStep"), reg.RAX)
 	p.fetchEvenly(rowField, reg.RAX)
-	p.drain(2 * groupRows * p.bytes)
+	p.drain(2*groupRows*p.bytes, 1024)
 	if p.wide() && (p.op == "max" || p.op == "argMax") {
 		p.hopeForNoNaN()
 	}
@@ -121,7 +121,7 @@ func (p *rowPool) emit(name string) {
 	p.do("LEAQ", at(yGroup, 0).Idx(reg.RAX, groupRows), yGroup)
 	p.do("DECQ", rowField("groups"))
 	p.do("JNE", "group")
-	p.drain(1 << 30)
+	p.drain(1<<30, 0)
 	p.ret()
 }
 
@@ -160,11 +160,13 @@ func (s *stencil) fetchEvenly(field func(string) operand.Mem, r reg.Register) {
 }
 
 // drain copies up to so many bytes of the finished groups to their place, in whole lines.
-func (p *rowPool) drain(most int) {
+// It leaves the last lag bytes, since a load that spans two recent stores must wait for them.
+func (p *rowPool) drain(most, lag int) {
 	from, last, to, done := reg.RAX, reg.RCX, reg.R14, p.label("drained")
 	p.do("MOVQ", rowField("drained"), from)
 	p.do("LEAQ", at(from, most), last)
-	for _, limit := range []any{yGroup, rowField("drainEnd")} {
+	p.do("LEAQ", at(yGroup, -lag), to)
+	for _, limit := range []any{to, rowField("drainEnd")} {
 		p.do("CMPQ", last, limit)
 		p.do("CMOVQHI", limit, last)
 	}
