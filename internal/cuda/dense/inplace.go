@@ -79,6 +79,7 @@ type inPlaceBlock struct {
 	p *inPlaceParams
 	x *indexer
 	// A stage is a tile of the matrix, and a table that says where the step's indices lie in the image.
+	// Its full barrier counts the table's lanes, and whoever delivers the tile.
 	tiles, tables, full, empty ptx.Value
 }
 
@@ -90,7 +91,7 @@ func (k inPlaceKernel) Generate(b *ptx.Builder, p *inPlaceParams) {
 	b.Threads, b.MinBlocks = (warps+feeders)*kernel.WarpSize, 1
 	h := inPlaceBlock{inPlaceKernel: k, b: b, p: p, x: &indexer{indexing: k.Indexing, b: b, p: &p.Index}}
 	h.tiles, h.tables = b.AllocShared(k.stages()*k.Tile.Rows*rowBytes, ptx.SharedAlignment), b.AllocShared(k.stages()*k.tableBytes(), 16)
-	h.full, h.empty = newBarriers(b, k.stages(), deliverers), newBarriers(b, k.stages(), warps)
+	h.full, h.empty = newBarriers(b, k.stages(), kernel.WarpSize+deliverers), newBarriers(b, k.stages(), warps)
 	b.Sync() // the barriers exist
 	warp := b.Warp()
 	b.IfElse(warp.Ge(warps), func() {
@@ -156,7 +157,6 @@ func (h inPlaceBlock) feed(warp ptx.Value) {
 				h.writeTable(r, indices)
 				if h.MatrixLoad == 0 {
 					corner := []ptx.Value{inRun, unit.row, h.x.part(h.Matrix, depth, first, true)[0].Div(ir.VectorBytes / h.Type.Size())}
-					b.SyncWarp() // the table is whole
 					b.If(b.Elect(), func() {
 						full.ArriveExpecting(b.Param(&p.BoxBytes))
 						ptx.Box{Map: b.ParamAddress(&p.MatrixMap), At: corner}.Load(ptx.Shared(tile), full, 0)
@@ -181,6 +181,7 @@ func (h inPlaceBlock) writeTable(r ring, indices []ptx.Value) {
 	}
 	barrierAt(h.empty, r.stage).Wait(r.parity)
 	ptx.Shared(r.stage.MulAdd(h.tableBytes(), h.tables).Add(h.b.Lane().Mul(4 * len(entries)))).Store(entries...)
+	barrierAt(h.full, r.stage).Arrive()
 }
 
 // copyRows brings a warp's quarter of a tile of a matrix that TMA cannot address.
