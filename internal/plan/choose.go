@@ -110,7 +110,7 @@ func (c *chooser) ask(d *decision, solvers []backend.Solver, budget, depth int) 
 		outer := c.resting
 		choices, err := solver.Propose(d.op)
 		if solver.Once && choices != nil {
-			c.resting = append(outer, solver.Name)
+			c.resting = append(c.resting, solver.Name)
 		}
 		if err != nil && !errors.Is(err, backend.ErrOtherOp) {
 			d.refusals = append(d.refusals, solver.Name+": "+err.Error())
