@@ -132,11 +132,22 @@ func (s *adamStep) update() {
 		write(s.NextMaxV, s.MaxV, second)
 	}
 	p := s.moved(m, first, second)
-	write(s.NextParam, s.Param, p)
-	if s.MaxV.Present() && s.ParamCopy.Present() { // one output too many for a map
-		s.Add(m.Map(), ir.Copy(s.ParamCopy, s.NextParam))
+	if !s.MaxV.Present() || !s.ParamCopy.Present() {
+		write(s.NextParam, s.Param, p)
+		write(s.ParamCopy, s.Param, p)
+		s.Add(m.Map())
 		return
 	}
-	write(s.ParamCopy, s.Param, p)
-	s.Add(m.Map())
+	// That is one output too many for a map, so a second one converts the unrounded parameter.
+	exact := s.NextParam
+	if exact.Type != s.Compute() {
+		exact = s.Temp(exact.As(s.Compute()).PackedLike(exact.Desc))
+	}
+	write(exact, s.Param, p)
+	copies := ir.NewMapper(exact.Desc)
+	if exact != s.NextParam {
+		copies.Write(s.NextParam, copies.Read(exact))
+	}
+	copies.Write(s.ParamCopy, copies.Read(exact))
+	s.Add(m.Map(), copies.Map())
 }

@@ -17,12 +17,15 @@ func (d primitives) Solvers() []backend.Solver {
 	return []backend.Solver{{Name: oracle.Name, Propose: func(op ir.Op) ([]backend.Choice, error) {
 		switch op := op.(type) {
 		case *ir.Map:
-			// Adam's 1 − β shows whether a map's scalars are rounded, as a device's are.
-			op = ir.Clone(op)
-			for _, s := range ir.Scalars(op) {
-				s.Value = ir.ComputeType(op).Round(s.Value)
+			launch := func(f *backend.Frame) error {
+				// Adam's 1 − β shows whether a map's scalars are rounded, as a device's are.
+				rounded := ir.Clone(op)
+				for _, s := range ir.Scalars(rounded) {
+					*s = ir.Fixed(ir.ComputeType(op).Round(f.Scalar(*s)))
+				}
+				return ref.Apply(rounded, ref.Env{Frame: f})
 			}
-			return oracle.Propose(op)
+			return []backend.Choice{{Build: func() (backend.Kernel, error) { return backend.Kernel{Launch: launch}, nil }}}, nil
 		case *ir.Reduce, *ir.Matmul, *ir.Pool, *ir.Dropout, *ir.Random, *ir.GridSample, *ir.GridSampleBackward:
 			return oracle.Propose(op)
 		case *ir.PoolBackward:

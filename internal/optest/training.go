@@ -89,6 +89,7 @@ func adamCases() []Case {
 			"adam param=f32[5,37]"+inPlace+" step={1|20000}{| maximize}"+adamScalars,
 			"adam param=f32[5,37]"+inPlace+" maxv=f32[5,37] nextmaxv=@maxv{| paramcopy=f16[5,37]} step=2 rule=adamw"+adamScalars,
 			"adam param=f32[5,37] grad=f16[5,37]"+inPlace+" paramcopy=f16[5,37] steps={i32|f32}[1] nextsteps=@steps gradscale=i32[1] foundinf=bool[1]"+adamScalars,
+			"adam param=f16[5,37] maxv=f16[5,37] paramcopy={f32|bf16}[5,37] step=2"+adamScalars,
 			"adam param=f32[33] rule=transformers uncorrected"+adamScalars,
 			"adam param=f32[33] step=4 learningrate=? beta1=0 beta2=0.5 epsilon=?",
 			"adam param=f32[0] steps=i64[] nextsteps=i64[]"+adamScalars,

@@ -104,13 +104,8 @@ func adamOutputs(op *ir.Adam, base arithmetic) []Output {
 			return a.element(index)[k]
 		}, 200}
 	}
-	copied := output(&op.ParamCopy, &op.Param, 0)
-	if unrounded := copied.At; op.MaxV.Present() {
-		// With five results, the copy may be made from the stored parameter.
-		copied.At = func(index []int) Value { return stored(op.NextParam.Type, unrounded(index), 1) }
-	}
 	return present(output(&op.NextParam, &op.Param, 0), output(&op.NextM, &op.M, 1), output(&op.NextV, &op.V, 2), output(&op.NextMaxV, &op.MaxV, 3),
-		copied, Output{&op.NextSteps, func([]int) Value { return exactly(a.step - truth(a.skipped).Want) }, 1})
+		output(&op.ParamCopy, &op.Param, 0), Output{&op.NextSteps, func([]int) Value { return exactly(a.step - truth(a.skipped).Want) }, 1})
 }
 
 // stored allows v so many times the error of rounding it to a real type.
