@@ -79,7 +79,7 @@ func atLength(t testing.TB, c optest.Case, length int) *ir.Graph {
 }
 
 // No choice that could be the fastest takes more workspace than its tensors and 32 MB.
-// The exception is an RNN that is not training, which keeps a layer's reserve there.
+// The exceptions are CTC's lattice, and the reserve of an RNN that is not training.
 func TestWorkspaceIsBounded(t *testing.T) {
 	var problems []*ir.Graph
 	for _, c := range layers {
@@ -103,6 +103,9 @@ func TestWorkspaceIsBounded(t *testing.T) {
 			bound := 32 << 20
 			for _, o := range ir.Operands(g.Ops[0]) {
 				bound += o.Bytes()
+			}
+			if c, ok := g.Ops[0].(*ir.CTC); ok {
+				bound += 2 * c.X.Dims[0] * c.X.Dims[1] * (2*c.LabelLimit() + 1) * c.Compute().Size()
 			}
 			for _, o := range best.Alternatives() {
 				if o.Seconds < 2*best.Seconds && o.Workspace > bound {

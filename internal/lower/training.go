@@ -2,6 +2,7 @@ package lower
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -79,7 +80,8 @@ func affineGridBackward(g *ir.Graph, a *ir.AffineGridBackward) {
 }
 
 // convertSampling passes a grid sampler's operands through temporaries where
-// they are not of the compute type, or have gaps.
+// they are not of the compute type, or have gaps. DX, which is summed, goes
+// first and alone, since a device may take the others as they are.
 func convertSampling(op ir.Op) ([]backend.Choice, error) {
 	switch op.(type) {
 	case *ir.GridSample, *ir.GridSampleBackward:
@@ -88,18 +90,19 @@ func convertSampling(op ir.Op) ([]backend.Choice, error) {
 	}
 	compute := ir.ComputeType(op)
 	awkward := func(o ir.Operand) bool { return o.Type != compute || o.Written && o.Span() != o.Count() }
-	needed := false
-	for _, o := range ir.Operands(op) {
-		needed = needed || awkward(o)
+	isAwkwardSum := func(o ir.Operand) bool { return o.Name == "dx" && awkward(o) }
+	converts := awkward
+	if slices.ContainsFunc(ir.Operands(op), isAwkwardSum) {
+		converts = isAwkwardSum
 	}
-	if !needed {
+	if !slices.ContainsFunc(ir.Operands(op), converts) {
 		return nil, errors.New("there is nothing to convert")
 	}
 	return []backend.Choice{{Expand: func(g *ir.Graph) {
 		converted := ir.Clone(op)
 		var after []ir.Op
 		for _, o := range ir.Operands(converted) {
-			if !awkward(o) {
+			if !converts(o) {
 				continue
 			}
 			original := *o.Tensor
