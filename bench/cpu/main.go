@@ -66,8 +66,11 @@ func (s *settings) run(problems []string) error {
 	if err != nil {
 		return err
 	}
-	seatGo()
-	peak := device.MeasurePeak(ir.F32)
+	var peak float64
+	for range 3 { // its threads may start on one core
+		seatGo()
+		peak = max(peak, device.MeasurePeak(ir.F32))
+	}
 	fmt.Printf("%s; FMA peak %.0f GFLOP/s\n", device.Info().Name, peak/1e9)
 	if !s.alone && !s.scaling {
 		fmt.Printf("oneDNN %s; copy bandwidth %.1f GB/s\n", oneDNNVersion(), copyBandwidth()/1e9)

@@ -129,6 +129,9 @@ func edges() []optest.Case {
 		everyPass+both("f32", "1,40,4,9", "40,8,3,3")+" groups=5 pad=1",
 		everyPass+both("f16", "3,28,{9|30},7", "26,14,2,3")+" groups=2 pad=3,0 stride=2,1 dilation=2,1 flip program=add(x0,i1)",
 		everyPass+both("f32", "1,66,5,4", "67,66,3,3")+"{|:const} pad=1 stride=2",
+		// Edges that leave out their padding, in volumes too.
+		"conv pass={forward|data} "+both("f32", "1,32,8,14", "32,32,{1|3},3")+" pad={0|1},6 dilation=1,6",
+		everyPass+both("f32", "1,18,4,3,8", "9,18,3,2,3")+" pad=1 stride={1|2,1,3} flip",
 		// Winograd: ragged tiles and channels, blocks of channels, filters and tiles, and any padding.
 		everyPass+both("f32", "2,5,7,10", "17,5,3,3")+" stride={1|2} pad={0,2|1|4,3} {flip|flip=false}",
 		everyPass+both("f16", "1,17,9,6", "5,17,3,3")+" stride={1|2} pad=1",

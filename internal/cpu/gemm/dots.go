@@ -75,6 +75,9 @@ func (d *dots) schedule(threads int) float64 {
 	cycles := func(columns int) float64 {
 		elements := columns * d.depth
 		task := DotCycles(d.k, d.rows, columns, d.depth) + d.a.Cycles*float64(d.rows*d.depth) + float64(elements*d.b.Type.Size())/32
+		if bytes := d.rows * d.depth * d.k.Size; bytes > 32<<10 { // A is read again for every few columns, from beyond the first-level cache
+			task += float64(block.Count(columns, ukernel.DotColumns)) * (float64(bytes)/128 + FetchCycles(bytes, bytes))
+		}
 		if !d.bInPlace {
 			task += d.b.Cycles * float64(elements)
 		}

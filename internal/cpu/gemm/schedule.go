@@ -98,11 +98,12 @@ func (s *scheme) cycles(c schedule, threads int) float64 {
 	if s.groups > 1 && (s.a.Window != nil || s.b.Window != nil) {
 		aCycles, bCycles = far, far // each group takes a small part of every pixel or plane
 	}
-	if s.overlap != nil {
+	switch {
+	case s.overlap != nil:
 		aCycles += s.overlap.cycles()
-	} else if c.a == byEachTask && !s.aInPlace {
+	case c.a == byEachTask && !s.aInPlace:
 		aCycles += s.a.Cycles
-	} else if s.groups == 1 && (!s.aInPlace || s.a.Lanes[0].Stride == 1) {
+	case s.groups == 1 && (!s.aInPlace || s.a.Lanes[0].Stride == 1):
 		aCycles /= 2 // whole rows, which the processor fetches by itself
 	}
 	if c.b == byEachTask && !s.bInPlace {

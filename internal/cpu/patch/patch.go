@@ -1,14 +1,15 @@
 // Package patch convolves directly, with the vector lanes along the filters.
-// A band of an image is copied once, padded and in the tensor's own order, and
-// tiles find their pixels and taps in it through tables. That beats unfolding
-// where the copies would be short or little used: groups of about a vector of
-// filters, and small or strided images whose channels are planes.
+// A band of an image is copied once, with its padding, and tiles find their
+// pixels and taps in it through tables. That beats unfolding where the copies
+// would be short or little used, or largely padding: groups of about a vector of
+// filters, volumes, dilated filters, and small or strided images.
 package patch
 
 import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
@@ -31,6 +32,8 @@ const (
 	fewestFilters = 8
 	// mostTaps of a channel's filters fit the memory in which they are packed.
 	mostTaps = stageBytes / (widest * size)
+	// mostStride bounds the phases, and the inputs that are staged in vain.
+	mostStride = 4
 	// maxBytes bounds a patch, and what else a task holds.
 	maxBytes = 2 << 20
 )
@@ -71,99 +74,132 @@ func check(c *ir.Conv) error {
 	switch {
 	case c.Accumulator() != ir.F32:
 		return fmt.Errorf("sums are %v, not f32", c.Accumulator())
-	case c.Taps() == 1:
-		return errors.New("one tap needs no unfolding")
-	case c.Taps() > mostTaps:
-		return fmt.Errorf("%d taps are more than %d", c.Taps(), mostTaps)
+	case c.X.Count() == 0 || c.Y.Count() == 0:
+		return errors.New("x or y has no elements")
+	case c.Taps() == 1 || c.Taps() > mostTaps:
+		return fmt.Errorf("the filter has %d taps, not 2 to %d", c.Taps(), mostTaps)
+	case slices.Max(c.Stride[:]) > mostStride:
+		return fmt.Errorf("stride %v is over %d", c.Stride[:c.X.Rank-2], mostStride)
 	}
-	return taps.CheckSmallWindow(c, maxBytes)
+	return nil
 }
 
-// problem is what all passes share.
+// problem is what all passes share. A block is whole rows of one slice of an image's outputs.
 type problem struct {
 	*taps.Correlation
-	conv         *ir.Conv
-	k            *ukernel.Kernels
-	pool         *workers.Pool
-	down, across axis
-	input        stager
-	// A task takes a chunk of so many groups. A block is a band of so many rows of one image's phases.
-	chunk, bandRows int
+	conv  *ir.Conv
+	k     *ukernel.Kernels
+	pool  *workers.Pool
+	axes  [ir.MaxSpatial]axis
+	input stager
+	// A task takes a chunk of so many groups.
+	chunk int
 	// together is 2 if tiles take channels in pairs, and otherwise 1.
 	together int
 }
 
 func newProblem(pool *workers.Pool, c *ir.Conv, together int) (problem, error) {
-	p := problem{Correlation: taps.Of(c), conv: c, k: ukernel.For(size), pool: pool, down: newAxis(c, 1), across: newAxis(c, 2), chunk: 1, together: together}
-	if p.Filters < fewestFilters {
+	p := problem{
+		Correlation: taps.Of(c), conv: c, k: ukernel.For(size), pool: pool,
+		axes: [...]axis{newAxis(c, 0), newAxis(c, 1), newAxis(c, 2)}, chunk: 1, together: together,
+	}
+	switch {
+	case p.Filters < fewestFilters:
 		return p, fmt.Errorf("a group gives %d channels, fewer than %d", p.Filters, fewestFilters)
-	}
-	if together == 2 && (!p.k.Pairs() || p.Filters > p.k.Lanes || p.Channels%2 != 0) {
+	case together == 2 && (!p.k.Pairs() || p.Filters > p.k.Lanes || p.Channels%2 != 0):
 		return p, errors.New("the channels cannot be paired")
+	case p.Filters > widest:
+	case p.Input.Strides[1] == 1: // so many interleaved channels are worth reading in one piece
+		p.chunk = block.Even(p.Groups, 128/max(p.Filters, p.Channels), 1)
+	default: // and so many planes side by side
+		p.chunk = block.Even(p.Groups, 32/max(p.Filters, p.Channels), 1)
 	}
-	if p.Filters <= widest {
-		channels := 32 // planes that are read side by side
-		if p.Input.Strides[1] == 1 {
-			channels = 128 // interleaved ones that are worth reading in one piece
-		}
-		p.chunk = block.Even(p.Groups, channels/max(p.Filters, p.Channels), 1)
+	err := p.cutRows()
+	if err == nil {
+		extent := ir.Spatial{p.axes[0].extent(), p.axes[1].extent(), p.axes[2].extent()}
+		p.input = newStager(p.k, p.Input, p.chunk*p.Channels, extent, together == 2 || p.Channels >= p.k.Lanes)
 	}
-	// A band should stay in the cache, but have enough pixels to repay fetching the weights.
+	return p, err
+}
+
+// cutRows makes a block stay in the cache, unless it would have too few pixels to repay fetching the weights, or its halo.
+func (p *problem) cutRows() error {
 	const enoughPixels = 96
-	inputRow, sumsRow := p.chunk*p.Channels*p.across.extent(p.across.outputs)*size, p.rowPixels()*len(p.down.phases)*p.sumsPixel()
-	cached := min(isa.Processor().L2, 2<<20) / 8 / (inputRow*p.down.stride + sumsRow)
-	p.bandRows = block.Even(p.down.outputs, max(cached, block.Count(enoughPixels, p.across.outputs)), 1)
-	if rows := p.down.extent(p.bandRows); inputRow > maxBytes/rows || sumsRow > maxBytes/p.bandRows {
-		return p, fmt.Errorf("%d rows of %d bytes do not fit in scratch memory", rows, max(inputRow, sumsRow))
+	deep, down, across := &p.axes[0], &p.axes[1], &p.axes[2]
+	across.most = across.outputs
+	inputRow := float64(p.chunk*p.Channels*size) * float64(deep.extent()) * float64(across.extent())
+	sumsRow := float64(len(deep.phases)*len(down.phases)*len(across.phases)*p.sumsPixel()) * float64(across.outputs)
+	cached := float64(min(isa.Processor().L2, 2<<20)/8) / (inputRow*float64(down.stride) + sumsRow)
+	down.most = block.Even(down.outputs, max(int(cached), block.Count(enoughPixels, across.outputs), down.reach/down.stride/2), 1)
+	if bytes := max(inputRow*float64(down.extent()), sumsRow*float64(down.most)); bytes > maxBytes {
+		return fmt.Errorf("a block of %.0f bytes does not fit in scratch memory", bytes)
 	}
-	p.input = newStager(p.k, p.Input, p.chunk*p.Channels, p.down.extent(p.bandRows), p.across.extent(p.across.outputs), together == 2)
-	return p, nil
+	return nil
 }
 
 // far reports whether a tensor is worth fetching ahead.
 func far(t *ir.Tensor) bool { return t.Bytes() > 2*isa.Processor().L2 }
-
-// rowPixels is those in a row of the result, with all phases as long as the first.
-func (p *problem) rowPixels() int { return p.across.outputs * len(p.across.phases) }
 
 // sumsPixel is the bytes between pixels of the result in scratch memory.
 func (p *problem) sumsPixel() int {
 	return block.OddLines(p.chunk * min(p.Filters, mostFilters) * size)
 }
 
-func (p *problem) blocks() int { return p.Input.Dims[0] * block.Count(p.down.outputs, p.bandRows) }
+func (p *problem) blocksPerImage() int {
+	return p.axes[0].outputs * block.Count(p.axes[1].outputs, p.axes[1].most)
+}
+func (p *problem) blocks() int { return p.Input.Dims[0] * p.blocksPerImage() }
 
-// band finds a block.
-func (p *problem) band(i int) (rows block.Range, image int) {
-	return block.Pick(i, p.down.outputs, p.bandRows)
+func (p *problem) block(i int) (outputs box, image int) {
+	for axis := ir.MaxSpatial - 1; axis >= 0; axis-- {
+		outputs[axis], i = block.Pick(i, p.axes[axis].outputs, p.axes[axis].most)
+	}
+	return outputs, i
+}
+
+func (p *problem) resultsOf(outputs box) box {
+	return box{p.axes[0].resultsOf(outputs[0]), p.axes[1].resultsOf(outputs[1]), p.axes[2].resultsOf(outputs[2])}
 }
 
 // window is what some groups of a block read.
 func (p *problem) window(i int, groups block.Range) window {
-	rows, image := p.band(i)
-	top := p.down.origin + rows.From*p.down.stride
-	return window{image, groups.Times(p.Channels), block.Span(top, p.down.extent(rows.Len())), p.across.origin}
+	outputs, image := p.block(i)
+	return window{image, groups.Times(p.Channels), box{p.axes[0].read(outputs[0]), p.axes[1].read(outputs[1]), p.axes[2].read(outputs[2])}}
 }
 
-// pixelOffsets lists where in the patch each pixel of a band starts, with spares for a last tile.
-func (p *problem) pixelOffsets() []int {
-	list := make([]int, p.bandRows*p.across.outputs+ukernel.TileRows)
-	for i := range p.bandRows * p.across.outputs {
-		list[i] = p.input.offset(0, i/p.across.outputs*p.down.stride, i%p.across.outputs*p.across.stride)
+// lines is a phase's taps along each axis.
+type lines [ir.MaxSpatial]taps.Line
+
+func (p *problem) linesOf(phase ir.Spatial) lines {
+	return lines{p.axes[0].phases[phase[0]], p.axes[1].phases[phase[1]], p.axes[2].phases[phase[2]]}
+}
+
+func (l *lines) taps() box { return box{{To: l[0].Count}, {To: l[1].Count}, {To: l[2].Count}} }
+
+// tapOffset is the distance in the patch from a pixel to a channel of one of its taps.
+func (p *problem) tapOffset(l *lines, channel int, tap ir.Spatial) int {
+	for axis, t := range l {
+		tap[axis] = t.Origin + tap[axis]*t.Dilation - p.axes[axis].origin
 	}
-	return list
+	return p.input.offset(channel, tap)
 }
 
-// tapOffset is the distance in the patch from a pixel to one of its phase's taps.
-func (p *problem) tapOffset(channel int, down, across taps.Line, row, column int) int {
-	return p.input.offset(channel, down.Origin+row*down.Dilation-p.down.origin, across.Origin+column*across.Dilation-p.across.origin)
+// tapNumber counts through the filter to one of a phase's taps.
+func (p *problem) tapNumber(l *lines, tap ir.Spatial) (number int) {
+	for axis, t := range l {
+		number = number*p.Filter.Dims[2+axis] + t.First + tap[axis]*t.Step
+	}
+	return number
 }
 
 // tileCycles estimates the time of a line of tiles, which wait on their loads if they are only one vector wide.
 func (p *problem) tileCycles(rows, columns, depth int) float64 {
 	const perCall = 100
+	slower := 1.02
 	if columns <= p.k.Lanes {
-		return 1.25*gemm.TileCycles(p.k, rows, columns, depth) + perCall
+		slower = 1.25
+	} else if p.together == 2 {
+		slower = 1.15
 	}
-	return 1.02*gemm.TileCycles(p.k, rows, columns, depth) + perCall
+	return slower*gemm.TileCycles(p.k, rows, columns, depth) + perCall
 }

@@ -1,135 +1,105 @@
 package patch
 
 import (
-	"math"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/gather"
-	"github.com/tenslet/tenslet/internal/cpu/taps"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// axis says what the results along one spatial axis read. They take turns among
-// the phases, and output q of each reads within reach of origin + q·stride.
-type axis struct {
-	phases                         []taps.Line
-	outputs, origin, stride, reach int
-}
-
-func newAxis(c *ir.Conv, which int) axis {
-	forward := taps.Forward(c, which)
-	a := axis{phases: []taps.Line{forward}, outputs: c.Y.Dims[2+which], origin: math.MaxInt, stride: forward.Stride}
-	if c.Pass == ir.BackwardData {
-		a.phases, a.outputs, a.stride = nil, block.Count(c.X.Dims[2+which], forward.Stride), 1
-		for phase := range forward.Stride {
-			a.phases = append(a.phases, taps.Reaching(forward, phase))
-		}
-	}
-	last := math.MinInt
-	for _, t := range a.phases {
-		if t.Count > 0 {
-			a.origin, last = min(a.origin, t.Origin), max(last, t.Origin+(t.Count-1)*t.Dilation)
-		}
-	}
-	a.reach = last - a.origin + 1
-	return a
-}
-
-// extent is the inputs that so many outputs read.
-func (a *axis) extent(outputs int) int { return (outputs-1)*a.stride + a.reach }
-
 // window is part of an image, and of the padding around it.
 type window struct {
-	image          int
-	channels, rows block.Range
-	left           int
+	image    int
+	channels block.Range
+	space    box
 }
 
 // loop is one axis of a copy: a count, the bytes between steps in the patch, and the elements in the tensor.
 type loop struct{ count, bytes, stride int }
 
-// stager copies windows of a tensor to a patch: as planes, or with the channels interleaved.
+// stager copies windows of a tensor to a patch. Each slice of that has its channels interleaved, or if they are few may be planes.
 type stager struct {
-	k                    *ukernel.Kernels
-	tensor               *ir.Tensor
-	channel, row, column loop
-	planar               bool
-	mover                gather.Mover
-	watch                *gather.Gatherer
+	k                           *ukernel.Kernels
+	tensor                      *ir.Tensor
+	slice, channel, row, column loop
+	planar                      bool
+	mover                       gather.Mover
+	watch                       *gather.Gatherer
 }
 
-func newStager(k *ukernel.Kernels, t *ir.Tensor, channels, rows, columns int, interleave bool) stager {
+func newStager(k *ukernel.Kernels, t *ir.Tensor, channels int, extent ir.Spatial, interleave bool) stager {
 	s := stager{
-		k: k, tensor: t, planar: !interleave && (t.Strides[4] <= t.Strides[1] || t.Dims[1] == 1), watch: gather.Watch(k, t, []int{0, 3, 4}, []int{1}),
-		channel: loop{channels, size, t.Strides[1]}, row: loop{rows, columns * size, t.Strides[3]}, column: loop{columns, size, t.Strides[4]},
+		k: k, tensor: t, planar: !interleave && (t.Strides[4] <= t.Strides[1] || t.Dims[1] == 1), watch: gather.Watch(k, t, []int{0, 2, 3, 4}, []int{1}),
+		slice: loop{extent[0], 0, t.Strides[2]}, channel: loop{channels, size, t.Strides[1]},
+		row: loop{extent[1], extent[2] * size, t.Strides[3]}, column: loop{extent[2], size, t.Strides[4]},
 	}
 	if s.planar {
-		s.channel.bytes, s.mover = block.OddLines(rows*s.row.bytes), gather.NewMover(k, t.Type, s.row.stride, s.column.stride)
+		s.channel.bytes, s.mover = block.OddLines(s.row.count*s.row.bytes), gather.NewMover(k, t.Type, s.row.stride, s.column.stride)
+		s.slice.bytes = channels * s.channel.bytes
 		return s
 	}
 	if s.column.bytes = channels * size; channels >= k.Lanes {
 		s.column.bytes = block.OddLines(s.column.bytes)
 	}
-	s.row.bytes, s.mover = columns*s.column.bytes, gather.NewMover(k, t.Type, s.column.stride, s.channel.stride)
+	s.row.bytes, s.mover = s.column.count*s.column.bytes, gather.NewMover(k, t.Type, s.column.stride, s.channel.stride)
+	s.slice.bytes = s.row.count * s.row.bytes
 	return s
 }
 
-func (s *stager) offset(channel, row, column int) int {
-	return channel*s.channel.bytes + row*s.row.bytes + column*s.column.bytes
+func (s *stager) offset(channel int, at ir.Spatial) int {
+	return channel*s.channel.bytes + at[0]*s.slice.bytes + at[1]*s.row.bytes + at[2]*s.column.bytes
 }
 
-// planes is how many the patch has, and the bytes between them.
-func (s *stager) planes() (count, bytes int) {
-	if s.planar {
-		return s.channel.count, s.channel.bytes
-	}
-	return 1, s.row.count * s.row.bytes
-}
-
-func (s *stager) bytes() int {
-	count, bytes := s.planes()
-	return count * bytes
-}
+func (s *stager) bytes() int { return s.slice.count * s.slice.bytes }
 
 // clear zeroes a patch. The padding at the sides then stays zero.
 func (s *stager) clear(at unsafe.Pointer) { clear(unsafe.Slice((*byte)(at), s.bytes())) }
 
-func inside(r block.Range, count int) block.Range {
-	from := min(max(r.From, 0), r.To)
-	return block.Range{From: from, To: max(min(r.To, count), from)}
-}
-
-// stage fills a patch that was cleared, and has since held only windows with the same left side.
+// stage fills a patch that was cleared, and has since held only windows with the same columns.
 func (s *stager) stage(f *backend.Frame, at, temp unsafe.Pointer, w window) {
-	t := s.tensor
-	rows, columns := inside(w.rows, t.Dims[3]), inside(block.Span(w.left, s.column.count), t.Dims[4])
-	planes, planeBytes := s.planes()
-	for _, margin := range [...]block.Range{{From: w.rows.From, To: rows.From}, w.rows.After(rows)} {
-		if margin.Len() > 0 {
-			s.k.Zero(unsafe.Add(at, (margin.From-w.rows.From)*s.row.bytes), planeBytes, planes, margin.Len()*s.row.bytes/size)
+	for z := w.space[0].From; z < w.space[0].To; z++ {
+		if to := unsafe.Add(at, (z-w.space[0].From)*s.slice.bytes); z < 0 || z >= s.tensor.Dims[2] {
+			clear(unsafe.Slice((*byte)(to), s.slice.bytes))
+		} else {
+			s.stageSlice(f, to, temp, &w, z)
 		}
 	}
+}
+
+func (s *stager) stageSlice(f *backend.Frame, at, temp unsafe.Pointer, w *window, z int) {
+	t, top, planes := s.tensor, w.space[1].From, 1
+	rows, columns := inside(w.space[1], t.Dims[3]), inside(w.space[2], t.Dims[4])
 	channel, row, column := s.channel, s.row, s.column
 	channel.count, row.count, column.count = w.channels.Len(), rows.Len(), columns.Len()
 	outer, lines, lanes := row, column, channel
 	if s.planar {
-		outer, lines, lanes = channel, row, column
+		outer, lines, lanes, planes = channel, row, column, channel.count
 	}
-	first, base := w.image*t.Strides[0]+w.channels.From*channel.stride+rows.From*row.stride+columns.From*column.stride, f.Pointer(t)
-	to := gather.Target{LineBytes: lines.bytes, Temp: temp}
+	for _, margin := range [...]block.Range{{From: top, To: rows.From}, w.space[1].After(rows)} {
+		if margin.Len() > 0 {
+			s.k.Zero(unsafe.Add(at, (margin.From-top)*row.bytes), channel.bytes, planes, margin.Len()*row.bytes/size)
+		}
+	}
+	first := w.image*t.Strides[0] + w.channels.From*channel.stride + z*s.slice.stride + rows.From*row.stride + columns.From*column.stride
+	to, base := gather.Target{LineBytes: lines.bytes, Temp: temp}, f.Pointer(t)
 	for i := 0; i < outer.count && lines.count > 0 && lanes.count > 0; i++ {
-		to.At = unsafe.Add(at, s.offset(0, rows.From-w.rows.From, columns.From-w.left)+i*outer.bytes)
+		to.At = unsafe.Add(at, (rows.From-top)*row.bytes+(columns.From-w.space[2].From)*column.bytes+i*outer.bytes)
 		s.mover.Move(&to, base, first+i*outer.stride, lines.count, lanes.count)
 	}
 }
 
-// foresee lists what stage will read.
+// pixelsOf is those in some rows of one slice, counted through all images of a tensor.
+func pixelsOf(t *ir.Tensor, image, z int, rows block.Range) block.Range {
+	return rows.Shifted((image*t.Dims[2] + z) * t.Dims[3]).Times(t.Dims[4])
+}
+
+// foresee lists what stage will read of the last slice. The others have been read before.
 func (s *stager) foresee(to *gather.Footprint, f *backend.Frame, w window) {
-	if t, rows := s.tensor, inside(w.rows, s.tensor.Dims[3]); rows.Len() > 0 {
-		s.watch.Foresee(to, f.Pointer(t), 0, rows.Shifted(w.image*t.Dims[3]).Times(t.Dims[4]), w.channels, gather.Whole)
+	if t := s.tensor; inside(w.space[0], t.Dims[2]).Len() > 0 && inside(w.space[1], t.Dims[3]).Len() > 0 {
+		s.watch.Foresee(to, f.Pointer(t), 0, pixelsOf(t, w.image, min(w.space[0].To, t.Dims[2])-1, inside(w.space[1], t.Dims[3])), w.channels, gather.Whole)
 	}
 }
 
@@ -139,5 +109,5 @@ func (s *stager) cycles() float64 {
 	if s.planar {
 		lines, lanes = s.row.count, s.column.count
 	}
-	return float64(s.channel.count*s.row.count*s.column.count) * s.mover.Cycles(lines, lanes)
+	return float64(s.slice.count*s.channel.count*s.row.count*s.column.count) * s.mover.Cycles(lines, lanes)
 }

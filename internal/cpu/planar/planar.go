@@ -46,10 +46,19 @@ func check(c *ir.Conv) error {
 	switch {
 	case !c.Accumulator().IsFloat():
 		return fmt.Errorf("sums are %v", c.Accumulator())
+	case c.X.Rank > 4 || c.X.Count() == 0 || c.Y.Count() == 0:
+		return fmt.Errorf("x has shape %v, and is not a batch of images or rows", c.X.Shape())
 	case c.Taps() == 1 || min(channels, filters) > fewChannels:
 		return fmt.Errorf("%d taps of %d channels and %d filters are cheap to unfold", c.Taps(), channels, filters)
+	case c.Stride[0] > 2 || c.Stride[1] > 2:
+		return fmt.Errorf("stride %v is over 2", c.Stride[:c.X.Rank-2])
 	}
-	return taps.CheckSmallWindow(c, maxBytes)
+	for axis, size := range c.W.Shape()[2:] {
+		if reach := max(c.Dilation[axis]*size, c.Pad[axis], c.X.Dims[2+axis]*axis); reach > maxBytes {
+			return fmt.Errorf("spatial axis %d reaches over %d positions", axis, reach)
+		}
+	}
+	return nil
 }
 
 // problem is what all passes share.

@@ -3,7 +3,6 @@
 package taps
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/expr"
@@ -103,23 +102,6 @@ func fanWidth(forward Line, first, size int) int {
 		}
 	}
 	return end - first
-}
-
-// CheckSmallWindow refuses a convolution unless it is over rows or images, at a
-// stride of 1 or 2, with a filter, padding and rows of at most so many positions.
-func CheckSmallWindow(c *ir.Conv, most int) error {
-	switch {
-	case c.X.Rank > 4 || c.X.Count() == 0 || c.Y.Count() == 0:
-		return fmt.Errorf("x has shape %v, and is not a batch of images or rows", c.X.Shape())
-	case c.Stride[0] > 2 || c.Stride[1] > 2:
-		return fmt.Errorf("stride %v is over 2", c.Stride[:c.X.Rank-2])
-	}
-	for axis, size := range c.W.Shape()[2:] {
-		if reach := max(c.Dilation[axis]*size, c.Pad[axis], c.X.Dims[2+axis]*axis); reach > most {
-			return fmt.Errorf("spatial axis %d reaches over %d positions", axis, reach)
-		}
-	}
-	return nil
 }
 
 // Line is filter positions along one axis that are evenly spaced in both the

@@ -3084,58 +3084,47 @@ TEXT ·tabledTile1AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 24(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -3697,6 +3686,11 @@ summed:
 	VADDPS Y9, Y3, Y3
 	VADDPS Y10, Y4, Y4
 	VADDPS Y11, Y5, Y5
+	MOVQ   Tile_done+0(DI), R9
+	ADDQ   R9, R9
+	ADDQ   R9, R9
+	ADDQ   R9, R9
+	ADDQ   Tile_SumOffsets+0(DI), R9
 	MOVQ   Tile_rows+0(DI), CX
 	MOVQ   Tile_Columns+0(DI), R8
 	CMPQ   R8, $+8
@@ -3738,60 +3732,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -3806,25 +3816,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Y0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y5, (AX)
 	JMP     stored
@@ -3871,60 +3889,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -3939,25 +3973,33 @@ partialStore:
 	IMULQ      Tile_C+Matrix_Next+0(DI), AX
 	ADDQ       Tile_C+Matrix_At+0(DI), AX
 	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	MOVQ       AX, BX
+	MOVQ       0+0(R9), AX
+	ADDQ       BX, AX
 	VMASKMOVPS Y0, Y15, (AX)
 	CMPQ       CX, $+1
 	JEQ        stored
+	MOVQ       8+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y1, Y15, (AX)
 	CMPQ       CX, $+2
 	JEQ        stored
+	MOVQ       16+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y2, Y15, (AX)
 	CMPQ       CX, $+3
 	JEQ        stored
+	MOVQ       24+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y3, Y15, (AX)
 	CMPQ       CX, $+4
 	JEQ        stored
+	MOVQ       32+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y4, Y15, (AX)
 	CMPQ       CX, $+5
 	JEQ        stored
+	MOVQ       40+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y5, Y15, (AX)
 
@@ -3980,58 +4022,47 @@ TEXT ·tabledTile2AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 56(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -4722,6 +4753,11 @@ single1:
 	JGT          single1
 
 summed:
+	MOVQ Tile_done+0(DI), R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ Tile_SumOffsets+0(DI), R9
 	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+16
@@ -4775,35 +4811,43 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	VFMADD231PS  Y12, Y13, Y5
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y6
 	VFMADD231PS  Y12, Y13, Y7
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y8
 	VFMADD231PS  Y12, Y13, Y9
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y10
@@ -4811,12 +4855,16 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	VMOVUPS     32(AX), Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
@@ -4824,6 +4872,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
@@ -4831,6 +4880,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y5
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y6
@@ -4838,6 +4888,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y7
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y8
@@ -4845,6 +4896,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y9
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y10
@@ -4861,30 +4913,38 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y2, (AX)
 	VMOVUPS Y3, 32(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y10, (AX)
 	VMOVUPS Y11, 32(AX)
@@ -4944,35 +5004,43 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	VFMADD231PS  Y12, Y13, Y5
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y6
 	VFMADD231PS  Y12, Y13, Y7
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y8
 	VFMADD231PS  Y12, Y13, Y9
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y10
@@ -4980,12 +5048,16 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	VMASKMOVPS  32(AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
@@ -4993,6 +5065,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
@@ -5000,6 +5073,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y5
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y6
@@ -5007,6 +5081,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y7
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y8
@@ -5014,6 +5089,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y9
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y10
@@ -5030,30 +5106,38 @@ partialStore:
 	IMULQ      Tile_C+Matrix_Next+0(DI), AX
 	ADDQ       Tile_C+Matrix_At+0(DI), AX
 	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	MOVQ       AX, BX
+	MOVQ       0+0(R9), AX
+	ADDQ       BX, AX
 	VMOVUPS    Y0, (AX)
 	VMASKMOVPS Y1, Y15, 32(AX)
 	CMPQ       CX, $+1
 	JEQ        stored
+	MOVQ       8+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y2, (AX)
 	VMASKMOVPS Y3, Y15, 32(AX)
 	CMPQ       CX, $+2
 	JEQ        stored
+	MOVQ       16+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y4, (AX)
 	VMASKMOVPS Y5, Y15, 32(AX)
 	CMPQ       CX, $+3
 	JEQ        stored
+	MOVQ       24+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y6, (AX)
 	VMASKMOVPS Y7, Y15, 32(AX)
 	CMPQ       CX, $+4
 	JEQ        stored
+	MOVQ       32+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y8, (AX)
 	VMASKMOVPS Y9, Y15, 32(AX)
 	CMPQ       CX, $+5
 	JEQ        stored
+	MOVQ       40+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y10, (AX)
 	VMASKMOVPS Y11, Y15, 32(AX)
@@ -5533,58 +5617,47 @@ TEXT ·depthPairTile1AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 24(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -6176,6 +6249,11 @@ summed:
 	VSHUFPS   $0x88, Y5, Y5, Y5
 	VPERMPD   $0xd8, Y5, Y5
 	VMOVAPS   Y5, Y5
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+8
@@ -6217,60 +6295,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -6285,25 +6379,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Y0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y5, (AX)
 	JMP     stored
@@ -6350,60 +6452,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -6418,25 +6536,33 @@ partialStore:
 	IMULQ      Tile_C+Matrix_Next+0(DI), AX
 	ADDQ       Tile_C+Matrix_At+0(DI), AX
 	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	MOVQ       AX, BX
+	MOVQ       0+0(R9), AX
+	ADDQ       BX, AX
 	VMASKMOVPS Y0, Y15, (AX)
 	CMPQ       CX, $+1
 	JEQ        stored
+	MOVQ       8+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y1, Y15, (AX)
 	CMPQ       CX, $+2
 	JEQ        stored
+	MOVQ       16+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y2, Y15, (AX)
 	CMPQ       CX, $+3
 	JEQ        stored
+	MOVQ       24+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y3, Y15, (AX)
 	CMPQ       CX, $+4
 	JEQ        stored
+	MOVQ       32+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y4, Y15, (AX)
 	CMPQ       CX, $+5
 	JEQ        stored
+	MOVQ       40+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y5, Y15, (AX)
 
@@ -6459,58 +6585,47 @@ TEXT ·depthPairTile2AVX2F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 56(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -7243,6 +7358,11 @@ summed:
 	VSHUFPS   $0x88, Y11, Y10, Y10
 	VPERMPD   $0xd8, Y10, Y10
 	VMOVAPS   Y10, Y5
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+8
@@ -7284,60 +7404,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -7352,25 +7488,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Y0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y5, (AX)
 	JMP     stored
@@ -7417,60 +7561,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMASKMOVPS  (AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y5
@@ -7485,25 +7645,33 @@ partialStore:
 	IMULQ      Tile_C+Matrix_Next+0(DI), AX
 	ADDQ       Tile_C+Matrix_At+0(DI), AX
 	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	MOVQ       AX, BX
+	MOVQ       0+0(R9), AX
+	ADDQ       BX, AX
 	VMASKMOVPS Y0, Y15, (AX)
 	CMPQ       CX, $+1
 	JEQ        stored
+	MOVQ       8+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y1, Y15, (AX)
 	CMPQ       CX, $+2
 	JEQ        stored
+	MOVQ       16+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y2, Y15, (AX)
 	CMPQ       CX, $+3
 	JEQ        stored
+	MOVQ       24+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y3, Y15, (AX)
 	CMPQ       CX, $+4
 	JEQ        stored
+	MOVQ       32+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y4, Y15, (AX)
 	CMPQ       CX, $+5
 	JEQ        stored
+	MOVQ       40+0(R9), AX
 	ADDQ       BX, AX
 	VMASKMOVPS Y5, Y15, (AX)
 
@@ -7526,58 +7694,47 @@ TEXT ·rowPairTileAVX2F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 56(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -8292,6 +8449,11 @@ summed:
 	VUNPCKHPS Y11, Y10, Y13
 	VUNPCKLPD Y13, Y12, Y10
 	VUNPCKHPD Y13, Y12, Y11
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+16
@@ -8345,35 +8507,43 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	VFMADD231PS  Y12, Y13, Y5
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y6
 	VFMADD231PS  Y12, Y13, Y7
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y8
 	VFMADD231PS  Y12, Y13, Y9
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y10
@@ -8381,12 +8551,16 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	VMOVUPS     32(AX), Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
@@ -8394,6 +8568,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
@@ -8401,6 +8576,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y5
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y6
@@ -8408,6 +8584,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y7
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y8
@@ -8415,6 +8592,7 @@ wholeAddRows:
 	VFMADD231PS Y12, Y13, Y9
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y10
@@ -8431,30 +8609,38 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y2, (AX)
 	VMOVUPS Y3, 32(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y4, (AX)
 	VMOVUPS Y5, 32(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y6, (AX)
 	VMOVUPS Y7, 32(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y8, (AX)
 	VMOVUPS Y9, 32(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Y10, (AX)
 	VMOVUPS Y11, 32(AX)
@@ -8514,35 +8700,43 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y0
 	VFMADD231PS  Y12, Y13, Y1
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y2
 	VFMADD231PS  Y12, Y13, Y3
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y4
 	VFMADD231PS  Y12, Y13, Y5
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y6
 	VFMADD231PS  Y12, Y13, Y7
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y8
 	VFMADD231PS  Y12, Y13, Y9
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Y13
 	VFMADD231PS  Y12, Y13, Y10
@@ -8550,12 +8744,16 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y0
 	VMASKMOVPS  32(AX), Y15, Y13
 	VFMADD231PS Y12, Y13, Y1
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y2
@@ -8563,6 +8761,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y3
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y4
@@ -8570,6 +8769,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y5
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y6
@@ -8577,6 +8777,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y7
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y8
@@ -8584,6 +8785,7 @@ partialAddRows:
 	VFMADD231PS Y12, Y13, Y9
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Y13
 	VFMADD231PS Y12, Y13, Y10
@@ -8600,30 +8802,38 @@ partialStore:
 	IMULQ      Tile_C+Matrix_Next+0(DI), AX
 	ADDQ       Tile_C+Matrix_At+0(DI), AX
 	MOVQ       Tile_C+Matrix_Row+0(DI), BX
+	MOVQ       AX, BX
+	MOVQ       0+0(R9), AX
+	ADDQ       BX, AX
 	VMOVUPS    Y0, (AX)
 	VMASKMOVPS Y1, Y15, 32(AX)
 	CMPQ       CX, $+1
 	JEQ        stored
+	MOVQ       8+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y2, (AX)
 	VMASKMOVPS Y3, Y15, 32(AX)
 	CMPQ       CX, $+2
 	JEQ        stored
+	MOVQ       16+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y4, (AX)
 	VMASKMOVPS Y5, Y15, 32(AX)
 	CMPQ       CX, $+3
 	JEQ        stored
+	MOVQ       24+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y6, (AX)
 	VMASKMOVPS Y7, Y15, 32(AX)
 	CMPQ       CX, $+4
 	JEQ        stored
+	MOVQ       32+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y8, (AX)
 	VMASKMOVPS Y9, Y15, 32(AX)
 	CMPQ       CX, $+5
 	JEQ        stored
+	MOVQ       40+0(R9), AX
 	ADDQ       BX, AX
 	VMOVUPS    Y10, (AX)
 	VMASKMOVPS Y11, Y15, 32(AX)

@@ -6865,58 +6865,47 @@ TEXT ·tabledTile1AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 56(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -7586,6 +7575,11 @@ summed:
 	VADDPS Z9, Z3, Z3
 	VADDPS Z10, Z4, Z4
 	VADDPS Z11, Z5, Z5
+	MOVQ   Tile_done+0(DI), R9
+	ADDQ   R9, R9
+	ADDQ   R9, R9
+	ADDQ   R9, R9
+	ADDQ   Tile_SumOffsets+0(DI), R9
 	MOVQ   Tile_rows+0(DI), CX
 	MOVQ   Tile_Columns+0(DI), R8
 	CMPQ   R8, $+16
@@ -7627,60 +7621,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -7695,25 +7705,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, (AX)
 	JMP     stored
@@ -7759,60 +7777,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -7827,25 +7861,33 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, K1, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, K1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, K1, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, K1, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, K1, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, K1, (AX)
 
@@ -7868,59 +7910,47 @@ TEXT ·tabledTile2AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 120(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -8719,6 +8749,11 @@ single1:
 	JGT          single1
 
 summed:
+	MOVQ Tile_done+0(DI), R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ Tile_SumOffsets+0(DI), R9
 	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+32
@@ -8772,35 +8807,43 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	VFMADD231PS  Z12, Z13, Z5
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z6
 	VFMADD231PS  Z12, Z13, Z7
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z8
 	VFMADD231PS  Z12, Z13, Z9
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z10
@@ -8808,12 +8851,16 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	VMOVUPS     64(AX), Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
@@ -8821,6 +8868,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
@@ -8828,6 +8876,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z5
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z6
@@ -8835,6 +8884,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z7
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z8
@@ -8842,6 +8892,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z9
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z10
@@ -8858,30 +8909,38 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	VMOVUPS Z3, 64(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z10, (AX)
 	VMOVUPS Z11, 64(AX)
@@ -8940,35 +8999,43 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	VFMADD231PS  Z12, Z13, Z5
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z6
 	VFMADD231PS  Z12, Z13, Z7
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z8
 	VFMADD231PS  Z12, Z13, Z9
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z10
@@ -8976,12 +9043,16 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	VMOVUPS.Z   64(AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
@@ -8989,6 +9060,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
@@ -8996,6 +9068,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z5
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z6
@@ -9003,6 +9076,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z7
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z8
@@ -9010,6 +9084,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z9
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z10
@@ -9026,30 +9101,38 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, K1, 64(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	VMOVUPS Z3, K1, 64(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, K1, 64(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, K1, 64(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, K1, 64(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z10, (AX)
 	VMOVUPS Z11, K1, 64(AX)
@@ -9073,66 +9156,53 @@ TEXT ·tabledTile3AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 184(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	VXORPS     X12, X12, X12
-	VXORPS     X13, X13, X13
-	VXORPS     X14, X14, X14
-	VXORPS     X15, X15, X15
-	VXORPS     X16, X16, X16
-	VXORPS     X17, X17, X17
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	VXORPS X16, X16, X16
+	VXORPS X17, X17, X17
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -10066,6 +10136,11 @@ single1:
 	JGT          single1
 
 summed:
+	MOVQ Tile_done+0(DI), R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ Tile_SumOffsets+0(DI), R9
 	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+48
@@ -10131,12 +10206,16 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z0
 	VFMADD231PS  Z18, Z19, Z1
 	VFMADD231PS  Z18, Z19, Z2
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z3
@@ -10144,6 +10223,7 @@ wholeAddColumn:
 	VFMADD231PS  Z18, Z19, Z5
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z6
@@ -10151,6 +10231,7 @@ wholeAddColumn:
 	VFMADD231PS  Z18, Z19, Z8
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z9
@@ -10158,6 +10239,7 @@ wholeAddColumn:
 	VFMADD231PS  Z18, Z19, Z11
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z12
@@ -10165,6 +10247,7 @@ wholeAddColumn:
 	VFMADD231PS  Z18, Z19, Z14
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z15
@@ -10173,6 +10256,9 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z0
 	VMOVUPS     64(AX), Z19
@@ -10181,6 +10267,7 @@ wholeAddRows:
 	VFMADD231PS Z18, Z19, Z2
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z3
@@ -10190,6 +10277,7 @@ wholeAddRows:
 	VFMADD231PS Z18, Z19, Z5
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z6
@@ -10199,6 +10287,7 @@ wholeAddRows:
 	VFMADD231PS Z18, Z19, Z8
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z9
@@ -10208,6 +10297,7 @@ wholeAddRows:
 	VFMADD231PS Z18, Z19, Z11
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z12
@@ -10217,6 +10307,7 @@ wholeAddRows:
 	VFMADD231PS Z18, Z19, Z14
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z15
@@ -10235,35 +10326,43 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, (AX)
 	VMOVUPS Z4, 64(AX)
 	VMOVUPS Z5, 128(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
 	VMOVUPS Z8, 128(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
 	VMOVUPS Z11, 128(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z12, (AX)
 	VMOVUPS Z13, 64(AX)
 	VMOVUPS Z14, 128(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z15, (AX)
 	VMOVUPS Z16, 64(AX)
@@ -10335,12 +10434,16 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z0
 	VFMADD231PS  Z18, Z19, Z1
 	VFMADD231PS  Z18, Z19, Z2
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z3
@@ -10348,6 +10451,7 @@ partialAddColumn:
 	VFMADD231PS  Z18, Z19, Z5
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z6
@@ -10355,6 +10459,7 @@ partialAddColumn:
 	VFMADD231PS  Z18, Z19, Z8
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z9
@@ -10362,6 +10467,7 @@ partialAddColumn:
 	VFMADD231PS  Z18, Z19, Z11
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z12
@@ -10369,6 +10475,7 @@ partialAddColumn:
 	VFMADD231PS  Z18, Z19, Z14
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z19
 	VFMADD231PS  Z18, Z19, Z15
@@ -10377,6 +10484,9 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z0
 	VMOVUPS     64(AX), Z19
@@ -10385,6 +10495,7 @@ partialAddRows:
 	VFMADD231PS Z18, Z19, Z2
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z3
@@ -10394,6 +10505,7 @@ partialAddRows:
 	VFMADD231PS Z18, Z19, Z5
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z6
@@ -10403,6 +10515,7 @@ partialAddRows:
 	VFMADD231PS Z18, Z19, Z8
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z9
@@ -10412,6 +10525,7 @@ partialAddRows:
 	VFMADD231PS Z18, Z19, Z11
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z12
@@ -10421,6 +10535,7 @@ partialAddRows:
 	VFMADD231PS Z18, Z19, Z14
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z19
 	VFMADD231PS Z18, Z19, Z15
@@ -10439,35 +10554,43 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, K1, 128(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, (AX)
 	VMOVUPS Z4, 64(AX)
 	VMOVUPS Z5, K1, 128(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
 	VMOVUPS Z8, K1, 128(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z9, (AX)
 	VMOVUPS Z10, 64(AX)
 	VMOVUPS Z11, K1, 128(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z12, (AX)
 	VMOVUPS Z13, 64(AX)
 	VMOVUPS Z14, K1, 128(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z15, (AX)
 	VMOVUPS Z16, 64(AX)
@@ -10492,73 +10615,59 @@ TEXT ·tabledTile4AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 128(AX)
-	PREFETCHT0 192(AX)
-	PREFETCHT0 248(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	VXORPS     X12, X12, X12
-	VXORPS     X13, X13, X13
-	VXORPS     X14, X14, X14
-	VXORPS     X15, X15, X15
-	VXORPS     X16, X16, X16
-	VXORPS     X17, X17, X17
-	VXORPS     X18, X18, X18
-	VXORPS     X19, X19, X19
-	VXORPS     X20, X20, X20
-	VXORPS     X21, X21, X21
-	VXORPS     X22, X22, X22
-	VXORPS     X23, X23, X23
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	VXORPS X12, X12, X12
+	VXORPS X13, X13, X13
+	VXORPS X14, X14, X14
+	VXORPS X15, X15, X15
+	VXORPS X16, X16, X16
+	VXORPS X17, X17, X17
+	VXORPS X18, X18, X18
+	VXORPS X19, X19, X19
+	VXORPS X20, X20, X20
+	VXORPS X21, X21, X21
+	VXORPS X22, X22, X22
+	VXORPS X23, X23, X23
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -11627,6 +11736,11 @@ single1:
 	JGT          single1
 
 summed:
+	MOVQ Tile_done+0(DI), R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ R9, R9
+	ADDQ Tile_SumOffsets+0(DI), R9
 	MOVQ Tile_rows+0(DI), CX
 	MOVQ Tile_Columns+0(DI), R8
 	CMPQ R8, $+64
@@ -11704,6 +11818,9 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z0
 	VFMADD231PS  Z24, Z25, Z1
@@ -11711,6 +11828,7 @@ wholeAddColumn:
 	VFMADD231PS  Z24, Z25, Z3
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z4
@@ -11719,6 +11837,7 @@ wholeAddColumn:
 	VFMADD231PS  Z24, Z25, Z7
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z8
@@ -11727,6 +11846,7 @@ wholeAddColumn:
 	VFMADD231PS  Z24, Z25, Z11
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z12
@@ -11735,6 +11855,7 @@ wholeAddColumn:
 	VFMADD231PS  Z24, Z25, Z15
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z16
@@ -11743,6 +11864,7 @@ wholeAddColumn:
 	VFMADD231PS  Z24, Z25, Z19
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z20
@@ -11752,6 +11874,9 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z0
 	VMOVUPS     64(AX), Z25
@@ -11762,6 +11887,7 @@ wholeAddRows:
 	VFMADD231PS Z24, Z25, Z3
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z4
@@ -11773,6 +11899,7 @@ wholeAddRows:
 	VFMADD231PS Z24, Z25, Z7
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z8
@@ -11784,6 +11911,7 @@ wholeAddRows:
 	VFMADD231PS Z24, Z25, Z11
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z12
@@ -11795,6 +11923,7 @@ wholeAddRows:
 	VFMADD231PS Z24, Z25, Z15
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z16
@@ -11806,6 +11935,7 @@ wholeAddRows:
 	VFMADD231PS Z24, Z25, Z19
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z20
@@ -11826,12 +11956,16 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
 	VMOVUPS Z3, 192(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
@@ -11839,6 +11973,7 @@ wholeStore:
 	VMOVUPS Z7, 192(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
@@ -11846,6 +11981,7 @@ wholeStore:
 	VMOVUPS Z11, 192(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z12, (AX)
 	VMOVUPS Z13, 64(AX)
@@ -11853,6 +11989,7 @@ wholeStore:
 	VMOVUPS Z15, 192(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z16, (AX)
 	VMOVUPS Z17, 64(AX)
@@ -11860,6 +11997,7 @@ wholeStore:
 	VMOVUPS Z19, 192(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z20, (AX)
 	VMOVUPS Z21, 64(AX)
@@ -11944,6 +12082,9 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z0
 	VFMADD231PS  Z24, Z25, Z1
@@ -11951,6 +12092,7 @@ partialAddColumn:
 	VFMADD231PS  Z24, Z25, Z3
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z4
@@ -11959,6 +12101,7 @@ partialAddColumn:
 	VFMADD231PS  Z24, Z25, Z7
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z8
@@ -11967,6 +12110,7 @@ partialAddColumn:
 	VFMADD231PS  Z24, Z25, Z11
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z12
@@ -11975,6 +12119,7 @@ partialAddColumn:
 	VFMADD231PS  Z24, Z25, Z15
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z16
@@ -11983,6 +12128,7 @@ partialAddColumn:
 	VFMADD231PS  Z24, Z25, Z19
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z25
 	VFMADD231PS  Z24, Z25, Z20
@@ -11992,6 +12138,9 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z0
 	VMOVUPS     64(AX), Z25
@@ -12002,6 +12151,7 @@ partialAddRows:
 	VFMADD231PS Z24, Z25, Z3
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z4
@@ -12013,6 +12163,7 @@ partialAddRows:
 	VFMADD231PS Z24, Z25, Z7
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z8
@@ -12024,6 +12175,7 @@ partialAddRows:
 	VFMADD231PS Z24, Z25, Z11
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z12
@@ -12035,6 +12187,7 @@ partialAddRows:
 	VFMADD231PS Z24, Z25, Z15
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z16
@@ -12046,6 +12199,7 @@ partialAddRows:
 	VFMADD231PS Z24, Z25, Z19
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z25
 	VFMADD231PS Z24, Z25, Z20
@@ -12066,12 +12220,16 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
 	VMOVUPS Z3, K1, 192(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
@@ -12079,6 +12237,7 @@ partialStore:
 	VMOVUPS Z7, K1, 192(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
@@ -12086,6 +12245,7 @@ partialStore:
 	VMOVUPS Z11, K1, 192(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z12, (AX)
 	VMOVUPS Z13, 64(AX)
@@ -12093,6 +12253,7 @@ partialStore:
 	VMOVUPS Z15, K1, 192(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z16, (AX)
 	VMOVUPS Z17, 64(AX)
@@ -12100,6 +12261,7 @@ partialStore:
 	VMOVUPS Z19, K1, 192(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z20, (AX)
 	VMOVUPS Z21, 64(AX)
@@ -13661,58 +13823,47 @@ TEXT ·depthPairTile1AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 56(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -14412,6 +14563,11 @@ summed:
 	VMOVUPS   multiplesOf2<>+0(SB), Z12
 	VPERMT2PS Z5, Z12, Z5
 	VMOVAPS   Z5, Z5
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+16
@@ -14453,60 +14609,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -14521,25 +14693,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, (AX)
 	JMP     stored
@@ -14585,60 +14765,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -14653,25 +14849,33 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, K1, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, K1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, K1, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, K1, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, K1, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, K1, (AX)
 
@@ -14712,59 +14916,47 @@ TEXT ·depthPairTile2AVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 120(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -15605,6 +15797,11 @@ summed:
 	VMOVUPS   multiplesOf2<>+0(SB), Z12
 	VPERMT2PS Z11, Z12, Z10
 	VMOVAPS   Z10, Z5
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+16
@@ -15646,60 +15843,76 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -15714,25 +15927,33 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, (AX)
 	JMP     stored
@@ -15778,60 +15999,76 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z5
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z0
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z2
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z4
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS.Z   (AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z5
@@ -15846,25 +16083,33 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, K1, (AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z1, K1, (AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, K1, (AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z3, K1, (AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, K1, (AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z5, K1, (AX)
 
@@ -15887,59 +16132,47 @@ TEXT ·rowPairTileAVX512F32(SB), NOSPLIT, $0-8
 	MOVQ Tile_Ahead+Prefetch_Run+Run_From+0(DI), R14
 
 next:
-	MOVQ  Tile_done+0(DI), AX
-	IMULQ Tile_C+Matrix_Next+0(DI), AX
-	ADDQ  Tile_C+Matrix_At+0(DI), AX
-	MOVQ  Tile_rows+0(DI), CX
-
-warm:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	PREFETCHT0 120(AX)
-	ADDQ       Tile_C+Matrix_Row+0(DI), AX
-	SUBQ       $+1, CX
-	JGT        warm
-	MOVQ       Tile_done+0(DI), R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       R10, R10
-	ADDQ       Tile_RowOffsets+0(DI), R10
-	MOVQ       0+0(R10), AX
-	ADDQ       Tile_A+Matrix_At+0(DI), AX
-	MOVQ       8+0(R10), BX
-	ADDQ       Tile_A+Matrix_At+0(DI), BX
-	MOVQ       16+0(R10), CX
-	ADDQ       Tile_A+Matrix_At+0(DI), CX
-	MOVQ       24+0(R10), DX
-	ADDQ       Tile_A+Matrix_At+0(DI), DX
-	MOVQ       32+0(R10), SI
-	ADDQ       Tile_A+Matrix_At+0(DI), SI
-	MOVQ       40+0(R10), R8
-	ADDQ       Tile_A+Matrix_At+0(DI), R8
-	MOVQ       Tile_DepthOffsets+0(DI), R10
-	MOVQ       Tile_done+0(DI), R11
-	IMULQ      Tile_B+Matrix_Next+0(DI), R11
-	ADDQ       Tile_B+Matrix_At+0(DI), R11
-	MOVQ       Tile_B+Matrix_Row+0(DI), R12
-	VXORPS     X0, X0, X0
-	VXORPS     X1, X1, X1
-	VXORPS     X2, X2, X2
-	VXORPS     X3, X3, X3
-	VXORPS     X4, X4, X4
-	VXORPS     X5, X5, X5
-	VXORPS     X6, X6, X6
-	VXORPS     X7, X7, X7
-	VXORPS     X8, X8, X8
-	VXORPS     X9, X9, X9
-	VXORPS     X10, X10, X10
-	VXORPS     X11, X11, X11
-	MOVQ       Tile_rows+0(DI), R13
-	CMPQ       R13, $+6
-	JLT        fewerThan6
-	MOVQ       Tile_Depth+0(DI), R13
-	ADDQ       $-3, R13
-	CMPQ       R13, $+1
-	JLT        rest6
+	MOVQ   Tile_done+0(DI), R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   R10, R10
+	ADDQ   Tile_RowOffsets+0(DI), R10
+	MOVQ   0+0(R10), AX
+	ADDQ   Tile_A+Matrix_At+0(DI), AX
+	MOVQ   8+0(R10), BX
+	ADDQ   Tile_A+Matrix_At+0(DI), BX
+	MOVQ   16+0(R10), CX
+	ADDQ   Tile_A+Matrix_At+0(DI), CX
+	MOVQ   24+0(R10), DX
+	ADDQ   Tile_A+Matrix_At+0(DI), DX
+	MOVQ   32+0(R10), SI
+	ADDQ   Tile_A+Matrix_At+0(DI), SI
+	MOVQ   40+0(R10), R8
+	ADDQ   Tile_A+Matrix_At+0(DI), R8
+	MOVQ   Tile_DepthOffsets+0(DI), R10
+	MOVQ   Tile_done+0(DI), R11
+	IMULQ  Tile_B+Matrix_Next+0(DI), R11
+	ADDQ   Tile_B+Matrix_At+0(DI), R11
+	MOVQ   Tile_B+Matrix_Row+0(DI), R12
+	VXORPS X0, X0, X0
+	VXORPS X1, X1, X1
+	VXORPS X2, X2, X2
+	VXORPS X3, X3, X3
+	VXORPS X4, X4, X4
+	VXORPS X5, X5, X5
+	VXORPS X6, X6, X6
+	VXORPS X7, X7, X7
+	VXORPS X8, X8, X8
+	VXORPS X9, X9, X9
+	VXORPS X10, X10, X10
+	VXORPS X11, X11, X11
+	MOVQ   Tile_rows+0(DI), R13
+	CMPQ   R13, $+6
+	JLT    fewerThan6
+	MOVQ   Tile_Depth+0(DI), R13
+	ADDQ   $-3, R13
+	CMPQ   R13, $+1
+	JLT    rest6
 
 unrolled6:
 	CMPQ       R14, $+0
@@ -16762,6 +16995,11 @@ summed:
 	VUNPCKHPS Z11, Z10, Z13
 	VUNPCKLPD Z13, Z12, Z10
 	VUNPCKHPD Z13, Z12, Z11
+	MOVQ      Tile_done+0(DI), R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      R9, R9
+	ADDQ      Tile_SumOffsets+0(DI), R9
 	MOVQ      Tile_rows+0(DI), CX
 	MOVQ      Tile_Columns+0(DI), R8
 	CMPQ      R8, $+32
@@ -16815,35 +17053,43 @@ wholeScale:
 	JMP    wholeAdvance
 
 wholeAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+1
 	JEQ          wholeAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+2
 	JEQ          wholeAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	VFMADD231PS  Z12, Z13, Z5
 	CMPQ         CX, $+3
 	JEQ          wholeAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z6
 	VFMADD231PS  Z12, Z13, Z7
 	CMPQ         CX, $+4
 	JEQ          wholeAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z8
 	VFMADD231PS  Z12, Z13, Z9
 	CMPQ         CX, $+5
 	JEQ          wholeAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z10
@@ -16851,12 +17097,16 @@ wholeAddColumn:
 	JMP          wholeAdvance
 
 wholeAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	VMOVUPS     64(AX), Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+1
 	JEQ         wholeAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
@@ -16864,6 +17114,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+2
 	JEQ         wholeAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
@@ -16871,6 +17122,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z5
 	CMPQ        CX, $+3
 	JEQ         wholeAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z6
@@ -16878,6 +17130,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z7
 	CMPQ        CX, $+4
 	JEQ         wholeAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z8
@@ -16885,6 +17138,7 @@ wholeAddRows:
 	VFMADD231PS Z12, Z13, Z9
 	CMPQ        CX, $+5
 	JEQ         wholeAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z10
@@ -16901,30 +17155,38 @@ wholeStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	VMOVUPS Z3, 64(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, 64(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, 64(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, 64(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z10, (AX)
 	VMOVUPS Z11, 64(AX)
@@ -16983,35 +17245,43 @@ partialScale:
 	JMP    partialAdvance
 
 partialAddColumn:
+	MOVQ         AX, BX
+	MOVQ         0+0(R9), AX
+	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z0
 	VFMADD231PS  Z12, Z13, Z1
 	CMPQ         CX, $+1
 	JEQ          partialAdvance
+	MOVQ         8+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z2
 	VFMADD231PS  Z12, Z13, Z3
 	CMPQ         CX, $+2
 	JEQ          partialAdvance
+	MOVQ         16+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z4
 	VFMADD231PS  Z12, Z13, Z5
 	CMPQ         CX, $+3
 	JEQ          partialAdvance
+	MOVQ         24+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z6
 	VFMADD231PS  Z12, Z13, Z7
 	CMPQ         CX, $+4
 	JEQ          partialAdvance
+	MOVQ         32+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z8
 	VFMADD231PS  Z12, Z13, Z9
 	CMPQ         CX, $+5
 	JEQ          partialAdvance
+	MOVQ         40+0(R9), AX
 	ADDQ         BX, AX
 	VBROADCASTSS (AX), Z13
 	VFMADD231PS  Z12, Z13, Z10
@@ -17019,12 +17289,16 @@ partialAddColumn:
 	JMP          partialAdvance
 
 partialAddRows:
+	MOVQ        AX, BX
+	MOVQ        0+0(R9), AX
+	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z0
 	VMOVUPS.Z   64(AX), K1, Z13
 	VFMADD231PS Z12, Z13, Z1
 	CMPQ        CX, $+1
 	JEQ         partialAdvance
+	MOVQ        8+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z2
@@ -17032,6 +17306,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z3
 	CMPQ        CX, $+2
 	JEQ         partialAdvance
+	MOVQ        16+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z4
@@ -17039,6 +17314,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z5
 	CMPQ        CX, $+3
 	JEQ         partialAdvance
+	MOVQ        24+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z6
@@ -17046,6 +17322,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z7
 	CMPQ        CX, $+4
 	JEQ         partialAdvance
+	MOVQ        32+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z8
@@ -17053,6 +17330,7 @@ partialAddRows:
 	VFMADD231PS Z12, Z13, Z9
 	CMPQ        CX, $+5
 	JEQ         partialAdvance
+	MOVQ        40+0(R9), AX
 	ADDQ        BX, AX
 	VMOVUPS     (AX), Z13
 	VFMADD231PS Z12, Z13, Z10
@@ -17069,30 +17347,38 @@ partialStore:
 	IMULQ   Tile_C+Matrix_Next+0(DI), AX
 	ADDQ    Tile_C+Matrix_At+0(DI), AX
 	MOVQ    Tile_C+Matrix_Row+0(DI), BX
+	MOVQ    AX, BX
+	MOVQ    0+0(R9), AX
+	ADDQ    BX, AX
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, K1, 64(AX)
 	CMPQ    CX, $+1
 	JEQ     stored
+	MOVQ    8+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z2, (AX)
 	VMOVUPS Z3, K1, 64(AX)
 	CMPQ    CX, $+2
 	JEQ     stored
+	MOVQ    16+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z4, (AX)
 	VMOVUPS Z5, K1, 64(AX)
 	CMPQ    CX, $+3
 	JEQ     stored
+	MOVQ    24+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z6, (AX)
 	VMOVUPS Z7, K1, 64(AX)
 	CMPQ    CX, $+4
 	JEQ     stored
+	MOVQ    32+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z8, (AX)
 	VMOVUPS Z9, K1, 64(AX)
 	CMPQ    CX, $+5
 	JEQ     stored
+	MOVQ    40+0(R9), AX
 	ADDQ    BX, AX
 	VMOVUPS Z10, (AX)
 	VMOVUPS Z11, K1, 64(AX)

@@ -7391,20 +7391,6 @@ TEXT ·tabledTile1NEONF32(SB), NOSPLIT, $0-8
 	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
 
 next:
-	MOVD (Tile_done)(R0), R1
-	MOVD (Tile_C+Matrix_Next)(R0), R13
-	MUL R13, R1
-	MOVD (Tile_C+Matrix_At)(R0), R13
-	ADD R13, R1
-	MOVD (Tile_rows)(R0), R3
-
-warm:
-	PRFM 0(R1), PLDL1KEEP
-	PRFM 8(R1), PLDL1KEEP
-	MOVD (Tile_C+Matrix_Row)(R0), R13
-	ADD R13, R1
-	SUBS $1, R3
-	BGT warm
 	MOVD (Tile_done)(R0), R8
 	ADD R8, R8
 	ADD R8, R8
@@ -8034,6 +8020,12 @@ summed:
 	WORD $0x4e29d463 // FADD V9, V3, V3
 	WORD $0x4e2ad484 // FADD V10, V4, V4
 	WORD $0x4e2bd4a5 // FADD V11, V5, V5
+	MOVD (Tile_done)(R0), R7
+	ADD R7, R7
+	ADD R7, R7
+	ADD R7, R7
+	MOVD (Tile_SumOffsets)(R0), R13
+	ADD R13, R7
 	MOVD (Tile_rows)(R0), R3
 	MOVD (Tile_Columns)(R0), R6
 	CMP $4, R6
@@ -8078,60 +8070,76 @@ wholeScale:
 	B wholeAdvance
 
 wholeAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V0.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V2.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V4.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V5.S4
 	B wholeAdvance
 
 wholeAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V0.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V2.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V4.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V5.S4
@@ -8148,25 +8156,33 @@ wholeStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F1, 0(R1)
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F2, 0(R1)
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F3, 0(R1)
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F4, 0(R1)
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F5, 0(R1)
 	B stored
@@ -8214,36 +8230,47 @@ partialScale:
 	B partialAdvance
 
 partialAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V0.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V2.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V4.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V5.S4
 	B partialAdvance
 
 partialAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
 	CMP $1, R19
@@ -8263,6 +8290,7 @@ lanes61:
 	VFMLA V12.S4, V13.S4, V0.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
@@ -8283,6 +8311,7 @@ lanes62:
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
@@ -8303,6 +8332,7 @@ lanes63:
 	VFMLA V12.S4, V13.S4, V2.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
@@ -8323,6 +8353,7 @@ lanes64:
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
@@ -8343,6 +8374,7 @@ lanes65:
 	VFMLA V12.S4, V13.S4, V4.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VMOVI $0, V13.B16
 	MOVD R1, R13
@@ -8374,6 +8406,9 @@ partialStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
 	BLT lanes67
@@ -8391,6 +8426,7 @@ partialStore:
 lanes67:
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
@@ -8409,6 +8445,7 @@ lanes67:
 lanes68:
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
@@ -8427,6 +8464,7 @@ lanes68:
 lanes69:
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
@@ -8445,6 +8483,7 @@ lanes69:
 lanes70:
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
@@ -8463,6 +8502,7 @@ lanes70:
 lanes71:
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	MOVD R1, R13
 	CMP $1, R19
@@ -8499,20 +8539,6 @@ TEXT ·tabledTile2NEONF32(SB), NOSPLIT, $0-8
 	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
 
 next:
-	MOVD (Tile_done)(R0), R1
-	MOVD (Tile_C+Matrix_Next)(R0), R13
-	MUL R13, R1
-	MOVD (Tile_C+Matrix_At)(R0), R13
-	ADD R13, R1
-	MOVD (Tile_rows)(R0), R3
-
-warm:
-	PRFM 0(R1), PLDL1KEEP
-	PRFM 24(R1), PLDL1KEEP
-	MOVD (Tile_C+Matrix_Row)(R0), R13
-	ADD R13, R1
-	SUBS $1, R3
-	BGT warm
 	MOVD (Tile_done)(R0), R8
 	ADD R8, R8
 	ADD R8, R8
@@ -9271,6 +9297,12 @@ single1:
 	BGT single1
 
 summed:
+	MOVD (Tile_done)(R0), R7
+	ADD R7, R7
+	ADD R7, R7
+	ADD R7, R7
+	MOVD (Tile_SumOffsets)(R0), R13
+	ADD R13, R7
 	MOVD (Tile_rows)(R0), R3
 	MOVD (Tile_Columns)(R0), R6
 	CMP $8, R6
@@ -9327,35 +9359,43 @@ wholeScale:
 	B wholeAdvance
 
 wholeAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V0.S4
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V2.S4
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V4.S4
 	VFMLA V12.S4, V13.S4, V5.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V6.S4
 	VFMLA V12.S4, V13.S4, V7.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V8.S4
 	VFMLA V12.S4, V13.S4, V9.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V10.S4
@@ -9363,12 +9403,16 @@ wholeAddColumn:
 	B wholeAdvance
 
 wholeAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V0.S4
 	FMOVQ 16(R1), F13
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V2.S4
@@ -9376,6 +9420,7 @@ wholeAddRows:
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V4.S4
@@ -9383,6 +9428,7 @@ wholeAddRows:
 	VFMLA V12.S4, V13.S4, V5.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V6.S4
@@ -9390,6 +9436,7 @@ wholeAddRows:
 	VFMLA V12.S4, V13.S4, V7.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V8.S4
@@ -9397,6 +9444,7 @@ wholeAddRows:
 	VFMLA V12.S4, V13.S4, V9.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V10.S4
@@ -9415,30 +9463,38 @@ wholeStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F2, 0(R1)
 	FMOVQ F3, 16(R1)
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F4, 0(R1)
 	FMOVQ F5, 16(R1)
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F6, 0(R1)
 	FMOVQ F7, 16(R1)
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F8, 0(R1)
 	FMOVQ F9, 16(R1)
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F10, 0(R1)
 	FMOVQ F11, 16(R1)
@@ -9499,35 +9555,43 @@ partialScale:
 	B partialAdvance
 
 partialAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V0.S4
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V2.S4
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V4.S4
 	VFMLA V12.S4, V13.S4, V5.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V6.S4
 	VFMLA V12.S4, V13.S4, V7.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V8.S4
 	VFMLA V12.S4, V13.S4, V9.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V13.S4]
 	VFMLA V12.S4, V13.S4, V10.S4
@@ -9535,6 +9599,9 @@ partialAddColumn:
 	B partialAdvance
 
 partialAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V0.S4
 	VMOVI $0, V13.B16
@@ -9556,6 +9623,7 @@ lanes73:
 	VFMLA V12.S4, V13.S4, V1.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V2.S4
@@ -9578,6 +9646,7 @@ lanes74:
 	VFMLA V12.S4, V13.S4, V3.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V4.S4
@@ -9600,6 +9669,7 @@ lanes75:
 	VFMLA V12.S4, V13.S4, V5.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V6.S4
@@ -9622,6 +9692,7 @@ lanes76:
 	VFMLA V12.S4, V13.S4, V7.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V8.S4
@@ -9644,6 +9715,7 @@ lanes77:
 	VFMLA V12.S4, V13.S4, V9.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F13
 	VFMLA V12.S4, V13.S4, V10.S4
@@ -9677,6 +9749,9 @@ partialStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	ADD $16, R1, R13
 	CMP $1, R19
@@ -9695,6 +9770,7 @@ partialStore:
 lanes79:
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F2, 0(R1)
 	ADD $16, R1, R13
@@ -9714,6 +9790,7 @@ lanes79:
 lanes80:
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F4, 0(R1)
 	ADD $16, R1, R13
@@ -9733,6 +9810,7 @@ lanes80:
 lanes81:
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F6, 0(R1)
 	ADD $16, R1, R13
@@ -9752,6 +9830,7 @@ lanes81:
 lanes82:
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F8, 0(R1)
 	ADD $16, R1, R13
@@ -9771,6 +9850,7 @@ lanes82:
 lanes83:
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F10, 0(R1)
 	ADD $16, R1, R13
@@ -9808,20 +9888,6 @@ TEXT ·tabledTile3NEONF32(SB), NOSPLIT, $0-8
 	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
 
 next:
-	MOVD (Tile_done)(R0), R1
-	MOVD (Tile_C+Matrix_Next)(R0), R13
-	MUL R13, R1
-	MOVD (Tile_C+Matrix_At)(R0), R13
-	ADD R13, R1
-	MOVD (Tile_rows)(R0), R3
-
-warm:
-	PRFM 0(R1), PLDL1KEEP
-	PRFM 40(R1), PLDL1KEEP
-	MOVD (Tile_C+Matrix_Row)(R0), R13
-	ADD R13, R1
-	SUBS $1, R3
-	BGT warm
 	MOVD (Tile_done)(R0), R8
 	ADD R8, R8
 	ADD R8, R8
@@ -10721,6 +10787,12 @@ single1:
 	BGT single1
 
 summed:
+	MOVD (Tile_done)(R0), R7
+	ADD R7, R7
+	ADD R7, R7
+	ADD R7, R7
+	MOVD (Tile_SumOffsets)(R0), R13
+	ADD R13, R7
 	MOVD (Tile_rows)(R0), R3
 	MOVD (Tile_Columns)(R0), R6
 	CMP $12, R6
@@ -10789,12 +10861,16 @@ wholeScale:
 	B wholeAdvance
 
 wholeAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V0.S4
 	VFMLA V18.S4, V19.S4, V1.S4
 	VFMLA V18.S4, V19.S4, V2.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V3.S4
@@ -10802,6 +10878,7 @@ wholeAddColumn:
 	VFMLA V18.S4, V19.S4, V5.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V6.S4
@@ -10809,6 +10886,7 @@ wholeAddColumn:
 	VFMLA V18.S4, V19.S4, V8.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V9.S4
@@ -10816,6 +10894,7 @@ wholeAddColumn:
 	VFMLA V18.S4, V19.S4, V11.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V12.S4
@@ -10823,6 +10902,7 @@ wholeAddColumn:
 	VFMLA V18.S4, V19.S4, V14.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V15.S4
@@ -10831,6 +10911,9 @@ wholeAddColumn:
 	B wholeAdvance
 
 wholeAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V0.S4
 	FMOVQ 16(R1), F19
@@ -10839,6 +10922,7 @@ wholeAddRows:
 	VFMLA V18.S4, V19.S4, V2.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V3.S4
@@ -10848,6 +10932,7 @@ wholeAddRows:
 	VFMLA V18.S4, V19.S4, V5.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V6.S4
@@ -10857,6 +10942,7 @@ wholeAddRows:
 	VFMLA V18.S4, V19.S4, V8.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V9.S4
@@ -10866,6 +10952,7 @@ wholeAddRows:
 	VFMLA V18.S4, V19.S4, V11.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V12.S4
@@ -10875,6 +10962,7 @@ wholeAddRows:
 	VFMLA V18.S4, V19.S4, V14.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V15.S4
@@ -10895,35 +10983,43 @@ wholeStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	FMOVQ F2, 32(R1)
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F3, 0(R1)
 	FMOVQ F4, 16(R1)
 	FMOVQ F5, 32(R1)
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F6, 0(R1)
 	FMOVQ F7, 16(R1)
 	FMOVQ F8, 32(R1)
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F9, 0(R1)
 	FMOVQ F10, 16(R1)
 	FMOVQ F11, 32(R1)
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F12, 0(R1)
 	FMOVQ F13, 16(R1)
 	FMOVQ F14, 32(R1)
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F15, 0(R1)
 	FMOVQ F16, 16(R1)
@@ -10997,12 +11093,16 @@ partialScale:
 	B partialAdvance
 
 partialAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V0.S4
 	VFMLA V18.S4, V19.S4, V1.S4
 	VFMLA V18.S4, V19.S4, V2.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V3.S4
@@ -11010,6 +11110,7 @@ partialAddColumn:
 	VFMLA V18.S4, V19.S4, V5.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V6.S4
@@ -11017,6 +11118,7 @@ partialAddColumn:
 	VFMLA V18.S4, V19.S4, V8.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V9.S4
@@ -11024,6 +11126,7 @@ partialAddColumn:
 	VFMLA V18.S4, V19.S4, V11.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V12.S4
@@ -11031,6 +11134,7 @@ partialAddColumn:
 	VFMLA V18.S4, V19.S4, V14.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V19.S4]
 	VFMLA V18.S4, V19.S4, V15.S4
@@ -11039,6 +11143,9 @@ partialAddColumn:
 	B partialAdvance
 
 partialAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V0.S4
 	FMOVQ 16(R1), F19
@@ -11062,6 +11169,7 @@ lanes85:
 	VFMLA V18.S4, V19.S4, V2.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V3.S4
@@ -11086,6 +11194,7 @@ lanes86:
 	VFMLA V18.S4, V19.S4, V5.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V6.S4
@@ -11110,6 +11219,7 @@ lanes87:
 	VFMLA V18.S4, V19.S4, V8.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V9.S4
@@ -11134,6 +11244,7 @@ lanes88:
 	VFMLA V18.S4, V19.S4, V11.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V12.S4
@@ -11158,6 +11269,7 @@ lanes89:
 	VFMLA V18.S4, V19.S4, V14.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F19
 	VFMLA V18.S4, V19.S4, V15.S4
@@ -11193,6 +11305,9 @@ partialStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	ADD $32, R1, R13
@@ -11212,6 +11327,7 @@ partialStore:
 lanes91:
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F3, 0(R1)
 	FMOVQ F4, 16(R1)
@@ -11232,6 +11348,7 @@ lanes91:
 lanes92:
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F6, 0(R1)
 	FMOVQ F7, 16(R1)
@@ -11252,6 +11369,7 @@ lanes92:
 lanes93:
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F9, 0(R1)
 	FMOVQ F10, 16(R1)
@@ -11272,6 +11390,7 @@ lanes93:
 lanes94:
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F12, 0(R1)
 	FMOVQ F13, 16(R1)
@@ -11292,6 +11411,7 @@ lanes94:
 lanes95:
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F15, 0(R1)
 	FMOVQ F16, 16(R1)
@@ -11330,20 +11450,6 @@ TEXT ·tabledTile4NEONF32(SB), NOSPLIT, $0-8
 	MOVD (Tile_Ahead+Prefetch_Run+Run_From)(R0), R12
 
 next:
-	MOVD (Tile_done)(R0), R1
-	MOVD (Tile_C+Matrix_Next)(R0), R13
-	MUL R13, R1
-	MOVD (Tile_C+Matrix_At)(R0), R13
-	ADD R13, R1
-	MOVD (Tile_rows)(R0), R3
-
-warm:
-	PRFM 0(R1), PLDL1KEEP
-	PRFM 56(R1), PLDL1KEEP
-	MOVD (Tile_C+Matrix_Row)(R0), R13
-	ADD R13, R1
-	SUBS $1, R3
-	BGT warm
 	MOVD (Tile_done)(R0), R8
 	ADD R8, R8
 	ADD R8, R8
@@ -12384,6 +12490,12 @@ single1:
 	BGT single1
 
 summed:
+	MOVD (Tile_done)(R0), R7
+	ADD R7, R7
+	ADD R7, R7
+	ADD R7, R7
+	MOVD (Tile_SumOffsets)(R0), R13
+	ADD R13, R7
 	MOVD (Tile_rows)(R0), R3
 	MOVD (Tile_Columns)(R0), R6
 	CMP $16, R6
@@ -12464,6 +12576,9 @@ wholeScale:
 	B wholeAdvance
 
 wholeAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V0.S4
 	VFMLA V24.S4, V25.S4, V1.S4
@@ -12471,6 +12586,7 @@ wholeAddColumn:
 	VFMLA V24.S4, V25.S4, V3.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V4.S4
@@ -12479,6 +12595,7 @@ wholeAddColumn:
 	VFMLA V24.S4, V25.S4, V7.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V8.S4
@@ -12487,6 +12604,7 @@ wholeAddColumn:
 	VFMLA V24.S4, V25.S4, V11.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V12.S4
@@ -12495,6 +12613,7 @@ wholeAddColumn:
 	VFMLA V24.S4, V25.S4, V15.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V16.S4
@@ -12503,6 +12622,7 @@ wholeAddColumn:
 	VFMLA V24.S4, V25.S4, V19.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V20.S4
@@ -12512,6 +12632,9 @@ wholeAddColumn:
 	B wholeAdvance
 
 wholeAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V0.S4
 	FMOVQ 16(R1), F25
@@ -12522,6 +12645,7 @@ wholeAddRows:
 	VFMLA V24.S4, V25.S4, V3.S4
 	CMP $1, R3
 	BEQ wholeAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V4.S4
@@ -12533,6 +12657,7 @@ wholeAddRows:
 	VFMLA V24.S4, V25.S4, V7.S4
 	CMP $2, R3
 	BEQ wholeAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V8.S4
@@ -12544,6 +12669,7 @@ wholeAddRows:
 	VFMLA V24.S4, V25.S4, V11.S4
 	CMP $3, R3
 	BEQ wholeAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V12.S4
@@ -12555,6 +12681,7 @@ wholeAddRows:
 	VFMLA V24.S4, V25.S4, V15.S4
 	CMP $4, R3
 	BEQ wholeAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V16.S4
@@ -12566,6 +12693,7 @@ wholeAddRows:
 	VFMLA V24.S4, V25.S4, V19.S4
 	CMP $5, R3
 	BEQ wholeAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V20.S4
@@ -12588,12 +12716,16 @@ wholeStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	FMOVQ F2, 32(R1)
 	FMOVQ F3, 48(R1)
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F4, 0(R1)
 	FMOVQ F5, 16(R1)
@@ -12601,6 +12733,7 @@ wholeStore:
 	FMOVQ F7, 48(R1)
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F8, 0(R1)
 	FMOVQ F9, 16(R1)
@@ -12608,6 +12741,7 @@ wholeStore:
 	FMOVQ F11, 48(R1)
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F12, 0(R1)
 	FMOVQ F13, 16(R1)
@@ -12615,6 +12749,7 @@ wholeStore:
 	FMOVQ F15, 48(R1)
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F16, 0(R1)
 	FMOVQ F17, 16(R1)
@@ -12622,6 +12757,7 @@ wholeStore:
 	FMOVQ F19, 48(R1)
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F20, 0(R1)
 	FMOVQ F21, 16(R1)
@@ -12708,6 +12844,9 @@ partialScale:
 	B partialAdvance
 
 partialAddColumn:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V0.S4
 	VFMLA V24.S4, V25.S4, V1.S4
@@ -12715,6 +12854,7 @@ partialAddColumn:
 	VFMLA V24.S4, V25.S4, V3.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V4.S4
@@ -12723,6 +12863,7 @@ partialAddColumn:
 	VFMLA V24.S4, V25.S4, V7.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V8.S4
@@ -12731,6 +12872,7 @@ partialAddColumn:
 	VFMLA V24.S4, V25.S4, V11.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V12.S4
@@ -12739,6 +12881,7 @@ partialAddColumn:
 	VFMLA V24.S4, V25.S4, V15.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V16.S4
@@ -12747,6 +12890,7 @@ partialAddColumn:
 	VFMLA V24.S4, V25.S4, V19.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	VLD1R (R1), [V25.S4]
 	VFMLA V24.S4, V25.S4, V20.S4
@@ -12756,6 +12900,9 @@ partialAddColumn:
 	B partialAdvance
 
 partialAddRows:
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V0.S4
 	FMOVQ 16(R1), F25
@@ -12781,6 +12928,7 @@ lanes97:
 	VFMLA V24.S4, V25.S4, V3.S4
 	CMP $1, R3
 	BEQ partialAdvance
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V4.S4
@@ -12807,6 +12955,7 @@ lanes98:
 	VFMLA V24.S4, V25.S4, V7.S4
 	CMP $2, R3
 	BEQ partialAdvance
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V8.S4
@@ -12833,6 +12982,7 @@ lanes99:
 	VFMLA V24.S4, V25.S4, V11.S4
 	CMP $3, R3
 	BEQ partialAdvance
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V12.S4
@@ -12859,6 +13009,7 @@ lanes100:
 	VFMLA V24.S4, V25.S4, V15.S4
 	CMP $4, R3
 	BEQ partialAdvance
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V16.S4
@@ -12885,6 +13036,7 @@ lanes101:
 	VFMLA V24.S4, V25.S4, V19.S4
 	CMP $5, R3
 	BEQ partialAdvance
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ 0(R1), F25
 	VFMLA V24.S4, V25.S4, V20.S4
@@ -12922,6 +13074,9 @@ partialStore:
 	MOVD (Tile_C+Matrix_At)(R0), R13
 	ADD R13, R1
 	MOVD (Tile_C+Matrix_Row)(R0), R2
+	MOVD R1, R2
+	MOVD (0)(R7), R1
+	ADD R2, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	FMOVQ F2, 32(R1)
@@ -12942,6 +13097,7 @@ partialStore:
 lanes103:
 	CMP $1, R3
 	BEQ stored
+	MOVD (8)(R7), R1
 	ADD R2, R1
 	FMOVQ F4, 0(R1)
 	FMOVQ F5, 16(R1)
@@ -12963,6 +13119,7 @@ lanes103:
 lanes104:
 	CMP $2, R3
 	BEQ stored
+	MOVD (16)(R7), R1
 	ADD R2, R1
 	FMOVQ F8, 0(R1)
 	FMOVQ F9, 16(R1)
@@ -12984,6 +13141,7 @@ lanes104:
 lanes105:
 	CMP $3, R3
 	BEQ stored
+	MOVD (24)(R7), R1
 	ADD R2, R1
 	FMOVQ F12, 0(R1)
 	FMOVQ F13, 16(R1)
@@ -13005,6 +13163,7 @@ lanes105:
 lanes106:
 	CMP $4, R3
 	BEQ stored
+	MOVD (32)(R7), R1
 	ADD R2, R1
 	FMOVQ F16, 0(R1)
 	FMOVQ F17, 16(R1)
@@ -13026,6 +13185,7 @@ lanes106:
 lanes107:
 	CMP $5, R3
 	BEQ stored
+	MOVD (40)(R7), R1
 	ADD R2, R1
 	FMOVQ F20, 0(R1)
 	FMOVQ F21, 16(R1)

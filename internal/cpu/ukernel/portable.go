@@ -74,8 +74,12 @@ func multiplyTwoRows[T Float](t *Tile, first, second, column int, upper, lower [
 }
 
 func finishRow[T Float](t *Tile, i int, sums []T) {
+	tabled := 0
+	if t.SumOffsets != nil {
+		tabled = unsafe.Slice(t.SumOffsets, t.done+TileRows)[t.done+i]
+	}
 	for _, step := range t.Steps {
-		factor, offset := T(math.Float64frombits(step.factor)), t.done*step.Matrix.Next+i*step.Matrix.Row
+		factor, offset := T(math.Float64frombits(step.factor)), tabled+t.done*step.Matrix.Next+i*step.Matrix.Row
 		size := int(unsafe.Sizeof(factor))
 		if size == 4 {
 			factor = T(math.Float32frombits(uint32(step.factor)))
@@ -93,7 +97,7 @@ func finishRow[T Float](t *Tile, i int, sums []T) {
 			}
 		}
 	}
-	copy(rowOf[T](t.C.At, t.done*t.C.Next+i*t.C.Row, len(sums)), sums)
+	copy(rowOf[T](t.C.At, tabled+t.done*t.C.Next+i*t.C.Row, len(sums)), sums)
 }
 
 func portableCopy[T Float](b *Block) {

@@ -86,8 +86,9 @@ type Tile struct {
 	// place of B.Row. Columns must then be a whole Panel.
 	Hops *int
 	// RowOffsets, if not nil, puts A[i, k] at RowOffsets[i] + DepthOffsets[k], for Down and for float32 only.
+	// Row i of C and of the steps' matrices, whose Row and Next must be 0, is then at SumOffsets[i].
 	// TileRows are read from each tile's first. A sum may add its even and odd products apart.
-	RowOffsets, DepthOffsets *int
+	RowOffsets, DepthOffsets, SumOffsets *int
 	// Pairing needs those tables.
 	Pairing Pairing
 	Ahead   Prefetch

@@ -44,6 +44,7 @@ const (
 	step
 	stepsLeft
 	kind
+	sumOffsets
 )
 
 func (t tile) sumOf(i, j int) vector { return vector(i*t.vectors + j) }
@@ -71,7 +72,9 @@ func emitTile(m machine, name string, vectors int, form form) {
 	for v := t.sums(); v < t.spare(0); v++ {
 		t.sum(v-t.sums(), v-t.sums(), v)
 	}
-	t.unpair()
+	if t.unpair(); form >= tabled {
+		t.locateEntry(sumOffsets, "Tile_SumOffsets")
+	}
 	t.get(rowCount, field("Tile_rows"))
 	t.get(kind, field("Tile_Columns"))
 	t.jumpIf(kind, less, t.vectors*t.lanes(), "partial")
@@ -116,7 +119,17 @@ func (t tile) locate(r, base gpr, matrix string) {
 	t.addMember(r, member{base, matrix + "+Matrix_At"})
 }
 
-func (t tile) start() {
+// locateEntry sets r to the current tile's first entry in a table.
+func (t tile) locateEntry(r gpr, table string) {
+	t.get(r, field("Tile_done"))
+	for range 3 { // to bytes
+		t.add(r, r)
+	}
+	t.addMember(r, field(table))
+}
+
+// warm fetches the lines that the sums will go to.
+func (t tile) warm() {
 	t.locate(row, args, "Tile_C")
 	t.get(rowCount, field("Tile_rows"))
 	t.label("warm")
@@ -126,7 +139,12 @@ func (t tile) start() {
 	t.prefetch(1, address{base: row, offset: t.vectors*t.bytes - 8}) // a row that is not aligned has one line more
 	t.addMember(row, field("Tile_C+Matrix_Row"))
 	t.countDown(rowCount, 1, "warm")
+}
 
+func (t tile) start() {
+	if t.form < tabled {
+		t.warm()
+	}
 	t.findRowsOfA()
 	t.locate(bRow, args, "Tile_B")
 	if t.form == hopping {
@@ -142,11 +160,7 @@ func (t tile) start() {
 
 func (t tile) findRowsOfA() {
 	if t.form >= tabled {
-		t.get(aStep, field("Tile_done"))
-		for range 3 { // to bytes
-			t.add(aStep, aStep)
-		}
-		t.addMember(aStep, field("Tile_RowOffsets"))
+		t.locateEntry(aStep, "Tile_RowOffsets")
 		for i := range gpr(tileRows) {
 			t.get(1+i, member{aStep, fmt.Sprint(8 * i)})
 			t.addMember(1+i, field("Tile_A+Matrix_At"))
@@ -288,9 +302,17 @@ const stepBytes = 40
 
 // eachRow visits the vectors of the rows that the tile has, moving row along.
 func (t tile) eachRow(done string, do func(i, j int)) {
+	if t.form >= tabled {
+		t.move(rowStep, row)
+	}
 	for i := range tileRows {
 		if i > 0 {
 			t.jumpIf(rowCount, equal, i, done)
+		}
+		if t.form >= tabled {
+			t.get(row, member{sumOffsets, fmt.Sprint(8 * i)})
+		}
+		if i > 0 || t.form >= tabled {
 			t.add(row, rowStep)
 		}
 		for j := range t.vectors {
