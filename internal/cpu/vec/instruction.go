@@ -98,6 +98,8 @@ type instruction struct {
 	storage  ir.DType
 	by       ir.Reducer
 	stream   bool
+	// touches makes a prefetch take turns with loads of the tile, line by line.
+	touches bool
 	// An index is scalar number count, plus these multiples of the row and the column.
 	perRow, perColumn uint8
 	step              int64
@@ -114,6 +116,8 @@ func (in *instruction) handlerName() string {
 		return name + "_" + in.by.String()
 	case in.op == opPrefetch && in.count > nearBytes:
 		return fmt.Sprint(name, "Far_", in.storage.Size())
+	case in.op == opPrefetch && in.touches:
+		return fmt.Sprint(name, "Touching_", in.storage.Size())
 	case in.op == opPrefetch:
 		return fmt.Sprint(name, "_", in.storage.Size())
 	case in.op != opRead && in.op != opWrite:

@@ -49,7 +49,7 @@ type Access struct {
 	Stream bool
 	// Counts promises that an integer output's values are whole, in its range, and from 0 to under 2³¹.
 	Counts bool
-	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on.
+	// Ahead, if not 0, fetches an input's memory that lies so many bytes further on. The input must exist even if the program ignores it.
 	Ahead int
 }
 

@@ -3078,6 +3078,30 @@ TEXT ·prefetchFar_1<>(SB), NOSPLIT|NOFRAME, $0
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
+// func prefetchTouching_1<>()
+TEXT ·prefetchTouching_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*1), AX
+	MOVL       instruction_count+0(R13), CX
+	CMPQ       R11, $+128
+	JLT        partial
+	PREFETCHT0 (AX)(CX*1)
+	MOVBLZX    (AX), DX
+	PREFETCHT0 64(AX)(CX*1)
+	MOVBLZX    64(AX), DX
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+partial:
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
 // func prefetch_2<>()
 TEXT ·prefetch_2<>(SB), NOSPLIT|NOFRAME, $0
 	MOVQ       instruction_operand+0(R13), CX
@@ -3107,6 +3131,36 @@ TEXT ·prefetchFar_2<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT1 64(AX)(CX*1)
 	PREFETCHT1 128(AX)(CX*1)
 	PREFETCHT1 192(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchTouching_2<>()
+TEXT ·prefetchTouching_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*2), AX
+	MOVL       instruction_count+0(R13), CX
+	CMPQ       R11, $+128
+	JLT        partial
+	PREFETCHT0 (AX)(CX*1)
+	MOVBLZX    (AX), DX
+	PREFETCHT0 64(AX)(CX*1)
+	MOVBLZX    64(AX), DX
+	PREFETCHT0 128(AX)(CX*1)
+	MOVBLZX    128(AX), DX
+	PREFETCHT0 192(AX)(CX*1)
+	MOVBLZX    192(AX), DX
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+partial:
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -3147,6 +3201,48 @@ TEXT ·prefetchFar_4<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT1 320(AX)(CX*1)
 	PREFETCHT1 384(AX)(CX*1)
 	PREFETCHT1 448(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchTouching_4<>()
+TEXT ·prefetchTouching_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*4), AX
+	MOVL       instruction_count+0(R13), CX
+	CMPQ       R11, $+128
+	JLT        partial
+	PREFETCHT0 (AX)(CX*1)
+	MOVBLZX    (AX), DX
+	PREFETCHT0 64(AX)(CX*1)
+	MOVBLZX    64(AX), DX
+	PREFETCHT0 128(AX)(CX*1)
+	MOVBLZX    128(AX), DX
+	PREFETCHT0 192(AX)(CX*1)
+	MOVBLZX    192(AX), DX
+	PREFETCHT0 256(AX)(CX*1)
+	MOVBLZX    256(AX), DX
+	PREFETCHT0 320(AX)(CX*1)
+	MOVBLZX    320(AX), DX
+	PREFETCHT0 384(AX)(CX*1)
+	MOVBLZX    384(AX), DX
+	PREFETCHT0 448(AX)(CX*1)
+	MOVBLZX    448(AX), DX
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+partial:
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	PREFETCHT0 256(AX)(CX*1)
+	PREFETCHT0 320(AX)(CX*1)
+	PREFETCHT0 384(AX)(CX*1)
+	PREFETCHT0 448(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -3203,6 +3299,72 @@ TEXT ·prefetchFar_8<>(SB), NOSPLIT|NOFRAME, $0
 	PREFETCHT1 832(AX)(CX*1)
 	PREFETCHT1 896(AX)(CX*1)
 	PREFETCHT1 960(AX)(CX*1)
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+// func prefetchTouching_8<>()
+TEXT ·prefetchTouching_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVQ       instruction_operand+0(R13), CX
+	MOVQ       8(R8)(CX*1), AX
+	MOVQ       (R8)(CX*1), CX
+	IMULQ      R9, AX
+	ADDQ       R10, AX
+	LEAQ       (CX)(AX*8), AX
+	MOVL       instruction_count+0(R13), CX
+	CMPQ       R11, $+128
+	JLT        partial
+	PREFETCHT0 (AX)(CX*1)
+	MOVBLZX    (AX), DX
+	PREFETCHT0 64(AX)(CX*1)
+	MOVBLZX    64(AX), DX
+	PREFETCHT0 128(AX)(CX*1)
+	MOVBLZX    128(AX), DX
+	PREFETCHT0 192(AX)(CX*1)
+	MOVBLZX    192(AX), DX
+	PREFETCHT0 256(AX)(CX*1)
+	MOVBLZX    256(AX), DX
+	PREFETCHT0 320(AX)(CX*1)
+	MOVBLZX    320(AX), DX
+	PREFETCHT0 384(AX)(CX*1)
+	MOVBLZX    384(AX), DX
+	PREFETCHT0 448(AX)(CX*1)
+	MOVBLZX    448(AX), DX
+	PREFETCHT0 512(AX)(CX*1)
+	MOVBLZX    512(AX), DX
+	PREFETCHT0 576(AX)(CX*1)
+	MOVBLZX    576(AX), DX
+	PREFETCHT0 640(AX)(CX*1)
+	MOVBLZX    640(AX), DX
+	PREFETCHT0 704(AX)(CX*1)
+	MOVBLZX    704(AX), DX
+	PREFETCHT0 768(AX)(CX*1)
+	MOVBLZX    768(AX), DX
+	PREFETCHT0 832(AX)(CX*1)
+	MOVBLZX    832(AX), DX
+	PREFETCHT0 896(AX)(CX*1)
+	MOVBLZX    896(AX), DX
+	PREFETCHT0 960(AX)(CX*1)
+	MOVBLZX    960(AX), DX
+	ADDQ       $instruction__size, R13
+	JMP        (R13)
+
+partial:
+	PREFETCHT0 (AX)(CX*1)
+	PREFETCHT0 64(AX)(CX*1)
+	PREFETCHT0 128(AX)(CX*1)
+	PREFETCHT0 192(AX)(CX*1)
+	PREFETCHT0 256(AX)(CX*1)
+	PREFETCHT0 320(AX)(CX*1)
+	PREFETCHT0 384(AX)(CX*1)
+	PREFETCHT0 448(AX)(CX*1)
+	PREFETCHT0 512(AX)(CX*1)
+	PREFETCHT0 576(AX)(CX*1)
+	PREFETCHT0 640(AX)(CX*1)
+	PREFETCHT0 704(AX)(CX*1)
+	PREFETCHT0 768(AX)(CX*1)
+	PREFETCHT0 832(AX)(CX*1)
+	PREFETCHT0 896(AX)(CX*1)
+	PREFETCHT0 960(AX)(CX*1)
 	ADDQ       $instruction__size, R13
 	JMP        (R13)
 
@@ -6266,42 +6428,46 @@ DATA handlers<>+712(SB)/8, $·inverseThreeQuarters<>(SB)
 DATA handlers<>+720(SB)/8, $·oddSpline<>(SB)
 DATA handlers<>+728(SB)/8, $·prefetch_1<>(SB)
 DATA handlers<>+736(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+776(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+784(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·writeStreaming_f32<>(SB)
-DATA handlers<>+808(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+816(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+824(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+832(SB)/8, $·writeStreaming_f16<>(SB)
-DATA handlers<>+840(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+848(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+856(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+864(SB)/8, $·writeStreaming_bf16<>(SB)
-DATA handlers<>+872(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+880(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+888(SB)/8, $·writeStreaming_i8<>(SB)
-DATA handlers<>+896(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+904(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+912(SB)/8, $·writeStreaming_u8<>(SB)
-DATA handlers<>+920(SB)/8, $·read_u16<>(SB)
-DATA handlers<>+928(SB)/8, $·readElement_u16<>(SB)
-DATA handlers<>+936(SB)/8, $·write_u16<>(SB)
-DATA handlers<>+944(SB)/8, $·writeStreaming_u16<>(SB)
-DATA handlers<>+952(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+960(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+968(SB)/8, $·writeStreaming_i32<>(SB)
-DATA handlers<>+976(SB)/8, $·read_u32<>(SB)
-DATA handlers<>+984(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+992(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+1000(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+1008(SB)/8, $·fold_max<>(SB)
-DATA handlers<>+1016(SB)/8, $·accumulate<>(SB)
-GLOBL handlers<>(SB), NOPTR, $1024
+DATA handlers<>+744(SB)/8, $·prefetchTouching_1<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchTouching_2<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+784(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+792(SB)/8, $·prefetchTouching_4<>(SB)
+DATA handlers<>+800(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+808(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+816(SB)/8, $·prefetchTouching_8<>(SB)
+DATA handlers<>+824(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+832(SB)/8, $·writeStreaming_f32<>(SB)
+DATA handlers<>+840(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+848(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+856(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+864(SB)/8, $·writeStreaming_f16<>(SB)
+DATA handlers<>+872(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+880(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+888(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+896(SB)/8, $·writeStreaming_bf16<>(SB)
+DATA handlers<>+904(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+912(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+920(SB)/8, $·writeStreaming_i8<>(SB)
+DATA handlers<>+928(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+936(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+944(SB)/8, $·writeStreaming_u8<>(SB)
+DATA handlers<>+952(SB)/8, $·read_u16<>(SB)
+DATA handlers<>+960(SB)/8, $·readElement_u16<>(SB)
+DATA handlers<>+968(SB)/8, $·write_u16<>(SB)
+DATA handlers<>+976(SB)/8, $·writeStreaming_u16<>(SB)
+DATA handlers<>+984(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+992(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+1000(SB)/8, $·writeStreaming_i32<>(SB)
+DATA handlers<>+1008(SB)/8, $·read_u32<>(SB)
+DATA handlers<>+1016(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+1024(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+1032(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+1040(SB)/8, $·fold_max<>(SB)
+DATA handlers<>+1048(SB)/8, $·accumulate<>(SB)
+GLOBL handlers<>(SB), NOPTR, $1056
 
 // func handlersAVX512F32() *uintptr
 TEXT ·handlersAVX512F32(SB), NOSPLIT, $0-8

@@ -5375,6 +5375,19 @@ TEXT ·prefetchFar_1<>(SB), NOSPLIT|NOFRAME, $0
 	MOVD.W instruction__size(R1), R7
 	B (R7)
 
+TEXT ·prefetchTouching_1<>(SB), NOSPLIT|NOFRAME, $0
+	MOVD instruction_operand(R1), R7
+	ADD R3, R7
+	LDP (R7), (R7, R8)
+	MUL R4, R8
+	ADD R5, R8
+	ADD R8<<0, R7
+	MOVWU instruction_count(R1), R8
+	ADD R8, R7
+	PRFM 0(R7), PLDL1KEEP
+	MOVD.W instruction__size(R1), R7
+	B (R7)
+
 TEXT ·prefetch_2<>(SB), NOSPLIT|NOFRAME, $0
 	MOVD instruction_operand(R1), R7
 	ADD R3, R7
@@ -5400,6 +5413,20 @@ TEXT ·prefetchFar_2<>(SB), NOSPLIT|NOFRAME, $0
 	ADD R8, R7
 	PRFM 0(R7), PLDL2KEEP
 	PRFM 64(R7), PLDL2KEEP
+	MOVD.W instruction__size(R1), R7
+	B (R7)
+
+TEXT ·prefetchTouching_2<>(SB), NOSPLIT|NOFRAME, $0
+	MOVD instruction_operand(R1), R7
+	ADD R3, R7
+	LDP (R7), (R7, R8)
+	MUL R4, R8
+	ADD R5, R8
+	ADD R8<<1, R7
+	MOVWU instruction_count(R1), R8
+	ADD R8, R7
+	PRFM 0(R7), PLDL1KEEP
+	PRFM 64(R7), PLDL1KEEP
 	MOVD.W instruction__size(R1), R7
 	B (R7)
 
@@ -5432,6 +5459,22 @@ TEXT ·prefetchFar_4<>(SB), NOSPLIT|NOFRAME, $0
 	PRFM 64(R7), PLDL2KEEP
 	PRFM 128(R7), PLDL2KEEP
 	PRFM 192(R7), PLDL2KEEP
+	MOVD.W instruction__size(R1), R7
+	B (R7)
+
+TEXT ·prefetchTouching_4<>(SB), NOSPLIT|NOFRAME, $0
+	MOVD instruction_operand(R1), R7
+	ADD R3, R7
+	LDP (R7), (R7, R8)
+	MUL R4, R8
+	ADD R5, R8
+	ADD R8<<2, R7
+	MOVWU instruction_count(R1), R8
+	ADD R8, R7
+	PRFM 0(R7), PLDL1KEEP
+	PRFM 64(R7), PLDL1KEEP
+	PRFM 128(R7), PLDL1KEEP
+	PRFM 192(R7), PLDL1KEEP
 	MOVD.W instruction__size(R1), R7
 	B (R7)
 
@@ -5472,6 +5515,26 @@ TEXT ·prefetchFar_8<>(SB), NOSPLIT|NOFRAME, $0
 	PRFM 320(R7), PLDL2KEEP
 	PRFM 384(R7), PLDL2KEEP
 	PRFM 448(R7), PLDL2KEEP
+	MOVD.W instruction__size(R1), R7
+	B (R7)
+
+TEXT ·prefetchTouching_8<>(SB), NOSPLIT|NOFRAME, $0
+	MOVD instruction_operand(R1), R7
+	ADD R3, R7
+	LDP (R7), (R7, R8)
+	MUL R4, R8
+	ADD R5, R8
+	ADD R8<<3, R7
+	MOVWU instruction_count(R1), R8
+	ADD R8, R7
+	PRFM 0(R7), PLDL1KEEP
+	PRFM 64(R7), PLDL1KEEP
+	PRFM 128(R7), PLDL1KEEP
+	PRFM 192(R7), PLDL1KEEP
+	PRFM 256(R7), PLDL1KEEP
+	PRFM 320(R7), PLDL1KEEP
+	PRFM 384(R7), PLDL1KEEP
+	PRFM 448(R7), PLDL1KEEP
 	MOVD.W instruction__size(R1), R7
 	B (R7)
 
@@ -7116,35 +7179,39 @@ DATA handlers<>+712(SB)/8, $·inverseThreeQuarters<>(SB)
 DATA handlers<>+720(SB)/8, $·oddSpline<>(SB)
 DATA handlers<>+728(SB)/8, $·prefetch_1<>(SB)
 DATA handlers<>+736(SB)/8, $·prefetchFar_1<>(SB)
-DATA handlers<>+744(SB)/8, $·prefetch_2<>(SB)
-DATA handlers<>+752(SB)/8, $·prefetchFar_2<>(SB)
-DATA handlers<>+760(SB)/8, $·prefetch_4<>(SB)
-DATA handlers<>+768(SB)/8, $·prefetchFar_4<>(SB)
-DATA handlers<>+776(SB)/8, $·prefetch_8<>(SB)
-DATA handlers<>+784(SB)/8, $·prefetchFar_8<>(SB)
-DATA handlers<>+792(SB)/8, $·write_f32<>(SB)
-DATA handlers<>+800(SB)/8, $·read_f16<>(SB)
-DATA handlers<>+808(SB)/8, $·readElement_f16<>(SB)
-DATA handlers<>+816(SB)/8, $·write_f16<>(SB)
-DATA handlers<>+824(SB)/8, $·read_bf16<>(SB)
-DATA handlers<>+832(SB)/8, $·readElement_bf16<>(SB)
-DATA handlers<>+840(SB)/8, $·write_bf16<>(SB)
-DATA handlers<>+848(SB)/8, $·read_i8<>(SB)
-DATA handlers<>+856(SB)/8, $·write_i8<>(SB)
-DATA handlers<>+864(SB)/8, $·read_u8<>(SB)
-DATA handlers<>+872(SB)/8, $·write_u8<>(SB)
-DATA handlers<>+880(SB)/8, $·read_u16<>(SB)
-DATA handlers<>+888(SB)/8, $·readElement_u16<>(SB)
-DATA handlers<>+896(SB)/8, $·write_u16<>(SB)
-DATA handlers<>+904(SB)/8, $·read_i32<>(SB)
-DATA handlers<>+912(SB)/8, $·write_i32<>(SB)
-DATA handlers<>+920(SB)/8, $·read_u32<>(SB)
-DATA handlers<>+928(SB)/8, $·fold_sum<>(SB)
-DATA handlers<>+936(SB)/8, $·fold_product<>(SB)
-DATA handlers<>+944(SB)/8, $·fold_min<>(SB)
-DATA handlers<>+952(SB)/8, $·fold_max<>(SB)
-DATA handlers<>+960(SB)/8, $·accumulate<>(SB)
-GLOBL handlers<>(SB), NOPTR, $968
+DATA handlers<>+744(SB)/8, $·prefetchTouching_1<>(SB)
+DATA handlers<>+752(SB)/8, $·prefetch_2<>(SB)
+DATA handlers<>+760(SB)/8, $·prefetchFar_2<>(SB)
+DATA handlers<>+768(SB)/8, $·prefetchTouching_2<>(SB)
+DATA handlers<>+776(SB)/8, $·prefetch_4<>(SB)
+DATA handlers<>+784(SB)/8, $·prefetchFar_4<>(SB)
+DATA handlers<>+792(SB)/8, $·prefetchTouching_4<>(SB)
+DATA handlers<>+800(SB)/8, $·prefetch_8<>(SB)
+DATA handlers<>+808(SB)/8, $·prefetchFar_8<>(SB)
+DATA handlers<>+816(SB)/8, $·prefetchTouching_8<>(SB)
+DATA handlers<>+824(SB)/8, $·write_f32<>(SB)
+DATA handlers<>+832(SB)/8, $·read_f16<>(SB)
+DATA handlers<>+840(SB)/8, $·readElement_f16<>(SB)
+DATA handlers<>+848(SB)/8, $·write_f16<>(SB)
+DATA handlers<>+856(SB)/8, $·read_bf16<>(SB)
+DATA handlers<>+864(SB)/8, $·readElement_bf16<>(SB)
+DATA handlers<>+872(SB)/8, $·write_bf16<>(SB)
+DATA handlers<>+880(SB)/8, $·read_i8<>(SB)
+DATA handlers<>+888(SB)/8, $·write_i8<>(SB)
+DATA handlers<>+896(SB)/8, $·read_u8<>(SB)
+DATA handlers<>+904(SB)/8, $·write_u8<>(SB)
+DATA handlers<>+912(SB)/8, $·read_u16<>(SB)
+DATA handlers<>+920(SB)/8, $·readElement_u16<>(SB)
+DATA handlers<>+928(SB)/8, $·write_u16<>(SB)
+DATA handlers<>+936(SB)/8, $·read_i32<>(SB)
+DATA handlers<>+944(SB)/8, $·write_i32<>(SB)
+DATA handlers<>+952(SB)/8, $·read_u32<>(SB)
+DATA handlers<>+960(SB)/8, $·fold_sum<>(SB)
+DATA handlers<>+968(SB)/8, $·fold_product<>(SB)
+DATA handlers<>+976(SB)/8, $·fold_min<>(SB)
+DATA handlers<>+984(SB)/8, $·fold_max<>(SB)
+DATA handlers<>+992(SB)/8, $·accumulate<>(SB)
+GLOBL handlers<>(SB), NOPTR, $1000
 
 DATA onesThenZeros<>+0(SB)/8, $-1
 DATA onesThenZeros<>+8(SB)/8, $-1

@@ -19,11 +19,11 @@ lessElement lessRow lessEqualSlot lessEqualConstant lessEqualElement lessEqualRo
 greaterElement greaterRow greaterEqualSlot greaterEqualConstant greaterEqualElement greaterEqualRow equalSlot equalConstant
 equalElement equalRow notEqualSlot notEqualConstant notEqualElement notEqualRow sqrt floor
 ceil square shiftLeft shiftRight spillSlot patchSlot polynomial exp
-logTimesSlot inverseThreeQuarters oddSpline prefetch_1 prefetchFar_1 prefetch_2 prefetchFar_2 prefetch_4
-prefetchFar_4 prefetch_8 prefetchFar_8 write_f32 read_f16 readElement_f16 write_f16 read_bf16
-readElement_bf16 write_bf16 read_i8 write_i8 read_u8 write_u8 read_u16 readElement_u16
-write_u16 read_i32 write_i32 read_u32 fold_sum fold_product fold_min fold_max
-accumulate
+logTimesSlot inverseThreeQuarters oddSpline prefetch_1 prefetchFar_1 prefetchTouching_1 prefetch_2 prefetchFar_2
+prefetchTouching_2 prefetch_4 prefetchFar_4 prefetchTouching_4 prefetch_8 prefetchFar_8 prefetchTouching_8 write_f32
+read_f16 readElement_f16 write_f16 read_bf16 readElement_bf16 write_bf16 read_i8 write_i8
+read_u8 write_u8 read_u16 readElement_u16 write_u16 read_i32 write_i32 read_u32
+fold_sum fold_product fold_min fold_max accumulate
 `
 
 //go:noescape
@@ -43,7 +43,7 @@ lessElement lessRow lessEqualSlot lessEqualConstant lessEqualElement lessEqualRo
 greaterElement greaterRow greaterEqualSlot greaterEqualConstant greaterEqualElement greaterEqualRow equalSlot equalConstant
 equalElement equalRow notEqualSlot notEqualConstant notEqualElement notEqualRow sqrt floor
 ceil square shiftLeft shiftRight spillSlot patchSlot polynomial exp
-logTimesSlot inverseThreeQuarters prefetch_1 prefetchFar_1 prefetch_2 prefetchFar_2 prefetch_4 prefetchFar_4
-prefetch_8 prefetchFar_8 write_f64 read_f32 write_f32 read_i32 write_i32 fold_sum
-fold_product fold_min fold_max accumulate
+logTimesSlot inverseThreeQuarters prefetch_1 prefetchFar_1 prefetchTouching_1 prefetch_2 prefetchFar_2 prefetchTouching_2
+prefetch_4 prefetchFar_4 prefetchTouching_4 prefetch_8 prefetchFar_8 prefetchTouching_8 write_f64 read_f32
+write_f32 read_i32 write_i32 fold_sum fold_product fold_min fold_max accumulate
 `

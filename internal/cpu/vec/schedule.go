@@ -283,6 +283,9 @@ func (s *scheduler) link() {
 		if in.mode == inSlot {
 			in.offset += int32(firstSlot)
 		}
+		// On Zen 5 that made a sum and a residual add a sixth faster, and a layer norm's gradient a quarter slower.
+		const shortProgram = 20
+		in.touches = len(k.code) <= shortProgram
 	}
 	k.wide = k.assembled(k.set)
 	if k.narrow = k.wide; k.set == isa.AVX512 {

@@ -82,7 +82,7 @@ func (m *neon) control(name string) {
 	m.emit("MOVD args+0(FP), R0; MOVD state_code(R0), R1; MOVD state_pc(R0), R7; ADD R7, R1")
 	m.emit("MOVD state_room(R0), R2; MOVD state_operands(R0), R3; MOVD state_row(R0), R4; MOVD state_column(R0), R5")
 	m.emit("MOVD state_columns(R0), R6; SUB R5, R6; ADD $%d, R2, R7", homeOffset)
-	m.load(0, neonVectors, "R7")
+	m.load(0, neonVectors)
 	m.emit("MOVD (R1), R7; B (R7)")
 
 	m.begin("escape")
@@ -167,10 +167,10 @@ func (m *neon) binaries() {
 	} {
 		withTile := func() {
 			if binary.name == "load" {
-				m.load(0, neonVectors, "R7")
+				m.load(0, neonVectors)
 				return
 			}
-			m.load(free, neonVectors, "R7")
+			m.load(free, neonVectors)
 			m.each(func(a int) { binary.op(a, free+a) })
 		}
 		withElement := func() {
@@ -254,12 +254,12 @@ func (m *neon) narrowBFloat16() {
 
 func (m *neon) transfers() {
 	for size := 1; size <= 8; size *= 2 {
-		for level, name := range []string{"prefetch", "prefetchFar"} {
+		for i, name := range prefetchNames {
 			m.handler(fmt.Sprint(name, "_", size), func() {
 				m.locate(size, true)
 				m.emit("MOVWU instruction_count(R1), R8; ADD R8, R7")
 				for offset := 0; offset < m.tile()*size; offset += 64 {
-					m.emit("PRFM %d(R7), PLDL%dKEEP", offset, 1+level)
+					m.emit("PRFM %d(R7), PLDL%dKEEP", offset, 1+i%2)
 				}
 			})
 		}
@@ -268,7 +268,7 @@ func (m *neon) transfers() {
 		if s.widen != nil {
 			m.handler("read_"+s.name, func() {
 				m.locateReadable(s.size)
-				m.load(free, neonVectors*s.size/m.size, "R7")
+				m.load(free, neonVectors*s.size/m.size)
 				s.widen()
 			})
 		}
@@ -296,7 +296,7 @@ func (m *neon) folds() {
 	}
 	m.handler("accumulate", func() {
 		m.locateReadable(m.size)
-		m.load(free, neonVectors, "R7")
+		m.load(free, neonVectors)
 		m.each(func(a int) { m.op("fadd", free+a, free+a, a) })
 		m.storeTile(free, m.size)
 	})
@@ -327,7 +327,7 @@ func (m *neon) fold(op string) {
 	m.emit("BEQ whole; MOVD $onesThenZeros<>+%d(SB), R7; SUB R6<<%d, R7", neonTile, log2(m.size))
 	m.each(func(a int) {
 		if a%4 == 0 {
-			m.load(free, 4, "R7")
+			m.load(free, 4)
 		}
 		m.op("bif", a, identity, free+a%4)
 	})

@@ -104,10 +104,10 @@ func list(first, count int) string {
 	return "[" + strings.Join(names, ", ") + "]"
 }
 
-// load fills a multiple of four registers, and moves the address on. So does store.
-func (a *armText) load(first, count int, address string) {
+// load fills a multiple of four registers from R7, and moves that on. store does likewise.
+func (a *armText) load(first, count int) {
 	for i := 0; i < count; i += 4 {
-		a.emit("VLD1.P 64(%s), %s", address, list(first+i, 4))
+		a.emit("VLD1.P 64(R7), %s", list(first+i, 4))
 	}
 }
 

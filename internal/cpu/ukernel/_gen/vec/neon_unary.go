@@ -51,7 +51,7 @@ func (m *neon) unaries() {
 
 func (m *neon) patch() {
 	m.inRoom("R7")
-	m.load(free, neonVectors, "R7")
+	m.load(free, neonVectors)
 	for i := 1; i < neonVectors; i++ {
 		m.op("orr", free, free, free+i)
 	}

@@ -146,14 +146,8 @@ func (m *machine) narrowByte(i int, pack string) {
 
 func (m *machine) transfers() {
 	for size := 1; size <= 8; size *= 2 {
-		for level, name := range []string{"prefetch", "prefetchFar"} {
-			m.handler(fmt.Sprint(name, "_", size), func() {
-				m.locate(size, true)
-				m.do("MOVL", member(pc, "instruction_count"), reg.ECX)
-				for offset := 0; offset < m.tile()*size; offset += 64 {
-					m.do(fmt.Sprint("PREFETCHT", level), at(reg.RAX, offset).Idx(reg.RCX, 1))
-				}
-			})
+		for i, name := range prefetchNames {
+			m.handler(fmt.Sprint(name, "_", size), func() { m.prefetch(size, i%2, name == "prefetchTouching") })
 		}
 	}
 	for _, s := range m.storages() {
@@ -168,6 +162,29 @@ func (m *machine) transfers() {
 			m.handler("writeStreaming_"+s.name, func() { m.writeTile(s, m.lanes()*s.size >= 16) })
 		}
 	}
+}
+
+// prefetchNames has those at odd places fetch to level 2 only.
+var prefetchNames = []string{"prefetch", "prefetchFar", "prefetchTouching"}
+
+// prefetch may touch a line of a whole tile after each line that it fetches.
+func (m *machine) prefetch(size, level int, touching bool) {
+	all := func(touches bool) {
+		for offset := 0; offset < m.tile()*size; offset += 64 {
+			if m.do(fmt.Sprint("PREFETCHT", level), at(reg.RAX, offset).Idx(reg.RCX, 1)); touches {
+				m.do("MOVBLZX", at(reg.RAX, offset), reg.EDX)
+			}
+		}
+	}
+	m.locate(size, true)
+	if m.do("MOVL", member(pc, "instruction_count"), reg.ECX); touching {
+		m.do("CMPQ", left, m.tile())
+		m.do("JLT", "partial")
+		all(true)
+		m.next()
+		m.c.Label("partial")
+	}
+	all(false)
 }
 
 func (m *machine) readTile(s storage) {
