@@ -81,7 +81,7 @@ type rowCall struct {
 	// indices is the distance to the indices: from x for a gradient, and otherwise from y.
 	indices      int
 	start, scale uint64
-	// Each tile fetches fetchStep more bytes.
+	// Each row tap of a tile fetches fetchStep more bytes.
 	fetched, fetchDue uintptr
 	fetchStep         int
 	// The results from drained to drainEnd are copied drainBy further on as they are finished.
@@ -240,7 +240,7 @@ func (p *rowPass[T]) call(first, rows int, x unsafe.Pointer, from int, y []T) ro
 
 // fetch spreads the fetching of so many bytes over a call.
 func (p *rowPass[T]) fetch(c *rowCall, from uintptr, bytes int) {
-	c.fetched, c.fetchDue, c.fetchStep = from, from, bytes/(c.groups*(c.lastColumn/p.vectorBytes+1))
+	c.fetched, c.fetchDue, c.fetchStep = from, from, bytes/(c.groups*p.down.mostTaps()*(c.lastColumn/p.vectorBytes+1))
 }
 
 func (p *rowPass[T]) run(c *rowCall) {

@@ -16,20 +16,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -39,41 +25,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -121,7 +121,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSD rowCall_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
@@ -195,20 +195,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -218,41 +204,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -379,7 +379,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSD rowCall_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
@@ -453,20 +453,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -476,34 +462,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y4
@@ -514,7 +500,21 @@ drained3:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -650,7 +650,7 @@ columnTap12:
 columnTapsEnd13:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*2), AX
 	VBROADCASTSD rowCall_scale+0(DI), Y8
 	VMULPD       Y8, Y0, Y0
@@ -748,20 +748,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -771,41 +757,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -853,7 +853,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -922,20 +922,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -945,41 +931,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1106,7 +1106,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1175,20 +1175,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1198,41 +1184,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1272,7 +1272,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1341,20 +1341,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1364,41 +1350,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1501,7 +1501,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1570,20 +1570,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1593,34 +1579,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -1636,7 +1622,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1704,7 +1704,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -1778,20 +1778,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1801,34 +1787,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -1844,7 +1830,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -2031,7 +2031,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2105,20 +2105,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2128,34 +2114,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -2171,7 +2157,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2231,7 +2231,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2305,20 +2305,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2328,34 +2314,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Y14, Y0
@@ -2371,7 +2357,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Y7
 	VADDPD       (AX)(R9*1), Y7, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -2534,7 +2534,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Y4, (AX)(CX*1)
@@ -2608,20 +2608,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2631,41 +2617,55 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y1
 	VMOVAPS Y14, Y2
 	VMOVAPS Y14, Y3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -2727,7 +2727,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Y0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -2796,20 +2796,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    256(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2819,34 +2805,34 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Y8
 	VMOVUPS Y8, (AX)(R14*1)
 	VMOVUPS 32(AX), Y8
 	VMOVUPS Y8, 32(AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Y8
 	VMOVNTPS Y8, (AX)(R14*1)
 	VMOVUPS  32(AX), Y8
 	VMOVNTPS Y8, 32(AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Y14, Y0
 	VMOVAPS Y14, Y4
@@ -2857,7 +2843,21 @@ drained3:
 	VMOVAPS Y14, Y3
 	VMOVAPS Y14, Y7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -3047,7 +3047,7 @@ columnTap12:
 columnTapsEnd13:
 	ADDQ       $(4*rowTap__size), DX
 	CMPQ       DX, R13
-	JNE        rowTap7
+	JNE        rowTap5
 	LEAQ       (SI)(R9*2), AX
 	VUNPCKLPD  Y4, Y0, Y9
 	VUNPCKHPD  Y4, Y0, Y10

@@ -21,20 +21,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -44,37 +30,51 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -119,7 +119,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSD rowCall_scale+0(DI), Z8
 	VMULPD       Z8, Z0, Z0
@@ -194,20 +194,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -217,37 +203,51 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -353,7 +353,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*1), AX
 	VBROADCASTSD rowCall_scale+0(DI), Z8
 	VMULPD       Z8, Z0, Z0
@@ -428,20 +428,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -451,30 +437,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z4
@@ -485,7 +471,21 @@ drained3:
 	VMOVAPS Z14, Z3
 	VMOVAPS Z14, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -589,7 +589,7 @@ columnTap12:
 columnTapsEnd13:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	LEAQ         (SI)(R9*2), AX
 	VBROADCASTSD rowCall_scale+0(DI), Z8
 	VMULPD       Z8, Z0, Z0
@@ -684,20 +684,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -707,30 +693,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	VXORPS  Z26, Z26, Z26
 	VXORPS  Z27, Z27, Z27
 	VXORPS  Z28, Z28, Z28
@@ -741,7 +727,21 @@ drained3:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -782,7 +782,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ     $(4*rowTap__size), DX
 	CMPQ     DX, R13
-	JNE      rowTap7
+	JNE      rowTap5
 	VCMPPD   $+3, Z26, Z27, K1
 	VCMPPD   $+3, Z28, Z29, K2
 	KORTESTW K1, K2
@@ -794,6 +794,20 @@ columnTapsEnd9:
 	VMOVAPS  Z14, Z3
 
 rowTap10:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest12
+
+fetch11:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest12:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch11
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -808,9 +822,9 @@ rowTap10:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd12
+	JEQ   columnTapsEnd14
 
-columnTap11:
+columnTap13:
 	MOVQ     (columnTap_inside+0)+0(BX), AX
 	VMOVUPS  (AX)(R9*1), Z12
 	VPMOVQ2M Z12, K1
@@ -829,9 +843,9 @@ columnTap11:
 	VMAXPD   Z8, Z3, K3, Z3
 	ADDQ     $columnTap__size, BX
 	DECQ     CX
-	JNE      columnTap11
+	JNE      columnTap13
 
-columnTapsEnd12:
+columnTapsEnd14:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
 	JNE  rowTap10
@@ -862,30 +876,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained13
+	JHI     drained15
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming15
+	JNE     streaming17
 
-cached14:
+cached16:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached14
-	JMP     saved16
+	JLS     cached16
+	JMP     saved18
 
-streaming15:
+streaming17:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming15
+	JLS      streaming17
 
-saved16:
+saved18:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained13:
+drained15:
 	VZEROUPPER
 	RET
 
@@ -906,20 +920,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -929,30 +929,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	VXORPS  Z26, Z26, Z26
 	VXORPS  Z27, Z27, Z27
 	VXORPS  Z28, Z28, Z28
@@ -963,7 +963,21 @@ drained3:
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1065,7 +1079,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ     $(4*rowTap__size), DX
 	CMPQ     DX, R13
-	JNE      rowTap7
+	JNE      rowTap5
 	VCMPPD   $+3, Z26, Z27, K1
 	VCMPPD   $+3, Z28, Z29, K2
 	KORTESTW K1, K2
@@ -1077,6 +1091,20 @@ columnTapsEnd11:
 	VMOVAPS  Z14, Z3
 
 rowTap12:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest14
+
+fetch13:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest14:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch13
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1091,9 +1119,9 @@ rowTap12:
 	MOVQ  rowCall_columnTaps+0(DI), BX
 	MOVQ  rowCall_pairs+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd14
+	JEQ   columnTapsEnd16
 
-columnTap13:
+columnTap15:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVQ2M  Z12, K1
@@ -1139,14 +1167,14 @@ columnTap13:
 	VMAXPD    Z8, Z3, K3, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap13
+	JNE       columnTap15
 
-columnTapsEnd14:
+columnTapsEnd16:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd16
+	JEQ   columnTapsEnd18
 
-columnTap15:
+columnTap17:
 	MOVQ      (columnTap_inside+0)+0(BX), AX
 	VMOVUPS   (AX)(R9*1), Z12
 	VPMOVQ2M  Z12, K1
@@ -1173,9 +1201,9 @@ columnTap15:
 	VMAXPD    Z8, Z3, K3, Z3
 	ADDQ      $columnTap__size, BX
 	DECQ      CX
-	JNE       columnTap15
+	JNE       columnTap17
 
-columnTapsEnd16:
+columnTapsEnd18:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
 	JNE  rowTap12
@@ -1206,30 +1234,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained17
+	JHI     drained19
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming19
+	JNE     streaming21
 
-cached18:
+cached20:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached18
-	JMP     saved20
+	JLS     cached20
+	JMP     saved22
 
-streaming19:
+streaming21:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming19
+	JLS      streaming21
 
-saved20:
+saved22:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained17:
+drained19:
 	VZEROUPPER
 	RET
 
@@ -1250,20 +1278,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1273,37 +1287,51 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*1), AX
@@ -1340,7 +1368,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1410,20 +1438,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1433,37 +1447,51 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ  AX, rowCall_fetchDue+0(DI)
+	JCS   fetch6
+	MOVQ  AX, rowCall_fetched+0(DI)
 	MOVQ  rowCall_x+0(DI), AX
 	ADDQ  rowCall_origin+0(DI), AX
 	LEAQ  (AX)(R9*2), AX
@@ -1553,7 +1581,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -1623,20 +1651,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1646,30 +1660,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	VXORPS       Z26, Z26, Z26
 	VXORPS       Z27, Z27, Z27
 	VXORPS       Z28, Z28, Z28
@@ -1689,7 +1703,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1743,7 +1771,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	VCMPPD       $+3, Z26, Z27, K1
 	VCMPPD       $+3, Z28, Z29, K2
 	KORTESTW     K1, K2
@@ -1764,6 +1792,20 @@ columnTapsEnd9:
 	VADDPD       (AX)(R9*1), Z7, Z7
 
 rowTap10:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest12
+
+fetch11:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest12:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch11
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -1782,9 +1824,9 @@ rowTap10:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_evens+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd12
+	JEQ          columnTapsEnd14
 
-columnTap11:
+columnTap13:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
@@ -1812,9 +1854,9 @@ columnTap11:
 	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap11
+	JNE          columnTap13
 
-columnTapsEnd12:
+columnTapsEnd14:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
 	JNE  rowTap10
@@ -1850,30 +1892,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained13
+	JHI     drained15
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming15
+	JNE     streaming17
 
-cached14:
+cached16:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached14
-	JMP     saved16
+	JLS     cached16
+	JMP     saved18
 
-streaming15:
+streaming17:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming15
+	JLS      streaming17
 
-saved16:
+saved18:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained13:
+drained15:
 	VZEROUPPER
 	RET
 
@@ -1894,20 +1936,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -1917,30 +1945,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	VXORPS       Z26, Z26, Z26
 	VXORPS       Z27, Z27, Z27
 	VXORPS       Z28, Z28, Z28
@@ -1960,7 +1988,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -2093,7 +2135,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ         $(4*rowTap__size), DX
 	CMPQ         DX, R13
-	JNE          rowTap7
+	JNE          rowTap5
 	VCMPPD       $+3, Z26, Z27, K1
 	VCMPPD       $+3, Z28, Z29, K2
 	KORTESTW     K1, K2
@@ -2114,6 +2156,20 @@ columnTapsEnd11:
 	VADDPD       (AX)(R9*1), Z7, Z7
 
 rowTap12:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest14
+
+fetch13:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest14:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch13
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -2132,9 +2188,9 @@ rowTap12:
 	MOVQ         rowCall_columnTaps+0(DI), BX
 	MOVQ         rowCall_pairs+0(DI), CX
 	TESTQ        CX, CX
-	JEQ          columnTapsEnd14
+	JEQ          columnTapsEnd16
 
-columnTap13:
+columnTap15:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
@@ -2198,14 +2254,14 @@ columnTap13:
 	VADDPD       Z19, Z25, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap13
+	JNE          columnTap15
 
-columnTapsEnd14:
+columnTapsEnd16:
 	MOVQ  rowCall_evens+0(DI), CX
 	TESTQ CX, CX
-	JEQ   columnTapsEnd16
+	JEQ   columnTapsEnd18
 
-columnTap15:
+columnTap17:
 	MOVQ         (columnTap_inside+0)+0(BX), AX
 	VMOVUPS      (AX)(R9*1), Z12
 	VPMOVQ2M     Z12, K1
@@ -2241,9 +2297,9 @@ columnTap15:
 	VADDPD       Z19, Z24, K4, Z7
 	ADDQ         $columnTap__size, BX
 	DECQ         CX
-	JNE          columnTap15
+	JNE          columnTap17
 
-columnTapsEnd16:
+columnTapsEnd18:
 	ADDQ $(4*rowTap__size), DX
 	CMPQ DX, R13
 	JNE  rowTap12
@@ -2279,30 +2335,30 @@ store:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained17
+	JHI     drained19
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming19
+	JNE     streaming21
 
-cached18:
+cached20:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached18
-	JMP     saved20
+	JLS     cached20
+	JMP     saved22
 
-streaming19:
+streaming21:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming19
+	JLS      streaming21
 
-saved20:
+saved22:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained17:
+drained19:
 	VZEROUPPER
 	RET
 
@@ -2323,20 +2379,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2346,30 +2388,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Z14, Z0
@@ -2385,7 +2427,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2435,7 +2491,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -2510,20 +2566,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2533,30 +2575,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ         rowCall_rowTaps+0(DI), DX
 	MOVQ         rowCall_firstCodes+0(DI), AX
 	VMOVAPS      Z14, Z0
@@ -2572,7 +2614,21 @@ drained3:
 	VBROADCASTSD (3*rowTap__size+rowTap_code)+0(DX), Z7
 	VADDPD       (AX)(R9*1), Z7, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*2), AX
@@ -2693,7 +2749,7 @@ columnTap10:
 columnTapsEnd11:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	MOVQ    rowCall_indices+0(DI), CX
 	VMOVUPS Z4, (AX)(CX*1)
@@ -2768,20 +2824,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2791,37 +2833,51 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z1
 	VMOVAPS Z14, Z2
 	VMOVAPS Z14, Z3
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -2873,7 +2929,7 @@ columnTap8:
 columnTapsEnd9:
 	ADDQ    $(4*rowTap__size), DX
 	CMPQ    DX, R13
-	JNE     rowTap7
+	JNE     rowTap5
 	LEAQ    (SI)(R9*1), AX
 	VMOVUPS Z0, (AX)
 	ADDQ    rowCall_yRow+0(DI), AX
@@ -2943,20 +2999,6 @@ group:
 	ADDQ rowCall_groupBytes+0(DI), R13
 
 tile:
-	MOVQ rowCall_fetchStep+0(DI), AX
-	ADDQ AX, rowCall_fetchDue+0(DI)
-	MOVQ rowCall_fetched+0(DI), AX
-	JMP  fetchTest2
-
-fetch1:
-	PREFETCHT0 (AX)
-	PREFETCHT0 64(AX)
-	ADDQ       $+128, AX
-
-fetchTest2:
-	CMPQ    AX, rowCall_fetchDue+0(DI)
-	JCS     fetch1
-	MOVQ    AX, rowCall_fetched+0(DI)
 	MOVQ    rowCall_drained+0(DI), AX
 	LEAQ    512(AX), CX
 	LEAQ    -1024(SI), R14
@@ -2966,30 +3008,30 @@ fetchTest2:
 	CMOVQHI rowCall_drainEnd+0(DI), CX
 	SUBQ    $+64, CX
 	CMPQ    AX, CX
-	JHI     drained3
+	JHI     drained1
 	MOVQ    rowCall_drainBy+0(DI), R14
 	CMPB    rowCall_stream+0(DI), $+0
-	JNE     streaming5
+	JNE     streaming3
 
-cached4:
+cached2:
 	VMOVUPS (AX), Z8
 	VMOVUPS Z8, (AX)(R14*1)
 	ADDQ    $+64, AX
 	CMPQ    AX, CX
-	JLS     cached4
-	JMP     saved6
+	JLS     cached2
+	JMP     saved4
 
-streaming5:
+streaming3:
 	VMOVUPS  (AX), Z8
 	VMOVNTPS Z8, (AX)(R14*1)
 	ADDQ     $+64, AX
 	CMPQ     AX, CX
-	JLS      streaming5
+	JLS      streaming3
 
-saved6:
+saved4:
 	MOVQ AX, rowCall_drained+0(DI)
 
-drained3:
+drained1:
 	MOVQ    rowCall_rowTaps+0(DI), DX
 	VMOVAPS Z14, Z0
 	VMOVAPS Z14, Z4
@@ -3000,7 +3042,21 @@ drained3:
 	VMOVAPS Z14, Z3
 	VMOVAPS Z14, Z7
 
-rowTap7:
+rowTap5:
+	MOVQ rowCall_fetchStep+0(DI), AX
+	ADDQ AX, rowCall_fetchDue+0(DI)
+	MOVQ rowCall_fetched+0(DI), AX
+	JMP  fetchTest7
+
+fetch6:
+	PREFETCHT0 (AX)
+	PREFETCHT0 64(AX)
+	ADDQ       $+128, AX
+
+fetchTest7:
+	CMPQ         AX, rowCall_fetchDue+0(DI)
+	JCS          fetch6
+	MOVQ         AX, rowCall_fetched+0(DI)
 	MOVQ         rowCall_x+0(DI), AX
 	ADDQ         rowCall_origin+0(DI), AX
 	LEAQ         (AX)(R9*1), AX
@@ -3130,7 +3186,7 @@ columnTap12:
 columnTapsEnd13:
 	ADDQ      $(4*rowTap__size), DX
 	CMPQ      DX, R13
-	JNE       rowTap7
+	JNE       rowTap5
 	LEAQ      (SI)(R9*2), AX
 	VMOVAPS   Z0, Z9
 	VPERMT2PD Z4, Z22, Z9

@@ -104,8 +104,6 @@ func (p *rowPool) emit(name string) {
 	p.do("MOVQ", rowField("rowTaps"), rowTapsEnd)
 	p.do("ADDQ", rowField("groupBytes"), rowTapsEnd)
 	p.c.Label("tile")
-	p.do("MOVQ", rowField("fetchStep"), reg.RAX)
-	p.fetchEvenly(rowField, reg.RAX)
 	p.drain(2*groupRows*p.bytes, 1024)
 	if p.wide() && (p.op == "max" || p.op == "argMax") {
 		p.hopeForNoNaN()
@@ -213,6 +211,8 @@ func (p *rowPool) begin() {
 func (p *rowPool) taps() {
 	again := p.label("rowTap")
 	p.c.Label(again)
+	p.do("MOVQ", rowField("fetchStep"), reg.RAX)
+	p.fetchEvenly(rowField, reg.RAX)
 	p.do("MOVQ", rowField("x"), reg.RAX)
 	p.do("ADDQ", rowField("origin"), reg.RAX)
 	p.do("LEAQ", at(reg.RAX, 0).Idx(tileColumn, map[bool]uint8{false: 1, true: 2}[p.gait == halving]), reg.RAX)
