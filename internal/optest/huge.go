@@ -54,6 +54,15 @@ func sizeOf(line string) Size {
 
 func periodic(lines ...string) []Case { return batches(Periodic, 0, lines...) }
 
+// vast is periodic, for problems whose workspace on a CPU is as large as their operands.
+func vast(lines ...string) []Case {
+	cases := periodic(lines...)
+	for i := range cases {
+		cases[i].Size = Vast
+	}
+	return cases
+}
+
 func hugeConvs() []Case {
 	const layout, planes = "{:nchw|:nhwc}", "conv x=bf16[1,16,%d,1282,722] w=bf16[16,16,1,3,3]"
 	passes := func(pass string) []string {
@@ -135,8 +144,8 @@ func hugeSequences() []Case {
 		periodic(
 			"rnn x=f16[4,N,8] training"+gru, "rnn x=f16[2,N,1024] cell=tanh hidden=8", "rnn x=f16[4,N,8] hn=f16[1,N,64] cell=lstm hidden=64 training",
 			"rnn-backward-data dx=f16[4,N,8]"+gru, "rnn-backward-data dx=f16[2,N,1024] cell=tanh hidden=8",
-			"ctc x=f32[8,N,512] labels=i32[N,3] input=log-probabilities",
-			"ctc x=f16[8,N,512] gradient=f16[8,N,512] labels=i32[N,3]"),
+			"ctc x=f32[8,N,512] labels=i32[N,3] input=log-probabilities"),
+		vast("ctc x=f16[8,N,512] gradient=f16[8,N,512] labels=i32[N,3]"),
 		batches(Sparse, 0, "rnn-backward-weights x=f16[4,N,8] dbiasw=f32[192]"+gru, "rnn-backward-weights x=f16[2,N,1024] cell=tanh hidden=8"))
 }
 
@@ -146,8 +155,8 @@ func hugeAttentions() []Case {
 			"attention q=bf16[N,4,128,64] k=bf16[N,1,16,64] logsumexp=f32[N,4,128]",
 			"attention q=bf16[N,2,4,64] k=bf16[N,2,256,64] causal=bottomright",
 			"attention q=f16[N,1,256,8] bias=f16[N,1,256,256]",
-			"attention-backward q=bf16[N,4,128,64] k=bf16[N,1,16,64] v=bf16[N,1,16,{8|64}]",
 			"attention-backward q=f16[N,1,256,8] bias=f16[N,1,256,256] dbias=f16[N,1,256,256]"),
+		vast("attention-backward q=bf16[N,4,128,64] k=bf16[N,1,16,64]"),
 		// More than 2³² scores.
 		Problems(Huge, "{attention|attention-backward} q=bf16[1,1,66000,16] dropout=0.25 seedlow=3"))
 }
@@ -158,6 +167,6 @@ func hugeTraining() []Case {
 		periodic(
 			"adam param=bf16[N,1024] m=bf16[N,1024] v=bf16[N,1024] nextparam=@param nextm=@m nextv=@v step=2"+adamScalars,
 			"affine-grid grid=f16[N,128,128,2]", "affine-grid-backward dgrid=f16[N,128,128,2]",
-			"grid-sample x=f16[N,32,32,32] grid=f16[N,32,32,2]",
-			"grid-sample-backward x=f16[N,32,32,32] grid=f16[N,8,8,2]"))
+			"grid-sample x=f32[N,32,32,32] grid=f32[N,4,4,2]", "grid-sample-backward x=f32[N,32,32,32] grid=f32[N,4,4,2] dgrid=f32[N,4,4,2]"),
+		vast("grid-sample x=f16[N,32,32,32] grid=f16[N,32,32,2]", "grid-sample-backward x=f16[N,32,32,32] grid=f16[N,8,8,2]"))
 }

@@ -7,12 +7,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cpu"
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/optest"
 	"github.com/tenslet/tenslet/internal/optest/suite"
+	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -61,6 +63,24 @@ func TestEveryOperationPassesTwoToThe31(t *testing.T) {
 		}
 	}
 	wantEveryOperation(t, "huge", cases)
+}
+
+func TestHugeCasesFitTwelveGigabytesOnACPU(t *testing.T) {
+	for _, family := range optest.Families() {
+		for _, c := range family.Cases {
+			if c.Size != optest.Huge {
+				continue
+			}
+			op, sizes := must(ir.Parse(c.Problem)), map[ir.Buffer]int{}
+			total := must(plan.Sketch(cpu.New(1), ir.GraphOf(op), plan.Options{Allow: backend.AnyNumerics})).Workspace
+			for _, o := range ir.Operands(op) {
+				total, sizes[o.Buffer] = total+o.Bytes()-sizes[o.Buffer], o.Bytes()
+			}
+			if total > 12e9 {
+				t.Errorf("%v takes %d bytes", c, total)
+			}
+		}
+	}
 }
 
 func must[T any](value T, err error) T {
