@@ -96,8 +96,11 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *call) {
 
 // runInSlices takes many channels a slice at a time, so that the rows which windows share stay in a level 1 cache.
 func runInSlices[T vec.Float](set isa.Set, op Op, c *call) {
-	const sliceBytes = 256
-	if c.bytes < 4*sliceBytes || c.xPixel > c.xTap {
+	sliceBytes := 256
+	if c.accumulate { // a weight gradient reads two images, and waits more on memory than on the cache
+		sliceBytes *= 2
+	}
+	if c.bytes < 1024 || c.xPixel > c.xTap {
 		runKernel[T](set, op, c)
 		return
 	}
