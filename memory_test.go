@@ -92,9 +92,11 @@ func TestDroppedTensorsMakeRoom(t *testing.T) {
 // soak makes a million calls, of which every 25th has a new shape, new tensors
 // that are then dropped, and another way in. The caches of plans fill in the first half.
 func soak(t *testing.T, dev *tenslet.Device, deviceBytes func() int) {
-	const calls, callsPerShape, shapesPerSample = 1_000_000, 25, 1000
+	const calls, callsPerShape, shapesPerSample = 1_000_000, 25, 500
 	var host, device [2]int
-	for shape := range calls / callsPerShape {
+	const shapes = calls / callsPerShape
+	for turn := range shapes {
+		shape := turn * 7919 % shapes // so that the two halves have shapes, and plans, of the same sizes
 		n, c, h, w, k := 1+shape%2, 1+shape/2%8, 2+shape/16%5, 2+shape/80%25, 1+shape/2000
 		ones := func(dims ...int) tenslet.Tensor {
 			return must(tenslet.FromSlice(dev, slices.Repeat([]float32{1}, dims[0]*dims[1]*dims[2]*dims[3]), dims...))
@@ -119,7 +121,7 @@ func soak(t *testing.T, dev *tenslet.Device, deviceBytes func() int) {
 		if got := must(tenslet.Read[float32](y)); slices.Min(got) != float32(4*c) || slices.Max(got) != float32(4*c) {
 			t.Fatalf("%v gave %v", y, got)
 		}
-		if half := 2 * shape * callsPerShape / calls; shape%shapesPerSample == 0 {
+		if half := 2 * turn / shapes; turn%shapesPerSample == 0 {
 			var stats runtime.MemStats
 			runtime.GC()
 			runtime.ReadMemStats(&stats)
@@ -127,7 +129,7 @@ func soak(t *testing.T, dev *tenslet.Device, deviceBytes func() int) {
 		}
 	}
 	t.Logf("most in each half: host %d and %d MB, device %d and %d MB", host[0]>>20, host[1]>>20, device[0]>>20, device[1]>>20)
-	// The later shapes are larger, so the device may hold more that is dropped and not yet freed.
+	// The device also holds tensors that have been dropped and not yet freed.
 	if host[1] > host[0]+host[0]/10 || device[1] > device[0]+16<<20 {
 		t.Error("memory grew")
 	}

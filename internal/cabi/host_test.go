@@ -15,10 +15,11 @@ import (
 // host is testdata/host, whose scenarios each check themselves in a fresh process, for one library on one device.
 type host struct{ program, folder, library, device string }
 
+// run keeps Go's threads and malloc's arenas few, since many can use up the reserve of a process that is starved of memory.
 func (h host) run(t *testing.T, scenario string, env ...string) (output string) {
 	t.Helper()
 	stdout, stderr, err := ctest.Exec(t, h.program, ctest.Client{
-		Args: []string{h.folder, h.library, scenario}, Env: append([]string{"TENSLET_DEVICE=" + h.device, "TENSLET_THREADS=2"}, env...),
+		Args: []string{h.folder, h.library, scenario}, Env: append([]string{"TENSLET_DEVICE=" + h.device, "GOMAXPROCS=2", "MALLOC_ARENA_MAX=2"}, env...),
 	})
 	if err != nil {
 		t.Errorf("%s: %v\n%s%s", scenario, err, stdout, stderr)

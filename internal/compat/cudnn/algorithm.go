@@ -44,7 +44,7 @@ func (p *convProblem) options(rule policy) plan.Options {
 
 func (p *convProblem) sketch(device backend.Device, rule policy) (*plan.Outline, error) {
 	g := &ir.Graph{}
-	if err := p.describe(g); err != nil {
+	if err := cmp.Or(p.describe(g), backend.CheckHeadroom()); err != nil {
 		return nil, err
 	}
 	if rule == noWorkspace {

@@ -52,11 +52,11 @@ static int refusals_among_new_problems(struct session *s, int count) {
     return refusals;
 }
 
-/* The host leaves only a few megabytes of address space, and later gives it back. */
+/* The host leaves room for little more than the stacks of a few threads, and later gives it back. */
 void starved(struct library *l) {
     struct session s = begin(l, MB);
     compute(&s, tiny, 1);
-    allow_address_space(4 * MB);
+    allow_address_space(32 * MB);
     CHECK(refusals_among_new_problems(&s, 200) > 0);
     compute(&s, tiny, 2);
     allow_address_space(RLIM_INFINITY);
@@ -165,7 +165,7 @@ static void *soak(void *library) {
     for (int i = 0; i < calls;) {
         struct session s = begin(library, MB);
         for (int stop = i + calls_per_handle; i < stop; i += calls_per_shape) {
-            int shape = i / calls_per_shape;
+            int shape = i / calls_per_shape * 7919 % (calls / calls_per_shape); /* so that both halves have the same sizes */
             struct problem p = {1 + shape % 2, 1 + shape / 2 % 8, 2 + shape / 16 % 5, 2 + shape / 80 % 25, 1 + shape / 2000, 2, 2};
             stage(&s, p, 1 + shape % 7);
             for (int repeat = 0; repeat < calls_per_shape; repeat++) OK(launch(&s, p));
