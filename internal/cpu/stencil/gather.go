@@ -74,9 +74,10 @@ func buildGather[T vec.Float](pool *workers.Pool, problem Gather) backend.Kernel
 	g.fetchesInOrder = g.fetches && g.Op != Weighted && g.hasWholeRows(g.in.tensor) && g.Size[0] == 1 && g.Stride[1] <= g.Size[1] && g.Taps() <= 25 && !g.Backward
 	boxElements := max(g.mostResults(), g.mostInputs) * g.pitch
 	g.tasks = vec.Evenly(g.images*g.channels.Count()*g.perImage(), min(vec.TaskElements/boxElements, 8), 1)
-	// Weights that one core packs reach the others slowly, so a task with much more to do packs its own.
-	const fewestResults, mostOwnElements = 32, 16 << 10
-	if g.Op == Weighted && !g.Weights.Constant && g.tasks.Size*g.mostResults() >= fewestResults && g.Taps()*g.pitch <= mostOwnElements {
+	// Weights that one core packs reach the others slowly, so tasks that are few or long pack their own.
+	const fewestResults, mostOwnElements = 32, 32 << 10
+	repaid := g.tasks.Size*g.mostResults() >= fewestResults || g.tasks.Count() <= 2*pool.Threads()
+	if g.Op == Weighted && !g.Weights.Constant && repaid && g.Taps()*g.pitch <= mostOwnElements {
 		g.ownWeights = g.packer(vec.TypeOf[T](), false)
 		return plainKernel(pool, g.tasks.Count(), g.task)
 	}
