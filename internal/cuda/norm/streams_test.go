@@ -1,0 +1,106 @@
+package norm_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tenslet/tenslet/internal/cuda"
+	"github.com/tenslet/tenslet/internal/cuda/cudatest"
+	"github.com/tenslet/tenslet/internal/ir"
+	"github.com/tenslet/tenslet/internal/optest"
+	"github.com/tenslet/tenslet/internal/plan"
+)
+
+func must[T any](x T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return x
+}
+
+// lane is a stream that normalises two inputs in turns with one workspace, so
+// that a block that passed its barrier early would find the other input's sums.
+type lane struct {
+	queue  *plan.Queue
+	op     *ir.Norm
+	trials [2]*optest.Trial
+	launch func() error
+}
+
+func newLane(t *testing.T, card *cuda.Device, rows int, captured bool) *lane {
+	c := optest.Case{Problem: fmt.Sprintf("norm x=f32[%d,64] axes=0", rows), Size: optest.Large}
+	l := &lane{queue: must(plan.NewQueue(card))}
+	l.op, _ = must(ir.Parse(c.Problem)).(*ir.Norm)
+	outlines := must(plan.Sketch(card, ir.GraphOf(l.op), plan.Options{})).Alternatives()
+	p := must(outlines[slices.IndexFunc(outlines, func(o *plan.Outline) bool { return strings.HasPrefix(o.Pick.Config, "sweep") })].Build())
+	for i := range l.trials {
+		l.trials[i] = must(optest.NewTrial(l.queue, l.op, c, optest.Reals, uint64(i+1)))
+		if err := l.trials[i].Check(p); err != nil {
+			t.Fatal(err)
+		}
+	}
+	l.launch = func() error {
+		return errors.Join(l.queue.Run(p, l.trials[0].Args()), l.queue.Run(p, l.trials[1].Args()))
+	}
+	if err := l.launch(); err != nil { // which also allocates the workspace
+		t.Fatal(err)
+	}
+	if stream, _ := l.queue.Stream.(*cuda.Stream); captured {
+		onStream := func(do func() error) error {
+			if err := stream.Begin(); err != nil {
+				return err
+			}
+			defer stream.End()
+			return do()
+		}
+		eager := l.launch
+		if err := onStream(func() error {
+			graph, err := stream.Handle().Capture(eager)
+			l.launch = func() error { return onStream(func() error { return graph.Launch(stream.Handle()) }) }
+			return err
+		}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return l
+}
+
+func (l *lane) results(t *testing.T) []byte {
+	size := l.op.Y.Bytes()
+	all := make([]byte, 2*size)
+	for i, trial := range l.trials {
+		if err := l.queue.Stream.Download(all[i*size:][:size], trial.Args().Buffers[l.op.Y.Buffer]); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return all
+}
+
+// Sweeps of a few blocks and of the whole card run at once, some from captured graphs.
+func TestSweepsOnManyStreams(t *testing.T) {
+	cudatest.OnCard(t, cudatest.Tiers[:1], func(t *testing.T, d cudatest.Device) {
+		card, _ := d.(*cuda.Device)
+		var lanes []*lane
+		var want [][]byte
+		for i, rows := range []int{2000, 2000, 2000, 2000, 40000, 40000} {
+			lanes = append(lanes, newLane(t, card, rows, i%2 == 1))
+			want = append(want, lanes[i].results(t))
+		}
+		for range 20 {
+			for turn := range 10 * len(lanes) {
+				if err := lanes[turn%len(lanes)].launch(); err != nil {
+					t.Fatal(err)
+				}
+			}
+			for i, l := range lanes {
+				if !bytes.Equal(l.results(t), want[i]) {
+					t.Fatalf("stream %d's results have changed", i)
+				}
+			}
+		}
+	})
+}
