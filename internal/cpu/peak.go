@@ -14,7 +14,10 @@ import (
 // registers alone, in the type in which t is summed. It takes about 0.1 s.
 func (d *Device) MeasurePeak(t ir.DType) float64 {
 	const trials, rounds, calls = 16, 20_000, 64
-	k := ukernel.For(t.Compute().Size())
+	k, products := ukernel.For(t.Compute().Size()), 1
+	if quads := ukernel.ForQuads(); t == ir.I8 && quads != nil {
+		k, products = quads, 4
+	}
 	data := make([]float64, 32*k.Lanes)
 	for i := range data {
 		t.Compute().Store(unsafe.Add(unsafe.Pointer(&data[0]), i*k.Size), rand.Float64()/2+0.25)
@@ -32,7 +35,7 @@ func (d *Device) MeasurePeak(t ir.DType) float64 {
 			})
 		}
 		threads.Wait()
-		best = max(best, float64(d.threads*calls*rounds)*float64(2*ukernel.TileRows*k.Panel)/time.Since(start).Seconds())
+		best = max(best, float64(d.threads*calls*rounds)*float64(2*products*ukernel.TileRows*k.Panel)/time.Since(start).Seconds())
 	}
 	return best
 }

@@ -33,6 +33,7 @@ var assembled = []*Kernels{
 		depthPairTile: []func(*Tile){depthPairTile1AVX512F32, depthPairTile2AVX512F32},
 		rowPairTile:   rowPairTileAVX512F32,
 		quadTile:      []func(*Tile){quadTile1AVX512F32, quadTile2AVX512F32, quadTile3AVX512F32, quadTile4AVX512F32},
+		quadPeak:      quadPeakAVX512F32,
 		dots:          []func(*Dots){dots1AVX512F32, dots2AVX512F32, dots3AVX512F32, dots4AVX512F32},
 		spread:        spreadAVX512F32,
 		copy:          []func(*Block){copy1AVX512F32, copy2AVX512F32},
@@ -290,6 +291,9 @@ func quadTile3AVX512F32(args *Tile)
 
 //go:noescape
 func quadTile4AVX512F32(args *Tile)
+
+//go:noescape
+func quadPeakAVX512F32(args *Block)
 
 //go:noescape
 func dots1AVX512F32(args *Dots)

@@ -41,7 +41,7 @@ type Kernels struct {
 	f16Dots, bf16Dots []func(*Dots)
 	spread            func(*Block)
 	transpose         func(*Block)
-	peak              func(*Block)
+	peak, quadPeak    func(*Block)
 }
 
 var portable = [...]*Kernels{portableKernels[float32](), portableKernels[float64]()}
@@ -63,7 +63,7 @@ func ForQuads() *Kernels {
 	if k.quadTile == nil || !isa.HasVNNI() {
 		return nil
 	}
-	k.tile, k.Quads = k.quadTile, true
+	k.tile, k.peak, k.Quads = k.quadTile, k.quadPeak, true
 	return &k
 }
 

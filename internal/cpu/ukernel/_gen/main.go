@@ -99,6 +99,7 @@ func emitKernels(m machine, declarations *strings.Builder) string {
 	}
 	if x, ok := m.(*x86); ok && t.size == 4 && x.wide() {
 		list("quadTile", "Tile", t.panel, func(name string, vectors int) { emitTile(quads{x}, name, vectors, strided) })
+		single("quadPeak", "Block", func(_ machine, name string) { emitPeak(quads{x}, name) })
 	}
 	list("dots", "Dots", t.dotRows(), func(name string, rows int) { emitDots(m, name, rows, nil) })
 	if s, ok := m.(spreader); ok && t.size == 4 {

@@ -334,7 +334,7 @@ func emitPeak(m machine, name string) {
 	}
 	m.label("round")
 	for v := range sums {
-		m.multiplyAdd(v, sums, sums+1)
+		m.multiplyAddFactor(v, sums, sums+1)
 	}
 	m.countDown(count, 1, "round")
 	m.end()
