@@ -79,7 +79,7 @@ type inPlaceBlock struct {
 	p *inPlaceParams
 	x *indexer
 	// A stage is a tile of the matrix, and a table that says where the step's indices lie in the image.
-	// Its full barrier counts the table's lanes, and whoever delivers the tile.
+	// Its full barrier counts the table's lanes, and whoever delivers the tile; its empty one every reader.
 	tiles, tables, full, empty ptx.Value
 }
 
@@ -91,7 +91,7 @@ func (k inPlaceKernel) Generate(b *ptx.Builder, p *inPlaceParams) {
 	b.Threads, b.MinBlocks = (warps+feeders)*kernel.WarpSize, 1
 	h := inPlaceBlock{inPlaceKernel: k, b: b, p: p, x: &indexer{indexing: k.Indexing, b: b, p: &p.Index}}
 	h.tiles, h.tables = b.AllocShared(k.stages()*k.Tile.Rows*rowBytes, ptx.SharedAlignment), b.AllocShared(k.stages()*k.tableBytes(), 16)
-	h.full, h.empty = newBarriers(b, k.stages(), kernel.WarpSize+deliverers), newBarriers(b, k.stages(), warps)
+	h.full, h.empty = newBarriers(b, k.stages(), kernel.WarpSize+deliverers), newBarriers(b, k.stages(), warps*kernel.WarpSize)
 	b.Sync() // the barriers exist
 	warp := b.Warp()
 	b.IfElse(warp.Ge(warps), func() {
@@ -271,8 +271,7 @@ func (h inPlaceBlock) multiply(stage ptx.Value, words, sums []ptx.Value) {
 	}
 	b.CommitWGMMA()
 	b.WaitWGMMA(0)
-	b.SyncWarp() // every lane has read the table
-	b.When(b.Lane().Eq(0), barrierAt(h.empty, stage).Arrive)
+	barrierAt(h.empty, stage).Arrive()
 }
 
 // gather loads the pieces of a thread's words of a step: every fourth of the depth's, in each of its two columns.
