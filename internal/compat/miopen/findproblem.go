@@ -25,7 +25,11 @@ type part struct {
 	Running    bool
 	Scale      float32
 	Tensors    map[tensorArgumentId]ir.Desc
+	// Casts holds the cast types of a convolution's x, w and y.
+	Casts [len(convArguments)]ir.DType
 }
+
+var convArguments = [...]tensorArgumentId{tensorConvolutionX, tensorConvolutionW, tensorConvolutionY}
 
 func cloneParts(parts []part) []part {
 	parts = slices.Clone(parts)
@@ -99,14 +103,17 @@ func argumentID(number uint32) (tensorArgumentId, error) {
 func setProblemTensorDescriptor(p *findProblem, number uint32, t *tensorDesc) error {
 	id, err := argumentID(number)
 	if err = cmp.Or(err, t.checkSet("descriptor")); err == nil {
-		setTensors(p.parts, id, t.Desc)
+		setTensors(p.parts, id, t)
 	}
 	return err
 }
 
-func setTensors(parts []part, id tensorArgumentId, d ir.Desc) {
-	for _, p := range parts {
-		p.Tensors[id] = d
+func setTensors(parts []part, id tensorArgumentId, t *tensorDesc) {
+	for i := range parts {
+		parts[i].Tensors[id] = t.Desc
+		if place := slices.Index(convArguments[:], id); place >= 0 {
+			parts[i].Casts[place] = t.cast
+		}
 	}
 }
 
@@ -180,9 +187,9 @@ func bind(parts []part, args arguments) (binding, error) {
 	case p.Kind == opAttention:
 		return p.bindAttention(args)
 	case p.Kind == opConvolution:
-		x, w, y := tensorDesc{Desc: p.desc(tensorConvolutionX)}, tensorDesc{Desc: p.desc(tensorConvolutionW)}, tensorDesc{Desc: p.desc(tensorConvolutionY)}
+		tensor := func(i int) *tensorDesc { return &tensorDesc{p.desc(convArguments[i]), p.Casts[i]} }
 		pass := [...]ir.Pass{ir.Forward, ir.BackwardData, ir.BackwardWeights}[p.Direction]
-		return p.bindAll(args, convOf(pass, &x, &w, &p.Conv, &y), scalars{1, 0}, tensorConvolutionX, tensorConvolutionW, tensorConvolutionY)
+		return p.bindAll(args, convOf(pass, tensor(0), tensor(1), &p.Conv, tensor(2)), scalars{1, 0}, convArguments[:]...)
 	case p.Kind == opSoftmax:
 		ids := []tensorArgumentId{tensorSoftmaxY, tensorSoftmaxDY, tensorSoftmaxDX}
 		if forward {

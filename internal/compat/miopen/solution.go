@@ -66,7 +66,7 @@ func (s *solution) argumentsOf(array []tensorArgument) ([]part, arguments, error
 		if shared {
 			parts, shared = cloneParts(parts), false
 		}
-		setTensors(parts, id, t.Desc)
+		setTensors(parts, id, t)
 	}
 	return parts, args, nil
 }
@@ -137,6 +137,11 @@ func decodeSolution(blob []byte) (*solution, error) {
 func (p *part) valid() bool {
 	for _, d := range p.Tensors {
 		if (&tensorDesc{}).set(d) != nil {
+			return false
+		}
+	}
+	for _, cast := range p.Casts {
+		if cast != 0 && !slices.Contains(elementTypes[:], cast) {
 			return false
 		}
 	}

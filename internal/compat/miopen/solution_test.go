@@ -40,7 +40,7 @@ func everyField() *solution {
 	} {
 		element := []ir.DType{ir.F16, ir.F32, ir.I32, ir.I8, ir.BF16, ir.F64, ir.E4M3FNUZ, ir.E5M2FNUZ, ir.I64}[i]
 		s.Parts = append(s.Parts, part{
-			Kind: kind, Direction: problemDirectionBackward, NormMode: bnSpatial, Running: true, Scale: 0.5,
+			Kind: kind, Direction: problemDirectionBackward, NormMode: bnSpatial, Running: true, Scale: 0.5, Casts: [3]ir.DType{ir.E4M3FNUZ, ir.E5M2FNUZ, ir.BF16},
 			Conv: convDesc{
 				Geometry: geometry{ir.Spatial{1, 2, 3}, ir.Spatial{4, 5, 6}, ir.Spatial{7, 8, 9}, ir.Spatial{2, 3, 4}, 3, 2, true},
 				Allow:    []backend.Numerics{backend.TF32, backend.Winograd, backend.Nondeterministic}[i%3], FindMode: convolutionFindModeFast,
@@ -76,6 +76,22 @@ func TestVersion1Solutions(t *testing.T) {
 		argument(tensorConvolutionX, memory[:]), argument(tensorConvolutionW, memory[3:]), argument(tensorBias, memory[5:]), argument(tensorActivationY, memory[6:]),
 	}
 	if err := runSolution(cpuHandle(t), s, len(args), &args[0], nil, 0); err != nil || !slices.Equal(memory[6:8], []float32{0, 7}) {
+		t.Errorf("got %v, %v", memory[6:8], err)
+	}
+}
+
+func TestSolutionsKeepCastTypes(t *testing.T) {
+	s := fusedSolution()
+	s.Parts = s.Parts[:1]
+	problem := &findProblem{s.Parts}
+	if err := setProblemTensorDescriptor(problem, uint32(tensorConvolutionX), &tensorDesc{f32(1, 1, 1, 3), ir.BF16}); err != nil {
+		t.Fatal(err)
+	}
+	s.Workspace = 1 << 16
+	copy(memory[:], []float32{1.001, 2.001, 3.001, 1, 10})
+	args := []tensorArgument{argument(tensorConvolutionX, memory[:]), argument(tensorConvolutionW, memory[3:]), argument(tensorConvolutionY, memory[6:])}
+	err := runSolution(cpuHandle(t), must(decodeSolution(must(s.encode()))), len(args), &args[0], unsafe.Pointer(&memory[1024]), s.Workspace)
+	if err != nil || !slices.Equal(memory[6:8], []float32{21, 32}) {
 		t.Errorf("got %v, %v", memory[6:8], err)
 	}
 }
