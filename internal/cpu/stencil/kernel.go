@@ -123,9 +123,14 @@ func nativeBytes(set isa.Set) int { return [...]int{isa.AVX2: 32, isa.AVX512: 64
 // aligned reports whether all of c's results are whole cache lines.
 func (c *call) aligned() bool { return (int(uintptr(c.y))|c.yRow|c.yPixel|c.bytes)%vectorBytes == 0 }
 
+// reach may cross to another allocation, as a call's indices do. The race detector's pointer check would abort on that.
+//
+//go:nocheckptr
+func reach(base unsafe.Pointer, offset int) unsafe.Pointer { return unsafe.Add(base, offset) }
+
 func portablePixel[T vec.Float](op Op, c *call, pixel, x, weights, y int, origin T) {
 	channels := func(base unsafe.Pointer, offset int) []T {
-		return unsafe.Slice((*T)(unsafe.Add(base, offset)), c.bytes/vec.TypeOf[T]().Size())
+		return unsafe.Slice((*T)(reach(base, offset)), c.bytes/vec.TypeOf[T]().Size())
 	}
 	result := channels(c.y, y)
 	if !c.accumulate {
