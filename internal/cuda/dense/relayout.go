@@ -25,7 +25,8 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 	if factors[0].Count() == 0 || factors[1].Count() == 0 {
 		return nil, errors.New("the sums have no terms")
 	}
-	if c, ok := op.(*ir.Conv); ok && c.Groups > 1 && c.W.Dims[0]*c.W.Dims[1] == c.Groups {
+	conv, isConv := op.(*ir.Conv)
+	if isConv && conv.Groups > 1 && conv.W.Dims[0]*conv.W.Dims[1] == conv.Groups {
 		return nil, errors.New("a depthwise convolution has no lines to load")
 	}
 	var choices []backend.Choice
@@ -34,7 +35,6 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 			choices = append(choices, backend.Choice{Config: config, Numerics: numerics, Expand: expansion(op, moves, result)})
 		}
 	}
-	conv, isConv := op.(*ir.Conv)
 	weights := isConv && conv.Pass == ir.BackwardWeights
 	// wgmma reads wide and 8-bit factors only along the sum, which for a weight gradient can be the images.
 	byImage := weights && s.Arch == ptx.Hopper && factor.Size() != 2 && conv.X.Dims[0]*factor.Size() >= rowBytes/4
@@ -50,9 +50,11 @@ func (s solvers) proposeRelayout(op ir.Anchor) ([]backend.Choice, error) {
 			offer("all", adjacent, true)
 		}
 	}
-	if isConv && !weights && s.patchable(conv, factors[0]) == nil && s.foldable(conv) != nil {
+	switch {
+	case !isConv || weights || s.foldable(conv) == nil:
+	case s.patchable(conv, factors[0]) == nil:
 		offer("filter", [][]int{nil, adjacent[1]}, false)
-	} else if isConv && conv.Pass == ir.BackwardData && s.planar(conv, factors[0]) == nil && s.foldable(conv) != nil {
+	case conv.Pass == ir.BackwardData && s.planar(conv, factors[0]) == nil: // dense.inplace reads it only along the sum
 		offer("filter", [][]int{nil, {0}}, false)
 	}
 	if factors[0].Type.IsFP8() {
