@@ -26,7 +26,7 @@ const (
 
 // withVendor is the GPU with one more solver, which wraps the vendor's library for one problem.
 type withVendor struct {
-	*cuda.Device
+	backend.Device
 	vendor backend.Solver
 }
 
@@ -70,12 +70,7 @@ func (c *comparison) unfused() *ir.Conv {
 
 // prepare builds the plans and checks ours. It times nothing, so problems are prepared in parallel.
 func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err error) {
-	a := &withVendor{device, backend.Solver{Name: vendorSolver, Propose: func(op ir.Op) ([]backend.Choice, error) {
-		if op != c.op || c.unfused() != nil {
-			return nil, backend.ErrOtherOp
-		}
-		return v.choices(op, c.exact)
-	}}}
+	a := c.beside(device, v.choices)
 	if c.queue, err = plan.NewQueue(a); err != nil {
 		return err
 	}
@@ -84,22 +79,41 @@ func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err er
 		return err
 	}
 	defer c.stream.End()
+	if err := c.build(a, o.choices); err != nil {
+		return err
+	}
+	if c.fixture, err = optest.NewFixture(c.queue, c.op, optest.Case{}, optest.Reals, 1); err != nil {
+		return err
+	}
+	return c.fixture.Check(c.ours[0].Plan)
+}
+
+// beside adds a vendor that takes the whole problem, but none of the steps that tenslet expands it into.
+// The planner shows its solvers a copy of the operation, so that is known by its text.
+func (c *comparison) beside(device backend.Device, choices func(op ir.Op, exact bool) ([]backend.Choice, error)) backend.Device {
+	return &withVendor{device, backend.Solver{Name: vendorSolver, Propose: func(op ir.Op) ([]backend.Choice, error) {
+		if ir.Format(op) != ir.Format(c.op) || c.unfused() != nil {
+			return nil, backend.ErrOtherOp
+		}
+		return choices(op, c.exact)
+	}}}
+}
+
+// build compiles the baselines, and the first few of tenslet's choices.
+func (c *comparison) build(device backend.Device, choices int) error {
 	allowed := plan.Options{Allow: backend.AnyMathMode}
 	if c.exact {
 		allowed.Allow &^= backend.TF32 | backend.FastAccum
 	}
-	best, err := plan.Select(a, ir.GraphOf(c.op), allowed)
+	best, err := plan.Select(device, ir.GraphOf(c.op), allowed)
 	if err != nil {
-		return err
-	}
-	if c.fixture, err = optest.NewFixture(c.queue, c.op, optest.Case{}, optest.Reals, 1); err != nil {
 		return err
 	}
 	for _, selection := range best.Alternatives() {
 		side := &c.ours
 		if selection.ChoiceID.Solver == vendorSolver {
 			side = &c.baselines
-		} else if len(c.ours) >= o.choices || selection.Seconds > 4*best.Seconds {
+		} else if len(c.ours) >= choices || selection.Seconds > 4*best.Seconds {
 			continue
 		}
 		p, err := selection.Build()
@@ -109,7 +123,7 @@ func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err er
 		*side = append(*side, &timedPlan{Plan: p})
 	}
 	if unfused := c.unfused(); unfused != nil {
-		p, err := plan.Compile(a, ir.GraphOf(unfused), allowed)
+		p, err := plan.Compile(device, ir.GraphOf(unfused), allowed)
 		if err != nil {
 			return err
 		}
@@ -118,7 +132,7 @@ func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err er
 	if c.baselines == nil {
 		return fmt.Errorf("the vendor offers nothing:\n%s", best.Explain())
 	}
-	return c.fixture.Check(c.ours[0].Plan)
+	return nil
 }
 
 // close frees the tensors and the stream, and keeps the times.
