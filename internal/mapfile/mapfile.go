@@ -32,11 +32,16 @@ func Map(file *os.File, size int) (*File, error) {
 // Close unmaps the file now.
 func (f *File) Close() error { return f.unmap() }
 
-// Evict drops the pages of data from memory, if it is a part of f. They are read again if they are touched.
+// folioBytes bounds what Linux maps on one page fault. Reading data brings back its evicted neighbours that far.
+const folioBytes = 2 << 20
+
+// Evict drops the pages in and around data from memory, if it is a part of f. They are read again if they are touched.
 func (f *File) Evict(data []byte) {
 	offset := uintptr(unsafe.Pointer(unsafe.SliceData(data))) - uintptr(unsafe.Pointer(unsafe.SliceData(f.Data)))
 	if offset < uintptr(len(f.Data)) && len(data) > 0 {
-		evict(f.Data[int(offset)&-os.Getpagesize() : int(offset)+len(data)])
+		start := int(offset) &^ (folioBytes - 1)
+		end := (int(offset) + len(data) + folioBytes - 1) &^ (folioBytes - 1)
+		evict(f.Data[start:min(end, len(f.Data))])
 	}
 	runtime.KeepAlive(f)
 }
