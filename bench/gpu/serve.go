@@ -44,37 +44,63 @@ type server struct {
 	choices, rotatedBytes int
 }
 
-// serve speaks JSON. It answers a list of servedRow with one of preparedRow, and then each [row, choice, passes] with the seconds of one run.
+// serve speaks JSON. It answers a list of servedRow, which replace any earlier ones, with one of
+// preparedRow. It answers [row, choice, passes] with the seconds of one run.
 func (s server) serve(in io.Reader, out io.Writer) (err error) {
 	decoder, encoder := json.NewDecoder(in), json.NewEncoder(out)
-	var rows []servedRow
-	if err := decoder.Decode(&rows); err != nil {
-		return err
-	}
-	rotations, prepared := make([]rotation, len(rows)), make([]preparedRow, len(rows))
-	var group sync.WaitGroup
-	for i, row := range rows {
-		group.Go(func() { prepared[i] = s.prepare(&rotations[i], row) })
-	}
-	group.Wait()
-	defer func() {
-		for i := range rotations {
-			err = errors.Join(err, rotations[i].close())
-		}
-	}()
-	for err = encoder.Encode(prepared); err == nil && decoder.More(); {
-		var request [3]uint
+	var served servedRows
+	defer func() { err = errors.Join(err, served.close()) }()
+	for err == nil && decoder.More() {
+		var request json.RawMessage
 		if err := decoder.Decode(&request); err != nil {
 			return err
 		}
-		row, choice, passes := request[0], request[1], request[2]
-		if row >= uint(len(rows)) || choice >= uint(len(prepared[row].Choices)) || passes == 0 {
-			return fmt.Errorf("%v names no choice, or no passes", request)
+		var answer any
+		if rows := []servedRow(nil); json.Unmarshal(request, &rows) == nil {
+			err = served.close()
+			served = s.prepareAll(rows)
+			answer = served.prepared
+		} else {
+			answer, err = served.seconds(request)
 		}
-		var seconds float64
-		if seconds, err = rotations[row].seconds(rotations[row].plans[choice], int(passes)); err == nil {
-			err = encoder.Encode(seconds)
+		if err == nil {
+			err = encoder.Encode(answer)
 		}
+	}
+	return err
+}
+
+// servedRows is the latest list of rows.
+type servedRows struct {
+	rotations []rotation
+	prepared  []preparedRow
+}
+
+func (s server) prepareAll(rows []servedRow) servedRows {
+	served := servedRows{make([]rotation, len(rows)), make([]preparedRow, len(rows))}
+	var group sync.WaitGroup
+	for i, row := range rows {
+		group.Go(func() { served.prepared[i] = s.prepare(&served.rotations[i], row) })
+	}
+	group.Wait()
+	return served
+}
+
+func (s servedRows) seconds(request json.RawMessage) (float64, error) {
+	var numbers [3]uint
+	if err := json.Unmarshal(request, &numbers); err != nil {
+		return 0, fmt.Errorf("%s is no list of rows: %w", request, err)
+	}
+	row, choice, passes := numbers[0], numbers[1], numbers[2]
+	if row >= uint(len(s.prepared)) || choice >= uint(len(s.prepared[row].Choices)) || passes == 0 {
+		return 0, fmt.Errorf("%v names no choice, or no passes", numbers)
+	}
+	return s.rotations[row].seconds(s.rotations[row].plans[choice], int(passes))
+}
+
+func (s servedRows) close() (err error) {
+	for i := range s.rotations {
+		err = errors.Join(err, s.rotations[i].close())
 	}
 	return err
 }

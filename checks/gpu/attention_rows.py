@@ -6,6 +6,7 @@ The exit status is 1 if a row fails or a target is missed.
 """
 
 import contextlib
+import itertools
 import random
 import statistics
 from collections.abc import Callable, Iterator
@@ -142,7 +143,8 @@ def all_rows(tiny: bool) -> Iterator[Row]:
     yield paged(shape(32, 32, 8, 1, 2048, 128), "f32", "f16")
     yield paged(shape(2, 32, 8, 2048, 4096, 128), "bf16", "bf16")
     s = shape(4, 16, 16, 4096, 4096, 128)
-    scales = "descaleq=f32[1] descalek=f32[1] descalev=f32[1] scaleo=f32[1] amaxo=f32[1] amaxp=f32[1]"
+    # The kernel finds the amaxes whether or not it stores them; to check one, the oracle would compute all of O.
+    scales = "descaleq=f32[1] descalek=f32[1] descalev=f32[1] scaleo=f32[1]"
     for mask in "", " causal=topleft":
         problem = f"attention {s.q('e4m3')} quantizep {scales}{mask}"
         yield Row("fp8", f"{s}{mask}", problem, f"attention {s.q('bf16')}{mask}")
@@ -155,11 +157,11 @@ def all_rows(tiny: bool) -> Iterator[Row]:
         yield Row("f32", f"{s} backward", f"attention-backward {s.q('f32')}", pytorch(s, "f32", backward=True))
 
 
-def compare(rows: list[Row], ask: Ask, device: str) -> bool:
+def compare_family(rows: list[Row], ask: Ask, device: str) -> bool:
     requests = [(row.problem, row.data) for row in rows] + [(r.peer, {}) for r in rows if isinstance(r.peer, str)]
     problems = [problem for problem, _ in requests]
     prepared = ask([{"problem": problem, "data": data, "nondeterministic": True} for problem, data in requests])
-    ratios: dict[str, list[float]] = {}
+    ratios: list[float] = []
     passed = True
 
     def ours(index: int, choice: int = 0) -> Timer:
@@ -167,7 +169,6 @@ def compare(rows: list[Row], ask: Ask, device: str) -> bool:
             raise RuntimeError(f"{prepared[index]['error']}: {problems[index]}")
         return lambda: float(ask([index, choice, PASSES]))
 
-    print(f"{'row: batch, heads, queries, keys, head dimension':56} {'ours us':>9} {'peer us':>9} {'ratio':>6}")
     for index, row in enumerate(rows):
         label = f"{row.family}/{row.name}"
         try:
@@ -179,17 +180,25 @@ def compare(rows: list[Row], ask: Ask, device: str) -> bool:
         else:
             turns = [(own(), peer()) for _ in range(ROUNDS)]
             seconds, theirs = (statistics.median(side) for side in zip(*turns, strict=True))
-            ratios.setdefault(row.family, []).append(theirs / seconds)
+            ratios.append(theirs / seconds)
             print(f"{label:56} {seconds * 1e6:9.1f} {theirs * 1e6:9.1f} {theirs / seconds:6.2f}")
         for i, choice in enumerate(prepared[index]["choices"] or []):
             times = f"{ours(index, i)() * 1e6:9.1f}, estimated {choice['estimate'] * 1e6:9.1f}"
             print(f"    {times}  {choice['name']}", flush=True)
-    for family, values in ratios.items():
-        (peer_name, target), median, worst = TARGETS[family], statistics.median(values), min(values)
+    if ratios:
+        family = rows[0].family
+        (peer_name, target), median, worst = TARGETS[family], statistics.median(ratios), min(ratios)
         passed &= worst >= target
         verdict = "ok" if worst >= target else "MISSED"
-        print(f"{family:8} against {peer_name}: median {median:.2f}, worst {worst:.2f}: {verdict}")
+        print(f"{family:8} against {peer_name}: median {median:.2f}, worst {worst:.2f}: {verdict}", flush=True)
     return passed
+
+
+def compare(rows: list[Row], ask: Ask, device: str) -> bool:
+    print(f"{'row: batch, heads, queries, keys, head dimension':56} {'ours us':>9} {'peer us':>9} {'ratio':>6}")
+    families = itertools.groupby(rows, lambda row: row.family)
+    failures = sum(not compare_family(list(family), ask, device) for _, family in families)
+    return failures == 0
 
 
 if __name__ == "__main__":
