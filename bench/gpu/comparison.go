@@ -22,6 +22,8 @@ const (
 	// A timed graph runs the problem on each of dataSets copies of its tensors, so that inputs do not stay in L2.
 	dataSets = 4
 	rounds   = 9
+	// launchNoise is how many seconds the host may add to a single run.
+	launchNoise = 100e-6
 )
 
 // withVendor is the GPU with one more solver, which wraps the vendor's library for one problem.
@@ -38,7 +40,6 @@ func (a *withVendor) Solvers() []backend.Solver {
 type timedPlan struct {
 	*plan.Plan
 	graph   driver.Graph
-	runs    int // in the graph
 	seconds float64
 }
 
@@ -53,6 +54,7 @@ type comparison struct {
 	stream          *cuda.Stream
 	fixture         *optest.Fixture
 	ours, baselines []*timedPlan // ours starts with the cost model's choice
+	runs            int          // in each graph
 	measured        bool
 	err             error
 }
@@ -83,6 +85,15 @@ func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err er
 		return err
 	}
 	if c.fixture, err = optest.NewFixture(c.queue, c.op, optest.Case{}, optest.Reals, 1); err != nil {
+		return err
+	}
+	// A vendor's first run loads its kernels.
+	for _, e := range c.baselines {
+		if err := c.queue.Run(e.Plan, c.fixture.Args()); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(c.stream.Wait(), c.queue.Release()); err != nil {
 		return err
 	}
 	return c.fixture.Check(c.ours[0].Plan)
@@ -147,12 +158,22 @@ func (c *comparison) close() (err error) {
 	return err
 }
 
-// measure times every plan once, then alternates between the cost model's choice and the fastest baseline.
+// measure times every plan once, and those that may be the fastest as graphs. Then it alternates between the cost model's choice and the fastest baseline.
 func (c *comparison) measure() (err error) {
 	all := slices.Concat(c.ours, c.baselines)
 	sets, release, err := c.copies(slices.MaxFunc(all, func(a, b *timedPlan) int { return a.Workspace - b.Workspace }).Workspace)
 	defer func() { err = errors.Join(err, release()) }()
 	for _, e := range all {
+		if err == nil {
+			var once time.Duration
+			once, err = c.stream.Time(func() error { return c.queue.Run(e.Plan, &sets[0]) })
+			e.seconds = once.Seconds()
+		}
+	}
+	fastest := slices.MinFunc(c.baselines, byTime).seconds
+	c.baselines = slices.DeleteFunc(c.baselines, func(e *timedPlan) bool { return e.seconds > 1.5*fastest+launchNoise })
+	c.runs = runsInGraph(min(fastest, c.ours[0].seconds))
+	for _, e := range slices.Concat(c.ours, c.baselines) {
 		if err == nil {
 			err = c.capture(e, sets)
 			defer func() { _ = e.graph.Destroy() }()
@@ -201,18 +222,18 @@ func (c *comparison) copies(workspace int) (sets []plan.Args, release func() err
 	}, err
 }
 
-// capture records a graph of about 400 µs of runs, and times it.
-func (c *comparison) capture(e *timedPlan, sets []plan.Args) error {
-	once, err := c.stream.Time(func() error { return c.queue.Run(e.Plan, &sets[0]) })
-	if err != nil {
-		return err
+// runsInGraph makes a graph last about 400 µs. All of a problem's graphs have as many runs, to share their launch's cost alike.
+func runsInGraph(seconds float64) int {
+	if seconds > 2e-3 {
+		return 1
 	}
-	e.runs = dataSets * min(max(int(400*time.Microsecond/dataSets/max(once, 1)), 2), 8)
-	if once > 2*time.Millisecond {
-		e.runs = 1
-	}
+	return dataSets * min(max(int(400e-6/dataSets/max(seconds, 1e-6)), 1), 8)
+}
+
+// capture records a graph, and times it.
+func (c *comparison) capture(e *timedPlan, sets []plan.Args) (err error) {
 	e.graph, err = c.stream.Handle().Capture(func() (err error) {
-		for i := 0; i < e.runs && err == nil; i++ {
+		for i := 0; i < c.runs && err == nil; i++ {
 			err = c.queue.Run(e.Plan, &sets[i%dataSets])
 		}
 		return err
@@ -227,6 +248,6 @@ func (c *comparison) capture(e *timedPlan, sets []plan.Args) error {
 
 func (c *comparison) replay(e *timedPlan) error {
 	elapsed, err := c.stream.Time(func() error { return e.graph.Launch(c.stream.Handle()) })
-	e.seconds = elapsed.Seconds() / float64(e.runs)
+	e.seconds = elapsed.Seconds() / float64(c.runs)
 	return err
 }
