@@ -1,6 +1,8 @@
 package mixed
 
 import (
+	"math/bits"
+
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -43,11 +45,12 @@ func (h *block) finish(sums []ptx.Accumulator) {
 	width, threads := h.Epilogue.Columns.Width, h.threads()*h.SplitK
 	vectors := h.Rows * h.columns() / width
 	// An input may be the result's memory, so ptxas cannot move its loads above stores: several vectors are loaded first.
-	atOnce := max(min(vectors/threads, h.Epilogue.Formula.MaxElements(16)/width), 1)
-	b.For(h.warp.MulAdd(h.SplitK, h.rank).MulAdd(kernel.WarpSize, b.Lane()), vectors, atOnce*threads, func(first ptx.Value) {
+	// A warp's share of them is a power of two, so it ends within the tile whatever the size of the cluster.
+	atOnce := 1 << (bits.Len(uint(max(min(vectors/threads, h.Epilogue.Formula.MaxElements(16)/width), 1))) - 1)
+	b.For(h.warp.MulAdd(h.SplitK, h.rank).MulAdd(atOnce*kernel.WarpSize, b.Lane()), vectors, atOnce*threads, func(first ptx.Value) {
 		stores := make([]func(), atOnce)
 		for i := range stores {
-			at := first.Add(i * threads).Mul(width)
+			at := first.Add(i * kernel.WarpSize).Mul(width)
 			stores[i] = h.loadResult(at.Div(h.columns()), at.Rem(h.columns()))
 		}
 		for _, store := range stores {
