@@ -49,6 +49,8 @@ func weightRows(narrow, wide int, manyRows ...int) (rows []weightRow) {
 	add("int4", "f16", wide, narrow, int4, 1, 8, 16)
 	add("int4-prefill", "f16", narrow, wide, int4, manyRows...)
 	add("int4-square", "f16", narrow, narrow, int4, 1, 16)
+	add("int4-small", "f16", narrow/8*3, wide/8*5, int4, 1, 16)
+	add("int4-small", "f16", narrow/8*5, narrow/4, int4, 1, 16)
 	add("int4-bf16-zeros", "bf16", narrow, wide, "b=u8[%[3]d,%[1]d]:t:const bpacking=uint4 bscale=bf16[%[4]d,%[1]d]:const bzero=u8[%[4]d,%[1]d]:const", 1, 16)
 	add("int4-f32", "f32", narrow, wide, "b=u8[%[3]d,%[1]d]:t:const bpacking=uint4 bscale=f32[%[5]d,%[1]d]:const bzero=u8[1]:const", 1, 16)
 	add("int4-as-stored", "f16", narrow, wide, "b=u8[%[3]d,%[1]d]:t bpacking=int4 bscale=f16[%[4]d,%[1]d]:t", 1, 16)

@@ -20,9 +20,9 @@ type candidate struct {
 	gemmKernel
 	// rowBlocks counts those of all the matrices, and kTiles those of one block.
 	columnBlocks, rowBlocks, kTiles int
-	// prefetch is gemmParams.Prefetch in k-tiles.
-	prefetch int
-	seconds  float64
+	// prefetch and trigger are those of gemmParams, in k-tiles.
+	prefetch, trigger int
+	seconds           float64
 }
 
 func (c *candidate) blocks() int { return c.columnBlocks * c.rowBlocks * c.SplitK }
@@ -38,6 +38,9 @@ func (c *candidate) String() string {
 	if c.prefetch > 0 {
 		name += fmt.Sprint("-prefetch", c.prefetch)
 	}
+	if sweep != "" {
+		name += fmt.Sprint("-trigger", c.trigger, "of", c.kTiles)
+	}
 	return name
 }
 
@@ -51,7 +54,7 @@ const leastTileK = panelRowBytes / 2
 var (
 	fewRowShapes = []shape{{4, 2, 4, 1}, {2, 4, 4, 1}, {2, 4, 2, 2}, {4, 1, 8, 1}, {2, 2, 4, 2}, {2, 2, 4, 1}, {2, 1, 8, 2}, {2, 1, 8, 1}, {1, 1, 8, 1}, {2, 1, 4, 1}}
 	mmaShapes    = []shape{{4, 4, 1, 1}, {2, 4, 1, 1}, {2, 4, 2, 1}, {2, 2, 2, 1}, {2, 1, 4, 1}}
-	wgmmaShapes  = []shape{{2, 8, 1, 1}, {1, 8, 1, 1}, {1, 8, 1, 2}, {1, 4, 1, 1}, {1, 4, 1, 2}}
+	wgmmaShapes  = []shape{{2, 8, 1, 1}, {2, 4, 1, 1}, {1, 8, 1, 1}, {1, 8, 1, 2}, {1, 4, 1, 1}, {1, 4, 1, 2}}
 )
 
 // tilings lists a method's tilings for about m rows, with no split.
@@ -167,7 +170,10 @@ func (p *problem) candidates(l *gpu.Limits, k gemmKernel) []*candidate {
 	// If there are SMs to spare, more blocks share the strips.
 	columnBlocks = max(columnBlocks, min(usableSMs(l, k.SplitK)/(rowBlocks*k.SplitK), p.strips()))
 	c := &candidate{gemmKernel: k, columnBlocks: columnBlocks, rowBlocks: rowBlocks, kTiles: kTiles}
-	c.seconds = p.estimate(l, c)
+	c.seconds, c.trigger = p.estimate(l, c), max(kTiles-k.ahead()-1, 0)
+	if sweep != "" {
+		return c.sweep()
+	}
 	if k.B.Layout != prepared || !l.Arch.Has(ptx.TMA) {
 		return []*candidate{c}
 	}

@@ -62,11 +62,13 @@ type gemmParams struct {
 	SplitLength int32
 	// Prefetch is how much of K a block fetches of prepared weights into L2, before it waits for the kernel before it.
 	Prefetch int32
-	Groups   groupParams
-	StrideA  uint64 // along K, in bytes
-	B        weightParams
-	Scalars  kernel.Scalars
-	Iter     kernel.IterParams
+	// Trigger is how much of K a block multiplies before it lets the next kernel start.
+	Trigger int32
+	Groups  groupParams
+	StrideA uint64 // along K, in bytes
+	B       weightParams
+	Scalars kernel.Scalars
+	Iter    kernel.IterParams
 }
 
 func (k gemmKernel) Name() string { return "mixed_" + string(k.Method) }
@@ -198,8 +200,7 @@ func (h *block) mainloop(loaders []loader) []ptx.Accumulator {
 		b.WaitCopies(h.ahead() - 1)
 		b.Sync() // this k-tile has arrived, and no warp still reads the stage that is written next
 		store := load(k.Add(h.ahead()*h.tileK()), writing)
-		// Once the last weights are asked for, the next kernel may start. Its prefetches queue behind them.
-		b.When(k.Add((h.ahead()+1)*h.tileK()).Ge(h.endK), b.LaunchDependents)
+		b.When(k.Sub(h.firstK).Ge(b.Param(&h.p.Trigger)), b.LaunchDependents)
 		m.multiply(h.shared.Add(reading))
 		store()
 		for _, stage := range []ptx.Value{reading, writing} {

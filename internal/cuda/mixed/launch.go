@@ -65,7 +65,8 @@ func (p *problem) buildGEMM(t gpu.Target, c *candidate) (backend.Kernel, error) 
 		M: int32(p.m), N: int32(p.n), K: int32(p.k),
 		ColumnBlocks: kernel.NewDivisor(c.columnBlocks), RowBlocks: kernel.NewDivisor(c.rowBlocks / p.matrices),
 		BlockStrips: int32(p.strips() / c.columnBlocks), ExtraStrips: int32(p.strips() % c.columnBlocks),
-		SplitLength: int32(c.kTiles * c.tileK()), Prefetch: int32(c.prefetch * c.tileK()), Groups: groupParams{Count: int32(p.matrices)},
+		SplitLength: int32(c.kTiles * c.tileK()), Prefetch: int32(c.prefetch * c.tileK()), Trigger: int32(c.trigger * c.tileK()),
+		Groups:  groupParams{Count: int32(p.matrices)},
 		StrideA: uint64(op.A.Strides[op.A.Rank-1] * size), B: p.weightParams(), Iter: p.space.Table,
 	}}
 	if c.Method == wgmma {
