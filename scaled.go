@@ -115,7 +115,8 @@ func (g *Graph) QuantizeWeights(w Value, q Quantization) Scaled {
 	low, high := g.Reduce(x, Reduce{By: Min, Axes: []int{-1}}).Min(zero), g.Reduce(x, Reduce{By: Max, Axes: []int{-1}}).Max(zero)
 	scale, least, t := low.Neg().Greater(high).Select(low, high).Div(g.Const(-levels/2)), -levels/2, I8
 	if q.ZeroPoints {
-		scale, least, t = high.Sub(low).Div(g.Const(levels-1)), 0, U8
+		half := g.Const(0.5) // high − low could overflow
+		scale, least, t = high.Mul(half).Sub(low.Mul(half)).Div(g.Const((levels-1)/2)), 0, U8
 	}
 	s := Scaled{Scales: along(scale, blocks).T(), Block: [2]int{size, 1}}
 	divisor := scale.Equal(zero).Select(g.Const(1), scale)

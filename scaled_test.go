@@ -85,7 +85,7 @@ func roundTrip(block []float32, q tenslet.Quantization) (rounded []float32) {
 	low, high, levels := min(slices.Min(block), 0), max(slices.Max(block), 0), float32(int(1)<<q.Bits)
 	scale, least := high/(-levels/2), -levels/2
 	if q.ZeroPoints {
-		scale = (high - low) / (levels - 1)
+		scale = float32((float64(high) - float64(low)) / float64(levels-1))
 		least = -round(-low / scale)
 	} else if -low > high {
 		scale = low / (-levels / 2)
@@ -106,6 +106,7 @@ func TestQuantizeWeightsRoundsToNearest(t *testing.T) {
 	for i := range weights[k:] { // the first column is zeros
 		weights[k+i] = float32(rng.NormFloat64()) + float32(i/k%3-1)*3
 	}
+	weights[k], weights[k+1] = 3e38, -2e38 // their difference is no f32
 	for i := range k {
 		identity[i*k+i] = 1
 	}
@@ -133,7 +134,7 @@ func TestQuantizeWeightsRoundsToNearest(t *testing.T) {
 		}
 		got, _ := tenslet.Read[float32](y)
 		for i := range want {
-			if !(math.Abs(float64(got[i]-want[i])) <= 1e-5) {
+			if !(math.Abs(float64(got[i]-want[i])) <= max(1e-5, 1e-6*math.Abs(float64(want[i])))) {
 				t.Fatalf("%+v: weight %d, %v, became %v, not %v", q, i, weights[i], got[i], want[i])
 			}
 		}

@@ -57,8 +57,9 @@ func checkLogits(t *testing.T, device *tenslet.Device, weights string, sizes ...
 	for i, x := range got {
 		squares, errors = squares+math.Pow(float64(want[i]), 2), errors+math.Pow(float64(x-want[i]), 2)
 	}
-	if e := math.Sqrt(errors / squares); !(e <= bounds[weights]) || len(m.passes) != 2 {
-		t.Errorf("%s: error %g, with %d plans", weights, e, len(m.passes))
+	e := math.Sqrt(errors / squares)
+	if t.Logf("%s: error %.2g, with %d plans", weights, e, len(m.passes)); !(e <= bounds[weights]) || len(m.passes) != 2 {
+		t.Errorf("want an error of at most %g, with 2 plans", bounds[weights])
 	}
 	return m
 }
