@@ -71,7 +71,8 @@ func (p *problem) tilings(method method, m int) (list []tiling) {
 		add(fewRowShapes, min(rows, mmaRows))
 	case mmaSync:
 		add(fewRowShapes, min(rows, fewRows))
-		for size := 32; size <= min(rows, 64); size *= 2 {
+		// The terms of 16 rows of f32 take the room of 48 rows.
+		for size := 64 / p.base.A.Type.Size(); size <= min(rows, 64); size *= 2 {
 			add(mmaShapes, size)
 		}
 	case wgmma:
@@ -153,7 +154,7 @@ func (k *gemmKernel) fit(l *gpu.Limits) bool {
 			registers += k.Rows // twice as many MMAs are under way
 		}
 	}
-	k.Stages = min(bytes/stageBytes, most)
+	k.Stages = min((bytes-k.termBytes())/stageBytes, most)
 	return k.Stages >= least && k.partialBytes() <= bytes && registers <= min(registersPerSM/k.threads()/k.MinBlocks, maxRegisters)
 }
 

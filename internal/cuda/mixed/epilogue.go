@@ -25,11 +25,13 @@ func (h *block) rowCursor(row ptx.Value) kernel.Cursor {
 	return h.Epilogue.Rows.At(&h.p.Iter, row.To(h.Epilogue.Rows.IndexType()))
 }
 
-// partialPitch is the bytes between rows of partial sums, which take the place of the stages as [WarpsK][Rows][columns].
+// partialPitch is the bytes between rows of partial sums, which take the place of the stages as [WarpsK][sumRows][columns].
 // The padding avoids bank conflicts.
 func (t tiling) partialPitch() int { return 4 * (t.columns() + 4) }
 
-func (t tiling) partialBytes() int { return t.WarpsK * t.Rows * t.partialPitch() }
+func (k *gemmKernel) sumRows() int { return k.stackedTerms() * k.Rows }
+
+func (k *gemmKernel) partialBytes() int { return k.WarpsK * k.sumRows() * k.partialPitch() }
 
 // finish adds the sums of the warps and blocks that divided K, in a fixed order, applies the epilogue and stores the results.
 func (h *block) finish(sums []ptx.Accumulator) {
@@ -65,20 +67,19 @@ func (h *block) finish(sums []ptx.Accumulator) {
 
 func (h *block) storePartials(sums []ptx.Accumulator) {
 	b, pitch := h.b, h.partialPitch()
-	own := h.warpK.MulAdd(h.Rows, b.LaneColumn()).MulAdd(pitch, h.warpStrip.MulAdd(stripColumns, b.LaneRow()).Mul(4))
-	start, exists := ptx.Shared(h.shared.Add(own)), b.True()
-	if h.Rows < mmaRows {
-		exists = b.LaneColumn().Lt(h.Rows)
-	}
-	b.When(exists, func() {
-		for strip, acc := range sums {
-			for i, sum := range acc {
-				if row := ptx.ColumnOffset(i); row < h.Rows {
-					start.Plus(row*pitch + 4*(strip*stripColumns+8*ptx.RowHalf(i))).Store(sum)
-				}
+	own := h.warpK.MulAdd(h.sumRows(), b.LaneColumn()).MulAdd(pitch, h.warpStrip.MulAdd(stripColumns, b.LaneRow()).Mul(4))
+	start := ptx.Shared(h.shared.Add(own))
+	for strip, acc := range sums {
+		for i, sum := range acc {
+			row, exists := ptx.ColumnOffset(i), b.True()
+			if h.sumRows() < mmaRows {
+				exists = b.LaneColumn().Lt(h.sumRows() - row)
+			}
+			if row < h.sumRows() {
+				b.When(exists, func() { start.Plus(row*pitch + 4*(strip*stripColumns+8*ptx.RowHalf(i))).Store(sum) })
 			}
 		}
-	})
+	}
 }
 
 // loadResult loads what a vector of the block's tile depends on, and returns the function that computes and stores it.
@@ -95,7 +96,7 @@ func (h *block) loadResult(row, column ptx.Value) (store func()) {
 		if h.SplitK > 1 {
 			at = at.MapToRank(rank)
 		}
-		for part := range h.WarpsK {
+		for part := range h.WarpsK * h.stackedTerms() {
 			partial := at.Plus(part*h.Rows*h.partialPitch()).LoadVector(ptx.F32, e.Columns.Width)
 			if total != nil {
 				partial = addEach(total, partial)

@@ -38,7 +38,7 @@ func (k *gemmKernel) pieces() (count int) {
 // registers is about how many a thread needs, so as not to spill.
 func (k *gemmKernel) registers() int {
 	const perPiece, others = 4, 16
-	accumulators, fragments := k.WarpStrips*max(k.Rows, mmaRows)/2, 12*k.WarpStrips+8*k.A.Terms
+	accumulators, fragments := k.WarpStrips*max(k.Rows, mmaRows)/2, 12*k.WarpStrips+8*k.planes()
 	switch k.Method {
 	case fma:
 		accumulators, fragments = 2*k.WarpStrips*k.Rows, 20*k.WarpStrips+4*k.Rows
@@ -78,12 +78,12 @@ func (k *gemmKernel) instructions() float64 {
 	case k.ScalesWeights:
 		perPair++
 	}
-	perTile := float64(k.A.Terms) + 0.5/float64(k.WarpStrips)
+	perTile := float64(k.planes()) * (1 + 0.5/float64(k.WarpStrips))
 	if k.Method == wgmma {
 		perTile = 2 * mmaRows / float64(k.Rows)
 	}
-	if k.A.Type == ir.F32 {
-		perTile += float64(4+14*(k.A.Terms-1)) / float64(k.WarpStrips)
+	if k.splits() {
+		perTile += float64((3+8*(k.A.Terms-1))*min(k.Rows, mmaRows)) / float64(mmaRows*k.strips())
 	}
 	if k.promotes() {
 		perTile += 4 * stepK / float64(k.run())
@@ -121,7 +121,7 @@ func (k *gemmKernel) kTileCycles(l *gpu.Limits, resident float64) float64 {
 		copies = perGather * stageBytes / chunkBytes
 	}
 	issue := (float64(k.strips()*k.tileK()/stepK)*k.instructions() + copies + float64(perWarp*k.warps())) / issuedPerCycle * 192 / float64(l.FMALanes+64)
-	tensor := float64(2*max(k.Rows, mmaRows)*k.columns()*k.tileK()*k.A.Terms*l.SMs) / l.CycleSeconds()
+	tensor := float64(2*max(k.Rows, mmaRows)*k.columns()*k.tileK()*k.planes()*l.SMs) / l.CycleSeconds()
 	switch k.Method {
 	case mmaSync:
 		tensor /= l.MMASyncRate(0.7)

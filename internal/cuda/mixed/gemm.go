@@ -103,7 +103,9 @@ func (k *gemmKernel) stageLayout() (l stageLayout) {
 	return l
 }
 
-func (k *gemmKernel) sharedBytes() int { return max(k.Stages*k.stageLayout().bytes, k.partialBytes()) }
+func (k *gemmKernel) sharedBytes() int {
+	return max(k.Stages*k.stageLayout().bytes+k.termBytes(), k.partialBytes())
+}
 
 // block emits one thread block of a gemmKernel.
 type block struct {
@@ -113,8 +115,8 @@ type block struct {
 	pairs  pairs
 	layout stageLayout
 	shared ptx.Value
-	// activations waits for those that TMA loads.
-	activations ptx.Consumer
+	// arrivals waits for the activations that TMA loads.
+	arrivals ptx.Consumer
 	// The block's work: a matrix of B, and ranges of its strips, of the rows and of K.
 	matrix, firstStrip, endStrip, firstRow, endRow, firstK, endK ptx.Value
 	// rank is the block's in its cluster. The warp's work starts at warpStrip of the block's strips, and is part warpK of a k-tile.
@@ -196,12 +198,23 @@ func (h *block) mainloop(loaders []loader) []ptx.Accumulator {
 	h.loadColumnEntries()
 	m := h.newMultiplier()
 	reading, writing := b.Var(ptx.S32, 0), b.Var(ptx.S32, h.ahead()*stageBytes)
+	activationsOf := func(stage ptx.Value) ptx.Value { return stage }
+	if h.splits() {
+		write, parity := h.termWriter(), b.Var(ptx.S32, 0)
+		activationsOf = func(stage ptx.Value) ptx.Value {
+			parity.Set(parity.Xor(h.termBytes() / 2))
+			buffer := h.shared.Add(h.Stages * stageBytes).Add(parity)
+			write(stage, buffer)
+			return buffer
+		}
+	}
 	b.For(h.firstK, h.endK, h.tileK(), func(k ptx.Value) {
 		b.WaitCopies(h.ahead() - 1)
+		activations := activationsOf(h.shared.Add(reading))
 		b.Sync() // this k-tile has arrived, and no warp still reads the stage that is written next
 		store := load(k.Add(h.ahead()*h.tileK()), writing)
 		b.When(k.Sub(h.firstK).Ge(b.Param(&h.p.Trigger)), b.LaunchDependents)
-		m.multiply(h.shared.Add(reading))
+		m.multiply(h.shared.Add(reading), activations)
 		store()
 		for _, stage := range []ptx.Value{reading, writing} {
 			stage.Set(stage.Lt((h.Stages-1)*stageBytes).Select(stage.Add(stageBytes), 0))

@@ -115,23 +115,27 @@ type activations struct {
 	Gathered bool
 }
 
-// A stage holds the activations as panels of Rows × panelRowBytes, in wgmma's 128-byte swizzle.
+// Shared memory holds activations as panels of some rows × panelRowBytes, in wgmma's 128-byte swizzle.
 const panelRowBytes = 128
 
-// activationOffset is where a byte of a row of the k-tile lies in a stage.
-func (h *block) activationOffset(row, at ptx.Value) ptx.Value {
-	swizzle := row.Rem(8).Mul(ir.VectorBytes)
-	if h.A.Type == ir.F32 { // a quad of lanes reads two vectors of a row
-		swizzle = row.Rem(4).Mul(2 * ir.VectorBytes)
-	}
-	return at.Div(panelRowBytes).MulAdd(h.Rows, row).MulAdd(panelRowBytes, at.Rem(panelRowBytes).Xor(swizzle))
+// panels is a k-tile of activations, whose elements have size bytes.
+type panels struct{ rows, size int }
+
+// copied is what a stage holds.
+func (k *gemmKernel) copied() panels { return panels{k.Rows, k.A.Type.Size()} }
+
+// offset is where a byte of a row lies.
+func (p panels) offset(row, at ptx.Value) ptx.Value {
+	return at.Div(panelRowBytes).MulAdd(p.rows, row).MulAdd(panelRowBytes, at.Rem(panelRowBytes).Xor(row.Rem(8).Mul(ir.VectorBytes)))
 }
 
-// activationAt is the address k elements along from an activationOffset, whose own position has none of k's bits.
-func (h *block) activationAt(stage, offset ptx.Value, k int) ptx.Address {
-	at := k * h.A.Type.Size()
-	return ptx.Shared(stage.Add(offset.Xor(at % panelRowBytes))).Plus(at / panelRowBytes * h.Rows * panelRowBytes)
+// along is the address k elements along from an offset, whose own position has none of k's bits.
+func (p panels) along(start, offset ptx.Value, k int) ptx.Address {
+	at := k * p.size
+	return ptx.Shared(start.Add(offset.Xor(at % panelRowBytes))).Plus(at / panelRowBytes * p.rows * panelRowBytes)
 }
+
+func (h *block) activationRepeat(at int) repeat { return repeat{at, at * h.Rows, at / h.A.Type.Size()} }
 
 func (h *block) activationLoader() loader {
 	size := h.A.Type.Size()
@@ -142,8 +146,8 @@ func (h *block) activationLoader() loader {
 	c := h.divideRows(h.Rows, h.tileK()*size, func(row, at ptx.Value) piece {
 		m, k := h.firstRow.Add(row), at.Div(size)
 		start := kernel.Advance(h.b.Param(&h.p.Iter.Pointers[operandA]), h.rowCursor(m).Offsets(operandA)[0], h.A.Type)
-		return piece{k.To(ptx.U64).MulAdd(stride, start), h.activationOffset(row, at), h.endOf(k, m.Lt(h.endRow))}
-	}, func(at int) repeat { return repeat{at, at * h.Rows, at / size} })
+		return piece{k.To(ptx.U64).MulAdd(stride, start), h.copied().offset(row, at), h.endOf(k, m.Lt(h.endRow))}
+	}, h.activationRepeat)
 	if h.A.Gathered {
 		return h.gatherLoader(c, size, 1, stride)
 	}
@@ -158,7 +162,7 @@ func (h *block) tmaLoader() loader {
 	b.If(b.Thread().Eq(kernel.WarpSize), func() { b.PrefetchTensorMap(b.ParamAddress(&h.p.A)) })
 	b.Sync() // the barriers are initialised
 	producer := pipeline.Producer()
-	h.activations = pipeline.Consumer()
+	h.arrivals = pipeline.Consumer()
 	return func(k, stage ptx.Value) []func() {
 		b.If(h.warp.Eq(0).And(k.Lt(h.endK)), func() {
 			b.If(b.Elect(), func() {

@@ -2,14 +2,13 @@ package mixed
 
 import (
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
-	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
 // multiplier accumulates a warp's products.
 type multiplier interface {
-	// multiply adds the warp's part of the k-tile in a stage.
-	multiply(stage ptx.Value)
+	// multiply adds the warp's part of a k-tile, whose weights are in a stage.
+	multiply(stage, activations ptx.Value)
 	// sums returns an accumulator for each strip, transposed: its rows are the weights' columns.
 	sums() []ptx.Accumulator
 }
@@ -39,9 +38,9 @@ func (h *block) newAccumulators(n int) []ptx.Accumulator {
 
 func (h *block) operandType() ptx.OperandType { return ptx.OperandType(h.pairs.t.String()) }
 
-// laneOffset is the activationOffset of a row, and of a k within the warp's part.
-func (h *block) laneOffset(row, k ptx.Value) ptx.Value {
-	return h.activationOffset(row.Rem(h.Rows), h.warpK.MulAdd(h.WarpK, k).Mul(h.A.Type.Size()))
+// laneOffset is the offset of a row, and of a k within the warp's part.
+func (h *block) laneOffset(p panels, row, k ptx.Value) ptx.Value {
+	return p.offset(row.Rem(p.rows), h.warpK.MulAdd(h.WarpK, k).Mul(p.size))
 }
 
 type mmaMultiplier struct {
@@ -72,8 +71,8 @@ func (k *gemmKernel) run() int {
 	return stepK
 }
 
-func (m mmaMultiplier) multiply(stage ptx.Value) {
-	f, weights, activations := m.fragmentsOf(stage), memo{}, memo{}
+func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
+	f, weights, known := m.fragmentsOf(stage), memo{}, memo{}
 	product := func(strip, row, first int) {
 		acc := m.acc[strip].Columns(row, mmaRows)
 		sum := acc
@@ -82,9 +81,8 @@ func (m mmaMultiplier) multiply(stage ptx.Value) {
 		}
 		for k := first; k < first+m.run(); k += stepK {
 			w := weights.get([3]int{strip, k}, func() []ptx.Value { return f.operand(strip, k) })
-			terms := m.terms(activations, stage, row, k)
-			for i := 0; i < len(terms); i += 2 {
-				m.b.MMA(m.operandType(), sum, w, terms[i:i+2])
+			for plane := range m.planes() {
+				m.b.MMA(m.operandType(), sum, w, m.fragment(known, activations, plane, row, k))
 			}
 		}
 		for i := range acc {
@@ -99,7 +97,7 @@ func (m mmaMultiplier) multiply(stage ptx.Value) {
 	tiles := kernel.CeilDiv(m.Rows, mmaRows)
 	for k := 0; k < m.WarpK; k += m.run() {
 		for i := range m.WarpStrips * tiles {
-			if tiles*m.A.Terms <= 2*m.WarpStrips {
+			if tiles*m.planes() <= 2*m.WarpStrips {
 				product(i/tiles, i%tiles*mmaRows, k)
 			} else {
 				product(i%m.WarpStrips, i/m.WarpStrips*mmaRows, k)
@@ -108,43 +106,13 @@ func (m mmaMultiplier) multiply(stage ptx.Value) {
 	}
 }
 
-// terms returns the two registers of a k-step of 8 rows, for each term.
-func (m mmaMultiplier) terms(known memo, stage ptx.Value, row, k int) []ptx.Value {
-	b := m.b
-	if m.A.Type != ir.F32 {
-		first := k / (2 * stepK) * 2 * stepK
-		return known.get([3]int{row, first}, func() []ptx.Value {
-			return m.activationAt(stage, m.laneOffset(b.Lane().Rem(8), b.Lane().Div(8).Mul(8)), first).Plus(row*panelRowBytes).LoadMatrices(4, false)
-		})[(k-first)/8:][:2]
-	}
-	return known.get([3]int{row, k}, func() []ptx.Value {
-		terms := make([]ptx.Value, 2*m.A.Terms)
-		for half := range 2 {
-			x := m.activationAt(stage, m.laneOffset(b.LaneRow(), b.LaneColumn()), k+8*half).Plus(row*panelRowBytes).LoadVector(ptx.F32, 2)
-			for i, term := range splitToBF16(x, m.A.Terms) {
-				terms[2*i+half] = term
-			}
-		}
-		return terms
-	})
-}
-
-// splitToBF16 returns pairs of bf16s that add up to a pair of F32s, each with the next 8 bits of the significand. A single one is rounded.
-func splitToBF16(x []ptx.Value, count int) (terms []ptx.Value) {
-	if count == 1 {
-		return kernel.Pack(ir.BF16, x...)
-	}
-	for {
-		if terms = append(terms, x[0].Permute(x[1], 0x7632)); len(terms) == count {
-			return terms
-		}
-		for i, whole := range x {
-			high := whole.As(ptx.U32).And(uint32(0xffff0000)).As(ptx.F32)
-			if x[i] = whole.Sub(high); len(terms) == 1 { // nothing is left of an infinity
-				x[i] = whole.Ne(high).Select(x[i], 0)
-			}
-		}
-	}
+// fragment returns the two registers of a k-step of 8 rows of a plane.
+func (m mmaMultiplier) fragment(known memo, start ptx.Value, plane, row, k int) []ptx.Value {
+	lane, first := m.b.Lane(), k/(2*stepK)*2*stepK
+	return known.get([3]int{plane, row, first}, func() []ptx.Value {
+		at := m.plane().along(start, m.laneOffset(m.plane(), lane.Rem(8), lane.Div(8).Mul(8)), first)
+		return at.Plus(plane*m.planeBytes()+row*panelRowBytes).LoadMatrices(4, false)
+	})[(k-first)/8:][:2]
 }
 
 func (m mmaMultiplier) sums() []ptx.Accumulator { return m.acc }
@@ -158,10 +126,10 @@ type wgmmaMultiplier struct {
 	scales  []ptx.Value
 }
 
-func (m wgmmaMultiplier) multiply(stage ptx.Value) {
-	f, tile := m.fragmentsOf(stage), ptx.Tile{Address: stage, RowBytes: panelRowBytes}.Descriptor()
-	m.activations.Wait()
-	m.activations.Advance()
+func (m wgmmaMultiplier) multiply(stage, activations ptx.Value) {
+	f, tile := m.fragmentsOf(stage), ptx.Tile{Address: activations, RowBytes: panelRowBytes}.Descriptor()
+	m.arrivals.Wait()
+	m.arrivals.Advance()
 	for first := 0; first < m.WarpK; first += m.run() {
 		if !m.scalesSums() {
 			m.b.WaitWGMMA(1) // the last k-tile's wgmmas have read these registers
@@ -209,12 +177,12 @@ type fmaMultiplier struct {
 	acc []ptx.Accumulator
 }
 
-func (m fmaMultiplier) multiply(stage ptx.Value) {
+func (m fmaMultiplier) multiply(stage, activations ptx.Value) {
 	b, f := m.b, m.fragmentsOf(stage)
 	for k := 0; k < m.WarpK; k += stepK / 2 {
 		x := make([][]ptx.Value, m.Rows)
 		for row := range x {
-			x[row] = kernel.Load(m.activationAt(stage, m.laneOffset(b.Int(row), b.LaneColumn()), k), m.A.Type, 2, ptx.F32, b.True())
+			x[row] = kernel.Load(m.copied().along(activations, m.laneOffset(m.copied(), b.Int(row), b.LaneColumn()), k), m.A.Type, 2, ptx.F32, b.True())
 		}
 		for strip, acc := range m.acc {
 			for half := range 2 {
