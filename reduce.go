@@ -85,15 +85,12 @@ func (g *Graph) reduce(x Value, r Reduce, indexed bool) (values, indices Value) 
 	if indexed {
 		op.Indices = g.temp(shape.As(ir.I64))
 	}
-	switch {
-	case r.By.needsIntReduce(in.Desc, shape):
+	if r.By.needsIntReduce(in.Desc, shape) {
 		g.addIntReduce(op, r.By)
-	case r.By == L2 && (in.Type == ir.F32 || in.Type == ir.BF16 || in.Type == ir.F64):
-		for _, step := range reduction.SafeNorm2(op.Out, in, g.temp) {
+	} else {
+		for _, step := range kind.Steps(op, g.temp) {
 			g.add(step)
 		}
-	default:
-		g.add(op)
 	}
 	return g.value(op.Out), g.value(op.Indices)
 }

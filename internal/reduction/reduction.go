@@ -60,9 +60,17 @@ func (k Kind) Of(out, in ir.Tensor) *ir.Reduce {
 	return r
 }
 
-// SafeNorm2 is Norm2 for the types whose squares can leave the range of the arithmetic. F32 is summed in F64. The others
-// take two passes: the first finds the greatest magnitude, and picks a power of two that brings it near 1, as in Blue's algorithm.
-func SafeNorm2(out, in ir.Tensor, temp func(ir.Desc) ir.Tensor) []ir.Op {
+// Steps returns the operations that compute r, which came from Of. Only a Norm2 whose squares can leave the range of the arithmetic needs more than r.
+func (k Kind) Steps(r *ir.Reduce, temp func(ir.Desc) ir.Tensor) []ir.Op {
+	if in := r.In[0]; k == Norm2 && (in.Type == ir.F64 || (in.Type == ir.F32 || in.Type == ir.BF16) && r.Compute() != ir.F64) {
+		return safeNorm2(r.Out, in, temp)
+	}
+	return []ir.Op{r}
+}
+
+// safeNorm2 sums F32 in F64. The other types take two passes: the first finds the greatest
+// magnitude, and picks a power of two that brings it near 1, as in Blue's algorithm.
+func safeNorm2(out, in ir.Tensor, temp func(ir.Desc) ir.Tensor) []ir.Op {
 	if in.Type == ir.F32 {
 		wide := temp(out.As(ir.F64))
 		return []ir.Op{Norm2.Of(wide, in), ir.Copy(out, wide)}

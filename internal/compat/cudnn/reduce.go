@@ -64,7 +64,7 @@ func (p reduceProblem) Describe(g *ir.Graph) error {
 	result, finish := stageWide(g, p.blend, c, g.Scalar(), g.Scalar())
 	op := reductions[p.op].Of(result, a)
 	op.Indices, op.SkipNaN = indices, p.nan == notPropagateNan && reductions[p.op].HasIndices()
-	g.Add(op)
+	g.Add(reductions[p.op].Steps(op, g.Temp)...)
 	finish()
 	return checkBroadcast("c", p.c, p.a)
 }

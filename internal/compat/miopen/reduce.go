@@ -71,7 +71,7 @@ func (p reduceProblem) Describe(g *ir.Graph) error {
 	}
 	r := kind.Of(result, a)
 	r.Indices, r.SkipNaN = indices, kind.HasIndices() && p.nan == notPropagateNan
-	if g.Add(r); result != c {
+	if g.Add(kind.Steps(r, g.Temp)...); result != c {
 		g.Add(p.blend.Map(c, result, alpha, beta))
 	}
 	return checkBroadcast("C", p.c, p.a)

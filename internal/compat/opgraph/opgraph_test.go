@@ -203,6 +203,9 @@ func TestSmallGraphs(t *testing.T) {
 			return y
 		}, []float64{30}},
 		"grouped sum": {func(b *builder) *Tensor { return b.reduce(reduction.Sum, row(b, 1, 2, 3, 4), b.virtual(1, 2)) }, []float64{3, 7}},
+		"norm whose squares overflow": {func(b *builder) *Tensor {
+			return b.reduce(reduction.Norm2, row(b, 0x3p70, 0x4p70), b.virtual(1, 1))
+		}, []float64{0x5p70}},
 		"integer division": {func(b *builder) *Tensor {
 			y := b.virtual(1, 3)
 			b.add(&Pointwise{Op: Div, X: row(b, 7, -7, 6), B: row(b, 2), Y: y, Alpha1: 1, Alpha2: 1, Integer: true})

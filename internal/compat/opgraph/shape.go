@@ -26,7 +26,7 @@ func (r *Reduction) emit(t *translator) error {
 			x, y = split(x, axis, size), split(y, axis, size)
 		}
 	}
-	t.Graph.Add(r.Kind.Of(y, x))
+	t.Graph.Add(r.Kind.Steps(r.Kind.Of(y, x), t.Graph.Temp)...)
 	return nil
 }
 

@@ -77,6 +77,13 @@ static void reductions(void) {
   }
 }
 
+// The squares leave the type's range, and the norm does not.
+static void extreme_norm(const char *what, cudnnDataType_t type, double unit) {
+  Tensor a = filled(tensor(type, NCHW, DIMS(1, 1, 1, 2)), VALUES(3 * unit, 4 * unit)), c = tensor(type, NCHW, DIMS(1, 1, 1, 1));
+  reduce(what, CUDNN_REDUCE_TENSOR_NORM2, 0, 0, 1 / unit, 0, a, c);
+  result("c.twin", CUDNN_STATUS_SUCCESS, filled(c, VALUES(5)));
+}
+
 static void padded_transform(const char *what, int format, int pad, unsigned fold, int direction, Tensor x) {
   cudnnTensorTransformDescriptor_t t;
   cudnnTensorDescriptor_t d;
@@ -118,6 +125,7 @@ void tensor_cases(void) {
   op_tensors();
   activations(F32), activations(F64), activations(F16);
   reductions();
+  extreme_norm("huge", F32, 1e20), extreme_norm("tiny", F32, 1e-30), extreme_norm("huge.f64", F64, 1e200), extreme_norm("huge.bf16", BF16, 0x1p70);
   dropouts();
   padded_transform("pad", NHWC, 1, 1, CUDNN_TRANSFORM_FOLD, counting(DIMS(1, 2, 2, 2)));
   padded_transform("fold", NCHW, 0, 2, CUDNN_TRANSFORM_FOLD, counting(DIMS(1, 2, 4, 4)));

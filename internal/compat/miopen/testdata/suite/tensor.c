@@ -172,6 +172,19 @@ TEST(reduce_every_operation) {
     }
 }
 
+TEST(reduce_norm_whose_squares_overflow) {
+    miopenReduceTensorDescriptor_t d;
+    Tensor *a = holding(F32(1, 2), VALUES(3e20, 4e20)), *c = F32(1, 1);
+    float alpha = 1, beta = 0;
+    size_t bytes;
+    OK(miopenCreateReduceTensorDescriptor(&d));
+    OK(miopenSetReduceTensorDescriptor(d, MIOPEN_REDUCE_TENSOR_NORM2, miopenFloat, MIOPEN_PROPAGATE_NAN, MIOPEN_REDUCE_TENSOR_NO_INDICES, MIOPEN_32BIT_INDICES));
+    OK(miopenGetReductionWorkspaceSize(handle, d, a->d, c->d, &bytes));
+    OK(miopenReduceTensor(handle, d, NULL, 0, space(bytes), bytes, &alpha, DP(a), &beta, DP(c)));
+    EXPECT(c, VALUES(5e20));
+    OK(miopenDestroyReduceTensorDescriptor(d));
+}
+
 TEST(reduce_one_axis) {
     Tensor *x = holding(F32(2, 3), VALUES(1, NAN, 4, -2, 7, 3)), *y = F32(2), *at = tensor(miopenInt32, PACKED, DIMS(2));
     size_t bytes;
