@@ -1,6 +1,5 @@
 """The programs that handover.py runs, each with a way to tell what it gets wrong that it got right on the vendor's."""
 
-import ctypes
 import importlib.util
 import math
 import os
@@ -8,13 +7,18 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
 CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+# PyTorch's checks, with the families that each reaches.
+PYTORCH = {
+    "edges": ["all", "dense", "conv", "norm", "attention", "rnn", "ctc"],
+    "blas": ["all", "dense", "matmul"],
+    "hosting": ["all", "dense", "conv", "norm", "attention", "rnn"],
+}
+NAMES = ["differential", *PYTORCH]
 
 
 @dataclass
@@ -23,20 +27,21 @@ class Client:
     command: list[str]
     regressions: Callable[[str, str], list[str]]  # from its output and the vendor's
     families: list[str] = field(default_factory=list)  # those to switch off, unless all of them
-    counts_failures: bool = False  # in its exit status
 
 
-def passed_before(passes: Callable[[str], set[str]]) -> Callable[[str, str], list[str]]:
-    return lambda ours, theirs: [f"{name} no longer passes" for name in sorted(passes(theirs) - passes(ours))]
+def passes(output: str) -> set[str]:
+    return set(re.findall(r"^ok +(.*?)(?:: \S+ of the largest)?$", output, re.M))
 
 
-def pytorch() -> list[Client]:
-    regressions = passed_before(lambda output: set(re.findall(r"^ok +([^:\n]*)", output, re.M)))
-    families = {"edges": ["all"], "blas": ["all"], "hosting": ["all", "dense", "norm", "rnn"]}
-    return [
-        Client(name, [sys.executable, str(ROOT / "checks" / "pytorch" / f"{name}.py")], regressions, off)
-        for name, off in families.items()
-    ]
+def no_longer_passing(ours: str, theirs: str) -> list[str]:
+    return [f"{name} no longer passes" for name in sorted(passes(theirs) - passes(ours))]
+
+
+def named(name: str, out: Path) -> Client:
+    if name not in PYTORCH:
+        return differential(out)
+    script = ROOT / "checks" / "pytorch" / f"{name}.py"
+    return Client(name, [sys.executable, str(script)], no_longer_passing, PYTORCH[name])
 
 
 def cudnn_flags() -> tuple[list[str], list[str]]:
@@ -99,53 +104,7 @@ def near(got: list[str], want: list[str], kind: str) -> bool:
     )
 
 
-def samples(frontend: Path, catch2: Path, out: Path, jobs: int) -> Client:
-    """Builds cudnn-frontend's samples. Those that do not compile against this cuDNN's headers are left out."""
-    build, sources = out / "samples-build", sorted((frontend / "samples" / "cpp").rglob("*.cpp"))
-    for header in {h for source in sources for h in re.findall(r"<(catch2/[^>]*)>", source.read_text())}:
-        (build / header).parent.mkdir(parents=True, exist_ok=True)
-        (build / header).write_text("#include <catch_amalgamated.hpp>\n")
-    (build / "common.h").write_text("#include <catch_amalgamated.hpp>\n#include <cudnn_frontend.h>\n")
-    compiling, linking = cudnn_flags()
-    compiler = ["c++", "-std=c++17", "-w", *compiling, f"-I{frontend / 'include'}", f"-I{catch2}", f"-I{build}"]
-    if not (build / "common.h.gch").exists():
-        subprocess.run([*compiler, "-x", "c++-header", build / "common.h"], check=True)
-
-    def compile_one(source: Path) -> list[Path]:
-        target = build / f"{source.parent.name}-{source.stem}.o"
-        flags = ["-include", "common.h"] * (source.parent != catch2)
-        if (
-            not target.exists()
-            and subprocess.run(
-                [*compiler, *flags, "-c", source, "-o", target], capture_output=True, check=False
-            ).returncode
-        ):
-            print(f"{source.name} does not compile")
-            return []
-        return [target]
-
-    with ThreadPoolExecutor(jobs) as pool:
-        objects = [o for made in pool.map(compile_one, [catch2 / "catch_amalgamated.cpp", *sources]) for o in made]
-    directories = [Path(flag[2:]) for flag in linking if flag.startswith("-L")]
-    names = ("libcudart", "libcublasLt", "libnvrtc")
-    cuda = [next(path for d in directories for path in d.glob(f"{name}.so.*")) for name in names]
-    ctypes.CDLL("libcuda.so.1")  # to learn where the driver is
-    cuda.append(Path(re.findall(r"/.*/libcuda\.so.*", Path("/proc/self/maps").read_text())[0]))
-    subprocess.run(["c++", *objects, *linking, *cuda, "-pthread", "-o", out / "samples"], check=True)
-
-    def passes(output: str) -> set[str]:
-        cases = re.findall(r"<TestCase .*?</TestCase>", output, re.S)  # a crash cuts the document short
-        return {
-            case.attrib["name"]
-            for case in map(ElementTree.fromstring, cases)
-            if case.find("OverallResult[@success='true']") is not None
-        }
-
-    command = [str(out / "samples"), "--reporter", "xml", "--skip-benchmarks", "--order", "lex"]
-    return Client(
-        "samples",
-        command,
-        passed_before(passes),
-        ["all", "dense", "conv", "matmul", "attention", "norm", "pool", "reduce", "map"],
-        True,
-    )
+def samples(program: Path, cases: str) -> Client:
+    """A Catch2 program, such as cudnn-frontend's samples."""
+    command = [sys.executable, str(Path(__file__).with_name("catch2.py")), str(program.resolve()), "--cases", cases]
+    return Client(program.name, command, no_longer_passing)

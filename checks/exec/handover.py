@@ -36,6 +36,7 @@ TASKS = {
 SETTINGS = ["bf16-nhwc-plain", "f32-nchw-deterministic"]
 FAMILIES = [*TASKS, "dropout", "lrn", "map", "pool", "reduce", "softmax"]
 MODELS = "resnet50 mobilenet_v3 convnext resnet3d unet lstm_ctc gpt vit efficientnet swin".split()  # noqa: SIM905
+PARTS = ["cost", "eager", "compiled", "jax", "samples", "training", "off"]
 MAX_MICROSECONDS = 3
 
 Job = Callable[[], list[str]]
@@ -53,7 +54,6 @@ class Runner:
     tenslet: str
     out: Path
     seconds: int
-    models: list[str]
 
     def run(self, name: str, command: list[str], flags: list[str] | None = None) -> Result:
         """Runs a command, under exec if there are flags for it, and keeps its log. Each has its own winners."""
@@ -64,10 +64,10 @@ class Runner:
             command = [self.tenslet, "exec", "--report", "--report-json", str(report), *flags, "--", *command]
             env["TENSLET_CACHE_DIR"] = str(self.out / ("compared" if "--compare" in flags else "cache"))
         command = ["timeout", "--kill-after=5", str(self.seconds), *command]  # which ends its children too
-        with (self.out / f"{name}.log").open("w") as log:
-            done = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True, check=False)
-            log.write(done.stdout)
-        return Result(done.returncode, done.stdout, json.loads(report.read_text()) if report.exists() else {})
+        output = self.out / f"{name}.out"
+        with output.open("w") as out, (self.out / f"{name}.log").open("w") as log:
+            done = subprocess.run(command, env=env, stdout=out, stderr=log, check=False)
+        return Result(done.returncode, output.read_text(), json.loads(report.read_text()) if report.exists() else {})
 
 
 def python(script: str, *args: str) -> list[str]:
@@ -83,24 +83,35 @@ def training(runner: Runner, tasks: list[str], *flags: str) -> list[str]:
     return [f"{flags}: {fault}" for fault in faults or ["check.py failed"] * bool(result.status)]
 
 
-def like_the_vendor(runner: Runner, client: clients.Client, family: str, vendor: Result) -> list[str]:
-    ours = runner.run(f"{client.name}-off-{family}", client.command, ["--off", family])
+def trained_with(runner: Runner, task: str, family: str) -> list[str]:
+    faults = training(runner, [task], "--sides", "tenslet", "--off", family)
+    print(f"training {task} with {family} off: {len(faults)} faults")
+    return faults
+
+
+def like_the_vendor(runner: Runner, client: clients.Client, vendor: Result, *flags: str) -> list[str]:
+    ours = runner.run("".join([client.name, *flags]), client.command, list(flags))
     faults = client.regressions(ours.output, vendor.output)
-    if ours.status != 0 and ours.status != vendor.status and not client.counts_failures:
+    if ours.status not in (0, vendor.status):
         faults.append(f"status {ours.status}")
-    if family == "all" and (ours.report.get("Served") or not ours.report.get("HandedOver")):
+    served = sum(ours.report.get("Served", {}).values())
+    if flags == ("--off", "all") and (served or not handed_over(ours)):
         faults.append("it was not all handed over")
-    return [f"{client.name} with {family} off: {fault}" for fault in faults]
+    name = " ".join([client.name, *flags])
+    print(f"{name}: served {served}, handed over {handed_over(ours)}, {len(faults)} faults")
+    return [f"{name}: {fault}" for fault in faults] + (disagreements(name, ours) if "--compare" in flags else [])
 
 
-def compared(runner: Runner, name: str, command: list[str]) -> list[str]:
-    """Runs a program twice: to compare, and with the winners that the comparison stored."""
-    result = runner.run(name, command, ["--compare", "--html", str(runner.out / f"{name}.html")])
+def handed_over(result: Result) -> int:
+    return sum(reason["Count"] for reason in result.report.get("HandedOver", {}).values())
+
+
+def disagreements(name: str, result: Result) -> list[str]:
     rows = result.report.get("Comparisons", {}).values()
     timed = [row for row in rows if row["VendorSeconds"]]
     ours, theirs = (sum(row["Calls"] * row[key] for row in timed) for key in ("Seconds", "VendorSeconds"))
     ratio = theirs / (ours or 1)
-    print(f"{name:24} {len(rows):4} problems, {len(timed):4} timed; the vendor's time over ours is {ratio:.2f}")
+    print(f"{name}: {len(rows)} problems, {len(timed)} timed; the vendor's time over ours is {ratio:.2f}")
     faults = [
         f"{row['Output']} of {row['Problem']} is off by {row['Difference']:.2g}"
         for row in rows
@@ -111,12 +122,15 @@ def compared(runner: Runner, name: str, command: list[str]) -> list[str]:
     return [f"{name}: {fault}" for fault in faults]
 
 
-def with_winners(runner: Runner) -> list[str]:
+def compared(runner: Runner, name: str, command: list[str]) -> list[str]:
+    return disagreements(name, runner.run(name, command, ["--compare", "--html", str(runner.out / f"{name}.html")]))
+
+
+def with_winners(runner: Runner, models: list[str]) -> list[str]:
     """Trains once more, with the problems that the vendor won given to it."""
     env = ["env", f"TENSLET_CACHE_DIR={runner.out / 'compared'}"]
-    result = runner.run("winners", [*env, *python("pytorch/steps.py", *runner.models[:7])], [])
-    handed = sum(r["Count"] for r in result.report.get("HandedOver", {}).values())
-    print(f"with the stored winners: {handed} calls handed over")
+    result = runner.run("winners", [*env, *python("pytorch/steps.py", *models)], [])
+    print(f"with the stored winners: {handed_over(result)} calls handed over")
     return ["training with the stored winners failed"] * bool(result.status)
 
 
@@ -146,7 +160,7 @@ def guarded(job: Job) -> list[str]:
 
 
 def first_jobs(
-    runner: Runner, parts: list[str], programs: list[clients.Client], plain: dict[str, Result]
+    runner: Runner, args: argparse.Namespace, programs: list[clients.Client], plain: dict[str, Result]
 ) -> Iterator[Job]:
     """Yields the slowest first."""
 
@@ -158,56 +172,57 @@ def first_jobs(
         training(runner, [task], "--sides", "vendor")  # whose verdict lacks the other side
         return []
 
-    if "compare" in parts:
-        for mode in (["--compile"], []):
-            for model in runner.models:
-                yield partial(compared, runner, "".join([model, *mode]), python("pytorch/steps.py", model, *mode))
+    for part, mode in {"compiled": ["--compile"], "eager": []}.items():
+        for i in range(min(args.jobs, len(args.models)) if part in args.parts else 0):
+            models = args.models[i :: args.jobs]
+            yield partial(compared, runner, "-".join([part, *models]), python("pytorch/steps.py", *models, *mode))
+    if "jax" in args.parts:
         yield partial(compared, runner, "jax", python("jax/steps_jax.py"))
-    if "off" in parts:
-        yield from (partial(on_vendor, client) for client in programs)
-        yield from (partial(train_on_vendor, task) for task in sorted({t for tasks in TASKS.values() for t in tasks}))
+    yield from (partial(on_vendor, client) for client in programs)
+    if "training" in args.parts:
+        yield from (partial(train_on_vendor, t) for t in sorted({t for f in args.families for t in TASKS.get(f, [])}))
 
 
 def second_jobs(
-    runner: Runner, parts: list[str], programs: list[clients.Client], plain: dict[str, Result]
+    runner: Runner, args: argparse.Namespace, programs: list[clients.Client], plain: dict[str, Result]
 ) -> Iterator[Job]:
-    if "compare" in parts:
-        yield partial(with_winners, runner)
-    if "off" in parts:
-        for family, tasks in TASKS.items():
-            yield from (partial(training, runner, [task], "--sides", "tenslet", "--off", family) for task in tasks)
-        for client in programs:
-            for family in client.families or FAMILIES:
-                yield partial(like_the_vendor, runner, client, family, plain[client.name])
+    if "eager" in args.parts:
+        yield partial(with_winners, runner, args.models)
+    if "training" in args.parts:
+        yield from (partial(trained_with, runner, task, f) for f in args.families for task in TASKS.get(f, []))
+    for client in programs:
+        check = partial(like_the_vendor, runner, client, plain[client.name])
+        if "samples" in args.parts and client.name in (path.name for path in args.samples):
+            yield from (partial(check, flag) for flag in ("--no-fallback", "--compare"))
+        if "off" in args.parts:
+            yield from (partial(check, "--off", f) for f in args.families if f in (client.families or FAMILIES))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tenslet", default="dist/bin/tenslet")
     parser.add_argument("--out", type=Path, default=Path("dist/exec"), help="the directory for logs, reports and pages")
-    parser.add_argument("--parts", nargs="+", choices=["cost", "compare", "off"], default=["cost", "compare", "off"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, help="those to compare")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES, help="those to switch off")
+    parser.add_argument("--clients", nargs="*", choices=clients.NAMES, default=clients.NAMES, help="of the part off")
+    parser.add_argument("--samples", nargs="+", type=Path, default=[], metavar="PROGRAM", help="built with Catch2")
+    parser.add_argument("--cases", default="", help="a regular expression for the names of the samples to run")
     parser.add_argument("--timeout", type=int, default=500, help="seconds for each process")
     parser.add_argument("--jobs", type=int, default=16, help="processes at once")
-    parser.add_argument("--frontend", type=Path, help="a checkout of cudnn-frontend, to build and run its samples")
-    parser.add_argument("--catch2", type=Path, help="the directory of catch_amalgamated.cpp, which the samples need")
     args = parser.parse_args()
-    if bool(args.frontend) != bool(args.catch2):
-        parser.error("--frontend and --catch2 go together")
     args.out.mkdir(parents=True, exist_ok=True)
-    runner = Runner(args.tenslet, args.out.resolve(), args.timeout, args.models)
+    runner = Runner(args.tenslet, args.out.resolve(), args.timeout)
     faults = guarded(partial(cost, runner)) if "cost" in args.parts else []
     programs: list[clients.Client] = []
     plain: dict[str, Result] = {}
+    if "off" in args.parts or "samples" in args.parts:
+        programs += [clients.samples(path, args.cases) for path in args.samples]
     if "off" in args.parts:
-        programs = [clients.differential(runner.out), *clients.pytorch()]
-        if args.frontend:
-            programs.insert(0, clients.samples(args.frontend, args.catch2, runner.out, args.jobs))
-        else:
-            print("NVIDIA's samples are left out; see --frontend")
+        programs += [clients.named(name, runner.out) for name in args.clients]
     with ThreadPoolExecutor(args.jobs) as pool:
         for stage in (first_jobs, second_jobs):
-            for found in pool.map(guarded, stage(runner, args.parts, programs, plain)):
+            for found in pool.map(guarded, stage(runner, args, programs, plain)):
                 print(*(f"FAIL {fault}\n" for fault in found), sep="", end="", flush=True)
                 faults += found
     print(*faults, f"{len(faults)} faults; the logs are in {args.out}", sep="\n")

@@ -32,6 +32,7 @@ def layers() -> dict[str, Callable[[], object]]:
 
 
 def microseconds(layer: Callable[[], object]) -> float:
+    layer()
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(CALLS):
@@ -50,8 +51,8 @@ def calls_so_far() -> int:
 def count(layer: Callable[[], object]) -> float:
     layer()
     before = calls_so_far()
-    microseconds(layer)
-    return (calls_so_far() - before) / CALLS
+    layer()
+    return calls_so_far() - before
 
 
 def main() -> None:
