@@ -14,9 +14,9 @@ ROOT = Path(__file__).resolve().parents[2]
 CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 # PyTorch's checks, with the families that each reaches.
 PYTORCH = {
-    "edges": ["all", "dense", "conv", "norm", "attention", "rnn", "ctc"],
+    "edges": ["all", "dense", "backward", "conv", "norm", "attention", "rnn", "ctc"],
     "blas": ["all", "dense", "matmul"],
-    "hosting": ["all", "dense", "conv", "norm", "attention", "rnn"],
+    "hosting": ["all", "dense", "backward", "conv", "norm", "attention", "rnn"],
 }
 NAMES = ["differential", *PYTORCH]
 

@@ -25,6 +25,7 @@ CHECKS = Path(__file__).resolve().parent.parent
 TASKS = {
     "all": ["resnet50", "lstm_ctc", "gpt", "layers"],
     "dense": ["mobilenet_v3", "gpt"],
+    "backward": ["lstm_ctc", "gpt", "unet"],
     "conv": ["unet"],
     "norm": ["unet"],
     "matmul": ["gpt"],

@@ -155,6 +155,9 @@ func TestExecChangesNoResult(t *testing.T) {
 				return o
 			}
 			all := same()
+			if name == "scaled matmul" { // whose groups are otherwise the vendor's
+				same("--no-fallback")
+			}
 			for _, family := range c.off {
 				o := same("--off", family)
 				for op := range o.Served {

@@ -160,6 +160,6 @@ func (r *reader) attentionBackwardNode() *opgraph.AttentionBackward {
 	if a.DSinks != nil {
 		r.Require(attrOperationSdpaBwdSinkDesc)
 	}
-	r.Fail(a.Check())
+	r.Fail(a.CheckBackward())
 	return a
 }

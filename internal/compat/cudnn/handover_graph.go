@@ -12,6 +12,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/handover"
 	"github.com/tenslet/tenslet/internal/compat/graphdesc"
+	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/compat/shim"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
@@ -370,6 +371,13 @@ func sendFinalize(c *handover.Call) error {
 
 // doubtBackward says why tenslet might not serve another graph that must draw the same mask as g. Only attention's is foreseeable.
 func (g *operationGraph) doubtBackward() error {
+	for _, op := range g.source.Links(attrOperationgraphOps) {
+		if a, ok := op.Parsed.(*opgraph.Attention); ok {
+			if err := a.CheckBackward(); err != nil {
+				return err
+			}
+		}
+	}
 	for _, op := range g.Graph.Ops {
 		switch a := op.(type) {
 		case *ir.AttentionBackward:

@@ -209,8 +209,8 @@ func (a *AttentionBackward) tensors() (in, out []*Tensor) {
 	return in, out
 }
 
-// Check refuses a score modifier with a derivative other than 1, since cuDNN's operation has no subgraph for it.
-func (a *AttentionBackward) Check() error {
+// CheckBackward refuses a score modifier with a derivative other than 1, since cuDNN's backward operation has no subgraph for it.
+func (a *AttentionInputs) CheckBackward() error {
 	if !a.ScoreMod.isAdditive() {
 		return unsupportedf("the SDPA backward operation takes a subgraph that only adds to the scores and masks them")
 	}

@@ -20,8 +20,9 @@ import (
 // OffVariable lists the families of operations that the libraries refuse, with commas between. It is for testing the hand-over.
 const OffVariable = "TENSLET_OFF"
 
-// Families are the words that OffVariable takes. "dense" is what a GPU of compute capability 10.x hands over.
-var Families = []string{"all", "attention", "conv", "ctc", "dense", "dropout", "grid", "lrn", "map", "matmul", "norm", "pool", "reduce", "rnn", "softmax"}
+// Families are the words that OffVariable takes. "dense" is what a GPU of compute capability 10.x hands over, and "backward" is
+// every gradient but an elementwise one.
+var Families = []string{"all", "attention", "backward", "conv", "ctc", "dense", "dropout", "grid", "lrn", "map", "matmul", "norm", "pool", "reduce", "rnn", "softmax"}
 
 var off = strings.FieldsFunc(os.Getenv(OffVariable), func(r rune) bool { return r == ',' })
 
@@ -55,6 +56,11 @@ func isDense(op ir.Op) bool {
 	return false
 }
 
+func isBackward(op ir.Op) bool {
+	conv, isConv := op.(*ir.Conv)
+	return isConv && conv.Pass != ir.Fprop || strings.Contains(op.Name(), "-backward")
+}
+
 // lacksKernels reports whether a compute capability's tensor cores are reached through tcgen05, for which there are no kernels. 11.0 was once 10.1.
 func lacksKernels(capability int) bool { return capability/10 == 10 || capability/10 == 11 }
 
@@ -63,6 +69,9 @@ func checkPolicy(device backend.Device, g *ir.Graph, family string) error {
 	families := []string{family}
 	if family == "" && len(off) > 0 {
 		families = familiesOf(g)
+	}
+	if len(off) > 0 && slices.ContainsFunc(g.Ops, isBackward) {
+		families = append(families, "backward")
 	}
 	if i := slices.IndexFunc(off, func(word string) bool { return word == "all" || slices.Contains(families, word) }); i >= 0 {
 		return cabi.Unsupportedf("%s switches off %s", OffVariable, off[i])

@@ -10,9 +10,19 @@ TENSLET_EXPORT int cublasLtMatrixLayoutInit_internal(const void *a0, size_t a1, 
     return enter(11, args, TENSLET_UNAVAILABLE).result.i;
 }
 
+TENSLET_EXPORT int cublasLtGroupedMatrixLayoutInit_internal(const void *a0, size_t a1, int a2, int a3, const void *a4, const void *a5, const void *a6) {
+    const union tenslet_word args[] = {{.p = a0}, {.i = a1}, {.i = a2}, {.i = a3}, {.p = a4}, {.p = a5}, {.p = a6}};
+    return enter(12, args, TENSLET_UNAVAILABLE).result.i;
+}
+
 TENSLET_EXPORT int cublasLtMatrixLayoutCreate(const void *a0, int a1, uint64_t a2, uint64_t a3, int64_t a4) {
     const union tenslet_word args[] = {{.p = a0}, {.i = a1}, {.i = a2}, {.i = a3}, {.i = a4}};
     return enter(13, args, TENSLET_UNAVAILABLE).result.i;
+}
+
+TENSLET_EXPORT int cublasLtGroupedMatrixLayoutCreate(const void *a0, int a1, int a2, const void *a3, const void *a4, const void *a5) {
+    const union tenslet_word args[] = {{.p = a0}, {.i = a1}, {.i = a2}, {.p = a3}, {.p = a4}, {.p = a5}};
+    return enter(14, args, TENSLET_UNAVAILABLE).result.i;
 }
 
 TENSLET_EXPORT int cublasLtMatrixLayoutDestroy(const void *a0) {
