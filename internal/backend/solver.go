@@ -136,6 +136,8 @@ type Frame struct {
 	Buffers             []unsafe.Pointer
 	Scalars             []float64
 	Workspace, Prepared unsafe.Pointer
+	// WentForwards is left by one launch for the next. It says that the ends of its tensors were the last to be touched.
+	WentForwards bool
 }
 
 // Pointer returns the address of t's first element, or nil if t is absent or empty.

@@ -38,7 +38,7 @@ func (d *Device) NewStream() (backend.Stream, error) {
 
 // AdoptStream wraps a caller's stream of the device's context. Close leaves it open.
 func (d *Device) AdoptStream(handle driver.Stream) *Stream {
-	staging := unsafe.Pointer(new([ptx.MaxParamBytes + 128]byte))
+	staging := unsafe.Pointer(new([ptx.MaxParamStructBytes + 128]byte))
 	return &Stream{device: d, launch: driver.Launch{Stream: handle, Params: unsafe.Add(staging, -uintptr(staging)%128)}}
 }
 

@@ -111,6 +111,7 @@ func (q *Queue) end(p *Plan) {
 		all[i] = nil
 	}
 	q.buffers, q.workspaceAt, q.frame.Workspace, q.frame.Prepared = nil, nil, nil, nil
+	q.frame.WentForwards = false // so that every run of a plan makes the same launches
 	q.Stream.End()
 	runtime.KeepAlive(p)
 }

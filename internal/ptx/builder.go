@@ -24,11 +24,14 @@ type Builder struct {
 // MaxParamBytes is the most that a kernel's parameters may take on any driver.
 const MaxParamBytes = 4096
 
+// MaxParamStructBytes bounds their struct, whose unused end a generator may cut off by lowering ParamBytes.
+const MaxParamStructBytes = MaxParamBytes + 128
+
 // New starts a kernel whose parameter is the struct that params points to. Only
 // the struct's layout is used: see Param. It must hold no Go pointers.
 func New[P any](name string, arch Arch, params *P) *Builder {
 	b := &Builder{Kernel: Kernel{Name: name, Arch: arch, ParamBytes: int(unsafe.Sizeof(*params))}, params: unsafe.Pointer(params)}
-	if b.ParamBytes == 0 || b.ParamBytes > MaxParamBytes {
+	if b.ParamBytes == 0 || b.ParamBytes > MaxParamStructBytes {
 		b.Failf("parameters take %d bytes", b.ParamBytes)
 	}
 	return b
@@ -36,6 +39,9 @@ func New[P any](name string, arch Arch, params *P) *Builder {
 
 // Finish returns the kernel, or the generator's first error.
 func (b *Builder) Finish() (*Kernel, error) {
+	if b.ParamBytes > MaxParamBytes {
+		b.Failf("parameters take %d bytes", b.ParamBytes)
+	}
 	if b.Threads < 1 || b.Threads > 1024 {
 		b.Failf("a block of %d threads", b.Threads)
 	}

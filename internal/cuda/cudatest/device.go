@@ -89,7 +89,7 @@ func (s *Simulator) Free(p unsafe.Pointer) error {
 
 // NewStream implements backend.Device.
 func (s *Simulator) NewStream() (backend.Stream, error) {
-	staging, err := backend.Host{}.Alloc(ptx.MaxParamBytes)
+	staging, err := backend.Host{}.Alloc(ptx.MaxParamStructBytes)
 	return &stream{memory: &s.memory, staging: staging, bankConflict: s.BankConflict, alignAddends: s.AlignAddends}, err
 }
 

@@ -91,7 +91,7 @@ type Function interface {
 // Stream is what a Target's frames hold.
 type Stream interface {
 	backend.Stream
-	// Staging is ptx.MaxParamBytes of host memory, at a multiple of 64, where a launch's parameters are assembled.
+	// Staging is ptx.MaxParamStructBytes of host memory, at a multiple of 64, where a launch's parameters are assembled.
 	Staging() unsafe.Pointer
 }
 

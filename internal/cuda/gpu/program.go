@@ -26,6 +26,9 @@ type Program[P any] struct {
 	Params P
 	// Bind adds the run's addresses and scalars to a copy of Params.
 	Bind func(p *P, f *backend.Frame) error
+	// Reverse, if not nil, makes a launch go through its tensors from their ends, with the same result. It is
+	// used after a launch that went forwards, so that this one starts on what that one has left in the L2 cache.
+	Reverse func(p *P)
 }
 
 // Build compiles the kernel, unless the target has it already.
@@ -57,6 +60,9 @@ func (p *Program[P]) BuildRepeated(t Target, count int, vary func(p *P, i int)) 
 		params := (*P)(stream.Staging())
 		*params = p.Params
 		err := p.Bind(params, f)
+		if f.WentForwards = p.Reverse == nil || !f.WentForwards; !f.WentForwards {
+			p.Reverse(params)
+		}
 		for i := 0; i < count && err == nil; i++ {
 			vary(params, i)
 			err = function.Launch(stream, grid)

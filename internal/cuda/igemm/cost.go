@@ -20,13 +20,14 @@ const (
 	bandwidthFraction  = 0.94
 
 	// For each result: a vectorised, coalesced scalar or scattered store; a TMA store; a split-K partial.
-	vectorStoreCycles     = 0.14
-	scalarStoreCycles     = 0.41
-	scatterCycles         = 1.6
-	tmaStoreCyclesPerByte = 0.03
-	partialCycles         = 0.082
-	reduceMicroseconds    = 1.1
-	reduceBandwidth       = 0.68 // relative to memory's, since the partials are in L2
+	vectorStoreCycles        = 0.14
+	scalarStoreCycles        = 0.41
+	scatterCycles            = 1.6
+	tmaStoreCyclesPerByte    = 0.03
+	transposedTMAStoreFactor = 2.0 // for rows of one sector
+	partialCycles            = 0.082
+	reduceMicroseconds       = 1.1
+	reduceBandwidth          = 0.68 // relative to memory's, since the partials are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, and competes with TMA's writes.
 	sharedReadCyclesPerRow  = 0.24
@@ -190,7 +191,9 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 		perKTile += clusterKTileCycles
 	}
 	store := k.Tile.area() * tmaStoreCyclesPerByte * float64(m.out.tensor.Type.Size())
-	if k.Epilogue.SplitK {
+	if k.Store.Transposed {
+		store *= transposedTMAStoreFactor
+	} else if k.Epilogue.SplitK {
 		store = float64(min(k.Tile.M, m.size(dimM))*k.Tile.N) * partialCycles
 	} else if k.Store.Buffers == 0 {
 		store = k.Tile.area() * m.storeCycles * 2 / float64(k.ConsumerGroups)

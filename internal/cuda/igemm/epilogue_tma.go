@@ -15,6 +15,47 @@ type tmaStore struct {
 	Buffers, RowBytes int
 	// FirstMap is the first of the Rank affine maps that give a box's coordinates.
 	FirstMap, Rank int
+	// Transposed says that the result is M-major. A box is then staged with a row for each column.
+	Transposed bool
+	// Source, if not 0, is the formula's slot of an input that TMA loads into the buffers during the
+	// mainloop, where the results then replace it: a residual, or the C of αAB + βC. Every box has a buffer.
+	Source   int
+	OneFence bool
+}
+
+func (s tmaStore) boxBytes() int { return mmaM * s.RowBytes }
+
+// layout is the tensor map of the result or the source.
+func (s tmaStore) layout(m *tmaTensor) gpu.TensorLayout {
+	if size := m.tensor.Type.Size(); s.Transposed {
+		return m.layout(mmaM*size, s.RowBytes/size)
+	}
+	return m.layout(s.RowBytes, mmaM)
+}
+
+// boxAt is the box whose first element is at row and column.
+func (s tmaStore) boxAt(x *indexer, tensorMap *gpu.TensorMap, row, column ptx.Value) ptx.Box {
+	at := []ptx.Value{column, row}
+	if s.Transposed {
+		at = []ptx.Value{row, column}
+	}
+	for i := 2; i < s.Rank; i++ {
+		at = append(at, x.origin(s.FirstMap+i, false))
+	}
+	return ptx.Box{Map: x.b.ParamAddress(tensorMap), Coords: at}
+}
+
+// loadSource starts loading the source for a warp's fragments from row and column on, each box as soon as its buffer is free.
+func (s tmaStore) loadSource(w epilogueWriter, tensorMap *gpu.TensorMap, row, column ptx.Value, fragments int, staging ptx.Value, full ptx.MBarrier) {
+	b, boxes := w.x.b, s.Buffers/fragments
+	b.If(b.Elect(), func() {
+		full.ArriveExpectTx(s.Buffers * s.boxBytes())
+		for i := range s.Buffers {
+			b.WaitBulkRead(s.Buffers - 1 - i) // TMA has read the previous tile's results
+			box := s.boxAt(w.x, tensorMap, row.Add(i/boxes*wgmmaM), column.Add(i%boxes*s.RowBytes/w.Type.Size()))
+			box.Load(ptx.Shared(staging).Plus(i*s.boxBytes()), full, 0)
+		}
+	})
 }
 
 // maxTMAStoreNodes bounds the formula's length, since this epilogue unrolls it for every accumulator.
@@ -33,19 +74,22 @@ func canUseTMAStore(g *gemm) bool {
 
 // store writes a warp's nth fragment of the tile, whose first element is at row and column.
 func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTile, row, column ptx.Value, acc ptx.Accumulator, nth int, staging ptx.Value) {
-	b, x := w.x.b, w.x
-	inputs := newFragmentInputs(w, row, column)
+	b := w.x.b
+	inputs := newFragmentInputs(w, row, column, s.Source)
 	groupsPerBox := s.RowBytes / w.Type.Size() / mmaN
 	boxes := acc.N() / mmaN / groupsPerBox
-	at := make([]ptx.Value, s.Rank)
-	for i := 2; i < s.Rank; i++ {
-		at[i] = x.origin(s.FirstMap+i, false)
-	}
 	leader := b.Elect()
 	for box := range boxes {
+		buffer, firstColumn := staging.Add((nth*boxes+box)%s.Buffers*s.boxBytes()), column.Add(box*groupsPerBox*mmaN)
 		var loaded [][2][][]ptx.Value
 		for group := range groupsPerBox {
 			loaded = append(loaded, inputs.load(box*groupsPerBox+group))
+		}
+		if s.Source > 0 {
+			source := kernel.Unpack(w.Inputs[s.Source-1].Type, kernel.ComputeType(w.Compute), s.unstage(buffer, w.Type.Size())...)
+			for i := range 2 * groupsPerBox {
+				loaded[i/2][i%2][s.Source-1] = source[2*i:][:2]
+			}
 		}
 		var words []ptx.Value // by group, then upper and lower row
 		for group, in := range loaded {
@@ -53,16 +97,26 @@ func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTil
 				words = append(words, w.pack(w.apply(acc.Pair((box*groupsPerBox+group)*mmaN, half), in[half]))...)
 			}
 		}
-		buffer := staging.Add((nth*boxes + box) % s.Buffers * mmaM * s.RowBytes)
-		b.WaitBulkRead(s.Buffers - 1)
-		b.SyncWarp() // TMA has read what the buffer held
+		if s.OneFence {
+			if box == 0 && s.Source == 0 {
+				b.WaitBulkRead(s.Buffers - boxes)
+				b.SyncWarp()
+			} else if s.Source > 0 {
+				b.SyncWarp()
+			}
+			s.stage(buffer, words, w.Type.Size())
+			continue
+		}
+		if s.Source == 0 {
+			b.WaitBulkRead(s.Buffers - 1)
+		}
+		b.SyncWarp() // TMA, or every lane, has read what the buffer held
 		s.stage(buffer, words, w.Type.Size())
 		b.FenceProxyAsync()
 		b.SyncWarp() // every lane has written the buffer and fenced
-		at[0], at[1] = column.Add(box*groupsPerBox*mmaN), row
 		storeBox := func() {
 			b.If(leader, func() {
-				ptx.Box{Map: b.ParamAddress(tensorMap), Coords: at}.Store(ptx.Shared(buffer))
+				s.boxAt(w.x, tensorMap, row, firstColumn).Store(ptx.Shared(buffer))
 				b.CommitBulk()
 			})
 		}
@@ -71,8 +125,18 @@ func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTil
 			continue
 		}
 		b.IfElse(row.Add(mmaM).Le(work.endM), storeBox, func() {
-			s.copyRows(w, buffer, row, work.endM, at[0])
+			s.copyRows(w, buffer, row, work.endM, firstColumn)
 			b.If(leader, b.CommitBulk) // an empty group, since WaitBulkRead counts one for each box
+		})
+	}
+	if s.OneFence {
+		b.FenceProxyAsync()
+		b.SyncWarp()
+		b.If(leader, func() {
+			for box := range boxes {
+				s.boxAt(w.x, tensorMap, row, column.Add(box*groupsPerBox*mmaN)).Store(ptx.Shared(staging.Add((nth*boxes + box) % s.Buffers * s.boxBytes())))
+				b.CommitBulk()
+			}
 		})
 	}
 }
@@ -108,22 +172,52 @@ func (s tmaStore) prefetch(w epilogueWriter, row, column ptx.Value, acc []ptx.Ac
 	}
 }
 
-// stage writes a box's words to a swizzled buffer.
-func (s tmaStore) stage(buffer ptx.Value, words []ptx.Value, elementBytes int) {
+// places returns the lane's addresses in a swizzled buffer, in the order of a box's words:
+// for 2-byte elements those of four matrices at a time, and otherwise those of two words.
+func (s tmaStore) places(buffer ptx.Value, elementBytes int) (places []ptx.Address) {
 	lane := buffer.Builder().Lane()
-	if elementBytes == 2 {
-		own := ptx.Swizzle(lane.And(15).Mul(s.RowBytes).Add(lane.Shr(4).Mul(16)), s.RowBytes)
-		for pair := range len(words) / 4 {
-			ptx.Shared(buffer.Add(own.Xor(32*pair))).StoreMatrices(false, words[4*pair:][:4]...)
+	switch {
+	case s.Transposed:
+		own := ptx.Swizzle(lane.Shr(4).MulAdd(8, lane.And(7)).Mul(32).Add(lane.And(8).Mul(2)), 32)
+		for pair := range s.RowBytes / 32 {
+			places = append(places, ptx.Shared(buffer.Add(own)).Plus(2*mmaN*32*pair))
 		}
-		return
+	case elementBytes == 2:
+		own := ptx.Swizzle(lane.And(15).Mul(s.RowBytes).Add(lane.Shr(4).Mul(16)), s.RowBytes)
+		for pair := range s.RowBytes / 32 {
+			places = append(places, ptx.Shared(buffer.Add(own.Xor(32*pair))))
+		}
+	default:
+		own := ptx.Swizzle(lane.Shr(2).Mul(s.RowBytes).Add(lane.And(3).Mul(8)), s.RowBytes)
+		for group := range s.RowBytes / 32 {
+			at := ptx.Shared(buffer.Add(own.Xor(32 * group)))
+			places = append(places, at, at.Plus(8*s.RowBytes))
+		}
 	}
-	own := ptx.Swizzle(lane.Shr(2).Mul(s.RowBytes).Add(lane.And(3).Mul(8)), s.RowBytes)
-	for group := range len(words) / 4 {
-		at := ptx.Shared(buffer.Add(own.Xor(32 * group)))
-		at.Store(words[4*group:][:2]...)
-		at.Plus(8 * s.RowBytes).Store(words[4*group+2:][:2]...)
+	return places
+}
+
+// stage writes a box's words to a buffer.
+func (s tmaStore) stage(buffer ptx.Value, words []ptx.Value, elementBytes int) {
+	for i, at := range s.places(buffer, elementBytes) {
+		if elementBytes == 2 {
+			at.StoreMatrices(s.Transposed, words[4*i:][:4]...)
+		} else {
+			at.Store(words[2*i:][:2]...)
+		}
 	}
+}
+
+// unstage is the inverse of stage.
+func (s tmaStore) unstage(buffer ptx.Value, elementBytes int) (words []ptx.Value) {
+	for _, at := range s.places(buffer, elementBytes) {
+		if elementBytes == 2 {
+			words = append(words, at.LoadMatrices(4, s.Transposed)...)
+		} else {
+			words = append(words, at.LoadVector(ptx.U32, 2)...)
+		}
+	}
+	return words
 }
 
 // fragmentInputs loads the epilogue's inputs in the accumulator fragment's layout.
@@ -134,12 +228,13 @@ type fragmentInputs struct {
 	first       [2][]ptx.Address
 	perRow      [2][][]ptx.Value
 	columnsLeft ptx.Value // N minus the thread's first column
+	source      int       // the slot that load leaves out
 }
 
-func newFragmentInputs(w epilogueWriter, row, column ptx.Value) fragmentInputs {
+func newFragmentInputs(w epilogueWriter, row, column ptx.Value, source int) fragmentInputs {
 	b := w.x.b
 	own := column.Add(b.LaneColumn())
-	f := fragmentInputs{epilogueWriter: w, columnsLeft: b.Param(&w.x.p.Size[dimN]).Sub(own)}
+	f := fragmentInputs{epilogueWriter: w, columnsLeft: b.Param(&w.x.p.Size[dimN]).Sub(own), source: source}
 	for half := 0; half < 2 && w.Access.Offsets > 1; half++ {
 		p := w.rowTerms(row.Add(b.LaneRow()).Add(8 * half))
 		f.inBounds[half] = p[w.Access.Offsets].Eq(0)
@@ -160,7 +255,7 @@ func (f fragmentInputs) load(group int) (values [2][][]ptx.Value) {
 		for i, first := range f.first[half] {
 			in, pair := f.Inputs[i], f.perRow[half][i]
 			switch {
-			case in.Preloaded:
+			case in.Preloaded || i+1 == f.source:
 			case in.PerColumn && half == 1:
 				pair = values[0][i]
 			default:

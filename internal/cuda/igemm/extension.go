@@ -68,7 +68,7 @@ func extend[P any](program *gpu.Program[P], g *gemm, t tiling) gpu.Step {
 		return program
 	}
 	params := extensionParams{[2]scaleParams{g.scales[0].params(), g.scales[1].params()}, g.groupParams(t)}
-	return &gpu.Program[extendedParams[P]]{
+	extended := &gpu.Program[extendedParams[P]]{
 		Kernel: extendedKernel[P]{k}, Grid: program.Grid, Params: extendedParams[P]{Extension: params, Base: program.Params},
 		Bind: func(p *extendedParams[P], f *backend.Frame) error {
 			for i := range g.scales {
@@ -82,4 +82,8 @@ func extend[P any](program *gpu.Program[P], g *gemm, t tiling) gpu.Step {
 			return program.Bind(&p.Base, f)
 		},
 	}
+	if program.Reverse != nil {
+		extended.Reverse = func(p *extendedParams[P]) { program.Reverse(&p.Base) }
+	}
+	return extended
 }

@@ -21,7 +21,8 @@ type tmaKernel struct {
 	Maps           int // affine maps in the parameters
 	Extension      extension
 	// MMASync makes it a portable kernel, for the GPUs after Hopper: see mmaSyncMainloop.
-	MMASync bool
+	MMASync               bool
+	Prefetch, Premultiply bool
 }
 
 // tmaLoad is how TMA loads one operand's tile.
@@ -37,8 +38,8 @@ type tmaLoad struct {
 }
 
 type tmaParams struct {
-	A, B, Result gpu.TensorMap
-	Scheduler    schedulerParams
+	A, B, Result, Source gpu.TensorMap
+	Scheduler            schedulerParams
 	// LoadedRows is how much of a tile's M and N is loaded. The other accumulators hold garbage, and are never stored.
 	LoadedRows [numDims]int32
 	Halo       haloParams
@@ -100,9 +101,14 @@ func (k tmaKernel) warpStagingBytes() int {
 	case k.Epilogue.SplitK:
 		return 0
 	case k.Store.Buffers > 0:
-		return k.Store.Buffers * mmaM * k.Store.RowBytes
+		return k.Store.Buffers * k.Store.boxBytes()
 	}
 	return stagingBytes
+}
+
+// sourceBarrierBytes holds an mbarrier for each consumer warp, at which its boxes of the source land.
+func (k tmaKernel) sourceBarrierBytes() int {
+	return min(k.Store.Source, 1) * k.consumerWarps() * ptx.MBarrierBytes
 }
 
 // reallocatesRegisters reports whether consumers need setmaxnreg to exceed the 168 registers
@@ -121,10 +127,10 @@ func (k tmaKernel) Name() string {
 // tmaBlock emits one thread block of a tmaKernel.
 type tmaBlock struct {
 	tmaKernel
-	b               *ptx.Builder
-	p               *tmaParams
-	x               *indexer
-	stages, staging ptx.Value // in shared memory
+	b                               *ptx.Builder
+	p                               *tmaParams
+	x                               *indexer
+	stages, staging, sourceBarriers ptx.Value // in shared memory
 	// A stage is full when each producer's bytes have landed, and empty when the cluster's consumer warps have all read it.
 	pipeline ptx.Pipeline
 	tmaExtension
@@ -147,11 +153,21 @@ func (k tmaKernel) generate(b *ptx.Builder, p *tmaParams, more *extensionParams)
 		b.Arch, b.Portable = ptx.Hopper, true
 	}
 	h := k.newBlock(b, p, 2)
+	if k.Store.Source > 0 {
+		h.sourceBarriers = b.AllocShared(k.sourceBarrierBytes(), ptx.MBarrierBytes)
+	}
 	b.If(b.Thread().Eq(kernel.WarpSize), func() {
 		b.PrefetchTensorMap(b.ParamAddress(&p.A))
 		b.PrefetchTensorMap(b.ParamAddress(&p.B))
 		if k.Store.Buffers > 0 {
 			b.PrefetchTensorMap(b.ParamAddress(&p.Result))
+		}
+		if k.Store.Source > 0 {
+			b.PrefetchTensorMap(b.ParamAddress(&p.Source))
+			for warp := range k.consumerWarps() {
+				h.sourceFull(b.Int(warp)).Init(1)
+			}
+			b.FenceMBarrierInit()
 		}
 	})
 	h.newExtension(more)
@@ -178,6 +194,10 @@ func (k tmaKernel) generate(b *ptx.Builder, p *tmaParams, more *extensionParams)
 		h.consume(warp)
 	})
 	h.x.trimParams(k.Maps)
+}
+
+func (h *tmaBlock) sourceFull(warp ptx.Value) ptx.MBarrier {
+	return ptx.MBarrier{Address: warp.MulAdd(ptx.MBarrierBytes, h.sourceBarriers)}
 }
 
 // forEachWorkTile runs body on this block's part of each of its cluster's work tiles.
@@ -285,10 +305,11 @@ func (h *tmaBlock) consume(warp ptx.Value) {
 	if c.operands = h.pipeline.Consumer(); h.Extension.Scales.present() {
 		c.scales = h.scalePipeline.Consumer()
 	}
+	sourcePhase := b.Var(ptx.S32, 0)
 	h.forEachWorkTile(func(work workTile) {
 		compute := func() {
 			acc := h.newAccumulators(groupM, h.Tile.N)
-			if h.Store.Buffers > 0 && h.Extension != (extension{}) {
+			if h.Store.Buffers > 0 && (h.Extension != (extension{}) || h.Prefetch) {
 				h.Store.prefetch(epilogueWriter{h.Epilogue, h.x, &h.p.Epilogue}, work.m.Add(c.warpRow()), work.n, acc)
 			}
 			switch {
@@ -299,7 +320,10 @@ func (h *tmaBlock) consume(warp ptx.Value) {
 			default:
 				c.mainloop(work, acc)
 			}
-			c.scaleAccumulators(work, acc)
+			if c.scaleAccumulators(work, acc); h.Store.Source > 0 {
+				h.sourceFull(warp).Wait(sourcePhase) // TMA has written the source
+				sourcePhase.Set(sourcePhase.Xor(1))
+			}
 			h.epilogue(work, warp, work.m.Add(c.firstRow), work.n, acc)
 		}
 		if work.endM.Valid() && h.clusterTile().M > groupM {
@@ -313,6 +337,14 @@ func (h *tmaBlock) consume(warp ptx.Value) {
 	}
 }
 
+// loadSource starts loading the epilogue's source, if it has one.
+func (c *tmaConsumer) loadSource(work workTile, fragments int) {
+	if c.Store.Source > 0 {
+		w, staging := epilogueWriter{c.Epilogue, c.x, &c.p.Epilogue}, c.warp.MulAdd(c.warpStagingBytes(), c.staging)
+		c.Store.loadSource(w, &c.p.Source, work.m.Add(c.warpRow()), work.n, fragments, staging, c.sourceFull(c.warp))
+	}
+}
+
 // mainloop keeps one k-tile's wgmmas in flight, so each iteration releases the previous one's stage.
 func (c *tmaConsumer) mainloop(work workTile, acc []ptx.Accumulator) {
 	b, consumer := c.b, c.operands
@@ -321,6 +353,9 @@ func (c *tmaConsumer) mainloop(work workTile, acc []ptx.Accumulator) {
 		consumer.Wait() // TMA has written A and B
 		offset := consumer.Index.Mul(c.stageBytes())
 		c.multiply(c.tileA.Plus(offset), c.tileB.Plus(offset), acc)
+		if c.Store.Source > 0 {
+			b.If(previous.Lt(0), func() { c.loadSource(work, len(acc)) }) // which waits for stores, while the wgmmas run
+		}
 		b.WaitWGMMA(1) // the previous stage has been read
 		consumer.ReleaseIf(previous.Ge(0), previous)
 		previous.Set(consumer.Index)

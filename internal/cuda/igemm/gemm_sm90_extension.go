@@ -21,6 +21,9 @@ func (k tmaKernel) mainloopRegisters() int {
 	}
 	if k.Extension.Scales.inMainloop().Span == 1 {
 		registers += k.partialN() / 4
+		if experiment("premultiply") {
+			registers += k.partialN() / 4
+		}
 	}
 	return registers
 }
@@ -117,6 +120,7 @@ func (h *tmaBlock) produceScales() {
 // adds their sums to its accumulators while the other warpgroup has the tensor cores.
 func (c *tmaConsumer) promotedMainloop(work workTile, acc []ptx.Accumulator) {
 	b, s, n := c.b, c.Extension.Scales.inMainloop(), c.partialN()
+	c.loadSource(work, len(acc))
 	partial := b.NewAccumulator(ptx.F32, n)
 	b.For(work.firstKTile, work.endKTile, 1, func(ptx.Value) {
 		c.operands.Wait() // TMA has written A and B
@@ -132,6 +136,14 @@ func (c *tmaConsumer) promotedMainloop(work workTile, acc []ptx.Accumulator) {
 					slot = c.slotAt(c.scales.PipelineState)
 				}
 				factors := s.factors(s.readRows(slot, c.warpRow().Add(i*wgmmaM)), s.readColumns(slot, b.Int(0), first, n), n)
+				if c.Premultiply {
+					for i, f := range factors {
+						if len(f) == 2 {
+							factors[i] = []ptx.Value{f[0].Mul(f[1])}
+						}
+					}
+					c.operands.Wait()
+				}
 				b.WaitWGMMA(0) // the partial sums are final
 				if i == len(acc)-1 && first+n == fragment.N() {
 					c.operands.Release()

@@ -17,16 +17,19 @@ var tmaTiles = [][3]int{
 	{64, 256, 1}, {64, 192, 1}, {64, 128, 1}, {64, 64, 1}, {64, 32, 1},
 }
 
-// promotedTiles adds a width, since these kernels' best tiles are smaller and leave more to the last wave.
-var promotedTiles = append([][3]int{{128, 160, 2}}, tmaTiles...)
+// promotedTiles adds widths, since these kernels' best tiles are smaller and leave more to the last wave.
+var promotedTiles = append([][3]int{{128, 160, 2}, {256, 96, 2}}, tmaTiles...)
 
 // tmaGEMM is a GEMM whose operands TMA can load, perhaps with A and B swapped.
 type tmaGEMM struct {
 	*gemm
-	a, b     tmaTensor
-	result   *tmaTensor // nil unless TMA can store it
-	swapAB   bool
-	rowBytes int
+	a, b   tmaTensor
+	result *tmaTensor // nil unless TMA can store it
+	// source, if sourceSlot is not 0, is that input of the epilogue: see tmaStore.Source.
+	source     *tmaTensor
+	sourceSlot int
+	swapAB     bool
+	rowBytes   int
 	problemCosts
 }
 
@@ -70,8 +73,9 @@ func newTMAGEMM(g *gemm, rowBytes int) (*tmaGEMM, error) {
 	if errA != nil || errB != nil {
 		return nil, cmp.Or(errA, errB)
 	}
-	if result, err := g.tmaResult(); err == nil && canUseTMAStore(g) {
+	if result, err := g.tmaResult(g.out); err == nil && canUseTMAStore(g) {
 		m.result = &result
+		m.sourceSlot, m.source = g.tmaSource(m.result)
 	}
 	return m, g.check()
 }
@@ -128,7 +132,7 @@ func (s solvers) appendTMAKernels(kernels []tmaKernel, m *tmaGEMM) []tmaKernel {
 	}
 	for _, tile := range tiles {
 		k, suits := m.kernelFor(tile)
-		if !suits {
+		if !suits || m.sourceSlot > 0 && otherTile("source", k.Tile) {
 			continue
 		}
 		if k.Extension = m.extension(k.Tile, k.Tile.N); k.mainloopRegisters() > maxMainloopRegisters {
@@ -153,12 +157,16 @@ func (s solvers) appendTMAKernels(kernels []tmaKernel, m *tmaGEMM) []tmaKernel {
 // maxStages is enough to cover memory's latency with the smallest tile.
 const maxStages = 12
 
+// sourceKTiles is the K from which a fourth stage gains more than loading the source by TMA does.
+const sourceKTiles = 32
+
 // withSharedMemory sizes the epilogue's buffers, and gives the rest of shared memory to pipeline stages.
 func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 	stagesLeft := func() int {
-		return min((s.SharedBytes-k.consumerWarps()*k.warpStagingBytes()-k.extensionBytes())/(k.stageBytes()+2*ptx.MBarrierBytes), maxStages)
+		return min((s.SharedBytes-k.consumerWarps()*k.warpStagingBytes()-k.sourceBarrierBytes()-k.extensionBytes())/(k.stageBytes()+2*ptx.MBarrierBytes), maxStages)
 	}
-	k.Epilogue.SplitK = t.splitK
+	k.Epilogue.SplitK, k.Prefetch = t.splitK, !k.MMASync && len(m.inputs) > 0 && !experiment("noprefetch")
+	k.Premultiply = experiment("premultiply") && k.Extension.Scales.promotionOps() == 2
 	if m.result != nil && !t.splitK {
 		rowBytes := k.Tile.N * m.out.tensor.Type.Size()
 		if k.Store.RowBytes = gcd(rowBytes, swizzleBytes); k.MMASync { // whose GPUs have little shared memory
@@ -167,12 +175,16 @@ func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 		// With a buffer for every box the consumers never wait for a store, but a deep enough pipeline comes first.
 		k.Store.Buffers = rowBytes / k.Store.RowBytes * k.Tile.M / k.ConsumerGroups / wgmmaM
 		most, stages := k.Store.Buffers, stagesLeft()
-		for k.Store.Buffers%2 == 0 && k.Store.Buffers > 2 && stagesLeft() < min(4, 2+t.kTilesPerSplit/4) {
+		if k.Store.Transposed = m.result.mnMajor; !k.MMASync && stages >= min(4, 3+t.kTilesPerSplit/sourceKTiles) && !experiment("nosource") {
+			k.Store.Source = m.sourceSlot
+		}
+		for k.Store.Source == 0 && k.Store.Buffers%2 == 0 && k.Store.Buffers > 2 && stagesLeft() < min(4, 2+t.kTilesPerSplit/4) {
 			k.Store.Buffers /= 2
 		}
 		if stagesLeft() == stages && k.Extension != (extension{}) {
 			k.Store.Buffers = most
 		}
+		k.Store.OneFence = k.Store.Buffers == most && m.ends == nil && experiment("onefence")
 	}
 	k.Stages = stagesLeft()
 	return k
@@ -202,11 +214,18 @@ func (s solvers) tmaProgram(m *tmaGEMM, k tmaKernel, t tiling) (gpu.Step, error)
 	err := errors.Join(s.encodeTensorMap(&params, m.gemm, k, m.a, dimM), s.encodeTensorMap(&params, m.gemm, k, m.b, dimN))
 	if k.Store.Buffers > 0 {
 		k.Store.FirstMap, k.Store.Rank, k.Epilogue.Vector = m.result.addTo(table), len(m.result.axes), 0
-		layout := m.result.layout(k.Store.RowBytes, mmaM)
+		layout := k.Store.layout(m.result)
 		err = errors.Join(err, s.target.EncodeTensorMap(&params.Result, &layout))
 	}
+	if k.Store.Source > 0 {
+		layout := k.Store.layout(m.source)
+		err = errors.Join(err, s.target.EncodeTensorMap(&params.Source, &layout))
+	}
 	k.Maps, params.Index = table.maps, table.params
-	bind := m.binder()
+	bind, reverse := m.binder(), func(p *tmaParams) { p.Scheduler.Reversed = 1 }
+	if m.ends != nil || experiment("noreverse") { // groups along K are taken longest first
+		reverse = nil
+	}
 	return extend(&gpu.Program[tmaParams]{
 		Kernel: k, Params: params, Grid: gpu.Grid{min(t.workTiles(), s.SMs/k.clusterSize()) * k.clusterSize()},
 		Bind: func(p *tmaParams, f *backend.Frame) error {
@@ -215,8 +234,12 @@ func (s solvers) tmaProgram(m *tmaGEMM, k tmaKernel, t tiling) (gpu.Step, error)
 			if err == nil && k.Store.Buffers > 0 {
 				err = s.target.SetTensorAddress(&p.Result, addressOf(f, m.result.tensor))
 			}
+			if err == nil && k.Store.Source > 0 {
+				err = s.target.SetTensorAddress(&p.Source, addressOf(f, m.source.tensor))
+			}
 			return err
 		},
+		Reverse: reverse,
 	}, m.gemm, t), err
 }
 

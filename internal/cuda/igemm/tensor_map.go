@@ -173,9 +173,9 @@ func (g *gemm) tmaIm2col(o operand, dim gemmDim) (tmaTensor, error) {
 	return m, nil
 }
 
-// tmaResult describes the result for TMA stores of M × N boxes.
-func (g *gemm) tmaResult() (tmaTensor, error) {
-	m := tmaTensor{tensor: g.out.tensor, axes: g.out.axes}
+// tmaResult describes the result, or an input of the epilogue, for TMA to move in M × N boxes. mnMajor says that it is M-major.
+func (g *gemm) tmaResult(o operand) (tmaTensor, error) {
+	m := tmaTensor{tensor: o.tensor, axes: o.axes}
 	if len(g.out.predicatedAxes()) > 0 || g.unpadded != [numDims]int{dimK: g.unpadded[dimK]} {
 		return m, errUneven
 	}
@@ -189,13 +189,31 @@ func (g *gemm) tmaResult() (tmaTensor, error) {
 			return m, errUneven
 		}
 	}
-	if err := m.arrange(axisOf(m.axes, dimN), axisOf(m.axes, dimM)); err != nil {
+	inner, other := axisOf(m.axes, dimN), axisOf(m.axes, dimM)
+	if m.mnMajor = !m.axes[inner].unitStride() && o.tensor.Type.Size() == 2 && g.ragged != dimM && !experiment("notrans"); m.mnMajor {
+		inner, other = other, inner
+	}
+	if err := m.arrange(inner, other); err != nil {
 		return m, err
 	}
 	if bytes := m.axes[0].size * m.tensor.Type.Size(); bytes%ir.VectorBytes != 0 {
 		return m, fmt.Errorf("TMA would round a row of %d bytes up to a multiple of 16", bytes)
 	}
 	return m, m.check()
+}
+
+// tmaSource finds an input of the epilogue that TMA can load with the result's boxes. It returns its slot in the formula, or 0.
+func (g *gemm) tmaSource(result *tmaTensor) (slot int, source *tmaTensor) {
+	for i, in := range g.inputs {
+		if offset := in.offset(); g.ragged == dimM || in.tensor.Type.Size() != result.tensor.Type.Size() || !offset.dependsOn(dimM) || !offset.dependsOn(dimN) {
+			continue
+		}
+		m, err := g.tmaResult(in)
+		if err == nil && slices.EqualFunc(m.axes, result.axes, func(a, b axis) bool { return a.at == b.at }) {
+			return 1 + i, &m
+		}
+	}
+	return 0, nil
 }
 
 // check tests TMA's limits.

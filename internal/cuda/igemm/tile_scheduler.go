@@ -71,6 +71,8 @@ func appendTilings(all []tiling, g *gemm, tile tileShape, slots int) []tiling {
 type schedulerParams struct {
 	GroupN, TilesM, Groups, Batches kernel.Divisor
 	WorkTiles, KTilesPerSplit       int32
+	// Reversed, if not 0, makes persistentLoop start from the last tile: see gpu.Program.Reverse.
+	Reversed int32
 }
 
 // rasterGroupN, a group's greatest width in elements, makes one wave of tiles on a large GPU about square.
@@ -86,7 +88,7 @@ func (t tiling) scheduler() schedulerParams {
 	}
 	return schedulerParams{
 		kernel.NewDivisor(group), kernel.NewDivisor(t.tilesM), kernel.NewDivisor(t.tilesN / group), kernel.NewDivisor(t.batches),
-		int32(t.workTiles()), int32(t.kTilesPerSplit),
+		int32(t.workTiles()), int32(t.kTilesPerSplit), 0,
 	}
 }
 
@@ -129,6 +131,6 @@ func (p *schedulerParams) persistentLoop(x *indexer, tile tileShape, clusterSize
 	b := x.b
 	b.WaitForPriorGrids()
 	b.For(b.Block(0).Div(clusterSize), b.Param(&p.WorkTiles), b.Blocks(0).Div(clusterSize), func(index ptx.Value) {
-		body(p.workTile(x, tile, index))
+		body(p.workTile(x, tile, b.Param(&p.Reversed).Eq(0).Select(index, b.Param(&p.WorkTiles).Sub(1).Sub(index))))
 	})
 }

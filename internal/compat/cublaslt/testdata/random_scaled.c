@@ -9,7 +9,7 @@
 #define DESCRIBE(attribute, type, value) SET(MatmulDesc, p.desc, CUBLASLT_MATMUL_DESC_##attribute, type, value)
 #define FP4 CUDA_R_4F_E2M1
 
-/* The headers before 13.1 have no groups, and no names for these. */
+/* The headers before cuBLAS 13.2 have no groups, and no names for these. */
 enum { scalar_for_each = 6, alpha_batch_stride = 39, beta_batch_stride };
 enum { A, B, C, D, none = -1, workspace_bytes = 32 << 20 };
 
@@ -140,7 +140,7 @@ static void draw_operand(int which, cudaDataType type, int mode, bool outer_is_r
     x->scale_argument = p.grouped && !shared_scale ? pointers_to(x->scales) : x->scales[0];
     tell(" %c=t%d,mode%d%s,gap%d", "ABCD"[which], type, mode, outer_is_row ? ",outer-major" : "", gap);
     if (p.grouped) {
-#if CUBLAS_VERSION >= 130100
+#if CUBLAS_VERSION >= 130200
         bool wide_sizes = one_in(2), wide_leading = one_in(2);
         void *row_array = integers(rows, wide_sizes), *column_array = integers(columns, wide_sizes);
         OK(cublasLtGroupedMatrixLayoutCreate(&x->layout, type, p.batches, row_array, column_array, integers(x->leading, wide_leading)));
@@ -202,7 +202,7 @@ static void draw(void) {
         {0, scalar_for_each, scalar_for_each}, {CUDA_R_16F, none, none}, {CUDA_R_16BF, none, none}, /* these three only in groups */
     };
     memset(&p, 0, sizeof p);
-    p.grouped = one_in(5) && CUBLAS_VERSION >= 130100, p.batches = p.grouped || one_in(5) ? 1 + below(max_batches) : 1;
+    p.grouped = one_in(5) && CUBLAS_VERSION >= 130200, p.batches = p.grouped || one_in(5) ? 1 + below(max_batches) : 1;
     const int *recipe = recipes[below(COUNT(recipes) - (p.grouped ? 0 : 3))];
     int m[max_batches], n[max_batches], k[max_batches], granule = ONE_OF(16, 16, 32, recipe[0] == FP4 ? 2 : 1);
     for (int batch = 0; batch < p.batches; batch++) {
@@ -232,7 +232,7 @@ static cublasStatus_t call(void) {
     int found = 0;
     OK(cublasLtMatmulPreferenceCreate(&preference));
     SET(MatmulPreference, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t, workspace_bytes);
-#if CUBLAS_VERSION >= 130100
+#if CUBLAS_VERSION >= 130200
     if (p.grouped) SET(MatmulPreference, preference, CUBLASLT_MATMUL_PREF_GROUPED_DESC_D_AVERAGE_ROWS, int64_t, x[A].outer[0]);
 #endif
     cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(lt, p.desc, x[A].layout, x[B].layout, x[C].layout, x[D].layout, preference, 1, &result, &found);
