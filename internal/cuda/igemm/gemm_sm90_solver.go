@@ -13,12 +13,10 @@ import (
 
 // tmaTiles lists each tile's M, N and consumer warpgroups.
 var tmaTiles = [][3]int{
-	{128, 256, 2}, {256, 128, 2}, {128, 192, 2}, {128, 128, 2}, {256, 64, 2}, {128, 96, 2}, {128, 64, 2}, {256, 32, 2}, {128, 32, 2},
+	{128, 256, 2}, {256, 128, 2}, {128, 192, 2}, {256, 96, 2}, {128, 160, 2}, {128, 128, 2}, {256, 64, 2},
+	{128, 96, 2}, {128, 64, 2}, {256, 32, 2}, {128, 32, 2},
 	{64, 256, 1}, {64, 192, 1}, {64, 128, 1}, {64, 64, 1}, {64, 32, 1},
 }
-
-// promotedTiles adds widths, since these kernels' best tiles are smaller and leave more to the last wave.
-var promotedTiles = append([][3]int{{128, 160, 2}, {256, 96, 2}}, tmaTiles...)
 
 // tmaGEMM is a GEMM whose operands TMA can load, perhaps with A and B swapped.
 type tmaGEMM struct {
@@ -126,11 +124,7 @@ func (m *tmaGEMM) kernelFor(tile [3]int) (k tmaKernel, suits bool) {
 
 // appendTMAKernels lists the tile and cluster shapes that suit a problem.
 func (s solvers) appendTMAKernels(kernels []tmaKernel, m *tmaGEMM) []tmaKernel {
-	tiles := tmaTiles
-	if m.promote {
-		tiles = promotedTiles
-	}
-	for _, tile := range tiles {
+	for _, tile := range tmaTiles {
 		k, suits := m.kernelFor(tile)
 		if !suits || m.sourceSlot > 0 && otherTile("source", k.Tile) {
 			continue
