@@ -55,6 +55,7 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 		return nil, errors.New("a group may start within one of an operand's vectors")
 	}
 	k.Epilogue = newEpilogue(g, table)
+	k.PackedStores = k.Epilogue.canPack(g) && operandType != ptx.FP64
 	firstScaleMap := g.addScaleMaps(table)
 	costs := s.costsOf(g, mathMode)
 	var list shortlist
@@ -68,16 +69,45 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 			continue
 		}
 		for _, t := range tilings(g, k.Tile, s.SMs*k.BlocksPerSM) {
-			s.offer(&list, g, costs, t, s.multistageSeconds(g, costs, &k, t.expected(g)), func() gemmKernel {
-				k, t := k, t
-				if t.splitK {
-					k.Epilogue = epilogue{SplitK: true}
+			k, slots := k, s.SMs*k.BlocksPerSM
+			if t.splitK {
+				k.Epilogue, k.PackedStores = epilogue{SplitK: true}, false
+			}
+			for _, k.Persistent = range [...]bool{false, true} {
+				if k.Persistent && (t.workTiles() <= slots || t.workTiles() > maxIndex/2 || g.gemmExtension != gemmExtension{} || operandType == ptx.FP64) {
+					continue
 				}
-				return gemmKernel{k.Tile.String() + ",warps" + strconv.Itoa(k.warps()), func() (gpu.Step, error) { return extend(gatherProgram(g, k, t, table), g, t), nil }}
-			})
+				k.makeRoomForEpilogue(s.Limits)
+				s.offer(&list, g, costs, t, s.multistageSeconds(g, costs, &k, t.expected(g)), func() gemmKernel {
+					k, t := k, t
+					return gemmKernel{k.config(), func() (gpu.Step, error) {
+						program := gatherProgram(g, k, t, table)
+						if k.Persistent {
+							program.Grid = gpu.Grid{slots}
+						}
+						return extend(program, g, t), nil
+					}}
+				})
+			}
 		}
 	}
 	return list, nil
+}
+
+func (k multistageKernel) config() string {
+	config := k.Tile.String() + ",warps" + strconv.Itoa(k.warps())
+	if k.Persistent {
+		config += ",persistent"
+	}
+	return config
+}
+
+// makeRoomForEpilogue sets ExtraBytes. A persistent kernel's epilogue takes as few of the stages as it can.
+func (k *multistageKernel) makeRoomForEpilogue(limits *gpu.Limits) {
+	ring := k.Stages * k.stageBytes()
+	if k.ExtraBytes = max(k.stagingBytes()-ring, 0); k.Persistent {
+		k.ExtraBytes = min(k.stagingBytes(), (limits.SharedBytesEach(k.BlocksPerSM)-ring)&-ptx.SharedAlignment)
+	}
 }
 
 // kMajor reports whether K is the fastest dimension of both operands.
@@ -173,6 +203,9 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	// A block alone waits at each barrier, and for copies that its stages do not cover. Blocks on the same SM hide that.
 	kTiles := float64(t.kTilesPerSplit) * costs.meanKFraction
 	alone := kTiles*max(perKTile+c.KTile, c.Latency/float64(k.Stages-1)) + store + c.WorkTile
+	if k.Persistent {
+		alone -= c.Latency
+	}
 	busy := waves(t, s.SMs) * (kTiles*perKTile + store)
 	costs.memorySeconds *= c.Memory
 	return margin * s.seconds(costs, max(waves(t, s.SMs*k.BlocksPerSM)*alone, busy+c.WorkTile))

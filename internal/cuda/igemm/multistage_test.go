@@ -59,3 +59,17 @@ func TestEveryMultistageTileOnGPU(t *testing.T) {
 		}
 	})
 }
+
+// The simulator's four SMs each take several work tiles, with every kind of epilogue.
+func TestPersistentMultistageInterpreted(t *testing.T) {
+	withChoices(t, 1000)
+	cudatest.Interpret(t, []ptx.Arch{ptx.Ampere, ptx.Turing}, func(t *testing.T, d cudatest.Device) {
+		for problem, tile := range map[string]string{
+			"matmul a=f16[3,200,40] b=f16[3,40,72] program=relu(add(x0,x1)) in=f32[72]": "128x64x32,warps4",
+			"matmul a=f16[296,72] b=f16[72,168]:t program=add(x0,x1) in=f16[296,168]":   "64x64x32,warps4",
+			"conv pass=data x=f16[4,8,17,15]:nhwc w=f16[8,8,3,3]:nhwc pad=1 stride=2":   "64x64x32,warps4",
+		} {
+			verify(t, d, problem, func(p plan.ChoiceID) bool { return p.String() == "dense.multistage/"+tile+",persistent" })
+		}
+	})
+}

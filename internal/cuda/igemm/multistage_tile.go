@@ -132,13 +132,15 @@ func newTileCopier(t swizzledTile, x *indexer, l operandLoad, base ptx.Value, di
 	b := x.b
 	index, k, step := t.position(b.Thread())
 	c := &tileCopier{tile: t, operandLoad: l, x: x, base: base, k: k, own: ptx.Swizzle(b.Thread().Mul(ir.VectorBytes), t.rowBytes)}
-	// Past the end of M or N it copies the last vector again, which needs no predicate: those results are dropped.
+	// Past the end of M or N it copies earlier vectors again, which needs no predicate: those results are dropped.
+	// They are reflected in the last one, since L2 serves the copies of a single vector one at a time.
 	last := b.Param(&x.p.Size[dim]).Sub(1)
 	if !t.kMajor {
 		last = last.And(-l.Vector)
 	}
 	for i := range t.copies() {
-		c.fixed = append(c.fixed, x.mapsAt(l.Access, dim, x.decode(dim, start.Add(index).Add(i*step).Min(last)), true))
+		reflected := last.Sub(last.Sub(start).Sub(index).Sub(i * step).Unary("abs")).Max(0)
+		c.fixed = append(c.fixed, x.mapsAt(l.Access, dim, x.decode(dim, reflected), true))
 	}
 	if !b.Arch.Has(ptx.AsyncCopy) {
 		c.waiting = b.Vars(4*t.copies(), ptx.U32, 0)
