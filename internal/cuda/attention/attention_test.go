@@ -36,7 +36,7 @@ func TestDecodeShapes(t *testing.T) {
 func TestMMASyncTiles(t *testing.T) {
 	solvers.TestProblems(t, []ptx.Arch{ptx.Ampere}, optest.Problems(optest.Small,
 		"attention q=bf16[1,1,136,32] k=bf16[1,1,80,32] causal=topleft logsumexp=f32[1,1,136]",
-		"attention-backward q=f16[1,1,72,32] causal=topleft"))
+		"attention-backward q=f16[1,2,72,32] k=f16[1,1,136,32] causal=bottomright"))
 	solvers.TestProblems(t, []ptx.Arch{ptx.Turing}, optest.Problems(optest.Small, "attention q=f16[1,1,20,32] k=f16[1,1,140,32]"))
 }
 

@@ -48,6 +48,8 @@ func (g *generator) backward() {
 		if m, ok := g.mainloop.(*wgmmaMainloop); ok && g.IdleWarpgroup {
 			hasRows := t.firstRow.Add(m.warpgroup().Mul(ptx.WGMMARows)).Lt(b.Param(&g.p.Rows.Max))
 			b.IfElse(hasRows, func() { compute(t) }, func() { m.idle(t) })
+		} else if m, ok := g.mainloop.(*mmaMainloop); ok && g.TwoRowTiles {
+			m.backwardTwoRowTiles(t, scale, dPScale)
 		} else {
 			compute(t)
 		}
@@ -175,6 +177,13 @@ func (d *gradient) dSAndP(p, dP ptx.Accumulator, kept keepMask) (operandA [2][]p
 
 // recomputeP turns QKᵀ into P = exp(S − LSE).
 func (d *gradient) recomputeP(p ptx.Accumulator) {
+	d.exponentiate(p)
+	// Coming last, the branch keeps ptxas from moving the next wait above the exponentials.
+	d.b.If(d.needsMask(), func() { d.mask(p, d.float(0)) })
+}
+
+// exponentiate is recomputeP without the mask.
+func (d *gradient) exponentiate(p ptx.Accumulator) {
 	if d.scalesFirst() {
 		d.derivatives = d.modify(p, d.scale)
 	}
@@ -195,8 +204,6 @@ func (d *gradient) recomputeP(p ptx.Accumulator) {
 	for _, x := range p {
 		x.Set(d.exp2(x))
 	}
-	// Coming last, the branch keeps ptxas from moving the next wait above the exponentials.
-	d.b.If(d.needsMask(), func() { d.mask(p, d.float(0)) })
 }
 
 // recordDS adds a tile of dS to dBias and to its amax.

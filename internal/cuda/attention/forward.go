@@ -102,13 +102,20 @@ func (s *softmax) updateMax(scores, acc ptx.Accumulator) {
 		s.modify(scores, s.scale)
 		b.If(s.needsMask(), func() { s.mask(scores, s.negInf()) })
 	} else {
-		b.If(s.needsMask().Or(s.needsScale), func() {
-			b.If(s.needsScale, func() { s.modify(scores, s.scale) })
-			s.mask(scores, s.negInf())
-		})
+		b.If(s.needsMask().Or(s.needsScale), func() { s.scaleAndMask(scores) })
 	}
+	b.If(s.raiseMax(scores).Any(), func() { s.rescale(scores, acc) })
+}
+
+func (s *softmax) scaleAndMask(scores ptx.Accumulator) {
+	s.b.If(s.needsScale, func() { s.modify(scores, s.scale) })
+	s.mask(scores, s.negInf())
+}
+
+// raiseMax updates the row max, and reports whether it has grown past the threshold in one of the lane's rows.
+func (s *softmax) raiseMax(scores ptx.Accumulator) ptx.Value {
 	reduceRows(s.rowMax, scores, ptx.Value.Max)
-	b.If(s.rowMax[0].Gt(s.rescaleAbove[0]).Or(s.rowMax[1].Gt(s.rescaleAbove[1])).Any(), func() { s.rescale(scores, acc) })
+	return s.rowMax[0].Gt(s.rescaleAbove[0]).Or(s.rowMax[1].Gt(s.rescaleAbove[1]))
 }
 
 // exponentiate turns scores into the unnormalised P, and adds it to the row sums.
@@ -251,6 +258,7 @@ func (g *generator) forward() {
 				m.waitStreamed(0, t, t.column)
 				m.gemmQK(0, t, scores)
 				s.updateMax(scores, acc)
+				m.waitStreamed(1, t, t.column)
 				m.gemmPV(1, t, acc, s.computeP(scores, rng.generate(t)))
 			})
 		}

@@ -72,6 +72,11 @@ type config struct {
 	SplitKV bool
 	// TwoRowTiles gives each warp of the mma.sync mainloop twice warpRows.
 	TwoRowTiles bool
+	// OneStage gives the mma.sync mainloop of a forward pass one tile of K and one of V. Each loads while the other is multiplied.
+	OneStage bool
+	// InRegisters says that the mma.sync mainloop reads the resident operands' fragments once.
+	InRegisters bool
+	Late        bool
 	// Prefetch says that the mma.sync mainloop, lacking cp.async, loads the next streamed tiles into registers.
 	Prefetch bool
 	// BF16x6 says that the operands are the parts of f32 ones.

@@ -26,31 +26,48 @@ type mmaMainloop struct {
 	stage              ptx.Value
 	// prefetched holds, with Prefetch, the thread's vectors of each streamed operand's next tile.
 	prefetched [2][]ptx.Value
+	// next has the firstVector of each streamed operand's next tile,
+	// Advancing them takes a tenth of the instructions that finding them does.
+	next [2]ptx.Value
+	// stats and nextStats point to the statistics of this iteration's first query, and of the next one's, in a dKdVPass.
+	stats, nextStats ptx.Value
+	late             func()
+	// held has, with InRegisters, each resident operand's fragments.
+	held [2][][]ptx.Value
 }
 
 func (m *mmaMainloop) run(consume func(warp ptx.Value)) {
 	b := m.b
 	b.Threads = m.mmaWarps() * kernel.WarpSize
 	m.resident = b.AllocShared(m.operandBytes(m.residents(), m.BlockM), ptx.SharedAlignment)
-	m.streamed = b.AllocShared(2*m.operandBytes(2, m.BlockN), ptx.SharedAlignment)
-	m.stage, b.MinBlocks = b.Var(ptx.S32, 0), 1
+	m.streamed = b.AllocShared(m.mmaStages()*m.operandBytes(2, m.BlockN), ptx.SharedAlignment)
+	m.stage, m.next, b.MinBlocks = b.Var(ptx.S32, 0), [2]ptx.Value(b.Vars(2, ptx.U64, 0)), 1
+	m.nextStats = b.Var(ptx.U64, 0)
 	for i := 0; m.Prefetch && i < m.streams(); i++ {
 		m.prefetched[i] = b.Vars(m.panels(i)*m.BlockN*rowBytes/4/b.Threads, ptx.U32, 0)
 	}
 	b.WaitForPriorGrids()
 	consume(b.Warp())
+	b.WaitCopies(0)
 }
 
-// copyTile starts copying rows of an operand to a swizzled tile, with zeros from row limit on.
-func (m *mmaMainloop) copyTile(operand int, to ptx.Value, rows int, t *workTile, head, first, limit ptx.Value) {
-	const chunks = rowBytes / 16
+// rowChunks is the number of threads that copy a row of a panel.
+const rowChunks = rowBytes / 16
+
+// firstVector is the address of the thread's first vector of the tile that begins at a row.
+func (m *mmaMainloop) firstVector(operand int, t *workTile, head, first ptx.Value) ptx.Value {
+	return m.p.Operands[operand].at(t.batch, head, first.Add(m.b.Thread().Div(rowChunks))).Add(m.b.Thread().Rem(rowChunks).MulWide(16))
+}
+
+// copyTile starts copying rows of an operand to a swizzled tile, with zeros from row limit on. src is their firstVector.
+func (m *mmaMainloop) copyTile(operand int, to, src ptx.Value, rows int, t *workTile, head, first, limit ptx.Value) {
 	b, v := m.b, &m.p.Operands[operand]
-	row, chunk, rowsAtOnce := b.Thread().Div(chunks), b.Thread().Rem(chunks), b.Threads/chunks
+	row, chunk, rowsAtOnce := b.Thread().Div(rowChunks), b.Thread().Rem(rowChunks), b.Threads/rowChunks
 	dst := ptx.Shared(to.Add(ptx.Swizzle(b.Thread().Mul(16), rowBytes)))
-	src := v.at(t.batch, head, first.Add(row)).Add(chunk.MulWide(16))
 	room, dimRoom := limit.Sub(first).Sub(row), b.Param(&m.p.HeadDims[operand%2]).Sub(chunk.Mul(8))
 	for done := 0; done < rows; done += rowsAtOnce {
-		from, inRange := ptx.Global(v.advance(src, 2, b.Int(done))), b.True()
+		from, inRange := ptx.Global(src), b.True()
+		src = v.advance(src, 2, b.Int(rowsAtOnce))
 		if operand >= 2 && m.Cache.Layout != padded {
 			at := t.find(operand-2, first.Add(row).Add(done))
 			from, inRange = ptx.Global(v.at(at.page, head, at.row).Add(chunk.MulWide(16))), at.inRange
@@ -67,13 +84,35 @@ func (m *mmaMainloop) copyTile(operand int, to ptx.Value, rows int, t *workTile,
 }
 
 func (m *mmaMainloop) tile(i int, stage ptx.Value) ptx.Value {
+	if m.OneStage {
+		return m.streamed.Add(m.operandBytes(i, m.BlockN))
+	}
 	return m.streamed.Add(stage.Mul(m.operandBytes(2, m.BlockN))).Add(m.operandBytes(i, m.BlockN))
 }
 
-// copyStreamed fills the stage that is not in use.
-func (m *mmaMainloop) copyStreamed(t *workTile, column, head ptx.Value) {
+func (m *mmaMainloop) seek(t *workTile, column, head ptx.Value) {
 	for i := range m.streams() {
-		m.copyTile(2+i, m.tile(i, m.stage.Xor(1)), m.BlockN, t, head, column, t.columnLimit)
+		m.next[i].Set(m.firstVector(2+i, t, head, column))
+	}
+	if m.Pass == dKdVPass {
+		m.nextStats.Set(t.p.QueryStats.at(t.batch, head, m.b.Int(0), column))
+	}
+}
+
+func (m *mmaMainloop) columnStat(which int, t *workTile) ptx.Address {
+	return ptx.Global(t.p.QueryStats.advance(m.stats, 2, m.b.Int(which)).Add(m.b.LaneColumn().MulWide(m.compute.Size())))
+}
+
+// copyNext starts copying a streamed operand's next tile to the stage that is not in use.
+func (m *mmaMainloop) copyNext(i int, t *workTile, column, head, limit ptx.Value) {
+	m.copyTile(2+i, m.tile(i, m.stage.Xor(1)), m.next[i], m.BlockN, t, head, column, limit)
+	m.next[i].Set(m.p.Operands[2+i].advance(m.next[i], 2, m.b.Int(m.BlockN)))
+}
+
+// copyStreamed is copyNext for every streamed operand, or with OneStage for K.
+func (m *mmaMainloop) copyStreamed(t *workTile, column, head, limit ptx.Value) {
+	for i := range min(m.streams(), m.mmaStages()) {
+		m.copyNext(i, t, column, head, limit)
 	}
 	m.b.CommitCopies()
 }
@@ -89,25 +128,58 @@ func (m *mmaMainloop) storePrefetched() {
 }
 
 func (m *mmaMainloop) waitResident(t *workTile) {
+	m.b.WaitCopies(0)
 	m.b.Sync() // the previous work tile's resident operands have been read
 	for i := range m.residents() {
-		m.copyTile(i, m.resident.Add(m.operandBytes(i, m.BlockM)), m.BlockM, t, t.head, t.firstRow, t.rowLimit)
+		m.copyTile(i, m.resident.Add(m.operandBytes(i, m.BlockM)), m.firstVector(i, t, t.head, t.firstRow), m.BlockM, t, t.head, t.firstRow, t.rowLimit)
 	}
-	m.copyStreamed(t, t.column, t.columnHead)
+	m.seek(t, t.column, t.columnHead)
+	m.copyStreamed(t, t.column, t.columnHead, t.columnLimit)
+	if m.InRegisters {
+		m.b.WaitCopies(0)
+		m.b.Sync() // the resident operands have arrived
+		for i := range m.residents() {
+			m.held[i] = nil
+			for d := 0; d < m.HeadDims[i]; d += mmaK {
+				m.held[i] = append(m.held[i], m.residentFragments(i, d))
+			}
+		}
+	}
+}
+
+// residentFragments loads 16 dimensions of the warp's rows of a resident operand: four registers for each tile of rows.
+func (m *mmaMainloop) residentFragments(i, dim int) (words []ptx.Value) {
+	rows := m.fragmentsOf(m.resident.Add(m.operandBytes(i, m.BlockM)).Add(m.warp.Mul(m.rowTiles()*warpRows*rowBytes)), m.BlockM, true)
+	for tile := range m.rowTiles() {
+		words = append(words, rows.load(tile*warpRows, dim, false)...)
+	}
+	return words
 }
 
 func (m *mmaMainloop) waitStreamed(i int, t *workTile, _ ptx.Value) {
-	if i != 0 {
+	if i != 0 && !m.OneStage {
 		return
 	}
 	m.storePrefetched()
 	m.b.WaitCopies(0)
-	m.b.Sync() // this iteration's tiles have arrived, and the previous one's have been read
+	m.b.Sync() // the tiles that are wanted have arrived, and the others have been read
+	if i == 0 && m.OneStage {
+		m.copyNext(1, t, t.column, t.columnHead, t.columnLimit)
+		m.b.CommitCopies()
+		return
+	}
 	m.stage.Set(m.stage.Xor(1))
-	m.b.If(t.isLastIteration().Not(), func() {
-		column, head := t.next()
-		m.copyStreamed(t, column, head)
-	})
+	column, head := t.next()
+	if m.Pass == dKdVPass {
+		m.stats = m.nextStats.Copy()
+		m.nextStats.Set(m.stats.Add(m.BlockN * m.compute.Size()))
+		m.b.If(head.Ne(t.columnHead), func() { m.seek(t, column, head) })
+	}
+	if m.Late {
+		m.late = func() { m.copyStreamed(t, column, head, t.isLastIteration().Select(m.b.Int(0), t.columnLimit)) }
+		return
+	}
+	m.b.If(t.isLastIteration().Not(), func() { m.copyStreamed(t, column, head, t.columnLimit) })
 }
 
 // fragments loads 16×16 blocks of a swizzled tile by ldmatrix.x4.
@@ -134,21 +206,26 @@ func (m *mmaMainloop) gemmQK(i int, _ *workTile, scores ptx.Accumulator) { m.gem
 
 // gemmQKTiles is gemmQK for each of the warp's tiles of rows.
 func (m *mmaMainloop) gemmQKTiles(i int, scores ...ptx.Accumulator) {
-	rows := m.fragmentsOf(m.resident.Add(m.operandBytes(i, m.BlockM)).Add(m.warp.Mul(len(scores)*warpRows*rowBytes)), m.BlockM, true)
 	columns := m.fragmentsOf(m.tile(i, m.stage), m.BlockN, false)
 	for _, s := range slices.Concat(scores...) {
 		s.Set(0)
 	}
 	for d := 0; d < m.HeadDims[i]; d += mmaK {
-		var a [][]ptx.Value
-		for tile := range scores {
-			a = append(a, rows.load(tile*warpRows, d, false))
+		var a []ptx.Value
+		if m.InRegisters {
+			a = m.held[i][d/mmaK]
+		} else {
+			a = m.residentFragments(i, d)
 		}
 		for column := 0; column < m.BlockN; column += 16 {
 			twoTiles := columns.load(column, d, false)
 			for tile, s := range scores {
-				mma16x16(m.operandType(), s.Columns(column, 16), a[tile], twoTiles)
+				mma16x16(m.operandType(), s.Columns(column, 16), a[4*tile:][:4], twoTiles)
 			}
+		}
+		if m.late != nil && d == mmaK {
+			m.late()
+			m.late = nil
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package attention
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -14,10 +15,23 @@ import (
 type mmaTile struct {
 	warps int
 	// rowTiles is how many tiles of 16 rows a warp has. With two, as in FlashAttention-2, each fragment of K and V feeds twice the MMAs.
-	rowTiles int
+	rowTiles                    int
+	columns                     int
+	oneStage, inRegisters, late bool
 }
 
-var largerMMATiles = []mmaTile{{8, 1}, {4, 2}, {8, 2}}
+func (t mmaTile) String() string {
+	return fmt.Sprintf("%dx%d,warps%d", t.rows(), t.columns, t.warps) + map[bool]string{true: ",stages1"}[t.oneStage] + map[bool]string{true: ",registers"}[t.inRegisters]
+}
+
+func (c config) mmaStages() int {
+	if c.OneStage {
+		return 1
+	}
+	return 2
+}
+
+var largerMMATiles = []mmaTile{{warps: 8, rowTiles: 1}, {warps: 4, rowTiles: 2}, {warps: 8, rowTiles: 2}}
 
 func (t mmaTile) rows() int { return t.warps * t.rowTiles * warpRows }
 
@@ -28,7 +42,7 @@ func proposeLargerTiles(t gpu.Target, op ir.Op) (choices []backend.Choice) {
 	}
 	for _, tile := range largerMMATiles {
 		if more, err := proposeTiled(t, ptx.Ampere, tile, op); err == nil {
-			more[0].Config = fmt.Sprintf("%drows,warps%d", tile.rows(), tile.warps)
+			more[0].Config = tile.String()
 			choices = append(choices, more[0])
 		}
 	}
@@ -42,11 +56,14 @@ func (l *launch) useMMATile() error {
 		return nil
 	}
 	l.BlockM, l.TwoRowTiles = l.tile.rows(), l.tile.rowTiles == 2
+	l.OneStage, l.InRegisters, l.Late = l.tile.oneStage, l.tile.inRegisters, l.tile.late
 	switch {
 	case l.rows() <= l.BlockM/2:
 		return fmt.Errorf("%d rows do not need a tile of %d", l.rows(), l.BlockM)
-	case l.TwoRowTiles && (l.Pass != forward || l.modifies() || l.Dropout != noDropout || l.DropoutMask.Type != 0):
-		return fmt.Errorf("only a plain forward pass has the registers for %d rows in a warp", 2*warpRows)
+	case l.OneStage && (l.Pass != forward || l.Prefetch):
+		return errors.New("one stage is for a forward pass with cp.async")
+	case l.TwoRowTiles && (l.DBias.Type != 0 || l.AmaxDS || l.modifies() || l.Dropout != noDropout || l.DropoutMask.Type != 0):
+		return fmt.Errorf("only plain attention has the registers for %d rows in a warp", 2*warpRows)
 	}
 	return nil
 }
@@ -80,6 +97,56 @@ func (c config) mmaRate(limits *gpu.Limits) float64 {
 	return rate
 }
 
+// rowTile is t as it is for one of a warp's tiles of rows.
+func (t *workTile) rowTile(i int) *workTile {
+	rows, own := *t, *t.generator
+	own.warp, rows.generator = t.warp.MulAdd(t.rowTiles(), i), &own
+	return &rows
+}
+
+// backwardTwoRowTiles is a work tile of backward for warps that each have the rows of two.
+func (m *mmaMainloop) backwardTwoRowTiles(t *workTile, scale, dPScale ptx.Value) {
+	var states []*gradient
+	var p, dP []ptx.Accumulator
+	var acc [2][]ptx.Accumulator
+	for i := range m.rowTiles() {
+		states = append(states, &gradient{workTile: t.rowTile(i), scale: scale, dPScale: dPScale})
+		p, dP = append(p, m.b.NewAccumulator(m.compute, m.BlockN)), append(dP, m.b.NewAccumulator(m.compute, m.BlockN))
+		for j, out := range m.Outputs {
+			if acc[j] = append(acc[j], nil); out.Type != 0 {
+				acc[j][i] = m.b.NewAccumulator(m.compute, m.HeadDims[j])
+			}
+		}
+		if m.Pass == dQPass {
+			states[i].loadRowStats()
+		}
+	}
+	m.waitResident(t)
+	t.eachIteration(func() {
+		m.waitStreamed(0, t, t.column)
+		if m.gemmQKTiles(0, p...); acc[0][0] != nil {
+			m.gemmQKTiles(1, dP...)
+		}
+		for i, d := range states {
+			d.exponentiate(p[i])
+		}
+		m.b.If(states[0].needsMask().Or(states[1].needsMask()), func() {
+			for i, d := range states {
+				d.mask(p[i], d.float(0))
+			}
+		})
+		upper, lower := states[0].dSAndP(p[0], dP[0], nil), states[1].dSAndP(p[1], dP[1], nil)
+		for j := 1; j >= 0; j-- { // P is ready before dS
+			if upper[j] != nil {
+				m.gemmPVTiles(j, acc[j], [][]ptx.Value{upper[j], lower[j]})
+			}
+		}
+	})
+	for i, d := range states {
+		d.epilogue([2]ptx.Accumulator{acc[0][i], acc[1][i]})
+	}
+}
+
 // forwardTwoRowTiles is forward for warps that each have the rows of two, and so two online softmaxes.
 func (m *mmaMainloop) forwardTwoRowTiles() {
 	g, scale := m.generator, m.newSoftmaxScale()
@@ -88,17 +155,23 @@ func (m *mmaMainloop) forwardTwoRowTiles() {
 		var states []*softmax
 		var acc []ptx.Accumulator
 		for i := range scores {
-			rows, own := *t, *g
-			own.warp, rows.generator = g.warp.MulAdd(len(scores), i), &own
-			states, acc = append(states, rows.newSoftmax(scale)), append(acc, g.b.NewAccumulator(g.compute, g.HeadDims[1]))
+			states, acc = append(states, t.rowTile(i).newSoftmax(scale)), append(acc, g.b.NewAccumulator(g.compute, g.HeadDims[1]))
 		}
 		m.waitResident(t)
 		t.eachIteration(func() {
 			m.waitStreamed(0, t, t.column)
 			m.gemmQKTiles(0, scores...)
-			for i, s := range states {
-				s.updateMax(scores[i], acc[i])
-			}
+			// This is updateMax, with half the branches.
+			upper, lower := states[0], states[1]
+			g.b.If(upper.needsMask().Or(lower.needsMask()).Or(scale.needsScale), func() {
+				upper.scaleAndMask(scores[0])
+				lower.scaleAndMask(scores[1])
+			})
+			g.b.If(upper.raiseMax(scores[0]).Or(lower.raiseMax(scores[1])).Any(), func() {
+				upper.rescale(scores[0], acc[0])
+				lower.rescale(scores[1], acc[1])
+			})
+			m.waitStreamed(1, t, t.column)
 			var p [][]ptx.Value
 			for i, s := range states {
 				p = append(p, s.computeP(scores[i], nil))

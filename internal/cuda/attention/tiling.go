@@ -245,6 +245,10 @@ func (c config) producerRegisters() int {
 
 // fitBlockN takes the largest BlockN that fits the registers, and two stages in shared memory.
 func (l *launch) fitBlockN(limits *gpu.Limits) bool {
+	if l.tile.columns != 0 && l.Pass != rowSumPass {
+		l.BlockN = l.tile.columns
+		return l.operandBytes(l.residents(), l.BlockM)+l.mmaStages()*l.operandBytes(2, l.BlockN) <= limits.SharedBytes
+	}
 	widths := []int{128, 96, 80, 64, 48, 32, 16}
 	if l.Tier == ptx.Ampere {
 		if widths = []int{64, 32, 16}; l.BlockM > ptx.WGMMARows {
