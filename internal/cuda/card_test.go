@@ -6,8 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -88,12 +91,9 @@ func TestHeldGPUKeepsAsManyBlocksResident(t *testing.T) {
 }
 
 func TestMeasuredRatesAreRoundedOrRefused(t *testing.T) {
-	if rates, ok := ratesFrom(128, 78e12, 168e12, 650e12); !ok || rates != geForce {
-		t.Errorf("an RTX 4090's times give %v, %v", rates, ok)
-	}
-	for _, f16 := range []float64{110e12, 0, math.Inf(1), math.NaN()} {
-		if rates, ok := ratesFrom(128, 78e12, f16, 650e12); ok {
-			t.Errorf("%v FLOPs a second give %v", f16, rates)
+	for measured, want := range map[float64]int{509: 512, 1024: 1024, 1800: 2048, 700: 0, 1200: 0, 2560: 0, 0: 0, math.Inf(1): 0, math.NaN(): 0} {
+		if got := nominalRate(measured); got != want {
+			t.Errorf("%v FLOPs a cycle give %d, not %d", measured, got, want)
 		}
 	}
 }
@@ -119,18 +119,51 @@ func TestStoredRates(t *testing.T) {
 	}
 }
 
-// Hopper's mma.sync runs at no power of two, so there the loops are only seen to run.
+// The rates must be the data sheet's, and must not change while another stream keeps the tensor cores busy.
 func TestMeasuredRatesOnGPU(t *testing.T) {
-	d, err := Open(0, ptx.Turing)
-	if errors.Is(err, ErrUnavailable) {
-		t.Skip(err)
+	d, err := Open(0, 0)
+	if errors.Is(err, ErrUnavailable) || err == nil && !d.limits.Arch.Has(ptx.MMASync) {
+		t.Skip("no tensor cores: ", err)
 	} else if err != nil {
 		t.Fatal(err)
 	}
 	defer func() { _ = d.Close() }()
-	if rates, err := d.timeRates(); err != nil && !errors.Is(err, errBusy) {
-		t.Error(err)
-	} else {
-		t.Logf("measured %v (%v), and expected %v", rates, err, d.card.Tensor)
+	usual, _ := usualRates(d.card.Capability, d.card.Name)
+	least, most := 0.8, 1.03
+	if usual.F16 >= 4096 { // mma.sync gets only part of these tensor cores
+		least, most = 0.95*mmaSyncOnHopper, 1.15*mmaSyncOnHopper
 	}
+	check := func(when string) {
+		for operand, want := range map[ptx.OperandType]int{ptx.F16: usual.F16, ptx.Int8: usual.Int8} {
+			rate, err := d.flopsPerCycle(operand)
+			t.Logf("%s, %s: %.0f FLOPs a cycle", when, operand, rate)
+			if share := rate / float64(want); err != nil || share < least || share > most {
+				t.Errorf("%s, %s has %.2f of %d FLOPs a cycle: %v", when, operand, share, want, err)
+			}
+		}
+	}
+	check("alone")
+	other, err := d.NewStream()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = other.Close() }()
+	var group sync.WaitGroup
+	var done atomic.Bool
+	busy := func() {
+		if _, err := other.(*Stream).MeasurePeak(ir.F16, false); err != nil {
+			t.Error(err)
+		}
+	}
+	busy() // which compiles it
+	group.Go(func() {
+		for !done.Load() {
+			busy()
+		}
+	})
+	for range 5 {
+		check("beside another stream")
+	}
+	done.Store(true)
+	group.Wait()
 }

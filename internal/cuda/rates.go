@@ -4,12 +4,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
+	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/diskcache"
-	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/logging"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
@@ -17,7 +18,7 @@ import (
 // RatesCache holds the measured TensorRates of each model of GPU, as JSON.
 var RatesCache = &diskcache.Store{Name: "rates-v1", MaxBytes: 1 << 20}
 
-var errBusy = errors.New("the FLOPs a second are not those of an idle GPU")
+var errBusy = errors.New("other work kept interrupting the loop")
 
 func ratesKey(c *Card) []byte { return fmt.Appendf(nil, "%s, sm_%d", c.Name, c.Capability) }
 
@@ -36,23 +37,17 @@ func knownRates(c *Card) (TensorRates, bool) {
 	return usual, false
 }
 
-// ratesFrom converts the FLOPs a second of three loops. As ratios to the FMAs' they do not depend on the clock.
-// Every SM's rates are powers of two, so a ratio far from one shows that something else was using the GPU.
-func ratesFrom(fmaLanes int, fma, f16, int8s float64) (rates TensorRates, ok bool) {
-	perCycle := func(rate float64) int {
-		exponent := math.Log2(rate / fma * float64(2*fmaLanes))
-		if nearest := math.Round(exponent); math.Abs(exponent-nearest) < 0.35 && nearest >= 0 && nearest < 31 {
-			return 1 << int(nearest)
-		}
-		return 0
+// nominalRate returns the power of two that an SM's measured FLOPs a cycle come close to, or 0.
+func nominalRate(measured float64) int {
+	if nearest := math.Exp2(math.Round(math.Log2(measured))); measured >= 0.8*nearest && measured <= 1.03*nearest && nearest < 1<<30 {
+		return int(nearest)
 	}
-	rates = TensorRates{perCycle(f16), perCycle(int8s)}
-	return rates, rates.plausible()
+	return 0
 }
 
 // measureRates times the tensor cores of a card whose rates are not known, in tens of milliseconds. If it cannot, the inferred rates stand.
 func (d *Device) measureRates() {
-	if _, known := knownRates(&d.card); known || !d.limits.Arch.Has(ptx.MMASync) || d.limits.Arch != d.card.Arch() || RatesCache.CheckWritable() != nil {
+	if _, known := knownRates(&d.card); known || d.heldTo != nil || !d.limits.Arch.Has(ptx.MMASync) || d.limits.Arch != d.card.Arch() || RatesCache.CheckWritable() != nil {
 		return
 	}
 	rates, err := d.timeRates()
@@ -68,22 +63,90 @@ func (d *Device) measureRates() {
 	}
 }
 
-func (d *Device) timeRates() (rates TensorRates, err error) {
-	opened, err := d.NewStream()
+func (d *Device) timeRates() (TensorRates, error) {
+	f16, err := d.flopsPerCycle(ptx.F16)
+	int8s, int8Err := d.flopsPerCycle(ptx.Int8)
+	rates := TensorRates{nominalRate(f16), nominalRate(int8s)}
+	if err = errors.Join(err, int8Err); err == nil && !rates.plausible() {
+		err = fmt.Errorf("%.0f and %.0f FLOPs a cycle are not both near a power of two", f16, int8s)
+	}
+	return rates, err
+}
+
+// flopsPerCycle measures an SM's rate with mma.sync. Neither the GPU's clock nor its other work can change the result:
+// blocks count their own cycles, no other block fits beside one, and the fastest launches must agree, which preempted ones would not.
+func (d *Device) flopsPerCycle(operand ptx.OperandType) (rate float64, err error) {
+	const launches, agreeing = 8, 4
+	cycles := slices.Repeat([]uint32{math.MaxUint32}, launches)
+	bytes := unsafe.Slice((*byte)(unsafe.Pointer(&cycles[0])), 4*launches)
+	memory, err := d.Alloc(len(bytes))
 	if err != nil {
-		return rates, err
+		return 0, err
 	}
-	defer func() { err = errors.Join(err, opened.Close()) }()
-	stream, _ := opened.(*Stream)
-	peak := map[ir.DType]float64{}
-	for _, t := range []ir.DType{ir.F16, ir.I8, ir.F32} { // the longest loop comes first, while the clock rises
-		if peak[t], err = stream.MeasurePeak(t, false); err != nil {
-			return rates, err
+	defer func() { err = errors.Join(err, d.Free(memory)) }()
+	stream, err := d.NewStream()
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, stream.Close()) }()
+	loop, err := (&gpu.Program[cycleParams]{
+		Kernel: cycleLoop{operand, d.limits.SharedBytes}, Grid: gpu.Grid{d.limits.SMs},
+		Bind: func(p *cycleParams, f *backend.Frame) error { p.Least = gpu.PointerOf(f.Workspace); return nil },
+	}).Build(d)
+	if err == nil {
+		err = errors.Join(stream.Upload(memory, bytes), stream.Begin())
+	}
+	if err != nil {
+		return 0, err
+	}
+	defer stream.End()
+	for i := 0; i < launches && err == nil; i++ {
+		err = loop.Launch(&backend.Frame{Stream: stream, Workspace: unsafe.Add(memory, 4*i)})
+	}
+	if err = errors.Join(err, stream.Download(bytes, memory)); err != nil {
+		return 0, err
+	}
+	if slices.Sort(cycles); float64(cycles[agreeing-1]) > 1.03*float64(cycles[0]) {
+		return 0, fmt.Errorf("%w: it took %d cycles", errBusy, cycles)
+	}
+	return float64(cycleThreads*cycleRounds*cycleAccumulators*2*ptx.MMAKBytes/operand.Size()) / float64(cycles[0]), nil
+}
+
+// cycleLoop takes about 0.1 ms, much less than a time slice. A block has all of an SM's threads on sm_75,
+// and all of its shared memory, of which any other block would need 1 KB from sm_80 on.
+type cycleLoop struct {
+	Operand     ptx.OperandType
+	SharedBytes int
+}
+
+const cycleThreads, cycleRounds, cycleAccumulators = 1024, 128, 32
+
+type cycleParams struct {
+	Least gpu.Pointer // to the fewest cycles that a block took
+	Zero  uint32
+}
+
+func (cycleLoop) Name() string { return "cycles" }
+
+func (k cycleLoop) Generate(b *ptx.Builder, p *cycleParams) {
+	b.Threads = cycleThreads
+	shared, zero := ptx.Shared(b.AllocShared(k.SharedBytes, 16)), b.Param(&p.Zero)
+	words, accum := []ptx.Value{zero, zero, zero, zero}, make([]ptx.Value, cycleAccumulators)
+	for i := range accum {
+		accum[i] = b.Var(k.Operand.Accumulator(), zero.Add(i).To(k.Operand.Accumulator()))
+	}
+	start := b.Special("%clock")
+	b.Sync() // no warp begins before another's start
+	b.For(b.Int(0), b.Param(&p.Zero).As(ptx.S32).Add(cycleRounds), 1, func(ptx.Value) {
+		for i := 0; i < len(accum); i += 4 {
+			b.MMA(k.Operand, accum[i:i+4], words, words[:2])
 		}
-	}
-	rates, ok := ratesFrom(d.limits.FMALanes, peak[ir.F32], peak[ir.F16], peak[ir.I8])
-	if !ok {
-		return rates, fmt.Errorf("%w: %.3g", errBusy, slices.Sorted(maps.Values(peak)))
-	}
-	return rates, nil
+	})
+	b.If(zero.Ne(0), func() { // the stores only keep the loop from being dropped
+		for i, sum := range accum {
+			shared.Plus(4 * i).Store(sum)
+		}
+	})
+	b.Sync() // every warp has finished
+	b.If(b.Thread().Eq(0), func() { ptx.Global(b.Param(&p.Least)).Reduce("min", b.Special("%clock").Sub(start).As(ptx.U32)) })
 }
