@@ -63,3 +63,11 @@ func TestMeasuresAndReports(t *testing.T) {
 		t.Errorf("%v\n%s", err, out.String())
 	}
 }
+
+func TestComparesTwoDevices(t *testing.T) {
+	var out strings.Builder
+	device, layer := cudatest.Simulate(ptx.Ampere), "matmul a=f16[16,32] b=f16[32,16]:t"
+	if err := compare(&out, "twice", []string{layer, layer}, device, device); err != nil || strings.Count(out.String(), layer) != 1 || !strings.Contains(out.String(), "times as long") {
+		t.Errorf("%v\n%s", err, out.String())
+	}
+}

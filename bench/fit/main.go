@@ -1,11 +1,12 @@
 // Command fit fits the cost model of dense.multistage to a GPU without wgmma, or to one that
-// TENSLET_CUDA_CARD holds to such a card. It checks and times the plausible configurations on ResNet-50's
-// layers and on matmuls, and prints the constants for igemm.Multistage with what they would gain.
+// TENSLET_CUDA_CARD holds to such a card. It times the plausible configurations on ResNet-50's layers and on
+// matmuls, checks the chosen and the fastest, and prints the constants for igemm.Multistage with what they would gain.
 //
 //	go run ./bench/fit [-choices N] [-save times.json]
 //	go run ./bench/fit -load times.json
+//	TENSLET_CUDA_CARD=rtx3090 go run ./bench/fit -wgmma nhwc,nchw
 //
-// With -load it needs no GPU.
+// With -load it needs no GPU. With -wgmma it fits nothing, but compares a held Hopper GPU with itself on ResNet-50.
 package main
 
 import (
@@ -16,6 +17,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"strings"
 
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/igemm"
@@ -41,8 +43,15 @@ type problemTimes struct {
 func main() {
 	choices := flag.Int("choices", 12, "time this many configurations of each problem")
 	save, load := flag.String("save", "", "write the times to this file"), flag.String("load", "", "fit the times in this file, and time nothing")
+	layouts := flag.String("wgmma", "", "time ResNet-50 in these `layouts` beside the GPU's own kernels")
 	flag.Parse()
-	if err := run(os.Stdout, *choices, *save, *load); err != nil {
+	var err error
+	if *layouts != "" {
+		err = compareWithWGMMA(os.Stdout, strings.Split(*layouts, ","))
+	} else {
+		err = run(os.Stdout, *choices, *save, *load)
+	}
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "fit:", err)
 		os.Exit(1)
 	}
