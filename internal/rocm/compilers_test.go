@@ -138,12 +138,14 @@ var everyKindOfTiledKernel = map[string]string{
 	"conv x=f16[2,320,64,64] w=f16[640,320,3,3] pad=1 program=mul(add(x0,x1),sigmoid(add(x0,x1))) in=f16[1,640,1,1]": "hip.gemm/128x128",
 	"conv pass=data x=bf16[2,15,32,32,32] w=bf16[63,15,3,3,3] pad=1 stride=2":                                        "hip.gemm/16x256",
 	"conv pass=weights x=f64[2,64,9,9]:nhwc w=f64[64,64,3,3]:nhwc":                                                   "hip.gemm/64x64",
-	"attention q=f32[1,1,4096,512]":          "hip.attention",
-	"attention-backward q=f16[1,8,4096,192]": "hip.attention-backward",
-	"attention q=bf16[1,2,99,127] bias=f32[1,1,99,99] dropout=0.1 causal=topleft scoremod=tanh(x0)":        "hip.attention",
-	"norm x=f16[2,32,8,65536] axes=2,3 scale=f16[1,32,8,1] bias=f16[1,32,8,1] program=mul(x0,sigmoid(x0))": "hip.rows/split",
-	"norm-backward x=f32[64,8192] axes=1 scale=f32[1,8192] mean=f32[64,1] invstd=f32[64,1]":                "hip.rows/resident",
-	"map program=x0 in=f16[2,64,9,9] out=f32[2,64,9,9]:nhwc":                                               "hip.transpose",
+	"matmul a=f32[8,4096] b=f32[4096,512]:t":                                                                         "hip.gemm/gemv",
+	"conv x=f16[1,128,64,64] w=f16[8,128,3,3] pad=1":                                                                 "hip.gemm/gemv-split",
+	"attention q=f32[1,1,4096,512]":                                                                                  "hip.attention",
+	"attention-backward q=f16[1,8,4096,192]":                                                                         "hip.attention-backward",
+	"attention q=bf16[1,2,99,127] bias=f32[1,1,99,99] dropout=0.1 causal=topleft scoremod=tanh(x0)":                  "hip.attention",
+	"norm x=f16[2,32,8,65536] axes=2,3 scale=f16[1,32,8,1] bias=f16[1,32,8,1] program=mul(x0,sigmoid(x0))":           "hip.rows/split",
+	"norm-backward x=f32[64,8192] axes=1 scale=f32[1,8192] mean=f32[64,1] invstd=f32[64,1]":                          "hip.rows/resident",
+	"map program=x0 in=f16[2,64,9,9] out=f32[2,64,9,9]:nhwc":                                                         "hip.transpose",
 }
 
 var everyKindOfKernel = slices.Concat([]string{

@@ -32,6 +32,7 @@ type Device struct {
 	Architecture string
 
 	ordinal int32
+	units   int32
 	info    backend.Info
 	solvers []backend.Solver
 	closed  atomic.Bool
@@ -105,6 +106,10 @@ func (d *Device) start() (err error) {
 	if d.Architecture, err = d.ArchitectureOf(int(d.ordinal)); err != nil {
 		return err
 	}
+	const multiprocessorCount = 63
+	if err := d.HIP.Call("hipDeviceGetAttribute", uintptr(unsafe.Pointer(&d.units)), multiprocessorCount, uintptr(d.ordinal)); err != nil {
+		return err
+	}
 	d.info = backend.Info{Kind: "rocm", Name: dynlib.String(unsafe.Pointer(name))}
 	d.info.Fingerprint = fmt.Sprintf("%s, %s, HIP %s, MIOpen %s, hipBLASLt %s, ZLUDA %t",
 		d.info.Name, d.Architecture, d.HIP.Version, d.MIOpen.Version, d.BLAS.Version, d.zluda != nil)
@@ -127,6 +132,9 @@ func (d *Device) start() (err error) {
 
 // Info implements backend.Device.
 func (d *Device) Info() backend.Info { return d.info }
+
+// ComputeUnits implements kernel.Target.
+func (d *Device) ComputeUnits() int { return int(d.units) }
 
 // Solvers implements backend.Device.
 func (d *Device) Solvers() []backend.Solver { return d.solvers }

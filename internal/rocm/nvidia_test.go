@@ -2,6 +2,7 @@ package rocm_test
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"os"
 	"slices"
@@ -24,6 +25,7 @@ import (
 	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/ptx"
 	"github.com/tenslet/tenslet/internal/rocm/kernel"
+	"github.com/tenslet/tenslet/internal/tunedb"
 )
 
 // hipOnNVIDIA is an NVIDIA GPU whose only solvers are the HIP kernels, compiled by the NVRTC that TENSLET_TEST_NVRTC names.
@@ -39,16 +41,18 @@ func openHIPOnNVIDIA(t testing.TB) *hipOnNVIDIA {
 	if library == "" {
 		t.Skip("TENSLET_TEST_NVRTC is not set")
 	}
-	return &hipOnNVIDIA{Device: gpu, nvrtc: compiler{must(dynlib.Open(library)), "nvrtc", "PTX"}, prologue: string(must(os.ReadFile("standin/testdata/nvrtc.hip")))}
+	return &hipOnNVIDIA{Device: gpu, nvrtc: compiler{must(dynlib.Open(library)), "nvrtc", "CUBIN"}, prologue: string(must(os.ReadFile("standin/testdata/nvrtc.hip")))}
 }
 
 func (d *hipOnNVIDIA) Solvers() []backend.Solver {
 	return append(kernel.Solvers(d), lower.UnfusedAttention()...)
 }
 
+func (d *hipOnNVIDIA) ComputeUnits() int { return d.Limits().SMs }
+
 func (d *hipOnNVIDIA) Load(text string) (uintptr, error) {
 	once, _ := d.functions.LoadOrStore(text, sync.OnceValues(func() (uintptr, error) {
-		code, err := d.nvrtc.compile(d.prologue+text, "-arch=compute_75")
+		code, err := d.nvrtc.compile(d.prologue+text, fmt.Sprint("-arch=sm_", d.Capability()))
 		if err != nil {
 			return 0, err
 		}
@@ -96,13 +100,8 @@ func TestTiledKernelsOnNVIDIA(t *testing.T) {
 	t.Run("edges", func(t *testing.T) { tiled.Categories(t, 5) })
 }
 
-// BenchmarkTiledKernelsOnNVIDIA gives the HIP kernels' speed as a share of the PTX FMA kernels', on layers of Stable Diffusion, with outputs checked.
-func BenchmarkTiledKernelsOnNVIDIA(b *testing.B) {
-	d := openHIPOnNVIDIA(b)
-	runner := func(d backend.Device) *bench.Runner {
-		return &bench.Runner{Queue: must(plan.NewQueue(d)), Budget: 20 * time.Millisecond}
-	}
-	hip, fma := runner(d), runner(d.Device)
+// diffusionSample is up to 16 distinct layers of Stable Diffusion of each kind, gradients included.
+func diffusionSample() map[string][]string {
 	layers := map[string][]string{}
 	for _, layer := range slices.Concat(bench.Diffusion(512, "nchw"), bench.Diffusion(512, "nhwc")) {
 		kind := strings.Fields(layer)[0]
@@ -116,15 +115,57 @@ func BenchmarkTiledKernelsOnNVIDIA(b *testing.B) {
 			layers["attention-backward"] = append(layers["attention-backward"], strings.Replace(layer, kind, "attention-backward", 1))
 		}
 	}
-	for kind, problems := range layers {
+	for kind, all := range layers {
+		layers[kind] = nil
+		for i := 0; i < len(all); i += len(all)/16 + 1 {
+			layers[kind] = append(layers[kind], all[i])
+		}
+	}
+	return layers
+}
+
+// checked is a plan whose result has been checked, with its data.
+type checked struct {
+	id      plan.ChoiceID
+	plan    *plan.Plan
+	queue   *plan.Queue
+	fixture *optest.Fixture
+}
+
+func buildAndCheck(b *testing.B, q *plan.Queue, problem string) checked {
+	op := must(ir.Parse(problem))
+	s := must(plan.Select(q.Device, ir.GraphOf(op), plan.Options{}))
+	c := checked{s.ChoiceID, must(s.Build()), q, must(optest.NewFixture(q, op, optest.Case{}, optest.Reals, 1))}
+	b.Cleanup(func() { must(0, c.fixture.Close()) })
+	if err := c.fixture.Check(c.plan); err != nil {
+		b.Fatalf("%v: %s: %v", c.id, problem, err)
+	}
+	return c
+}
+
+func (c checked) seconds() float64 {
+	samples := must(tunedb.Measure(c.queue, c.plan, c.fixture.Args(), 3*time.Millisecond))
+	return samples[len(samples)/2].Seconds()
+}
+
+// BenchmarkTiledKernelsOnNVIDIA gives the HIP kernels' speed as a share of the PTX kernels' that use no tensor cores,
+// on layers of Stable Diffusion, with outputs checked.
+func BenchmarkTiledKernelsOnNVIDIA(b *testing.B) {
+	d := openHIPOnNVIDIA(b)
+	hip, fma := must(plan.NewQueue(d)), must(plan.NewQueue(d.Device))
+	layers := diffusionSample()
+	for _, kind := range slices.Sorted(maps.Keys(layers)) {
 		b.Run(kind, func(b *testing.B) {
+			var pairs [][2]checked
+			for _, problem := range layers[kind] {
+				pairs = append(pairs, [2]checked{buildAndCheck(b, hip, problem), buildAndCheck(b, fma, problem)})
+			}
 			var shares []float64
 			logs := 0.0
-			for i := 0; i < len(problems); i += len(problems)/16 + 1 {
-				problem := bench.Problem{Op: must(ir.Parse(problems[i]))}
-				ours, theirs := must(hip.Run(problem)), must(fma.Run(problem))
-				shares, logs = append(shares, theirs.Seconds/ours.Seconds), logs+math.Log(theirs.Seconds/ours.Seconds)
-				fmt.Printf("%5.2f  %s  %s  %s\n", theirs.Seconds/ours.Seconds, ours.Solver, theirs.Solver, problems[i])
+			for i, pair := range pairs {
+				ours, theirs := pair[0].seconds(), pair[1].seconds()
+				shares, logs = append(shares, theirs/ours), logs+math.Log(theirs/ours)
+				fmt.Printf("%5.2f %8.1f µs  %s  %s  %s\n", theirs/ours, ours*1e6, pair[0].id, pair[1].id, layers[kind][i])
 			}
 			slices.Sort(shares)
 			b.ReportMetric(0, "ns/op")

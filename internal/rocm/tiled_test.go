@@ -27,7 +27,12 @@ var tiledCases = map[string][]string{
 	},
 	"hip.gemm/256x16":      {"matmul a={i8[260,20] b=i8[20,8] c=i32[260,8]|f32[260,20]:t b=f32[20,8]|f32[250,19] b=f32[19,7]}"},
 	"hip.gemm/16x256":      {"conv pass=data x=f16[1,3,31,30] w=f16[5,3,3,3] stride=2 pad=1", "matmul a=f16[3,24] b=f16[24,500]{|:t}"},
-	"hip.gemm/64x64-split": {"matmul a=f64[2,5,530] b=f64[2,530,7] program=add(x0,x1) in=@c", "conv pass=data x=f32[1,2,5,4] w=f32[130,2,3,3] stride=2 pad=1"},
+	"hip.gemm/64x64-split": {"matmul a=f16[60,200] b=f16[200,56] program=add(x0,x1) in=f16[56]", "matmul a=f64[2,5,530] b=f64[2,530,7] program=add(x0,x1) in=@c", "conv pass=data x=f32[1,2,5,4] w=f32[130,2,3,3] stride=2 pad=1"},
+	"hip.gemm/gemv": {
+		"matmul a=f16[{1|3|8},520] b=f16[520,{36|37}]{|:t} program=add(x0,x1) in=f16[1,1]", "matmul a={f32|f64}[2,44,70]{|:t} b={f32|f64}[2,70,3]",
+		"conv pass={forward|data} x=bf16[1,3,9,8]{:nchw|:nhwc} w=bf16[4,3,3,3] pad=1 stride=2", "matmul a=i8[2,600] b=i8[600,9]:t c=i32[2,9]",
+	},
+	"hip.gemm/gemv-split": {"matmul a=f32[2,1100] b=f32[1100,{12|13}]{|:t} program=add(x0,x1) in=@c"},
 	"hip.attention": {
 		"attention q=f16[1,1,5,132] k=f16[1,1,70,132] v=f16[1,1,70,{200|260}] logsumexp=f32[1,1,5]",
 		"attention q=f32[1,2,70,67] k=f32[1,1,9,67] v=f32[1,1,9,131] bias=f32[1,1,70,9] causal=bottomright",

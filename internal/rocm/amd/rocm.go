@@ -18,7 +18,7 @@ type ROCm struct {
 }
 
 const (
-	hipFunctions = `hipRuntimeGetVersion hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetName hipGetDevicePropertiesR0600
+	hipFunctions = `hipRuntimeGetVersion hipGetDeviceCount hipGetDevice hipSetDevice hipDeviceGetName hipDeviceGetAttribute hipGetDevicePropertiesR0600
 		hipDeviceSynchronize hipMalloc hipFree
 		hipMemcpyAsync hipStreamCreateWithFlags hipStreamDestroy hipStreamSynchronize hipStreamIsCapturing hipThreadExchangeStreamCaptureMode
 		hipEventCreate hipEventDestroy hipEventRecord hipEventSynchronize hipEventElapsedTime hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel`

@@ -16,9 +16,6 @@ import (
 // maxGrid is the most blocks of a launch, since HIP counts its threads in 32 bits.
 const maxGrid = math.MaxUint32 / Threads
 
-// busyBlocks is how many blocks keep a mid-range GPU busy: two for each compute unit.
-const busyBlocks = 120
-
 // newBlockSource starts the macros for a program.
 func newBlockSource(compute ir.DType, blocks int, program string) *source {
 	s := newSource(compute, blocks)

@@ -21,14 +21,24 @@ const vectorWidth = 4
 
 const tileK = 16
 
-// tile is the results of a block and of each of its threads, with the share of AMD's own speed that it is assumed to reach.
+// tile is what a block computes in each step of its main loop.
 type tile struct {
-	m, n, perThread int
-	efficiency      float64
+	m, n, k   int
+	perThread int // rows and columns
+	gemv      bool
+	// A compute unit holds resident blocks at once, which reach this share of its FMA rate.
+	resident   int
+	efficiency float64
 }
 
 // A 4 × 4 thread tile keeps shared memory as busy as the FMAs; the narrow tiles also load more for each result.
-var tiles = []tile{{128, 128, 8, 0.5}, {64, 64, 4, 0.35}, {256, 16, 4, 0.2}, {16, 256, 4, 0.2}}
+// The efficiencies were measured on an H100, through NVRTC.
+var tiles = []tile{
+	{m: 128, n: 128, k: tileK, perThread: 8, resident: 2, efficiency: 0.7},
+	{m: 64, n: 64, k: tileK, perThread: 4, resident: 3, efficiency: 0.5},
+	{m: 256, n: 16, k: tileK, perThread: 4, resident: 2, efficiency: 0.3},
+	{m: 16, n: 256, k: tileK, perThread: 4, resident: 2, efficiency: 0.3},
+}
 
 func (t tile) count(c *igemm.Contraction) int {
 	return c.Size(igemm.Batch) * ceilDiv(c.Size(igemm.M), t.m) * ceilDiv(c.Size(igemm.N), t.n)
@@ -37,7 +47,7 @@ func (t tile) count(c *igemm.Contraction) int {
 // Split-K gives each block at least minSplitSize terms. Past longSum terms it gives at most maxSplitSize,
 // so that equal terms do not drift. Its partial results take at most the tensors' size plus splitBytes.
 const (
-	minSplitSize = 256
+	minSplitSize = 64
 	maxSplitSize = 4096
 	longSum      = 1 << 15
 	splitBytes   = 32 << 20
@@ -49,6 +59,7 @@ type gemm struct {
 	contractions []igemm.Contraction
 	tile
 	splits int
+	units  int // the GPU's compute units
 }
 
 func gemmSolver(t Target) backend.Solver {
@@ -63,8 +74,11 @@ func gemmSolver(t Target) backend.Solver {
 			return nil, errors.New("its epilogue has no coordinates")
 		}
 		var choices []backend.Choice
-		for _, g := range gemmsFor(op, contractions) {
+		for _, g := range gemmsFor(op, contractions, t.ComputeUnits()) {
 			choice := backend.Choice{Config: fmt.Sprintf("%dx%d", g.m, g.n), Seconds: g.seconds(), Build: func() (backend.Kernel, error) { return g.build(t) }}
+			if g.gemv {
+				choice.Config = "gemv"
+			}
 			if g.splits > 1 {
 				choice.Config, choice.Workspace = choice.Config+"-split", g.splits*g.partialBytes()
 			}
@@ -77,8 +91,8 @@ func gemmSolver(t Target) backend.Solver {
 	})
 }
 
-// gemmsFor lists the tiles that would not waste much, each whole and, where that may pay, with split-K.
-func gemmsFor(op ir.EpilogueOp, contractions []igemm.Contraction) (all []gemm) {
+// gemmsFor lists the tiles that would not waste much, each whole and with its best split-K.
+func gemmsFor(op ir.EpilogueOp, contractions []igemm.Contraction, units int) (all []gemm) {
 	first, fitting := &contractions[0], tiles // no other contraction is larger
 	if op.Accumulator() == ir.F64 {
 		fitting = tiles[1:2] // the others' stages would not fit
@@ -88,41 +102,88 @@ func gemmsFor(op ir.EpilogueOp, contractions []igemm.Contraction) (all []gemm) {
 	for _, t := range fitting {
 		least = min(least, work(t))
 	}
+	if t, ok := gemvTile(op, contractions); ok {
+		fitting = append(slices.Clip(fitting), t)
+	}
 	for _, t := range fitting {
-		g, blocks, sizeK := gemm{op, contractions, t, 1}, t.count(first), first.Size(igemm.K)
-		if work(t) > 1.5*least || blocks > maxGrid {
+		if work(t) > 1.5*least && !t.gemv || t.count(first) > maxGrid {
 			continue
 		}
+		g := gemm{op, contractions, t, 1, units}
 		all = append(all, g)
-		if g.splits = min(2*busyBlocks/blocks, sizeK/minSplitSize); sizeK > longSum {
-			g.splits = max(g.splits, ceilDiv(sizeK, maxSplitSize))
-		}
-		if g.splits = min(g.splits, (ir.Traffic(op)+splitBytes)/g.partialBytes(), maxGrid/blocks); g.splits > 1 {
+		if g.splits = g.bestSplits(); g.splits > 1 {
 			all = append(all, g)
 		}
 	}
 	return all
 }
 
+// bestSplits returns the fastest number of splits above 1, or 1 if none is possible or likely to pay.
+func (g gemm) bestSplits() int {
+	const fullWaves = 4 // past so many, the last one matters little
+	c := &g.contractions[0]
+	blocks, sizeK, fewest := g.count(c), c.Size(igemm.K), 2
+	most := min(fullWaves*g.resident*g.units/blocks, sizeK/max(minSplitSize, g.k))
+	if sizeK > longSum {
+		fewest = ceilDiv(sizeK, maxSplitSize)
+		most = max(most, fewest)
+	}
+	most = min(most, min(ir.Traffic(g.op)+splitBytes, math.MaxInt32)/g.partialBytes(), maxGrid/blocks)
+	best, least := 1, math.Inf(1)
+	for g.splits = max(min(fewest, most), 2); g.splits <= most; g.splits++ {
+		if seconds := g.kernelSeconds(); seconds < least {
+			best, least = g.splits, seconds
+		}
+	}
+	return best
+}
+
+// paddedN is the length of a row of partial results, which are stored as vectors.
+func paddedN(c *igemm.Contraction) int { return ceilDiv(c.Size(igemm.N), vectorWidth) * vectorWidth }
+
 // partialBytes is the size of one split's results.
 func (g gemm) partialBytes() int {
 	c := &g.contractions[0]
-	return c.Size(igemm.Batch) * c.Size(igemm.M) * c.Size(igemm.N) * g.op.Accumulator().Size()
+	return c.Size(igemm.Batch) * c.Size(igemm.M) * paddedN(c) * g.op.Accumulator().Size()
 }
 
 func (g gemm) splitSize(c *igemm.Contraction) int {
 	return ceilDiv(ceilDiv(c.Size(igemm.K), g.splits), tileK) * tileK
 }
 
-func (g gemm) seconds() (seconds float64) {
+// A compute unit's FMA rate and share of the caches' bandwidth, the wait for a step's loads, and the cost of a block's
+// prologue and epilogue in steps.
+const (
+	unitFLOPs      = 4.5e11
+	unitBandwidth  = 2e10
+	stepLatency    = 0.6e-6
+	overheadSteps  = 2
+	reductionStart = 2.5e-6
+)
+
+// kernelSeconds is the time of the busiest compute unit, which runs its blocks in waves, and of the split-K reduction.
+func (g gemm) kernelSeconds() (seconds float64) {
+	fmas := 2 * float64(g.m*g.n*g.k) / (unitFLOPs * g.efficiency)
+	// The more blocks share a unit, the more of one's wait the others fill.
+	step := func(blocks int) float64 { return math.Hypot(float64(blocks)*fmas, stepLatency) }
 	for i := range g.contractions {
 		c := &g.contractions[i]
-		blocks := max(g.count(c)*g.splits, busyBlocks/2)
-		seconds += 2 * float64(blocks) * float64(g.m*g.n*g.splitSize(c)) / (peakFLOPs * g.efficiency)
+		blocks := ceilDiv(g.count(c)*g.splits, g.units)
+		perStep := float64(blocks/g.resident) * step(g.resident)
+		if rest := blocks % g.resident; rest > 0 {
+			perStep += step(rest)
+		}
+		if seconds += perStep * float64(ceilDiv(g.splitSize(c), g.k)+overheadSteps); g.splits > 1 {
+			seconds += reductionStart + float64(g.splits*g.partialBytes())/(unitBandwidth*float64(g.units))
+		}
 	}
-	if g.splits > 1 {
-		seconds += launchSeconds + 2*float64(g.splits*g.partialBytes())/bandwidth
-	} else if g.contractions[0].Size(igemm.K) > longSum {
+	return seconds
+}
+
+// seconds is on the scale of Seconds, so that AMD's libraries come first on a GPU of any size.
+func (g gemm) seconds() float64 {
+	seconds := g.kernelSeconds() * float64(g.units) * unitFLOPs / peakFLOPs
+	if g.splits == 1 && g.contractions[0].Size(igemm.K) > longSum {
 		seconds *= 4 // for accuracy's sake
 	}
 	return seconds + streaming*(launchSeconds+float64(ir.Traffic(g.op))/bandwidth)
@@ -140,11 +201,6 @@ func (g gemm) build(t Target) (backend.Kernel, error) {
 
 func (g gemm) mainKernel(c *igemm.Contraction) *source {
 	s := g.newIndexer(newBlockSource(ir.ComputeType(g.op), g.count(c)*g.splits, gemmProgram), c)
-	s.constant("TILE_M", g.m)
-	s.constant("TILE_N", g.n)
-	s.constant("TILE_K", tileK)
-	s.constant("THREAD_M", g.perThread)
-	s.constant("THREAD_N", g.perThread)
 	s.constant("SPLIT_SIZE", s.int32(g.splitSize(c)))
 	s.macro("WORK_TILE(block)", func() {
 		// Blocks that run together share the tiles of the longer dimension.
@@ -153,25 +209,67 @@ func (g gemm) mainKernel(c *igemm.Contraction) *source {
 		s.line("const bool fewerM = %s;", s.int32(map[bool]int{true: 1}[tilesM < tilesN]))
 		s.line("const int tileM = fewerM ? %[1]s : %[2]s, tileN = fewerM ? %[2]s : %[1]s, split = %[3]s, batch = %[4]s;", at[0], at[1], at[2], at[3])
 	})
-	s.defineLoader("A", &c.A, igemm.M, g.m)
-	s.defineLoader("B", &c.B, igemm.N, g.n)
+	width := vectorWidth
+	if g.gemv {
+		s.program, width = gemvProgram, 1
+		s.defineGEMV(g.tile)
+	} else {
+		s.defineTile(g.tile)
+	}
 	if g.splits == 1 {
-		s.defineStore(g.op, map[bool]int{false: 1, true: vectorWidth}[c.Out.Vector[igemm.N]])
+		s.defineStore(g.op, min(width, storeWidth(c)))
 		return s.source
 	}
-	s.line("#define OUT_WIDTH 1\n#define OUT_COLUMN_TERMS(terms, n)")
-	s.line("#define STORE(m, n, columns, sums) %s[(((i64)split * %s + batch) * SIZE_M + m) * SIZE_N + n] = sums[0];",
-		s.workspace("Accumulator"), s.number(c.Size(igemm.Batch)))
+	s.constant("OUT_WIDTH", width)
+	s.definePartials(width)
+	s.line("#define OUT_COLUMN_TERMS(terms, n)")
+	s.line("#define STORE(m, n, columns, sums) { Partial own; UNROLL for (int j = 0; j < OUT_WIDTH; j++) own.e[j] = sums[j]; PARTIAL(split, batch, m, n) = own; }")
 	return s.source
+}
+
+func storeWidth(c *igemm.Contraction) int {
+	if c.Out.Vector[igemm.N] {
+		return vectorWidth
+	}
+	return 1
+}
+
+func (s *indexer) defineTile(t tile) {
+	s.constant("TILE_M", t.m)
+	s.constant("TILE_N", t.n)
+	s.constant("TILE_K", t.k)
+	s.constant("THREAD_M", t.perThread)
+	s.constant("THREAD_N", t.perThread)
+	s.defineLoader("A", &s.A, igemm.M, t.m)
+	s.defineLoader("B", &s.B, igemm.N, t.n)
+}
+
+// definePartials defines PARTIAL, so many adjacent results of one split.
+func (s *indexer) definePartials(width int) {
+	s.line("typedef struct ALIGNED(%s) { Accumulator e[%d]; } Partial;", map[bool]string{false: "sizeof(Accumulator)", true: "16"}[width > 1], width)
+	s.line("#define PARTIAL(split, batch, m, n) (*(Partial *)(%s + (((unsigned)(split) * %s + (batch)) * SIZE_M + (m)) * %s + (n)))",
+		s.workspace("Accumulator"), s.int32(s.Size(igemm.Batch)), s.int32(paddedN(s.Contraction)))
 }
 
 // splitReduction adds the splits' results in order, and applies the epilogue.
 func (g gemm) splitReduction(c *igemm.Contraction) *source {
-	s := g.newIndexer(newSource(ir.ComputeType(g.op), c.Size(igemm.Batch)*c.Size(igemm.M)*c.Size(igemm.N)), c)
-	s.defineStore(g.op, 1)
-	s.line("const int n = i %% SIZE_N, m = i / SIZE_N %% SIZE_M;\nSET_BATCH(i / SIZE_N / SIZE_M)\nAccumulator sums[1] = {0};")
-	s.line("for (int split = 0; split < %s; split++) sums[0] += %s[split * a.w[0] + i];", s.int32(g.splits), s.workspace("Accumulator"))
-	s.line("Terms columns[1];\n{ OUT_COLUMN_TERMS(columns[0], n) }\nSTORE(m, n, columns, sums)")
+	width := storeWidth(c)
+	shape := []int{c.Size(igemm.N) / width, c.Size(igemm.M), c.Size(igemm.Batch)}
+	s := g.newIndexer(newSource(ir.ComputeType(g.op), product(shape)), c)
+	s.defineStore(g.op, width)
+	s.definePartials(width)
+	s.constant("SPLITS", s.int32(g.splits))
+	at := s.decode("at", "i", s.divisors(shape))
+	s.line("const int n = %s * OUT_WIDTH, m = %s, batch = %s;", at[0], at[1], at[2])
+	s.line(`SET_BATCH(batch)
+Partial sums = {{0}}, zero = {{0}}, parts[8];
+for (int first = 0; first < SPLITS; first += 8) {
+    UNROLL for (int q = 0; q < 8; q++) { parts[q] = zero; if (first + q < SPLITS) parts[q] = PARTIAL(first + q, batch, m, n); }
+    UNROLL for (int q = 0; q < 8; q++) UNROLL for (int j = 0; j < OUT_WIDTH; j++) sums.e[j] += parts[q].e[j];
+}
+Terms columns[OUT_WIDTH];
+UNROLL for (int j = 0; j < OUT_WIDTH; j++) { OUT_COLUMN_TERMS(columns[j], n + j) }
+STORE(m, n, columns, sums.e)`)
 	return s.source
 }
 
@@ -267,7 +365,12 @@ func (s *indexer) defineLoader(name string, o *igemm.Operand, dim, rows int) {
 	s.constant(name+"_THREADS_K", Threads/threadsRow)
 	s.constant(name+"_ROWS", rows/threadsRow/widthRow)
 	s.constant(name+"_KS", tileK*threadsRow/Threads/widthK)
-	s.defineVector(name, o.Tensor, widthRow*widthK)
+	s.defineOperand(name, o, dim, widthRow*widthK)
+}
+
+// defineOperand defines the macros that find, bound and load so many elements of an operand whose rows are along dim.
+func (s *indexer) defineOperand(name string, o *igemm.Operand, dim, width int) {
+	s.defineVector(name, o.Tensor, width)
 	s.defineTerms(name+"_ROW_TERMS", dim, true, *o)
 	s.defineTerms(name+"_K_TERMS", igemm.K, false, *o)
 	s.line("#define %s_INSIDE(p, q) %s", name, s.inside(o, "p", "q"))

@@ -30,6 +30,8 @@ type Words [MaxWords]int64
 type Target interface {
 	// Load returns the function of a source text.
 	Load(text string) (uintptr, error)
+	// ComputeUnits counts HIP's multiprocessors, which on RDNA are pairs of compute units.
+	ComputeUnits() int
 }
 
 // Stream is what a Target's frames hold.

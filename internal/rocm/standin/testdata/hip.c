@@ -107,6 +107,13 @@ int hipGetDeviceCount(int *count) { ENTER(); *count = 2; return 0; }
 int hipGetDevice(int *device) { *device = current; return 0; }
 int hipSetDevice(int device) { ENTER(); REQUIRE(device == 0 || device == 1, invalid_device); current = device; return 0; }
 int hipDeviceGetName(char *name, int length, int device) { ENTER(); snprintf(name, length, "Stand-in GPU %d", device); return 0; }
+int hipDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { multiprocessor_count = 63 };
+    ENTER();
+    REQUIRE(attribute == multiprocessor_count, invalid_value);
+    *value = device ? 48 : 104;
+    return 0;
+}
 int hipGetDevicePropertiesR0600(char *properties, int device) {
     enum { bytes = 1472, architecture_at = 1160 };
     ENTER();
