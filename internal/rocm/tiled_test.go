@@ -30,7 +30,7 @@ var tiledCases = map[string][]string{
 	"hip.gemm/64x64-split": {"matmul a=f16[60,200] b=f16[200,56] program=add(x0,x1) in=f16[56]", "matmul a=f64[2,5,530] b=f64[2,530,7] program=add(x0,x1) in=@c", "conv pass=data x=f32[1,2,5,4] w=f32[130,2,3,3] stride=2 pad=1"},
 	"hip.gemm/gemv": {
 		"matmul a=f16[{1|3|8},520] b=f16[520,{36|37}]{|:t} program=add(x0,x1) in=f16[1,1]", "matmul a={f32|f64}[2,44,70]{|:t} b={f32|f64}[2,70,3]",
-		"conv pass={forward|data} x=bf16[1,3,9,8]{:nchw|:nhwc} w=bf16[4,3,3,3] pad=1 stride=2", "matmul a=i8[2,600] b=i8[600,9]:t c=i32[2,9]",
+		"conv pass={forward|data} x=bf16[1,7,9,8]{:nchw|:nhwc} w=bf16[8,7,3,3] pad=1 stride=2", "matmul a=i8[2,600] b=i8[600,9]:t c=i32[2,9]",
 	},
 	"hip.gemm/gemv-split": {"matmul a=f32[2,1100] b=f32[1100,{12|13}]{|:t} program=add(x0,x1) in=@c"},
 	"hip.attention": {

@@ -180,13 +180,13 @@ func (g gemm) kernelSeconds() (seconds float64) {
 	return seconds
 }
 
-// seconds is on the scale of Seconds, so that AMD's libraries come first on a GPU of any size.
+// seconds adds a term that all choices share, so that AMD's libraries come first on a GPU of any size.
 func (g gemm) seconds() float64 {
-	seconds := g.kernelSeconds() * float64(g.units) * unitFLOPs / peakFLOPs
+	seconds := g.kernelSeconds()
 	if g.splits == 1 && g.contractions[0].Size(igemm.K) > longSum {
 		seconds *= 4 // for accuracy's sake
 	}
-	return seconds + streaming*(launchSeconds+float64(ir.Traffic(g.op))/bandwidth)
+	return seconds + streaming*Seconds(g.op)
 }
 
 func (g gemm) build(t Target) (backend.Kernel, error) {

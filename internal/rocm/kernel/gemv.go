@@ -44,7 +44,7 @@ func gemvTile(op ir.EpilogueOp, contractions []igemm.Contraction) (t tile, ok bo
 	l := gemvLayoutOf(c)
 	thin := 1 << log2(c.Size(l.thinDim))
 	// With 8-byte sums, the most rows would not fit shared memory.
-	if len(contractions) > 1 || thin*op.Accumulator().Size() > maxThinRows*4 {
+	if len(contractions) > 1 || thin*op.Accumulator().Size() > maxThinRows*4 || c.Size(igemm.K) < Threads/l.threadsRow {
 		return t, false
 	}
 	const inFlight = 4
