@@ -108,9 +108,15 @@ func (d *decoder) loadOrStore() {
 		d.out.run = func(w *warp, mask uint32) {
 			w.m.idlePolls = 0
 			for i := range each(mask) {
+				var data [32]byte
 				memory := to.access(w, i, size*len(values), true)
 				for j, v := range values {
-					store(memory[j*size:], size, w.regs[v][i])
+					store(data[j*size:], size, w.regs[v][i])
+				}
+				if to.space == globalSpace && !polls {
+					w.storeGlobal(memory, data[:])
+				} else {
+					copy(memory, data[:])
 				}
 			}
 		}
@@ -119,7 +125,9 @@ func (d *decoder) loadOrStore() {
 	values, from := d.vector(0), d.pointer(1, s)
 	defer d.checkingBanks(from, size*len(values))
 	d.out.run = func(w *warp, mask uint32) {
-		w.polling = w.polling || polls
+		if w.polling = w.polling || polls; polls && from.space == globalSpace {
+			w.block.cluster.synchronised = true
+		}
 		for i := range each(mask) {
 			memory := from.access(w, i, size*len(values), false)
 			for j, v := range values {
@@ -167,6 +175,9 @@ func (d *decoder) atomic() {
 	flush := at.space == globalSpace && t.format == formats["f32"] // L2's f32 adder has no subnormals
 	operands, last, size, op := d.vector(first+1), d.vector(len(d.Args) - 1)[0], t.bits/8, d.atomicOp(t, flush)
 	d.out.run = func(w *warp, mask uint32) {
+		if results != nil && at.space == globalSpace {
+			w.block.cluster.synchronised = true
+		}
 		for i := range each(mask) {
 			memory := at.access(w, i, size*len(operands), true)
 			for j, operand := range operands {

@@ -226,14 +226,14 @@ func (d *decoder) contiguous(at pointer, bytes slot) func(w *warp, lane int) reg
 }
 
 func (d *decoder) storeBulk(isTensor bool) {
-	combine := func(dst, src []byte) { copy(dst, src) }
+	combine := (*warp).storeGlobal
 	if d.has("reduce") {
 		t := valueType{bits: 32, format: formats["f32"]} // a tensor map here has only a size
 		if !isTensor {
 			t = d.takeType()
 		}
 		op, size := d.atomicOp(t, false), t.bits/8
-		combine = func(dst, src []byte) {
+		combine = func(_ *warp, dst, src []byte) {
 			for at := 0; at < len(dst); at += size {
 				store(dst[at:], size, op(load(dst[at:], size), load(src[at:], size), 0))
 			}
@@ -253,7 +253,7 @@ func (d *decoder) storeBulk(isTensor bool) {
 		w.block.readAsync(offset, r.size)
 		w.bulk = append(w.bulk, &bulkStore{
 			lane: i, group: w.bulkGroups[i], offset: offset, size: r.size, swizzle: r.swizzle,
-			write: func(data []byte) { r.visit(func(at int, memory []byte) { combine(memory, data[at:]) }) },
+			write: func(data []byte) { r.visit(func(at int, memory []byte) { combine(w, memory, data[at:]) }) },
 		})
 	})
 }

@@ -47,6 +47,7 @@ type machine struct {
 	*Program
 	Launch
 	global    addressSpace
+	writers   writers
 	clusters  []*cluster
 	started   int // clusters
 	current   *warp
@@ -70,7 +71,7 @@ func (p *Program) Run(l Launch) (err error) {
 	case len(l.Params) < p.kernel.ParamBytes:
 		return fmt.Errorf("%s: %d bytes of parameters, not %d", p.kernel.Name, len(l.Params), p.kernel.ParamBytes)
 	}
-	m := &machine{Program: p, Launch: l, global: l.Memory.snapshot()}
+	m := &machine{Program: p, Launch: l, global: l.Memory.snapshot(), writers: writers{pages: map[uint64]*[pageBytes]int32{}}}
 	if p.kernel.Cooperative {
 		m.gridMemory = make([]byte, 8)
 		own := Memory{ranges: m.global.ranges}

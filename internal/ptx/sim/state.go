@@ -81,6 +81,10 @@ type cluster struct {
 	warps     []*warp // in the order in which they run
 	liveWarps int
 	barrier   warpBarrier
+	// serial counts the launch's clusters from 1.
+	serial int32
+	// synchronised says that it has read global memory by an atomic or a polling load.
+	synchronised bool
 }
 
 type block struct {
@@ -156,6 +160,7 @@ func (m *machine) newCluster() *cluster {
 // reset readies c to run the blocks from the given linear index.
 func (c *cluster) reset(m *machine, first int) {
 	c.warps, c.barrier = c.warps[:0], warpBarrier{}
+	c.serial, c.synchronised = int32(m.started+1), false
 	for rank, b := range c.blocks {
 		at := first + rank
 		b.index = [3]int{at % m.Grid[0], at / m.Grid[0] % m.Grid[1], at / m.Grid[0] / m.Grid[1]}

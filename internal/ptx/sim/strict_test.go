@@ -1,6 +1,7 @@
 package sim_test
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -63,6 +64,17 @@ func TestBugsAreReported(t *testing.T) {
 	} {
 		if err := m.run(t, make([]float32, 4)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestBlocksMayStoreOnlyTheSameValue(t *testing.T) {
+	for _, races := range []bool{false, true} {
+		k := program{name: fmt.Sprint(races), blocks: 2, threads: 1, generate: func(b *ptx.Builder, p *params) {
+			ptx.Global(b.Param(&p.Out)).Store(map[bool]ptx.Value{false: b.Thread(), true: b.Block(0)}[races])
+		}}
+		if err := k.run(t, cudatest.Simulate(ptx.Hopper), []byte{0}, make([]byte, 4)); (err != nil) != races || races && !strings.Contains(err.Error(), "a race") {
+			t.Errorf("different values %v: got %v", races, err)
 		}
 	}
 }
