@@ -56,6 +56,8 @@ type tile struct {
 // For bf16 pairs it only narrows.
 //
 // copyBytes is the exact mode's quantize for a row of bytes, whose blocks are srcStep apart and share their terms. It XORs them with flip.
+//
+// moveSigns follows either, for an exact tile of one row of words. It puts the row at dst, and its term, in the form that dot then takes.
 type row struct {
 	src, dst, terms    unsafe.Pointer
 	dstStep, termsStep int

@@ -152,6 +152,15 @@ func dot(set, variant, rows int, args *tile) {
 	}
 }
 
+func moveSigns(set, variant, rows int, args *row) {
+	switch set | variant<<8 | rows<<16 {
+	case 1 | 2<<8 | 1<<16:
+		moveSignsAVX2exactx1(args)
+	case 2 | 2<<8 | 1<<16:
+		moveSignsAVX512exactx1(args)
+	}
+}
+
 func quantize(set, variant, rows int, args *row) {
 	switch set | variant<<8 | rows<<16 {
 	case 1 | 0<<8 | 1<<16:
@@ -355,6 +364,9 @@ func quantizeAVX2exactx1(args *row)
 func copyBytesAVX2exactx1(args *row)
 
 //go:noescape
+func moveSignsAVX2exactx1(args *row)
+
+//go:noescape
 func dotAVX2nibblesVNNIx1(args *tile)
 
 //go:noescape
@@ -515,6 +527,9 @@ func quantizeAVX512exactx1(args *row)
 
 //go:noescape
 func copyBytesAVX512exactx1(args *row)
+
+//go:noescape
+func moveSignsAVX512exactx1(args *row)
 
 //go:noescape
 func dotAVX512bf16x1(args *tile)

@@ -1,6 +1,7 @@
 package scaled_test
 
 import (
+	"errors"
 	"strings"
 	"testing"
 
@@ -21,7 +22,30 @@ func TestRepeatableOnEveryInstructionSet(t *testing.T) {
 		"scaled-matmul a=f32[{2|20},601] b={i8|bf16}[601,300]:const bscale=f32[1,300]:const{| quantizea=true}",
 		"scaled-matmul a=bf16[{1|20},601] b=bf16[601,70]:const",
 		"scaled-matmul a={u8|i8}[2,7,48] azero=i8[2,7,1] b=i8[48,70]:const bzero=i8[1,70]:const",
+		"scaled-matmul a={u8|i8}[{1|5},{1024|1601}] b={u8|i8}[{1024|1601},33]:const",
 		"scaled-matmul a=u8[151,300] azero=u8[151,1] b=i8[300,270]:const bzero=i8[1,270]:const")
+}
+
+// The extremes fill the 16-bit sums of a tile of one row.
+func TestOneRowOfExtremes(t *testing.T) {
+	for set := range isa.Each() {
+		q, err := plan.NewQueue(cpu.New(1))
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, a := range []float64{-128, -1, 127} {
+			for _, b := range []float64{-128, -1, 127} {
+				c := optest.Case{Problem: "scaled-matmul a=i8[1,1600] b=i8[1600,1]:const", Data: map[string][]float64{"a": {a}, "b": {b}}, Want: map[string][]float64{"c": {1600 * a * b}}}
+				results, err := optest.Verify(q, c, 1, func(plan.ChoiceID) bool { return true })
+				for _, r := range results {
+					err = errors.Join(err, r.Err)
+				}
+				if err != nil || len(results) == 0 {
+					t.Errorf("%v: %v times %v: %d choices: %v", set, a, b, len(results), err)
+				}
+			}
+		}
+	}
 }
 
 func TestDotProducts(t *testing.T) {

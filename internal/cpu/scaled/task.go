@@ -172,6 +172,9 @@ func (t *task) quantizeRows() {
 				terms, zero := (*[2]int32)(r.terms), t.zeroOf(rows.From+i)-int32(r.shift)
 				terms[0], terms[1] = zero, terms[1]-zero*int32(t.k)
 			}
+			if t.mode == exact && t.words() && rows.Len() == 1 {
+				moveSigns(int(t.set), t.dotVariant, 1, &row{dst: r.dst, terms: r.terms, depth: t.paddedK()})
+			}
 		}
 	}
 }

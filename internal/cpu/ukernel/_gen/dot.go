@@ -61,6 +61,10 @@ func dotKernels(o *output, m *machine) {
 			m.begin(o, dispatcher{"copyBytes", "set, variant, rows", "row"}, name, variant, 1)
 			d.emitCopyBytes()
 		}
+		if d.winograd() {
+			m.begin(o, dispatcher{"moveSigns", "set, variant, rows", "row"}, name, variant, 1)
+			d.emitMoveSigns()
+		}
 	}
 }
 
@@ -109,7 +113,7 @@ func (d dot) byteMask() operand {
 }
 
 func (d dot) emitKernel() {
-	if v, ok := d.byteMask().(vector); ok && d.winograd() {
+	if v, ok := d.byteMask().(vector); ok && d.winograd() && !d.movesSigns() {
 		d.load(v, d.filled(0x00ff00ff))
 	}
 	d.mov(tileAt, arg("tile_a"))
@@ -130,9 +134,13 @@ func (d dot) emitKernel() {
 			d.countDown(stepsLeft, nibbleDepth, "step")
 			return
 		}
-		d.label("step")
-		d.step(false)
-		d.countDown(stepsLeft, dotStep, "step")
+		if d.movesSigns() {
+			d.signedSteps()
+		} else {
+			d.label("step")
+			d.step(false)
+			d.countDown(stepsLeft, dotStep, "step")
+		}
 		d.finish()
 	})
 }
@@ -242,8 +250,9 @@ func (d dot) finish() {
 		acc, zeros := d.acc(i, j), at(zerosAt, j*d.bytes)
 		if d.winograd() {
 			d.broadcast(d.temp(2), at(termsAt, termBytes*i+8))
-			d.op(isub, acc, acc, d.temp(2))
-			d.op(isub, acc, acc, at(scalesAt, (d.nrVectors+j)*d.bytes))
+			if d.op(isub, acc, acc, d.temp(2)); !d.movesSigns() {
+				d.op(isub, acc, acc, at(scalesAt, (d.nrVectors+j)*d.bytes))
+			}
 		}
 		if product := d.weights(0); d.exact {
 			d.op(imul, product, sum, zeros)
