@@ -48,6 +48,15 @@ func (s *Selection) BuildSoon() (*Plan, *Interim, error) {
 	return nil, i, nil
 }
 
+// BuildIfLoaded is Build for s.Pruned, but returns nil if that would have to wait for a kernel, or fails.
+func (s *Selection) BuildIfLoaded() *Plan {
+	p, err := s.Pruned().build(false)
+	if err != nil {
+		return nil
+	}
+	return p
+}
+
 func isNotLoaded(err error) bool {
 	_, is := errors.AsType[*backend.NotLoadedError](err)
 	return is
@@ -100,11 +109,7 @@ func (s *Selection) loadedSubstitute() *Plan {
 	if other.summarise(); other.Seconds > search.seconds || other.Workspace > search.workspace {
 		return nil
 	}
-	p, err := other.Pruned().build(false)
-	if err != nil {
-		return nil
-	}
-	return p
+	return other.BuildIfLoaded()
 }
 
 // substitution is a search among the candidates that a selection has kept.

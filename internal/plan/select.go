@@ -35,6 +35,8 @@ type Options struct {
 	// Ranking, if not nil, gives the autotuned choices for an operation, fastest
 	// first. They go before the others; any that no longer apply are ignored.
 	Ranking func(op ir.Op) []ChoiceID
+	// Solvers, if not nil, names the only ones of the device's to ask about an operation that has no ranking.
+	Solvers []string
 	// Packed, if not nil, reports whether the caller holds a Preparation with
 	// this key and these sources. A choice that uses it is taken unless it is much slower.
 	Packed func(key string, sources []ir.Tensor) bool
@@ -102,7 +104,7 @@ func NewPlanner(device backend.Device, options Options) *Planner {
 	return &Planner{device: device, Options: options, problems: map[problemKey]*problem{}, answers: map[answersKey][]answer{}}
 }
 
-// Under returns a planner with other Options, which does not ask the solvers again what sel has asked them.
+// Under returns a planner with other Options, but the same Solvers, which does not ask them again what sel has asked.
 func (sel *Planner) Under(options Options) *Planner {
 	return &Planner{device: sel.device, Options: options, problems: map[problemKey]*problem{}, answers: sel.answers, key: sel.key}
 }
@@ -212,13 +214,15 @@ func (sel *Planner) ask(op ir.Op, key answersKey) []answer {
 	if known {
 		return answers
 	}
-	solvers := sel.device.Solvers()
+	solvers, only := sel.device.Solvers(), sel.Solvers
 	if key.lowering {
-		solvers = lower.Solvers()
+		solvers, only = lower.Solvers(), nil
+	} else if only != nil && sel.Ranking != nil && len(sel.Ranking(op)) > 0 {
+		only = nil
 	}
 	found := make([]answer, 0, 16)
 	for i := range solvers {
-		if solver := &solvers[i]; !slices.Contains(sel.expanding, solver.Name) {
+		if solver := &solvers[i]; !slices.Contains(sel.expanding, solver.Name) && (only == nil || slices.Contains(only, solver.Name)) {
 			if choices, err := solver.Propose(op); err != backend.ErrOtherOp && !errors.Is(err, backend.ErrOtherOp) { //nolint:errorlint // the first test only saves time
 				found = append(found, answer{solver, choices, err})
 			}

@@ -118,6 +118,8 @@ func getAttribute(r *record, name attribute, t valueType) (setting, error) {
 		err = cabi.Unsupportedf("%v can only be set", name)
 	case name == attrExecutionPlanJsonRepresentation && r.Find(name) == nil:
 		s.Data, err = serialise(r)
+	case name == attrOperationgraphEngineGlobalCount || name == attrEnginecfgWorkspaceSize:
+		s.Data, err = deferredAttribute(r)
 	case isConv && len(s.Links) == 1:
 		s.Links = slices.Clone(s.Links)
 		s.Links[0], err = withGroupAxis(conv, s.Links[0])

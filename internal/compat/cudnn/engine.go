@@ -1,7 +1,9 @@
 package cudnn
 
 import (
+	"encoding/binary"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -17,7 +19,8 @@ import (
 type operationGraph struct {
 	source *record
 	*opgraph.Program
-	device  backend.Device
+	device backend.Device
+	// engines and recommended are set once needEngines has succeeded.
 	engines []engineFacts
 	// recommended is the number of leading engines that the heuristics return.
 	recommended int
@@ -27,6 +30,10 @@ type operationGraph struct {
 	plans atomic.Int32
 	// offersInterims says that each engine has an interim variant: see firstInterim.
 	offersInterims bool
+	// Such a graph has a hint. If that came from another graph, hinted is set and the list is deferred: see firstDeferred.
+	hint   *hint
+	hinted [len(deferredModes)]func() *plan.Plan
+	list   func() error
 }
 
 // engineFacts is what callers can ask of an engine.
@@ -84,28 +91,60 @@ func (r *reader) operationGraph() *operationGraph {
 		g.Program, r.Err = opgraph.Translate(nodes)
 	}
 	if r.Err == nil {
-		r.Err = g.listEngines()
+		r.Err = g.listOrDefer()
 	}
 	if mask, random := maskOf(r.Record); r.Err == nil && random {
 		r.Err = mask.Claim(g.doubtBackward)
 	}
-	r.PutIntegers(attrOperationgraphEngineGlobalCount, typeInt64, len(g.engines))
 	return g
 }
 
-func (g *operationGraph) listEngines() error {
+func (g *operationGraph) listOrDefer() error {
+	isConv := func(op ir.Op) bool { _, is := op.(*ir.Conv); return is }
+	if !shim.OffersInterims(g.device) || !slices.ContainsFunc(g.Graph.Ops, isConv) {
+		_, err := g.listEngines()
+		return err
+	}
+	key := hintKey{g.device, plan.ShapeClass(g.Graph)}
+	learn := func() (*hint, error) {
+		recommended, err := g.listEngines()
+		if err != nil || !isConv(recommended[0].MainOp) {
+			return nil, err
+		}
+		h := hintOf(recommended)
+		hints.Set(key, h)
+		return h, nil
+	}
+	h, known := hints.Lookup(key)
+	if !known {
+		h, err := learn()
+		g.hint, g.offersInterims = h, h != nil
+		return err
+	}
+	selector, err := shim.NewSelector(g.device, g.Graph)
+	g.followHint(h, selector)
+	g.list = sync.OnceValue(func() error { _, err := learn(); return err })
+	return err
+}
+
+// needEngines makes the list if it has been deferred.
+func (g *operationGraph) needEngines() error {
+	if g.list == nil {
+		return nil
+	}
+	return g.list()
+}
+
+// listEngines returns the selections of those that it recommends.
+func (g *operationGraph) listEngines() ([]*plan.Selection, error) {
 	selections, recommended, err := g.selectAll()
 	selections = selections[:min(len(selections), maxEngines)]
 	g.recommended, g.engines = recommended, make([]engineFacts, len(selections))
 	for i, s := range selections {
 		g.engines[i] = factsOf(s)
 	}
-	if err == nil {
-		_, isConv := selections[0].MainOp.(*ir.Conv)
-		g.offersInterims = isConv && shim.OffersInterims(g.device)
-	}
 	g.selections.Store(&selections)
-	return err
+	return selections[:recommended], err
 }
 
 // selectAll selects in the loosest math mode and then in stricter ones, because callers state no math
@@ -187,14 +226,31 @@ func (g *operationGraph) substitute() int {
 	return max(slices.IndexFunc(g.engines, func(e engineFacts) bool { return e.MathMode == 0 }), 0)
 }
 
+func (g *operationGraph) substituteConfig() (*record, error) {
+	if err := g.needEngines(); err != nil {
+		return nil, err
+	}
+	return g.configOf(g.substitute())
+}
+
 func (r *reader) heuristics() {
 	r.Require(attrEngineheurMode)
 	g := graphdesc.Required[*operationGraph](r, attrEngineheurOperationGraph)
 	if r.Err != nil {
 		return
 	}
-	var configs []*record
-	for _, i := range g.results(r.Integer(attrEngineheurMode) == int(heurModeFallback)) {
+	var indices []int
+	switch {
+	case r.Integer(attrEngineheurMode) == int(heurModeFallback):
+		r.Fail(g.needEngines())
+		indices = []int{g.fallback()}
+	case g.list != nil:
+		indices = g.hint.results()
+	default:
+		indices = g.results()
+	}
+	configs := make([]*record, 0, len(indices))
+	for _, i := range indices {
 		config, err := g.configOf(i)
 		r.Fail(err)
 		configs = append(configs, config)
@@ -203,10 +259,7 @@ func (r *reader) heuristics() {
 }
 
 // results lists the indices that the heuristics return. The best engines with and without TF32 follow their interim variants.
-func (g *operationGraph) results(isFallback bool) []int {
-	if isFallback {
-		return []int{g.fallback()}
-	}
+func (g *operationGraph) results() []int {
 	indices := make([]int, 0, g.recommended+2)
 	for i, e := range g.engines[:g.recommended] {
 		isBest := !slices.ContainsFunc(g.engines[:i], func(o engineFacts) bool { return (o.MathMode^e.MathMode)&backend.TF32 == 0 })
@@ -234,25 +287,39 @@ type engine struct {
 	graph *operationGraph
 	engineFacts
 	interim bool
+	// deferred is the index of a deferred engine, or 0.
+	deferred int
+}
+
+func (g *operationGraph) listedEngine(i int) (engine, error) {
+	interim := g.offersInterims && firstInterim <= i && i < firstInterim+maxEngines
+	if interim {
+		i -= firstInterim
+	}
+	if i < 0 || i > maxEngineIndex {
+		return engine{}, failf(statusBadParamOutOfBound, "engine index %d is outside 0 to %d", i, maxEngineIndex)
+	}
+	if err := g.needEngines(); err != nil {
+		return engine{}, err
+	}
+	if i >= len(g.engines) {
+		i = g.substitute()
+	}
+	return engine{graph: g, engineFacts: g.engines[i], interim: interim}, nil
 }
 
 func (r *reader) engine() engine {
 	r.Require(attrEngineGlobalIndex)
 	g, i := graphdesc.Required[*operationGraph](r, attrEngineOperationGraph), r.Integer(attrEngineGlobalIndex)
-	interim := r.Err == nil && g.offersInterims && firstInterim <= i && i < firstInterim+maxEngines
-	if interim {
-		i -= firstInterim
-	}
-	if r.Err == nil && (i < 0 || i > maxEngineIndex) {
-		r.Fail(failf(statusBadParamOutOfBound, "engine index %d is outside 0 to %d", i, maxEngineIndex))
-	}
 	if r.Err != nil {
 		return engine{}
 	}
-	if i >= len(g.engines) {
-		i = g.substitute()
+	e, isDeferred := g.deferredEngine(i)
+	if !isDeferred {
+		if e, r.Err = g.listedEngine(i); r.Err != nil {
+			return engine{}
+		}
 	}
-	e := engine{g, g.engines[i], interim}
 	if shim.HasCUDAGraphs(g.device) && g.Exchange == nil {
 		r.PutIntegers(attrEngineBehaviorNote, typeBehaviorNote, int(behaviorNoteSupportsCudaGraphNativeApi))
 	}
@@ -296,15 +363,29 @@ func (r *reader) engineConfig() engineConfig {
 	e := graphdesc.Required[engine](r, attrEnginecfgEngine)
 	if knobs := graphdesc.Linked[knobChoice](r, attrEnginecfgKnobChoices); len(knobs) > 0 && r.Err == nil {
 		// The link changes too, since callers read the notes through it.
-		substitute, err := e.graph.configOf(e.graph.substitute())
+		substitute, err := e.graph.substituteConfig()
 		if r.Fail(err); err == nil {
 			r.Put(*substitute.Find(attrEnginecfgEngine))
 			e = graphdesc.Required[engine](r, attrEnginecfgEngine)
 		}
 	}
 	if r.Err == nil {
-		r.PutIntegers(attrEnginecfgWorkspaceSize, typeInt64, e.workspaceBytes())
 		r.PutIntegers(attrEnginecfgSharedMemoryUsed, typeInt32, 0)
 	}
 	return engineConfig{e}
+}
+
+// deferredAttribute computes a graph's count of engines or a configuration's workspace, which may need the list of engines.
+func deferredAttribute(r *record) (data []byte, err error) {
+	var value int
+	switch parsed := r.Parsed.(type) {
+	case *operationGraph:
+		err = parsed.needEngines()
+		value = len(parsed.engines)
+	case engineConfig:
+		var e engine
+		e, _, err = parsed.resolve()
+		value = e.workspaceBytes()
+	}
+	return binary.LittleEndian.AppendUint64(nil, uint64(value)), err
 }

@@ -78,9 +78,18 @@ func (r *reader) executionPlan() *executionPlan {
 }
 
 func (p *executionPlan) build() error {
+	e, built, err := p.resolve()
+	if err != nil {
+		return err
+	}
+	isFirst := p.graph.plans.Add(1) == 1
+	if p.engine = e; built != nil {
+		p.built = shim.AlreadyBuilt(built)
+		return nil
+	}
 	selection, err := p.takeSelection()
 	if err == nil {
-		p.built, err = shim.BuildSoon(selection, p.graph.plans.Add(1) == 1 && p.interim)
+		p.built, err = shim.BuildSoon(selection, isFirst && p.interim)
 	}
 	return err
 }

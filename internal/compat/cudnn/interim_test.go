@@ -42,6 +42,7 @@ func newInterimTrial(t *testing.T, state *standin.State) *interimTrial {
 // slowSibling returns the configuration of a slow engine of the same graph.
 func slowSibling(config cabi.Handle) cabi.Handle {
 	g := must(finalizedAs[engineConfig](config, "config")).graph
+	must(0, g.needEngines())
 	slow := slices.IndexFunc(g.engines, func(e engineFacts) bool { return e.ChoiceID.Solver == "dense.mma" && e.Workspace == 0 })
 	return cabi.New(&backendDesc{must(g.configOf(slow))})
 }
@@ -147,6 +148,34 @@ func TestFewLengthsWait(t *testing.T) {
 		t.Logf("of %d shapes, %d waited and %d had interim kernels; a plan holds %d bytes", plans, waits, interims, bytes)
 		if waits > interims || bytes > 64<<10 {
 			t.Fail()
+		}
+	})
+}
+
+// A length near an earlier one is planned without a list of engines, unless the caller is deterministic.
+// That one gets the engine that it would have had with no history.
+func TestNearLengths(t *testing.T) {
+	standin.Run(t, func(*standin.State) {
+		p, layer := newPyTorch(t, shimtest.OpenGPU(t)), conv1D{dataFloat, 128, 128, 7, 1, 3, 1, 9, false}
+		planAt := func(length int) *executionPlan {
+			built := must(finalizedAs[*executionPlan](p.plan(p.configs(layer.operation(p, length))[0]), "plan"))
+			built.built.Final()
+			return built
+		}
+		for _, p.avoid = range [][]backendNumericalNote{nil, {numericalNoteTensorCore}, {numericalNoteNondeterministic}, {numericalNoteNondeterministic, numericalNoteTensorCore}} {
+			for length := 40; length < 100000; length = length*3/2 + 1 {
+				hints = plan.Cache[hintKey, *hint]{}
+				want := planAt(length)
+				hints = plan.Cache[hintKey, *hint]{}
+				planAt(length ^ 8)
+				got, deterministic := planAt(length), slices.Contains(p.avoid, numericalNoteNondeterministic)
+				if deterministic && got.engineFacts != want.engineFacts || got.MathMode != 0 && slices.Contains(p.avoid, numericalNoteTensorCore) {
+					t.Errorf("at length %d without %v, the engine is %v, and with no history %v", length, p.avoid, got.engineFacts, want.engineFacts)
+				}
+				if hinted := planAt(length); !deterministic && hinted.graph.engines != nil {
+					t.Errorf("at length %d without %v, the engines were listed again", length, p.avoid)
+				}
+			}
 		}
 	})
 }

@@ -31,8 +31,8 @@ func BenchmarkExecute(b *testing.B) {
 			b.Fatal(err)
 		}
 	}
-	check(g.listEngines())
-	built := &executionPlan{engine: engine{g, g.engines[0], false}}
+	check(g.listOrDefer())
+	built := &executionPlan{engine: engine{graph: g, engineFacts: g.engines[0]}}
 	check(built.build())
 	p := cabi.New(&backendDesc{&record{Finalized: true, Parsed: built}})
 	data, uids := make([]float32, 3), []int64{1, 2, 3}

@@ -136,6 +136,9 @@ func (r *reader) deserialise() error {
 		return err
 	}
 	g, _ := graph.Parsed.(*operationGraph)
+	if err := g.needEngines(); err != nil {
+		return err
+	}
 	config, err := g.configOf(saved.engineIn(g))
 	if err == nil {
 		r.PutLinks(attrExecutionPlanEngineConfig, config)

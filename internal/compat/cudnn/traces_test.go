@@ -146,7 +146,7 @@ func TestGroupedConvolutionTrace(t *testing.T) {
 		v.fill(uids, tensors)
 		for i, selection := range g.engines[:g.recommended] {
 			tolerance := 1e-5
-			if notes := (engine{g, selection, false}).notes(); slices.Contains(notes, int(numericalNoteTensorCore)) {
+			if notes := (engine{graph: g, engineFacts: selection}).notes(); slices.Contains(notes, int(numericalNoteTensorCore)) {
 				tolerance = 2e-3
 			} else {
 				exact = exact || !slices.Contains(notes, int(numericalNoteNondeterministic))
@@ -265,8 +265,8 @@ func (a attentionTrace) check(r *replay, p cabi.Handle, uids []int, v values, op
 	want, runs := r.oracle(op, v), map[string]values{"fused": r.run(p, uids, v), "restored": r.run(r.savedAndRestored(p), uids, v)}
 	if unfused := built.graph.Unfused; unfused != nil {
 		g := &operationGraph{source: built.graph.source, Program: unfused, device: built.graph.device}
-		r.check(g.listEngines())
-		unfusedPlan := &executionPlan{engine: engine{g, g.engines[0], false}}
+		r.check(g.listOrDefer())
+		unfusedPlan := &executionPlan{engine: engine{graph: g, engineFacts: g.engines[0]}}
 		r.check(unfusedPlan.build())
 		runs["unfused"] = r.run(cabi.New(&backendDesc{&record{Finalized: true, Parsed: unfusedPlan}}), uids, v)
 	}

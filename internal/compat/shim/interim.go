@@ -39,6 +39,9 @@ type Built struct {
 	interim *plan.Interim
 }
 
+// AlreadyBuilt wraps a plan.
+func AlreadyBuilt(p *plan.Plan) Built { return Built{plan: p} }
+
 // BuildSoon is Build, but with mayVary it does not wait for a compilation while loaded kernels can serve.
 func BuildSoon(selection *plan.Selection, mayVary bool) (b Built, err error) {
 	if !mayVary || compare.Wanted() { // comparisons are of the selected kernels
