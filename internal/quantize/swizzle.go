@@ -50,6 +50,20 @@ func Unswizzle(g *ir.Graph, memory ir.Tensor) ir.Tensor {
 	return unpadded(padded, memory.Desc)
 }
 
+// UnswizzleStacked is Unswizzle for a batch that was swizzled as one matrix, with its members side by side.
+// Transformer Engine stores the scales of columns so. No stride counts.
+func UnswizzleStacked(g *ir.Graph, memory ir.Tensor) ir.Tensor {
+	padded := g.Temp(Padded(memory.Desc))
+	plain, swizzled := tiles(padded, memory)
+	r, stride := padded.Rank-2, tileRows*padded.Dims[padded.Rank-1]
+	for axis := r - 1; axis >= 0; axis-- {
+		swizzled.Strides[axis], stride = stride, stride*padded.Dims[axis]
+	}
+	swizzled.Strides[r] = stride
+	g.Add(ir.Copy(plain, swizzled))
+	return unpadded(padded, memory.Desc)
+}
+
 // Swizzle is the inverse of Unswizzle. It returns the tensor to write, and what to call after writing it.
 func Swizzle(g *ir.Graph, memory ir.Tensor) (scales ir.Tensor, finish func()) {
 	padded := g.Temp(Padded(memory.Desc))

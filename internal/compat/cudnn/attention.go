@@ -117,11 +117,28 @@ func (r *reader) scalar(name attribute) *opgraph.Tensor {
 	return t
 }
 
+// blockScales returns the descales of Q, K and V if they are MXFP8's.
+func (r *reader) blockScales() (scales [3]*opgraph.Tensor) {
+	if q := r.OptionalTensor(attrOperationSdpaFwdDescaleQdesc); q == nil || !q.E8M0 {
+		return scales
+	}
+	if r.Find(attrOperationSdpaFwdPageTableKdesc) != nil || r.Find(attrOperationSdpaFwdPageTableVdesc) != nil {
+		r.Fail(cabi.Unsupportedf("MXFP8 attention takes no paged cache"))
+	}
+	return [...]*opgraph.Tensor{r.Tensor(attrOperationSdpaFwdDescaleQdesc), r.Tensor(attrOperationSdpaFwdDescaleKdesc), r.Tensor(attrOperationSdpaFwdDescaleVdesc)}
+}
+
 func (r *reader) attentionNode() *opgraph.Attention {
+	blockScales := r.blockScales()
+	scale := []attribute{attrOperationSdpaFwdScaledesc, attrOperationSdpaFwdDescaleQdesc, attrOperationSdpaFwdDescaleKdesc}
+	descale := []attribute{attrOperationSdpaFwdScaleSdesc, attrOperationSdpaFwdDescaleSdesc, attrOperationSdpaFwdDescaleVdesc}
+	if blockScales[0] != nil {
+		scale, descale = scale[:1], descale[:2]
+	}
 	a := &opgraph.Attention{
 		AttentionInputs: opgraph.AttentionInputs{
 			Q: r.Tensor(attrOperationSdpaFwdQdesc), K: r.Tensor(attrOperationSdpaFwdKdesc), V: r.Tensor(attrOperationSdpaFwdVdesc),
-			Scale:        r.scalars(attrOperationSdpaFwdScaledesc, attrOperationSdpaFwdDescaleQdesc, attrOperationSdpaFwdDescaleKdesc),
+			Scale:        r.scalars(scale...),
 			QueryLengths: r.lengths(attrOperationSdpaFwdSeqLenQdesc, attrOperationSdpaFwdCuSeqLenQdesc),
 			KeyLengths:   r.lengths(attrOperationSdpaFwdSeqLenKvdesc, attrOperationSdpaFwdCuSeqLenKvdesc),
 			KeyPages:     r.OptionalTensor(attrOperationSdpaFwdPageTableKdesc), ValuePages: r.OptionalTensor(attrOperationSdpaFwdPageTableVdesc),
@@ -130,9 +147,9 @@ func (r *reader) attentionNode() *opgraph.Attention {
 		},
 		O: opgraph.ScaledOutput{
 			Y: r.Tensor(attrOperationSdpaFwdOdesc), Amax: r.scalar(attrOperationSdpaFwdAmaxOdesc), Scale: r.scalars(attrOperationSdpaFwdScaleOdesc),
-			Descale: r.scalars(attrOperationSdpaFwdScaleSdesc, attrOperationSdpaFwdDescaleSdesc, attrOperationSdpaFwdDescaleVdesc),
+			Descale: r.scalars(descale...),
 		},
-		P: opgraph.ScaledOutput{Amax: r.scalar(attrOperationSdpaFwdAmaxSdesc)}, RoundsP: true,
+		P: opgraph.ScaledOutput{Amax: r.scalar(attrOperationSdpaFwdAmaxSdesc)}, RoundsP: true, BlockScales: blockScales,
 	}
 	for _, softmax := range graphdesc.Linked[*opgraph.Softmax](r, attrOperationSdpaFwdSoftmaxDesc) {
 		if softmax != nil {

@@ -64,6 +64,9 @@ func (a *AttentionInputs) read(t *translator, forward bool, statistics ...*Tenso
 		Causal: a.causal, Window: a.window, Diagonal: a.diagonal,
 		QueryLengths: t.batchLengths(a.QueryLengths, a.Q.Dims[0]), KeyLengths: t.batchLengths(a.KeyLengths, a.Q.Dims[0]),
 	}
+	if forward && a.isMXFP8(t) {
+		in.Q, in.K, in.V = t.convert(in.Q, ir.BF16), t.convert(in.K, ir.BF16), t.convert(in.V, ir.BF16)
+	}
 	for _, scale := range a.hostScale().numerator {
 		in.Scale = t.slot(scale)
 	}
@@ -152,6 +155,8 @@ type Attention struct {
 	O, P ScaledOutput
 	// RoundsP says that the graph rounds P to the type of an 8-bit Q.
 	RoundsP bool
+	// BlockScales are those of Q, K and V in MXFP8, or all nil.
+	BlockScales [3]*Tensor
 }
 
 func (a *Attention) tensors() (in, out []*Tensor) {
@@ -159,7 +164,7 @@ func (a *Attention) tensors() (in, out []*Tensor) {
 	if a.Dropout != nil {
 		out = append(out, a.Dropout.Y)
 	}
-	return slices.Concat(a.inputs(), a.O.inputs(), a.P.inputs(), []*Tensor{a.Sinks}), out
+	return slices.Concat(a.inputs(), a.O.inputs(), a.P.inputs(), []*Tensor{a.Sinks}, a.BlockScales[:]), out
 }
 
 func (a *Attention) emit(t *translator) error {

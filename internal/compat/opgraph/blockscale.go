@@ -72,11 +72,7 @@ func blockingOf(x, wide, scale *Tensor, sizes []int, mayRepeat bool) (blocking, 
 			return b, counts, b.check(scale)
 		}
 	}
-	err := fmt.Errorf("block scaling: blocks of %v in shape %v do not give the scales' shape %v", sizes, x.Shape(), scale.Shape())
-	if scale.Swizzled { // cudnn-frontend describes MXFP8 attention so, and the vendor's kernel knows what is meant
-		err = unsupportedf("%v", err)
-	}
-	return nil, ir.Desc{}, err
+	return nil, ir.Desc{}, fmt.Errorf("block scaling: blocks of %v in shape %v do not give the scales' shape %v", sizes, x.Shape(), scale.Shape())
 }
 
 // axes lists those along which a block has more than one element.
@@ -123,13 +119,17 @@ func inverse(order []int) []int {
 }
 
 func (n *Dequantize) emit(t *translator) error {
-	b, counts, err := blockingOf(n.X, n.Y, n.Scale, n.Block, true)
+	sizes, stacked := n.attentionBlock()
+	b, counts, err := blockingOf(n.X, n.Y, n.Scale, sizes, true)
 	if err != nil {
 		return err
 	}
 	scale := t.read(n.Scale)
-	if n.Scale.Swizzled && !n.Scale.Virtual {
-		scale = b.alongRows(quantize.Unswizzle(t.Graph, b.alongRows(scale)))
+	if unswizzle := quantize.Unswizzle; n.Scale.Swizzled && !n.Scale.Virtual {
+		if stacked {
+			unswizzle = quantize.UnswizzleStacked
+		}
+		scale = b.alongRows(unswizzle(t.Graph, b.alongRows(scale)))
 	}
 	if scale.Dims = counts.Dims; !n.Scale.E8M0 {
 		scale = t.asFactor(scale)

@@ -14,6 +14,9 @@ func canonicalise(nodes []Node) ([]Node, error) {
 	m, changed := newMatcher(nodes, nil), false
 	rewritten := slices.Clone(nodes)
 	for i, node := range nodes {
+		if masked := m.maskedExp(node); masked != nil {
+			rewritten[i], changed = masked, true
+		}
 		r, ok := node.(*Reduction)
 		if !ok || r.X == nil || r.Y == nil {
 			continue
@@ -61,7 +64,11 @@ func (m *matcher) sinkGradient(r *Reduction) *sinkGradient {
 	products := m.factorise(m.rowReductionInput(p.take(anyTensor), reduction.Sum))
 	for _, node := range m.nodes {
 		if dp, ok := node.(*Matmul); ok && sinks != nil && p.isScalar() && len(products.factors) == 2 {
-			if do := products.take(is(m.source(dp.A))); do != nil && isPerRow(stats, do) {
+			fits := is(m.source(dp.A))
+			if _, ok := producerOf[*Dequantize](m, dp.A); ok { // MXFP8's D is computed from an unquantised dO
+				fits = anyTensor
+			}
+			if do := products.take(fits); do != nil && isPerRow(stats, do) {
 				return &sinkGradient{sinks, stats, products.factors[0], do, dp.M, r.Y, p.scalars.mul(products.scalars)}
 			}
 		}

@@ -65,6 +65,9 @@ func (m *matcher) matchForward(last *Matmul) Node {
 		return nil
 	}
 	a.V, a.O = m.kvSource(last.B), m.scaledOutput(last.C, func(*Tensor) bool { return false })
+	if _, ok := producerOf[*Dequantize](m, a.Q); ok && same(a.O.Y, last.C) {
+		a.O.Amax = m.amaxOf(is(a.O.Y)) // MXFP8's is spelled as that of the stored O, and taken before the rounding
+	}
 	a.O.Descale = m.simplified(a.O.Descale.mul(weights.scalars).mul(a.keepProbability()))
 	a.P.Amax = m.amaxOf(func(t *Tensor) bool {
 		p := m.factorise(t)

@@ -43,7 +43,9 @@ func checkFormats(n Node) error {
 	takesNibbles := false
 	switch n := n.(type) {
 	case *Dequantize:
-		scale, takesNibbles = n.Scale, true
+		if scale, takesNibbles = n.Scale, true; n.X.Offsets != nil && n.Scale.Swizzled {
+			return unsupportedf("tensor %d is ragged, and has swizzled scales", n.X.UID)
+		}
 	case *Quantize:
 		scale, takesNibbles = n.Scale, true
 	case *Pointwise, *Matmul, *Conv, *GroupedMatmul:

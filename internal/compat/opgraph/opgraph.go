@@ -90,7 +90,7 @@ const MaxNodes = 1024
 func Translate(nodes []Node) (*Program, error) {
 	sorted, err := schedule(nodes)
 	if err == nil {
-		sorted, err = canonicalise(sorted)
+		sorted, err = canonicalise(withDequantizedAttention(sorted))
 	}
 	if err != nil {
 		return nil, err

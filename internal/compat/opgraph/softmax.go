@@ -68,7 +68,9 @@ func (s *Softmax) emit(t *translator) error {
 	x := t.read(s.X)
 	last, saves := ir.AxesOf(max(x.Rank-1, 0)), cmp.Or(s.savedTensors()...) != nil
 	if s.Sinks == nil {
-		if t.Graph.Add(&ir.Softmax{X: x, Y: t.write(s.Y), Axes: last}); !saves {
+		y, narrow := t.widenedResult(t.write(s.Y))
+		t.Graph.Add(&ir.Softmax{X: x, Y: y, Axes: last})
+		if narrow(); !saves {
 			return nil
 		}
 	}

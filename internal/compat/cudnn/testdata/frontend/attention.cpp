@@ -10,18 +10,18 @@ std::string number(double value) { return std::to_string(int64_t(value)); }
 // Drawing builds an Attention together with the node that asks the frontend for it.
 struct Drawing {
     Trial &t;
-    const bool backward;
+    const bool backward, mx;
     Attention a;
     Node node;
     bool fp8, blocks, padded, raggedQ = false, raggedKV = false, paged = false, raggedStats = false, multipliers = false;
     Type offsetType = Type::I32;
     Shape queryStarts, keyStarts; // in tokens, for ragged tensors
 
-    Drawing(Trial &t, bool backward) : t(t), backward(backward) {
-        fp8 = t.sm >= 90 && t.chance(0.12);
+    Drawing(Trial &t, bool backward, bool mx = false) : t(t), backward(backward), mx(mx) {
+        fp8 = mx || (t.sm >= 90 && t.chance(0.12));
         a.type = t.graph.io = fp8 ? t.pick({Type::E4M3, Type::E4M3, Type::E5M2}) : t.chance(0.05) ? Type::F32 : t.pick({Type::F16, Type::BF16});
         t.note(formatOf(a.type).name);
-        node.op = std::string("sdpa") + (fp8 ? "_fp8" : "") + (backward ? "_backward" : "");
+        node.op = std::string("sdpa") + (mx ? "_mxfp8" : fp8 ? "_fp8" : "") + (backward ? "_backward" : "");
         blocks = !backward && unifiable() && t.since(92600) && t.option("block-mask", 0.03);
         drawOperands();
         if (blocks) {
@@ -37,7 +37,7 @@ struct Drawing {
         if (!fp8 && !alignedToTheEnd && t.chance(0.4)) drawBias();
         if (!fp8 && !alignedToTheEnd && a.right == 0 && t.option("alibi", 0.3)) node.numbers["alibi_mask"] = a.alibi = true;
         if (t.since(91300) && a.queries > 1 && t.option("sink", 0.15)) a.sink = node.ports["sink_token"] = t.input("sink", Type::F32, {1, a.heads, 1, 1}, {}, -2, 4);
-        if (!alignedToTheEnd && !paged && t.chance(0.2)) drawDropout();
+        if (!alignedToTheEnd && !paged && !mx && t.chance(0.2)) drawDropout();
     }
 
     // Some options belong to the backend's own attention operation, which the frontend uses for half types.
@@ -49,7 +49,7 @@ struct Drawing {
     int64_t headDimension() {
         int64_t unit = fp8 ? 16 : 8;
         if (a.queries * a.keys > 4096) return unit * t.between(1, 2);
-        return t.chance(0.15) ? t.pick({64, 64, 80, 128, backward && t.sm != 90 ? 96 : fp8 ? 128 : 256}) : unit * t.between(1, 4);
+        return t.chance(0.15) ? t.pick({64, 64, 80, 128, backward && t.sm != 90 ? 96 : mx ? 192 : fp8 ? 128 : 256}) : unit * t.between(1, 4);
     }
 
     int64_t divisorOf(int64_t n) {
@@ -115,8 +115,8 @@ struct Drawing {
         t.note("b=" + number(a.batch) + " h=" + text({a.heads, keyHeads, valueHeads}) + " s=" + text({a.queries, a.keys}) + " d=" + text({dQK, dV}));
 
         padded = t.chance(0.4);
-        paged = padded && !backward && (!fp8 || t.since(0)) && t.chance(0.3);
-        raggedQ = padded && (t.sm >= 90 || t.since(91801)) && t.option("ragged", 0.4);
+        paged = padded && !mx && !backward && (!fp8 || t.since(0)) && t.chance(0.3);
+        raggedQ = padded && !mx && (t.sm >= 90 || t.since(91801)) && t.option("ragged", 0.4);
         raggedKV = raggedQ && !paged;
         raggedStats = raggedQ && !(backward && t.sm < 90) && t.option("ragged-stats", 0.6);
         if (raggedQ && t.chance(0.3)) offsetType = Type::I64;
@@ -298,6 +298,22 @@ struct Drawing {
 
     double descale(const std::string &name) { return factor("descale_" + name, t.pick({0.5, 0.75, 1.0, 1.25})); }
 
+    // dequantized gives x MXFP8 scales along an axis, appends them to the node's arguments, and returns the products.
+    Tensor *dequantized(Tensor *x, size_t axis) {
+        Shape dims = x->dims;
+        dims[axis] = (dims[axis] + 127) / 128 * 4, dims[5 - axis] = (dims[5 - axis] + 127) / 128 * 128;
+        Tensor *scales = node.in.emplace_back(t.input(x->name + "_scales", Type::E8M0, dims, stridesFor(dims, axes(4))));
+        (axis == 3 ? scales->swizzled : scales->stacked) = true;
+        for (Number &s : scales->data) s = t.between(125, 128);
+        Tensor *y = t.tensor(x->name + "_dequantized", Type::BF16, Role::Virtual, x->dims);
+        forEach(x->dims, [&](const Shape &i) {
+            Shape block = i;
+            block[axis] /= 32;
+            at(y, i) = std::ldexp(at(x, i).value, at(scales, block).value - 127);
+        });
+        return y;
+    }
+
     void expectAmax(const std::string &name, Number value) {
         if (!fp8) return;
         Role role = !backward && t.since(0) && t.option("no-amax_" + name, 0.15) ? Role::Virtual : Role::Output;
@@ -321,7 +337,7 @@ struct Drawing {
         int before = t.settings.attentionRuns ? t.settings.attentionRuns() : 0;
         t.run();
         t.compare();
-        if (t.settings.attentionRuns && t.settings.attentionRuns() == before) throw Failure{Verdict::Unfused, "no attention operation ran"};
+        if (!(mx && backward) && t.settings.attentionRuns && t.settings.attentionRuns() == before) throw Failure{Verdict::Unfused, "no attention operation ran"};
     }
 };
 
@@ -387,4 +403,52 @@ void attentionBackward(Trial &t) {
     if (a.sink && t.option("dSink", 0.8)) (d.node.ports["dsink_token"] = t.tensor("dSink", Type::F32, Role::Output, a.sink->dims))->data = want.dSink;
     if (t.option("deterministic", 0.2)) d.node.numbers["deterministic_algorithm"] = true;
     d.run();
+}
+
+namespace {
+
+void mxfp8Forward(Trial &t) {
+    Drawing d(t, false, true);
+    Attention &a = d.a;
+    Tensor *o = d.operand("O", Role::Output, {a.batch, a.heads, a.queries, a.v->dims[3]}, true);
+    a.q = d.dequantized(a.q, 3), a.k = d.dequantized(a.k, 3), a.v = d.dequantized(a.v, 2), a.type = Type::BF16;
+    AttentionForward want = attend(a);
+    d.noteEmptyRows(want);
+    o->type = t.pick({Type::F16, Type::BF16, o->type});
+    d.node.out = {d.expect(o, want.o), t.option("stats", 0.6) ? d.expect(d.perRow("stats", Role::Output), want.stats) : nullptr};
+    if (t.option("composite", 0.3)) d.node.numbers["composite"] = true;
+    d.expectAmax("o", amax(want.o));
+    d.run();
+}
+
+// The two copies of an operand are unrelated here, so that taking the wrong one shows.
+void mxfp8Backward(Trial &t) {
+    Drawing d(t, true, true);
+    Attention &a = d.a;
+    Tensor *q = a.q, *k = a.k, *v = a.v, *qT = d.like("Q_T", Role::Input, q, true), *kT = d.like("K_T", Role::Input, k, false);
+    Tensor *dO = d.operand("dO", Role::Input, {a.batch, a.heads, a.queries, v->dims[3]}, true), *dOT = d.like("dO_T", Role::Input, dO, true);
+    a.type = Type::BF16;
+    Tensor *o = d.like("O", Role::Input, dO, true), *stats = d.perRow("stats", Role::Input);
+    a.dOForDelta = d.like("dO_16", Role::Input, dO, true);
+    d.node.in = {q, qT, k, kT, v, o, a.dOForDelta, dO, dOT, stats};
+    a.q = d.dequantized(q, 3), a.qForDK = d.dequantized(qT, 2), a.k = d.dequantized(k, 3), a.kForDQ = d.dequantized(kT, 2), a.v = d.dequantized(v, 3);
+    dO = d.dequantized(dO, 3), a.dOForDV = d.dequantized(dOT, 2);
+
+    AttentionForward forward = attend(a);
+    d.noteEmptyRows(forward);
+    for (size_t i = 0; i < o->data.size(); i++) o->data[i] = nearest(a.type, forward.o[i].value);
+    for (size_t i = 0; i < stats->data.size(); i++) stats->data[i] = nearest(Type::F32, forward.stats[i].value);
+    AttentionBackward want = attendBackward(a, o, dO, stats);
+    d.node.out = {d.expect(d.like("dQ", Role::Output, q, true), want.dQ), d.expect(d.like("dK", Role::Output, k, false), want.dK), d.expect(d.like("dV", Role::Output, v, false), want.dV)};
+    d.expectAmax("dQ", amax(want.dQ)), d.expectAmax("dK", amax(want.dK)), d.expectAmax("dV", amax(want.dV));
+    if (a.sink && t.option("dSink", 0.8)) (d.node.ports["dsink_token"] = t.tensor("dSink", Type::F32, Role::Output, a.sink->dims))->data = want.dSink;
+    d.run();
+}
+
+} // namespace
+
+// The frontend builds MXFP8 attention only for Blackwell.
+void mxfp8Attention(Trial &t) {
+    if (!Trial::since(92100) || t.sm < 100) return scaledMatmul(t);
+    t.option("backward", 0.5) ? mxfp8Backward(t) : mxfp8Forward(t);
 }

@@ -34,6 +34,9 @@ struct Attention {
     // FP8 tensors stand for their elements times a descale. P and dS are rounded to FP8 after a scale.
     double descaleQ = 1, descaleK = 1, descaleV = 1, descaleO = 1, descaleDO = 1, scaleS = 1, scaleDS = 1;
 
+    // MXFP8's backward pass has other copies of Q, K and dO for dK, dQ and dV, and an unquantised dO for dO·O.
+    Tensor *qForDK = nullptr, *kForDQ = nullptr, *dOForDV = nullptr, *dOForDelta = nullptr;
+
     bool sees(int64_t b, int64_t h, int64_t i, int64_t j) const;
 };
 

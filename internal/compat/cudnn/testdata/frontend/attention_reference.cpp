@@ -111,22 +111,23 @@ AttentionBackward attendBackward(const Attention &a, Tensor *o, Tensor *dO, Tens
     std::vector<Sum> dQ(a.q->data.size()), dK(a.k->data.size()), dV(a.v->data.size()), dBias(a.bias ? a.bias->data.size() : 0), dSink(a.heads);
     // The heads of a group, and the terms of dBias, may each be rounded before they are summed.
     auto partial = [&](Number x, bool summed) { return summed && formatOf(a.type).bits == 16 ? stored(a.type, x) : x; };
+    auto either = [](Tensor *given, Tensor *usual) { return given ? given : usual; };
     forEachRow(a, [&](const Row &row) {
         if (row.i >= a.queryLengths[row.b]) return;
-        Number d = row.dot(dO, o, row.i) * a.descaleDO * a.descaleO, logSum = at(stats, row.b, row.h, row.i, 0);
+        Number d = row.dot(either(a.dOForDelta, dO), o, row.i) * a.descaleDO * a.descaleO, logSum = at(stats, row.b, row.h, row.i, 0);
         if (a.sink) dSink[row.h].add(-exp(at(a.sink, 0, row.h, 0, 0) - logSum), d);
         for (int64_t j = 0; j < a.keys; j++) {
             Number slope, s = row.score(j, slope);
             if (s.value == -INFINITY) continue;
             Number p = exp(s - logSum);
-            row.addScaled(&dV[row.offset(a.v, j)], partial(row.rounded(p * row.dropout(j), a.scaleS), a.v->dims[1] < a.heads), dO, row.i);
+            row.addScaled(&dV[row.offset(a.v, j)], partial(row.rounded(p * row.dropout(j), a.scaleS), a.v->dims[1] < a.heads), either(a.dOForDV, dO), row.i);
             Number dS = p * (row.dot(dO, a.v, j) * a.descaleDO * a.descaleV * row.dropout(j) - d);
             if (a.bias) dBias[place(a.bias->dims, Shape{row.b, row.h, row.i, j})].add(partial(dS, true));
             dS = dS * slope * a.scale;
             result.amaxDS = larger(result.amaxDS, {std::fabs(dS.value), dS.error});
             dS = row.rounded(dS, a.scaleDS);
-            row.addScaled(&dQ[row.offset(a.q, row.i)], dS, a.k, j);
-            row.addScaled(&dK[row.offset(a.k, j)], partial(dS, a.k->dims[1] < a.heads), a.q, row.i);
+            row.addScaled(&dQ[row.offset(a.q, row.i)], dS, either(a.kForDQ, a.k), j);
+            row.addScaled(&dK[row.offset(a.k, j)], partial(dS, a.k->dims[1] < a.heads), either(a.qForDK, a.q), row.i);
         }
     });
     result.dQ = totals(a.type, dQ, a.descaleK), result.dK = totals(a.type, dK, a.descaleQ), result.dV = totals(a.type, dV, a.descaleDO);

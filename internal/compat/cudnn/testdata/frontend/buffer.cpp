@@ -65,10 +65,12 @@ Shape addressesOf(const Tensor &t) {
     Shape list;
     forEach(t.dims, [&](const Shape &index) {
         int64_t address = std::inner_product(index.begin(), index.end(), t.strides.begin(), int64_t(0));
+        auto inTiles = [](int64_t row, int64_t column, int64_t columns) { return (row / 128 * columns + column / 4 * 4) * 128 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4; };
+        if (t.stacked) address = inTiles(index[3], (index[0] * t.dims[1] + index[1]) * t.dims[2] + index[2], t.dims[0] * t.dims[1] * t.dims[2]);
         if (t.swizzled) {
             size_t inner = t.strides.back() == 1 ? index.size() - 1 : index.size() - 2, outer = 2 * index.size() - 3 - inner;
             int64_t row = index[outer], column = index[inner];
-            address += (row / 128 * t.dims[inner] + column / 4 * 4) * 128 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4 - row * t.strides[outer] - column;
+            address += inTiles(row, column, t.dims[inner]) - row * t.strides[outer] - column;
         }
         if (t.offsets) address += int64_t(t.offsets->data[index[0]].value) * t.multiplier - index[0] * t.strides[0];
         list.push_back(t.offsets && index[2] >= t.lengths[index[0]] ? -1 : address);

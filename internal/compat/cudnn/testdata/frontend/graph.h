@@ -30,6 +30,7 @@ struct Tensor {
     std::vector<double> got;  // an output after the run, in row-major order
     int alignment = 16;
     bool swizzled = false; // block scales in tiles of 128×4, whose rows have stride 1
+    bool stacked = false;  // instead, scales [b,h,blocks,d] that are swizzled as one matrix of d rows, whatever the strides say
 
     // Sample b of a ragged tensor starts at element offsets[b]·multiplier, and has lengths[b] rows.
     Tensor *offsets = nullptr;

@@ -33,7 +33,7 @@ const std::pair<const char *, Family *> families[] = {
     {"attention-forward", attentionForward}, {"attention-backward", attentionBackward}, {"convolution", convolution}, {"resample", resample},
     {"pointwise", pointwise}, {"movement", movement}, {"norm", normalization}, {"rng", randomNumbers}, {"rope", rotary},
     {"near-attention", nearAttention}, {"scaled-matmul", scaledMatmul}, {"scaled-quantize", quantization}, {"scaled-experts", experts},
-    {"scaled-experts-backward", expertsBackward},
+    {"scaled-experts-backward", expertsBackward}, {"scaled-attention", mxfp8Attention},
 };
 
 const char *const verdicts[] = {"right", "declined", "refused", "unfused", "wrong", "crashed"};

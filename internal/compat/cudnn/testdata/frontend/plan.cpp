@@ -50,7 +50,7 @@ private:
         if (!t.strides.empty()) v->set_stride(t.strides);
         if (t.role != Role::Virtual) v->set_uid(t.uid);
         if (t.role == Role::Output) v->set_output(true);
-        if (t.swizzled) v->set_reordering_type(fe::TensorReordering_t::F8_128x4);
+        if (t.swizzled || t.stacked) v->set_reordering_type(fe::TensorReordering_t::F8_128x4);
         if (t.role == Role::ByValue) v->set_is_pass_by_value(true);
         if (t.offsets) v->set_ragged_offset(value(t.offsets));
 #if RECENT
@@ -152,12 +152,16 @@ private:
 #endif
             return results(n, g.sdpa_backward(x[0], x[1], x[2], x[3], x[4], x[5], a));
         }
-        if (n.op == "sdpa_fp8_backward") {
+#if RECENT
+        if (n.op == "sdpa_mxfp8") return results(n, g.sdpa_fp8(x[0], x[1], x[2], x[3], x[4], x[5], forwardAttributes(n)));
+#endif
+        if (n.op == "sdpa_fp8_backward" || n.op == "sdpa_mxfp8_backward") {
             auto a = attentionAttributes<fg::SDPA_fp8_backward_attributes>(n);
 #if RECENT
             band(n, a);
             PORT(dsink_token)
             NUMBER(deterministic_algorithm);
+            if (x.size() == 17) return results(n, g.sdpa_fp8_backward(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15], x[16], a));
 #endif
             return results(n, g.sdpa_fp8_backward(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15], x[16], x[17], a));
         }

@@ -55,7 +55,7 @@ private:
 // A family draws a graph, runs it and compares.
 using Family = void(Trial &);
 Family attentionForward, attentionBackward, nearAttention, convolution, matmul, pointwise, reduction, normalization, batchNormPieces, resample, movement, randomNumbers, rotary;
-Family scaledMatmul, quantization, experts, expertsBackward;
+Family scaledMatmul, quantization, experts, expertsBackward, mxfp8Attention;
 
 // requireBernoulli fails unless the values are 0 and 1, with a plausible share of ones.
 void requireBernoulli(const std::vector<double> &values, double probability);
