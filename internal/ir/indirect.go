@@ -3,6 +3,7 @@ package ir
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/tenslet/tenslet/internal/expr"
 )
@@ -58,7 +59,7 @@ const (
 //
 //	D[m, n] = Program(Σ over k of AScale[m, k]·A[m, k] · BScale[n, k]·B[n, k], Input₁[m, n], …)
 //
-// in F32. A U8 scale is E8M0. A size that is negative or above MaxIndirectSize counts as 0.
+// in the types that Accumulator and Compute give. A U8 scale is E8M0. A size that is negative or above MaxIndirectSize counts as 0.
 //
 // The planner sees only the vectors, and not what their addresses lead to. So the operation
 // is alone in its graph, and since no problem line can give addresses it is not in the catalog.
@@ -99,6 +100,22 @@ func (m *IndirectMatmul) Matrix(place int) IndirectMatrix {
 		x.Data = m.D
 	}
 	return x
+}
+
+// Accumulator is the type of the sums: I32 for unscaled I8, and otherwise that of arithmetic on A.
+func (m *IndirectMatmul) Accumulator() DType {
+	if m.Types[IndirectA] == I8 && m.Types[IndirectB] == I8 && !m.Data[IndirectAScale].Present() && !m.Data[IndirectBScale].Present() {
+		return I32
+	}
+	return m.Types[IndirectA].Compute()
+}
+
+// Compute is the type in which Program is evaluated.
+func (m *IndirectMatmul) Compute() DType {
+	if slices.ContainsFunc(m.Types[:len(m.Data)], func(t DType) bool { return t.Compute() == F64 }) {
+		return F64
+	}
+	return m.Accumulator().Compute()
 }
 
 // Name implements Op.

@@ -114,7 +114,13 @@ func (c *groupedCase) scale(a *arena, mode scaleMode) uintptr {
 
 // call lays the case out, and returns its cublasLtMatmul.
 func (c *groupedCase) call(t *testing.T, a *arena) func(*shim.Session) error {
-	described, r := newMatmulDesc(int32(compute32f), int32(r32F)), request{}
+	compute, scalars := compute32f, r32F
+	if c.a == r64F {
+		compute, scalars = compute64f, r64F
+	} else if c.a == r8I {
+		compute, scalars = compute32i, map[bool]dataType{true: r32I, false: r32F}[c.d == r32I]
+	}
+	described, r := newMatmulDesc(int32(compute), int32(scalars)), request{}
 	described.transA, described.transB, described.epilogue = c.transA, c.transB, cmp.Or(c.epilogue, epilogueDefault)
 	var handles [matrixD + 1]cabi.Handle
 	var addresses [bias]uintptr
@@ -144,7 +150,7 @@ func (c *groupedCase) call(t *testing.T, a *arena) func(*shim.Session) error {
 	if c.each {
 		described.pointerMode, described.alphaStride, described.betaStride = pointerModeDevice, 1, 1
 		for o := alphaVector; o <= betaVector; o++ {
-			addresses[o] = a.array(len(c.sizes), 1, func(int) uintptr { return a.numbers(ir.F32, 1, 0, 0, 0.5, -2, 1) })
+			addresses[o] = a.array(len(c.sizes), 1, func(int) uintptr { return a.numbers(elementTypes[scalars], 1, 0, 0, 0.5, -2, 1) })
 		}
 	}
 	for o := range addresses {
@@ -210,6 +216,13 @@ func TestGroupsOnGPUs(t *testing.T) {
 		{ptx.Ampere, groupedCase{a: r16BF, b: r16BF, d: r32F, orders: rows, epilogue: epilogueBias, alpha: 0, beta: 2}},
 		{ptx.Turing, groupedCase{a: r16F, b: r16F, d: r32F, orders: [...]order{orderRow, orderCol, orderCol, orderRow}, epilogue: epilogueBias, alpha: 2, beta: -1}},
 		{ptx.Turing, groupedCase{a: fp8, b: fp8, d: r16F, orders: rows, alpha: 1, scales: modes{scaleA: vector, scaleB: outer}}},
+		// These have no tensor-core kernel.
+		{ptx.Hopper, groupedCase{a: r32F, b: r32F, d: r32F, transA: opT, epilogue: epilogueReluBias, alpha: 2, beta: -1, inPlace: true}},
+		{ptx.Hopper, groupedCase{a: r64F, b: r64F, d: r64F, transB: opT, each: true}},
+		{ptx.Hopper, groupedCase{a: r8I, b: r8I, d: r32I, transA: opT, each: true, sizes: many}},
+		{ptx.Ampere, groupedCase{a: r8I, b: r8I, d: r8I, orders: rows, alpha: 8, beta: 1}},
+		{ptx.Turing, groupedCase{a: fp4, b: fp8, d: r16BF, transA: opT, alpha: 1, scales: modes{scaleA: nv, scaleB: mx}}},
+		{ptx.Maxwell, groupedCase{a: fp8, b: fp8, d: r16F, alpha: 1, scales: modes{scaleA: block, scaleB: outer}}},
 	}
 	cpu, err := devices.Open("cpu")
 	must(t, err)
@@ -241,7 +254,7 @@ func TestGroupsAreOneLaunch(t *testing.T) {
 		must(t, err)
 		for i, c := range []groupedCase{
 			{a: r16BF, b: r16BF, d: r16BF, epilogue: epilogueGeluBias, each: true, sizes: make([][3]int, 64)},
-			{a: r32F, b: r32F, d: r32F, alpha: 1, sizes: make([][3]int, 2)},
+			{a: r8FE4M3, b: r8FE4M3, d: r4FE2M1, alpha: 1, sizes: make([][3]int, 2)},
 		} {
 			before := state.Launches.Load()
 			err := c.call(t, &arena{Rand: rand.New(rand.NewPCG(1, 2)), base: 4096})(session)

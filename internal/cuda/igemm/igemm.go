@@ -15,7 +15,7 @@
 //	dense.promoted                      tmaKernel or multistageKernel on FP8, with sums promoted to f32: see gemmExtension
 //	dense.scaled                        the same two with scales, or in groups; dense.scaled-relayout copies operands for it
 //	dense.grouped-fma gatherKernel      groups in any layout; SIMT
-//	dense.indirect    indirectKernel    sm_75, groups whose sizes and addresses are in device memory; mma.sync
+//	dense.indirect    indirectKernel    sm_75, groups whose sizes and addresses are in device memory; mma.sync. dense.indirect-fma takes any type and GPU
 //	dense.adjoint                       few output channels: exchanges x and y, for dense.stem
 //	dense.blocked-wgrad                 few output channels: views several pixels of dy as one
 //	dense.slices                        cuts tensors of over 2^31 elements into slices that take 32-bit offsets
@@ -58,6 +58,7 @@ func Solvers(t gpu.Target) []backend.Solver {
 		backend.SolverOf("dense.scaled", 1, s.proposeScaled),
 		backend.SolverOf("dense.grouped-fma", 1, s.proposeGroupedFMA),
 		backend.SolverOf("dense.indirect", 1, s.proposeIndirect),
+		backend.SolverOf("dense.indirect-fma", 1, s.proposeIndirectFMA),
 		scaledRelayout,
 		adjoint,
 		blocked,

@@ -1,9 +1,7 @@
 package igemm
 
 import (
-	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
-	"github.com/tenslet/tenslet/internal/expr"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
@@ -14,17 +12,8 @@ type indirectKernel struct {
 	// Staged is the type of A and of B in shared memory. One that is stored otherwise is widened on its way there.
 	Staged [2]ir.DType
 	// FP8MMA multiplies staged FP8 as it is. Otherwise its fragments are widened to f16.
-	FP8MMA   bool
-	Sizes    [3]ir.DType // of the vectors M, N and K
-	Matrices []indirectForm
-	Program  expr.Program
-}
-
-type indirectParams struct {
-	Sizes         [3]gpu.Pointer
-	Data, Leading [ir.MaxIndirectMatrices]gpu.Pointer
-	Scalars       kernel.Scalars
-	Groups        int32
+	FP8MMA bool
+	indirectProblem
 }
 
 // A tile is indirectTile square. Its stages have the size of its accumulators, which the epilogue puts there.
@@ -53,60 +42,21 @@ func (k indirectKernel) mainloop() multistageKernel {
 func (k indirectKernel) Generate(b *ptx.Builder, p *indirectParams) {
 	main := k.mainloop()
 	b.Threads, b.MinBlocks = main.threads(), main.BlocksPerSM
-	block := indirectBlock{indirectKernel: k, main: main, b: b, p: p, ring: b.AllocShared(indirectStages*main.stageBytes(), ptx.SharedAlignment)}
-	b.WaitForPriorGrids()
-
-	// Each warp counts the tiles of 32 groups at a time. next is the block's next tile, from the first of those.
-	next := b.Var(ptx.S32, b.Block(0))
-	b.For(b.Int(0), b.Param(&p.Groups), kernel.WarpSize, func(first ptx.Value) {
-		own := first.Add(b.Lane())
-		ends, total := []ptx.Value{tilesIn(block.size(0, own)).Mul(tilesIn(block.size(1, own)))}, b.Var(ptx.S32, 0)
-		starts := warpScan(ends, total, ptx.Value.Add)
-		b.While(func() ptx.Value { return next.Lt(total) }, func() {
-			lane := b.Int(0) // the last whose group starts at or before the tile
-			for step := kernel.WarpSize / 2; step > 0; step /= 2 {
-				lane = starts.ShuffleFrom(lane.Add(step)).Le(next).Select(lane.Add(step), lane)
-			}
-			block.computeTile(first.Add(lane), next.Sub(starts.ShuffleFrom(lane)))
-			next.Set(next.Add(b.Blocks(0)))
-		})
-		next.Set(next.Sub(total))
-	})
+	block := indirectBlock{indirectGroups{k.indirectProblem, b, p, indirectTile}, k, main, b.AllocShared(indirectStages*main.stageBytes(), ptx.SharedAlignment)}
+	block.forEachTile(block.computeTile)
 }
-
-func tilesIn(size ptx.Value) ptx.Value { return size.Add(indirectTile - 1).Div(indirectTile) }
 
 // indirectBlock emits an indirectKernel's work on one tile.
 type indirectBlock struct {
+	indirectGroups
 	indirectKernel
 	main multistageKernel
-	b    *ptx.Builder
-	p    *indirectParams
 	ring ptx.Value
 }
 
-// size is a group's M, N or K, and 0 past the last group.
-func (h indirectBlock) size(which int, group ptx.Value) ptx.Value {
-	if h.Sizes[which] == 0 {
-		return h.b.Int(0).InRegister()
-	}
-	size := integerAt(h.b.Param(&h.p.Sizes[which]), h.Sizes[which], group, group.Lt(h.b.Param(&h.p.Groups)))
-	return size.Le(ir.MaxIndirectSize).Select(size.To(ptx.S32), 0)
-}
-
-// tileOrigin rasterises a group's tiles in bands of 8 rows of them, so that the tiles in flight share operands in L2.
-func tileOrigin(index, m, n ptx.Value) (row, column ptx.Value) {
-	const band = 8
-	firstRow := index.Div(tilesIn(n).Mul(band)).Mul(band)
-	rows, inBand := tilesIn(m).Sub(firstRow).Min(band), index.Sub(firstRow.Mul(tilesIn(n)))
-	column = inBand.Div(rows)
-	return firstRow.Add(inBand.Sub(column.Mul(rows))).Mul(indirectTile), column.Mul(indirectTile)
-}
-
-func (h indirectBlock) computeTile(group, index ptx.Value) {
+func (h indirectBlock) computeTile(group ptx.Value, sizes [3]ptx.Value, origin [2]ptx.Value) {
 	b, main := h.b, h.main
-	m, n, k := h.size(0, group), h.size(1, group), h.size(2, group)
-	firstRow, firstColumn := tileOrigin(index, m, n)
+	m, n, k, firstRow, firstColumn := sizes[0], sizes[1], sizes[2], origin[0], origin[1]
 	scaleA, scaleB := h.matrix(ir.IndirectAScale, group, m, k), h.matrix(ir.IndirectBScale, group, n, k)
 	tileA, tileB := main.swizzledTile(main.A, indirectTile, 0), main.swizzledTile(main.B, indirectTile, indirectTile*indirectKBytes)
 	copyA := newIndirectCopier(tileA, h.Staged[0], h.matrix(ir.IndirectA, group, m, k), scaleA, firstRow)
@@ -224,28 +174,13 @@ func (h indirectBlock) factors(scaleA, scaleB indirectMatrix, applies func(indir
 // epilogue has a warp finish its staged accumulators, with its lanes along N. An input may be D, so a few rows are read and then written.
 func (h indirectBlock) epilogue(group, m, n, row, column, staging ptx.Value) {
 	const rowsAtOnce = 4
-	b, d := h.b, h.matrix(ir.IndirectD, group, m, n)
-	var inputs []indirectMatrix
-	for place := ir.IndirectInput; place < len(h.Matrices); place++ {
-		inputs = append(inputs, h.matrix(place, group, m, n))
-	}
+	b, out := h.b, h.output(group, m, n, ptx.F32)
 	b.For(b.Int(0), m.Sub(row).Min(h.main.WarpM), rowsAtOnce, func(first ptx.Value) {
 		var stores []func()
 		for r := range rowsAtOnce {
 			for c := 0; c < chunkColumns; c += kernel.WarpSize {
-				i, j := row.Add(first).Add(r), column.Add(b.Lane()).Add(c)
-				values := []ptx.Value{ptx.Shared(first.MulAdd(4*chunkColumns, staging).Add(b.Lane().Mul(4).Xor(32 * r))).Plus(4 * (r*chunkColumns + c)).Load(ptx.F32)}
-				for _, input := range inputs {
-					values = append(values, input.load(i, j))
-				}
-				stores = append(stores, func() {
-					d.store(i, j, kernel.Evaluate(h.Program, ptx.F32, b, func(leaf expr.Node) ptx.Value {
-						if leaf.Op == expr.Scalar {
-							return h.p.Scalars[leaf.Slot].Read(b, ptx.F32)
-						}
-						return values[leaf.Slot]
-					})[0])
-				})
+				sum := ptx.Shared(first.MulAdd(4*chunkColumns, staging).Add(b.Lane().Mul(4).Xor(32 * r))).Plus(4 * (r*chunkColumns + c)).Load(ptx.F32)
+				stores = append(stores, out.prepare(row.Add(first).Add(r), column.Add(b.Lane()).Add(c), sum))
 			}
 		}
 		for _, store := range stores {

@@ -41,21 +41,6 @@ func integerAt(vector ptx.Value, t ir.DType, index, valid ptx.Value) ptx.Value {
 	return at.LoadOr(ptx.U64, 1, valid, 0)[0]
 }
 
-func (h indirectBlock) matrix(place int, group, rows, columns ptx.Value) indirectMatrix {
-	b, x := h.b, indirectMatrix{indirectForm: h.Matrices[place], rows: rows, columns: columns}
-	if x.Type == 0 {
-		return x
-	}
-	if x.base = b.Param(&h.p.Data[place]); !x.Shared {
-		x.base = integerAt(x.base, ir.U64, group, b.True())
-		x.rows = x.base.Ne(0).Select(rows, 0)
-	}
-	if x.Layout.HasLeading() {
-		x.leading = integerAt(b.Param(&h.p.Leading[place]), x.Leading, group, b.True())
-	}
-	return x
-}
-
 // offset is that of element (i, j), as a U64.
 func (x indirectMatrix) offset(i, j ptx.Value) ptx.Value {
 	paddedBlocks := func(block int) ptx.Value { return x.columns.Add(4*block - 1).Div(4 * block).Mul(4) }
@@ -93,15 +78,33 @@ func (x indirectMatrix) at(offset ptx.Value) ptx.Address {
 
 func (x indirectMatrix) has(i, j ptx.Value) ptx.Value { return i.Lt(x.rows).And(j.Lt(x.columns)) }
 
-// load reads an element as F32, or 0 outside the matrix.
-func (x indirectMatrix) load(i, j ptx.Value) ptx.Value {
-	return kernel.Load(x.at(x.offset(i, j)), x.Type, 1, ptx.F32, x.has(i, j))[0]
+// load reads an element, or 0 outside the matrix.
+func (x indirectMatrix) load(i, j ptx.Value, as ptx.Type) ptx.Value {
+	offset := x.offset(i, j)
+	if x.Packing == ir.E2M1 {
+		return decodeE2M1(x.code(offset, x.has(i, j))).To(as)
+	}
+	return kernel.Load(x.at(offset), x.Type, 1, as, x.has(i, j))[0]
 }
 
-// loadScale is load, with a U8 as E8M0.
+// code reads the bits of an element of up to 32.
+func (x indirectMatrix) code(offset, valid ptx.Value) ptx.Value {
+	word := kernel.LoadWords(x.at(offset), x.Type.Size(), valid)[0]
+	if x.Packing != ir.Unpacked {
+		return word.Shr(offset.To(ptx.U32).And(1).Mul(4)).And(15)
+	}
+	return word
+}
+
+// decodeE2M1 converts the low four bits. Placed in an F32's fields, they lack only the difference of the biases.
+func decodeE2M1(code ptx.Value) ptx.Value {
+	return code.And(7).Shl(22).Or(code.And(8).Shl(28)).As(ptx.F32).Mul(0x1p126)
+}
+
+// loadScale is load as F32, with a U8 as E8M0.
 func (x indirectMatrix) loadScale(i, j ptx.Value) ptx.Value {
 	if x.Type != ir.U8 {
-		return x.load(i, j)
+		return x.load(i, j, ptx.F32)
 	}
 	exponent := kernel.LoadWords(x.at(x.offset(i, j)), 1, x.has(i, j))[0]
 	return exponent.Ne(255).Select(exponent.Shl(23).Max(1<<22).As(ptx.F32), math.NaN())
@@ -183,11 +186,7 @@ func (c indirectCopier) gather(row, k ptx.Value) []ptx.Value {
 	x, bits := c.source, c.source.bits()
 	words, first := make([]ptx.Value, c.sourceBytes()/4), x.offset(row, k)
 	for e := range c.vector() {
-		offset := first.Add(e)
-		value := kernel.LoadWords(x.at(offset), x.Type.Size(), x.has(c.element(row, k, e)))[0]
-		if x.Packing != ir.Unpacked {
-			value = value.Shr(offset.To(ptx.U32).And(1).Mul(4)).And(15)
-		}
+		value := x.code(first.Add(e), x.has(c.element(row, k, e)))
 		if word := &words[e*bits/32]; word.Valid() {
 			*word = word.Or(value.Shl(e * bits % 32))
 		} else {
@@ -207,9 +206,7 @@ func (c indirectCopier) widen(words []ptx.Value, row, k ptx.Value) []ptx.Value {
 		values = kernel.Unpack(c.source.Type, ptx.F32, words...)
 	}
 	for e := len(values); e < c.vector(); e++ {
-		// Placed in an F32's fields, an E2M1 lacks only the difference of the biases.
-		code := words[0].Shr(4 * e)
-		values = append(values, code.And(7).Shl(22).Or(code.And(8).Shl(28)).As(ptx.F32).Mul(0x1p126))
+		values = append(values, decodeE2M1(words[0].Shr(4*e)))
 	}
 	var scale ptx.Value
 	for e := 0; c.scale.scalesElements() && e < len(values); e++ {
