@@ -14,6 +14,8 @@ func matmulFamily() Family {
 		"matmul "+eitherOrder+" c={f32|f16}[40,24]{|:t}",
 		"matmul a=bf16[136,80] b=bf16[80,72]{|:t}",
 		"matmul a={f32|f16}[3,1,8,16] b={f32|f16}[2,16,8]",
+		"matmul a=f16[3,{9|1},16] b=f16[16,24] program=add(x0,x1) in=f16[{24|3,1,24}]",
+		"matmul a=f16[24,16] b=f16[3,16,9]:t c=f16[3,24,9]:t",
 		"matmul a={f32|f16}[9,16]:(24,1) b={f32|f16}[16,8]:(40,1) c={f32|f16}[9,8]:(16,1)",
 		"matmul a=f32[5,6]:(2,11) b=f32[6,4]:(0,3) c=f32[5,4]:(2,13)",
 		"matmul a=f16[16,16]:unaligned b=f16[16,16] c=f16[16,16]{|:unaligned}",

@@ -30,14 +30,29 @@ func gemmsOf(op ir.Op) []*gemm {
 	return nil
 }
 
+// matmulGEMM folds a batch axis into M if B is broadcast along it, and into N if A is, where that leaves
+// one mode. Otherwise each matrix would end in a partial tile, and read the shared operand for itself.
 func matmulGEMM(m *ir.Matmul) *gemm {
 	g := &gemm{op: m}
-	at := make([]affine, m.C.Rank-2, ir.MaxRank)
-	for i := range slices.Backward(at) {
-		at[i] = coordOf(g.newMode(dimBatch, m.C.Dims[i]))
-	}
 	sizeM, sizeN, sizeK := m.Sizes()
 	row, column, k := coordOf(g.newMode(dimM, sizeM)), coordOf(g.newMode(dimN, sizeN)), coordOf(g.newMode(dimK, sizeK))
+	// outer is the axis of a dimension's slowest mode.
+	outer := [numDims]int{dimM: m.C.Rank - 2, dimN: m.C.Rank - 1}
+	folds := func(axis int, dim gemmDim, own, shared *ir.Tensor) bool {
+		gap := func(t ir.Tensor) bool { return t.Strides[axis] != t.Strides[outer[dim]]*t.Dims[outer[dim]] }
+		return shared.Strides[axis] == 0 && own.Strides[axis] != 0 && m.C.Dims[axis] > 1 && g.size(dim)*m.C.Dims[axis] <= maxIndex &&
+			(g.size(dim) == 1 || !gap(*own) && !gap(m.C) && !slices.ContainsFunc(m.In, gap))
+	}
+	at := make([]affine, m.C.Rank-2, ir.MaxRank)
+	for i := range slices.Backward(at) {
+		dim := dimBatch
+		if folds(i, dimM, &m.A, &m.B) {
+			dim = dimM
+		} else if folds(i, dimN, &m.B, &m.A) {
+			dim = dimN
+		}
+		at[i], outer[dim] = coordOf(g.newMode(dim, m.C.Dims[i])), i
+	}
 	g.a, g.b = newOperand(&m.A, append(at, row, k)), newOperand(&m.B, append(at, k, column))
 	g.setResult(append(at, row, column))
 	return g.coalesced()
