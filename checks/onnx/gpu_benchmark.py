@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -22,6 +21,7 @@ from cli import Array, Tenslet, TensletError, relative_error
 from exports import Positional, export
 
 Example = Callable[[int], list[Tensor]]
+MODES = ["eager", "default", "reduce-overhead"]
 # PyTorch's type, tenslet's flag, and the greatest error allowed.
 PRECISIONS = {
     "f16": (torch.float16, "--type=f16", 2e-2),
@@ -66,29 +66,32 @@ MODELS = {"minilm": minilm, "resnet50": resnet50, "vit": vit}
 
 def compiled(
     args: argparse.Namespace, module: Positional, inputs: list[Tensor], dtype: torch.dtype
-) -> tuple[float, Array]:
-    """The best time under any mode, and the output."""
+) -> tuple[dict[str, float], Array]:
+    """Each mode's best time, and the output."""
     layout = torch.channels_last
     module = copy.deepcopy(module).to(dtype, memory_format=layout)
     inputs = [x.to(dtype, memory_format=layout) if x.is_floating_point() else x for x in inputs]
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = True
-    best = np.inf
+    best = {}
     for mode in args.modes:
         torch.compiler.reset()
-        function = torch.compile(module, mode=mode, dynamic=False)
+        function = module if mode == "eager" else torch.compile(module, mode=mode, dynamic=False)
         times: list[float] = []
         while len(times) < 10 or sum(times[5:]) < args.time:  # the first calls compile and capture
             start = time.perf_counter()
             output = function(*inputs)[0]
             torch.get_device_module(args.device).synchronize()
             times.append(time.perf_counter() - start)
-        best = min(best, *times)
+        best[mode] = min(times)
     return best, output.float().cpu().numpy()
 
 
 def compare(args: argparse.Namespace, name: str, work: Path) -> list[tuple[float, bool]]:
     """For each batch and precision, the ratio and whether tenslet is right."""
     module, example = MODELS[name]()
+    for parameter in module.parameters():
+        if parameter.dim() == 1:  # biases of 0 and gains of 1 would be folded away
+            parameter += 0.02 * torch.randn_like(parameter)
     export(module, example(2), {name: {0: "batch"} for name in module.inputs}, args.exporter, work / "model.onnx")
     rows = []
     for batch in args.batches:
@@ -101,11 +104,13 @@ def compare(args: argparse.Namespace, name: str, work: Path) -> list[tuple[float
             tenslet = Tenslet(args, flag)
             error = relative_error(tenslet.run(work / "model.onnx", arrays, work)[module.outputs[0]], want)
             ours = tenslet.best_seconds(work / "model.onnx", work / "in.npz", args.time)
-            theirs, output = compiled(args, module, inputs, dtype)
+            modes, output = compiled(args, module, inputs, dtype)
+            theirs = min(modes.values())
+            times = ", ".join(f"{mode} {seconds * 1e3:.3f}" for mode, seconds in modes.items())
             rows.append((theirs / ours, error <= tolerance))
             print(
                 f"{name:8} batch {batch:3} {precision:4}  tenslet {ours * 1e3:8.3f} ms, error {error:.1e};  "
-                f"torch.compile {theirs * 1e3:8.3f} ms, error {relative_error(output, want):.1e};  "
+                f"{times} ms, error {relative_error(output, want):.1e};  "
                 f"ratio {theirs / ours:.2f}{'' if error <= tolerance else '  WRONG'}",
                 flush=True,
             )
@@ -117,7 +122,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["f16"])
-    parser.add_argument("--modes", nargs="+", default=["default", "reduce-overhead"], help="of torch.compile")
+    parser.add_argument("--modes", nargs="+", default=MODES, help="of torch.compile, or eager")
     parser.add_argument("--exporter", choices=["dynamo", "torchscript"], default="dynamo")
     parser.add_argument("--time", type=float, default=1, help="seconds of timing for each figure")
     Tenslet.add_arguments(parser, "cuda")
