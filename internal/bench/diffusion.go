@@ -17,7 +17,7 @@ func Diffusion(side int, layout string) (layers []string) {
 	groupNorm := func(batch, channels, size int) {
 		pixels, group := size*size, channels/32
 		strides := map[string]string{"nhwc": fmt.Sprintf(":(%d,%d,1,%d)", pixels*channels, group, channels)}[layout]
-		add("norm x=f16[%d,32,%d,%d]%s axes=2,3 scale=f16[1,32,%[2]d,1] bias=f16[1,32,%[2]d,1] epsilon=1e-5 program=mul(x0,sigmoid(x0))", batch, group, pixels, strides)
+		add("norm x=f16[%d,32,%d,%d]%s y=f16[%[1]d,32,%d,%d]%s axes=2,3 scale=f16[1,32,%[2]d,1] bias=f16[1,32,%[2]d,1] epsilon=1e-5 program=mul(x0,sigmoid(x0))", batch, group, pixels, strides)
 	}
 	linear := func(rows, in, out int) {
 		add("matmul a=f16[%d,%d] b=f16[%[2]d,%d]:t program=add(x0,x1) in=f16[%[3]d]", rows, in, out)

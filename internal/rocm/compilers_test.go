@@ -144,6 +144,7 @@ var everyKindOfTiledKernel = map[string]string{
 	"attention-backward q=f16[1,8,4096,192]":                                                                         "hip.attention-backward",
 	"attention q=bf16[1,2,99,127] bias=f32[1,1,99,99] dropout=0.1 causal=topleft scoremod=tanh(x0)":                  "hip.attention",
 	"norm x=f16[2,32,8,65536] axes=2,3 scale=f16[1,32,8,1] bias=f16[1,32,8,1] program=mul(x0,sigmoid(x0))":           "hip.rows/split",
+	"norm x=f16[2,32,16,1024] axes=2,3 scale=f16[1,32,16,1] bias=f16[1,32,16,1] program=mul(x0,sigmoid(x0))":         "hip.rows/resident",
 	"norm-backward x=f32[64,8192] axes=1 scale=f32[1,8192] mean=f32[64,1] invstd=f32[64,1]":                          "hip.rows/resident",
 	"map program=x0 in=f16[2,64,9,9] out=f32[2,64,9,9]:nhwc":                                                         "hip.transpose",
 }

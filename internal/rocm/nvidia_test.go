@@ -1,6 +1,7 @@
 package rocm_test
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -89,12 +90,30 @@ func (s *hipStream) Launch(function uintptr, blocks int) error {
 	return driver.Function(function).Launch(&s.launch)
 }
 
+// fastestOnly offers each solver's fastest choice, which halves the kernels that the table compiles.
+type fastestOnly struct{ *hipOnNVIDIA }
+
+func (d fastestOnly) Solvers() []backend.Solver {
+	solvers := d.hipOnNVIDIA.Solvers()
+	for i, s := range solvers {
+		solvers[i].Propose = func(op ir.Op) ([]backend.Choice, error) {
+			choices, err := s.Propose(op)
+			slices.SortStableFunc(choices, func(a, b backend.Choice) int { return cmp.Compare(a.Seconds, b.Seconds) })
+			return choices[:min(len(choices), 1)], err
+		}
+	}
+	return solvers
+}
+
 func TestTiledKernelsOnNVIDIA(t *testing.T) {
 	d := openHIPOnNVIDIA(t)
-	checkTiledCases(t, d)
+	t.Run("choices", func(t *testing.T) { checkTiledCases(t, d) })
 	tiled := suite.Suite{
 		Device: d, MaxSize: optest.Large, Parallel: true, Families: []string{"conv", "matmul", "norm", "attention", "pointwise"},
 		Keep: func(id plan.ChoiceID) bool { return isTiled(id.Solver) },
+	}
+	if os.Getenv("TENSLET_TEST_HUGE") != "1" {
+		tiled.Device = fastestOnly{d}
 	}
 	t.Run("table", tiled.Cases)
 	t.Run("edges", func(t *testing.T) { tiled.Categories(t, 5) })

@@ -41,9 +41,9 @@ var tiledCases = map[string][]string{
 		"attention-backward q=bf16[1,2,5,{132|200}] k=bf16[1,1,66,{132|200}] v=bf16[1,1,66,72]",
 		"attention-backward q=f32[1,1,66,67] k=f32[1,1,6,67] v=f32[1,1,6,130] bias=f32[1,1,66,6] dbias=f32[1,1,66,6] causal=topleft",
 	},
-	"hip.rows/resident": {"norm x=f16[3,{320|1030|8192}] axes=1", "norm x=f32[1,32,10,9]:(2880,10,1,320) axes=2,3 scale=f32[1,32,10,1]"},
+	"hip.rows/resident": {"norm x=f16[3,{320|1030|11000|16384}] axes=1", "norm x=f32[1,32,10,9]:(2880,10,1,320) axes=2,3 scale=f32[1,32,10,1]"},
 	"hip.rows/split": {
-		"norm x=f32[2,2,4100] y=@x axes=1,2 scale=f32[1,2,1] mean=f32[2,1,1] invstd=f32[2,1,1]", "norm x=f16[300,33] axes=0 {rms|addend=f16[300,33]}",
+		"norm x=f32[2,2,8300] y=@x axes=1,2 scale=f32[1,2,1] mean=f32[2,1,1] invstd=f32[2,1,1]", "norm x=f16[{300|4200},33] axes=0 y=@x mean=f32[1,33]", "norm x=f16[300,33] axes=0 {rms|addend=f16[300,33]}",
 		"norm-backward x=f32[300,33] axes=0 mean=f32[1,33] invstd=f32[1,33]", "softmax x=f32[300,33] axes=0 {log|log=false}", "softmax-backward y=f64[1,4200] axes=1",
 	},
 	"hip.transpose": {"map program=x0 in=f16[2,35,5,9] out={f16|f32}[2,35,5,9]:nhwc"},

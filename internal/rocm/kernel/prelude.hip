@@ -14,6 +14,8 @@ typedef unsigned long long u64;
 #ifdef __HIP__
 #define GLOBAL(type, address) ((type *)(__attribute__((address_space(1))) type *)(address))
 #define LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+// Of a normal float, to 1 ulp.
+#define RECIPROCAL __builtin_amdgcn_rcpf
 #endif
 
 // n / d for n < 2³¹, by a word that holds d's multiplier and shift (Granlund and Montgomery).
@@ -24,8 +26,8 @@ HELPER real least(real a, real b) { return a != a || a < b ? a : b; }
 HELPER real greatest(real a, real b) { return a != a || a > b ? a : b; }
 
 HELPER real sigmoid(real x) {
-    real e = REAL(exp)(-REAL(fabs)(x));
-    return (x < 0 ? e : 1) / (1 + e);
+    real e = REAL(exp)(-REAL(fabs)(x)), numerator = x < 0 ? e : 1;
+    return sizeof x == 4 ? numerator * RECIPROCAL(1 + e) : numerator / (1 + e);
 }
 
 HELPER i64 saturate(real x, i64 low, i64 high) { return x != x ? 0 : x <= (real)low ? low : x >= (real)high ? high : (i64)REAL(rint)(x); }

@@ -17,16 +17,16 @@ func rowFormulaOf(op ir.Op) (rowFormula, error) {
 		if op.Program.Uses(expr.Index) {
 			return f, errors.New("its epilogue has no coordinates")
 		}
-		f = rowFormula{op.X, op.Axes, func(s *rowSource) { s.norm(op) }}
+		f = rowFormula{op.X, op.Axes, 1, func(s *rowSource) { s.norm(op) }}
 	case *ir.NormBackward:
 		if !op.InvStd.Present() || cmp.Or(op.DScale, op.DBias).Present() {
 			return f, errors.New("it computes dx, from saved statistics")
 		}
-		f = rowFormula{op.X, op.Axes, func(s *rowSource) { s.normBackward(op) }}
+		f = rowFormula{op.X, op.Axes, 2, func(s *rowSource) { s.normBackward(op) }}
 	case *ir.Softmax:
-		f = rowFormula{op.X, op.Axes, func(s *rowSource) { s.softmax(op) }}
+		f = rowFormula{op.X, op.Axes, 1, func(s *rowSource) { s.softmax(op) }}
 	case *ir.SoftmaxBackward:
-		f = rowFormula{op.Y, op.Axes, func(s *rowSource) { s.softmaxBackward(op) }}
+		f = rowFormula{op.Y, op.Axes, 2, func(s *rowSource) { s.softmaxBackward(op) }}
 	default:
 		return f, backend.ErrOtherOp
 	}
@@ -48,15 +48,16 @@ func splitGradients(n *ir.NormBackward) ([]backend.Choice, error) {
 
 // reductions are a row's two, as formulas of an element's values u and v. The first gives r1, from which
 // comes the centre that the second may use; by default that is r1, and once a row is reduced it takes r1's place.
-// merged is a split's share of r2, from its own1, own2 and ownCount.
+// Both may use shift, a value of the row. merged is a split's share of r2, from its own1, own2 and ownCount.
 type reductions struct {
-	firstIsMaximum                bool
-	first, centre, second, merged string
+	firstIsMaximum                       bool
+	shift, first, centre, second, merged string
 }
 
 func (s *rowSource) defineReductions(r reductions) {
 	s.constant("FIRST_IS_MAXIMUM", r.firstIsMaximum)
 	s.line("#define FIRST(u, v) (%s)\n#define SECOND(u, v) (%s)", cmp.Or(r.first, "0"), cmp.Or(r.second, "0"))
+	s.constant("SHIFT", cmp.Or(r.shift, "0"))
 	s.constant("CENTRE", cmp.Or(r.centre, "r1"))
 	s.constant("MERGED", cmp.Or(r.merged, "own2"))
 }
@@ -78,11 +79,11 @@ func (s *rowSource) norm(n *ir.Norm) {
 		s.defineReductions(reductions{second: "u * u"})
 	} else {
 		s.defineReductions(reductions{
-			first: "u - shift", centre: "shift + r1 / count", second: "SQUARE(u - centre)", merged: "own2 + ownCount * SQUARE(own1 / ownCount - r1 / count)",
+			shift: shift, first: "u - shift", centre: "shift + r1 / count", second: "SQUARE(u - centre)", merged: "own2 + ownCount * SQUARE(own1 / ownCount - r1 / count)",
 		})
 	}
 	finish := fmt.Sprintf("const real mean = r1, invStd = 1 / REAL(sqrt)(r2 / count + (real)%s);", s.scalar(n.Epsilon))
-	s.defineRow("const real shift = "+shift+";", finish, func() {
+	s.defineRow("", finish, func() {
 		s.storePerRow(n.Mean, "mean")
 		s.storePerRow(n.InvStd, "invStd")
 		if n.NextMean.Present() {

@@ -60,6 +60,8 @@ type rowFormula struct {
 	// shape is the data, whose layout the threads follow.
 	shape ir.Tensor
 	axes  ir.Axes
+	// values is how many a thread keeps of each element.
+	values int
 	// define defines the formula's macros.
 	define func(*rowSource)
 }
@@ -76,11 +78,12 @@ type rowLayout struct {
 	lowBits, rowBits int
 }
 
-// A thread holds at most so many elements and vectors of each value.
+// A thread holds at most so many bytes of values, and at most half as many of each if the row is split anyway.
+// Its vectors are a multiple of minItems, which is GROUP in rows.hip.
 const (
-	maxElements = 32
-	maxItems    = 16
-	minItems    = 4
+	maxValueBytes = 256
+	maxItems      = 16
+	minItems      = 4
 )
 
 func newRowLayout(op ir.Op, f rowFormula) rowLayout {
@@ -102,7 +105,7 @@ func newRowLayout(op ir.Op, f rowFormula) rowLayout {
 		for l.width = vectorWidth; modes[0].size%l.width != 0; {
 			l.width /= 2
 		}
-		run = modes[0].size / l.width
+		run = modesOf(l.tensors[:1], f.axes)[0].size / l.width
 	}
 	l.rows, l.terms = product(sizesOf(l.kept)), product(sizesOf(l.reduced))/l.width
 	// Where runs are short, a block takes neighbouring rows too, so that 32 threads read together.
@@ -111,7 +114,11 @@ func newRowLayout(op ir.Op, f rowFormula) rowLayout {
 	}
 	laneBits := min(log2(ceilDiv(l.terms, minItems)), log2(Threads)-l.rowBits)
 	l.lowBits, l.rowBits = min(log2(run), laneBits), log2(Threads)-laneBits
-	l.items = min(max(1<<log2(ceilDiv(l.terms, 1<<laneBits)), minItems), maxItems, maxElements*4/ir.ComputeType(op).Size()/l.width)
+	itemBytes := l.width * ir.ComputeType(op).Size()
+	l.items = ceilDiv(l.terms, minItems<<laneBits) * minItems
+	if l.items > min(maxItems, maxValueBytes/f.values/itemBytes) {
+		l.items = min(maxItems, maxValueBytes/2/itemBytes)
+	}
 	return l
 }
 
@@ -137,9 +144,12 @@ func rowSolver(t Target) backend.Solver {
 		} else if err := checkGrid(l.groups() * l.splits()); err != nil {
 			return nil, err
 		}
-		choice, stages := backend.Choice{Config: "resident", Seconds: rowSlowdown * Seconds(op)}, []rowStage{whole}
+		choice, stages := backend.Choice{Config: "resident", Seconds: rowSlowdown * Seconds(op)}, []rowStage{reduces | applies}
 		if l.splits() > 1 {
-			choice.Config, choice.Workspace, stages = "split", 2*ir.ComputeType(op).Size()*l.rows*(l.splits()+1), []rowStage{partial, merge, apply}
+			choice.Config, choice.Workspace, stages = "split", 2*ir.ComputeType(op).Size()*l.rows*(l.splits()+1), []rowStage{reduces, merges | applies}
+			if l.splits() > maxMergedSplits*Threads>>l.rowBits {
+				stages = []rowStage{reduces, merges, applies}
+			}
 			choice.Seconds *= 1.5
 		}
 		choice.Build = func() (backend.Kernel, error) {
@@ -153,15 +163,17 @@ func rowSolver(t Target) backend.Solver {
 	}}
 }
 
-// rowStage is STAGE in rows.hip.
+// rowStage is what one kernel of rows.hip does.
 type rowStage int
 
 const (
-	whole rowStage = iota
-	partial
-	merge
-	apply
+	reduces rowStage = 1 << iota
+	merges
+	applies
 )
+
+// maxMergedSplits is the most splits for each lane that cost less to merge in every block than in a kernel of their own.
+const maxMergedSplits = 4
 
 // rowSource is a kernel of rows.hip. Tensor i's offsets are the variables rowOffset<i> and termOffset<i>.
 type rowSource struct {
@@ -171,13 +183,14 @@ type rowSource struct {
 
 func (l rowLayout) kernel(stage rowStage) *source {
 	splitSize, splits, blocksToRow := l.splitSize(), l.splits(), l.splits()
-	if stage == merge {
+	if stage == merges {
 		l.lowBits, blocksToRow = min(log2(splits), log2(Threads)), 1
 		l.rowBits = log2(Threads) - l.lowBits
 	}
 	s := &rowSource{newBlockSource(ir.ComputeType(l.op), l.groups()*blocksToRow, rowProgram), l}
-	s.line("#define WHOLE %d\n#define PARTIAL %d\n#define MERGE %d\n#define APPLY %d", whole, partial, merge, apply)
-	s.constant("STAGE", stage)
+	s.constant("REDUCES", stage&reduces != 0)
+	s.constant("MERGES", stage&merges != 0)
+	s.constant("APPLIES", stage&applies != 0)
 	s.constant("WIDTH", l.width)
 	s.constant("ITEMS", l.items)
 	s.constant("LOW_BITS", s.int32(l.lowBits))
@@ -292,16 +305,19 @@ func (s *rowSource) defineLoad(u, v string, inputs ...access) {
 	})
 }
 
-// defineStore defines STORE. value declares element j of the result.
+// defineStore defines COMPUTE, which replaces u with the result, and STORE. value declares element j of the result.
 func (s *rowSource) defineStore(t ir.Tensor, value func() string, inputs ...access) {
-	out := s.access("OUT", t)
-	s.macro("STORE(u, v)", func() {
-		s.line("OUT_VECTOR out = {{0}};")
+	s.macro("COMPUTE(u, v)", func() {
 		s.eachElement(inputs...)
-		if result := value(); out.vector {
-			s.line("OUT_SET(out, j, %s);\n}\nOUT_AT(%s) = out;", result, out.at)
+		s.line("u[j] = %s;\n}", value())
+	})
+	out := s.access("OUT", t)
+	s.macro("STORE(u)", func() {
+		s.line("OUT_VECTOR out = {{0}};")
+		if s.eachElement(); out.vector {
+			s.line("OUT_SET(out, j, u[j]);\n}\nOUT_AT(%s) = out;", out.at)
 		} else {
-			s.line("OUT_SET(out, 0, %s);\nOUT_AT(%s) = out;\n}", result, out.at)
+			s.line("OUT_SET(out, 0, u[j]);\nOUT_AT(%s) = out;\n}", out.at)
 		}
 	})
 }

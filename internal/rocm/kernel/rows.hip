@@ -1,6 +1,6 @@
 // Norms and softmax, whose rows each need two reductions, the second of which may use the first. A thread keeps its
-// ITEMS vectors in registers, so a row that fits a block is read once. A longer one is split: a PARTIAL kernel reduces
-// each split, MERGE combines those, and APPLY reads the row again.
+// ITEMS vectors in registers, so a row that fits a block is read once. A longer one is split: one kernel REDUCES each
+// split, and another reads the row again and APPLIES the result. That one MERGES the splits if they are few, or else a third does.
 #define EACH_ELEMENT(item) UNROLL for (int j = 0; j < WIDTH; j++) if (first + item * lanes + lane < TERMS)
 #define EACH_ITEM(item) UNROLL for (int item = 0; item < ITEMS; item++)
 
@@ -28,51 +28,60 @@ KERNEL(2) {
     WORK_TILE(blockIdx.x) // declares group and split
     const int ownRow = (group << ROW_BITS) + (thread >> LOW_BITS & rowMask), row = ownRow < ROWS ? ownRow : ROWS - 1;
     SET_ROW(row)
+    const real shift = MERGES && APPLIES ? PARTIALS(SPLITS)[0] : SHIFT; // a block that applies may overwrite its source
+    const int first = split * SPLIT_SIZE;
     real r1 = FIRST_IS_MAXIMUM ? -INF : 0, r2 = 0, count = (real)TERMS * WIDTH;
 
-#if STAGE == MERGE
-    for (int part = lane; part < SPLITS; part += lanes) r1 = combine(FIRST_IS_MAXIMUM, r1, PARTIALS(part)[0]);
-    r1 = reduce(FIRST_IS_MAXIMUM, r1, bits, shared.partials[0]);
-    for (int part = lane; part < SPLITS; part += lanes) {
-        real own1 = PARTIALS(part)[0], own2 = PARTIALS(part)[1], ownCount = (part + 1 < SPLITS ? SPLIT_SIZE : TERMS - part * SPLIT_SIZE) * WIDTH;
-        r2 += MERGED;
-    }
-    r2 = reduce(false, r2, bits, shared.partials[1]);
-#else
+#if REDUCES || APPLIES
     // Terms past the end load the last one, so that no load waits behind a branch.
-    const int first = split * SPLIT_SIZE;
+#define SET_ITEM(item) const int term = first + item * lanes + lane; SET_TERM(term < TERMS ? term : TERMS - 1)
     real us[ITEMS][WIDTH], vs[ITEMS][WIDTH];
     EACH_ITEM(item) {
-        int term = first + item * lanes + lane;
-        SET_TERM(term < TERMS ? term : TERMS - 1)
+        SET_ITEM(item)
         LOAD(us[item], vs[item])
     }
-#if STAGE == APPLY
-    r1 = PARTIALS(SPLITS)[0], r2 = PARTIALS(SPLITS)[1];
-#else
+#endif
+#if REDUCES
     count = (TERMS - first < SPLIT_SIZE ? TERMS - first : SPLIT_SIZE) * WIDTH;
     EACH_ITEM(item) EACH_ELEMENT(item) r1 = combine(FIRST_IS_MAXIMUM, r1, FIRST(us[item][j], vs[item][j]));
     r1 = reduce(FIRST_IS_MAXIMUM, r1, bits, shared.partials[0]);
     const real centre = CENTRE;
     EACH_ITEM(item) EACH_ELEMENT(item) r2 += SECOND(us[item][j], vs[item][j]);
     r2 = reduce(false, r2, bits, shared.partials[1]);
-#endif
+#elif MERGES
+    _Pragma("unroll 4") for (int part = lane; part < SPLITS; part += lanes) r1 = combine(FIRST_IS_MAXIMUM, r1, PARTIALS(part)[0]);
+    r1 = reduce(FIRST_IS_MAXIMUM, r1, bits, shared.partials[0]);
+    _Pragma("unroll 4") for (int part = lane; part < SPLITS; part += lanes) {
+        real own1 = PARTIALS(part)[0], own2 = PARTIALS(part)[1], ownCount = (part + 1 < SPLITS ? SPLIT_SIZE : TERMS - part * SPLIT_SIZE) * WIDTH;
+        r2 += MERGED;
+    }
+    r2 = reduce(false, r2, bits, shared.partials[1]);
+#else
+    r1 = PARTIALS(SPLITS)[0], r2 = PARTIALS(SPLITS)[1];
 #endif
 
     if (ownRow >= ROWS) return;
-    if (STAGE == WHOLE || STAGE == MERGE) r1 = CENTRE;
-#if STAGE == PARTIAL || STAGE == MERGE
-    real *saved = PARTIALS(STAGE == MERGE ? SPLITS : split);
-    if (lane == 0) saved[0] = r1, saved[1] = r2;
-#endif
-#if STAGE != PARTIAL
+#if REDUCES && !APPLIES
+    if (lane == 0) PARTIALS(split)[0] = r1, PARTIALS(split)[1] = r2;
+    if (lane == 0 && split == 0) PARTIALS(SPLITS)[0] = shift;
+#else
+    if (REDUCES || MERGES) r1 = CENTRE;
+    if (!APPLIES && lane == 0) PARTIALS(SPLITS)[0] = r1, PARTIALS(SPLITS)[1] = r2;
     FINISH_ROW
-    if (STAGE != APPLY && lane == 0) { STORE_STATISTICS }
+    if ((REDUCES || MERGES) && lane == 0 && split == 0) { STORE_STATISTICS }
 #endif
-#if STAGE == WHOLE || STAGE == APPLY
-    EACH_ITEM(item) if (first + item * lanes + lane < TERMS) {
-        SET_TERM(first + item * lanes + lane)
-        STORE(us[item], vs[item])
+#if APPLIES
+    // A group's results are all computed before any is stored, since a load cannot pass a store.
+#define GROUP 4
+    UNROLL for (int from = 0; from < ITEMS; from += GROUP) if (first + from * lanes + lane < TERMS) {
+        UNROLL for (int item = from; item < from + GROUP; item++) {
+            SET_ITEM(item)
+            COMPUTE(us[item], vs[item])
+        }
+        UNROLL for (int item = from; item < from + GROUP; item++) {
+            SET_ITEM(item)
+            if (term < TERMS) { STORE(us[item]) }
+        }
     }
 #endif
 }

@@ -6,6 +6,7 @@
 // With __cvta_global_to_generic, NVRTC 12.9 never finishes compiling attention.
 #define GLOBAL(type, address) ((type *)(address))
 #define LAUNCH_BOUNDS __launch_bounds__
+#define RECIPROCAL(x) __fdividef(1, x)
 
 static __device__ inline float from_f16(unsigned short bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 static __device__ inline unsigned short round_to_f16(float x) { unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }

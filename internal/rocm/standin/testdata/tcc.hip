@@ -8,6 +8,7 @@
 #define false 0
 #define GLOBAL(type, address) ((type *)(address))
 #define LAUNCH_BOUNDS(threads, blocks)
+#define RECIPROCAL(x) (1 / (float)(x))
 
 static double standin_zero;
 #define __builtin_inf() (1.0 / standin_zero)
