@@ -201,8 +201,8 @@ func (e *execution) printComparisons(list []report.Comparison) {
 	}
 	e.logf("# %s\n", s.Times())
 	for _, c := range list[:s.Disagreed] {
-		e.logf("# %s disagrees with %s: %s differs by %s of its greatest value, where rounding explains %.1e (%s, %s arithmetic).\n",
-			c.Function, c.Vendor, c.Output, rowOf(c).Result, c.Bound, c.Solver, c.MathMode)
+		e.logf("# %s disagrees with %s: %s differs by %s of its greatest value, where rounding explains %.1e (%s; %s, %s arithmetic).\n",
+			c.Function, c.Vendor, c.Output, rowOf(c).Result, c.Bound, c.Worst, c.Solver, c.MathMode)
 		e.logf("# Please report it, with what `tenslet verify` says of this line:\n%s\n", c.Problem)
 	}
 }

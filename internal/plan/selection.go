@@ -29,6 +29,9 @@ type Selection struct {
 	mainStep int
 }
 
+// Allowed is the math modes that the selection could have used.
+func (s *Selection) Allowed() backend.MathMode { return s.options.Allow }
+
 // Select validates a graph and selects its solvers, without compiling. The selection keeps g,
 // which must not change afterwards.
 func Select(device backend.Device, g *ir.Graph, options Options) (*Selection, error) {

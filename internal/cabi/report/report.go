@@ -47,6 +47,8 @@ type Comparison struct {
 	// Difference is the greatest between two elements of an output, over the greatest magnitude in the vendor's. Bound is what rounding explains.
 	Difference, Bound float64
 	Output            string
+	// Worst shows tenslet's and the vendor's value of the element that differs most.
+	Worst string `json:",omitempty"`
 	// Incomparable, if not "", is why there is no Difference.
 	Incomparable string `json:",omitempty"`
 }

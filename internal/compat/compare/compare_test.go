@@ -101,3 +101,31 @@ func TestVerdicts(t *testing.T) {
 		}
 	}
 }
+
+func TestBoundsFollowTheRoundingsThatCanHappen(t *testing.T) {
+	for _, c := range []struct {
+		problem     string
+		tf32        bool
+		output      ir.DType
+		least, most float64
+	}{
+		{"matmul a=f32[8,8] b=f32[8,8]", false, ir.F32, 1e-5, 2e-4},
+		{"matmul a=f32[8,8] b=f32[8,8]", true, ir.F32, 1e-3, 4e-3},
+		{"matmul a=e4m3[8,8] b=e4m3[8,8] c=f32[8,8]", false, ir.F32, 1e-2, 4e-2},
+		{"matmul a=e4m3[8,8] b=e4m3[8,8] c=e4m3[8,8]", false, ir.E4M3, 0.125, 0.16},
+	} {
+		if bound := boundOf(c.output, roundoff(ir.GraphOf(must(ir.Parse(c.problem))), c.tf32)); bound < c.least || bound > c.most {
+			t.Errorf("%+v: the bound is %g", c, bound)
+		}
+	}
+}
+
+func TestStatisticsOfPaddedRowsDoNotCount(t *testing.T) {
+	bytesOf := func(x ...float32) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(&x[0])), 4*len(x)) }
+	o, ours, theirs := ir.Operand{Tensor: &ir.Tensor{Desc: ir.Packed(ir.F32, 2)}}, bytesOf(1, float32(math.Inf(-1))), bytesOf(1, 0)
+	for _, padded := range []bool{false, true} {
+		if d := differ(o, ours, theirs, nil, padded); d.unbounded == padded || !padded && d.worst != [2]float64{math.Inf(-1), 0} {
+			t.Errorf("with padding %v: %+v", padded, d)
+		}
+	}
+}

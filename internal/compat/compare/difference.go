@@ -3,6 +3,8 @@ package compare
 import (
 	"bytes"
 	"math"
+	"slices"
+	"strings"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/ir"
@@ -36,31 +38,42 @@ type difference struct {
 	finite, scale float64
 	// unbounded says that an element is finite on only one side, and not for lying at the edge of the type's range.
 	unbounded bool
+	// worst is the pair of elements that differ most.
+	worst [2]float64
 }
 
 func isFinite(x float64) bool { return x-x == 0 }
 
-// differ leaves out the elements that poisoned, if it is not nil, still has poison in.
-func differ(o ir.Operand, got, reference, poisoned []byte) (d difference) {
+// differ leaves out the elements that poisoned, if it is not nil, still has poison in. With padded, it also leaves out got's −∞.
+func differ(o ir.Operand, got, reference, poisoned []byte, padded bool) (d difference) {
 	poison := bytes.Repeat([]byte{poisonByte}, o.Type.Size())
 	eachElement(o, func(at int) {
-		if poisoned != nil && bytes.HasPrefix(poisoned[at:], poison) {
+		a, b := o.Type.Load(unsafe.Pointer(&got[at])), o.Type.Load(unsafe.Pointer(&reference[at]))
+		if poisoned != nil && bytes.HasPrefix(poisoned[at:], poison) || padded && math.IsInf(a, -1) {
 			return
 		}
-		a, b := o.Type.Load(unsafe.Pointer(&got[at])), o.Type.Load(unsafe.Pointer(&reference[at]))
 		switch d.count++; {
 		case isFinite(a) && isFinite(b):
+			if math.Abs(a-b) > d.finite && !d.unbounded {
+				d.worst = [2]float64{a, b}
+			}
 			d.finite, d.scale = max(d.finite, math.Abs(a-b)), max(d.scale, math.Abs(a), math.Abs(b))
 			if a != b {
 				d.unequal++
 			}
-		case isFinite(a):
-			d.unbounded = d.unbounded || isFinite(o.Type.Round(2*a))
-		case isFinite(b):
-			d.unbounded = d.unbounded || isFinite(o.Type.Round(2*b))
+		case isFinite(a) && isFinite(o.Type.Round(2*a)), isFinite(b) && isFinite(o.Type.Round(2*b)):
+			d.unbounded, d.worst = true, [2]float64{a, b}
 		}
 	})
 	return d
+}
+
+// hasPaddedRows reports whether a graph has attention's statistics for queries past a length. They mean nothing, and tenslet writes −∞.
+func hasPaddedRows(g *ir.Graph) bool {
+	return slices.ContainsFunc(g.Ops, func(op ir.Op) bool {
+		a, ok := op.(*ir.Attention)
+		return ok && a.QueryLengths.Present()
+	})
 }
 
 // relative is the greatest difference over the greatest magnitude. For integers that differ by more
@@ -86,29 +99,40 @@ const (
 )
 
 func boundOf(t ir.DType, unit float64) float64 {
-	if t.IsFloat() {
+	switch {
+	case t.IsFP8():
+		return roundings*unit + spacing(t)
+	case t.IsFloat():
 		return roundings * unit
 	}
 	return integerShare
 }
 
-// roundoff is the spacing near 1 of the narrowest floats in a graph, with room for a long sum in f32 or f64.
-// A vendor may multiply f32 as TF32, whose spacing is that of f16.
-func roundoff(g *ir.Graph, tensorCores bool) float64 {
+// spacing is that of a float type near 1.
+func spacing(t ir.DType) float64 {
+	step := 1.0
+	for t.Round(1+step/2) != 1 {
+		step /= 2
+	}
+	return step
+}
+
+// roundoff is the spacing of the narrowest floats that a graph's values are rounded to on their way, with room for a long sum in f32 or f64.
+func roundoff(g *ir.Graph, tf32 bool) float64 {
 	unit := 0x1p-42
 	for _, op := range g.Ops {
 		for _, o := range ir.Operands(op) {
 			switch {
-			case o.Type == ir.F32 && tensorCores && ir.FLOPs(op) > 0:
-				unit = max(unit, 0x1p-10)
+			case o.Type == ir.F32 && ir.FLOPs(op) > 0 && tf32:
+				unit = max(unit, spacing(ir.F16))
+			case o.Type == ir.F32 && ir.FLOPs(op) > 0: // as by Winograd or an FFT
+				unit = max(unit, 0x1p-15)
 			case o.Type == ir.F32:
 				unit = max(unit, 0x1p-17)
+			case o.Type.IsFP8() && !g.Temporary[o.Buffer] && !strings.HasPrefix(op.Name(), "attention"):
+				unit = max(unit, spacing(ir.BF16)) // the tensor cores' sums; attention also rounds P to 8 bits
 			case o.Type.IsFloat() && o.Type != ir.F64:
-				spacing := 1.0
-				for o.Type.Round(1+spacing/2) != 1 {
-					spacing /= 2
-				}
-				unit = max(unit, spacing)
+				unit = max(unit, spacing(o.Type))
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi/handover"
 	"github.com/tenslet/tenslet/internal/cabi/report"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -192,7 +193,7 @@ func (m *measurement) time(rival handover.Rival) (ours, theirs float64, err erro
 // judge fills in the output whose difference is the greatest part of its bound. Before it finds fault, it leaves out what the vendor does
 // not write. And since rounding is large beside a sum that cancels, it adds what the output moves by when each input moves by a rounding.
 func (m *measurement) judge(rival handover.Rival, c *report.Comparison) (err error) {
-	unit := roundoff(m.plan.Graph(), !m.device.Info().HostMemory)
+	unit := roundoff(m.plan.Graph(), m.plan.Allowed()&backend.TF32 != 0 && !m.device.Info().HostMemory)
 	if m.worst(c, unit, nil); !c.Disagrees() {
 		return nil
 	}
@@ -216,13 +217,14 @@ func (m *measurement) worst(c *report.Comparison, unit float64, perturbed map[*b
 			if uintptr(b.address) == m.private {
 				continue
 			}
-			d := differ(o, b.ours, b.theirs, b.poisoned)
+			d := differ(o, b.ours, b.theirs, b.poisoned, hasPaddedRows(m.plan.Graph()))
 			difference, bound := d.relative(o.Type), boundOf(o.Type, unit)
 			if perturbed != nil && o.Type.IsFloat() && d.scale > 0 {
-				bound = min(bound+roundings*differ(o, perturbed[b], b.ours, nil).finite/d.scale, math.MaxFloat32/2)
+				bound = min(bound+roundings*differ(o, perturbed[b], b.ours, nil, false).finite/d.scale, math.MaxFloat32/2)
 			}
 			if compared += d.count; c.Output == "" || difference/bound > c.Difference/c.Bound {
 				c.Output, c.Difference, c.Bound = o.Name, difference, bound
+				c.Worst = fmt.Sprintf("%.6g against %.6g", d.worst[0], d.worst[1])
 			}
 		}
 	}

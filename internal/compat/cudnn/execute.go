@@ -213,21 +213,22 @@ func runOrWarmUp(h *handle, p *plan.Plan, args *plan.Args) error {
 	return err
 }
 
-// hasDummyAddresses recognises how cudnn-frontend warms a plan up, in a capture that it throws away. It gives one
-// address for every tensor and for its workspace, in which its own tensors come before the plan's part.
+// hasDummyAddresses recognises how cudnn-frontend warms a plan up, in a capture that it throws away. It gives one address for
+// every tensor and for its workspace, in which its own tensors come before the plan's part. It adds a slice's offset to that address.
 func hasDummyAddresses(args *plan.Args) bool {
-	dummy, uses := uintptr(args.Workspace), 0
+	workspace := uintptr(args.Workspace)
+	dummy, uses, beyond := workspace, 0, false
 	for _, p := range args.Buffers {
 		switch at := uintptr(p); {
-		case at > uintptr(args.Workspace):
-			return false
+		case at > workspace:
+			beyond = true
 		case at < dummy:
 			dummy, uses = at, 1
 		case at == dummy:
 			uses++
 		}
 	}
-	return uses > 1
+	return uses > 1 && (!beyond || dummy == workspace && dummy != 0)
 }
 
 func backendPopulateCudaGraph(h *handle, planHandle, packHandle cabi.Handle, graph uintptr) error {

@@ -229,13 +229,25 @@ func (p *twinBuilder) isAsStrict(config uint64, e engine) bool {
 	return err == nil && !slices.ContainsFunc(notes, func(note backendNumericalNote) bool {
 		switch note {
 		case numericalNoteTensorCore:
-			return e.MathMode&backend.TF32 == 0 && !e.narrowTypes
+			return e.MathMode&backend.TF32 == 0 && !e.narrowTypes && slices.ContainsFunc(e.graph.Graph.Ops, multiplies)
 		case numericalNoteNondeterministic:
-			return e.MathMode&backend.Nondeterministic == 0
+			return e.MathMode&backend.Nondeterministic == 0 && slices.ContainsFunc(e.graph.Graph.Ops, mayDependOnOrder)
 		default:
 			return note == numericalNoteDownConvertInputs
 		}
 	})
+}
+
+func multiplies(op ir.Op) bool { return ir.FLOPs(op) > 0 }
+
+func mayDependOnOrder(op ir.Op) bool {
+	switch op := op.(type) {
+	case *ir.Map:
+		return false
+	case *ir.Reduce:
+		return op.By != ir.Min && op.By != ir.Max
+	}
+	return true
 }
 
 func (p *twinBuilder) planOf(config uint64) (uint64, error) {
@@ -394,9 +406,14 @@ func (g *operationGraph) doubtBackward() error {
 
 func backwardOf(a *ir.Attention) ir.Op {
 	like := func(t ir.Tensor) ir.Tensor { return ir.Tensor{Desc: t.Packed()} }
+	in := a.AttentionInputs
+	if s := a.Sizes(); !in.IsPadded() { // a backward graph pads them first
+		in.K.Desc, in.V.Desc = ir.Packed(a.K.Type, s.Batch, s.KVHeads, s.Keys, s.HeadDim), ir.Packed(a.V.Type, s.Batch, s.KVHeads, s.Keys, s.ValueHeadDim)
+		in.KVCache = ir.KVCache{}
+	}
 	return ir.AssignBuffers(ir.Clone(&ir.AttentionBackward{
-		AttentionInputs: a.AttentionInputs, O: a.O, DO: ir.Tensor{Desc: a.O.As(a.Q.Type)}, LogSumExp: ir.Tensor{Desc: a.StatisticsDesc()},
-		DQ: like(a.Q), DK: like(a.K), DV: like(a.V),
+		AttentionInputs: in, O: a.O, DO: ir.Tensor{Desc: a.O.As(a.Q.Type)}, LogSumExp: ir.Tensor{Desc: a.StatisticsDesc()},
+		DQ: like(a.Q), DK: like(in.K), DV: like(in.V),
 	}))
 }
 

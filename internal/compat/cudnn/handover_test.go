@@ -29,7 +29,7 @@ type withoutSolvers struct{ backend.Device }
 func (withoutSolvers) Solvers() []backend.Solver { return nil }
 
 func TestMaskIsLeftToTheVendorIfTheBackwardPassHasNoPlan(t *testing.T) {
-	forward := must(ir.Parse("attention q=f16[1,2,8,16] k=f16[1,2,8,16] v=f16[1,2,8,16] dropout=0.25"))
+	forward := must(ir.Parse("attention q=f16[1,2,8,16] k=f16[4,2,2,16] v=f16[4,2,2,16] keylengths=i32[1] keypages=i32[1,4] dropout=0.25"))
 	device := cpu.New(1)
 	g := &operationGraph{source: &record{}, Program: &opgraph.Program{Graph: ir.GraphOf(forward)}, device: device}
 	if err := g.doubtBackward(); err != nil {

@@ -112,6 +112,7 @@ func TestOverlapInACapture(t *testing.T) {
 		defer p.capture(true)()
 		p.Workspace = at[0]
 		p.execute(convolution, []int{'x', 'w', 'y'}, at[0], at[0], at[0])
+		p.execute(convolution, []int{'x', 'w', 'y'}, unsafe.Add(at[0], 256), at[0], at[0]) // x is a slice
 		pack := p.descriptor(backendVariantPackDescriptor, give(attrVariantPackDataPointers, typeVoidPtr, at[0], at[1], unsafe.Add(at[0], 256)),
 			give[int](attrVariantPackUniqueIds, typeInt64, 'x', 'w', 'y'), give(attrVariantPackWorkspace, typeVoidPtr, at[2]))
 		if err := backendExecute(must(cabi.Get[handle](p.handle, "handle")), convolution, pack); !errors.Is(err, plan.ErrBadArgument) {
