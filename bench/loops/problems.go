@@ -72,6 +72,8 @@ func lineProblems() (lines []string) {
 				fmt.Sprintf("resample axis=1 x=f32%s weights=f32[%d,2]", x, n))
 		}
 	}
+	flat := fmt.Sprintf("[1,%d,1]", size)
+	lines = append(lines, "scan axis=1 x={f32|f64|i64}"+flat, "reduce by={sum|max} in=f32"+flat+" out=f32[1,1,1]", "int-reduce in={u8|i32|i64}"+flat+" out=i64[1,1,1]")
 	return append(lines, "lrn size=5 alpha=0.1 beta={0.75|0.6} k=2 x=f32[{5000,3,2,2|2,3,100,100|1000,64,1,1}]")
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/training"
 	"github.com/tenslet/tenslet/internal/cpu/window"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
+	"github.com/tenslet/tenslet/internal/lower"
 )
 
 // Device is the CPU, with a thread pool.
@@ -39,7 +40,7 @@ func New(threads int) *Device {
 		threads: pool.Threads(),
 		solvers: slices.Concat(
 			dense.Solvers(pool), depthwise.Solvers(pool), compact.Solvers(), pointwise.Solvers(pool), integer.Solvers(pool), norm.Solvers(pool), window.Solvers(pool),
-			sequence.Solvers(pool), attention.Solvers(pool), training.Solvers(pool), index.Solvers(pool), scaled.Solvers(pool)),
+			sequence.Solvers(pool), attention.Solvers(pool), lower.CompactAttention(), training.Solvers(pool), index.Solvers(pool), scaled.Solvers(pool)),
 	}
 }
 

@@ -11,6 +11,15 @@ type rowReducer struct {
 	*ir.Graph
 	shape ir.Desc // in the compute type
 	axes  ir.Axes
+	// order, if not nil, is that of the temporaries' axes in memory.
+	order []int
+}
+
+func (r rowReducer) Temp(d ir.Desc) ir.Tensor {
+	if r.order != nil {
+		d = d.PackedIn(r.order)
+	}
+	return r.Graph.Temp(d)
 }
 
 // elementFunc builds the expression for one element.
@@ -44,7 +53,7 @@ func store(g *ir.Graph, out ir.Tensor, f elementFunc) ir.Tensor {
 }
 
 func softmax(g *ir.Graph, s *ir.Softmax) {
-	r := rowReducer{g, s.X.As(ir.ComputeType(s)), s.Axes}
+	r := rowReducer{Graph: g, shape: s.X.As(ir.ComputeType(s)), axes: s.Axes}
 	rowMax := r.reduce(ir.Max, r.perRow(), func(m *ir.MapBuilder) expr.Value { return m.Read(s.X) })
 	shifted := func(m *ir.MapBuilder) expr.Value { return m.Read(s.X).Sub(m.Read(rowMax)) }
 	sum := r.sum(func(m *ir.MapBuilder) expr.Value { return shifted(m).Apply(expr.Exp) })
@@ -57,7 +66,7 @@ func softmax(g *ir.Graph, s *ir.Softmax) {
 }
 
 func softmaxBackward(g *ir.Graph, s *ir.SoftmaxBackward) {
-	sum := rowReducer{g, s.Y.As(ir.ComputeType(s)), s.Axes}.sum(func(m *ir.MapBuilder) expr.Value {
+	sum := rowReducer{Graph: g, shape: s.Y.As(ir.ComputeType(s)), axes: s.Axes}.sum(func(m *ir.MapBuilder) expr.Value {
 		if s.Log {
 			return m.Read(s.DY)
 		}
@@ -117,7 +126,7 @@ func norm(g *ir.Graph, n *ir.Norm) {
 		split[0].Expand(g)
 		return
 	}
-	r := rowReducer{g, n.X.As(ir.ComputeType(n)), n.Axes}
+	r := rowReducer{Graph: g, shape: n.X.As(ir.ComputeType(n)), axes: n.Axes}
 	mean, squares, invStd := r.statistics(n.X, n.Addend, n.RMS, n.Epsilon)
 	store(g, n.Y, func(m *ir.MapBuilder) expr.Value {
 		return m.Affine(centred(m, n.X, n.Addend, mean).Mul(m.Read(invStd)), n.Scale, n.Bias)
@@ -160,7 +169,7 @@ func recomputeStatistics(n *ir.NormBackward) ([]backend.Choice, error) {
 }
 
 func normBackward(g *ir.Graph, n *ir.NormBackward) {
-	r := rowReducer{g, n.X.As(ir.ComputeType(n)), n.Axes}
+	r := rowReducer{Graph: g, shape: n.X.As(ir.ComputeType(n)), axes: n.Axes}
 	mean, invStd := n.Mean, n.InvStd
 	if !invStd.Present() {
 		mean, _, invStd = r.statistics(n.X, n.Addend, n.RMS, n.Epsilon)

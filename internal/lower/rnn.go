@@ -254,7 +254,7 @@ func (w wgradBuilder) biases(dGates ir.Tensor) {
 	if !first.Present() && !second.Present() {
 		return
 	}
-	totals := rowReducer{w.Graph, dGates.As(w.dataType.Compute()), ir.AxesOf(0)}.sum(func(m *ir.MapBuilder) expr.Value { return m.Read(dGates) })
+	totals := rowReducer{Graph: w.Graph, shape: dGates.As(w.dataType.Compute()), axes: ir.AxesOf(0)}.sum(func(m *ir.MapBuilder) expr.Value { return m.Read(dGates) })
 	input, state := recurrent.SplitGates(w.Cell, totals)
 	m := ir.NewMapBuilder(input.Desc)
 	for _, pair := range [][2]ir.Tensor{{first, input}, {second, state}} {

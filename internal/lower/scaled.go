@@ -146,7 +146,7 @@ func centredBytes(g *ir.Graph, whole ir.ScaledOperand) byteOperand {
 		shift = 128
 		values = store(g, g.Temp(ir.Packed(ir.I8, s.Shape()...)), func(m *ir.MapBuilder) expr.Value { return m.Read(unsigned).Sub(m.Const(shift)) })
 	}
-	rows := rowReducer{g, ir.Packed(ir.F64, s.Shape()...), ir.AxesOf(values.Rank - 1)}
+	rows := rowReducer{Graph: g, shape: ir.Packed(ir.F64, s.Shape()...), axes: ir.AxesOf(values.Rank - 1)}
 	o := byteOperand{values: values.BroadcastLike(ir.Packed(ir.I8, whole.Shape()...)), sums: sync.OnceValue(func() ir.Tensor {
 		return rows.sum(func(m *ir.MapBuilder) expr.Value { return m.Read(values) })
 	})}

@@ -1,6 +1,8 @@
 package lower
 
 import (
+	"cmp"
+	"fmt"
 	"math"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -13,17 +15,39 @@ import (
 // in the sequence length, so a device must opt in. The solvers' names are stored.
 func UnfusedAttention() []backend.Solver {
 	return []backend.Solver{
-		checked("lower.scores", (*ir.Attention).CheckPlain, attentionForward),
-		checked("lower.scores-backward", (*ir.AttentionBackward).CheckLowered, attentionBackward),
+		unfusedSolver("lower.scores", nil, (*ir.Attention).CheckPlain, attentionForward),
+		unfusedSolver("lower.scores-backward", nil, (*ir.AttentionBackward).CheckLowered, attentionBackward),
 	}
 }
 
-func checked[O ir.Op](name string, check func(O) error, expand func(*ir.Graph, O)) backend.Solver {
+// CompactAttention is UnfusedAttention for many short sequences, with one head in each vector lane.
+func CompactAttention() []backend.Solver {
+	headsInnermost := []int{2, 3, 0, 1}
+	return []backend.Solver{
+		unfusedSolver("lower.compact-scores", headsInnermost, func(a *ir.Attention) error {
+			return cmp.Or(checkCompact(a.Sizes()), a.CheckPlain())
+		}, attentionForward),
+		unfusedSolver("lower.compact-scores-backward", headsInnermost, func(a *ir.AttentionBackward) error {
+			return cmp.Or(checkCompact(a.Sizes()), a.CheckLowered())
+		}, attentionBackward),
+	}
+}
+
+func checkCompact(s ir.AttentionSizes) error {
+	const manyHeads, fewScores, fewProducts = 64, 256, 1024
+	if scores := s.Queries * s.Keys; s.Batch*s.Heads < manyHeads || scores > fewScores || scores*max(s.HeadDim, s.ValueHeadDim) > fewProducts {
+		return fmt.Errorf("there are %d heads of %d×%d scores; it takes at least %d heads, of up to %d scores and %d multiply-adds in a matmul",
+			s.Batch*s.Heads, s.Queries, s.Keys, manyHeads, fewScores, fewProducts)
+	}
+	return nil
+}
+
+func unfusedSolver[O ir.Op](name string, order []int, check func(O) error, expand func(g *ir.Graph, op O, order []int)) backend.Solver {
 	return backend.SolverOf(name, 1, func(op O) ([]backend.Choice, error) {
 		if err := check(op); err != nil {
 			return nil, err
 		}
-		return []backend.Choice{{Expand: func(g *ir.Graph) { expand(g, op) }}}, nil
+		return []backend.Choice{{Expand: func(g *ir.Graph) { expand(g, op, order) }}}, nil
 	})
 }
 
@@ -38,8 +62,8 @@ type unfused struct {
 	dropoutScale elementFunc
 }
 
-func newUnfused(g *ir.Graph, in *ir.AttentionInputs) *unfused {
-	s := &unfused{rowReducer: rowReducer{g, in.ScoresDesc(), ir.AxesOf(3)}, in: in, operand: in.Q.Type}
+func newUnfused(g *ir.Graph, in *ir.AttentionInputs, order []int) *unfused {
+	s := &unfused{rowReducer: rowReducer{Graph: g, shape: in.ScoresDesc(), axes: ir.AxesOf(3), order: order}, in: in, operand: in.Q.Type}
 	if s.operand.IsFP8() {
 		s.operand = ir.BF16
 	}
@@ -87,6 +111,9 @@ func (s *unfused) byGroup(t ir.Tensor) ir.Tensor {
 // expandAndMask copies an operand, repeated for each query head, with zeros
 // in the rows past the lengths, which may hold anything.
 func (s *unfused) expandAndMask(t, lengths ir.Tensor) ir.Tensor {
+	if s.order != nil && !lengths.Present() && t.Type == s.operand && t.Dims[1] == s.shape.Dims[1] {
+		return t // a compact matmul transposes it in the cache
+	}
 	out := s.Temp(ir.Packed(s.operand, t.Dims[0], s.shape.Dims[1], t.Dims[2], t.Dims[3]))
 	store(s.Graph, s.byGroup(out), func(m *ir.MapBuilder) expr.Value {
 		return m.Index(3).Apply(expr.Less, length(m, lengths, 5, t.Dims[2])).Select(m.Read(s.byGroup(t)), m.Const(0))
@@ -162,8 +189,8 @@ func shiftedExp(m *ir.MapBuilder, score expr.Value, shift ir.Tensor) expr.Value 
 	return score.Apply(expr.Equal, m.Const(math.Inf(-1))).Select(m.Const(0), score.Sub(m.Read(shift)).Apply(expr.Exp))
 }
 
-func attentionForward(g *ir.Graph, a *ir.Attention) {
-	s := newUnfused(g, &a.AttentionInputs)
+func attentionForward(g *ir.Graph, a *ir.Attention, order []int) {
+	s := newUnfused(g, &a.AttentionInputs, order)
 	masked := s.masked(s.modified()[0])
 	scoreMax := s.reduce(ir.Max, s.perRow(), func(m *ir.MapBuilder) expr.Value { return m.Read(masked) })
 	rowMax := s.withSinks(scoreMax, a.Sinks, func(m *ir.MapBuilder, sink expr.Value) expr.Value { return m.Read(scoreMax).Apply(expr.Max, sink) })
@@ -172,7 +199,7 @@ func attentionForward(g *ir.Graph, a *ir.Attention) {
 		return m.Read(own).Add(shiftedExp(m, sink, rowMax))
 	})
 	inverse := func(m *ir.MapBuilder) expr.Value { return m.Read(sum).Select(m.Const(1).Div(m.Read(sum)), m.Const(0)) }
-	dropped := store(g, g.Temp(s.shape.As(s.operand)), func(m *ir.MapBuilder) expr.Value { return shiftedExp(m, m.Read(masked), rowMax).Mul(s.dropoutScale(m)) })
+	dropped := store(g, s.Temp(s.shape.As(s.operand)), func(m *ir.MapBuilder) expr.Value { return shiftedExp(m, m.Read(masked), rowMax).Mul(s.dropoutScale(m)) })
 	pv := s.matmul(dropped, s.v)
 	store(g, a.O, func(m *ir.MapBuilder) expr.Value { return m.Read(pv).Mul(inverse(m)).Mul(readScalar(m, a.DescaleV, 1)) })
 	m := ir.NewMapBuilder(rowMax.Desc)
@@ -201,17 +228,17 @@ func (s *unfused) renormalised(p elementFunc, logSumExp ir.Tensor) elementFunc {
 	}
 }
 
-func attentionBackward(g *ir.Graph, a *ir.AttentionBackward) {
-	s := newUnfused(g, &a.AttentionInputs)
+func attentionBackward(g *ir.Graph, a *ir.AttentionBackward, order []int) {
+	s := newUnfused(g, &a.AttentionInputs, order)
 	modified := s.modified()
 	masked, dOut := s.masked(modified[0]), s.expandAndMask(a.DO, a.QueryLengths)
 	p := func(m *ir.MapBuilder) expr.Value { return shiftedExp(m, m.Read(masked), perRow(a.LogSumExp)) }
 	if a.ModifiesScores() {
 		p = s.renormalised(p, perRow(a.LogSumExp))
 	}
-	delta := rowReducer{g, a.O.As(s.shape.Type), ir.AxesOf(3)}.sum(func(m *ir.MapBuilder) expr.Value { return m.Read(a.O).Mul(m.Read(a.DO)) })
+	delta := rowReducer{Graph: g, shape: a.O.As(s.shape.Type), axes: ir.AxesOf(3), order: order}.sum(func(m *ir.MapBuilder) expr.Value { return m.Read(a.O).Mul(m.Read(a.DO)) })
 	dP := s.matmul(dOut, s.v.Transposed())
-	dScores := store(g, g.Temp(s.shape), func(m *ir.MapBuilder) expr.Value {
+	dScores := store(g, s.Temp(s.shape), func(m *ir.MapBuilder) expr.Value {
 		inner := m.Read(dP).Mul(s.dropoutScale(m)).Mul(readScalar(m, a.DescaleV, 1)).Sub(m.Read(delta).Mul(readScalar(m, a.DescaleO, 1)))
 		return p(m).Select(p(m).Mul(inner).Mul(readScalar(m, a.DescaleDO, 1)), m.Const(0))
 	})
@@ -220,15 +247,15 @@ func attentionBackward(g *ir.Graph, a *ir.AttentionBackward) {
 		g.Add(m.Reduce(ir.Sum, a.DBias, m.Read(dScores)))
 	}
 	if a.AmaxDS.Present() {
-		g.Add(absMax(a.AmaxDS, store(g, g.Temp(s.shape), func(m *ir.MapBuilder) expr.Value { return m.Read(dScores).Mul(m.Scalar(a.Scale)) })))
+		g.Add(absMax(a.AmaxDS, store(g, s.Temp(s.shape), func(m *ir.MapBuilder) expr.Value { return m.Read(dScores).Mul(m.Scalar(a.Scale)) })))
 	}
-	rounded := store(g, g.Temp(s.shape.As(s.operand)), func(m *ir.MapBuilder) expr.Value {
+	rounded := store(g, s.Temp(s.shape.As(s.operand)), func(m *ir.MapBuilder) expr.Value {
 		if !a.HasDerivative() {
 			return m.Read(dScores)
 		}
 		return p(m).Select(m.Read(dScores).Mul(m.Read(modified[1])), m.Const(0))
 	})
-	dropped := store(g, g.Temp(rounded.Desc), func(m *ir.MapBuilder) expr.Value { return p(m).Mul(s.dropoutScale(m)) })
+	dropped := store(g, s.Temp(rounded.Desc), func(m *ir.MapBuilder) expr.Value { return p(m).Mul(s.dropoutScale(m)) })
 	s.reduceGradient(a.DQ, s.matmul(rounded, s.k), a.Scale, a.DescaleK)
 	s.reduceGradient(a.DK, s.matmul(rounded.Transposed(), s.q), a.Scale, a.DescaleQ)
 	s.reduceGradient(a.DV, s.matmul(dropped.Transposed(), dOut), ir.Fixed(1), a.DescaleDO)

@@ -4,16 +4,19 @@ package attention
 
 import (
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/gemm"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// threadRate is about the FLOPs a second that one thread sustains.
-const threadRate = 50e9
+// One thread sustains about threadRate FLOPs a second, and takes perHead seconds to start a head.
+const threadRate, perHead = 50e9, 0.6e-6
 
 // Solvers lists the solvers of this package.
 func Solvers(pool *workers.Pool) []backend.Solver {
-	seconds := func(op ir.Op) float64 { return 1e-6 + ir.FLOPs(op)/threadRate/float64(pool.Threads()) }
+	seconds := func(op ir.Op, s ir.AttentionSizes) float64 {
+		return 1e-6 + (ir.FLOPs(op)/threadRate+perHead*float64(s.Batch*s.Heads))/gemm.NominalThreads
+	}
 	return []backend.Solver{
 		backend.SolverOf("attention", 1, func(a *ir.Attention) ([]backend.Choice, error) {
 			if err := a.CheckLowered(); err != nil {
@@ -23,7 +26,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			if a.Q.Type == ir.F64 {
 				build = newForward[float64]
 			}
-			return []backend.Choice{{Seconds: seconds(a), Build: func() (backend.Kernel, error) { return build(pool, a), nil }}}, nil
+			return []backend.Choice{{Seconds: seconds(a, a.Sizes()), Build: func() (backend.Kernel, error) { return build(pool, a), nil }}}, nil
 		}),
 		backend.SolverOf("attention-backward", 1, func(a *ir.AttentionBackward) ([]backend.Choice, error) {
 			if err := a.CheckLowered(); err != nil {
@@ -35,7 +38,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			}
 			choice := func(config string, split bool, cost float64) backend.Choice {
 				return backend.Choice{
-					Config: config, Seconds: cost * seconds(a), Workspace: workspaceLen(a) * a.Q.Type.Compute().Size(),
+					Config: config, Seconds: cost * seconds(a, a.Sizes()), Workspace: workspaceLen(a) * a.Q.Type.Compute().Size(),
 					Build: func() (backend.Kernel, error) { return build(pool, a, split), nil },
 				}
 			}

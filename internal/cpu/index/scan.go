@@ -1,9 +1,11 @@
 package index
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/lines"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -28,7 +30,6 @@ const (
 	fewLines       = 8
 	segmentLength  = 1 << 16
 	mostSegments   = 256
-	vectorLines    = 128  // side by side repay a call of a vector kernel for each step
 	scanWidth      = 1024 // lines that advance together, where they lie side by side
 	stagedElements = 2048 // of a 16-bit line, converted at a time
 )
@@ -40,7 +41,7 @@ type scanner[T number, A accumulator] struct {
 	along, across loop
 	segments      vec.Split
 	identity      A
-	// row advances lines that lie side by side by one element, if they are floats and many.
+	// row advances lines that lie side by side by one element, if they are floats.
 	row *vec.Kernel
 }
 
@@ -64,15 +65,10 @@ func planScan[T number, A accumulator](pool *workers.Pool, op *ir.Scan) (workspa
 		workspace = 8 * count * s.segments.Count()
 	}
 	return workspace, func() backend.Kernel {
-		sideBySide, plainSum := !isInner(s.along, s.across), s.By == ir.Sum && !s.Exclusive && !s.X.Type.IsHalf()
-		switch narrow := sideBySide && s.across.size < vectorLines; {
-		case plainSum && workspace == 0 && (narrow && s.along.size*s.across.size <= 4*vec.TaskElements || s.along.size < vectorLines && !sideBySide):
-			lines := s.lines
-			stack := lines.pop()
-			width := max(vec.TaskElements/s.along.size, vectorLines)
-			height := vec.TaskElements / 8 / (s.along.size * min(s.across.size, width))
-			return pool.Kernel(lines.deepBlocks(stack, s.across, height, width, s.along.size, s.sumLines))
-		case sideBySide && s.across.size >= fewLines:
+		if loop, ok := s.inStrips(count); ok && workspace == 0 {
+			return pool.Kernel(loop)
+		}
+		if !isInner(s.along, s.across) && s.across.size >= fewLines {
 			return pool.Kernel(s.lines.blocks(s.along, s.across, s.along.size, scanWidth, s.columns()))
 		}
 		if workspace == 0 {
@@ -114,31 +110,23 @@ func (s *scanner[T, A]) wholeLines(_ *backend.Frame, w *workers.Worker, b block)
 	}
 }
 
-// sumLines does a block with one line for each element, where the lines are short or few lie side by side.
-func (s *scanner[T, A]) sumLines(_ *backend.Frame, _ *workers.Worker, b block) {
-	at, step := s.from(b.at, 0)
-	if b.columns.size < b.rows.size {
-		b.rows, b.columns = b.columns, b.rows
+// inStrips has package lines do a plain sum of count lines, unless they are contiguous and too few to overlap.
+func (s *scanner[T, A]) inStrips(count int) (workers.Loop, bool) {
+	kept := slices.DeleteFunc(s.X.Order(), func(axis int) bool { return axis == s.Axis })
+	x := s.X
+	if x.Type == ir.U64 {
+		x.Type = ir.I64
 	}
-	for row := range b.rows.size {
-		p, across := at.plus(row, b.rows.strides), &b.columns.strides
-		sumPairs[T, A](p[output], p[input], step[output], step[input], across[output], across[input], s.along.size, b.columns.size)
+	k := lines.New(lines.Scan, &x, kept, []int{s.Axis})
+	if k == nil || s.By != ir.Sum || s.Exclusive || !s.X.SameLayout(s.Y.Desc) || k.Abreast == 1 && count < 4 {
+		return workers.Loop{}, false
 	}
-}
-
-// sumPairs takes two lines at a time, so that their chains of additions overlap.
-//
-//go:noinline
-func sumPairs[T number, A accumulator](y, x unsafe.Pointer, yStep, xStep, yLine, xLine, length, lines int) {
-	for line := 0; line < lines; line += 2 {
-		next := min(lines-1-line, 1) // an odd line is paired with itself
-		y0, x0, y1, x1 := unsafe.Add(y, line*yLine), unsafe.Add(x, line*xLine), unsafe.Add(y, (line+next)*yLine), unsafe.Add(x, (line+next)*xLine)
-		var first, second A
-		for to, from, left := 0, 0, length; left > 0; to, from, left = to+yStep, from+xStep, left-1 {
-			first, second = first+A(*(*T)(unsafe.Add(x0, from))), second+A(*(*T)(unsafe.Add(x1, from)))
-			*(*T)(unsafe.Add(y0, to)), *(*T)(unsafe.Add(y1, to)) = T(first), T(second)
-		}
-	}
+	blocks := k.Blocks(count, s.along.size, count)
+	return workers.For(blocks.Count(), func(f *backend.Frame, _ *workers.Worker, i int) {
+		span := lines.Span{Terms: s.along.size}
+		span.Line, span.Lines = blocks.Chunk(i)
+		k.Scan(f.Pointer(&s.Y), f.Pointer(&s.X), span, s.Reverse)
+	}), true
 }
 
 // segment finds one segment's total, or scans it from the totals of those before it.
@@ -164,6 +152,9 @@ func (s *scanner[T, A]) run(w *workers.Worker, line pointers, first, count int, 
 		at, step := s.from(line, first)
 		if onlyTotal {
 			return total[T](at[input], step[input], count, carry, s.By)
+		}
+		if s.By == ir.Sum && !s.Exclusive && step == (strides{sizeOf[T](), sizeOf[T]()}) {
+			return cumulativeSum(unsafe.Slice((*T)(at[output]), count), unsafe.Slice((*T)(at[input]), count), carry)
 		}
 		return prefix[T, T](at, step, count, carry, s.By, s.Exclusive)
 	}
@@ -237,6 +228,21 @@ func prefix[Y, X number, A accumulator](at pointers, step strides, count int, ca
 			result = carry
 		}
 		*element[Y](y, i, yStep) = Y(result)
+	}
+	return carry
+}
+
+// cumulativeSum is prefix for the commonest case, with a loop that stays in registers.
+func cumulativeSum[T number, A accumulator](y, x []T, carry A) A {
+	i := 1
+	for y = y[:len(x)]; i < len(x); i += 2 {
+		a, b := A(x[i-1]), A(x[i])
+		y[i-1], carry = T(carry+a), carry+(a+b)
+		y[i] = T(carry)
+	}
+	if i == len(x) {
+		carry += A(x[i-1])
+		y[i-1] = T(carry)
 	}
 	return carry
 }

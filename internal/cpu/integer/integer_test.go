@@ -25,6 +25,7 @@ func TestVectorKernels(t *testing.T) {
 		"int-map op={neg|abs|neg wrap|abs wrap|not} in="+types+"[70]", "int-map op=select in=bool[70],"+types+"[70],"+types+"[70]",
 		"int-map op={add wrap|max} in={i8|u16}[70],i64[1] out={i8|u16}[70]", "int-map op=lt in={i8|u16}[70],i64[1]",
 		"int-map op=copy{| wrap} in="+types+"[70] out={u8|i16|i32|i64}[70]",
+		"int-reduce by={sum|sum wrap|min|max} in="+types+"[9,13,{1|3|6}] out="+types+"[9,1,{1|3|6}]",
 		"int-reduce in={i64|u64}[700,18] out={i64|u64}[1,{1|18}]", "int-reduce by={min|max} in={i64|u64}[700,18] out={i64|u64}[1,{1|18}] indices=i32[1,{1|18}]",
 	) {
 		c.Data = map[string][]float64{}

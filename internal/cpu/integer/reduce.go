@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/lines"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
@@ -37,6 +38,8 @@ type reduction struct {
 	compute        ir.DType
 	// signBit is 0 for U64. flip turns the order of Min or Max into the unsigned maximum.
 	signBit, flip uint64
+	// lines, if not nil, reduces the input where it lies.
+	lines *lines.Kernel
 }
 
 // enoughTasks keeps any likely number of threads busy.
@@ -92,6 +95,12 @@ func newReduction(op *ir.IntReduce) *reduction {
 	if r.columnReduce = outputs >= 16 && (adjacent >= 16 || terms < shortRow || adjacent > 1 && terms < 4*lanes); r.columnReduce {
 		order, r.blocks = slices.Concat(reduced, kept), vec.SplitEvenly(outputs, tile, 4)
 	}
+	if !r.Indices.Present() && terms <= math.MaxInt32 { // so that a sum of int32s fits 64 bits
+		r.lines = lines.Reducing(r.By, &r.In, kept, reduced)
+	}
+	if r.lines != nil {
+		r.blocks = r.lines.Blocks(outputs, terms, tile)
+	}
 	r.out, r.in = newOperand(r.Out, kept, true), newOperand(r.In, order, false)
 	r.splits = vec.SplitEvenly(terms, max(vec.TaskElements/r.blocks.Size, terms/max(enoughTasks/r.blocks.Count(), 1)+1), 1)
 	return r
@@ -124,6 +133,9 @@ func (r *reduction) reduceSplit(f *backend.Frame, w *workers.Worker, task int) {
 		states = r.inWorkspace(f, block, split)
 	}
 	from, length := r.splits.Chunk(split)
+	if r.lines != nil && r.reduceLines(f, t, states, lines.Span{Line: first, Lines: count, Term: from, Terms: length}) {
+		return
+	}
 	r.clear(states, from)
 	terms := r.Terms()
 	end := min(from+length, terms)
@@ -136,6 +148,27 @@ func (r *reduction) reduceSplit(f *backend.Frame, w *workers.Worker, task int) {
 	if r.splits.Count() == 1 {
 		r.store(f, first, states, t)
 	}
+}
+
+// reduceLines is reduceSplit in 64 bits. It reports false if a sum may need more.
+func (r *reduction) reduceLines(f *backend.Frame, t *reductionTiles, states partials, s lines.Span) bool {
+	results, final := states.values, r.splits.Count() == 1
+	if final && r.Out.Type.Size() == 8 {
+		results = unsafe.Slice((*uint64)(r.out.place(f, s.Line, results)), s.Lines)
+	}
+	if large := r.lines.Reduce(start(results), f.Pointer(&r.In), s); large && !r.Wrap {
+		return false
+	}
+	if final {
+		r.storeResults(f, s.Line, results, t)
+		return true
+	}
+	for i, x := range results {
+		if states.set(i, partial{}.plus(x, r.signBit)); r.By != ir.Sum {
+			states.set(i, partial{value: x ^ r.flip})
+		}
+	}
+	return true
 }
 
 // reduceRow adds to a state some terms of the row that starts at an element.
@@ -260,10 +293,15 @@ func (r *reduction) withSign(magnitude uint64, negative bool) uint64 {
 }
 
 func (r *reduction) store(f *backend.Frame, first int, states partials, t *reductionTiles) {
-	if r.finish(states); !r.Wrap {
-		saturate(states.values, r.compute, r.Out.Type)
-	}
-	if r.out.store(f, first, len(states.values), start(states.values), 8, t.temp[:]); r.Indices.Present() {
+	r.finish(states)
+	if r.storeResults(f, first, states.values, t); r.Indices.Present() {
 		r.indices.store(f, first, len(states.extras), start(states.extras), 8, t.temp[:])
 	}
+}
+
+func (r *reduction) storeResults(f *backend.Frame, first int, results []uint64, t *reductionTiles) {
+	if !r.Wrap {
+		saturate(results, r.compute, r.Out.Type)
+	}
+	r.out.store(f, first, len(results), start(results), 8, t.temp[:])
 }

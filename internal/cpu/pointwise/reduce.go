@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/lines"
 	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -27,12 +28,16 @@ type reduction[T vec.Float] struct {
 	argReduce                                   bool
 	reduce, find, findNaN, finish, storeIndices *vec.LoopNest
 	countdown                                   []T
+	// lines, if not nil, does the work of reduce.
+	lines *lines.Kernel
 }
 
 const (
 	maxChunk = 16 << 10
 	// A column reduction adds its terms serially, so its chunks are short, for accuracy.
 	maxColumnChunk = 256
+	// Searching a line in Go ends with a mispredicted branch, which so many terms repay.
+	minSearchedLine = 64
 	// enoughTasks keeps any likely number of threads busy.
 	enoughTasks = 128
 )
@@ -40,6 +45,7 @@ const (
 func proposeReduce[T vec.Float](pool *workers.Pool, op *ir.Reduce) []backend.Choice {
 	r := reduction[T]{Reduce: ir.Clone(op), argReduce: op.Indices.Present() || op.SkipNaN && op.By >= ir.Min}
 	r.chooseAxes()
+	r.chooseLines()
 	r.partition()
 	choice := backend.Choice{Seconds: vec.Seconds(op) + vec.ProgramSeconds(op.Program, op.In[0].Count())}
 	if r.splits.Count() > 1 {
@@ -80,12 +86,25 @@ func (r *reduction[T]) chooseAxes() {
 	}
 }
 
+// chooseLines takes plain reductions whose lines would fill vec's tiles poorly.
+func (r *reduction[T]) chooseLines() {
+	const shortLine, manyAbreast = 256, 128
+	if x := &r.In[0]; !r.SkipNaN && r.Program.IsCopy() && len(r.In) == 1 && x.Type == vec.TypeOf[T]() {
+		if k := lines.Reducing(r.By, x, r.kept, r.reduced); k != nil && (k.Abreast > 1 || r.row <= shortLine) && (k.Abreast < manyAbreast || r.row < 16) {
+			r.lines = k
+		}
+	}
+}
+
 func (r *reduction[T]) partition() {
 	outputs, terms := r.Out.Count(), vec.Count(r.In[0].Shape(), r.reduced)
-	if r.columnReduce {
+	switch {
+	case r.lines != nil:
+		r.blocks, r.chunk = r.lines.Blocks(outputs, terms, 4<<10), maxColumnChunk
+	case r.columnReduce:
 		r.blocks = vec.SplitEvenly(outputs, 4<<10, 64)
 		r.chunk = min(maxColumnChunk, vec.TaskElements/r.blocks.Size)
-	} else {
+	default:
 		r.blocks = vec.SplitEvenly(outputs, min(vec.TaskElements/r.row, 4<<10), 1)
 		if r.chunk = maxChunk; r.row < maxChunk {
 			r.chunk = r.row * max(min(maxChunk, 4*vec.TaskElements/r.blocks.Size)/r.row, 1)
@@ -216,9 +235,19 @@ func (r *reduction[T]) reduceChunk(f *backend.Frame, into results[T], found []T,
 	if r.columnReduce {
 		b, perOutput = vec.Block{Row: start, Column: first, Rows: terms, Columns: len(found)}, 0
 	}
-	vec.Fill(into.values, T(vec.Identity(r.By)))
-	r.reduce.Run(f, b, r.Scalars, vec.RowsOf(into.values, perOutput))
+	if r.lines != nil {
+		r.lines.Reduce(unsafe.Pointer(&into.values[0]), f.Pointer(&r.In[0]), lines.Span{Line: first, Lines: len(found), Term: start, Terms: terms})
+	} else {
+		vec.Fill(into.values, T(vec.Identity(r.By)))
+		r.reduce.Run(f, b, r.Scalars, vec.RowsOf(into.values, perOutput))
+	}
 	if !r.argReduce {
+		return
+	}
+	if r.lines != nil && r.lines.Abreast > 1 && r.row >= minSearchedLine {
+		for i, extreme := range into.values {
+			into.positions[i] = float64(lines.Find(r.lines, f.Pointer(&r.In[0]), first+i, start, extreme))
+		}
 		return
 	}
 	clear(found)

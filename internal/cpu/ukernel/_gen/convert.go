@@ -120,8 +120,9 @@ func resize(name string, encoding uint32) opcode {
 }
 
 var (
-	xtn8, xtn16, xtn32      = resize("xtn 8b", 0x0e212800), resize("xtn 4h", 0x0e612800), resize("xtn 2s", 0x0ea12800)
-	fcvtlHalves, shllHalves = resize("fcvtl 4s", 0x0e217800), resize("shll 4s", 0x2e613800)
+	xtn8, xtn16, xtn32         = resize("xtn 8b", 0x0e212800), resize("xtn 4h", 0x0e612800), resize("xtn 2s", 0x0ea12800)
+	fcvtlHalves, shllHalves    = resize("fcvtl 4s", 0x0e217800), resize("shll 4s", 0x2e613800)
+	fcvtlSingles, fcvtnDoubles = resize("fcvtl 2d", 0x0e617800), resize("fcvtn 2s", 0x0e616800)
 )
 
 func (m *interpreter) armStorageTypes() []storageType {
@@ -144,7 +145,7 @@ func (m *interpreter) armStorageTypes() []storageType {
 	}
 	if m.size == 8 {
 		return []storageType{
-			of("f32", 4, chain(resize("fcvtl 2d", 0x0e617800)), chain(resize("fcvtn 2s", 0x0e616800))),
+			of("f32", 4, chain(fcvtlSingles), chain(fcvtnDoubles)),
 			of("i32", 4, chain(sxtl32, intToFloat), chain(roundToInt, xtn32)),
 			of("i64", 8, chain(intToFloat), nil),
 		}

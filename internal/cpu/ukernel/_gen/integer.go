@@ -150,19 +150,23 @@ func (m integers) multiplication() {
 func (m integers) widenings() {
 	for i, name := range []string{"signExtend", "zeroExtend"} {
 		m.kernel(name, 0, func(a, _ vector) {
-			switch {
-			case m.x86 != nil:
-				m.x86.do(fmt.Sprintf("VPMOV%cX%cQ", "SZ"[i], "BWD"[log2(m.width)]), a, at(intA, 0))
-			case m.width == 1:
-				m.broadcast16(a, at(intA, 0))
-			default:
-				m.move(unaligned, sized{a, 2 * m.width}, at(intA, 0))
+			if m.x86 == nil {
+				m.moveLow(at(intA, 0), a, m.lanes()*m.width, false)
 			}
-			for width := m.width; width < 8 && m.x86 == nil; width *= 2 {
-				m.op(resize([]string{"sxtl", "uxtl"}[i], uint32(0x0f00a400|i<<29|width<<19)), a, a)
-			}
+			m.extend(a, at(intA, 0), m.width, i == 0)
 			m.add(intA, m.lanes()*m.width)
 		})
+	}
+}
+
+// extend widens integers of so many bytes to 64 bits. Arm takes them from v itself.
+func (m *machine) extend(v vector, from operand, width int, signed bool) {
+	if m.x86 != nil {
+		m.x86.do(fmt.Sprintf("VPMOV%sX%cQ", pick(signed, "S", "Z"), "BWD"[log2(width)]), v, from)
+		return
+	}
+	for ; width < 8; width *= 2 {
+		m.op(resize(pick(signed, "sxtl", "uxtl"), uint32(0x0f00a400|pick(signed, 0, 1<<29)|width<<19)), v, v)
 	}
 }
 

@@ -22,7 +22,9 @@ var (
 )
 
 func main() {
-	packages := map[string]func(*output){"ukernel": microKernels, "vec": interpreters, "stencil": stencils, "window": rowPools, "scaled": scaledKernels, "integer": integerKernels}
+	packages := map[string]func(*output){
+		"ukernel": microKernels, "vec": interpreters, "stencil": stencils, "window": rowPools, "scaled": scaledKernels, "integer": integerKernels, "lines": lineKernels,
+	}
 	for _, targets := range [][]target{{avx2, avx512}, {neon}} {
 		for pkg, generate := range packages {
 			o := &output{pkg: pkg, targets: targets, switches: map[string]string{}}

@@ -20,7 +20,7 @@ func (m *interpreter) unaries() {
 	simple("square", func(a vector) { m.op(fmul, a, a, a) })
 	simple("floor", func(a vector) { m.op(floor, a, a) })
 	simple("ceil", func(a vector) { m.op(ceil, a, a) })
-	simple("round", func(a vector) { m.op(roundEven, a, a) })
+	simple("round", func(a vector) { m.op(roundToEven, a, a) })
 	simple("trunc", func(a vector) { m.op(trunc, a, a) })
 	m.handler("shiftLeft", func() { m.shiftEach(shiftLeft, m.acc, instructionField("count"), m.temp(0)) })
 	m.handler("shiftRight", func() { m.shiftEach(shiftRight, m.acc, instructionField("count"), m.temp(0)) })

@@ -45,7 +45,6 @@ var (
 	roundToEven = opcode{x86: "VROUNDP# $8,", arm: "frintn", encoding: 0x4e218800}
 	floor       = opcode{x86: "VROUNDP# $9,", arm: "frintm", encoding: 0x4e219800}
 	ceil        = opcode{x86: "VROUNDP# $10,", arm: "frintp", encoding: 0x4ea18800}
-	roundEven   = opcode{x86: "VROUNDP# $8,", arm: "frintn", encoding: 0x4e218800}
 	trunc       = opcode{x86: "VROUNDP# $11,", arm: "frintz", encoding: 0x4ea19800}
 	// On x86 these are for 32-bit lanes only.
 	intToFloat = opcode{x86: "VCVTDQ2PS", arm: "scvtf", encoding: 0x4e21d800}
