@@ -156,6 +156,22 @@ func (n *backward[T]) EmitOutput(p *pass[T]) {
 
 func (n *backward[T]) Load(f *backend.Frame, m memory[T]) { n.rowInputs.run(f, &m) }
 
+func (n *backward[T]) EmitFinish(p *pass[T]) bool {
+	if n.gradientPartials > 0 && !n.byPosition {
+		return false
+	}
+	r, sumG, sumGX := p.vector(invStd), p.vector(firstSum), p.vector(secondSum)
+	scaled := p.vector(scale).Mul(r)
+	perTerm := scaled.Mul(r.Const(1 / float64(n.g.terms)))
+	if n.op.RMS {
+		sumG = r.Const(0)
+	}
+	p.set(slope, scaled)
+	p.set(xSlope, sumGX.Mul(perTerm).Mul(r))
+	p.set(shift, sumG.Mul(perTerm))
+	return true
+}
+
 func (n *backward[T]) Finish(f *backend.Frame, m memory[T], totals []partial) {
 	scales, invStds, rowsPerStat := m.vector(scale), m.vector(invStd), n.g.rowsPerStat
 	slopes, xSlopes, shifts := m.vector(slope), m.vector(xSlope), m.vector(shift)

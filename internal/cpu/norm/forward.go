@@ -66,19 +66,37 @@ func (n *forward[T]) compilePreparations() {
 }
 
 func (n *forward[T]) compileStatistics() {
-	op, p := n.op, newRowPass[T](n.g, n.g.keptAxes)
-	mean := p.vector(savedMean)
+	p := newRowPass[T](n.g, n.g.keptAxes)
+	n.saveStatistics(p, p.vector(savedMean), p.vector(savedInvStd), p.vector(savedVariance))
+	n.statistics = p.compile()
+}
+
+func (n *forward[T]) saveStatistics(p *pass[T], mean, invStd, variance expr.Value) {
+	op := n.op
 	p.store(op.Mean, mean)
-	p.store(op.InvStd, p.vector(savedInvStd))
+	p.store(op.InvStd, invStd)
 	if op.NextMean.Present() {
 		momentum := p.scalar(op.Momentum)
 		blend := func(old ir.Tensor, batch expr.Value) expr.Value {
 			return momentum.Const(1).Sub(momentum).Mul(p.tensor(old)).Add(momentum.Mul(batch))
 		}
 		p.store(op.NextMean, blend(op.RunningMean, mean))
-		p.store(op.NextVariance, blend(op.RunningVariance, p.vector(savedVariance)))
+		p.store(op.NextVariance, blend(op.RunningVariance, variance))
 	}
-	n.statistics = p.compile()
+}
+
+func (n *forward[T]) EmitFinish(p *pass[T]) bool {
+	first, terms := p.vector(firstSum), float64(n.g.terms)
+	offset := first.Mul(first.Const(1 / terms))
+	mean, squares := p.vector(centre).Add(offset), p.vector(secondSum).Sub(offset.Mul(first)).ReLU()
+	invStd := first.Const(1).Div(squares.Mul(first.Const(1 / terms)).Add(p.scalar(n.op.Epsilon)).Apply(expr.Sqrt))
+	n.saveStatistics(p, mean, invStd, squares.Mul(first.Const(1/max(terms-1, 1))))
+	if p.set(centre, mean); n.byRow {
+		invStd = invStd.Mul(p.tensorOr(n.op.Scale, 1))
+		p.set(shift, p.tensorOr(n.op.Bias, 0))
+	}
+	p.set(slope, invStd)
+	return true
 }
 
 func (n *forward[T]) EmitReduce(p *pass[T]) {

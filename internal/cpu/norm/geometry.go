@@ -18,34 +18,38 @@ type geometry struct {
 	// columnReduce says that each vector lane holds a different row, as in an NHWC batch norm, so the loop nest sees
 	// the transpose. The rows then come in slabs of slabRows that are adjacent in memory; otherwise all are one slab.
 	columnReduce bool
-	// transposed says that this holds only after a transpose into scratch memory, because a row has too few terms to vectorise.
-	transposed bool
-	layout     vec.Layout
-	slabRows   int
+	// abreast, if not 0, says that this holds only after a transpose into scratch memory, because the rows have too few
+	// terms to vectorise, and too few lie side by side. In x they then come in runs of so many.
+	abreast  int
+	layout   vec.Layout
+	slabRows int
 	// A block is rows of one slab that are processed together, a chunk of their terms at a time.
 	blocks vec.Split
 	slabs  int
 	chunk  int
 	// splits divides the terms among tasks, as split-K does, when a block is too large for one.
 	splits vec.Split
+	// staged lists the tensors that have a transposed copy.
+	staged []stagedTensor
 }
 
 // Sizes in elements.
 const (
-	shortRow         = 64
-	minRowTerms      = 40 // shorter rows are faster transposed: 3 times at 10 terms, and as fast at 48
-	smallSlab        = 1 << 10
-	transposedTarget = 4 << 10
-	blockTarget      = 16 << 10
-	segmentTarget    = 4 << 10
-	segmentsTarget   = 256 << 10
-	slabTarget       = 32 << 10 // for a column reduction, whose terms are far apart in memory
-	maxBlock         = 2 << 20  // a core's part of L3
-	maxRows          = 4 << 10
-	rowChunk         = 64 << 10
-	columnChunk      = 128 // these terms are added serially
-	enoughBlocks     = 16
-	enoughTasks      = 128
+	shortRow             = 64
+	minRowTerms          = 40 // shorter rows are faster transposed: 3 times at 10 terms, and as fast at 48
+	maxAbreast, minSlabs = 128, 8
+	smallSlab            = 1 << 10
+	transposedTarget     = 4 << 10
+	blockTarget          = 16 << 10
+	segmentTarget        = 4 << 10
+	segmentsTarget       = 256 << 10
+	slabTarget           = 32 << 10 // for a column reduction, whose terms are far apart in memory
+	maxBlock             = 2 << 20  // a core's part of L3
+	maxRows              = 4 << 10
+	rowChunk             = 64 << 10
+	columnChunk          = 128 // these terms are added serially
+	enoughBlocks         = 16
+	enoughTasks          = 128
 )
 
 // newGeometry takes the reduced axes. Those that are also in separate become row axes, and
@@ -69,8 +73,8 @@ func newGeometry(x ir.Desc, axes, separate ir.Axes, minTerms int) *geometry {
 	g.rowAxes = slices.Concat(g.keptAxes, mergedAxes)
 	g.terms, g.rowsPerStat = g.count(g.termAxes), g.count(mergedAxes)
 	g.columnReduce = len(order) > 0 && !slices.Contains(g.termAxes, order[len(order)-1])
-	if !g.columnReduce && g.terms < minTerms && g.rowsPerStat == 1 && g.count(g.rowAxes) >= shortRow && x.SameLayout(x.PackedLike(x)) {
-		g.columnReduce, g.transposed, outer = true, true, 0
+	if abreast := g.count(g.rowAxes[outer:]); g.suitsTranspose(order, abreast, minTerms) {
+		g.columnReduce, g.abreast, outer = true, abreast, 0
 	}
 	if g.rowsPerStat == 1 && g.terms*g.count(g.rowAxes[outer:]) < smallSlab {
 		outer = 0 // the loop nest joins the slabs
@@ -83,6 +87,17 @@ func newGeometry(x ir.Desc, axes, separate ir.Axes, minTerms int) *geometry {
 	g.slabs, g.slabRows = g.count(g.rowAxes[:outer]), g.count(g.rowAxes[outer:])
 	g.partition()
 	return g
+}
+
+// suitsTranspose reports whether x is a packed [slab][term][row], with many small slabs.
+func (g *geometry) suitsTranspose(order []int, abreast, minTerms int) bool {
+	if len(g.termAxes) == 0 || g.rowsPerStat != 1 || g.count(g.rowAxes) < max(shortRow, minSlabs*abreast) || !g.x.SameLayout(g.x.PackedIn(g.x.Order())) {
+		return false
+	}
+	if first := slices.Index(order, g.termAxes[0]); !slices.Equal(order[first:][:len(g.termAxes)], g.termAxes) {
+		return false
+	}
+	return g.terms < minTerms && abreast == 1 || g.terms <= columnChunk && 1 < abreast && abreast < maxAbreast && g.terms*abreast <= smallSlab
 }
 
 // shortInnerAxes returns the innermost reduced axes, if they make a short loop and enough other terms lie outside a kept axis.
@@ -113,10 +128,11 @@ func (g *geometry) partition() {
 		if g.slabRows < vec.ShortLoop { // rows are coalesced, so each lane adds only a part of the terms
 			g.chunk *= 8
 		}
-		if g.transposed {
-			rows, unit = max(transposedTarget/g.terms, 128), 128
+		if g.abreast > 0 {
+			unit = max(g.abreast, 128/g.abreast*g.abreast)
+			rows = max(transposedTarget/g.terms, unit)
 		}
-		for unit%16 != 0 && unit < 256 {
+		for unit%16 != 0 && unit < 256 && g.abreast == 0 {
 			unit *= 2
 		}
 	} else if loops := vec.CoalesceAxes(expr.Program{}, g.x.Shape(), g.termAxes, []vec.Operand{{Tensor: &ir.Tensor{Desc: g.x}}}); len(loops) > 1 {
@@ -130,9 +146,6 @@ func (g *geometry) partition() {
 		g.splits = vec.SplitEvenly(g.terms, max(g.terms/splits, 32), 16)
 	}
 }
-
-// transposeElements of the compute type hold a transposed block of any type.
-func (g *geometry) transposeElements() int { return 2 * g.terms * vec.Padded(g.blocks.Size) }
 
 // span is some terms of some consecutive rows of one slab.
 type span struct{ row, rows, term, terms int }

@@ -39,10 +39,24 @@ func TestShortRows(t *testing.T) {
 	solvers.Check(t,
 		"softmax axes=1 x={f32[700,21]|f16[300,3]|f64[200,16]}{| y=@x| log}",
 		"softmax-backward axes=1 y=f32[700,10]",
+		"softmax axes=1 x={f32|f16|f64}[130,9,{2|3|20}]{| y=@x| log}", "softmax axes=1 x=f32[3,900,2]",
+		"norm axes=1 epsilon=1e-5 x=f32[130,5,{2|7}] addend=f32[130,5,{2|7}] scale=f32[1,{5,1|1,1}] invstd=f32[130,1,{2|7}]",
+		"norm-backward axes=1 scale=f32[1,5,1] dscale=f32[1,5,1] mean=f32[130,1,3] invstd=f32[130,1,3] x=f32[130,5,3] dx=f32[130,5,3]",
 		"norm axes=1 epsilon=1e-5 x={f32|bf16}[300,32] y=f64[300,32]{|:t} scale=f32[1,32] mean=f32[300,1]",
 		"norm axes=0,2 epsilon=1e-5 x=f32[3,200,5] scale=f32[1,200,1]",
 		"norm-backward axes=1 scale=f32[1,24] dscale=f32[1,24] dbias=f32[1,24] mean=f32[400,1] invstd=f32[400,1] x=f32[400,24] dx=f32[400,24]",
 	)
+}
+
+func TestRandomSmallSlabs(t *testing.T) {
+	solvers.Random(t, 60, func(r optest.Rand) string {
+		d := ir.Packed(optest.OneOf(r, ir.F32, ir.F32, ir.BF16, ir.F64), 64+r.IntN(80), 2+r.IntN(12), optest.OneOf(r, 1, 2, 1+r.IntN(24)))
+		statistics, parameters := ir.AxesOf(1).Reduced(d.As(ir.F32)), optest.OneOf[ir.Axes](r, 5, 3, 7).Reduced(d.As(ir.F32))
+		x := d.String() + optest.OneOf(r, "", "", ":nhwc")
+		both := fmt.Sprintf("x=%s epsilon=1e-3 scale=%v invstd=%v %s", x, parameters, statistics, optest.OneOf(r, "rms", fmt.Sprint("mean=", statistics)))
+		return optest.OneOf(r, "softmax y=@x x="+x, "softmax log x="+x, "softmax-backward y="+x, "norm y=@x "+both, fmt.Sprint("norm ", both, " bias=", parameters),
+			fmt.Sprintf("norm-backward %s dy=%s dx=@dy", both, x)) + " axes=1"
+	})
 }
 
 // The case table's random tensors fit one block.

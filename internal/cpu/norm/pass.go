@@ -1,6 +1,7 @@
 package norm
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -56,7 +57,6 @@ type pass[T vec.Float] struct {
 	in, out []vec.Operand
 	// reads and writes are the operands that are in scratch memory.
 	reads, writes []local
-	transposed    []*ir.Tensor // each has a transpose buffer among them
 	results       []expr.Value
 	scalars       []ir.Scalar
 	nest          *vec.LoopNest
@@ -87,17 +87,21 @@ func (p *pass[T]) tensor(t ir.Tensor) expr.Value {
 	if t = t.BroadcastLike(p.shape); p.next {
 		t.Offset += p.g.blockStride(&t)
 	}
-	return p.input(p.operand(&t, vec.Access{}, &p.reads))
+	return p.input(p.operand(&t, vec.Access{}, false))
 }
 
-// operand gives t a transpose buffer if the geometry is transposed and t's terms are contiguous.
-func (p *pass[T]) operand(t *ir.Tensor, access vec.Access, locals *[]local) vec.Operand {
-	operand, g := vec.Operand{Tensor: t, Access: access}, p.g
-	if g.transposed && !p.byRow && g.terms > 1 && t.Strides[g.termAxes[len(g.termAxes)-1]] == 1 && t.Strides[g.rowAxes[len(g.rowAxes)-1]] > 1 {
-		operand.Transposed, *locals = true, append(*locals, local{vector: firstTransposed + vector(len(p.transposed))})
-		p.transposed = append(p.transposed, t)
+// operand is t's transposed copy, if it can have one.
+func (p *pass[T]) operand(t *ir.Tensor, access vec.Access, written bool) vec.Operand {
+	i := p.g.stagedIndex(t, written)
+	if i < 0 || p.byRow {
+		return vec.Operand{Tensor: t, Access: access}
 	}
-	return operand
+	if staged := (local{vector: firstTransposed + vector(i)}); written {
+		p.writes = append(p.writes, staged)
+	} else {
+		p.reads = append(p.reads, staged)
+	}
+	return vec.Operand{Access: vec.Access{Type: t.Type, Step: 1, NoAlias: written}}
 }
 
 func (p *pass[T]) tensorOr(t ir.Tensor, absent float64) expr.Value {
@@ -144,7 +148,7 @@ func (p *pass[T]) output(operand vec.Operand, value expr.Value) {
 func (p *pass[T]) set(v vector, value expr.Value) {
 	p.writes = append(p.writes, local{vector: v, next: p.next})
 	access := p.access(v)
-	access.NoAlias = v != byElement // the next block overwrites that one in place
+	access.NoAlias = v != byElement && !slices.Contains(p.reads, local{vector: v}) // the next block overwrites that one in place
 	p.output(vec.Operand{Access: access}, value)
 }
 
@@ -162,13 +166,13 @@ func (p *pass[T]) store(t ir.Tensor, value expr.Value) {
 
 // stream writes the operation's large output, with non-temporal stores if that pays.
 func (p *pass[T]) stream(op ir.Op, t *ir.Tensor, value expr.Value) {
-	p.output(p.operand(t, vec.Access{NoAlias: true, Stream: vec.ShouldStream(op, t)}, &p.writes), value)
+	p.output(p.operand(t, vec.Access{NoAlias: true, Stream: vec.ShouldStream(op, t)}, true), value)
 }
 
-// prefetchNext prefetches the next block of tensors that will be transposed, so that the transposes do not stall.
-func (p *pass[T]) prefetchNext(tensors []*ir.Tensor) {
-	for _, t := range tensors {
-		if t.SameLayout(p.g.x) && len(p.in)+len(p.out) < vec.MaxOperands {
+// prefetchNext prefetches the next block of the staged inputs, so that their transposes do not stall.
+func (p *pass[T]) prefetchNext() {
+	for i := range p.g.staged {
+		if t := &p.g.staged[i].Tensor; !p.g.staged[i].written && len(p.in)+len(p.out) < vec.MaxOperands {
 			p.reads = append(p.reads, local{prefetched: t})
 			p.input(vec.Operand{Access: vec.Access{Type: t.Type, Step: 1, PrefetchDistance: p.g.blocks.Size * p.g.terms * t.Type.Size()}})
 		}
@@ -208,7 +212,7 @@ func (p *pass[T]) runPipelined(f *backend.Frame, this, next *memory[T]) {
 			case l.prefetched != nil:
 				locals = append(locals, vec.Rows{At: unsafe.Add(f.Pointer(l.prefetched), m.row*p.g.terms*l.prefetched.Type.Size()), Stride: b.Columns})
 			case v >= firstTransposed:
-				locals = append(locals, vec.RowsOf(m.transposeBuffers[int(v-firstTransposed)*p.g.transposeElements():], vec.Padded(b.Columns)))
+				locals = append(locals, m.transposed(p.g, v))
 			case v == byElement:
 				locals = append(locals, vec.RowsOf(m.elements, vec.Padded(b.Columns)))
 			case v >= firstByPosition:

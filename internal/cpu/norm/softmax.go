@@ -27,21 +27,29 @@ const (
 func proposeSoftmax[T vec.Float](pool *workers.Pool, op *ir.Softmax) (backend.Choice, error) {
 	g := newGeometry(op.X.Desc, op.Axes, 0, minRowTerms)
 	s := newTwoPass[T](g)
-	s.caches = !op.Log && g.rowsPerStat == 1 && g.terms <= g.chunk && g.splits.Count() == 1
+	coalesces := g.columnReduce && g.slabRows < vec.ShortLoop // which the padded rows of exponentials would prevent
+	s.caches = !op.Log && !coalesces && g.rowsPerStat == 1 && g.terms <= g.chunk && g.splits.Count() == 1
 	s.beginReadsAll = true
 	return s.choice(pool, op, func() (method[T], workers.Loop) {
 		maxima, normalisers := newPass[T](g), newRowPass[T](g, g.rowAxes)
 		maxima.reduce(rowMax, ir.Max, maxima.tensor(op.X))
-		if !g.transposed {
+		if g.abreast == 0 {
 			vec.SetPrefetch(maxima.in)
 		}
-		if total := normalisers.vector(firstSum); op.Log {
-			normalisers.set(normaliser, total.Apply(expr.Log))
-		} else {
-			normalisers.set(normaliser, total.Const(1).Div(total))
-		}
-		return &softmax[T]{op, g, s.caches, maxima.compile(), normalisers.compile()}, workers.Loop{}
+		m := &softmax[T]{op, g, s.caches, maxima.compile(), normalisers}
+		m.EmitFinish(normalisers)
+		normalisers.compile()
+		return m, workers.Loop{}
 	}), nil
+}
+
+func (s *softmax[T]) EmitFinish(p *pass[T]) bool {
+	if total := p.vector(firstSum); s.op.Log {
+		p.set(normaliser, total.Apply(expr.Log))
+	} else {
+		p.set(normaliser, total.Const(1).Div(total))
+	}
+	return true
 }
 
 func (s *softmax[T]) shifted(p *pass[T]) expr.Value { return p.tensor(s.op.X).Sub(p.vector(rowMax)) }
@@ -132,6 +140,11 @@ func (s *softmaxBackward[T]) EmitOutput(p *pass[T]) {
 	} else {
 		p.stream(s.op, &s.op.DX, y.Mul(dy.Sub(total)))
 	}
+}
+
+func (*softmaxBackward[T]) EmitFinish(p *pass[T]) bool {
+	p.set(coefficient0, p.vector(firstSum))
+	return true
 }
 
 func (*softmaxBackward[T]) Load(*backend.Frame, memory[T]) {}

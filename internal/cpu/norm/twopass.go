@@ -1,7 +1,6 @@
 package norm
 
 import (
-	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -27,6 +26,8 @@ type method[T vec.Float] interface {
 	Merge(totals []partial, terms int, later []partial, laterTerms int)
 	// Finish sets the coefficients, and writes whatever small outputs there are.
 	Finish(f *backend.Frame, m memory[T], totals []partial)
+	// EmitFinish adds to a pass over the rows what End and Finish do, for rows that are one chunk and one statistic. It reports whether it can.
+	EmitFinish(p *pass[T]) bool
 	// EmitOutput adds to a pass the code that applies the coefficients.
 	EmitOutput(p *pass[T])
 }
@@ -39,6 +40,8 @@ type twoPass[T vec.Float] struct {
 	tasks  vec.Split // of the blocks, when there is one split
 	// pipelined, if not nil, fuses one block's output pass with the next one's reduction, so that loads and stores overlap.
 	reduction, output, pipelined *pass[T]
+	// finish, if not nil, replaces End and Finish, whose scalar code would take longer than short rows.
+	finish *pass[T]
 	// beginReadsAll says that Begin reads the whole chunk, which must then be prefetched a block earlier.
 	beginReadsAll bool
 	// caches asks for the byElement vector, and termSums for each task's two byPosition
@@ -55,6 +58,7 @@ func newTwoPass[T vec.Float](g *geometry) twoPass[T] {
 
 // choice returns the choice whose kernel runs the method that build returns, and then the loop after.
 func (s twoPass[T]) choice(pool *workers.Pool, op ir.Op, build func() (m method[T], after workers.Loop)) backend.Choice {
+	s.stage(op)
 	s.reserved = backend.AlignUp(s.reserved)
 	workspace := s.reserved
 	if s.splits.Count() > 1 {
@@ -79,7 +83,7 @@ func (s *twoPass[T]) compile() {
 	s.method.EmitOutput(s.output)
 	even := len(vec.CoalesceAxes(expr.Program{}, s.x.Shape(), s.slabAxes(), s.reduction.in)) == 1
 	operands := len(s.reduction.in) + len(s.reduction.out) + len(s.output.in) + len(s.output.out)
-	if even && !s.transposed && s.splits.Count() == 1 && s.tasks.Size > 1 && s.blocks.Count() > 1 && operands <= vec.MaxOperands {
+	if even && s.abreast == 0 && s.splits.Count() == 1 && s.tasks.Size > 1 && s.blocks.Count() > 1 && operands <= vec.MaxOperands {
 		s.pipelined = newPass[T](s.geometry)
 		s.method.EmitOutput(s.pipelined)
 		s.pipelined.next = true
@@ -87,11 +91,11 @@ func (s *twoPass[T]) compile() {
 		s.prefetchForReduce(s.pipelined.in[len(s.output.in):])
 		s.pipelined.compile()
 	}
-	if s.transposed {
-		s.reduction.prefetchNext(s.reduction.transposed)
-		s.reduction.prefetchNext(slices.DeleteFunc(slices.Clone(s.output.transposed), func(t *ir.Tensor) bool {
-			return slices.ContainsFunc(s.reduction.transposed, func(read *ir.Tensor) bool { return read.SameView(*t) })
-		}))
+	if s.abreast > 0 {
+		s.reduction.prefetchNext()
+		if finish := newRowPass[T](s.geometry, s.rowAxes); s.method.EmitFinish(finish) {
+			s.finish = finish.compile()
+		}
 	} else {
 		vec.SetPrefetch(s.reduction.in)
 		vec.SetPrefetch(s.output.in)
@@ -117,7 +121,7 @@ func (s *twoPass[T]) scratch(w *workers.Worker) (m memory[T], totals, later []pa
 		b := s.nestBlock(s.blockSpan(0))
 		elements = b.Rows * vec.Padded(b.Columns)
 	}
-	transposeBuffers := max(len(s.reduction.transposed), len(s.output.transposed)) * s.transposeElements()
+	transposeBuffers := len(s.staged) * s.transposeElements()
 	all := vec.Scratch[T](w, m.stride*(2*int(rowVectors)+2*perPartial)+elements+transposeBuffers)
 	m.transposeBuffers = vec.Take(&all, transposeBuffers)
 	partials := unsafe.Slice((*partial)(unsafe.Pointer(&vec.Take(&all, 2*m.stride*perPartial)[0])), 2*m.stride)
@@ -142,14 +146,24 @@ func (s *twoPass[T]) wholeBlocks(f *backend.Frame, w *workers.Worker, task int) 
 		case i > 0 && s.pipelined != nil && m.rows == previous.rows && m.row%s.slabRows > 0:
 			pending = &previous
 		case i > 0:
-			s.output.run(f, &previous)
+			s.write(f, &previous)
 		}
+		m.transpose(f, s.geometry, false)
 		s.reduceSpan(f, m, pending, totals[:m.rows], later[:m.rows])
-		s.method.Finish(f, m, totals[:m.rows])
+		if s.finish != nil {
+			s.finish.run(f, &m)
+		} else {
+			s.method.Finish(f, m, totals[:m.rows])
+		}
 		m, previous = previous, m
 	}
-	s.output.run(f, &previous)
+	s.write(f, &previous)
 	vec.Fence()
+}
+
+func (s *twoPass[T]) write(f *backend.Frame, m *memory[T]) {
+	s.output.run(f, m)
+	m.transpose(f, s.geometry, true)
 }
 
 // reduceSpan reduces m's span, and writes the previous block's output if that is pending.
@@ -165,9 +179,11 @@ func (s *twoPass[T]) reduceSpan(f *backend.Frame, m memory[T], pending *memory[T
 			pending.term, pending.terms = m.term, m.terms
 			s.pipelined.runPipelined(f, pending, &m)
 		}
-		if i == 0 {
+		switch {
+		case s.finish != nil:
+		case i == 0:
 			s.method.End(m, totals)
-		} else {
+		default:
 			s.method.End(m, later)
 			s.method.Merge(totals, done, later, terms)
 		}
