@@ -26,6 +26,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 		direct.Solver(pool),
 		winograd.Solver(pool),
 		backend.SolverOf("cpu.subpixel", 1, proposeSubpixel),
+		backend.SolverOf("cpu.zero-fill", 1, proposeZeroFill),
 		backend.SolverOf("cpu.quads", 1, proposeVNNIReorder), // a stored name: a quad is a VNNI group
 		backend.SolverOf("cpu.dot", 1, func(op ir.EpilogueOp) ([]backend.Choice, error) {
 			if m, ok := op.(*ir.Matmul); ok && hasDotProducts(m.A.Type) {

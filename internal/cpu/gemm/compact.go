@@ -18,6 +18,8 @@ type compact struct {
 	uk              *ukernel.Kernels
 	groups, m, n, k int
 	a, b            *pack.Packer
+	// These are the packed matrices' strides, in rows of lanes.
+	aRow, aColumn, bRow, bColumn int
 	// A block is width products, and a task perTask.
 	width, perTask int
 
@@ -39,8 +41,8 @@ func compactChoice(pool *workers.Pool, p Problem) (backend.Choice, bool) {
 	c.width = block.Balanced(c.groups, blockBytes/(c.elements()*uk.Size), uk.CompactWidth())
 	c.perTask = c.width * block.CeilDiv(taskElements, c.width*c.elements())
 	used := min(c.width, c.groups)
-	c.a = pack.New(uk, p.A.source(slices.Concat(p.M, p.K), p.Groups, strideOfA), c.m*c.k, used)
-	c.b = pack.New(uk, p.B.source(slices.Concat(p.K, p.N), p.Groups, strideOfB), c.k*c.n, used)
+	c.a, c.aRow, c.aColumn = c.packer(p.A, p.M, p.K, strideOfA)
+	c.b, c.bRow, c.bColumn = c.packer(p.B, p.K, p.N, strideOfB)
 	const perResult, bytesPerCycle = 1.0, 8
 	blocks := float64(block.CeilDiv(min(c.perTask, c.groups), c.width))
 	task := blocks * (perBlock + perResult*float64(used*c.m*c.n) + 1.25*instructionsPerVector(uk)*float64(c.width/uk.Lanes*c.m*c.n*(c.k+1)))
@@ -58,6 +60,15 @@ func compactChoice(pool *workers.Pool, p Problem) (backend.Choice, bool) {
 		Config: "compact", Seconds: Seconds(Makespan(task, block.CeilDiv(c.groups, c.perTask), NominalThreads)),
 		Build: func() (backend.Kernel, error) { return c.build(pool), nil },
 	}, true
+}
+
+// packer packs a matrix's elements in column-major order if they then make fewer loops, and so larger transposes.
+func (c *compact) packer(o Operand, rows, columns []Axis, stride func(Axis) int) (p *pack.Packer, rowStride, columnStride int) {
+	elements, rowStride, columnStride := slices.Concat(rows, columns), count(columns), 1
+	if other := slices.Concat(columns, rows); len(spaceOf(other, stride).Coalesced()) < len(spaceOf(elements, stride).Coalesced()) {
+		elements, rowStride, columnStride = other, 1, count(rows)
+	}
+	return pack.New(c.uk, o.source(elements, c.Groups, stride), count(elements), min(c.width, c.groups)), rowStride, columnStride
 }
 
 // withLongAxesAsGroups makes a batch of a tall or wide product, in which one operand is shared.
@@ -106,7 +117,10 @@ func (c *compact) task(f *backend.Frame, w *workers.Worker, i int) {
 		if first == all.From || !isShared(c.b) {
 			c.b.Pack(&b, f.Pointer(c.B.Tensor), 0, block.Span(0, c.k*c.n), groups)
 		}
-		call := ukernel.Compact{A: a.At, B: b.At, C: unsafe.Add(memory, l.c), M: c.m, N: c.n, K: c.k, Stride: l.aRow}
+		call := ukernel.Compact{
+			A: a.At, B: b.At, C: unsafe.Add(memory, l.c), M: c.m, N: c.n, K: c.k,
+			ARow: c.aRow * l.aRow, AColumn: c.aColumn * l.aRow, BRow: c.bRow * l.aRow, BColumn: c.bColumn * l.aRow, CColumn: l.aRow,
+		}
 		c.uk.Compact(call, groups.Len())
 		c.output.Store(f, block.Span(0, c.m*c.n), groups, call.C, l.aRow, a.Temp)
 	}

@@ -96,6 +96,9 @@ func (s *blocking) tasks(c schedule) int {
 // hardware prefetches into another core's part. On two Zen 2 cores it was 60 to 210 over four 1×1 layers.
 const sharedRowCycles = 128
 
+// perGroup is what it takes to find a group's operands and result, and to pack their edges. A 1×20×20 product takes 1,700 cycles on Zen 2.
+const perGroup = 600
+
 func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 	k, load := float64(min(s.kPerSplit, s.k)), float64(s.uk.Size)/16
 	aCycles, bCycles := load/2, load/2 // mostly hidden by prefetching
@@ -124,6 +127,9 @@ func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 	task := (s.multiplyCycles(c.m, c.n)+perBlock)*max(k/float64(s.kc), 1) +
 		k*(aCycles*float64(c.m*packs)+bCycles*float64(c.n)) +
 		perStore*float64(c.m)*float64(c.n)
+	if s.groups > 1 {
+		task += perGroup
+	}
 	if c.n < s.n && s.hasNarrowPanels() {
 		task += sharedRowCycles * float64(c.m)
 	}
@@ -143,6 +149,9 @@ func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 // storeCycles is the cost of storing an element through the C buffer, beyond that of a fused store.
 func (s *blocking) storeCycles() float64 {
 	lanes := float64(s.uk.Lanes)
+	if s.k == 0 {
+		return 1.5 // no FMAs hide the stores' misses
+	}
 	if s.fused != nil && s.fused.columnSegment >= min(s.n, 2*s.uk.NR) {
 		return 0
 	}

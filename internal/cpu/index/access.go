@@ -39,6 +39,54 @@ func isRowwise(columns loop, t ir.DType) bool {
 	return columns.strides == strides{dense: t.Size(), base: t.Size()}
 }
 
+// moveRuns does a block with vec's runs. Its rows are contiguous, with one index each, or else they share a list of indices.
+func moveRuns[I integer](op vec.RunOp, t ir.DType, columns loop) blockKernel {
+	rowwise := isRowwise(columns, t)
+	return func(a axis, b block) unsafe.Pointer {
+		list, repeats, bytes := &b.columns, b.rows.size, t.Size()
+		if rowwise {
+			list, repeats, bytes = &b.rows, 1, b.columns.size*t.Size()
+		}
+		var offsets [256]int
+		for first := 0; first < list.size; first += len(offsets) {
+			p, some := b.at.plus(first, list.strides), offsets[:min(len(offsets), list.size-first)]
+			if bad := listOffsets[I](a, some, p[index], list.strides[index], list.strides[base]); bad != nil {
+				return bad
+			}
+			for i := range repeats {
+				r := vec.Runs{
+					Dst: unsafe.Add(p[base], i*b.rows.strides[base]), Src: unsafe.Add(p[dense], i*b.rows.strides[dense]),
+					DstStride: list.strides[dense], SrcStride: list.strides[dense], Offsets: vec.OnStack(&offsets[0]), Count: len(some), Bytes: bytes,
+				}
+				if op == vec.Gather {
+					r.Dst, r.Src = r.Src, r.Dst
+				}
+				r.Do(op)
+			}
+		}
+		return nil
+	}
+}
+
+// suitsRuns reports whether moveRuns takes such blocks.
+func (k *access) suitsRuns() bool {
+	return isRowwise(k.columns, k.Dense.Type) || k.rows.size >= fewLines && k.rows.strides[index] == 0
+}
+
+// listOffsets is a function of its own so that its loop stays in registers.
+//
+//go:noinline
+func listOffsets[I integer](a axis, offsets []int, indices unsafe.Pointer, indexStride, baseStride int) unsafe.Pointer {
+	for i, from, start := 0, 0, 0; i < len(offsets); i, from, start = i+1, from+indexStride, start+baseStride {
+		position := int(*(*I)(unsafe.Add(indices, from)))
+		if position += position >> 63 & a.size; uint(position) >= uint(a.limit) {
+			return unsafe.Add(indices, from)
+		}
+		offsets[i] = start + position*a.stride
+	}
+	return nil
+}
+
 // eachRow calls do with each contiguous row of a block and the one that it is paired with.
 func eachRow[T any, I integer](a axis, b block, do func(dense, indexed []T)) unsafe.Pointer {
 	rows, indices, bases, s := b.at[dense], b.at[index], b.at[base], &b.rows.strides
@@ -69,7 +117,7 @@ func newAccess(name string, a ir.IndexedAccess) *access {
 	k := &access{IndexedAccess: a, name: name, nest: newNest(-1, a.Dense, a.Index, a.Base)}
 	k.columns = k.nest.pop()
 	k.rows, k.width = k.nest.pop(), vec.TaskElements
-	if k.rows.size > 1 && k.rows.strides[index] == 0 && k.columns.strides[index] != 0 {
+	if k.rows.size >= fewLines && k.rows.strides[index] == 0 && k.columns.strides[index] != 0 {
 		k.width = 1024 // so that many rows share each index
 	}
 	k.height = vec.TaskElements / max(min(k.columns.size, k.width), 1)

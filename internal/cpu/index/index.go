@@ -87,6 +87,15 @@ func (n *nest) pop() loop {
 	return inner
 }
 
+// popLong is pop, but takes the next loop if the innermost is short and that is longer, as for three channels last.
+func (n *nest) popLong() loop {
+	inner := n.pop()
+	if last := len(n.loops) - 1; last >= 0 && inner.size < fewLines && n.loops[last].size > inner.size {
+		inner, n.loops[last] = n.loops[last], inner
+	}
+	return inner
+}
+
 // count is the number of iterations.
 func (n *nest) count() int {
 	count := 1

@@ -10,10 +10,6 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-func putRows[T word, I integer](a axis, b block) unsafe.Pointer {
-	return eachRow[T, I](a, b, func(dense, indexed []T) { copy(indexed, dense) })
-}
-
 // eachLine does a block of any strides with a function of one row.
 func eachLine(line func(a axis, p pointers, columns loop) unsafe.Pointer) blockKernel {
 	return func(a axis, b block) unsafe.Pointer {
@@ -88,35 +84,27 @@ const vectorRow = 32
 
 var putOps = [...]expr.Op{ir.PutAdd: expr.Add, ir.PutMul: expr.Mul, ir.PutMin: expr.Min, ir.PutMax: expr.Max}
 
-// addRows is for rows too short for a vector kernel.
-func addRows[T vec.Float, I integer](a axis, b block) unsafe.Pointer {
-	return eachRow[T, I](a, b, func(dense, indexed []T) {
-		for i, update := range dense[:len(indexed)] {
-			indexed[i] += update
-		}
-	})
-}
-
 func combineRows[T vec.Float, I integer](mode ir.PutMode) blockKernel {
 	apply := func(dense, indexed []T) { vec.Apply(putOps[mode], indexed, indexed, dense) }
 	return func(a axis, b block) unsafe.Pointer { return eachRow[T, I](a, b, apply) }
 }
 
-func putBlock[I integer](t ir.DType, mode ir.PutMode, columns loop) blockKernel {
-	rowwise := isRowwise(columns, t)
-	switch vectors := rowwise && columns.size >= vectorRow && (mode != ir.PutAdd || columns.size >= 4*vectorRow); {
-	case mode == ir.PutReplace && rowwise:
-		return bySize(t, putRows[uint8, I], putRows[uint16, I], putRows[uint32, I], putRows[uint64, I])
+// adds are the types whose runs vec can add.
+var adds = map[ir.DType]vec.RunOp{ir.F32: vec.ScatterAddF32, ir.F64: vec.ScatterAddF64}
+
+func putBlock[I integer](k *access, mode ir.PutMode) blockKernel {
+	t := k.Dense.Type
+	switch vectors := isRowwise(k.columns, t) && k.columns.size >= vectorRow; {
+	case mode == ir.PutReplace && k.suitsRuns():
+		return moveRuns[I](vec.Scatter, t, k.columns)
+	case mode == ir.PutAdd && k.suitsRuns() && adds[t] != 0:
+		return moveRuns[I](adds[t], t, k.columns)
 	case mode == ir.PutReplace:
 		return eachLine(bySize(t, putElements[uint8, I], putElements[uint16, I], putElements[uint32, I], putElements[uint64, I]))
 	case t == ir.F32 && vectors:
 		return combineRows[float32, I](mode)
 	case t == ir.F64 && vectors:
 		return combineRows[float64, I](mode)
-	case t == ir.F32 && rowwise && mode == ir.PutAdd:
-		return addRows[float32, I]
-	case t == ir.F64 && rowwise && mode == ir.PutAdd:
-		return addRows[float64, I]
 	case t == ir.F32:
 		return combineElements[float32, I](mode)
 	case t == ir.F64:
@@ -141,6 +129,6 @@ func putKernel(pool *workers.Pool, p *ir.Put) (int, func() backend.Kernel) {
 		if p.Index.Type == ir.I32 {
 			choose = putBlock[int32]
 		}
-		return k.kernel(pool, choose(p.Y.Type, p.Mode, k.columns))
+		return k.kernel(pool, choose(k, p.Mode))
 	}
 }

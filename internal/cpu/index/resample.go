@@ -42,11 +42,8 @@ func resampleKernel(pool *workers.Pool, r *ir.Resample) (int, func() backend.Ker
 
 func resampleLoop[T vec.Float](op *ir.Resample) workers.Loop {
 	r, lines := &resampler[T]{Resample: op}, newNest(op.Axis, op.Y, op.X)
-	along, across := lines.along(op.Axis), lines.pop()
+	along, across := lines.along(op.Axis), lines.popLong()
 	r.inputStride, along.strides[input] = along.strides[input], 0 // the taps say where
-	if last := len(lines.loops) - 1; last >= 0 && across.size < fewLines && lines.loops[last].size > across.size {
-		across, lines.loops[last] = lines.loops[last], across // as for three channels last
-	}
 	dense := strides{output: op.Y.Type.Size(), input: op.X.Type.Size()}
 	staged := min(across.size, stagedLines, stagedBytes/(along.size*dense[output]+op.X.Dims[op.Axis]*dense[input]))
 	switch {
@@ -169,22 +166,41 @@ func (r *resampler[T]) transposed(f *backend.Frame, w *workers.Worker, b block) 
 
 // byElements does a block whose rows are lines, where they are too few or too long to transpose.
 func (r *resampler[T]) byElements(f *backend.Frame, w *workers.Worker, b block) {
-	taps, sums, native := r.taps(f), vec.Scratch[T](w, b.columns.size), r.X.Type == vec.TypeOf[T]()
+	taps, sums := r.taps(f), vec.Scratch[T](w, b.columns.size)
 	for line := range b.rows.size {
 		p := b.at.plus(line, b.rows.strides)
-		for o := range sums {
-			var sum T
-			for t := range taps.count {
-				switch position, weight := taps.at(b.column+o, t); {
-				case weight == 0:
-				case native:
-					sum += weight * *element[T](p[input], position, r.inputStride)
-				default:
-					sum += weight * T(r.X.Type.Load(unsafe.Add(p[input], position*r.inputStride)))
-				}
-			}
-			sums[o] = sum
+		if r.X.Type == vec.TypeOf[T]() {
+			taps.sum(sums, b.column, p[input], r.inputStride)
+		} else {
+			taps.sumConverted(sums, b.column, p[input], r.inputStride, r.X.Type)
 		}
 		vec.Store(p[output], r.Y.Type, r.Y.Strides[r.Axis], sums)
+	}
+}
+
+// sum computes the outputs from first on, of the line at x. Its loop has no call, and so stays in registers.
+//
+//go:noinline
+func (k *taps[T]) sum(sums []T, first int, x unsafe.Pointer, stride int) {
+	for i := range sums {
+		var sum T
+		position, weights := int(*element[int32](k.first, first+i, k.firstStride)), (first+i)*k.outputStride
+		for end := position + k.count; position < end; position, weights = position+1, weights+k.stride {
+			if weight := *(*T)(unsafe.Add(k.weights, weights)); weight != 0 {
+				sum += weight * *(*T)(unsafe.Add(x, min(max(position, 0), k.last)*stride))
+			}
+		}
+		sums[i] = sum
+	}
+}
+
+func (k *taps[T]) sumConverted(sums []T, first int, x unsafe.Pointer, stride int, from ir.DType) {
+	clear(sums)
+	for i := range sums {
+		for t := range k.count {
+			if position, weight := k.at(first+i, t); weight != 0 {
+				sums[i] += weight * T(from.Load(unsafe.Add(x, position*stride)))
+			}
+		}
 	}
 }

@@ -1,6 +1,7 @@
 package index
 
 import (
+	"math/bits"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -54,7 +55,7 @@ func planSort[T word](pool *workers.Pool, op *ir.Sort) (workspace int, build fun
 		tasks.Size = (tasks.Total + pool.Threads() - 1) / pool.Threads()
 		workspace = tasks.Count() * bytes
 	}
-	across := lines.pop()
+	across := lines.popLong()
 	task := func(f *backend.Frame, w *workers.Worker, task int) {
 		var memory unsafe.Pointer
 		if workspace > 0 {
@@ -78,12 +79,12 @@ func planSort[T word](pool *workers.Pool, op *ir.Sort) (workspace int, build fun
 }
 
 // keyOf is ir.SortKey's formula. It has no branch on the sign, which would be mispredicted.
-func (s *sorter[T]) keyOf(bits T) T {
+func (s *sorter[T]) keyOf(x T) T {
 	if !s.float {
-		return bits ^ s.sign ^ s.invert
+		return x ^ s.sign ^ s.invert
 	}
-	magnitude, negative := bits&^s.sign, -(bits >> (8*unsafe.Sizeof(bits) - 1))
-	if magnitude > s.largest || bits == s.nan {
+	magnitude, negative := x&^s.sign, -(x >> (8*unsafe.Sizeof(x) - 1))
+	if magnitude > s.largest || x == s.nan {
 		return ^s.invert
 	}
 	return (s.sign - 1 + (magnitude ^ negative - negative)) ^ s.invert
@@ -176,14 +177,28 @@ func insert[T word](items []item[T], next item[T]) {
 	items[i] = next
 }
 
-// sortItems is a stable sort by key: by insertion if they are few, and otherwise a least-significant-digit radix sort.
+// sortItems is a stable sort by key: by counting each item's rank if they are few, which has no branch to
+// mispredict; by insertion if there are some more; and otherwise a least-significant-digit radix sort.
 func sortItems[T word](items, spare []item[T]) {
-	if len(items) > 16*sizeOf[T]() {
+	switch {
+	case len(items) > 16*sizeOf[T]():
 		radixSort(items, spare)
-		return
-	}
-	for i := 1; i < len(items); i++ {
-		insert(items[:i+1], items[i])
+	case len(items) > 12 || len(items) <= 2:
+		for i := 1; i < len(items); i++ {
+			insert(items[:i+1], items[i])
+		}
+	default:
+		var ranks [12]uint64
+		for i, it := range items {
+			spare[i], ranks[i] = it, uint64(i)
+			for j, earlier := range items[:i] {
+				_, before := bits.Sub64(uint64(it.key), uint64(earlier.key), 0)
+				ranks[i], ranks[j] = ranks[i]-before, ranks[j]+before
+			}
+		}
+		for i, it := range spare[:len(items)] {
+			items[ranks[i]] = it
+		}
 	}
 }
 

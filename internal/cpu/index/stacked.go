@@ -34,7 +34,7 @@ func newStacked(name string, a ir.IndexedAccess) *stacked {
 	}
 	rowBytes := s.columns.size * a.Dense.Type.Size()
 	slab, shared := max(s.along.size*rowBytes, 1), s.rows.strides[index] == 0 && s.columns.strides[index] == 0
-	if !shared || s.rows.size < minStack || rowBytes > maxStackedRowBytes || s.columns.size == 1 && slab > stackBytes/minStack {
+	if !shared || s.rows.size < minStack || rowBytes > maxStackedRowBytes || s.columns.size == 1 && s.along.size > 2*minStack {
 		return nil
 	}
 	s.height, s.width, s.depth = max(stackBytes/slab, minStack), s.columns.size, s.along.size
@@ -78,33 +78,39 @@ func (s *stacked) put(mode ir.PutMode) blockKernel {
 	switch {
 	case mode == ir.PutReplace:
 		return s.blockKernel(func(dense, base vec.Rows, rows int) { vec.Move(t.Size(), base, to, dense, from, rows, s.width) })
+	case mode == ir.PutAdd && t.IsFloat() && (s.width == 1 || to == 1 && from == 1):
+		size, op := t.Size(), adds[t]
+		offsets := make([]int, s.height)
+		for row := range offsets {
+			offsets[row] = row * s.rows.strides[base]
+		}
+		return s.blockKernel(func(dense, base vec.Rows, rows int) {
+			(&vec.Runs{Dst: base.At, Src: dense.At, SrcStride: dense.Stride * size, Offsets: &offsets[0], Count: rows, Bytes: s.width * size}).Do(op)
+		})
 	case t.IsFloat() && s.width >= vectorRow/2 && to == 1 && from == 1:
 		var b expr.Builder
 		both := []vec.Access{vec.Dense(t), vec.Dense(t)}
 		k := vec.Compile(b.Program(b.Input(0).Apply(putOps[mode], b.Input(1))), t, both, both[:1])
 		return s.blockKernel(func(dense, base vec.Rows, rows int) { k.Run(rows, s.width, nil, base, dense, base) })
-	case mode != ir.PutAdd:
+	case mode != ir.PutAdd || t.IsFloat():
 		return nil
-	case t == ir.F32:
-		return s.blockKernel(addStack[float32](s.width, to, from))
-	case t == ir.F64:
-		return s.blockKernel(addStack[float64](s.width, to, from))
 	}
-	return s.blockKernel(addStack[uint64](s.width, to, from))
+	return s.blockKernel(addStack(s.width, to, from))
 }
 
-func addStack[T vec.Float | uint64](columns, to, from int) stackKernel {
-	size := sizeOf[T]()
+// addStack is for integers of 64 bits.
+func addStack(columns, to, from int) stackKernel {
+	const size = 8
 	return func(dense, base vec.Rows, rows int) {
 		for c := range columns {
-			addStrided[T](unsafe.Add(base.At, c*to*size), unsafe.Add(dense.At, c*from*size), base.Stride*size, dense.Stride*size, rows)
+			addStrided(unsafe.Add(base.At, c*to*size), unsafe.Add(dense.At, c*from*size), base.Stride*size, dense.Stride*size, rows)
 		}
 	}
 }
 
 //go:noinline
-func addStrided[T vec.Float | uint64](y, x unsafe.Pointer, yStep, xStep, count int) {
+func addStrided(y, x unsafe.Pointer, yStep, xStep, count int) {
 	for to, from := 0, 0; count > 0; to, from, count = to+yStep, from+xStep, count-1 {
-		*(*T)(unsafe.Add(y, to)) += *(*T)(unsafe.Add(x, from))
+		*(*uint64)(unsafe.Add(y, to)) += *(*uint64)(unsafe.Add(x, from))
 	}
 }

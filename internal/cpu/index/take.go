@@ -5,13 +5,10 @@ import (
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
+	"github.com/tenslet/tenslet/internal/cpu/vec"
 	"github.com/tenslet/tenslet/internal/cpu/workers"
 	"github.com/tenslet/tenslet/internal/ir"
 )
-
-func takeRows[T word, I integer](a axis, b block) unsafe.Pointer {
-	return eachRow[T, I](a, b, func(dense, indexed []T) { copy(dense, indexed) })
-}
 
 // takeElements serves any strides.
 func takeElements[T word, I integer](a axis, b block) unsafe.Pointer {
@@ -21,10 +18,6 @@ func takeElements[T word, I integer](a axis, b block) unsafe.Pointer {
 		p := b.at.plus(row, b.rows.strides)
 		if listed {
 			indices := unsafe.Slice((*I)(p[index]), b.columns.size)
-			if row == 1 && b.rows.strides[index] == 0 { // the first row has checked them
-				takeAgain[T](a, p, b.rows.strides, b.rows.size-1, indices)
-				return nil
-			}
 			if bad := gather(a, unsafe.Slice((*T)(p[dense]), b.columns.size), indices, p[base]); bad != nil {
 				return bad
 			}
@@ -42,26 +35,23 @@ func takeElements[T word, I integer](a axis, b block) unsafe.Pointer {
 	return nil
 }
 
-// takeAgain does rows that share indices which are in range, as in a reversal, a padding or a resizing.
-func takeAgain[T word, I integer](a axis, p pointers, step strides, rows int, indices []I) {
-	n, last := len(indices), int(indices[len(indices)-1])
-	reverses := a.stride == sizeOf[T]() && last >= 0 && n*sizeOf[T]() >= 32
-	for i := 0; reverses && i < n; i++ {
-		reverses = int(indices[i]) == last+n-1-i
-	}
-	for row := 0; row < rows; {
-		at := p.plus(row, step)
-		switch {
-		case reverses:
-			reverse(unsafe.Slice((*T)(at[dense]), n), unsafe.Slice(element[T](at[base], last, a.stride), n))
-			row++
-		case row+4 <= rows:
-			gatherFour[T](a, at[dense], step[dense], indices, at[base], step[base])
-			row += 4
-		default:
-			gather(a, unsafe.Slice((*T)(at[dense]), n), indices, at[base])
-			row++
+// reversing has a block whose shared indices count down copied in reverse, and leaves any other to general.
+func reversing[T word, I integer](general blockKernel) blockKernel {
+	return func(a axis, b block) unsafe.Pointer {
+		n, s := b.columns.size, &b.columns.strides
+		last := int(*element[I](b.at[index], n-1, s[index]))
+		reverses := a.stride == sizeOf[T]() && s[dense] == a.stride && s[base] == 0 && n*a.stride >= 32 && 0 <= last && last <= a.limit-n
+		for i := 0; reverses && i < n; i++ {
+			reverses = int(*element[I](b.at[index], i, s[index])) == last+n-1-i
 		}
+		if !reverses {
+			return general(a, b)
+		}
+		for row := range b.rows.size {
+			at := b.at.plus(row, b.rows.strides)
+			reverse(unsafe.Slice((*T)(at[dense]), n), unsafe.Slice(element[T](at[base], last, a.stride), n))
+		}
+		return nil
 	}
 }
 
@@ -89,15 +79,6 @@ func reverse[T word](y, x []T) {
 	}
 }
 
-//go:noinline
-func gatherFour[T word, I integer](a axis, y unsafe.Pointer, yStep int, indices []I, x unsafe.Pointer, xStep int) {
-	for i, at := range indices {
-		from, to := unsafe.Add(x, (int(at)+int(at)>>63&a.size)*a.stride), unsafe.Add(y, i*int(unsafe.Sizeof(T(0))))
-		first, second, third, fourth := *(*T)(from), *element[T](from, 1, xStep), *element[T](from, 2, xStep), *element[T](from, 3, xStep)
-		*(*T)(to), *element[T](to, 1, yStep), *element[T](to, 2, yStep), *element[T](to, 3, yStep) = first, second, third, fourth
-	}
-}
-
 // gather is a function of its own so that its loop stays in registers.
 //
 //go:noinline
@@ -115,11 +96,16 @@ func gather[T word, I integer](a axis, y []T, indices []I, x unsafe.Pointer) uns
 	return nil
 }
 
-func takeBlock[I integer](t ir.DType, columns loop) blockKernel {
-	if isRowwise(columns, t) {
-		return bySize(t, takeRows[uint8, I], takeRows[uint16, I], takeRows[uint32, I], takeRows[uint64, I])
+func takeBlock[I integer](k *access) blockKernel {
+	t := k.Dense.Type
+	run := bySize(t, takeElements[uint8, I], takeElements[uint16, I], takeElements[uint32, I], takeElements[uint64, I])
+	if k.suitsRuns() {
+		run = moveRuns[I](vec.Gather, t, k.columns)
 	}
-	return bySize(t, takeElements[uint8, I], takeElements[uint16, I], takeElements[uint32, I], takeElements[uint64, I])
+	if k.rows.strides[index] != 0 {
+		return run
+	}
+	return bySize(t, reversing[uint8, I], reversing[uint16, I], reversing[uint32, I], reversing[uint64, I])(run)
 }
 
 func takeKernel(pool *workers.Pool, t *ir.Take) (int, func() backend.Kernel) {
@@ -131,6 +117,6 @@ func takeKernel(pool *workers.Pool, t *ir.Take) (int, func() backend.Kernel) {
 		if t.Index.Type == ir.I32 {
 			choose = takeBlock[int32]
 		}
-		return k.kernel(pool, choose(t.Y.Type, k.columns))
+		return k.kernel(pool, choose(k))
 	}
 }

@@ -195,33 +195,68 @@ func (m image[T]) clearRow(n, c, channels, h, width int) {
 	}
 }
 
-// gather computes one row of points. Those with all four pixels inside the image take a shorter way.
-func (s *sampler[T]) gather(f *backend.Frame, _ *workers.Worker, item int) {
+// cell is a point whose four pixels are inside the image: the offsets in bytes of the first and of the output, and their weights.
+type cell[T vec.Float] struct {
+	pixel, point int
+	weights      [4]T
+}
+
+// gather computes one row of points. It lists a block of them as cells, and then takes one channel or one cell at a time.
+func (s *sampler[T]) gather(f *backend.Frame, w *workers.Worker, item int) {
 	x, grid, y := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y)
-	n, p, channels := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1]
+	n, p, channels, size := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1], s.x.Type.Size()
 	if channels == 0 || s.grid.Dims[2] == 0 {
 		return
 	}
-	points, outputs := grid.from(n, p, 0, 0), y.from(n, 0, p, 0)
-	height, width := s.axis(s.x.Dims[2]), s.axis(s.x.Dims[3])
-	xc, xh, xw, yc := x.strides[1], x.strides[2], x.strides[3], y.strides[1]
-	for q := range s.grid.Dims[2] {
-		u, v, out := width.position(points[q*grid.strides[2]]), height.position(points[q*grid.strides[2]+grid.strides[3]]), outputs[q*y.strides[3]:]
+	cells, outputs := vec.Scratch[cell[T]](w, blockPoints), y.from(n, 0, p, 0)
+	right, below := x.strides[3]*size, x.strides[2]*size
+	for q := 0; q < s.grid.Dims[2]; {
+		inside := s.listCells(cells[:min(blockPoints, s.grid.Dims[2]-q)], grid.from(n, p, q, 0))
+		if len(inside) == 0 {
+			s.gatherClipped(x, grid, outputs[q*y.strides[3]:], n, p, q)
+			q++
+			continue
+		}
+		pixels, points := unsafe.Pointer(&x.from(n, 0, 0, 0)[0]), unsafe.Pointer(&outputs[q*y.strides[3]])
+		if q += len(inside); x.strides[1] != 1 || y.strides[1] != 1 || channels < 2*vectorChannels {
+			for c := range channels {
+				interpolate(inside, unsafe.Add(points, c*y.strides[1]*size), unsafe.Add(pixels, c*x.strides[1]*size), right, below)
+			}
+			continue
+		}
+		for _, c := range inside {
+			at := func(offset int) vec.Rows { return vec.Rows{At: unsafe.Add(pixels, c.pixel+offset)} }
+			s.bilinear.Run(1, channels, []float64{float64(c.weights[0]), float64(c.weights[1]), float64(c.weights[2]), float64(c.weights[3])},
+				at(0), at(right), at(below), at(below+right), vec.Rows{At: unsafe.Add(points, c.point)})
+		}
+	}
+}
+
+// listCells stops at the first point that is not one.
+func (s *sampler[T]) listCells(cells []cell[T], points []T) []cell[T] {
+	height, width, size := s.axis(s.x.Dims[2]), s.axis(s.x.Dims[3]), int(unsafe.Sizeof(T(0)))
+	for i := range cells {
+		u, v := width.position(points[i*s.grid.Strides[2]]), height.position(points[i*s.grid.Strides[2]+s.grid.Strides[3]])
 		if inside := u >= 0 && u < width.last && v >= 0 && v < height.last; !inside {
-			s.gatherClipped(x, grid, out, n, p, q)
-			continue
+			return cells[:i]
 		}
-		left, top := int(u), int(v)
+		c, left, top := &cells[i], int(u), int(v)
 		u, v = u-T(left), v-T(top)
-		pixels, w00, w01, w10, w11 := x.elements[n*x.strides[0]+top*xh+left*xw:], (1-v)*(1-u), (1-v)*u, v*(1-u), v*u
-		if xc == 1 && yc == 1 && channels >= 2*vectorChannels {
-			s.bilinear.Run(1, channels, []float64{float64(w00), float64(w01), float64(w10), float64(w11)},
-				vec.RowsOf(pixels, 0), vec.RowsOf(pixels[xw:], 0), vec.RowsOf(pixels[xh:], 0), vec.RowsOf(pixels[xh+xw:], 0), vec.RowsOf(out, 0))
-			continue
-		}
-		for from, to, end := 0, 0, channels; end > 0; from, to, end = from+xc, to+yc, end-1 {
-			out[to] = w00*pixels[from] + w01*pixels[from+xw] + w10*pixels[from+xh] + w11*pixels[from+xh+xw]
-		}
+		c.pixel, c.point = (top*s.x.Strides[2]+left*s.x.Strides[3])*size, i*s.y.Strides[3]*size
+		c.weights[0], c.weights[1], c.weights[2], c.weights[3] = (1-v)*(1-u), (1-v)*u, v*(1-u), v*u
+	}
+	return cells
+}
+
+// interpolate is a function of its own so that its loop stays in registers.
+//
+//go:noinline
+func interpolate[T vec.Float](cells []cell[T], points, pixels unsafe.Pointer, right, below int) {
+	p01, p10, p11 := unsafe.Add(pixels, right), unsafe.Add(pixels, below), unsafe.Add(pixels, below+right)
+	for i := range cells {
+		c := &cells[i]
+		*(*T)(unsafe.Add(points, c.point)) = c.weights[0]**(*T)(unsafe.Add(pixels, c.pixel)) + c.weights[1]**(*T)(unsafe.Add(p01, c.pixel)) +
+			c.weights[2]**(*T)(unsafe.Add(p10, c.pixel)) + c.weights[3]**(*T)(unsafe.Add(p11, c.pixel))
 	}
 }
 

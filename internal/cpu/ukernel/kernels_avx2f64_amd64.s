@@ -4598,9 +4598,8 @@ TEXT ·compactAVX2F64(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ args+0(FP), DI
 	MOVQ (Compact_A)(DI), AX
 	MOVQ (Compact_C)(DI), SI
-	MOVQ (Compact_Stride)(DI), R8
-	MOVQ R8, R9
-	IMULQ (Compact_N)(DI), R9
+	MOVQ (Compact_AColumn)(DI), R8
+	MOVQ (Compact_BRow)(DI), R9
 	MOVQ (Compact_M)(DI), R10
 
 row:
@@ -4649,11 +4648,11 @@ k:
 	VMOVUPS Y5, 160(SI)
 	VMOVUPS Y6, 192(SI)
 	VMOVUPS Y7, 224(SI)
-	ADDQ R8, SI
-	ADDQ R8, BX
+	ADDQ (Compact_CColumn)(DI), SI
+	ADDQ (Compact_BColumn)(DI), BX
 	DECQ R11
 	JNE column
-	MOVQ CX, AX
+	ADDQ (Compact_ARow)(DI), AX
 	DECQ R10
 	JNE row
 	VZEROUPPER

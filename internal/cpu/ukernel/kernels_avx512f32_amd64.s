@@ -8932,9 +8932,8 @@ TEXT ·compactAVX512F32(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ args+0(FP), DI
 	MOVQ (Compact_A)(DI), AX
 	MOVQ (Compact_C)(DI), SI
-	MOVQ (Compact_Stride)(DI), R8
-	MOVQ R8, R9
-	IMULQ (Compact_N)(DI), R9
+	MOVQ (Compact_AColumn)(DI), R8
+	MOVQ (Compact_BRow)(DI), R9
 	MOVQ (Compact_M)(DI), R10
 
 row:
@@ -8983,11 +8982,11 @@ k:
 	VMOVUPS Z5, 320(SI)
 	VMOVUPS Z6, 384(SI)
 	VMOVUPS Z7, 448(SI)
-	ADDQ R8, SI
-	ADDQ R8, BX
+	ADDQ (Compact_CColumn)(DI), SI
+	ADDQ (Compact_BColumn)(DI), BX
 	DECQ R11
 	JNE column
-	MOVQ CX, AX
+	ADDQ (Compact_ARow)(DI), AX
 	DECQ R10
 	JNE row
 	VZEROUPPER

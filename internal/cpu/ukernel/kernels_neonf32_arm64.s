@@ -9915,10 +9915,8 @@ TEXT ·compactNEONF32(SB), NOSPLIT|NOFRAME, $0-8
 	MOVD args+0(FP), R0
 	MOVD (Compact_A)(R0), R1
 	MOVD (Compact_C)(R0), R5
-	MOVD (Compact_Stride)(R0), R6
-	MOVD R6, R7
-	MOVD (Compact_N)(R0), R13
-	MUL R13, R7
+	MOVD (Compact_AColumn)(R0), R6
+	MOVD (Compact_BRow)(R0), R7
 	MOVD (Compact_M)(R0), R8
 
 row:
@@ -9975,11 +9973,14 @@ k:
 	FMOVQ F5, 80(R5)
 	FMOVQ F6, 96(R5)
 	FMOVQ F7, 112(R5)
-	ADD R6, R5
-	ADD R6, R2
+	MOVD (Compact_CColumn)(R0), R13
+	ADD R13, R5
+	MOVD (Compact_BColumn)(R0), R13
+	ADD R13, R2
 	SUBS $1, R9
 	BNE column
-	MOVD R3, R1
+	MOVD (Compact_ARow)(R0), R13
+	ADD R13, R1
 	SUBS $1, R8
 	BNE row
 	RET

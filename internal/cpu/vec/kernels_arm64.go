@@ -40,6 +40,51 @@ prefetchFar_8 prefetchTouching_8 write_f64 writeStreaming_f64 read_f32 write_f32
 write_i32 writeStreaming_i32 read_i64 reduce_sum reduce_product reduce_min reduce_max accumulate`},
 }
 
+func moveRuns(kind, width int, args *Runs) {
+	switch kind | width<<8 {
+	case 0 | 1<<8:
+		copyRunsBy1(args)
+	case 0 | 2<<8:
+		copyRunsBy2(args)
+	case 0 | 4<<8:
+		copyRunsBy4(args)
+	case 0 | 8<<8:
+		copyRunsBy8(args)
+	case 0 | 16<<8:
+		copyRunsBy16(args)
+	case 1 | 1<<8:
+		gatherRunsBy1(args)
+	case 1 | 2<<8:
+		gatherRunsBy2(args)
+	case 1 | 4<<8:
+		gatherRunsBy4(args)
+	case 1 | 8<<8:
+		gatherRunsBy8(args)
+	case 1 | 16<<8:
+		gatherRunsBy16(args)
+	case 2 | 1<<8:
+		scatterRunsBy1(args)
+	case 2 | 2<<8:
+		scatterRunsBy2(args)
+	case 2 | 4<<8:
+		scatterRunsBy4(args)
+	case 2 | 8<<8:
+		scatterRunsBy8(args)
+	case 2 | 16<<8:
+		scatterRunsBy16(args)
+	case 3 | 4<<8:
+		addRunsF32By4(args)
+	case 3 | 8<<8:
+		addRunsF32By8(args)
+	case 3 | 16<<8:
+		addRunsF32By16(args)
+	case 4 | 8<<8:
+		addRunsF64By8(args)
+	case 4 | 16<<8:
+		addRunsF64By16(args)
+	}
+}
+
 func resume(vectorBytes, size int, args *state) {
 	switch vectorBytes | size<<8 {
 	case 16 | 4<<8:
@@ -84,6 +129,66 @@ func handlersNEONF32() *uintptr
 func resumeNEONF64(args *state)
 
 func handlersNEONF64() *uintptr
+
+//go:noescape
+func copyRunsBy1(args *Runs)
+
+//go:noescape
+func copyRunsBy2(args *Runs)
+
+//go:noescape
+func copyRunsBy4(args *Runs)
+
+//go:noescape
+func copyRunsBy8(args *Runs)
+
+//go:noescape
+func copyRunsBy16(args *Runs)
+
+//go:noescape
+func gatherRunsBy1(args *Runs)
+
+//go:noescape
+func gatherRunsBy2(args *Runs)
+
+//go:noescape
+func gatherRunsBy4(args *Runs)
+
+//go:noescape
+func gatherRunsBy8(args *Runs)
+
+//go:noescape
+func gatherRunsBy16(args *Runs)
+
+//go:noescape
+func scatterRunsBy1(args *Runs)
+
+//go:noescape
+func scatterRunsBy2(args *Runs)
+
+//go:noescape
+func scatterRunsBy4(args *Runs)
+
+//go:noescape
+func scatterRunsBy8(args *Runs)
+
+//go:noescape
+func scatterRunsBy16(args *Runs)
+
+//go:noescape
+func addRunsF32By4(args *Runs)
+
+//go:noescape
+func addRunsF32By8(args *Runs)
+
+//go:noescape
+func addRunsF32By16(args *Runs)
+
+//go:noescape
+func addRunsF64By8(args *Runs)
+
+//go:noescape
+func addRunsF64By16(args *Runs)
 
 //go:noescape
 func transpose1By16(args *strip)

@@ -4,6 +4,1090 @@
 #include "go_asm.h"
 #include "textflag.h"
 
+TEXT ·copyRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $1, R9
+	JEQ exact
+
+ends:
+	MOVBLZX 0(BX)(R9*1), R13
+	MOVBLZX 0(BX), R12
+	MOVB R12, 0(AX)
+	MOVB R13, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVBLZX 0(BX), R12
+	MOVB R12, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·copyRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $2, R9
+	JEQ exact
+
+ends:
+	MOVWLZX 0(BX)(R9*1), R13
+	MOVWLZX 0(BX), R12
+	MOVW R12, 0(AX)
+	MOVW R13, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVWLZX 0(BX), R12
+	MOVW R12, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·copyRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $4, R9
+	JEQ exact
+
+ends:
+	VMOVSS 0(BX)(R9*1), X1
+	VMOVSS 0(BX), X0
+	VMOVSS X0, 0(AX)
+	VMOVSS X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	VMOVSS 0(BX), X0
+	VMOVSS X0, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·copyRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $8, R9
+	JEQ exact
+
+ends:
+	VMOVQ 0(BX)(R9*1), X1
+	VMOVQ 0(BX), X0
+	VMOVQ X0, 0(AX)
+	VMOVQ X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	VMOVQ 0(BX), X0
+	VMOVQ X0, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·copyRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $16, R9
+	JEQ exact
+
+ends:
+	VMOVUPS 0(BX)(R9*1), X1
+	VMOVUPS 0(BX), X0
+	VMOVUPS X0, 0(AX)
+	VMOVUPS X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	VMOVUPS 0(BX), X0
+	VMOVUPS X0, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·copyRunsBy32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $32, R9
+	JEQ exact
+	CMPQ R9, $32
+	JGT long
+
+ends:
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(BX), Y0
+	VMOVUPS Y0, 0(AX)
+	VMOVUPS Y1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	VMOVUPS 0(BX), Y0
+	VMOVUPS Y0, 0(AX)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+long:
+	VMOVUPS 0(BX)(R9*1), Y1
+	XORL R11, R11
+
+piece:
+	VMOVUPS 0(BX)(R11*1), Y0
+	VMOVUPS Y0, 0(AX)(R11*1)
+	ADDQ $32, R11
+	CMPQ R11, R9
+	JLT piece
+	VMOVUPS Y1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	ADDQ DX, BX
+	DECQ R8
+	JNE long
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $1, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	MOVBLZX 0(R10)(R9*1), R13
+	MOVBLZX 0(R10), R12
+	MOVB R12, 0(AX)
+	MOVB R13, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	MOVBLZX 0(R10), R12
+	MOVB R12, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $2, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	MOVWLZX 0(R10)(R9*1), R13
+	MOVWLZX 0(R10), R12
+	MOVW R12, 0(AX)
+	MOVW R13, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	MOVWLZX 0(R10), R12
+	MOVW R12, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $4, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVSS 0(R10)(R9*1), X1
+	VMOVSS 0(R10), X0
+	VMOVSS X0, 0(AX)
+	VMOVSS X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVSS 0(R10), X0
+	VMOVSS X0, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $8, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVQ 0(R10)(R9*1), X1
+	VMOVQ 0(R10), X0
+	VMOVQ X0, 0(AX)
+	VMOVQ X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVQ 0(R10), X0
+	VMOVQ X0, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $16, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(R10)(R9*1), X1
+	VMOVUPS 0(R10), X0
+	VMOVUPS X0, 0(AX)
+	VMOVUPS X1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(R10), X0
+	VMOVUPS X0, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·gatherRunsBy32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $32, R9
+	JEQ exact
+	CMPQ R9, $32
+	JGT long
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(R10)(R9*1), Y1
+	VMOVUPS 0(R10), Y0
+	VMOVUPS Y0, 0(AX)
+	VMOVUPS Y1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(R10), Y0
+	VMOVUPS Y0, 0(AX)
+	ADDQ CX, AX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+long:
+	MOVQ 0(SI), R10
+	ADDQ BX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(R10)(R9*1), Y1
+	XORL R11, R11
+
+piece:
+	VMOVUPS 0(R10)(R11*1), Y0
+	VMOVUPS Y0, 0(AX)(R11*1)
+	ADDQ $32, R11
+	CMPQ R11, R9
+	JLT piece
+	VMOVUPS Y1, 0(AX)(R9*1)
+	ADDQ CX, AX
+	DECQ R8
+	JNE long
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $1, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	MOVBLZX 0(BX)(R9*1), R13
+	MOVBLZX 0(BX), R12
+	MOVB R12, 0(R10)
+	MOVB R13, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	MOVBLZX 0(BX), R12
+	MOVB R12, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $2, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	MOVWLZX 0(BX)(R9*1), R13
+	MOVWLZX 0(BX), R12
+	MOVW R12, 0(R10)
+	MOVW R13, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	MOVWLZX 0(BX), R12
+	MOVW R12, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $4, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVSS 0(BX)(R9*1), X1
+	VMOVSS 0(BX), X0
+	VMOVSS X0, 0(R10)
+	VMOVSS X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVSS 0(BX), X0
+	VMOVSS X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $8, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX)(R9*1), X1
+	VMOVQ 0(BX), X0
+	VMOVQ X0, 0(R10)
+	VMOVQ X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX), X0
+	VMOVQ X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $16, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), X1
+	VMOVUPS 0(BX), X0
+	VMOVUPS X0, 0(R10)
+	VMOVUPS X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), X0
+	VMOVUPS X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·scatterRunsBy32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $32, R9
+	JEQ exact
+	CMPQ R9, $32
+	JGT long
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(BX), Y0
+	VMOVUPS Y0, 0(R10)
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), Y0
+	VMOVUPS Y0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+long:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	XORL R11, R11
+
+piece:
+	VMOVUPS 0(BX)(R11*1), Y0
+	VMOVUPS Y0, 0(R10)(R11*1)
+	ADDQ $32, R11
+	CMPQ R11, R9
+	JLT piece
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE long
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF32By4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $4, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVSS 0(BX)(R9*1), X1
+	VMOVSS 0(R10)(R9*1), X2
+	VADDPS Y2, Y1, Y1
+	VMOVSS 0(BX), X0
+	VMOVSS 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVSS X0, 0(R10)
+	VMOVSS X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVSS 0(BX), X0
+	VMOVSS 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVSS X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF32By8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $8, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX)(R9*1), X1
+	VMOVQ 0(R10)(R9*1), X2
+	VADDPS Y2, Y1, Y1
+	VMOVQ 0(BX), X0
+	VMOVQ 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVQ X0, 0(R10)
+	VMOVQ X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX), X0
+	VMOVQ 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVQ X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF32By16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $16, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), X1
+	VMOVUPS 0(R10)(R9*1), X2
+	VADDPS Y2, Y1, Y1
+	VMOVUPS 0(BX), X0
+	VMOVUPS 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVUPS X0, 0(R10)
+	VMOVUPS X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), X0
+	VMOVUPS 0(R10), X2
+	VADDPS Y2, Y0, Y0
+	VMOVUPS X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF32By32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $32, R9
+	JEQ exact
+	CMPQ R9, $32
+	JGT long
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(R10)(R9*1), Y2
+	VADDPS Y2, Y1, Y1
+	VMOVUPS 0(BX), Y0
+	VMOVUPS 0(R10), Y2
+	VADDPS Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), Y0
+	VMOVUPS 0(R10), Y2
+	VADDPS Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+long:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(R10)(R9*1), Y2
+	VADDPS Y2, Y1, Y1
+	XORL R11, R11
+
+piece:
+	VMOVUPS 0(BX)(R11*1), Y0
+	VMOVUPS 0(R10)(R11*1), Y2
+	VADDPS Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)(R11*1)
+	ADDQ $32, R11
+	CMPQ R11, R9
+	JLT piece
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE long
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF64By8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $8, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX)(R9*1), X1
+	VMOVQ 0(R10)(R9*1), X2
+	VADDPD Y2, Y1, Y1
+	VMOVQ 0(BX), X0
+	VMOVQ 0(R10), X2
+	VADDPD Y2, Y0, Y0
+	VMOVQ X0, 0(R10)
+	VMOVQ X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVQ 0(BX), X0
+	VMOVQ 0(R10), X2
+	VADDPD Y2, Y0, Y0
+	VMOVQ X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF64By16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $16, R9
+	JEQ exact
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), X1
+	VMOVUPS 0(R10)(R9*1), X2
+	VADDPD Y2, Y1, Y1
+	VMOVUPS 0(BX), X0
+	VMOVUPS 0(R10), X2
+	VADDPD Y2, Y0, Y0
+	VMOVUPS X0, 0(R10)
+	VMOVUPS X1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), X0
+	VMOVUPS 0(R10), X2
+	VADDPD Y2, Y0, Y0
+	VMOVUPS X0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+TEXT ·addRunsF64By32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (Runs_Dst)(DI), AX
+	MOVQ (Runs_Src)(DI), BX
+	MOVQ (Runs_DstStride)(DI), CX
+	MOVQ (Runs_SrcStride)(DI), DX
+	MOVQ (Runs_Offsets)(DI), SI
+	MOVQ (Runs_Count)(DI), R8
+	MOVQ (Runs_Bytes)(DI), R9
+	SUBQ $32, R9
+	JEQ exact
+	CMPQ R9, $32
+	JGT long
+
+ends:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(R10)(R9*1), Y2
+	VADDPD Y2, Y1, Y1
+	VMOVUPS 0(BX), Y0
+	VMOVUPS 0(R10), Y2
+	VADDPD Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE ends
+	VZEROUPPER
+	RET
+
+exact:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX), Y0
+	VMOVUPS 0(R10), Y2
+	VADDPD Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)
+	ADDQ DX, BX
+	DECQ R8
+	JNE exact
+	VZEROUPPER
+	RET
+
+long:
+	MOVQ 0(SI), R10
+	ADDQ AX, R10
+	ADDQ $8, SI
+	VMOVUPS 0(BX)(R9*1), Y1
+	VMOVUPS 0(R10)(R9*1), Y2
+	VADDPD Y2, Y1, Y1
+	XORL R11, R11
+
+piece:
+	VMOVUPS 0(BX)(R11*1), Y0
+	VMOVUPS 0(R10)(R11*1), Y2
+	VADDPD Y2, Y0, Y0
+	VMOVUPS Y0, 0(R10)(R11*1)
+	ADDQ $32, R11
+	CMPQ R11, R9
+	JLT piece
+	VMOVUPS Y1, 0(R10)(R9*1)
+	ADDQ DX, BX
+	DECQ R8
+	JNE long
+	VZEROUPPER
+	RET
+
 TEXT ·transpose1By64(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ args+0(FP), AX
 	MOVQ (strip_dst)(AX), DI

@@ -4,6 +4,909 @@
 #include "go_asm.h"
 #include "textflag.h"
 
+TEXT ·copyRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $1, R7
+	BEQ exact
+
+ends:
+	ADD R7<<0, R2, R14
+	MOVBU 0(R14), R11
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R7<<0, R1, R14
+	MOVBU R11, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·copyRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $2, R7
+	BEQ exact
+
+ends:
+	ADD R7<<0, R2, R14
+	MOVHU 0(R14), R11
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R7<<0, R1, R14
+	MOVHU R11, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·copyRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $4, R7
+	BEQ exact
+
+ends:
+	ADD R7<<0, R2, R14
+	FMOVS 0(R14), F1
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVS F1, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·copyRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $8, R7
+	BEQ exact
+
+ends:
+	ADD R7<<0, R2, R14
+	FMOVD 0(R14), F1
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVD F1, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·copyRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $16, R7
+	BEQ exact
+	CMP $16, R7
+	BGT long
+
+ends:
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVQ F1, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+long:
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	MOVD $0, R9
+
+piece:
+	ADD R9<<0, R2, R14
+	FMOVQ 0(R14), F0
+	ADD R9<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD $16, R9
+	CMP R7, R9
+	BLT piece
+	ADD R7<<0, R1, R14
+	FMOVQ F1, 0(R14)
+	ADD R3, R1
+	ADD R4, R2
+	SUBS $1, R6
+	BNE long
+	RET
+
+TEXT ·gatherRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $1, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	MOVBU 0(R14), R11
+	MOVBU 0(R8), R10
+	MOVBU R10, 0(R1)
+	ADD R7<<0, R1, R14
+	MOVBU R11, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	MOVBU 0(R8), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·gatherRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $2, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	MOVHU 0(R14), R11
+	MOVHU 0(R8), R10
+	MOVHU R10, 0(R1)
+	ADD R7<<0, R1, R14
+	MOVHU R11, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	MOVHU 0(R8), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·gatherRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $4, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	FMOVS 0(R14), F1
+	FMOVS 0(R8), F0
+	FMOVS F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVS F1, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	FMOVS 0(R8), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·gatherRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $8, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	FMOVD 0(R14), F1
+	FMOVD 0(R8), F0
+	FMOVD F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVD F1, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	FMOVD 0(R8), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·gatherRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $16, R7
+	BEQ exact
+	CMP $16, R7
+	BGT long
+
+ends:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F1
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 0(R1)
+	ADD R7<<0, R1, R14
+	FMOVQ F1, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	FMOVQ 0(R8), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE exact
+	RET
+
+long:
+	MOVD 0(R5), R8
+	ADD R2, R8
+	ADD $8, R5
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F1
+	MOVD $0, R9
+
+piece:
+	ADD R9<<0, R8, R14
+	FMOVQ 0(R14), F0
+	ADD R9<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD $16, R9
+	CMP R7, R9
+	BLT piece
+	ADD R7<<0, R1, R14
+	FMOVQ F1, 0(R14)
+	ADD R3, R1
+	SUBS $1, R6
+	BNE long
+	RET
+
+TEXT ·scatterRunsBy1(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $1, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	MOVBU 0(R14), R11
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R8)
+	ADD R7<<0, R8, R14
+	MOVBU R11, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·scatterRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $2, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	MOVHU 0(R14), R11
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R8)
+	ADD R7<<0, R8, R14
+	MOVHU R11, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·scatterRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $4, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVS 0(R14), F1
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R8)
+	ADD R7<<0, R8, R14
+	FMOVS F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·scatterRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $8, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVD 0(R14), F1
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R8)
+	ADD R7<<0, R8, R14
+	FMOVD F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·scatterRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $16, R7
+	BEQ exact
+	CMP $16, R7
+	BGT long
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R8)
+	ADD R7<<0, R8, R14
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+long:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	MOVD $0, R9
+
+piece:
+	ADD R9<<0, R2, R14
+	FMOVQ 0(R14), F0
+	ADD R9<<0, R8, R14
+	FMOVQ F0, 0(R14)
+	ADD $16, R9
+	CMP R7, R9
+	BLT piece
+	ADD R7<<0, R8, R14
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE long
+	RET
+
+TEXT ·addRunsF32By4(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $4, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVS 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVS 0(R14), F2
+	WORD $0x4e22d421 // fadd v1, v1, v2
+	FMOVS 0(R2), F0
+	FMOVS 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R8)
+	FMOVS F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVS 0(R2), F0
+	FMOVS 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·addRunsF32By8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $8, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVD 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e22d421 // fadd v1, v1, v2
+	FMOVD 0(R2), F0
+	FMOVD 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R8)
+	FMOVD F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVD 0(R2), F0
+	FMOVD 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·addRunsF32By16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $16, R7
+	BEQ exact
+	CMP $16, R7
+	BGT long
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d421 // fadd v1, v1, v2
+	FMOVQ 0(R2), F0
+	FMOVQ 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R8)
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVQ 0(R2), F0
+	FMOVQ 0(R8), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+long:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d421 // fadd v1, v1, v2
+	MOVD $0, R9
+
+piece:
+	ADD R9<<0, R2, R14
+	FMOVQ 0(R14), F0
+	ADD R9<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD $16, R9
+	CMP R7, R9
+	BLT piece
+	ADD R7<<0, R8, R14
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE long
+	RET
+
+TEXT ·addRunsF64By8(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $8, R7
+	BEQ exact
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVD 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e62d421 // fadd v1, v1, v2
+	FMOVD 0(R2), F0
+	FMOVD 0(R8), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R8)
+	FMOVD F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVD 0(R2), F0
+	FMOVD 0(R8), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+TEXT ·addRunsF64By16(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (Runs_Dst)(R0), R1
+	MOVD (Runs_Src)(R0), R2
+	MOVD (Runs_DstStride)(R0), R3
+	MOVD (Runs_SrcStride)(R0), R4
+	MOVD (Runs_Offsets)(R0), R5
+	MOVD (Runs_Count)(R0), R6
+	MOVD (Runs_Bytes)(R0), R7
+	SUBS $16, R7
+	BEQ exact
+	CMP $16, R7
+	BGT long
+
+ends:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d421 // fadd v1, v1, v2
+	FMOVQ 0(R2), F0
+	FMOVQ 0(R8), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R8)
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE ends
+	RET
+
+exact:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	FMOVQ 0(R2), F0
+	FMOVQ 0(R8), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R8)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE exact
+	RET
+
+long:
+	MOVD 0(R5), R8
+	ADD R1, R8
+	ADD $8, R5
+	ADD R7<<0, R2, R14
+	FMOVQ 0(R14), F1
+	ADD R7<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d421 // fadd v1, v1, v2
+	MOVD $0, R9
+
+piece:
+	ADD R9<<0, R2, R14
+	FMOVQ 0(R14), F0
+	ADD R9<<0, R8, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD $16, R9
+	CMP R7, R9
+	BLT piece
+	ADD R7<<0, R8, R14
+	FMOVQ F1, 0(R14)
+	ADD R4, R2
+	SUBS $1, R6
+	BNE long
+	RET
+
 TEXT ·transpose1By16(SB), NOSPLIT|NOFRAME, $0-8
 	MOVD args+0(FP), R1
 	MOVD (strip_dst)(R1), R0

@@ -32,6 +32,9 @@ type Layout struct {
 // Block is part of a matrix: Rows × Columns elements, from (Row, Column).
 type Block struct{ Row, Column, Rows, Columns int }
 
+// shortRowBytes is the longest row that Move copies faster than a kernel.
+const shortRowBytes = 256
+
 // LoopNest runs a program on blocks of tensors that have one shape and any strides.
 type LoopNest struct {
 	kernel        *Kernel

@@ -28,3 +28,5 @@ func withGatherBuffer(g *gathering) {
 }
 
 func shuffleVectors(int, *shuffleArgs) {}
+
+func moveRuns(int, int, *Runs) {}

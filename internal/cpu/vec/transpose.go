@@ -32,7 +32,10 @@ func moveHinted(size int, dst Rows, dstStep int, src Rows, srcStep, rows, column
 	switch packs, transposes := dstStep == 1, dstStep == 1 && src.Stride == 1; {
 	case rows <= 0 || columns <= 0:
 	case packs && srcStep == 1:
-		copyRows(dst.At, src.At, dst.Stride*size, src.Stride*size, rows, columns*size)
+		if dst.Stride == columns && src.Stride == columns {
+			rows, columns = 1, rows*columns
+		}
+		(&Runs{Dst: dst.At, Src: src.At, DstStride: dst.Stride * size, SrcStride: src.Stride * size, Count: rows, Bytes: columns * size}).Do(Copy)
 	case packs && (!transposes || rows*size != shuffleBytes) && decimate(size, dst, src, srcStep, rows, columns):
 	case transposes && transposeNative(size, dst, Rows{src.At, srcStep}, columns, rows, h):
 	case transposes && dst.Stride == columns && interleave(size, dst.At, Rows{src.At, srcStep}, columns, rows):
@@ -44,42 +47,6 @@ func moveHinted(size int, dst Rows, dstStep int, src Rows, srcStep, rows, column
 		move[uint32](dst, dstStep, src, srcStep, rows, columns)
 	default:
 		move[uint64](dst, dstStep, src, srcStep, rows, columns)
-	}
-}
-
-// shortRowBytes is the longest row that copyRows copies with no call.
-const shortRowBytes = 64
-
-// copyRows takes its strides and length in bytes.
-func copyRows(dst, src unsafe.Pointer, dstStride, srcStride, rows, bytes int) {
-	if dstStride == bytes && srcStride == bytes {
-		rows, bytes = 1, rows*bytes
-	}
-	switch {
-	case bytes > shortRowBytes || bytes < 2:
-		for r := range rows {
-			copy(unsafe.Slice((*byte)(unsafe.Add(dst, r*dstStride)), bytes), unsafe.Slice((*byte)(unsafe.Add(src, r*srcStride)), bytes))
-		}
-	case bytes > 32:
-		copyEnds[[16]byte](dst, src, dstStride, srcStride, rows, 32)
-		copyEnds[[16]byte](unsafe.Add(dst, bytes-32), unsafe.Add(src, bytes-32), dstStride, srcStride, rows, 32)
-	case bytes > 16:
-		copyEnds[[16]byte](dst, src, dstStride, srcStride, rows, bytes)
-	case bytes > 8:
-		copyEnds[[8]byte](dst, src, dstStride, srcStride, rows, bytes)
-	case bytes > 4:
-		copyEnds[[4]byte](dst, src, dstStride, srcStride, rows, bytes)
-	default:
-		copyEnds[[2]byte](dst, src, dstStride, srcStride, rows, bytes)
-	}
-}
-
-// copyEnds copies the first and the last T of each row, which together cover it.
-func copyEnds[T any](dst, src unsafe.Pointer, dstStride, srcStride, rows, bytes int) {
-	last := bytes - int(unsafe.Sizeof(*new(T)))
-	for to, from := 0, 0; rows > 0; to, from, rows = to+dstStride, from+srcStride, rows-1 {
-		*(*T)(unsafe.Add(dst, to)) = *(*T)(unsafe.Add(src, from))
-		*(*T)(unsafe.Add(dst, to+last)) = *(*T)(unsafe.Add(src, from+last))
 	}
 }
 

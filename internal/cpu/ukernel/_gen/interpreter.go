@@ -68,6 +68,7 @@ func interpreters(o *output) {
 	o.body.WriteString("}\n\n")
 
 	m := newMachine(o.targets[0])
+	runKernels(o, m)
 	transposes(o, m)
 	shuffles(o, m)
 	o.declare("fence", "struct{}")
