@@ -131,6 +131,11 @@ func seconds(work func()) float64 {
 
 // loopFor returns nil if it has no loop for op.
 func loopFor(op ir.Op, m memory) func() {
+	if scaled, ok := op.(*ir.ScaledMatmul); ok && scaled.C.Type == ir.I32 {
+		return scaledMatmul[uint8, int32](scaled, m)
+	} else if ok {
+		return scaledMatmul[float32, float32](scaled, m)
+	}
 	switch t := ir.Operands(op)[0].Type; t {
 	case ir.F32:
 		return floatLoop[float32](op, m)
@@ -177,6 +182,36 @@ func floatLoop[T float](op ir.Op, m memory) func() {
 		return normBackward[T](op, m)
 	case *ir.Resample:
 		return resample[T](op, m)
+	}
+	return trainingLoop[T](op, m)
+}
+
+func trainingLoop[T float](op ir.Op, m memory) func() {
+	switch op := op.(type) {
+	case *ir.RNN:
+		return rnn[T](op, m)
+	case *ir.RNNBackwardData:
+		return rnnBackwardData[T](op, m)
+	case *ir.RNNBackwardWeights:
+		return rnnBackwardWeights[T](op, m)
+	case *ir.CTC:
+		return ctc[T](op, m)
+	case *ir.Random:
+		return random[T](op, m)
+	case *ir.Dropout:
+		return dropout[T](op, m)
+	case *ir.Adam:
+		return adam[T](op, m)
+	case *ir.AttentionBackward:
+		return attentionBackward[T](op, m)
+	case *ir.LRNBackward:
+		return lrnBackward[T](op, m)
+	case *ir.GridSampleBackward:
+		return gridSampleBackward[T](op, m)
+	case *ir.AffineGrid:
+		return affineGrid[T](op.Theta, op.Grid, false, m)
+	case *ir.AffineGridBackward:
+		return affineGrid[T](op.DTheta, op.DGrid, true, m)
 	}
 	return numberLoop[T](op, m)
 }

@@ -37,18 +37,16 @@ func (m memory) args() *plan.Args {
 	return args
 }
 
-// randomMemory has floats from −1 to 1, integers from 1 to 100, and indices that are in range.
+// randomMemory fills each operand evenly from its rangeOf.
 func randomMemory(op ir.Op) (m memory) {
-	indices, limit := indicesOf(op)
 	for _, o := range ir.Operands(op) {
 		const period = 10_007 // a prime, so that no stride lands on equal numbers
 		buffer, size := make([]byte, o.Bytes()), o.Type.Size()
+		low, high := rangeOf(op, o)
 		for i := range min(o.Span(), period) {
-			x := 2*rand.Float64() - 1
-			if o.Tensor == indices {
-				x = float64(rand.IntN(limit))
-			} else if !o.Type.IsFloat() {
-				x = float64(1 + rand.IntN(100))
+			x := low + (high-low)*rand.Float64()
+			if !o.Type.IsFloat() {
+				x = math.Floor(x)
 			}
 			o.Type.Store(unsafe.Pointer(&buffer[i*size]), x)
 		}
@@ -60,16 +58,39 @@ func randomMemory(op ir.Op) (m memory) {
 	return m
 }
 
-func indicesOf(op ir.Op) (indices *ir.Tensor, limit int) {
+// rangeOf keeps indices and labels valid, variances positive, and recurrences from being chaotic.
+func rangeOf(op ir.Op, o ir.Operand) (low, high float64) {
 	switch op := op.(type) {
 	case *ir.Take:
-		return &op.Index, op.X.Dims[op.Axis]
+		if o.Tensor == &op.Index {
+			return 0, float64(op.X.Dims[op.Axis])
+		}
 	case *ir.Put:
-		return &op.Index, op.Y.Dims[op.Axis]
+		if o.Tensor == &op.Index {
+			return 0, float64(op.Y.Dims[op.Axis])
+		}
 	case *ir.Resample:
-		return &op.First, op.X.Dims[op.Axis]
+		if o.Tensor == &op.First {
+			return 0, float64(op.X.Dims[op.Axis])
+		}
+	case *ir.CTC:
+		if o.Tensor == &op.Labels {
+			return 1, float64(op.X.Dims[2])
+		} else if o.Tensor == &op.LabelLengths {
+			return float64(op.MaxLabels), float64(op.MaxLabels)
+		}
+	case *ir.Adam:
+		if o.Tensor == &op.V {
+			return 0, 1
+		}
 	}
-	return nil, 0
+	switch {
+	case o.Name == "r[0]":
+		return -1 / float64(o.Dims[1]), 1 / float64(o.Dims[1])
+	case o.Type.IsFloat():
+		return -1, 1
+	}
+	return 1, 101
 }
 
 func (m memory) withOwnOutputs(op ir.Op) memory {

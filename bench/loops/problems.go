@@ -11,7 +11,7 @@ const size = 60_000
 
 // problems lists lines in which {a|b} stands for each alternative, and equal placeholders take the same.
 func problems() []string {
-	return slices.Concat(pointwiseProblems(), lineProblems(), productProblems(), windowProblems())
+	return slices.Concat(pointwiseProblems(), lineProblems(), productProblems(), windowProblems(), trainingProblems())
 }
 
 func pointwiseProblems() []string {
@@ -74,7 +74,7 @@ func lineProblems() (lines []string) {
 	}
 	flat := fmt.Sprintf("[1,%d,1]", size)
 	lines = append(lines, "scan axis=1 x={f32|f64|i64}"+flat, "reduce by={sum|max} in=f32"+flat+" out=f32[1,1,1]", "int-reduce in={u8|i32|i64}"+flat+" out=i64[1,1,1]")
-	return append(lines, "lrn size=5 alpha=0.1 beta={0.75|0.6} k=2 x=f32[{5000,3,2,2|2,3,100,100|1000,64,1,1}]")
+	return append(lines, "{lrn|lrn-backward} size=5 alpha=0.1 beta={0.75|0.6} k=2 x=f32[{5000,3,2,2|2,3,100,100|1000,64,1,1}]")
 }
 
 func productProblems() (lines []string) {
@@ -87,10 +87,15 @@ func productProblems() (lines []string) {
 			}
 		}
 	}
+	for _, sizes := range [][3]int{{1, 3, 20_000}, {1, 20_000, 3}, {7000, 3, 3}, {3, 3, 7000}, {3, 7000, 3}, {60_000, 1, 1}, {1, 1, 60_000}, {40, 40, 40}} {
+		m, n, k := sizes[0], sizes[1], sizes[2]
+		b := fmt.Sprintf(" b=i8[%d,%d]{|:const}", k, n)
+		lines = append(lines, fmt.Sprintf("scaled-matmul a=u8[%d,%d]%s", m, k, b), fmt.Sprintf("scaled-matmul a=f32[%d,%d]%s bscale=f32[1,%d]", m, k, b, n))
+	}
 	return append(lines,
 		"matmul a=f32[5000,{3|4},{3|4}]:t b=f32[{1|5000},{3|4},{3|4}]", "matmul a=f32[1,{3|4},{3|4}] b=f32[5000,{3|4},{1|3}]",
 		"matmul a=f32[1,{1|2|3},50000]:t b=f32[1,50000,{1|3}]",
-		"attention scale=0.5 q=f32[500,2,{1|3|8},{2|8|32}] k=f32[500,2,{2|9},{2|8|32}]")
+		"{attention|attention-backward} scale=0.5 q=f32[500,2,{1|3|8},{2|8|32}] k=f32[500,2,{2|9},{2|8|32}]")
 }
 
 func windowProblems() (lines []string) {
@@ -116,5 +121,23 @@ func windowProblems() (lines []string) {
 			}
 		}
 	}
-	return append(lines, "grid-sample x=f32[2,{1|3|32},40,40]"+layouts+" grid=f32[2,50,50,2]")
+	return append(lines, "grid-sample x=f32[2,{1|3|32},40,40]"+layouts+" grid=f32[2,50,50,2]",
+		"grid-sample-backward x=f32[2,{1|3|32},40,40]"+layouts+" grid=f32[2,50,50,2]",
+		"{affine-grid grid|affine-grid-backward dgrid}=f32[{2,120,120|3000,3,3|10,1000,3},2]")
+}
+
+func trainingProblems() (lines []string) {
+	for _, hidden := range []int{1, 3, 8, 32} {
+		for _, batch := range []int{1, 3, 100} {
+			x := fmt.Sprintf("=f32[%d,%d,3] hidden=%d", max(size/10/batch/hidden, 2), batch, hidden)
+			lines = append(lines, "rnn cell={tanh|lstm|gru} x"+x, "{rnn-backward-data dx|rnn-backward-weights x}"+x+" cell=tanh")
+		}
+	}
+	for _, sizes := range [][4]int{{2000, 1, 3, 1}, {500, 1, 30, 3}, {4, 500, 3, 1}, {10, 100, 5, 3}, {100, 2, 30, 20}, {20, 3, 1000, 2}} {
+		x := fmt.Sprintf("f32[%d,%d,%d]", sizes[0], sizes[1], sizes[2])
+		lines = append(lines, fmt.Sprintf("ctc x=%s gradient=%[1]s labels=i32[%d,%d] input=log-probabilities with=log-probabilities", x, sizes[1], sizes[3]))
+	}
+	flat := fmt.Sprintf("{f32|f64}[%d]", size)
+	return append(lines, "random from={uniform|normal} b=1 out="+flat, "dropout p=0.3 x="+flat,
+		"adam step=3 learningrate=0.1 beta1=0.9 beta2=0.99 epsilon=0.01 param="+flat)
 }
