@@ -121,8 +121,8 @@ func windowProblems() (lines []string) {
 			}
 		}
 	}
-	return append(lines, "grid-sample x=f32[2,{1|3|32},40,40]"+layouts+" grid=f32[2,50,50,2]",
-		"grid-sample-backward x=f32[2,{1|3|32},40,40]"+layouts+" grid=f32[2,50,50,2]",
+	return append(lines, "grid-sample x=f32[2,{1|3|32|96},40,40]"+layouts+" grid=f32[2,50,50,2]",
+		"grid-sample-backward x=f32[2,{1|3|32|96},40,40]"+layouts+" grid=f32[2,50,50,2]",
 		"{affine-grid grid|affine-grid-backward dgrid}=f32[{2,120,120|3000,3,3|10,1000,3},2]")
 }
 

@@ -2,6 +2,7 @@ package lower
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -66,6 +67,42 @@ func affineGridBackward(g *ir.Graph, a *ir.AffineGridBackward) {
 		}
 		g.Add(m.Reduce(ir.Sum, thetaColumn(a.DTheta, k), term))
 	}
+}
+
+// AffineGridByMatmul multiplies by a table of each point's (x, y, 1), for a device on which coordinates are slow.
+func AffineGridByMatmul(op ir.Op) ([]backend.Choice, error) {
+	var theta, grid ir.Tensor
+	var halfPixel, backward bool
+	switch op := op.(type) {
+	case *ir.AffineGrid:
+		theta, grid, halfPixel = op.Theta, op.Grid, op.HalfPixel
+	case *ir.AffineGridBackward:
+		theta, grid, halfPixel, backward = op.DTheta, op.DGrid, op.HalfPixel, true
+	default:
+		return nil, backend.ErrOtherOp
+	}
+	images, height, width := grid.Dims[0], grid.Dims[1], grid.Dims[2]
+	points, ok := grid.Reshape(images, height*width, 2)
+	if !ok || grid.Type != theta.Type || grid.Type != grid.Type.Compute() || grid.Count() == 0 {
+		return nil, fmt.Errorf("the grid is %v and theta %v; it takes f32 or f64 in both, and points with one stride", grid.Desc, theta.Type)
+	}
+	return []backend.Choice{{Expand: func(g *ir.Graph) {
+		planes := g.Temp(ir.Packed(grid.Type, 3, height, width))
+		for k := range 3 {
+			store(g, planes.Slice(0, k, 1), func(m *ir.MapBuilder) expr.Value {
+				if k == 2 {
+					return m.Const(1)
+				}
+				return coordinate(m, grid, 2-k, halfPixel)
+			})
+		}
+		table, _ := planes.Reshape(3, height*width)
+		if table = table.Insert(0, images).Transposed(); backward {
+			g.Add(&ir.Matmul{A: points.Transposed(), B: table, C: theta})
+		} else {
+			g.Add(&ir.Matmul{A: table, B: theta.Transposed(), C: points})
+		}
+	}}}, nil
 }
 
 // convertSampling passes a grid sampler's operands through temporaries where

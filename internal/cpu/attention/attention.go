@@ -9,14 +9,15 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// One thread sustains about threadRate FLOPs a second, and takes perHead seconds to start a head.
-const threadRate, perHead = 50e9, 0.6e-6
+// One thread sustains about threadRate FLOPs a second. On Zen 2 it takes these seconds to start a head.
+const threadRate, perHead, perBackwardHead = 50e9, 0.6e-6, 1.5e-6
+
+func seconds(op ir.Op, s ir.AttentionSizes, perHead float64) float64 {
+	return 1e-6 + (ir.FLOPs(op)/threadRate+perHead*float64(s.Batch*s.Heads))/gemm.NominalThreads
+}
 
 // Solvers lists the solvers of this package.
 func Solvers(pool *workers.Pool) []backend.Solver {
-	seconds := func(op ir.Op, s ir.AttentionSizes) float64 {
-		return 1e-6 + (ir.FLOPs(op)/threadRate+perHead*float64(s.Batch*s.Heads))/gemm.NominalThreads
-	}
 	return []backend.Solver{
 		backend.SolverOf("attention", 1, func(a *ir.Attention) ([]backend.Choice, error) {
 			if err := a.CheckLowered(); err != nil {
@@ -26,7 +27,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			if a.Q.Type == ir.F64 {
 				build = newForward[float64]
 			}
-			return []backend.Choice{{Seconds: seconds(a, a.Sizes()), Build: func() (backend.Kernel, error) { return build(pool, a), nil }}}, nil
+			return []backend.Choice{{Seconds: seconds(a, a.Sizes(), perHead), Build: func() (backend.Kernel, error) { return build(pool, a), nil }}}, nil
 		}),
 		backend.SolverOf("attention-backward", 1, func(a *ir.AttentionBackward) ([]backend.Choice, error) {
 			if err := a.CheckLowered(); err != nil {
@@ -38,7 +39,7 @@ func Solvers(pool *workers.Pool) []backend.Solver {
 			}
 			choice := func(config string, split bool, cost float64) backend.Choice {
 				return backend.Choice{
-					Config: config, Seconds: cost * seconds(a, a.Sizes()), Workspace: workspaceLen(a) * a.Q.Type.Compute().Size(),
+					Config: config, Seconds: cost * seconds(a, a.Sizes(), perBackwardHead), Workspace: workspaceLen(a) * a.Q.Type.Compute().Size(),
 					Build: func() (backend.Kernel, error) { return build(pool, a, split), nil },
 				}
 			}

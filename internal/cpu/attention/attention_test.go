@@ -29,3 +29,12 @@ func TestFewQueries(t *testing.T) {
 		"attention q=f32[1,3,{2|50},16]:(2400,16,48,1) k=f32[1,3,301,16]:(14448,16,48,1) v=f32[1,3,301,16]:(14448,16,48,1) bias=f32[1,1,{2|50},301]",
 	)
 }
+
+func TestOneHeadInEachLane(t *testing.T) {
+	vectest.Solvers{Prefixes: []string{"lower.compact-scores"}}.Check(t,
+		"{attention|attention-backward} q={f32|f64|bf16}[17,4,3,5] k={f32|f64|bf16}[17,{4|2},6,5]",
+		"{attention|attention-backward} q=f32[17,4,3,5] k=f32[17,4,6,5] {causal=bottomright window=2|bias=f32[1,4,3,6] dropout=0.2|querylengths=i32[17] keylengths=i32[17]}",
+		"attention q=f32[17,4,3,5] k=f32[17,4,6,5] sinks=f32[1,4,1] logsumexp=f32[17,4,3]",
+		"attention-backward q=f32[17,4,3,5] k=f32[17,4,6,5] bias=f32[1,4,3,6] dbias=f32[1,4,3,6]",
+	)
+}

@@ -197,7 +197,7 @@ func TestEdges(t *testing.T) {
 	for _, set := range isa.Supported() {
 		for _, solver := range q.Device.Solvers() {
 			// These need other solvers, VNNI or byte products, so each has a test of its own.
-			tested := slices.Contains([]string{"cpu.quads", "cpu.subpixel", "cpu.dot"}, solver.Name)
+			tested := slices.Contains([]string{"cpu.quads", "cpu.subpixel", "cpu.zero-fill", "cpu.dot"}, solver.Name)
 			if !testing.Short() && !tested && !slices.Contains(checked, fmt.Sprint(set, " ", solver.Name)) {
 				t.Errorf("no case reached %s on %v", solver.Name, set)
 			}
@@ -209,6 +209,12 @@ func TestSubpixel(t *testing.T) {
 	vectest.Solvers{Prefixes: []string{"cpu.subpixel"}}.Check(t,
 		"conv pass=data x={f32|f16}[2,5,{32|35}]"+layout+" w={f32|f16}[7,5,8]{|:nhwc:const} stride=4 pad={0|2|7}",
 		"conv pass=data x=f64[1,3,20] w=f64[4,3,{2|6}] stride=2 pad=1 program=add(mul(x0,i2),mul(x1,s0)) scalars=? in=@x")
+}
+
+func TestZeroFill(t *testing.T) {
+	vectest.Solvers{Prefixes: []string{"cpu.zero-fill"}}.Check(t,
+		"conv pass=data x={f32|f16}[2,6,{8,8|7,9}]"+layout+" w={f32|f16}[4,{6,1,1]|3,1,1] groups=2} stride={2|1,3}",
+		"conv pass=data x=f64[1,3,5,5,7] w=f64[4,3,1,1,1] stride=3")
 }
 
 func TestIntegerAccumulatorsWrap(t *testing.T) {

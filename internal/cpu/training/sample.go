@@ -3,6 +3,7 @@ package training
 import (
 	"fmt"
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -44,7 +45,7 @@ func proposeSampling(pool *workers.Pool, op ir.Op) ([]backend.Choice, error) {
 
 const (
 	// vectorChannels is the fewest adjacent channels that repay a call of a vector kernel.
-	vectorChannels = 32
+	vectorChannels = 64
 	// scatterChannels is how many channels one task of the image's gradient takes.
 	scatterChannels = 64
 )
@@ -52,22 +53,25 @@ const (
 // sampler is bilinear sampling. It computes each point's weights once, for all channels.
 type sampler[T vec.Float] struct {
 	sampling
-	// addScaled is y += s·x, and dot is sum += x·y; bilinear adds four scaled rows.
-	addScaled, dot, bilinear *vec.Kernel
+	// These work on the adjacent channels of a cell's four pixels: a weighted sum of them, its transpose, and their dot products with a fifth row.
+	bilinear, spread, dots *vec.Kernel
 }
 
 func newSampler[T vec.Float](s sampling) *sampler[T] {
 	var b expr.Builder
 	t := vec.TypeOf[T]()
-	row := vec.Dense(t)
+	rows := slices.Repeat([]vec.Access{vec.Dense(t)}, 5)
 	sum := b.Input(0).Mul(b.Scalar(0))
-	for i := 1; i < 4; i++ {
-		sum = sum.Add(b.Input(i).Mul(b.Scalar(i)))
+	var shares, products []expr.Value
+	for i := range 4 {
+		if shares, products = append(shares, b.Input(0).Mul(b.Scalar(i))), append(products, b.Input(i).Mul(b.Input(4))); i > 0 {
+			sum = sum.Add(b.Input(i).Mul(b.Scalar(i)))
+		}
 	}
+	sums := func(a vec.Access) []vec.Access { return slices.Repeat([]vec.Access{a.Reducing(ir.Sum)}, 4) }
 	return &sampler[T]{
-		s, vec.Compile(b.Program(b.Input(0).Mul(b.Scalar(0))), t, []vec.Access{row}, []vec.Access{row.Reducing(ir.Sum)}),
-		vec.Compile(b.Program(b.Input(0).Mul(b.Input(1))), t, []vec.Access{row, row}, []vec.Access{vec.PerRow(t).Reducing(ir.Sum)}),
-		vec.Compile(b.Program(sum), t, []vec.Access{row, row, row, row}, []vec.Access{row}),
+		s, vec.Compile(b.Program(sum), t, rows[:4], rows[:1]),
+		vec.Compile(b.Program(shares...), t, rows[:1], sums(rows[0])), vec.Compile(b.Program(products...), t, rows, sums(vec.PerRow(t))),
 	}
 }
 
@@ -141,46 +145,6 @@ func (s *sampler[T]) point(grid image[T], n, p, q int) (rows, columns lerp[T]) {
 	return s.lerp(grid.from(n, p, q, 1)[0], s.x.Dims[2]), s.lerp(grid.from(n, p, q, 0)[0], s.x.Dims[3])
 }
 
-// tap is one pixel's weight in one point, with their offsets in the image and in the output row.
-type tap[T vec.Float] struct {
-	pixel, point int
-	weight       T
-}
-
-// blockPoints points have their taps computed before the loop over channels.
-const blockPoints = 256
-
-// taps lists, in scratch memory, the taps of a block of points that starts at column first of output row p.
-func (s *sampler[T]) taps(w *workers.Worker, grid, x, y image[T], n, p, first int) []tap[T] {
-	taps := (*[4 * blockPoints]tap[T])(w.Scratch(4 * blockPoints * int(unsafe.Sizeof(tap[T]{}))))[:0]
-	for q := first; q < min(first+blockPoints, s.grid.Dims[2]); q++ {
-		rows, columns := s.point(grid, n, p, q)
-		for i := range rows.count {
-			for j := range columns.count {
-				taps = append(taps, tap[T]{(rows.first+i)*x.strides[2] + (columns.first+j)*x.strides[3], q * y.strides[3], rows.weights[i] * columns.weights[j]})
-			}
-		}
-	}
-	return taps
-}
-
-// apply computes dx += weight·dy for each tap, for the given channels from c on.
-func (s *sampler[T]) apply(taps []tap[T], x, y image[T], n, p, c, channels int) {
-	if x.strides[1] == 1 && y.strides[1] == 1 && channels >= vectorChannels {
-		for _, t := range taps {
-			to, from := x.from(n, c, 0, 0)[t.pixel:], y.from(n, c, p, 0)[t.point:]
-			s.addScaled.Run(1, channels, []float64{float64(t.weight)}, vec.RowsOf(from, 0), vec.RowsOf(to, 0))
-		}
-		return
-	}
-	for channel := c; channel < c+channels && len(taps) > 0; channel++ {
-		pixels, points := x.from(n, channel, 0, 0), y.from(n, channel, p, 0)
-		for _, t := range taps {
-			pixels[t.pixel] += t.weight * points[t.point]
-		}
-	}
-}
-
 // clearRow zeroes the given channels, from c on, of row h.
 func (m image[T]) clearRow(n, c, channels, h, width int) {
 	outer, outerStep, inner, innerStep := channels, m.strides[1], width, m.strides[3]
@@ -195,127 +159,137 @@ func (m image[T]) clearRow(n, c, channels, h, width int) {
 	}
 }
 
-// cell is a point whose four pixels are inside the image: the offsets in bytes of the first and of the output, and their weights.
-type cell[T vec.Float] struct {
-	pixel, point int
-	weights      [4]T
-}
-
-// gather computes one row of points. It lists a block of them as cells, and then takes one channel or one cell at a time.
-func (s *sampler[T]) gather(f *backend.Frame, w *workers.Worker, item int) {
-	x, grid, y := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y)
-	n, p, channels, size := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1], s.x.Type.Size()
-	if channels == 0 || s.grid.Dims[2] == 0 {
-		return
-	}
-	cells, outputs := vec.Scratch[cell[T]](w, blockPoints), y.from(n, 0, p, 0)
-	right, below := x.strides[3]*size, x.strides[2]*size
+// eachPoint walks row p of image n's points. It lists as cells those with all four pixels inside x, a block at a time.
+func (s *sampler[T]) eachPoint(w *workers.Worker, grid image[T], x *ir.Tensor, n, p int, inside func(cells []cell[T], q int), clipped func(rows, columns lerp[T], q int)) {
+	cells := vec.Scratch[cell[T]](w, blockPoints)
 	for q := 0; q < s.grid.Dims[2]; {
-		inside := s.listCells(cells[:min(blockPoints, s.grid.Dims[2]-q)], grid.from(n, p, q, 0))
-		if len(inside) == 0 {
-			s.gatherClipped(x, grid, outputs[q*y.strides[3]:], n, p, q)
-			q++
-			continue
+		listed := s.listCells(cells[:min(blockPoints, s.grid.Dims[2]-q)], grid.from(n, p, q, 0), x)
+		if len(listed) > 0 {
+			inside(listed, q)
+		} else {
+			rows, columns := s.point(grid, n, p, q)
+			clipped(rows, columns, q)
 		}
-		pixels, points := unsafe.Pointer(&x.from(n, 0, 0, 0)[0]), unsafe.Pointer(&outputs[q*y.strides[3]])
-		if q += len(inside); x.strides[1] != 1 || y.strides[1] != 1 || channels < 2*vectorChannels {
-			for c := range channels {
-				interpolate(inside, unsafe.Add(points, c*y.strides[1]*size), unsafe.Add(pixels, c*x.strides[1]*size), right, below)
-			}
-			continue
-		}
-		for _, c := range inside {
-			at := func(offset int) vec.Rows { return vec.Rows{At: unsafe.Add(pixels, c.pixel+offset)} }
-			s.bilinear.Run(1, channels, []float64{float64(c.weights[0]), float64(c.weights[1]), float64(c.weights[2]), float64(c.weights[3])},
-				at(0), at(right), at(below), at(below+right), vec.Rows{At: unsafe.Add(points, c.point)})
-		}
+		q += max(len(listed), 1)
 	}
 }
 
 // listCells stops at the first point that is not one.
-func (s *sampler[T]) listCells(cells []cell[T], points []T) []cell[T] {
-	height, width, size := s.axis(s.x.Dims[2]), s.axis(s.x.Dims[3]), int(unsafe.Sizeof(T(0)))
+func (s *sampler[T]) listCells(cells []cell[T], points []T, x *ir.Tensor) []cell[T] {
+	height, width, size := s.axis(x.Dims[2]), s.axis(x.Dims[3]), int(unsafe.Sizeof(T(0)))
 	for i := range cells {
 		u, v := width.position(points[i*s.grid.Strides[2]]), height.position(points[i*s.grid.Strides[2]+s.grid.Strides[3]])
 		if inside := u >= 0 && u < width.last && v >= 0 && v < height.last; !inside {
 			return cells[:i]
 		}
 		c, left, top := &cells[i], int(u), int(v)
-		u, v = u-T(left), v-T(top)
-		c.pixel, c.point = (top*s.x.Strides[2]+left*s.x.Strides[3])*size, i*s.y.Strides[3]*size
-		c.weights[0], c.weights[1], c.weights[2], c.weights[3] = (1-v)*(1-u), (1-v)*u, v*(1-u), v*u
+		c.pixel, c.point = (top*x.Strides[2]+left*x.Strides[3])*size, i*s.y.Strides[3]*size
+		c.u, c.v, c.du, c.dv = u-T(left), v-T(top), 0, 0
 	}
 	return cells
 }
 
-// interpolate is a function of its own so that its loop stays in registers.
-//
-//go:noinline
-func interpolate[T vec.Float](cells []cell[T], points, pixels unsafe.Pointer, right, below int) {
-	p01, p10, p11 := unsafe.Add(pixels, right), unsafe.Add(pixels, below), unsafe.Add(pixels, below+right)
-	for i := range cells {
-		c := &cells[i]
-		*(*T)(unsafe.Add(points, c.point)) = c.weights[0]**(*T)(unsafe.Add(pixels, c.pixel)) + c.weights[1]**(*T)(unsafe.Add(p01, c.pixel)) +
-			c.weights[2]**(*T)(unsafe.Add(p10, c.pixel)) + c.weights[3]**(*T)(unsafe.Add(p11, c.pixel))
-	}
+// plane is where the cells' offsets start in one channel of x and y.
+func (s *sampler[T]) plane(x, y image[T], n, c, p, q int) plane {
+	size := int(unsafe.Sizeof(T(0)))
+	return plane{unsafe.Pointer(&x.from(n, c, 0, 0)[0]), unsafe.Pointer(&y.from(n, c, p, q)[0]), x.strides[3] * size, x.strides[2] * size}
 }
 
-func (s *sampler[T]) gatherClipped(x, grid image[T], out []T, n, p, q int) {
-	rows, columns := s.point(grid, n, p, q)
-	for c := range s.x.Dims[1] {
-		var sum T
-		for i := range rows.count {
-			for j := range columns.count {
-				sum += rows.weights[i] * columns.weights[j] * x.from(n, c, rows.first+i, columns.first+j)[0]
+func inVectors[T vec.Float](x, y image[T], channels int) bool {
+	return x.strides[1] == 1 && y.strides[1] == 1 && channels >= vectorChannels
+}
+
+// gather computes one row of points.
+func (s *sampler[T]) gather(f *backend.Frame, w *workers.Worker, item int) {
+	x, y := s.open(f, &s.x), s.open(f, &s.y)
+	n, p, channels := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1]
+	s.eachPoint(w, s.open(f, &s.grid), &s.x, n, p, func(cells []cell[T], q int) {
+		if !inVectors(x, y, channels) {
+			for c := range channels {
+				interpolate(cells, s.plane(x, y, n, c, p, q))
 			}
+			return
 		}
-		out[c*s.y.Strides[1]] = sum
-	}
+		for i, at := 0, s.plane(x, y, n, 0, p, q); i < len(cells); i++ {
+			weights, rows := cells[i].weights(), cells[i].rows(at)
+			s.bilinear.Run(1, channels, weights[:], rows[:]...)
+		}
+	}, func(rows, columns lerp[T], q int) {
+		for c := range channels {
+			var sum T
+			for i := range rows.count {
+				for j := range columns.count {
+					sum += rows.weights[i] * columns.weights[j] * x.from(n, c, rows.first+i, columns.first+j)[0]
+				}
+			}
+			y.from(n, c, p, q)[0] = sum
+		}
+	})
 }
 
 // scatter computes a group of one image's channels, so that no two tasks add to one element.
 func (s *sampler[T]) scatter(f *backend.Frame, w *workers.Worker, item int) {
-	dx, grid, dy := s.open(f, &s.dx), s.open(f, &s.grid), s.open(f, &s.y)
-	n, c := item/s.channelGroups(), item%s.channelGroups()*scatterChannels
-	channels := min(scatterChannels, s.x.Dims[1]-c)
+	dx, dy := s.open(f, &s.dx), s.open(f, &s.y)
+	n, first := item/s.channelGroups(), item%s.channelGroups()*scatterChannels
+	channels := min(scatterChannels, s.x.Dims[1]-first)
 	for h := range s.x.Dims[2] {
-		dx.clearRow(n, c, channels, h, s.x.Dims[3])
+		dx.clearRow(n, first, channels, h, s.x.Dims[3])
 	}
 	for p := range s.grid.Dims[1] {
-		for first := 0; first < s.grid.Dims[2]; first += blockPoints {
-			s.apply(s.taps(w, grid, dx, dy, n, p, first), dx, dy, n, p, c, channels)
-		}
+		s.eachPoint(w, s.open(f, &s.grid), &s.dx, n, p, func(cells []cell[T], q int) {
+			if !inVectors(dx, dy, channels) {
+				for c := range channels {
+					spread(cells, s.plane(dx, dy, n, first+c, p, q))
+				}
+				return
+			}
+			for i, at := 0, s.plane(dx, dy, n, first, p, q); i < len(cells); i++ {
+				weights, rows := cells[i].weights(), cells[i].rows(at)
+				s.spread.Run(1, channels, weights[:], rows[4], rows[0], rows[1], rows[2], rows[3])
+			}
+		}, func(rows, columns lerp[T], q int) {
+			for i := range rows.count {
+				for j := range columns.count {
+					for c := first; c < first+channels; c++ {
+						dx.from(n, c, rows.first+i, columns.first+j)[0] += rows.weights[i] * columns.weights[j] * dy.from(n, c, p, q)[0]
+					}
+				}
+			}
+		})
 	}
-}
-
-// dotChannels is the dot product of a and b over the channels. acc is scratch memory for the vector kernel.
-func (s *sampler[T]) dotChannels(a []T, aStep int, b []T, bStep int, acc *T) (sum T) {
-	count := s.x.Dims[1]
-	if aStep == 1 && bStep == 1 && count >= vectorChannels {
-		*acc = 0
-		s.dot.Run(1, count, nil, vec.RowsOf(a, 0), vec.RowsOf(b, 0), vec.Rows{At: unsafe.Pointer(acc)})
-		return *acc
-	}
-	for c := range count {
-		sum += a[c*aStep] * b[c*bStep]
-	}
-	return sum
 }
 
 // gridGradient computes dGrid for one row of points.
 func (s *sampler[T]) gridGradient(f *backend.Frame, w *workers.Worker, item int) {
-	x, grid, dy, dGrid := s.open(f, &s.x), s.open(f, &s.grid), s.open(f, &s.y), s.open(f, &s.dGrid)
-	n, p, acc := item/s.grid.Dims[1], item%s.grid.Dims[1], (*T)(w.Scratch(8))
-	for q := range s.grid.Dims[2] {
+	x, dy, dGrid := s.open(f, &s.x), s.open(f, &s.y), s.open(f, &s.dGrid)
+	n, p, channels := item/s.grid.Dims[1], item%s.grid.Dims[1], s.x.Dims[1]
+	s.eachPoint(w, s.open(f, &s.grid), &s.x, n, p, func(cells []cell[T], q int) {
+		vectors := inVectors(x, dy, channels)
+		for c := 0; c < channels && !vectors; c++ {
+			differentiate(cells, s.plane(x, dy, n, c, p, q))
+		}
+		for i := 0; i < len(cells) && vectors; i++ {
+			var d [4]T
+			r, sums := cells[i].rows(s.plane(x, dy, n, 0, p, q)), vec.OnStack(&d)[:]
+			s.dots.Run(1, channels, nil, r[0], r[1], r[2], r[3], r[4], vec.RowsOf(sums, 0), vec.RowsOf(sums[1:], 0), vec.RowsOf(sums[2:], 0), vec.RowsOf(sums[3:], 0))
+			cells[i].addSlopes(1, d[0], d[1], d[2], d[3])
+		}
+		points, uStretch, vStretch := dGrid.from(n, p, q, 0), s.axis(s.x.Dims[3]).stretch, s.axis(s.x.Dims[2]).stretch
+		for i, step, next := 0, dGrid.strides[2], dGrid.strides[3]; i < len(cells); i++ {
+			points[i*step], points[i*step+next] = cells[i].du*uStretch, cells[i].dv*vStretch
+		}
+	}, func(rows, columns lerp[T], q int) {
 		var alongX, alongY T
-		rows, columns := s.point(grid, n, p, q)
-		for i := 0; i < rows.count && s.x.Dims[1] > 0; i++ {
+		for i := range rows.count {
 			for j := range columns.count {
-				sum := s.dotChannels(x.from(n, 0, rows.first+i, columns.first+j), x.strides[1], dy.from(n, 0, p, q), dy.strides[1], acc)
+				var sum T
+				for c := range channels {
+					sum += x.from(n, c, rows.first+i, columns.first+j)[0] * dy.from(n, c, p, q)[0]
+				}
 				alongX += sum * rows.weights[i] * columns.derivatives[j]
 				alongY += sum * rows.derivatives[i] * columns.weights[j]
 			}
 		}
 		dGrid.from(n, p, q, 0)[0], dGrid.from(n, p, q, 1)[0] = alongX, alongY
-	}
+	})
 }
