@@ -24,7 +24,7 @@ const (
 	scalarStoreCycles        = 0.41
 	scatterCycles            = 1.6
 	tmaStoreCyclesPerByte    = 0.03
-	transposedTMAStoreFactor = 2.0 // for rows of one sector
+	transposedTMAStoreFactor = 1.3 // for rows of one sector
 	partialCycles            = 0.082
 	reduceMicroseconds       = 1.1
 	reduceBandwidth          = 0.68 // relative to memory's, since the partials are in L2
@@ -37,6 +37,8 @@ const (
 	im2colRowCycles         = 0.82 // more in im2col mode,
 	outOfBoundsRowCycles    = 4.0  // more for a row out of bounds,
 	shortRowCycles          = 2.1  // and for one partly so
+	lastTileRowCycles       = 9.0  // for one out of bounds, where its block holds up the launch
+	unsharedGroupsFactor    = 1.1  // on groups without multicast, whose blocks drift apart and share less in L2
 	cacheLineCycles         = 1.9  // for L2 to serve a line to every SM at once
 	boxCycles               = 13.0
 	loadLatencyCycles       = 1200.0
@@ -155,27 +157,28 @@ func mmaCycles(tile tileShape, width int) float64 {
 	return max(instructions*float64(width)/2, reading)
 }
 
-// loadCycles is TMA's time for one k-tile of an operand that has count rows of length elements.
-func loadCycles(l tmaLoad, extent, count, length int) float64 {
+// loadCycles is TMA's time for one k-tile of an operand that has count rows of length elements: on average, and in its last tile.
+func loadCycles(l tmaLoad, extent, count, length int) (mean, last float64) {
 	rows, perRow := l.loadedRows(extent, count), l.RowBytes/l.Type.Size()
 	if l.MNMajor && l.MaxBoxExtent == narrowBoxChannels {
 		rows, perRow = rows*perRow/narrowBoxChannels, narrowBoxChannels
 	}
-	outOfBoundsRows := 0.0
-	if tiles := kernel.CeilDiv(count, extent); l.MaxBoxExtent == 0 && l.Taps == 0 {
-		outOfBoundsRows = float64(tiles*rows-count) / float64(tiles)
+	outOfBoundsRows, tiles := 0.0, kernel.CeilDiv(count, extent)
+	if l.MaxBoxExtent == 0 && l.Taps == 0 {
+		outOfBoundsRows = float64(tiles*rows - count)
 	}
-	cycles := float64(rows)*rowLoadCycles + outOfBoundsRows*outOfBoundsRowCycles + float64(extent/l.boxExtent(extent))*boxCycles
+	cycles := float64(rows)*rowLoadCycles + float64(extent/l.boxExtent(extent))*boxCycles
 	if l.Taps > 0 {
 		cycles += float64(rows) * im2colRowCycles
 	}
 	if length%perRow != 0 {
 		cycles += float64(rows) * shortRowCycles / float64(kernel.CeilDiv(length, perRow))
 	}
+	mean, last = cycles+outOfBoundsRows*outOfBoundsRowCycles/float64(tiles), cycles+outOfBoundsRows*lastTileRowCycles
 	if l.Multicast {
-		return cycles * multicastFraction
+		return mean * multicastFraction, last * multicastFraction
 	}
-	return cycles
+	return mean, last
 }
 
 func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
@@ -185,11 +188,12 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	} else if k.MMASync {
 		mma = s.mmaSyncCycles(k)
 	}
-	load := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size) + loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
-	perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1))
-	if k.clusterSize() > 1 {
-		perKTile += clusterKTileCycles
+	mainloop := func(load float64) float64 {
+		perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1)) + float64(k.clusterSize()-1)*clusterKTileCycles
+		return float64(t.kTilesPerSplit) * m.meanKFraction * perKTile
 	}
+	meanA, lastA := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size)
+	meanB, lastB := loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
 	store := k.Tile.area() * tmaStoreCyclesPerByte * float64(m.out.tensor.Type.Size())
 	if k.Store.Transposed {
 		store *= transposedTMAStoreFactor
@@ -198,9 +202,15 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	} else if k.Store.Buffers == 0 {
 		store = k.Tile.area() * m.storeCycles * 2 / float64(k.ConsumerGroups)
 	}
-	perTile := float64(t.kTilesPerSplit)*m.meanKFraction*perKTile + store + workTileCycles
 	// The last tile's stores overlap nothing.
-	busiest := waves(t, s.SMs/k.clusterSize())*perTile + store
+	mean, waves := mainloop(meanA+meanB), waves(t, s.SMs/k.clusterSize())
+	busiest := waves*(mean+store+workTileCycles) + store
+	if lastA+lastB > meanA+meanB {
+		busiest += mainloop(lastA+lastB) - mean
+	}
+	if m.ends != nil && k.clusterSize() == 1 {
+		busiest *= unsharedGroupsFactor
+	}
 	lines := float64(k.A.loadedRows(t.M, m.size(dimM))+k.B.loadedRows(t.N, m.size(dimN))) * float64(m.rowBytes) / swizzleBytes
 	served := float64(t.workTiles()*t.kTilesPerSplit) * m.meanKFraction * lines * cacheLineCycles / float64(s.SMs)
 	return s.seconds(m.problemCosts, overlapped(busiest, served)) + float64(k.clusterSize()-1)*clusterMicroseconds*1e-6

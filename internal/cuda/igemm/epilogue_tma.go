@@ -19,8 +19,7 @@ type tmaStore struct {
 	Transposed bool
 	// Source, if not 0, is the formula's slot of an input that TMA loads into the buffers during the
 	// mainloop, where the results then replace it: a residual, or the C of αAB + βC. Every box has a buffer.
-	Source   int
-	OneFence bool
+	Source int
 }
 
 func (s tmaStore) boxBytes() int { return mmaM * s.RowBytes }
@@ -62,9 +61,12 @@ func (s tmaStore) loadSource(w epilogueWriter, tensorMap *gpu.TensorMap, row, co
 const maxTMAStoreNodes = 16
 
 // canUseTMAStore requires 2- or 4-byte results, a short formula, and few inputs that load in pairs along N.
-func canUseTMAStore(g *gemm) bool {
+// A transposed result may have an odd N, so its vectors are loaded an element at a time.
+func canUseTMAStore(g *gemm, transposed bool) bool {
 	for _, in := range g.inputs {
-		if in.offset().dependsOn(dimN) && (len(g.shape[dimN]) > 1 || !g.contiguous(in, dimN, 2)) {
+		offset := in.offset()
+		singly := transposed && !offset.dependsOn(dimM) && offset.coeff[dimN][0] == 1
+		if offset.dependsOn(dimN) && (len(g.shape[dimN]) > 1 || !singly && !g.contiguous(in, dimN, 2)) {
 			return false
 		}
 	}
@@ -75,7 +77,7 @@ func canUseTMAStore(g *gemm) bool {
 // store writes a warp's nth fragment of the tile, whose first element is at row and column.
 func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTile, row, column ptx.Value, acc ptx.Accumulator, nth int, staging ptx.Value) {
 	b := w.x.b
-	inputs := newFragmentInputs(w, row, column, s.Source)
+	inputs := newFragmentInputs(w, row, column, s)
 	groupsPerBox := s.RowBytes / w.Type.Size() / mmaN
 	boxes := acc.N() / mmaN / groupsPerBox
 	leader := b.Elect()
@@ -96,16 +98,6 @@ func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTil
 			for half := range 2 {
 				words = append(words, w.pack(w.apply(acc.Pair((box*groupsPerBox+group)*mmaN, half), in[half]))...)
 			}
-		}
-		if s.OneFence {
-			if box == 0 && s.Source == 0 {
-				b.WaitBulkRead(s.Buffers - boxes)
-				b.SyncWarp()
-			} else if s.Source > 0 {
-				b.SyncWarp()
-			}
-			s.stage(buffer, words, w.Type.Size())
-			continue
 		}
 		if s.Source == 0 {
 			b.WaitBulkRead(s.Buffers - 1)
@@ -129,16 +121,6 @@ func (s tmaStore) store(w epilogueWriter, tensorMap *gpu.TensorMap, work workTil
 			b.If(leader, b.CommitBulk) // an empty group, since WaitBulkRead counts one for each box
 		})
 	}
-	if s.OneFence {
-		b.FenceProxyAsync()
-		b.SyncWarp()
-		b.If(leader, func() {
-			for box := range boxes {
-				s.boxAt(w.x, tensorMap, row, column.Add(box*groupsPerBox*mmaN)).Store(ptx.Shared(staging.Add((nth*boxes + box) % s.Buffers * s.boxBytes())))
-				b.CommitBulk()
-			}
-		})
-	}
 }
 
 // copyRows stores a staged box's rows before endM by ordinary stores, since TMA clips only at the tensor's end.
@@ -154,22 +136,27 @@ func (s tmaStore) copyRows(w epilogueWriter, buffer, firstRow, endM, firstColumn
 	})
 }
 
-// prefetch starts loading into L1 the inputs that are vectors along M or N, for a warp's fragments
-// from row and column on. Without it, store waits for L2 at each box, while the tensor cores idle.
-func (s tmaStore) prefetch(w epilogueWriter, row, column ptx.Value, acc []ptx.Accumulator) {
+// prefetch starts loading into the caches the inputs that are vectors along dim, for a warp's fragments from
+// a row or column on. Without it, store waits for memory at each box, while the tensor cores idle.
+func (s tmaStore) prefetch(w epilogueWriter, dim gemmDim, first ptx.Value, acc []ptx.Accumulator) {
 	const sectorBytes = 32
 	b, x := w.x.b, w.x
 	for i, in := range w.Inputs {
-		dim, index := dimN, b.Lane().Mul(sectorBytes/in.Type.Size()).Min(acc[0].N()-1).Add(column)
-		if in.PerRow {
-			dim, index = dimM, b.Lane().Div(mmaM).Min(len(acc)-1).MulAdd(wgmmaM, row).Add(b.Lane().Rem(mmaM))
-		} else if !in.PerColumn {
+		if !in.isVectorAlong(dim) {
 			continue
 		}
+		index := b.Lane().Mul(sectorBytes / in.Type.Size()).Min(acc[0].N() - 1)
+		if dim == dimM {
+			index = b.Lane().Div(mmaM).Min(len(acc)-1).MulAdd(wgmmaM, b.Lane().Rem(mmaM))
+		}
 		v := access{FirstMap: w.Access.FirstMap + 1 + i, Offsets: 1}
-		offset := x.mapsAt(v, dim, x.decode(dim, index.Min(b.Param(&x.p.Size[dim]).Sub(1))), true)[0]
+		offset := x.mapsAt(v, dim, x.decode(dim, index.Add(first).Min(b.Param(&x.p.Size[dim]).Sub(1))), true)[0]
 		elementAt(b.Param(w.p.input(i)), offset, in.Type).PrefetchL1()
 	}
+}
+
+func (in epilogueInput) isVectorAlong(dim gemmDim) bool {
+	return dim == dimM && in.PerRow || dim == dimN && in.PerColumn && !in.PerRow
 }
 
 // places returns the lane's addresses in a swizzled buffer, in the order of a box's words:
@@ -228,13 +215,13 @@ type fragmentInputs struct {
 	first       [2][]ptx.Address
 	perRow      [2][][]ptx.Value
 	columnsLeft ptx.Value // N minus the thread's first column
-	source      int       // the slot that load leaves out
+	store       tmaStore
 }
 
-func newFragmentInputs(w epilogueWriter, row, column ptx.Value, source int) fragmentInputs {
+func newFragmentInputs(w epilogueWriter, row, column ptx.Value, s tmaStore) fragmentInputs {
 	b := w.x.b
 	own := column.Add(b.LaneColumn())
-	f := fragmentInputs{epilogueWriter: w, columnsLeft: b.Param(&w.x.p.Size[dimN]).Sub(own), source: source}
+	f := fragmentInputs{epilogueWriter: w, columnsLeft: b.Param(&w.x.p.Size[dimN]).Sub(own), store: s}
 	for half := 0; half < 2 && w.Access.Offsets > 1; half++ {
 		p := w.rowTerms(row.Add(b.LaneRow()).Add(8 * half))
 		f.inBounds[half] = p[w.Access.Offsets].Eq(0)
@@ -249,15 +236,21 @@ func newFragmentInputs(w epilogueWriter, row, column ptx.Value, source int) frag
 	return f
 }
 
-// load returns each input's values for a group of mmaN columns, in the upper and the lower row.
+// load returns each input's values for a group of mmaN columns, in the upper and the lower row. It leaves out the source.
 func (f fragmentInputs) load(group int) (values [2][][]ptx.Value) {
 	for half := range values {
 		for i, first := range f.first[half] {
 			in, pair := f.Inputs[i], f.perRow[half][i]
 			switch {
-			case in.Preloaded || i+1 == f.source:
+			case in.Preloaded || i+1 == f.store.Source:
 			case in.PerColumn && half == 1:
 				pair = values[0][i]
+			case in.PerColumn && f.store.Transposed:
+				pair = nil
+				for column := group * mmaN; len(pair) < 2; column++ {
+					inBounds := f.inBounds[half].And(f.columnsLeft.Gt(column))
+					pair = append(pair, kernel.Load(first.Plus(column*in.Type.Size()), in.Type, 1, kernel.ComputeType(f.Compute), inBounds)...)
+				}
 			default:
 				inBounds := f.inBounds[half].And(f.columnsLeft.Gt(group * mmaN))
 				pair = kernel.Load(first.Plus(group*mmaN*in.Type.Size()), in.Type, 2, kernel.ComputeType(f.Compute), inBounds)

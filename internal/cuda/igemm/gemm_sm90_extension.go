@@ -21,9 +21,6 @@ func (k tmaKernel) mainloopRegisters() int {
 	}
 	if k.Extension.Scales.inMainloop().Span == 1 {
 		registers += k.partialN() / 4
-		if experiment("premultiply") {
-			registers += k.partialN() / 4
-		}
 	}
 	return registers
 }
@@ -31,15 +28,27 @@ func (k tmaKernel) mainloopRegisters() int {
 // maxMainloopRegisters leaves room for addresses, out of the 224 of a consumer.
 const maxMainloopRegisters = 200
 
-// Estimates, not yet measured: from a wgmma's end to its warpgroup's next instruction, and for a k-tile's barriers.
-const wgmmaLatencyCycles, promotedKTileCycles = 70.0, 60.0
+// Fitted to the times that checks/gpu/scaled_speed.py prints on an H100.
+const (
+	wgmmaLatencyCycles    = 70.0  // from a wgmma's end to its warpgroup's next instruction
+	promotedKTileCycles   = 60.0  // for a k-tile's barriers,
+	promotedClusterCycles = 25.0  // more with multicast,
+	scaledKTileCycles     = 130.0 // and for a 128×128 tile or larger, its slot of scales
+	scaleLoadCycles       = 0.9   // for a warp to read a word of columns' scales, which delays the wgmmas' reads
+)
 
 // promotedCycles is the time of a k-tile: the tensor cores', or that of a warpgroup, which waits for its wgmmas and then promotes.
 func (k tmaKernel) promotedCycles() float64 {
 	n, length := k.partialN(), float64(k.A.RowBytes)/swizzleBytes
 	all, fragments := mmaCycles(k.Tile, n)*length, k.Tile.area()/float64(k.ConsumerGroups*wgmmaM*n)
 	own := all/float64(k.ConsumerGroups) + fragments*(wgmmaLatencyCycles+float64(n/2*k.Extension.Scales.promotionOps())) + promotedKTileCycles
-	return max(all, own)
+	cycles := max(all, own) + float64(k.clusterSize()-1)*promotedClusterCycles
+	if s := k.Extension.Scales; s.PerKTile {
+		if cycles += scaledKTileCycles * min(k.Tile.area()/(128*128), 1); s.Span == 1 {
+			cycles += float64(k.consumerWarps()*k.Tile.N/4) * scaleLoadCycles
+		}
+	}
+	return cycles
 }
 
 // scaleSlots is the stages of the scales' pipeline. Small tiles need more to cover memory's latency.
@@ -125,8 +134,9 @@ func (c *tmaConsumer) promotedMainloop(work workTile, acc []ptx.Accumulator) {
 	b.For(work.firstKTile, work.endKTile, 1, func(ptx.Value) {
 		c.operands.Wait() // TMA has written A and B
 		offset, slot := c.operands.Index.Mul(c.stageBytes()), b.Int(0)
-		for i, fragment := range acc {
-			for first := 0; first < fragment.N(); first += n {
+		for first := 0; first < c.Tile.N; first += n {
+			var columns []ptx.Value
+			for i, fragment := range acc {
 				b.WarpgroupGEMM(c.A.RowBytes/ptx.MMAKBytes, ptx.WGMMA{
 					TypeA: c.A.Type, TypeB: c.B.Type, Accum: partial, Overwrite: true,
 					A: c.tileA.Plus(offset).Plus(i * wgmmaM * c.A.RowBytes), B: c.tileB.Plus(offset).Plus(first * c.A.RowBytes),
@@ -135,15 +145,10 @@ func (c *tmaConsumer) promotedMainloop(work workTile, acc []ptx.Accumulator) {
 					c.scales.Wait() // the slot's copies have landed
 					slot = c.slotAt(c.scales.PipelineState)
 				}
-				factors := s.factors(s.readRows(slot, c.warpRow().Add(i*wgmmaM)), s.readColumns(slot, b.Int(0), first, n), n)
-				if c.Premultiply {
-					for i, f := range factors {
-						if len(f) == 2 {
-							factors[i] = []ptx.Value{f[0].Mul(f[1])}
-						}
-					}
-					c.operands.Wait()
+				if i == 0 {
+					columns = s.readColumns(slot, b.Int(0), first, n)
 				}
+				factors := s.factors(s.readRows(slot, c.warpRow().Add(i*wgmmaM)), columns, n)
 				b.WaitWGMMA(0) // the partial sums are final
 				if i == len(acc)-1 && first+n == fragment.N() {
 					c.operands.Release()

@@ -71,7 +71,7 @@ func newTMAGEMM(g *gemm, rowBytes int) (*tmaGEMM, error) {
 	if errA != nil || errB != nil {
 		return nil, cmp.Or(errA, errB)
 	}
-	if result, err := g.tmaResult(g.out); err == nil && canUseTMAStore(g) {
+	if result, err := g.tmaResult(g.out); err == nil && canUseTMAStore(g, result.mnMajor) {
 		m.result = &result
 		m.sourceSlot, m.source = g.tmaSource(m.result)
 	}
@@ -126,7 +126,7 @@ func (m *tmaGEMM) kernelFor(tile [3]int) (k tmaKernel, suits bool) {
 func (s solvers) appendTMAKernels(kernels []tmaKernel, m *tmaGEMM) []tmaKernel {
 	for _, tile := range tmaTiles {
 		k, suits := m.kernelFor(tile)
-		if !suits || m.sourceSlot > 0 && otherTile("source", k.Tile) {
+		if !suits || m.sourceSlot > 0 && otherTile("source", k.Tile) || len(m.a.taps)+len(m.b.taps) > 0 && min(m.size(dimM), m.size(dimN)) == 64 && otherTile("narrow", k.Tile) {
 			continue
 		}
 		if k.Extension = m.extension(k.Tile, k.Tile.N); k.mainloopRegisters() > maxMainloopRegisters {
@@ -160,7 +160,6 @@ func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 		return min((s.SharedBytes-k.consumerWarps()*k.warpStagingBytes()-k.sourceBarrierBytes()-k.extensionBytes())/(k.stageBytes()+2*ptx.MBarrierBytes), maxStages)
 	}
 	k.Epilogue.SplitK, k.Prefetch = t.splitK, !k.MMASync && len(m.inputs) > 0 && !experiment("noprefetch")
-	k.Premultiply = experiment("premultiply") && k.Extension.Scales.promotionOps() == 2
 	if m.result != nil && !t.splitK {
 		rowBytes := k.Tile.N * m.out.tensor.Type.Size()
 		if k.Store.RowBytes = gcd(rowBytes, swizzleBytes); k.MMASync { // whose GPUs have little shared memory
@@ -178,7 +177,6 @@ func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 		if stagesLeft() == stages && k.Extension != (extension{}) {
 			k.Store.Buffers = most
 		}
-		k.Store.OneFence = k.Store.Buffers == most && m.ends == nil && experiment("onefence")
 	}
 	k.Stages = stagesLeft()
 	return k

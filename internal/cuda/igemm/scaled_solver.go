@@ -91,11 +91,44 @@ func checkScaled(op *ir.ScaledMatmul) error {
 	return nil
 }
 
+// withFoldedBatch makes one matrix of A's rows along the batch axes that share B, as matmulGEMM does.
+func withFoldedBatch(op *ir.ScaledMatmul) *ir.ScaledMatmul {
+	rows := op.C.Rank - 2
+	if rows == 0 || op.Ends.Present() || op.A.Rank != op.C.Rank {
+		return op
+	}
+	op = ir.Clone(op)
+	withRows := []*ir.Tensor{&op.A, &op.C}
+	for i := range op.In {
+		withRows = append(withRows, &op.In[i])
+	}
+	for axis := rows - 1; axis >= 0; axis-- {
+		varies := func(t *ir.Tensor) bool { return t.Rank > 2 && t.Dims[axis] > 1 && t.Strides[axis] != 0 }
+		hasGap := func(t *ir.Tensor) bool {
+			return t.Rank != op.C.Rank || t.Dims[axis] != op.C.Dims[axis] || t.Dims[rows] != op.C.Dims[rows] || t.Strides[axis] != t.Strides[rows]*t.Dims[rows]
+		}
+		folded := withRows
+		if scale := &op.AScale; scale.Present() && (varies(scale) || scale.Dims[scale.Rank-2] > 1) {
+			if folded = append(folded, scale); op.Left().Block[0] != 1 {
+				break
+			}
+		}
+		if varies(&op.B) || varies(&op.BScale) || slices.ContainsFunc(folded, hasGap) || op.C.Dims[axis]*op.C.Dims[rows] > maxIndex {
+			continue
+		}
+		for _, t := range folded {
+			t.Dims[rows], t.Dims[axis] = t.Dims[rows]*t.Dims[axis], 1
+		}
+	}
+	return op
+}
+
 // scaledGEMM has a mode for each of C's batch axes, or one for the groups. Unlike a matmul's, they are not coalesced.
 func scaledGEMM(op *ir.ScaledMatmul) (*gemm, error) {
 	if err := checkScaled(op); err != nil {
 		return nil, err
 	}
+	op = withFoldedBatch(op)
 	g, a, b := &gemm{op: op}, op.Left(), op.Right()
 	batch := make([]affine, max(op.B.Rank, op.C.Rank)-2)
 	for i := len(batch) - 1; i >= 0; i-- {

@@ -61,6 +61,17 @@ func TestScaledTilesInterpreted(t *testing.T) {
 	}
 }
 
+func TestBatchThatSharesB(t *testing.T) {
+	withChoices(t, 1)
+	cudatest.Everywhere(t, []ptx.Arch{ptx.Hopper}, func(t *testing.T, d cudatest.Device) {
+		for _, c := range optest.Problems(optest.Small,
+			"scaled-matmul a=e4m3[2,3,10,256] ascale=f32{[2,3,10,2]|[1,1,1,2]|[2,3,1,1]|[1,3,10,1]|[2,3,5,1]} b=e4m3[2,3,256,16]:(0,0,1,256) bscale=f32[1,1,1,16] "+
+				"c=bf16[2,3,10,16] program=add(x0,x1) in=f32{[16]|[10,1]}") {
+			verify(t, d, c.Problem, isExtended)
+		}
+	})
+}
+
 // The table of groups is scanned 128 entries at a time, and searched in levels. Most of these groups are empty.
 func TestManyGroups(t *testing.T) {
 	withChoices(t, 1)
