@@ -241,19 +241,21 @@ func (p *pytorch) passByValue(plan cabi.Handle, uids []int, pointers addresses, 
 	}
 }
 
-func (p *pytorch) lstm() func(length int) {
+func (p *pytorch) lstm(mode forwardMode) func(length int) {
 	const batch, width = 4, 256
 	h, network, state := must(cabi.Get[handle](p.handle, "handle")), &rnnDesc{}, &tensorDesc{Desc: ir.Packed(ir.F16, 4, batch, width)}
 	p.check(setRNNDescriptorV8(network, 0, lstm, rnnDoubleBias, bidirectional, linearInput, dataHalf, dataFloat, tensorOpMath, width, width, width, 2, 0, 1))
+	reserved := must(h.Device.Alloc(1 << 30))
+	p.Cleanup(func() { p.check(h.Device.Free(reserved)) })
 	return func(length int) {
 		var x, y sequenceDesc
-		var weights, workspace int
+		var weights, workspace, reserve int
 		lengths, at := slices.Repeat([]int32{int32(length)}, batch), p.Buffers
 		p.check(setRNNDataDescriptor(&x, dataHalf, rnnDataLayoutSeqMajorUnpacked, length, batch, width, &lengths[0], nil))
 		p.check(setRNNDataDescriptor(&y, dataHalf, rnnDataLayoutSeqMajorUnpacked, length, batch, 2*width, &lengths[0], nil))
 		p.check(getRNNWeightSpaceSize(h, network, &weights))
-		p.check(getRNNTempSpaceSizes(h, network, fwdModeInference, &x, &workspace, nil))
-		p.check(rnnForward(h, network, fwdModeInference, nil, &x, at[0], &y, at[1], state, at[2], at[3], state, at[4], at[5], weights, at[6], workspace, p.Workspace, 0, nil))
+		p.check(getRNNTempSpaceSizes(h, network, mode, &x, &workspace, &reserve))
+		p.check(rnnForward(h, network, mode, nil, &x, at[0], &y, at[1], state, at[2], at[3], state, at[4], at[5], weights, at[6], workspace, p.Workspace, reserve, reserved))
 	}
 }
 
@@ -274,7 +276,8 @@ func BenchmarkNewLength(b *testing.B) {
 		{"depthwise f16", conv(conv1D{dataHalf, 512, 512, 31, 1, 1, 512, 15, false})},
 		{"attention", func(p *pytorch) func(int) { return p.attention("attention-inference") }},
 		{"causal attention", func(p *pytorch) func(int) { return p.attention("attention-causal") }},
-		{"lstm", (*pytorch).lstm},
+		{"lstm", func(p *pytorch) func(int) { return p.lstm(fwdModeInference) }},
+		{"training lstm", func(p *pytorch) func(int) { return p.lstm(fwdModeTraining) }},
 		{"HiFi-GAN", func(p *pytorch) func(int) { return func(length int) { p.hiFiGAN(dataFloat, length) } }},
 	} {
 		b.Run(layer.name, func(b *testing.B) { shimtest.NewLengths(b, layer.of(newPyTorch(b, gpu))) })

@@ -42,7 +42,7 @@ func (p *Program[P]) BuildRepeated(t Target, count int, vary func(p *P, i int)) 
 	if p.Grid[0] >= 1<<31 || max(p.Grid[1], p.Grid[2]) > MaxGridYZ {
 		return backend.Kernel{}, fmt.Errorf("a grid of %v blocks is too large", p.Grid)
 	}
-	function, err := t.Load(fmt.Sprintf("%T%+v", p.Kernel, p.Kernel), func() (*ptx.Kernel, error) {
+	function, err := t.Load(keyOf(p.Kernel), func() (*ptx.Kernel, error) {
 		layout := new(P)
 		b := ptx.New("tenslet_"+p.Kernel.Name(), t.Limits().Arch, layout)
 		p.Kernel.Generate(b, layout)
