@@ -2,8 +2,11 @@ package cudnn
 
 import (
 	"cmp"
+	"context"
+	"sync"
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/background"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/handover"
 	"github.com/tenslet/tenslet/internal/compat/shim"
@@ -138,6 +141,23 @@ func (h *handle) rnnPlan(p *rnnProblem) (*rnnPlan, error) {
 	})
 }
 
+// planTogether fills the cache for several passes at once. A failure is met again when its plan is fetched.
+func (h *handle) planTogether(problems []rnnProblem) {
+	if _, known := rnns.Lookup(h.Session, &problems[0]); known {
+		return
+	}
+	var others sync.WaitGroup
+	defer others.Wait()
+	for _, p := range problems[1:] {
+		others.Add(1)
+		background.Go(func(context.Context) {
+			defer others.Done()
+			_, _ = h.rnnPlan(&p)
+		})
+	}
+	_, _ = h.rnnPlan(&problems[0])
+}
+
 // setStates describes the states that have memory. PyTorch pads their shapes with ones.
 func (p *rnnProblem) setStates(h, c *tensorDesc, at [4]unsafe.Pointer) error {
 	for i, desc := range []*tensorDesc{h, c, h, c} {
@@ -187,14 +207,18 @@ func getRNNTempSpaceSizes(h *handle, d *rnnDesc, mode forwardMode, x *sequenceDe
 	if mode == fwdModeTraining {
 		passes = []rnnPass{training, dataGradient, weightGradient}
 	}
-	workspace, reserve := 0, 0
-	for _, pass := range passes {
-		p, err := d.problem(pass, x, nil)
-		if err != nil {
+	var problems [3]rnnProblem
+	for i, pass := range passes {
+		var err error
+		if problems[i], err = d.problem(pass, x, nil); err != nil {
 			return err
 		}
-		p.assumeStates()
-		planned, err := h.rnnPlan(&p)
+		problems[i].assumeStates()
+	}
+	h.planTogether(problems[:len(passes)])
+	workspace, reserve := 0, 0
+	for i := range passes {
+		planned, err := h.rnnPlan(&problems[i])
 		if err != nil {
 			return err
 		}
