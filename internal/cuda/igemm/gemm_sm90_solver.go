@@ -236,7 +236,7 @@ func (s solvers) tmaProgram(m *tmaGEMM, k tmaKernel, t tiling) (gpu.Step, error)
 }
 
 // loadedRows is how much of a tile's M or N extent TMA loads. It zero-fills an out-of-bounds
-// row four times more slowly than it loads one, so a single box is cut to the tensor's size.
+// row nine times more slowly than it loads one, so a single box is cut to the tensor's size.
 func (l tmaLoad) loadedRows(extent, count int) int {
 	if l.MaxBoxExtent > 0 || l.Multicast || l.Taps > 0 {
 		return extent

@@ -126,7 +126,7 @@ func TestTMAEpilogues(t *testing.T) {
 			"matmul a=bf16[2,300,16] b=bf16[2,16,72] c=f32[2,300,72]" + residual + "f32[300,1],@c":           {"128x64x32"},
 			"conv x=f16[3,64,15,15]:nhwc w=f16[72,64,3,3]:nhwc" + residual + "f32[72,1,1],@y":                {"64x64x64"},
 			"matmul a=bf16[67,72] b=bf16[72,1160] program=add(mul(x0,x1),x2) in=f32[67,1],bf16[1160]":        {"256x32x64,flip", "128x96x64,flip"},
-			"matmul a=f16[264,16] b=f16[16,50]:t c=f16[264,50]:t" + residual + "f32[50],f16[264,50]":           {"128x64x32"},
+			"matmul a=f16[264,16] b=f16[16,50]:t c=f16[264,50]:t" + residual + "f32[50],f16[264,50]":         {"128x64x32"},
 			"matmul a=e4m3[520,144] b=e4m3[144,168]:t c=bf16[520,168]" + residual + "f32[168],bf16[520,168]": {"128x160x128"},
 		} {
 			for _, config := range configs {
