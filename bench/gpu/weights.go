@@ -48,6 +48,7 @@ func weightRows(narrow, wide int, manyRows ...int) (rows []weightRow) {
 	add("int4", "f16", narrow, wide, int4, 1, 2, 4, 8, 16)
 	add("int4", "f16", wide, narrow, int4, 1, 8, 16)
 	add("int4-prefill", "f16", narrow, wide, int4, manyRows...)
+	add("int4-prefill", "f16", wide, narrow, int4, manyRows[len(manyRows)/2])
 	add("int4-square", "f16", narrow, narrow, int4, 1, 16)
 	add("int4-small", "f16", narrow/8*3, wide/8*5, int4, 1, 16)
 	add("int4-small", "f16", narrow/8*5, narrow/4, int4, 1, 16)
@@ -202,7 +203,7 @@ type weightsComparison struct {
 // compareWeights runs the feed-forward layers of a Llama of 8 billion parameters.
 func compareWeights(device *cuda.Device, v *vendors, o options) error {
 	vendor := backend.SolverOf(vendorSolver, 0, func(op *ir.Matmul) ([]backend.Choice, error) { return v.choices(op, false) })
-	return weightsComparison{&withVendor{device, vendor}, device.Limits(), vendorSolver, 3, o}.run(weightRows(4096, 14336, 32, 128, 512, 4096), os.Stdout)
+	return weightsComparison{&withVendor{device, vendor}, device.Limits(), vendorSolver, 3, o}.run(weightRows(4096, 14336, 32, 64, 128, 512, 4096), os.Stdout)
 }
 
 func (w weightsComparison) run(rows []weightRow, out io.Writer) (err error) {

@@ -14,7 +14,7 @@ func TestWeightsComparison(t *testing.T) {
 	limits := *device.Limits()
 	limits.L2Bytes = 0
 	var out strings.Builder
-	w := weightsComparison{device, &limits, "dense.mma", 1, options{only: "/1x128x|prefill", choices: 1}}
+	w := weightsComparison{device, &limits, "dense.mma", 1, options{only: "/1x128x|/17x128x", choices: 1}}
 	if err := w.run(rows, &out); err != nil || strings.Count(out.String(), " mixed.") != 9 {
 		t.Errorf("%v:\n%s", err, &out)
 	}

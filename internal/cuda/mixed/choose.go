@@ -9,6 +9,7 @@ import (
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
+	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
@@ -29,6 +30,9 @@ func (c *candidate) blocks() int { return c.columnBlocks * c.rowBlocks * c.Split
 
 func (c *candidate) String() string {
 	name := fmt.Sprintf("%dx%dx%d-warps%dx%d-stages%d", c.Rows, c.columns(), c.tileK(), c.WarpsN, c.WarpsK, c.Stages)
+	if c.TMA {
+		name += "-tma"
+	}
 	if c.MinBlocks == 1 {
 		name += "-alone"
 	}
@@ -52,9 +56,9 @@ const leastTileK = panelRowBytes / 2
 
 // With few rows, warps divide K as well as N. The wider a block, the less often the activations are read from L2.
 var (
-	fewRowShapes = []shape{{4, 2, 4, 1}, {2, 4, 4, 1}, {2, 4, 2, 2}, {4, 1, 8, 1}, {2, 2, 4, 2}, {2, 2, 4, 1}, {2, 1, 8, 2}, {2, 1, 8, 1}, {1, 1, 8, 1}, {2, 1, 4, 1}}
+	fewRowShapes = []shape{{4, 2, 4, 1}, {2, 4, 4, 1}, {2, 4, 2, 2}, {2, 4, 2, 1}, {4, 1, 8, 1}, {2, 2, 4, 2}, {2, 2, 4, 1}, {2, 1, 8, 2}, {2, 1, 8, 1}, {1, 1, 8, 1}, {2, 1, 4, 1}}
 	mmaShapes    = []shape{{4, 4, 1, 1}, {2, 4, 1, 1}, {2, 4, 2, 1}, {2, 2, 2, 1}, {2, 1, 4, 1}}
-	wgmmaShapes  = []shape{{2, 8, 1, 1}, {2, 4, 1, 1}, {1, 8, 1, 1}, {1, 8, 1, 2}, {1, 4, 1, 1}, {1, 4, 1, 2}}
+	wgmmaShapes  = []shape{{2, 8, 1, 1}, {2, 4, 1, 1}, {1, 8, 1, 1}, {1, 8, 1, 2}, {2, 4, 1, 2}, {1, 4, 1, 1}, {1, 4, 1, 2}}
 )
 
 // tilings lists a method's tilings for about m rows, with no split.
@@ -102,12 +106,13 @@ func (p *problem) propose(t gpu.Target, m method) ([]backend.Choice, error) {
 	var candidates []*candidate
 	for _, tiling := range p.tilings(m, p.rowsEach()) {
 		for blocks := 2; blocks > 0; blocks-- {
-			k := p.kernel(m, tiling, blocks)
-			if !k.fit(limits) {
-				continue
-			}
-			for _, k.SplitK = range splits {
-				candidates = append(candidates, p.candidates(limits, k)...)
+			for _, k := range p.kernels(limits.Arch, m, tiling, blocks) {
+				if !k.fit(limits) {
+					continue
+				}
+				for _, k.SplitK = range splits {
+					candidates = append(candidates, p.candidates(limits, k)...)
+				}
 			}
 		}
 	}
@@ -120,6 +125,19 @@ func (p *problem) propose(t gpu.Target, m method) ([]backend.Choice, error) {
 		choices[i] = p.choice(t, candidates[i])
 	}
 	return choices, nil
+}
+
+func (p *problem) kernels(arch ptx.Arch, m method, t tiling, blocks int) []gemmKernel {
+	k := p.kernel(m, t, blocks)
+	if !arch.Has(ptx.TMA) || k.B.Layout != prepared || k.A.Type == ir.F32 || m == fma || !p.isMatrix() || !k.fitsBoxes() {
+		return []gemmKernel{k}
+	}
+	if t.Rows > 1 { // the swizzle repeats every 8 rows
+		t.Rows = max(t.Rows, mmaRows)
+	}
+	tma := p.kernel(m, t, blocks)
+	tma.TMA = true
+	return []gemmKernel{tma, k}
 }
 
 // kernel has all but the stages, for a tiling of which an SM is to hold so many blocks.
@@ -142,13 +160,15 @@ func (p *problem) kernel(m method, t tiling, blocks int) gemmKernel {
 func (k *gemmKernel) fit(l *gpu.Limits) bool {
 	const registersPerSM, maxRegisters = 1 << 16, 255
 	least, most, registers := 3, 6, k.registers()
-	if k.MinBlocks == 1 {
+	if k.MinBlocks == 1 || k.TMA {
 		most = 8
 	}
 	bytes, stageBytes := l.SharedBytesEach(k.MinBlocks), k.stageLayout().bytes
 	switch {
 	case k.Method == wgmma:
 		least, bytes = 4, bytes-2*most*ptx.MBarrierBytes
+	case k.TMA:
+		bytes -= 2 * most * ptx.MBarrierBytes
 	case !l.Arch.Has(ptx.AsyncCopy): // a k-tile waits in registers
 		if least, most, registers = 2, 2, registers+stageBytes/4/k.threads(); k.promotes() {
 			registers += k.Rows // twice as many MMAs are under way
@@ -175,7 +195,7 @@ func (p *problem) candidates(l *gpu.Limits, k gemmKernel) []*candidate {
 	if sweep != "" {
 		return c.sweep()
 	}
-	if k.B.Layout != prepared || !l.Arch.Has(ptx.TMA) {
+	if k.TMA || k.B.Layout != prepared || !l.Arch.Has(ptx.TMA) {
 		return []*candidate{c}
 	}
 	if c.prefetch = k.ahead(); k.Rows > fewRows || kTiles <= k.ahead() {

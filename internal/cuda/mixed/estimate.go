@@ -9,6 +9,9 @@ import (
 
 // pieces is how many a thread has of a k-tile. A scale that is gathered counts twice.
 func (k *gemmKernel) pieces() (count int) {
+	if k.TMA {
+		return 0
+	}
 	ofRows := func(rows, rowBytes int) int {
 		return kernel.CeilDiv(rows*k.passBytes(rows, rowBytes)/ir.VectorBytes, k.threads())
 	}
@@ -24,6 +27,9 @@ func (k *gemmKernel) pieces() (count int) {
 	}
 	if k.Method != wgmma {
 		count += ofRows(k.Rows, k.tileK()*k.A.Type.Size())
+	}
+	if k.A.Gathered {
+		count += 2
 	}
 	for _, t := range k.B.Tables {
 		if entries := t.entries(k.tileK()); k.B.Layout == prepared {
@@ -93,7 +99,10 @@ func (k *gemmKernel) instructions() float64 {
 
 // usableSMs is how many SMs clusters of a size are sure to fill. Each stays within a GPC, which leaves some over.
 func usableSMs(l *gpu.Limits, cluster int) int {
-	if cluster > 2 {
+	switch cluster {
+	case 3: // on an H100, 40 of them take two waves
+		return l.SMs - l.SMs/5
+	case 4, 8:
 		return l.SMs - l.SMs/11
 	}
 	return l.SMs
@@ -117,7 +126,9 @@ func (k *gemmKernel) kTileCycles(l *gpu.Limits, resident float64) float64 {
 	const perCopy, perGather, perWarp = 4, 60, 20
 	stageBytes := float64(k.stageLayout().bytes)
 	copies := perCopy * stageBytes / chunkBytes
-	if k.A.Gathered || k.B.Layout == gathered {
+	if k.TMA {
+		copies = 0
+	} else if k.A.Gathered || k.B.Layout == gathered {
 		copies = perGather * stageBytes / chunkBytes
 	}
 	issue := (float64(k.strips()*k.tileK()/stepK)*k.instructions() + copies + float64(perWarp*k.warps())) / issuedPerCycle * 192 / float64(l.FMALanes+64)

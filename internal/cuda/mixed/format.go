@@ -131,6 +131,9 @@ var floatLayouts = map[format]floatLayout{
 	{Type: ir.F16}: {10, 15, 0}, {Type: ir.BF16}: {7, 127, 0},
 }
 
+// highHalves is the permutation that truncates two F32s to a pair of bf16s.
+const highHalves = 0x7632
+
 func shiftLeft(x ptx.Value, count int) ptx.Value {
 	if count > 0 {
 		return x.Shl(count)
@@ -144,9 +147,14 @@ func (p pairs) floats(f format, c codes) ptx.Value {
 	switch {
 	case p.t == ir.F16 && f.Type == ir.E5M2:
 		return shiftLeft(c.word, 8-c.shift).And(inBothHalves(0xff00))
-	case p.t == ir.F16 && f.Type == ir.E4M3 && p.b.Arch.Has(ptx.FP8Conversion):
-		_, halves := asHalves(ir.E4M3, []ptx.Value{c.word.Permute(c.word, 0x20+0x11*(c.shift/8))})
-		return halves[0]
+	case f.Type == ir.E4M3 && p.b.Arch.Has(ptx.FP8Conversion):
+		first, second := c.word.Permute(c.word, 0x3120).Halves() // ptxas computes it once for a word's two pairs
+		_, halves := asHalves(ir.E4M3, []ptx.Value{first, second}[c.shift/8:])
+		if p.t == ir.F16 {
+			return halves[0]
+		}
+		x := kernel.Unpack(ir.F16, ptx.F32, halves[0])
+		return x[0].Permute(x[1], highHalves)
 	}
 	from, to, sign := floatLayouts[f], floatLayouts[format{Type: p.t}], 1<<(f.bits()-1)
 	low := to.fractionBits - from.fractionBits

@@ -1,7 +1,6 @@
 package mixed
 
 import (
-	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -37,8 +36,8 @@ func (t tiling) strips() int  { return t.WarpStrips * t.WarpsN }
 func (t tiling) columns() int { return t.strips() * stripColumns }
 func (t tiling) tileK() int   { return t.WarpK * t.WarpsK }
 
-// gemmKernel is a multistage GEMM: all threads copy k-tiles of the activations and of the stored weights
-// to shared memory, some stages ahead, and each warp dequantises its own weights in registers.
+// gemmKernel is a multistage GEMM: k-tiles of the activations and of the stored weights are copied
+// to shared memory some stages ahead, by TMA or by all threads, and each warp dequantises its own weights in registers.
 type gemmKernel struct {
 	Method method
 	tiling
@@ -47,12 +46,14 @@ type gemmKernel struct {
 	B                 weights
 	// ScalesWeights applies block scales to the weights. Otherwise they are applied to each block's sums, in f32.
 	ScalesWeights bool
-	Grouped       bool
-	Epilogue      epilogue
+	// TMA says that TMA loads both operands, of which B is prepared.
+	TMA      bool
+	Grouped  bool
+	Epilogue epilogue
 }
 
 type gemmParams struct {
-	A gpu.TensorMap // for wgmma
+	Maps tmaParams
 	// M is the rows for each matrix of B.
 	M, N, K int32
 	// ColumnBlocks blocks divide the strips: each has BlockStrips, and the first ExtraStrips one more.
@@ -92,11 +93,14 @@ func (k *gemmKernel) stageLayout() (l stageLayout) {
 	l.values = k.Rows * k.tileK() * k.A.Type.Size()
 	l.bytes = l.values + k.B.tileBytes(k.tiling)
 	for i, t := range k.B.Tables {
+		if k.TMA {
+			l.bytes = kernel.CeilDiv(l.bytes, boxAlignment) * boxAlignment
+		}
 		l.tables[i] = l.bytes
 		l.bytes += k.strips() * t.entries(k.tileK()) * t.entryBytes()
 	}
 	alignment := panelRowBytes
-	if k.Method == wgmma {
+	if k.Method == wgmma || k.TMA && k.Rows > 1 {
 		alignment = ptx.SharedAlignment
 	}
 	l.bytes = kernel.CeilDiv(l.bytes, alignment) * alignment
@@ -133,19 +137,24 @@ func (k gemmKernel) Generate(b *ptx.Builder, p *gemmParams) {
 		b.WaitForPriorGridsOnly()
 	}
 	h.locate()
-	// DRAM would idle from the last kernel's last load until this one's first. Prefetches need not wait for it.
-	h.prefetchWeights()
-	loaders := h.weightLoaders()
-	if k.Method == wgmma {
-		loaders = append(loaders, h.tmaLoader())
+	if k.TMA {
+		h.finish(h.tmaMainloop())
 	} else {
-		loaders = append(loaders, h.activationLoader())
+		h.finish(h.mainloop())
 	}
-	if !k.Grouped {
-		b.WaitForPriorGridsOnly()
-	}
-	h.finish(h.mainloop(loaders))
 	k.Epilogue.Rows.TrimParams(b)
+}
+
+// waitForInputs waits for the kernel before this one, unless the block did so to find its group.
+func (h *block) waitForInputs() {
+	if !h.Grouped {
+		h.b.WaitForPriorGridsOnly()
+	}
+}
+
+// trigger lets the next kernel start, once the block has come far enough along K.
+func (h *block) trigger(k ptx.Value) {
+	h.b.When(k.Sub(h.firstK).Ge(h.b.Param(&h.p.Trigger)), h.b.LaunchDependents)
 }
 
 // pairType is the type to which weights are decoded.
@@ -179,8 +188,17 @@ func (h *block) locate() {
 }
 
 // mainloop returns the warp's sums, a strip's in each accumulator.
-func (h *block) mainloop(loaders []loader) []ptx.Accumulator {
+func (h *block) mainloop() []ptx.Accumulator {
 	b, stageBytes := h.b, h.layout.bytes
+	// DRAM would idle from the last kernel's last load until this one's first. Prefetches need not wait for it.
+	h.prefetchWeights(h.firstK)
+	loaders := h.weightLoaders()
+	if h.Method == wgmma {
+		loaders = append(loaders, h.tmaLoader())
+	} else {
+		loaders = append(loaders, h.activationLoader())
+	}
+	h.waitForInputs()
 	// load starts copying a k-tile. What goes through registers reaches the stage when the result is called.
 	load := func(k, stage ptx.Value) (store func()) {
 		var stores []func()
@@ -213,7 +231,10 @@ func (h *block) mainloop(loaders []loader) []ptx.Accumulator {
 		activations := activationsOf(h.shared.Add(reading))
 		b.Sync() // this k-tile has arrived, and no warp still reads the stage that is written next
 		store := load(k.Add(h.ahead()*h.tileK()), writing)
-		b.When(k.Sub(h.firstK).Ge(b.Param(&h.p.Trigger)), b.LaunchDependents)
+		if h.trigger(k); h.Method == wgmma {
+			h.arrivals.Wait()
+			h.arrivals.Advance()
+		}
 		m.multiply(h.shared.Add(reading), activations)
 		store()
 		for _, stage := range []ptx.Value{reading, writing} {

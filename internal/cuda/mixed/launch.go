@@ -1,7 +1,9 @@
 package mixed
 
 import (
+	"errors"
 	"fmt"
+	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
@@ -69,13 +71,8 @@ func (p *problem) buildGEMM(t gpu.Target, c *candidate) (backend.Kernel, error) 
 		Groups:  groupParams{Count: int32(p.matrices)},
 		StrideA: uint64(op.A.Strides[op.A.Rank-1] * size), B: p.weightParams(), Iter: p.space.Table,
 	}}
-	if c.Method == wgmma {
-		a, _ := p.matrixA()
-		if err := t.EncodeTensorMap(&program.Params.A, &gpu.TensorLayout{
-			ElementBytes: size, Dims: []int{p.k, a.Dims[0]}, StrideBytes: []int{size, a.Strides[0] * size}, Box: []int{panelRowBytes / size, c.Rows}, Swizzle: panelRowBytes,
-		}); err != nil {
-			return backend.Kernel{}, err
-		}
+	if err := p.encodeMaps(t, c, &program.Params); err != nil {
+		return backend.Kernel{}, err
 	}
 	program.Bind = func(params *gemmParams, f *backend.Frame) error {
 		if params.B.Prepared.Base = gpu.PointerOf(f.Prepared); c.B.Layout != prepared {
@@ -83,12 +80,58 @@ func (p *problem) buildGEMM(t gpu.Target, c *candidate) (backend.Kernel, error) 
 		}
 		params.Groups.Ends.Bind(f, &op.Ends)
 		params.Scalars.Bind(f, op.Scalars, c.Epilogue.Formula.Compute)
-		if p.space.Bind(&params.Iter, f); c.Method == wgmma {
-			return t.SetTensorAddress(&params.A, f.Pointer(&op.A))
-		}
-		return nil
+		p.space.Bind(&params.Iter, f)
+		return p.bindMaps(t, c, params, f)
 	}
 	return program.Build(t)
+}
+
+func (p *problem) encodeMaps(t gpu.Target, c *candidate, params *gemmParams) error {
+	if !c.TMA && c.Method != wgmma {
+		return nil
+	}
+	maps, size := &params.Maps, c.A.Type.Size()
+	a, _ := p.matrixA()
+	length, swizzle := c.activationBox()
+	err := t.EncodeTensorMap(&maps.A, &gpu.TensorLayout{
+		ElementBytes: size, Dims: []int{p.k, a.Dims[0]}, StrideBytes: []int{size, a.Strides[0] * size}, Box: []int{length, c.Rows}, Swizzle: swizzle,
+	})
+	if !c.TMA {
+		return err
+	}
+	// A box has as many strips as the widest block.
+	strips, pitch, chunkK := kernel.CeilDiv(p.strips(), c.columnBlocks), int(params.B.Prepared.Pitch), c.B.chunkK()
+	err = errors.Join(err, t.EncodeTensorMap(&maps.Values, &gpu.TensorLayout{
+		ElementBytes: wordBytes, Dims: []int{chunkBytes / wordBytes, kernel.CeilDiv(p.k, chunkK), p.matrices * p.strips()},
+		StrideBytes: []int{wordBytes, chunkBytes, pitch}, Box: []int{chunkBytes / wordBytes, c.tileK() / chunkK, strips},
+	}))
+	stripBytes := c.tileK() / chunkK * chunkBytes
+	for i, table := range c.B.Tables {
+		if words := table.entryBytes() / wordBytes; table.Span > 0 {
+			stripBytes += table.entries(c.tileK()) * table.entryBytes()
+			err = errors.Join(err, t.EncodeTensorMap(&maps.Tables[i], &gpu.TensorLayout{
+				ElementBytes: wordBytes, Dims: []int{table.entries(p.k) * words, p.matrices * p.strips()},
+				StrideBytes: []int{wordBytes, pitch}, Box: []int{table.entries(c.tileK()) * words, strips},
+			}))
+		}
+	}
+	maps.StageBytes = int32(c.stageLayout().values + strips*stripBytes)
+	return err
+}
+
+func (p *problem) bindMaps(t gpu.Target, c *candidate, params *gemmParams, f *backend.Frame) (err error) {
+	if c.TMA || c.Method == wgmma {
+		err = t.SetTensorAddress(&params.Maps.A, f.Pointer(&p.op.A))
+	}
+	if !c.TMA {
+		return err
+	}
+	for i, table := range c.B.Tables {
+		if table.Span > 0 {
+			err = errors.Join(err, t.SetTensorAddress(&params.Maps.Tables[i], unsafe.Add(f.Prepared, params.B.Prepared.TableOffsets[i])))
+		}
+	}
+	return errors.Join(err, t.SetTensorAddress(&params.Maps.Values, f.Prepared))
 }
 
 func (p *problem) buildPack(t gpu.Target) (backend.Kernel, error) {

@@ -153,27 +153,3 @@ func (h *block) activationLoader() loader {
 	}
 	return h.vectorLoader(c, func(k ptx.Value) ptx.Value { return k.MulWide(size) })
 }
-
-// tmaLoader loads the activations for wgmma, which could read what cp.async wrote only after a fence that
-// waits for the thread's other accesses. The mainloop's barrier does the work of the pipeline's empty ones.
-func (h *block) tmaLoader() loader {
-	b := h.b
-	pipeline := b.NewPipeline(ptx.PipelineParams{Stages: h.Stages, Producers: 1, Consumers: 1})
-	b.If(b.Thread().Eq(kernel.WarpSize), func() { b.PrefetchTensorMap(b.ParamAddress(&h.p.A)) })
-	b.Sync() // the barriers are initialised
-	producer := pipeline.Producer()
-	h.arrivals = pipeline.Consumer()
-	return func(k, stage ptx.Value) []func() {
-		b.If(h.warp.Eq(0).And(k.Lt(h.endK)), func() {
-			b.If(b.Elect(), func() {
-				full := producer.ExpectTx(h.layout.values)
-				for at := 0; at < h.tileK()*h.A.Type.Size(); at += panelRowBytes {
-					box := ptx.Box{Map: b.ParamAddress(&h.p.A), Coords: []ptx.Value{k.Add(at / h.A.Type.Size()), h.firstRow}}
-					box.Load(ptx.Shared(stage).Plus(at*h.Rows), full, 0)
-				}
-			})
-		})
-		producer.Advance()
-		return nil
-	}
-}

@@ -128,8 +128,6 @@ type wgmmaMultiplier struct {
 
 func (m wgmmaMultiplier) multiply(stage, activations ptx.Value) {
 	f, tile := m.fragmentsOf(stage), ptx.Tile{Address: activations, RowBytes: panelRowBytes}.Descriptor()
-	m.arrivals.Wait()
-	m.arrivals.Advance()
 	for first := 0; first < m.WarpK; first += m.run() {
 		if !m.scalesSums() {
 			m.b.WaitWGMMA(1) // the last k-tile's wgmmas have read these registers

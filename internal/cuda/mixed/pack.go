@@ -58,4 +58,7 @@ func (k packKernel) Generate(b *ptx.Builder, p *packParams) {
 			kernel.StoreWords(ptx.Global(own.Add(entry.MulWide(t.entryBytes()))), size, element(&p.B.Tables[i], size, column, entry.Mul(t.Span)))
 		})
 	}
+	if b.Arch.Has(ptx.DependentLaunch) { // a GEMM loads them as soon as this kernel's blocks have ended
+		b.Emit("fence.acq_rel.gpu")
+	}
 }

@@ -69,7 +69,7 @@ func splitToBF16(x []ptx.Value, count int) (terms []ptx.Value) {
 		return kernel.Pack(ir.BF16, x...)
 	}
 	for {
-		if terms = append(terms, x[0].Permute(x[1], 0x7632)); len(terms) == count {
+		if terms = append(terms, x[0].Permute(x[1], highHalves)); len(terms) == count {
 			return terms
 		}
 		for i, whole := range x {
