@@ -74,23 +74,25 @@ func (k decodeKernel) Generate(b *ptx.Builder, p *decodeParams) {
 	d.queries = b.AllocShared(k.operandParts()*k.queryPartBytes(), rowBytes)
 	d.pipelines, d.isLast = b.AllocShared(k.Warps*k.pipelineBytes(), rowBytes), b.AllocShared(4, 4)
 	d.pipeline = d.pipelines.Add(d.warpIndex.Mul(k.pipelineBytes()))
-	b.WaitForPriorGrids()
-	scale := g.newSoftmaxScale()
+	// Without lengths to read, a block finds its first segment while the previous kernel ends.
+	b.If(p.Rows.Lengths.present(b).Or(p.Columns.Lengths.present(b)), b.WaitForPriorGridsOnly)
 	d.eachSegment(func(seg *segment) {
-		s, acc := seg.newSoftmax(scale), b.NewAccumulator(ptx.F32, k.HeadDims[1])
+		b.WaitForPriorGrids()
 		step := k.Warps * k.BlockN
 		var first []tileLookUps
 		for stage := range k.Stages {
 			first = append(first, d.lookUpTile(seg, seg.column.Add(stage*step)))
 		}
-		// These loads would otherwise queue behind the copies.
+		// One stage of copies hides the latency of these loads. More would delay them.
 		queries, counter := d.loadQueries(seg), d.loadCounter(seg)
-		for stage, tile := range first {
-			d.copyStage(seg, b.Int(stage), tile)
-		}
+		d.copyStage(seg, b.Int(0), first[0])
+		s, acc := seg.newSoftmax(g.newSoftmaxScale()), b.NewAccumulator(ptx.F32, k.HeadDims[1])
 		d.stageQueries(queries)
 		d.initCounter(seg, counter)
 		b.Sync() // the queries are staged
+		for stage := 1; stage < k.Stages; stage++ {
+			d.copyStage(seg, b.Int(stage), first[stage])
+		}
 		stage := b.Var(ptx.S32, 0)
 		b.While(func() ptx.Value { return seg.column.Lt(seg.end) }, func() {
 			next := d.lookUpTile(seg, seg.column.Add(k.Stages*step))

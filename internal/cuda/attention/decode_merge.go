@@ -78,10 +78,10 @@ func (d *decoder) loadPartial(statistics, vector ptx.Address, exists ptx.Value) 
 	return partial{exists.Select(pair[0], d.negInf()), pair[1], vector.LoadOr(ptx.F32, 4, exists, 0)}
 }
 
-// partialRow is the address in the workspace of a row of one range's result. A range has
-// two places: for its first head if that began earlier, and for its last if that goes on.
-func (d *decoder) partialRow(seg *segment, ofRange, row ptx.Value) ptx.Value {
-	place := d.b.Block(0).MulAdd(d.b.Blocks(1), ofRange).MulAdd(2, ofRange.Eq(seg.firstRange).To(ptx.S32))
+// partialRow is the address in the workspace of a row of one range's result. A range has two
+// places: one for its first head if that began earlier, and then one for its last if that goes on.
+func (d *decoder) partialRow(ofRange, isFirst, row ptx.Value) ptx.Value {
+	place := d.b.Block(0).MulAdd(d.b.Blocks(1), ofRange).MulAdd(2, isFirst.To(ptx.S32))
 	return d.b.Param(&d.dp.Partials).Add(place.MulAdd(warpRows, row).MulWide(d.partialPitch()))
 }
 
@@ -97,7 +97,7 @@ func (d *decoder) mergeResults(seg *segment) {
 		}
 		total := d.merge(parts...)
 		b.IfElse(isWhole, func() { d.finish(seg, row, column, total) }, func() {
-			to := d.partialRow(seg, b.Block(1), row)
+			to := d.partialRow(b.Block(1), b.Block(1).Eq(seg.firstRange), row)
 			ptx.Global(to.Add(column.MulWide(4))).Store(total.o...)
 			b.When(column.Eq(0), func() { ptx.Global(to).Plus(4*d.HeadDims[1]).Store(total.rowMax, total.sum) })
 		})
@@ -109,21 +109,30 @@ func (d *decoder) mergeResults(seg *segment) {
 	})
 }
 
-// mergedAtOnce is how many ranges' results are loaded together.
-const mergedAtOnce = 16
+// So many ranges' results are loaded together, after the first's: the fewer if that is all of them.
+const fewMerged, mergedAtOnce = 3, 15
 
 func (d *decoder) mergeRanges(seg *segment, row, column ptx.Value) partial {
-	b, end := d.b, seg.firstRange.Add(seg.ranges)
-	total := partial{b.Var(ptx.F32, d.negInf()), b.Var(ptx.F32, 0), b.Vars(4, ptx.F32, 0)}
-	b.For(seg.firstRange, end, mergedAtOnce, func(first ptx.Value) {
+	b, step := d.b, 2*d.partialBytes()
+	load := func(from ptx.Value, offset int, exists ptx.Value) partial {
+		return d.loadPartial(ptx.Global(from).Plus(offset).Coherent(), ptx.Global(from.Add(column.MulWide(4))).Plus(offset).Coherent(), exists)
+	}
+	from, left := b.Var(ptx.U64, d.partialRow(seg.firstRange, b.True(), row)), b.Var(ptx.S32, seg.ranges.Sub(1))
+	first := load(from, 0, b.True())
+	total := partial{b.Var(ptx.F32, first.rowMax), b.Var(ptx.F32, first.sum), b.Vars(4, ptx.F32, 0)}
+	assign(total.o, first.o)
+	mergeNext := func(count int) ptx.Value {
 		parts := []partial{total}
-		for i := range mergedAtOnce {
-			from := d.partialRow(seg, first.Add(i), row)
-			parts = append(parts, d.loadPartial(ptx.Global(from).Coherent(), ptx.Global(from.Add(column.MulWide(4))).Coherent(), first.Add(i).Lt(end)))
+		for i := range count {
+			parts = append(parts, load(from, d.partialBytes()+i*step, left.Gt(i)))
 		}
 		merged := d.merge(parts...)
 		assign(append([]ptx.Value{total.rowMax, total.sum}, total.o...), append([]ptx.Value{merged.rowMax, merged.sum}, merged.o...))
-	})
+		from.Set(from.Add(count * step))
+		left.Set(left.Sub(count))
+		return left.Gt(0)
+	}
+	b.IfElse(left.Le(fewMerged), func() { mergeNext(fewMerged) }, func() { b.DoWhile(func() ptx.Value { return mergeNext(mergedAtOnce) }) })
 	return total
 }
 
@@ -139,13 +148,24 @@ func (d *decoder) finish(seg *segment, row, column ptx.Value, total partial) {
 	exists = exists.And(total.sum.Ne(0))
 	inverse := exists.Select(kernel.Reciprocal(total.sum), 0)
 	scale, first := d.p.Descales.times(inverse, descaleV), d.p.Outputs[1].at(seg.batch, head, query, column)
-	for i, x := range total.o {
-		to, value := ptx.Global(d.p.Outputs[1].advance(first, 3, b.Int(i))), exists.Select(x.Mul(scale), 0)
-		b.When(column.Add(i).Lt(b.Param(&d.p.HeadDims[1])), func() { kernel.Store(to, d.Outputs[1].Type, value) })
+	width := 1
+	if d.Outputs[1].Vector {
+		width = len(total.o)
 	}
-	rowMax := exists.Select(total.rowMax, d.negInf())
-	statistics := [statisticCount]ptx.Value{statLSE: exists.Select(rowMax.Add(kernel.Apply(expr.Log, total.sum)), rowMax), statMax: rowMax, statInverseSum: inverse}
-	storeStatistics(&d.p.Statistics, statistics, column.Eq(0), seg.batch, head, query)
+	for i := 0; i < len(total.o); i += width {
+		var values []ptx.Value
+		for _, x := range total.o[i:][:width] {
+			values = append(values, exists.Select(x.Mul(scale), 0))
+		}
+		to, words := ptx.Global(d.p.Outputs[1].advance(first, 3, b.Int(i))), kernel.Pack(d.Outputs[1].Type, values...)
+		b.When(column.Add(i).Lt(b.Param(&d.p.HeadDims[1])), func() { kernel.StoreWords(to, width*d.Outputs[1].Type.Size(), words...) })
+	}
+	views := &d.p.Statistics
+	b.If(views[statLSE].present(b).Or(views[statMax].present(b)).Or(views[statInverseSum].present(b)), func() {
+		rowMax := exists.Select(total.rowMax, d.negInf())
+		statistics := [statisticCount]ptx.Value{statLSE: exists.Select(rowMax.Add(kernel.Apply(expr.Log, total.sum)), rowMax), statMax: rowMax, statInverseSum: inverse}
+		storeStatistics(views, statistics, column.Eq(0), seg.batch, head, query)
+	})
 }
 
 // A workspace starts with any bits, and zeroing the counters would take a launch. So a counter in use

@@ -24,18 +24,22 @@ func warpSum(x ptx.Value) ptx.Value {
 	return kernel.WarpReduce(kernel.WarpSize, func(a, b []ptx.Value) []ptx.Value { return []ptx.Value{a[0].Add(b[0])} }, x)[0]
 }
 
-// eachSequence visits the batch 32 at a time, with the tiles of the lane's sequence in all its KV heads.
+// eachSequence visits the batch 32 at a time, with the padded tiles of the lane's sequence in all its KV heads.
 func (d *decoder) eachSequence(visit func(tiles ptx.Value)) {
 	b, count := d.b, d.b.Param(&d.dp.Batch)
 	b.For(b.Int(0), count, kernel.WarpSize, func(first ptx.Value) {
 		batch := first.Add(b.Lane())
 		_, tiles := d.sequenceAt(batch.Min(count.Sub(1)))
-		visit(batch.Lt(count).Select(tiles.Mul(b.Param(&d.dp.KVHeads)), 0))
+		visit(batch.Lt(count).Select(tiles.Add(d.decodeKernel.paddingTiles()).Mul(b.Param(&d.dp.KVHeads)), 0))
 	})
 }
 
 // minRangeTiles, for each warp, is enough for a range to pay for merging its result.
 const minRangeTiles = 2
+
+// paddingTiles take as long as a segment's prologue and epilogue. Stream-K counts them
+// after each head's own, or a block with many short sequences would finish last.
+func (k decodeKernel) paddingTiles() int { return 3 * k.Warps / 2 }
 
 func ceilDiv(a, b ptx.Value) ptx.Value { return a.Add(b).Sub(1).Div(b) }
 
@@ -47,8 +51,9 @@ func (d *decoder) findRange() (total, perRange, batch, before, perHead ptx.Value
 	b.IfElse(b.Param(&d.dp.EqualLengths).Ne(0), func() {
 		_, tiles := d.sequenceAt(b.Int(0))
 		heads, ranges := b.Param(&d.dp.KVHeads).Mul(b.Param(&d.dp.Batch)), b.Param(&d.dp.RangesPerHead)
-		perRange.Set(ceilDiv(ranges.Ne(0).Select(tiles, tiles.Mul(heads)), ranges.Ne(0).Select(ranges, b.Blocks(1))).Max(least))
-		perHead.Set(ranges.Ne(0).Select(ceilDiv(tiles, perRange).Mul(perRange), tiles))
+		padded := tiles.Add(d.decodeKernel.paddingTiles())
+		perRange.Set(ceilDiv(ranges.Ne(0).Select(tiles, padded.Mul(heads)), ranges.Ne(0).Select(ranges, b.Blocks(1))).Max(least))
+		perHead.Set(ranges.Ne(0).Select(ceilDiv(tiles, perRange).Mul(perRange), padded))
 		total.Set(perHead.Mul(heads))
 		perSequence := perHead.Mul(b.Param(&d.dp.KVHeads))
 		batch.Set(b.Block(1).Mul(perRange).Div(perSequence))
@@ -82,10 +87,11 @@ func (d *decoder) eachSegment(body func(*segment)) {
 	last := position.Add(perRange).Min(total)
 	b.While(func() ptx.Value { return position.Lt(last) }, func() {
 		t, tiles := d.sequenceAt(batch.Copy())
-		tiles = tiles.Max(perHead)
-		t.columnHead = position.Sub(before).Div(tiles)
-		headFirst := t.columnHead.MulAdd(tiles, before)
-		headEnd := headFirst.Add(tiles)
+		padded := perHead.Ne(0).Select(perHead, tiles.Add(d.decodeKernel.paddingTiles()))
+		t.columnHead = position.Sub(before).Div(padded)
+		headFirst := t.columnHead.MulAdd(padded, before)
+		headEnd, lastTile := headFirst.Add(padded), headFirst.Add(tiles).Sub(1)
+		hasTiles := position.Le(lastTile)
 		t.column = b.Var(ptx.S32, position.Sub(headFirst).Add(d.warpIndex).MulAdd(d.BlockN, t.start))
 		position.Set(headEnd.Min(last))
 		t.end, t.packed = position.Sub(headFirst).MulAdd(d.BlockN, t.start).Min(t.end), new(packedRows)
@@ -97,6 +103,6 @@ func (d *decoder) eachSegment(body func(*segment)) {
 		endsSequence := t.columnHead.Add(1).Eq(b.Param(&d.dp.KVHeads))
 		batch.Set(batch.Add(endsSequence.To(ptx.S32)))
 		before.Set(endsSequence.Select(headEnd, before))
-		body(&segment{t, firstRange, headEnd.Sub(1).Div(perRange).Sub(firstRange).Add(1)})
+		b.If(hasTiles, func() { body(&segment{t, firstRange, lastTile.Div(perRange).Sub(firstRange).Add(1)}) })
 	})
 }

@@ -16,14 +16,30 @@ import (
 // competes with the tiled ones. It takes more where those would have to copy the cache.
 const maxDecodeRows = 4 * warpRows
 
-// decodeShapes are the warps of a block and the stages of each.
-var decodeShapes = []struct{ warps, stages int }{{4, 2}, {4, 3}, {8, 2}, {8, 3}}
+// decodeShape is the warps of a block, and the stages of each.
+type decodeShape struct {
+	warps, stages int
+	// half uses one of the two blocks that fit an SM. It has half as many results
+	// to merge, and leaves room for the next kernel's block to start early.
+	half bool
+}
+
+var decodeShapes = []decodeShape{{4, 2, false}, {4, 3, false}, {4, 3, true}, {8, 2, false}}
+
+func (s decodeShape) String() string {
+	name := fmt.Sprintf("warps%d,stages%d", s.warps, s.stages)
+	if s.half {
+		name += ",half"
+	}
+	return name
+}
 
 // decodeLaunch is one configuration of the decode kernel for one problem.
 type decodeLaunch struct {
 	launch
 	kernel                          decodeKernel
 	rowTiles, ranges, rangesPerHead int
+	blocks                          int // on an SM
 }
 
 func checkDecodable(a *ir.Attention, limits *gpu.Limits) error {
@@ -56,7 +72,6 @@ func proposeDecode(t gpu.Target, a *ir.Attention) (choices []backend.Choice, err
 		return nil, err
 	}
 	l.describeOperands()
-	l.Outputs[1].Vector = false
 	l.HeadDims, l.BlockM, l.BlockN = l.paddedHeadDims(), warpRows, mmaK
 	if l.cachePanels(0)+l.cachePanels(1) <= 2 && l.operandParts() == 1 && !l.modifies() {
 		l.BlockN *= 2 // a stage of 8 KB
@@ -65,12 +80,8 @@ func proposeDecode(t gpu.Target, a *ir.Attention) (choices []backend.Choice, err
 		l.Cache.PageRows = commonPowerOfTwo(l.BlockN, a.K.Dims[2])
 	}
 	for _, shape := range decodeShapes {
-		l.Stages = shape.stages
-		if d := newDecodeLaunch(l, shape.warps, limits); d != nil {
-			choices = append(choices, backend.Choice{
-				Config: fmt.Sprintf("warps%d,stages%d", shape.warps, shape.stages), Seconds: d.estimate(limits),
-				Workspace: d.workspace(), Build: gpu.Steps(t, d),
-			})
+		if d := newDecodeLaunch(l, shape, limits); d != nil {
+			choices = append(choices, backend.Choice{Config: shape.String(), Seconds: d.estimate(limits), Workspace: d.workspace(), Build: gpu.Steps(t, d)})
 		}
 	}
 	if choices == nil {
@@ -87,22 +98,37 @@ func (k decodeKernel) maxWarps() int {
 	return 12
 }
 
-// newDecodeLaunch returns nil if not even one block fits an SM.
-func newDecodeLaunch(l launch, warps int, limits *gpu.Limits) *decodeLaunch {
-	k, s := decodeKernel{config: l.config, Warps: warps}, l.inputs.Sizes()
-	for k.Blocks = k.maxWarps() / warps; k.sharedBytes() > limits.SharedBytesEach(k.Blocks); k.Blocks-- {
+// newDecodeLaunch returns nil if the shape does not fit an SM.
+func newDecodeLaunch(l launch, shape decodeShape, limits *gpu.Limits) *decodeLaunch {
+	l.Stages = shape.stages
+	k, s := decodeKernel{config: l.config, Warps: shape.warps}, l.inputs.Sizes()
+	for k.Blocks = k.maxWarps() / k.Warps; k.sharedBytes() > limits.SharedBytesEach(k.Blocks); k.Blocks-- {
 		if k.Blocks == 1 {
 			return nil
 		}
 	}
-	d := &decodeLaunch{launch: l, kernel: k, rowTiles: kernel.CeilDiv(s.Queries*s.GroupSize(), warpRows)}
-	heads := s.Batch * s.KVHeads
-	d.ranges = max(min(limits.SMs*k.Blocks/d.rowTiles, heads*kernel.CeilDiv(s.Keys, k.BlockN*minRangeTiles*warps), maxRanges), 1)
-	// A range that lies within one head has one prologue and epilogue, which is worth idling a few SMs.
-	if each := d.ranges / heads; d.hasEqualLengths() && 4*each*heads >= 3*d.ranges {
+	d := &decodeLaunch{launch: l, kernel: k, rowTiles: kernel.CeilDiv(s.Queries*s.GroupSize(), warpRows), blocks: k.Blocks}
+	if shape.half {
+		if d.blocks = 1; k.Blocks != 2 {
+			return nil
+		}
+	}
+	d.divide(limits.SMs * d.blocks / d.rowTiles)
+	return d
+}
+
+// divide chooses the ranges, so many of which run at once. One that lies
+// within a head has one prologue and epilogue, which is worth idling a few SMs.
+func (d *decodeLaunch) divide(atOnce int) {
+	const shortHead = 8 // tiles for each warp
+	s := d.inputs.Sizes()
+	heads, warpTiles := s.Batch*s.KVHeads, kernel.CeilDiv(s.Keys, d.BlockN*d.kernel.Warps)
+	d.ranges = max(min(atOnce, heads*kernel.CeilDiv(warpTiles, minRangeTiles), maxRanges), 1)
+	each := max(d.ranges/heads, 1)
+	isBalanced := 4*each*heads >= 3*roundUp(each*heads, d.ranges)
+	if d.hasEqualLengths() && (isBalanced || warpTiles <= shortHead) && heads <= gpu.MaxGridYZ {
 		d.ranges, d.rangesPerHead = each*heads, each
 	}
-	return d
 }
 
 func (d *decodeLaunch) hasEqualLengths() bool {
@@ -112,27 +138,27 @@ func (d *decodeLaunch) hasEqualLengths() bool {
 func (d *decodeLaunch) counterBytes() int { return backend.AlignUp(8 * d.rowTiles * d.ranges) }
 
 func (d *decodeLaunch) workspace() int {
-	if d.ranges == 1 {
+	if d.ranges == 1 || d.rangesPerHead == 1 {
 		return 0
 	}
 	return d.counterBytes() + 2*d.rowTiles*d.ranges*d.partialBytes()
 }
 
-// estimate has not been fitted to measurements. Each row tile reads the cache again, from L2.
+// estimate is fitted to an H100's times.
 func (d *decodeLaunch) estimate(limits *gpu.Limits) float64 {
-	const efficiency, perRowTile = 0.92, 0.45
-	// A segment's prologue and epilogue take segmentSeconds, of which other blocks' loads hide all but exposedSeconds.
-	const segmentSeconds, exposedSeconds, mergeSeconds = 2.5e-6, 1e-6, 0.6e-6
-	s := d.inputs.Sizes()
-	heads := s.Batch * s.KVHeads
-	busy := min(float64(d.ranges*d.rowTiles*d.kernel.Warps)/float64(4*limits.SMs), 1) // four warps on each SM fill the memory system
+	const efficiency, perRowTile = 0.97, 0.45 // each row tile reads the cache again, from L2
+	const segmentSeconds, rowSeconds, mergeSeconds = 1.5e-6, 0.1e-6, 0.8e-6
+	s, atOnce := d.inputs.Sizes(), float64(limits.SMs*d.blocks)
+	heads, blocks := s.Batch*s.KVHeads, float64(d.ranges*d.rowTiles)
+	busy := min(blocks*float64(d.kernel.Warps)/float64(4*limits.SMs), 1) // four warps on each SM fill the memory system
 	passes := max(1, perRowTile*float64(d.rowTiles), perRowTile*float64(d.rowTiles*d.operandParts())/2)
-	segments := max(float64(heads)/float64(d.ranges), 1)
-	seconds := gpu.LaunchSeconds + max(cacheSeconds(d.inputs, limits, efficiency)*passes/busy+segments*exposedSeconds/float64(d.kernel.Blocks), segments*segmentSeconds)
-	if d.ranges > heads {
-		seconds += mergeSeconds * float64(1+kernel.CeilDiv(d.ranges, heads*mergedAtOnce))
+	segments := max(float64(heads*d.rowTiles)/atOnce, 1)
+	segment := segmentSeconds + rowSeconds*float64(min(s.Queries*s.GroupSize(), warpRows))
+	seconds := gpu.LaunchSeconds + max(cacheSeconds(d.inputs, limits, efficiency)*passes/busy+segment, segments*segment)
+	if d.workspace() > 0 {
+		seconds += mergeSeconds * float64(1+kernel.CeilDiv(d.ranges-1, heads*(mergedAtOnce+1)))
 	}
-	tilesInFlight := d.kernel.Blocks * d.kernel.Warps * (d.kernel.Stages - 1) // on an SM, at the least
+	tilesInFlight := d.blocks * d.kernel.Warps * (d.kernel.Stages - 1) // on an SM, at the least
 	return seconds * (1 + 0.1/float64(tilesInFlight))
 }
 

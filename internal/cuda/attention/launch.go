@@ -184,6 +184,18 @@ func (l *launch) workItems(limits *gpu.Limits) (perHead int, pairs bool) {
 	return tiles, false
 }
 
+// persistentBlocks is how many thread blocks take the work items in turn. If a head's last
+// item is the quickest, their number must have no factor in common with a head's items.
+func (l *launch) persistentBlocks(items, perHead int, limits *gpu.Limits) int {
+	blocks := min(items, limits.SMs)
+	for factor := 2; l.IdleWarpgroup && blocks < items && factor <= perHead; factor++ {
+		if perHead%factor == 0 && blocks%factor == 0 {
+			blocks, factor = blocks-1, 1
+		}
+	}
+	return blocks
+}
+
 // blocksPerTile is the number of KV splits, or of thread blocks along the outputs' head dimension.
 func (l *launch) blocksPerTile() int {
 	if l.SplitKV {
@@ -230,7 +242,7 @@ func (l *launch) Build(t gpu.Target) (backend.Kernel, error) {
 	var err error
 	if l.Tier == ptx.Hopper {
 		if !l.DBiasReduction.acrossTiles() {
-			program.Grid[0] = min(program.Grid[0], limits.SMs)
+			program.Grid[0] = l.persistentBlocks(program.Grid[0], perHead, limits)
 		}
 		for i, operand := range l.operands {
 			if operand.Present() {

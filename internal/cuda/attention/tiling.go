@@ -291,10 +291,10 @@ func (c config) rate(limits *gpu.Limits) float64 {
 		return 0.3 * limits.FMARate
 	case c.Tier == ptx.Ampere:
 		return c.mmaRate(limits)
-	case c.isFP8(): // not measured, nor is the next
+	case c.isFP8(): // not measured
 		return 1.4 * limits.TensorRate
 	case c.BF16x6:
-		return 0.35 * float64(c.BlockM/ptx.WGMMARows) * limits.TensorRate / float64(len(kernel.BF16x6Products))
+		return (0.7 + 0.1*float64(c.BlockM/ptx.WGMMARows)) * limits.TensorRate / float64(len(kernel.BF16x6Products))
 	case c.FusedDQ:
 		return 0.8 * limits.TensorRate
 	case c.BlockM == 3*ptx.WGMMARows && c.HeadDims[0] <= panelWidth:
@@ -306,7 +306,15 @@ func (c config) rate(limits *gpu.Limits) float64 {
 }
 
 // overheadColumns is the cost of a work tile's prologue and epilogue, in columns.
-const overheadColumns = 128
+func (c config) overheadColumns() float64 {
+	switch {
+	case c.Tier != ptx.Hopper || c.Pass == forward || c.BF16x6:
+		return 128
+	case c.FusedDQ:
+		return 208
+	}
+	return 240
+}
 
 // seconds estimates the launch as waves of blocks that each work on whole tiles.
 func (l *launch) seconds(limits *gpu.Limits) float64 {
@@ -335,7 +343,7 @@ func (l *launch) seconds(limits *gpu.Limits) float64 {
 	if pairs {
 		tiles *= 2
 	}
-	seconds := float64(tiles*l.BlockM) * (columns + overheadColumns) * 2 * float64(dim) / l.rate(limits)
+	seconds := float64(tiles*l.BlockM) * (columns + l.overheadColumns()) * 2 * float64(dim) / l.rate(limits)
 	if l.Pass == forward && l.rows() <= maxDecodeRows {
 		seconds = gpu.Overlapped(seconds, cacheSeconds(l.inputs, limits, 0.8), 0)
 	}
