@@ -55,9 +55,9 @@ func checkLowered(op ir.Op) error {
 // choiceBuilder collects the kernels of a choice, and adds up their estimated times.
 type choiceBuilder struct {
 	backend.Choice
-	target gpu.Target
-	tile   mmaTile
-	steps  []gpu.Step
+	target  gpu.Target
+	mmaRows int
+	steps   []gpu.Step
 }
 
 func (s *choiceBuilder) addMemoryBound(step gpu.Step, bytes int) {
@@ -68,7 +68,7 @@ func (s *choiceBuilder) addMemoryBound(step gpu.Step, bytes int) {
 func (s *choiceBuilder) addLaunches(launches ...launch) error {
 	for i := range launches {
 		l := &launches[i]
-		l.tile = s.tile
+		l.mmaRows = s.mmaRows
 		if err := l.configure(s.target.Limits()); err != nil {
 			return err
 		}
@@ -89,19 +89,19 @@ func (s *choiceBuilder) choices(err error) ([]backend.Choice, error) {
 
 func propose(t gpu.Target, tier ptx.Arch, op ir.Op) ([]backend.Choice, error) {
 	if tier == ptx.Maxwell {
-		if _, err := proposeTiled(t, ptx.Ampere, mmaTile{}, op); err == nil {
+		if _, err := proposeTiled(t, ptx.Ampere, 0, op); err == nil {
 			return nil, errors.New("attention.mma takes the problem, and is ten times as fast")
 		}
 	}
-	choices, err := proposeTiled(t, tier, mmaTile{}, op)
+	choices, err := proposeTiled(t, tier, 0, op)
 	if err == nil && tier == ptx.Ampere {
 		choices = append(choices, proposeLargerTiles(t, op)...)
 	}
 	return choices, err
 }
 
-func proposeTiled(t gpu.Target, tier ptx.Arch, tile mmaTile, op ir.Op) ([]backend.Choice, error) {
-	s, err := choiceBuilder{target: t, tile: tile}, checkLowered(op)
+func proposeTiled(t gpu.Target, tier ptx.Arch, mmaRows int, op ir.Op) ([]backend.Choice, error) {
+	s, err := choiceBuilder{target: t, mmaRows: mmaRows}, checkLowered(op)
 	if a, ok := op.(*ir.Attention); ok && err == nil {
 		return s.proposeForward(tier, a.PackGQA())
 	}
@@ -116,7 +116,7 @@ func proposeTiled(t gpu.Target, tier ptx.Arch, tile mmaTile, op ir.Op) ([]backen
 func (s *choiceBuilder) proposeForward(tier ptx.Arch, a *ir.Attention) ([]backend.Choice, error) {
 	launches := []launch{forwardLaunch(a, tier)}
 	unsplit, err := s.choices(s.addLaunches(launches...))
-	if err != nil || s.tile != (mmaTile{}) {
+	if err != nil || s.mmaRows != 0 {
 		return unsplit, err
 	}
 	split, err := proposeSplit(s.target, a, launches[0])

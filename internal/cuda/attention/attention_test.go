@@ -3,6 +3,7 @@ package attention_test
 import (
 	"testing"
 
+	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/cuda/attention"
 	"github.com/tenslet/tenslet/internal/cuda/cudatest"
 	"github.com/tenslet/tenslet/internal/optest"
@@ -37,7 +38,12 @@ func TestMMASyncTiles(t *testing.T) {
 	solvers.TestProblems(t, []ptx.Arch{ptx.Ampere}, optest.Problems(optest.Small,
 		"attention q=bf16[1,1,136,32] k=bf16[1,1,80,32] causal=topleft logsumexp=f32[1,1,136]",
 		"attention-backward q=f16[1,2,72,32] k=f16[1,1,136,32] causal=bottomright"))
-	solvers.TestProblems(t, []ptx.Arch{ptx.Turing}, optest.Problems(optest.Small, "attention q=f16[1,1,20,32] k=f16[1,1,140,32]"))
+	solvers.TestProblems(t, []ptx.Arch{ptx.Turing}, optest.Problems(optest.Small, "{attention|attention-backward} q=f16[1,1,20,32] k=f16[1,1,140,32]"))
+	// With 99 KB, these have one stage, or overlay the stages on the resident operands.
+	card, _ := cuda.CardNamed("rtx3090")
+	for _, c := range optest.Problems(optest.Small, "{attention|attention-backward} q=f16[1,1,72,128] causal=topleft") {
+		only("attention.mma").Verify(t, cudatest.WithLimits(card.Limits(card.Arch())), c)
+	}
 }
 
 func TestGradients(t *testing.T) {

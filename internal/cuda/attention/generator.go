@@ -74,9 +74,10 @@ type config struct {
 	TwoRowTiles bool
 	// OneStage gives the mma.sync mainloop of a forward pass one tile of K and one of V. Each loads while the other is multiplied.
 	OneStage bool
-	// InRegisters says that the mma.sync mainloop reads the resident operands' fragments once.
-	InRegisters bool
-	Late        bool
+	// InRegisters is how many resident operands the mma.sync mainloop keeps as fragments in registers.
+	InRegisters int
+	// Overlaid says that they all are, and that the stages then take their shared memory.
+	Overlaid bool
 	// Prefetch says that the mma.sync mainloop, lacking cp.async, loads the next streamed tiles into registers.
 	Prefetch bool
 	// BF16x6 says that the operands are the parts of f32 ones.

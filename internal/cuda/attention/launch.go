@@ -19,7 +19,7 @@ const unbounded = 1 << 30
 // launch is one pass over one problem. The tensors that it does not use are absent.
 type launch struct {
 	config
-	tile               mmaTile
+	mmaRows            int // BlockM of the mma.sync mainloop, or 0 for the least
 	inputs             *ir.AttentionInputs
 	operands           [4]ir.Tensor
 	inWorkspace        [4]bool // says that an earlier kernel has prepared the operand

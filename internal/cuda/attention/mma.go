@@ -26,21 +26,21 @@ type mmaMainloop struct {
 	stage              ptx.Value
 	// prefetched holds, with Prefetch, the thread's vectors of each streamed operand's next tile.
 	prefetched [2][]ptx.Value
-	// next has the firstVector of each streamed operand's next tile,
-	// Advancing them takes a tenth of the instructions that finding them does.
+	// next has the firstVector of each streamed operand's next tile. Advancing it spares 64-bit multiplications.
 	next [2]ptx.Value
 	// stats and nextStats point to the statistics of this iteration's first query, and of the next one's, in a dKdVPass.
 	stats, nextStats ptx.Value
-	late             func()
-	// held has, with InRegisters, each resident operand's fragments.
+	// pending starts the next tiles' copies, among the first MMAs, which hide their address arithmetic.
+	pending func()
+	// held has the fragments of the resident operands that are InRegisters.
 	held [2][][]ptx.Value
 }
 
 func (m *mmaMainloop) run(consume func(warp ptx.Value)) {
 	b := m.b
 	b.Threads = m.mmaWarps() * kernel.WarpSize
-	m.resident = b.AllocShared(m.operandBytes(m.residents(), m.BlockM), ptx.SharedAlignment)
-	m.streamed = b.AllocShared(m.mmaStages()*m.operandBytes(2, m.BlockN), ptx.SharedAlignment)
+	m.resident = b.AllocShared(m.mmaSharedBytes(), ptx.SharedAlignment)
+	m.streamed = m.resident.Add(m.mmaSharedBytes() - m.mmaStages()*m.operandBytes(2, m.BlockN))
 	m.stage, m.next, b.MinBlocks = b.Var(ptx.S32, 0), [2]ptx.Value(b.Vars(2, ptx.U64, 0)), 1
 	m.nextStats = b.Var(ptx.U64, 0)
 	for i := 0; m.Prefetch && i < m.streams(); i++ {
@@ -134,16 +134,24 @@ func (m *mmaMainloop) waitResident(t *workTile) {
 		m.copyTile(i, m.resident.Add(m.operandBytes(i, m.BlockM)), m.firstVector(i, t, t.head, t.firstRow), m.BlockM, t, t.head, t.firstRow, t.rowLimit)
 	}
 	m.seek(t, t.column, t.columnHead)
-	m.copyStreamed(t, t.column, t.columnHead, t.columnLimit)
-	if m.InRegisters {
-		m.b.WaitCopies(0)
-		m.b.Sync() // the resident operands have arrived
-		for i := range m.residents() {
-			m.held[i] = nil
-			for d := 0; d < m.HeadDims[i]; d += mmaK {
-				m.held[i] = append(m.held[i], m.residentFragments(i, d))
-			}
+	if !m.Overlaid {
+		m.copyStreamed(t, t.column, t.columnHead, t.columnLimit)
+	}
+	if m.InRegisters == 0 {
+		return
+	}
+	m.b.CommitCopies()
+	m.b.WaitCopies(0)
+	m.b.Sync() // the resident operands have arrived
+	for i := range m.InRegisters {
+		m.held[i] = nil
+		for d := 0; d < m.HeadDims[i]; d += mmaK {
+			m.held[i] = append(m.held[i], m.residentFragments(i, d))
 		}
+	}
+	if m.Overlaid {
+		m.b.Sync() // every warp has read them
+		m.copyStreamed(t, t.column, t.columnHead, t.columnLimit)
 	}
 }
 
@@ -175,8 +183,8 @@ func (m *mmaMainloop) waitStreamed(i int, t *workTile, _ ptx.Value) {
 		m.nextStats.Set(m.stats.Add(m.BlockN * m.compute.Size()))
 		m.b.If(head.Ne(t.columnHead), func() { m.seek(t, column, head) })
 	}
-	if m.Late {
-		m.late = func() { m.copyStreamed(t, column, head, t.isLastIteration().Select(m.b.Int(0), t.columnLimit)) }
+	if m.b.Arch.Has(ptx.AsyncCopy) && !m.OneStage && m.Cache.Layout == padded { // with no branch, so the last iteration copies zeros
+		m.pending = func() { m.copyStreamed(t, column, head, t.isLastIteration().Select(m.b.Int(0), t.columnLimit)) }
 		return
 	}
 	m.b.If(t.isLastIteration().Not(), func() { m.copyStreamed(t, column, head, t.columnLimit) })
@@ -212,7 +220,7 @@ func (m *mmaMainloop) gemmQKTiles(i int, scores ...ptx.Accumulator) {
 	}
 	for d := 0; d < m.HeadDims[i]; d += mmaK {
 		var a []ptx.Value
-		if m.InRegisters {
+		if i < m.InRegisters {
 			a = m.held[i][d/mmaK]
 		} else {
 			a = m.residentFragments(i, d)
@@ -223,9 +231,9 @@ func (m *mmaMainloop) gemmQKTiles(i int, scores ...ptx.Accumulator) {
 				mma16x16(m.operandType(), s.Columns(column, 16), a[4*tile:][:4], twoTiles)
 			}
 		}
-		if m.late != nil && d == mmaK {
-			m.late()
-			m.late = nil
+		if m.pending != nil && d == mmaK {
+			m.pending()
+			m.pending = nil
 		}
 	}
 }

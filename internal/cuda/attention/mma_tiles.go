@@ -1,8 +1,9 @@
 package attention
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
@@ -10,62 +11,76 @@ import (
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// mmaTile is a configuration of the mma.sync mainloop. The zero value is four warps of 16 rows, which needs
-// two blocks on an SM to overlap one's softmax with the other's GEMMs. With 99 KB there is often room for only one.
-type mmaTile struct {
-	warps int
-	// rowTiles is how many tiles of 16 rows a warp has. With two, as in FlashAttention-2, each fragment of K and V feeds twice the MMAs.
-	rowTiles                    int
-	columns                     int
-	oneStage, inRegisters, late bool
-}
-
-func (t mmaTile) String() string {
-	return fmt.Sprintf("%dx%d,warps%d", t.rows(), t.columns, t.warps) + map[bool]string{true: ",stages1"}[t.oneStage] + map[bool]string{true: ",registers"}[t.inRegisters]
-}
-
-func (c config) mmaStages() int {
-	if c.OneStage {
-		return 1
-	}
-	return 2
-}
-
-var largerMMATiles = []mmaTile{{warps: 8, rowTiles: 1}, {warps: 4, rowTiles: 2}, {warps: 8, rowTiles: 2}}
-
-func (t mmaTile) rows() int { return t.warps * t.rowTiles * warpRows }
-
-// proposeLargerTiles returns a choice for each of largerMMATiles that fits, on a GPU without wgmma.
+// proposeLargerTiles returns choices with more than 64 rows in a block, on a GPU without wgmma.
 func proposeLargerTiles(t gpu.Target, op ir.Op) (choices []backend.Choice) {
 	if t.Limits().Arch.Has(ptx.WarpgroupMMA) {
 		return nil
 	}
-	for _, tile := range largerMMATiles {
-		if more, err := proposeTiled(t, ptx.Ampere, tile, op); err == nil {
-			more[0].Config = tile.String()
+	for _, rows := range []int{128, 256} {
+		if more, err := proposeTiled(t, ptx.Ampere, rows, op); err == nil {
+			more[0].Config = fmt.Sprintf("%drows", rows)
 			choices = append(choices, more[0])
 		}
 	}
 	return choices
 }
 
-// useMMATile sets BlockM for the mma.sync mainloop, or says why the launch's tile does not suit it.
-func (l *launch) useMMATile() error {
-	if l.tile == (mmaTile{}) || l.Pass == rowSumPass {
-		l.BlockM = ptx.WGMMARows
-		return nil
+// tileForMMA takes, of the mma.sync mainloop's forms that fit, the one that mmaRate finds fastest.
+func (l *launch) tileForMMA(limits *gpu.Limits) error {
+	c := l.config
+	if c.BlockM = ptx.WGMMARows; l.Pass != rowSumPass {
+		c.BlockM = cmp.Or(l.mmaRows, c.BlockM)
 	}
-	l.BlockM, l.TwoRowTiles = l.tile.rows(), l.tile.rowTiles == 2
-	l.OneStage, l.InRegisters, l.Late = l.tile.oneStage, l.tile.inRegisters, l.tile.late
-	switch {
-	case l.rows() <= l.BlockM/2:
-		return fmt.Errorf("%d rows do not need a tile of %d", l.rows(), l.BlockM)
-	case l.OneStage && (l.Pass != forward || l.Prefetch):
-		return errors.New("one stage is for a forward pass with cp.async")
-	case l.TwoRowTiles && (l.DBias.Type != 0 || l.AmaxDS || l.modifies() || l.Dropout != noDropout || l.DropoutMask.Type != 0):
-		return fmt.Errorf("only plain attention has the registers for %d rows in a warp", 2*warpRows)
+	if c.BlockM > ptx.WGMMARows && l.rows() <= c.BlockM/2 {
+		return fmt.Errorf("%d rows do not need a tile of %d", l.rows(), c.BlockM)
+	}
+	if c.BlockM > 2*ptx.WGMMARows && l.Pass != forward {
+		return fmt.Errorf("the statistics are not padded to %d rows", c.BlockM)
+	}
+	fastest := 0.0
+	c.eachMMAForm(limits.Arch, func(c *config) {
+		leanest := c.BlockN == 16 && !c.TwoRowTiles && c.InRegisters == 0 && !c.Prefetch // which may spill, rather than refuse
+		if rate := c.mmaRate(limits); rate > fastest && c.mmaSharedBytes() <= limits.SharedBytes &&
+			(leanest || c.tileRegisters()+c.fragmentRegisters()+c.spareRegisters() <= c.registers()) {
+			l.config, fastest = *c, rate
+		}
+	})
+	if fastest == 0 {
+		return l.errNoRoom(limits)
 	}
 	return nil
+}
+
+// eachMMAForm visits the ways to run blocks of four or eight warps on BlockM rows, the simplest first.
+func (c config) eachMMAForm(arch ptx.Arch, visit func(*config)) {
+	async, plain := arch.Has(ptx.AsyncCopy), c.isPlain()
+	options := func(allowed bool) []bool {
+		if allowed {
+			return []bool{false, true}
+		}
+		return []bool{false}
+	}
+	for _, c.TwoRowTiles = range options(plain) {
+		for _, c.BlockN = range [...]int{64, 32, 16} {
+			// Four rows for each warp are copied at once.
+			if warps := c.mmaWarps(); warps != 4 && warps != 8 || c.BlockN < 4*warps {
+				continue
+			}
+			for c.InRegisters = 0; c.InRegisters == 0 || plain && c.InRegisters <= c.residents(); c.InRegisters++ {
+				for _, c.Overlaid = range options(c.InRegisters == c.residents()) {
+					for _, other := range options(!async || c.Pass == forward) {
+						c.OneStage, c.Prefetch = other && async, other && !async
+						visit(&c)
+					}
+				}
+			}
+		}
+	}
+}
+
+// isPlain says that nothing but the softmax and its masks comes between the GEMMs.
+func (c config) isPlain() bool {
+	return c.Pass != rowSumPass && !c.modifies() && c.Dropout == noDropout && c.DropoutMask.Type == 0 && c.DBias.Type == 0 && !c.AmaxDS
 }
 
 func (c config) rowTiles() int {
@@ -75,111 +90,63 @@ func (c config) rowTiles() int {
 	return 1
 }
 
+func (c config) mmaStages() int {
+	if c.OneStage {
+		return 1
+	}
+	return 2
+}
+
 func (c config) mmaWarps() int { return c.BlockM / warpRows / c.rowTiles() }
 
-// mmaRate is the FLOP/s of the mma.sync mainloop. Only the first fraction was measured, on an H200 with two blocks to an SM.
+func (c config) mmaSharedBytes() int {
+	resident, streamed := c.operandBytes(c.residents(), c.BlockM), c.mmaStages()*c.operandBytes(2, c.BlockN)
+	if c.Overlaid {
+		return max(resident, streamed)
+	}
+	return resident + streamed
+}
+
+// fragmentRegisters is what InRegisters takes.
+func (c config) fragmentRegisters() (registers int) {
+	for _, dim := range c.HeadDims[:c.InRegisters] {
+		registers += c.rowTiles() * dim / 4
+	}
+	return registers
+}
+
+// mmaRate is the FLOP/s of the mma.sync mainloop, from the SM's cycles for one warp's iteration. The
+// constants are fitted to twenty forms of each pass, on Hopper at head dimensions 64 and 128.
 func (c config) mmaRate(limits *gpu.Limits) float64 {
-	const measured, withTwoRowTiles, withOneWarpEach, narrow = 0.38, 0.5, 0.75, 0.93
-	rate := limits.MMASyncRate(measured)
-	if limits.Arch.Has(ptx.WarpgroupMMA) {
-		return rate
-	}
-	if c.TwoRowTiles {
-		rate = limits.MMASyncRate(withTwoRowTiles)
-	}
-	if c.BlockN < 64 {
-		rate *= narrow
-	}
-	// A scheduler with one warp leaves its tensor core idle during the softmax.
-	if bytes := c.operandBytes(c.residents(), c.BlockM) + 2*c.operandBytes(2, c.BlockN); c.mmaWarps() == 4 && bytes > limits.SharedBytesEach(2) {
-		rate *= withOneWarpEach
-	}
-	return rate
-}
-
-// rowTile is t as it is for one of a warp's tiles of rows.
-func (t *workTile) rowTile(i int) *workTile {
-	rows, own := *t, *t.generator
-	own.warp, rows.generator = t.warp.MulAdd(t.rowTiles(), i), &own
-	return &rows
-}
-
-// backwardTwoRowTiles is a work tile of backward for warps that each have the rows of two.
-func (m *mmaMainloop) backwardTwoRowTiles(t *workTile, scale, dPScale ptx.Value) {
-	var states []*gradient
-	var p, dP []ptx.Accumulator
-	var acc [2][]ptx.Accumulator
-	for i := range m.rowTiles() {
-		states = append(states, &gradient{workTile: t.rowTile(i), scale: scale, dPScale: dPScale})
-		p, dP = append(p, m.b.NewAccumulator(m.compute, m.BlockN)), append(dP, m.b.NewAccumulator(m.compute, m.BlockN))
-		for j, out := range m.Outputs {
-			if acc[j] = append(acc[j], nil); out.Type != 0 {
-				acc[j][i] = m.b.NewAccumulator(m.compute, m.HeadDims[j])
-			}
+	const (
+		ldmatrixCycles, scoreCycles, iterationCycles = 4, 1.5, 12
+		clockFraction, hopperFLOPsPerCycle           = 0.9, 2730
+		// On the time, where a scheduler has one warp; where all warps wait at the same barriers; with no copy in flight.
+		oneWarpEach, oneBlock, synchronous = 1.2, 1.04, 1.15
+	)
+	products, loaded := 0, 0 // in dimensions
+	for i, dim := range c.HeadDims {
+		if i < c.residents() {
+			products += dim
 		}
-		if m.Pass == dQPass {
-			states[i].loadRowStats()
+		if i < c.residents() && i >= c.InRegisters {
+			loaded += dim
+		}
+		if c.Outputs[i].Type != 0 {
+			products += dim
 		}
 	}
-	m.waitResident(t)
-	t.eachIteration(func() {
-		m.waitStreamed(0, t, t.column)
-		if m.gemmQKTiles(0, p...); acc[0][0] != nil {
-			m.gemmQKTiles(1, dP...)
-		}
-		for i, d := range states {
-			d.exponentiate(p[i])
-		}
-		m.b.If(states[0].needsMask().Or(states[1].needsMask()), func() {
-			for i, d := range states {
-				d.mask(p[i], d.float(0))
-			}
-		})
-		upper, lower := states[0].dSAndP(p[0], dP[0], nil), states[1].dSAndP(p[1], dP[1], nil)
-		for j := 1; j >= 0; j-- { // P is ready before dS
-			if upper[j] != nil {
-				m.gemmPVTiles(j, acc[j], [][]ptx.Value{upper[j], lower[j]})
-			}
-		}
-	})
-	for i, d := range states {
-		d.epilogue([2]ptx.Accumulator{acc[0][i], acc[1][i]})
+	flops, cycle := float64(2*c.rowTiles()*warpRows*c.BlockN*products), limits.CycleSeconds()/clockFraction
+	tensor := flops / min(hopperFLOPsPerCycle, limits.TensorRate*cycle/float64(limits.SMs))
+	shared := ldmatrixCycles * float64(c.BlockN/16*products+c.rowTiles()*loaded) / mmaK
+	cycles := math.Hypot(tensor, shared) + scoreCycles*float64(c.rowTiles()*c.BlockN/2) + iterationCycles
+	if c.mmaWarps() == 8 {
+		cycles *= oneBlock
+	} else if c.mmaSharedBytes() > limits.SharedBytesEach(2) {
+		cycles *= oneWarpEach
 	}
-}
-
-// forwardTwoRowTiles is forward for warps that each have the rows of two, and so two online softmaxes.
-func (m *mmaMainloop) forwardTwoRowTiles() {
-	g, scale := m.generator, m.newSoftmaxScale()
-	scores := []ptx.Accumulator{g.b.NewAccumulator(g.compute, g.BlockN), g.b.NewAccumulator(g.compute, g.BlockN)}
-	g.eachWorkTile(func(t *workTile) {
-		var states []*softmax
-		var acc []ptx.Accumulator
-		for i := range scores {
-			states, acc = append(states, t.rowTile(i).newSoftmax(scale)), append(acc, g.b.NewAccumulator(g.compute, g.HeadDims[1]))
-		}
-		m.waitResident(t)
-		t.eachIteration(func() {
-			m.waitStreamed(0, t, t.column)
-			m.gemmQKTiles(0, scores...)
-			// This is updateMax, with half the branches.
-			upper, lower := states[0], states[1]
-			g.b.If(upper.needsMask().Or(lower.needsMask()).Or(scale.needsScale), func() {
-				upper.scaleAndMask(scores[0])
-				lower.scaleAndMask(scores[1])
-			})
-			g.b.If(upper.raiseMax(scores[0]).Or(lower.raiseMax(scores[1])).Any(), func() {
-				upper.rescale(scores[0], acc[0])
-				lower.rescale(scores[1], acc[1])
-			})
-			m.waitStreamed(1, t, t.column)
-			var p [][]ptx.Value
-			for i, s := range states {
-				p = append(p, s.computeP(scores[i], nil))
-			}
-			m.gemmPVTiles(1, acc, p)
-		})
-		for i, s := range states {
-			s.epilogue(acc[i])
-		}
-	})
+	if !c.Prefetch && !limits.Arch.Has(ptx.AsyncCopy) {
+		cycles *= synchronous
+	}
+	return flops / cycles * float64(limits.SMs) / cycle
 }

@@ -135,7 +135,9 @@ func (c config) tileRegisters() int {
 func (c config) spareRegisters() int {
 	spare := 32
 	if c.Tier == ptx.Ampere {
-		spare = 72
+		if spare = 72; c.isPlain() && !c.Prefetch && !c.SplitKV && c.Cache.Layout == padded {
+			spare = 63
+		}
 	}
 	if c.Prefetch {
 		spare += c.operandBytes(2, c.BlockN) / 4 / (c.mmaWarps() * kernel.WarpSize)
@@ -180,10 +182,7 @@ func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
 		l.HeadDims[i] = max(roundUp(l.headDim(i), mmaK), headDimAlignment)
 	}
 	if l.BlockM = 2 * ptx.WGMMARows; l.Tier == ptx.Ampere {
-		l.Prefetch = l.Pass == forward && !limits.Arch.Has(ptx.AsyncCopy) // the other passes lack the registers
-		if err := l.useMMATile(); err != nil {
-			return err
-		}
+		return l.tileForMMA(limits)
 	}
 	fits := l.fitBlockN(limits)
 	if l.BF16x6 && (!fits || l.BlockN < 32) { // the resident parts leave too little shared memory
@@ -191,19 +190,23 @@ func (l *launch) tileForTensorCores(limits *gpu.Limits) error {
 		fits = l.fitBlockN(limits)
 	}
 	if !fits {
-		return fmt.Errorf("head dimensions of %d and %d do not fit %d bytes of shared memory", l.headDim(0), l.headDim(1), limits.SharedBytes)
+		return l.errNoRoom(limits)
 	}
-	if l.Tier == ptx.Hopper && (l.Pass == dQPass || l.Pass == dKdVPass) {
+	if l.Pass == dQPass || l.Pass == dKdVPass {
 		l.fitShortSequences(limits)
 	}
 	// A bias or dropout leaves three consumer warpgroups too few registers to gain.
-	if l.Tier == ptx.Hopper && l.Pass == forward && !l.SplitKV && !l.scalesFirst() && l.Cache.Layout == padded && l.Dropout == noDropout && l.DropoutMask.Type == 0 {
+	if l.Pass == forward && !l.SplitKV && !l.scalesFirst() && l.Cache.Layout == padded && l.Dropout == noDropout && l.DropoutMask.Type == 0 {
 		taller := *l
 		if taller.BlockM = 3 * ptx.WGMMARows; taller.fitBlockN(limits) && taller.BlockN >= 64 && taller.seconds(limits) < l.seconds(limits) {
 			*l = taller
 		}
 	}
 	return l.checkLayouts()
+}
+
+func (l *launch) errNoRoom(limits *gpu.Limits) error {
+	return fmt.Errorf("head dimensions of %d and %d do not fit %d bytes of shared memory", l.headDim(0), l.headDim(1), limits.SharedBytes)
 }
 
 // shortSequence is the length up to which the padding of the last tile is a large part of the
@@ -245,17 +248,7 @@ func (c config) producerRegisters() int {
 
 // fitBlockN takes the largest BlockN that fits the registers, and two stages in shared memory.
 func (l *launch) fitBlockN(limits *gpu.Limits) bool {
-	if l.tile.columns != 0 && l.Pass != rowSumPass {
-		l.BlockN = l.tile.columns
-		return l.operandBytes(l.residents(), l.BlockM)+l.mmaStages()*l.operandBytes(2, l.BlockN) <= limits.SharedBytes
-	}
-	widths := []int{128, 96, 80, 64, 48, 32, 16}
-	if l.Tier == ptx.Ampere {
-		if widths = []int{64, 32, 16}; l.BlockM > ptx.WGMMARows {
-			widths = widths[:2] // eight warps copy 32 rows at once
-		}
-	}
-	for _, l.BlockN = range widths {
+	for _, l.BlockN = range []int{128, 96, 80, 64, 48, 32, 16} {
 		if l.Stages = l.stages(limits.SharedBytes); l.Stages >= 2 && (l.tileRegisters()+l.spareRegisters() <= l.registers() || l.BlockN == 16) {
 			return true
 		}
@@ -264,10 +257,6 @@ func (l *launch) fitBlockN(limits *gpu.Limits) bool {
 }
 
 func (l *launch) checkLayouts() error {
-	if l.Tier == ptx.Ampere {
-		l.Stages = 2
-		return nil
-	}
 	if l.Cache.Layout == paged {
 		if l.Cache.PageRows = commonPowerOfTwo(l.inputs.K.Dims[2], l.BlockN); l.inputs.Window > 0 {
 			l.Cache.PageRows = min(l.Cache.PageRows, columnAlignment)
