@@ -84,10 +84,12 @@ func (s score) String() string {
 		100*s.rmsLog, 100*s.meanLoss, 100*s.worstLoss)
 }
 
-// fit is least squares on the logarithms, by coordinate descent with shrinking steps. It changes igemm.Multistage.
+func (s score) objective() float64 { return s.rmsLog + s.meanLoss }
+
+// fit is least squares on the logarithms, with a penalty for wrong choices, by coordinate descent with shrinking steps. It changes igemm.Multistage.
 func (m *model) fit() {
 	const maxSweeps = 8
-	constants, least := reflect.ValueOf(&igemm.Multistage).Elem(), m.score().rmsLog
+	constants, least := reflect.ValueOf(&igemm.Multistage).Elem(), m.score().objective()
 	for step := 1.5; step > 1.01; step = math.Sqrt(step) {
 		for sweep, before := 0, math.Inf(1); sweep < maxSweeps && least < before-1e-4; sweep++ {
 			before = least
@@ -95,7 +97,7 @@ func (m *model) fit() {
 				constant := constants.Field(i / 2)
 				old := constant.Float()
 				constant.SetFloat(old * [...]float64{step, 1 / step}[i%2])
-				if now := m.score().rmsLog; now < least {
+				if now := m.score().objective(); now < least {
 					least = now
 				} else {
 					constant.SetFloat(old)

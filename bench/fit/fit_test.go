@@ -25,7 +25,7 @@ func TestFitRecoversConstants(t *testing.T) {
 	times := &timings{Limits: card.Limits(card.Arch())}
 	m, _ := newModel(times)
 	usual := igemm.Multistage
-	igemm.Multistage.MMA, igemm.Multistage.Memory = 1.4, 1.6
+	igemm.Multistage.MMA, igemm.Multistage.Memory = 1.5, 1.8
 	for i, problem := range problems() {
 		op, err := ir.Parse(problem)
 		if err != nil {
@@ -46,7 +46,7 @@ func TestFitRecoversConstants(t *testing.T) {
 	}
 	before := m.score()
 	m.fit()
-	if after := m.score(); before.rmsLog < 0.15 || after.rmsLog > 0.02 || math.Abs(igemm.Multistage.MMA-1.4) > 0.1 {
+	if after := m.score(); before.rmsLog < 0.15 || after.rmsLog > 0.02 || math.Abs(igemm.Multistage.MMA-1.5) > 0.1 {
 		t.Errorf("before: %v\nafter: %v\n%+v", before, after, igemm.Multistage)
 	}
 }
@@ -66,8 +66,8 @@ func TestMeasuresAndReports(t *testing.T) {
 
 func TestComparesTwoDevices(t *testing.T) {
 	var out strings.Builder
-	device, layer := cudatest.Simulate(ptx.Ampere), "matmul a=f16[16,32] b=f16[32,16]:t"
-	if err := compare(&out, "twice", []string{layer, layer}, device, device); err != nil || strings.Count(out.String(), layer) != 1 || !strings.Contains(out.String(), "times as long") {
+	layer := "matmul a=f16[16,32] b=f16[32,16]:t"
+	if err := compare(&out, "twice", []string{layer, layer}, cudatest.Simulate(ptx.Ampere), cudatest.Simulate(ptx.Hopper)); err != nil || strings.Count(out.String(), layer) != 1 || !strings.Contains(out.String(), "times as long") {
 		t.Errorf("%v\n%s", err, out.String())
 	}
 }

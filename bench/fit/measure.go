@@ -39,6 +39,11 @@ func problems() (all []string) {
 	for _, pass := range passes {
 		all = append(all, distinct(resNet50(pass, true))...)
 	}
+	for _, pass := range []string{"forward", "weights"} { // NCHW, with planes of 16-byte and of 8-byte vectors
+		for _, s := range [][3]int{{64, 256, 56}, {512, 128, 28}, {256, 1024, 14}, {1024, 256, 14}} {
+			all = append(all, fmt.Sprintf("conv pass=%s x=f16[64,%d,%d,%[3]d] w=f16[%d,%[2]d,1,1]", pass, s[0], s[2], s[1]))
+		}
+	}
 	for _, s := range [][3]int{{4096, 4096, 4096}, {8192, 3072, 768}, {8192, 768, 3072}, {512, 3072, 768}, {64, 4096, 4096}} {
 		for _, types := range [][2]string{{"f16", ""}, {"f16", ":t"}, {"i8", ":t"}, {"f32", ":t"}} {
 			all = append(all, fmt.Sprintf("matmul a=%s[%d,%d] b=%[1]s[%[3]d,%d]%s", types[0], s[0], s[2], s[1], types[1]))
@@ -58,14 +63,14 @@ func measure(choices int) (times timings, err error) {
 }
 
 func measureOn(device backend.Device, times timings, problems []string, choices int) (timings, error) {
-	trials, err := runTrials(device, problems, func(g *ir.Graph) ([]*plan.Selection, error) {
+	trials, err := runTrials(problems, func(device backend.Device, g *ir.Graph) ([]*plan.Selection, error) {
 		best, err := plan.Select(device, g, plan.Options{Allow: backend.AnyMathMode})
 		if err != nil {
 			return nil, err
 		}
 		own := slices.DeleteFunc(slices.Clone(best.Alternatives()), func(s *plan.Selection) bool { return s.ChoiceID.Solver != solver })
 		return own[:min(len(own), max(choices, 1))], nil
-	})
+	}, device)
 	for _, t := range trials {
 		if t.err == nil && len(t.plans) > 0 {
 			p := problemTimes{ir.Format(t.op), map[string]float64{}}

@@ -16,6 +16,7 @@ import (
 
 // trial is one problem's data, and some plans for it with their times.
 type trial struct {
+	device  backend.Device
 	op      ir.Op
 	queue   *plan.Queue
 	fixture *optest.Fixture
@@ -27,22 +28,28 @@ type trial struct {
 // batchBytes bounds the tensors that are on the host and on the GPU at once.
 const batchBytes = 2 << 30
 
-// runTrials compiles and checks on every core, and times with nothing else on the device. The error lists the trials that failed.
-func runTrials(device backend.Device, problems []string, choose func(*ir.Graph) ([]*plan.Selection, error)) (trials []*trial, err error) {
+// chooser gives the selections to time.
+type chooser func(backend.Device, *ir.Graph) ([]*plan.Selection, error)
+
+// runTrials makes a trial of each problem on each device. It compiles and checks on every
+// core, and times with nothing else running. The error lists the trials that failed.
+func runTrials(problems []string, choose chooser, devices ...backend.Device) (trials []*trial, err error) {
 	batches, bytes := [][]*trial{nil}, 0
 	for _, problem := range problems {
 		op, err := ir.Parse(problem)
 		if err != nil {
 			return nil, err
 		}
-		if bytes += ir.Traffic(op); bytes > batchBytes {
-			batches, bytes = append(batches, nil), ir.Traffic(op)
+		if bytes += len(devices) * ir.Traffic(op); bytes > batchBytes {
+			batches, bytes = append(batches, nil), len(devices)*ir.Traffic(op)
 		}
-		trials = append(trials, &trial{op: op})
-		batches[len(batches)-1] = append(batches[len(batches)-1], trials[len(trials)-1])
+		for _, device := range devices {
+			t := &trial{device: device, op: op}
+			trials, batches[len(batches)-1] = append(trials, t), append(batches[len(batches)-1], t)
+		}
 	}
 	for _, batch := range batches {
-		advance(batch, runtime.GOMAXPROCS(0), func(t *trial) error { return t.prepare(device, choose) })
+		advance(batch, runtime.GOMAXPROCS(0), func(t *trial) error { return t.prepare(choose) })
 		advance(batch, 1, (*trial).time)
 		advance(batch, runtime.GOMAXPROCS(0), (*trial).check)
 		for _, t := range batch {
@@ -67,12 +74,12 @@ func advance(trials []*trial, workers int, step func(*trial) error) {
 	group.Wait()
 }
 
-func (t *trial) prepare(device backend.Device, choose func(*ir.Graph) ([]*plan.Selection, error)) error {
-	selections, err := choose(ir.GraphOf(t.op))
+func (t *trial) prepare(choose chooser) error {
+	selections, err := choose(t.device, ir.GraphOf(t.op))
 	if err != nil {
 		return err
 	}
-	if t.queue, err = plan.NewQueue(device); err != nil {
+	if t.queue, err = plan.NewQueue(t.device); err != nil {
 		return err
 	}
 	if t.fixture, err = optest.NewFixture(t.queue, t.op, optest.Case{}, optest.Reals, 1); err != nil {

@@ -46,33 +46,30 @@ func compareWithWGMMA(out io.Writer, layouts []string) (err error) {
 	return nil
 }
 
-// compare times the cost model's choices on two devices that share their memory, and prints the first one's time over the second's.
-func compare(out io.Writer, name string, layers []string, devices ...backend.Device) error {
+// compare times the cost model's choices on two devices, and prints the first one's time over the second's.
+func compare(out io.Writer, name string, layers []string, held, own backend.Device) error {
 	problems := distinct(layers)
-	trials, err := runTrials(devices[0], problems, func(g *ir.Graph) (selections []*plan.Selection, err error) {
-		for _, device := range devices {
-			s, err := plan.Select(device, g, plan.Options{})
-			if err != nil {
-				return nil, err
-			}
-			selections = append(selections, s)
-		}
-		return selections, nil
-	})
+	trials, err := runTrials(problems, func(device backend.Device, g *ir.Graph) ([]*plan.Selection, error) {
+		s, err := plan.Select(device, g, plan.Options{})
+		return []*plan.Selection{s}, err
+	}, held, own)
 	if err != nil {
 		return err
 	}
 	var text []byte
-	for i, t := range trials {
-		text = fmt.Appendf(text, "%8.1f µs %-48v %8.1f µs %-36v %s\n", 1e6*t.seconds[0], t.plans[0].ChoiceID, 1e6*t.seconds[1], t.plans[1].ChoiceID, problems[i])
+	for i, problem := range problems {
+		for _, t := range trials[2*i:][:2] {
+			text = fmt.Appendf(text, "%8.1f µs %-48v ", 1e6*t.seconds[0], t.plans[0].ChoiceID)
+		}
+		text = fmt.Appendln(text, problem)
 	}
-	var held, own float64
+	var heldTotal, ownTotal float64
 	var ratios []float64
 	for _, layer := range layers {
-		seconds := trials[slices.Index(problems, layer)].seconds
-		held, own, ratios = held+seconds[0], own+seconds[1], append(ratios, seconds[0]/seconds[1])
+		pair := trials[2*slices.Index(problems, layer):]
+		heldTotal, ownTotal, ratios = heldTotal+pair[0].seconds[0], ownTotal+pair[1].seconds[0], append(ratios, pair[0].seconds[0]/pair[1].seconds[0])
 	}
 	_, err = fmt.Fprintf(out, "%s%s: %.0f µs against %.0f µs, %.2f times as long; the median layer %.2f, the worst %.2f\n\n",
-		text, name, 1e6*held, 1e6*own, held/own, bench.Median(ratios), slices.Max(ratios))
+		text, name, 1e6*heldTotal, 1e6*ownTotal, heldTotal/ownTotal, bench.Median(ratios), slices.Max(ratios))
 	return err
 }

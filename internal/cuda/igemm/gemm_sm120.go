@@ -56,9 +56,10 @@ var errNoPortableTMA = errors.New("it is for GPUs with TMA and no wgmma")
 
 // mmaSyncCycles is the time of a k-tile, by dense.multistage's estimates of the tensor cores, shared memory and L2.
 func (s solvers) mmaSyncCycles(k tmaKernel) float64 {
+	const barrierCycles = 40
 	copied := float64(k.stageBytes()) / swizzleBytes
 	read := float64((k.Tile.M+k.consumerWarps()*k.Tile.N)*k.A.RowBytes) / swizzleBytes
-	return overlapped(overlapped(s.tensorCycles(k.A.Type, k.Tile), Multistage.SharedLine*(copied+read)), Multistage.CacheLine*copied) + Multistage.KTile
+	return overlapped(overlapped(s.tensorCycles(k.A.Type, k.Tile), Multistage.SharedLine*(copied+read)), Multistage.CacheLine*copied) + barrierCycles
 }
 
 // swizzledTile describes the operand's part of a stage, for ldmatrix.

@@ -47,9 +47,9 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 	g = g.withCoalescedStores()
 	table, size := newIndexTable(g), operandType.Size()
 	k := multistageKernel{Indexing: table.indexing, MMAType: operandType}
-	k.A, k.B = newOperandLoad(g, table, g.a, dimM, ir.VectorBytes/size, size == 1), newOperandLoad(g, table, g.b, dimN, ir.VectorBytes/size, size == 1)
+	k.A, k.B = newVectorLoad(g, table, g.a, dimM, size), newVectorLoad(g, table, g.b, dimN, size)
 	if k.A.Vector == 1 || k.B.Vector == 1 {
-		return nil, errors.New("an operand is not made of aligned vectors of 16 bytes")
+		return nil, errors.New("an operand is not made of aligned vectors of 16 bytes, or of four 16-bit elements")
 	}
 	if k.A.splitByGroups(g, dimM) || k.B.splitByGroups(g, dimN) {
 		return nil, errors.New("a group may start within one of an operand's vectors")
@@ -74,7 +74,7 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 				k.Epilogue, k.PackedStores = epilogue{SplitK: true}, false
 			}
 			for _, k.Persistent = range [...]bool{false, true} {
-				if k.Persistent && (t.workTiles() <= slots || t.workTiles() > maxIndex/2 || g.gemmExtension != gemmExtension{} || operandType == ptx.FP64) {
+				if k.Persistent && !k.canPersist(g, t, slots) {
 					continue
 				}
 				k.makeRoomForEpilogue(s.Limits)
@@ -92,6 +92,23 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 		}
 	}
 	return list, nil
+}
+
+// canPersist reports whether a persistent kernel can take a tiling, and might gain. It deals out
+// work tiles in turn, so they must be equal; and past a few k-tiles there is little latency left to hide.
+func (k multistageKernel) canPersist(g *gemm, t tiling, slots int) bool {
+	const maxKBytes = 2048
+	return g.gemmExtension == gemmExtension{} && k.MMAType != ptx.FP64 && g.stridePhases == nil && !t.splitK &&
+		slots < t.workTiles() && t.workTiles() <= maxIndex/2 && t.kTilesPerSplit*k.kBytes() <= maxKBytes
+}
+
+// newVectorLoad loads 16 bytes at once or, failing that, four 16-bit elements, as in the 14×14 planes of an NCHW tensor.
+func newVectorLoad(g *gemm, table *indexTable, o operand, dim gemmDim, size int) operandLoad {
+	vector := ir.VectorBytes / size
+	if size == 2 && !g.contiguous(o, dimK, vector) && !g.contiguous(o, dim, vector) {
+		vector /= 2
+	}
+	return newOperandLoad(g, table, o, dim, vector, size == 1)
 }
 
 func (k multistageKernel) config() string {
@@ -144,6 +161,11 @@ func (k *multistageKernel) fit(shape multistageShape, limits *gpu.Limits) bool {
 		if !l.KMajor && k.MMAType == ptx.TF32 {
 			registers += 4 // for the addresses of single words
 		}
+		if parts := l.parts(); parts > 1 && l.KMajor {
+			registers += 8 // for a second k
+		} else if parts > 1 {
+			registers += 2 + tile.copies()*(1+l.Access.Bounds)
+		}
 		if registers += tile.copies() * (1 + l.Access.Bounds); !async {
 			registers += 4 * tile.copies()
 		}
@@ -155,17 +177,25 @@ func (k *multistageKernel) fit(shape multistageShape, limits *gpu.Limits) bool {
 type MultistageCosts struct {
 	MMA         float64 // on the time of the MMAs at the sustained rate
 	SharedLine  float64 // for each 128 bytes that are written to shared memory or read from it
+	HalvedLine  float64 // more for 128 bytes that are copied 8 at a time
 	Instruction float64 // for each of a warp's instructions
 	CacheLine   float64 // for L2 to serve 128 bytes to every SM at once
-	KTile       float64 // for a k-tile's barrier
 	Latency     float64 // of a copy
 	WorkTile    float64 // before a block's first MMA and after its last store
+	Persistent  float64 // the same, for each work tile of a persistent kernel
 	Store       float64 // on the cycles of the general epilogue
+	PackedStore float64 // the same, for storePacked
+	Partial     float64 // the same, for split-K
+	Reduce      float64 // before split-K's second kernel begins
+	Unhidden    float64 // the part of a block's time alone that others on its SM do not hide
 	Memory      float64 // on the time to move each tensor once
 }
 
-// Multistage holds estimates from the instruction counts and published latencies; none has been measured. bench/fit fits them to a GPU.
-var Multistage = MultistageCosts{MMA: 1.03, SharedLine: 1, Instruction: 0.25, CacheLine: 3, KTile: 40, Latency: 700, WorkTile: 2500, Store: 1, Memory: 1}
+// Multistage is bench/fit's result on Hopper held to an RTX 3090's limits.
+var Multistage = MultistageCosts{
+	MMA: 1.15, SharedLine: 0.838, HalvedLine: 3, Instruction: 0.344, CacheLine: 2.75, Latency: 727, WorkTile: 2880,
+	Persistent: 1740, Store: 1.15, PackedStore: 0.669, Partial: 2.69, Reduce: 729, Unhidden: 0.186, Memory: 1.24,
+}
 
 // tensorCycles is the time of a k-tile's mma.syncs.
 func (s solvers) tensorCycles(t ptx.OperandType, tile tileShape) float64 {
@@ -187,26 +217,40 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 		tensor, margin = tensor/mmaSyncPeak, unfittedFactor
 	}
 	copied, read := float64(k.stageBytes())/swizzleBytes, float64(k.warps()*(k.WarpM+k.WarpN)*k.kBytes())/swizzleBytes
+	// A copy of half a vector passes through L1, and takes an instruction of its own.
+	halves := float64(((k.A.parts()-1)*k.Tile.M+(k.B.parts()-1)*k.Tile.N)*k.kBytes()) / swizzleBytes
 	instructions := k.Tile.area()/(mmaM*mmaN)*float64(k.kBytes()/ptx.MMAKBytes) + read/4 +
-		copied/4*float64(3+k.A.Access.Bounds+k.B.Access.Bounds) + float64(k.warps()*12*k.Indexing.Modes[dimK])
+		(copied+halves)/4*float64(3+k.A.Access.Bounds+k.B.Access.Bounds) + float64(k.warps()*12*k.Indexing.Modes[dimK])
 	if k.MMAType == ptx.TF32 {
 		instructions += 3 * read // for rounding
 	}
 	if k.Extension.Promote {
 		instructions += k.Tile.area() / kernel.WarpSize * float64(k.kBytes()/ptx.MMAKBytes*k.Extension.Scales.promotionOps())
 	}
-	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)), overlapped(c.Instruction*instructions, c.CacheLine*copied))
-	store := c.Store * k.Tile.area() * costs.storeCycles
+	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves), overlapped(c.Instruction*instructions, c.CacheLine*copied))
+	store, fixed, extra := c.Store*k.Tile.area()*costs.storeCycles, c.WorkTile, 0.0
 	if t.splitK {
-		store = c.Store * float64(min(k.Tile.M, g.size(dimM))*k.Tile.N) * partialCycles
+		store, extra = c.Partial*float64(min(k.Tile.M, g.size(dimM))*k.Tile.N)*partialCycles, c.Reduce
+	} else if k.PackedStores {
+		store = c.PackedStore * k.Tile.area() * costs.storeCycles
 	}
-	// A block alone waits at each barrier, and for copies that its stages do not cover. Blocks on the same SM hide that.
-	kTiles := float64(t.kTilesPerSplit) * costs.meanKFraction
-	alone := kTiles*max(perKTile+c.KTile, c.Latency/float64(k.Stages-1)) + store + c.WorkTile
 	if k.Persistent {
-		alone -= c.Latency
+		fixed, extra = c.Persistent, c.WorkTile
 	}
-	busy := waves(t, s.SMs) * (kTiles*perKTile + store)
+	// A block alone waits for copies that its stages do not cover. Blocks on the same SM hide that.
+	together := func(blocks int, kTiles float64) float64 {
+		alone := kTiles*overlapped(perKTile, c.Latency/float64(k.Stages-1)) + store + fixed
+		if blocks <= 1 {
+			return float64(blocks) * alone
+		}
+		return max(alone, float64(blocks)*(kTiles*perKTile+store)) + c.Unhidden*alone
+	}
+	slots, kTiles := s.SMs*k.BlocksPerSM, float64(t.kTilesPerSplit)*costs.meanKFraction
+	last := kernel.CeilDiv(t.workTiles()%slots, s.SMs)
+	if k.Persistent { // whose last work tiles go to neighbouring blocks, on the same SMs
+		last = min(t.workTiles()%slots, k.BlocksPerSM)
+	}
+	cycles := max(float64(t.workTiles()/slots)*together(k.BlocksPerSM, kTiles)+together(last, kTiles), together(1, float64(t.kTilesPerSplit)))
 	costs.memorySeconds *= c.Memory
-	return margin * s.seconds(costs, max(waves(t, s.SMs*k.BlocksPerSM)*alone, busy+c.WorkTile))
+	return margin * (s.seconds(costs, cycles) + extra*s.cycle())
 }

@@ -22,11 +22,14 @@ func TestMultistageTilesInterpreted(t *testing.T) {
 			"matmul a=e4m3[24,272] b=e4m3[272,40]:t c=bf16[24,40]":                   "multistage/64x64x64,warps4",
 			"conv pass=weights x=f16[3,8,9,7]:nhwc w=f16[24,8,3,3]:nhwc pad=1":       "multistage/128x128x32,warps4",
 			"conv pass=data x=f16[1,8,9,7]:nhwc w=f16[40,8,3,3]:nhwc pad=1 stride=2": "multistage/64x64x32,warps4",
+			"conv x=f16[3,40,6,6] w=f16[24,40,1,1]":                                  "multistage/64x128x32,warps4",
+			"conv pass=weights x=f16[3,40,6,6] w=f16[24,40,1,1]":                     "multistage/64x64x32,warps4",
 			"conv x=f16[1,3,12,12] w=f16[16,3,5,5] pad=2 stride=2":                   "stem/2x2x1",
 		},
 		ptx.Turing: {
 			"matmul a=f16[72,136]:t b=f16[136,72]:t": "multistage/128x128x32,warps8",
 			"matmul a=i8[24,208] b=i8[208,40]:t":     "multistage/64x64x64,warps4",
+			"matmul a=f16[44,100]:t b=f16[100,40]:t": "multistage/64x64x32,warps4",
 			"conv x=f16[1,5,6,6] w=f16[8,5,3,3]":     "mma/64x32x32",
 		},
 	} {
@@ -67,7 +70,7 @@ func TestPersistentMultistageInterpreted(t *testing.T) {
 		for problem, tile := range map[string]string{
 			"matmul a=f16[3,200,40] b=f16[3,40,72] program=relu(add(x0,x1)) in=f32[72]": "128x64x32,warps4",
 			"matmul a=f16[296,72] b=f16[72,168]:t program=add(x0,x1) in=f16[296,168]":   "64x64x32,warps4",
-			"conv pass=data x=f16[4,8,17,15]:nhwc w=f16[8,8,3,3]:nhwc pad=1 stride=2":   "64x64x32,warps4",
+			"conv pass=data x=f16[4,8,17,15]:nhwc w=f16[8,8,3,3]:nhwc pad=1":            "64x64x32,warps4",
 		} {
 			verify(t, d, problem, func(p plan.ChoiceID) bool { return p.String() == "dense.multistage/"+tile+",persistent" })
 		}

@@ -116,63 +116,86 @@ func (t swizzledTile) reader(first ptx.Value, count int, isA bool) func(stage pt
 	}
 }
 
+// parts is the number of copies that each 16 bytes take: 1 or 2.
+func (l operandLoad) parts() int { return ir.VectorBytes / (l.Vector * l.Type.Size()) }
+
 // tileCopier copies one operand's k-tiles to a swizzledTile. What M or N adds to each vector's
 // offset and coordinates is computed once, before the mainloop.
 type tileCopier struct {
 	tile swizzledTile
 	operandLoad
-	x       *indexer
-	base    ptx.Value
-	k, own  ptx.Value // the thread's k in a k-tile, and its offset in a stage
+	x     *indexer
+	base  ptx.Value
+	parts []vectorPart
+}
+
+// vectorPart is the whole, or one half, of each of a thread's 16-byte vectors.
+type vectorPart struct {
+	k, own  ptx.Value // its k in a k-tile, and its offset in a stage
 	fixed   []dimTerms
-	waiting []ptx.Value // without cp.async, the words of the k-tile on its way
+	waiting [][]ptx.Value // without cp.async, its words of the k-tile on its way
 }
 
 func newTileCopier(t swizzledTile, x *indexer, l operandLoad, base ptx.Value, dim gemmDim, start ptx.Value) *tileCopier {
 	b := x.b
-	index, k, step := t.position(b.Thread())
-	c := &tileCopier{tile: t, operandLoad: l, x: x, base: base, k: k, own: ptx.Swizzle(b.Thread().Mul(ir.VectorBytes), t.rowBytes)}
+	c := &tileCopier{tile: t, operandLoad: l, x: x, base: base, parts: make([]vectorPart, l.parts())}
 	// Past the end of M or N it copies earlier vectors again, which needs no predicate: those results are dropped.
 	// They are reflected in the last one, since L2 serves the copies of a single vector one at a time.
 	last := b.Param(&x.p.Size[dim]).Sub(1)
 	if !t.kMajor {
 		last = last.And(-l.Vector)
 	}
-	for i := range t.copies() {
-		reflected := last.Sub(last.Sub(start).Sub(index).Sub(i * step).Unary("abs")).Max(0)
-		c.fixed = append(c.fixed, x.mapsAt(l.Access, dim, x.decode(dim, reflected), true))
-	}
-	if !b.Arch.Has(ptx.AsyncCopy) {
-		c.waiting = b.Vars(4*t.copies(), ptx.U32, 0)
+	for i := range c.parts {
+		index, k, step := t.position(b.Thread())
+		part := vectorPart{k: k, own: ptx.Swizzle(b.Thread().Mul(ir.VectorBytes), t.rowBytes)}
+		if len(c.parts) > 1 {
+			half := b.Thread().Shr(3).And(1).Xor(i) // so that 16 lanes write to different banks
+			if part.own = half.MulAdd(ir.VectorBytes/2, part.own); t.kMajor {
+				part.k = half.MulAdd(l.Vector, k)
+			} else {
+				index = half.MulAdd(l.Vector, index)
+			}
+		}
+		for j := range t.copies() {
+			reflected := last.Sub(last.Sub(start).Sub(index).Sub(j * step).Unary("abs")).Max(0)
+			if part.fixed = append(part.fixed, x.mapsAt(l.Access, dim, x.decode(dim, reflected), true)); !b.Arch.Has(ptx.AsyncCopy) {
+				part.waiting = append(part.waiting, b.Vars(4/len(c.parts), ptx.U32, 0))
+			}
+		}
+		c.parts[i] = part
 	}
 	return c
 }
 
-func (c *tileCopier) destination(stage ptx.Value, i int) ptx.Address {
-	return ptx.Shared(stage.Add(c.own)).Plus(c.tile.offset + i*c.tile.threads*ir.VectorBytes)
+func (c *tileCopier) destination(stage ptx.Value, part vectorPart, i int) ptx.Address {
+	return ptx.Shared(stage.Add(part.own)).Plus(c.tile.offset + i*c.tile.threads*ir.VectorBytes)
 }
 
 // fetch starts copying the k-tile that begins at first, with zeros from end on.
 func (c *tileCopier) fetch(stage, first, end ptx.Value) {
-	x, k := c.x, first.Add(c.k)
-	moving, wanted := x.mapsAt(c.Access, dimK, x.decode(dimK, k), false), k.Lt(end)
-	column := pointerAt(c.base, moving[0], c.Type)
-	for i, fixed := range c.fixed {
-		from, inBounds := elementAt(column, fixed[0], c.Type).ReadOnly(), wanted
-		if c.Access.Bounds > 0 {
-			inBounds = inBounds.And(x.inBounds(c.Access, fixed, moving))
-		}
-		if c.waiting == nil {
-			x.b.CopyAsync(c.destination(stage, i), from, ir.VectorBytes, inBounds)
-		} else {
-			setEach(c.waiting[4*i:][:4], from.LoadOr(ptx.U32, 4, inBounds, 0))
+	for _, part := range c.parts {
+		x, k := c.x, first.Add(part.k)
+		moving, wanted := x.mapsAt(c.Access, dimK, x.decode(dimK, k), false), k.Lt(end)
+		column := pointerAt(c.base, moving[0], c.Type)
+		for i, fixed := range part.fixed {
+			from, inBounds := elementAt(column, fixed[0], c.Type).ReadOnly(), wanted
+			if c.Access.Bounds > 0 {
+				inBounds = inBounds.And(x.inBounds(c.Access, fixed, moving))
+			}
+			if part.waiting == nil {
+				x.b.CopyAsync(c.destination(stage, part, i), from, ir.VectorBytes/len(c.parts), inBounds)
+			} else {
+				setEach(part.waiting[i], from.LoadOr(ptx.U32, len(part.waiting[i]), inBounds, 0))
+			}
 		}
 	}
 }
 
 // finish stores the k-tile that waits in registers, if there is one.
 func (c *tileCopier) finish(stage ptx.Value) {
-	for i := range len(c.waiting) / 4 {
-		c.destination(stage, i).Store(c.waiting[4*i:][:4]...)
+	for _, part := range c.parts {
+		for i, words := range part.waiting {
+			c.destination(stage, part, i).Store(words...)
+		}
 	}
 }
