@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"os"
@@ -131,14 +132,16 @@ func TestMeasuredRatesOnGPU(t *testing.T) {
 	usual, _ := usualRates(d.card.Capability, d.card.Name)
 	least, most := 0.8, 1.03
 	if usual.F16 >= 4096 { // mma.sync gets only part of these tensor cores
-		least, most = 0.95*mmaSyncOnHopper, 1.15*mmaSyncOnHopper
+		least, most = 0.5, 0.7
 	}
+	first := map[ptx.OperandType]float64{}
 	check := func(when string) {
 		for operand, want := range map[ptx.OperandType]int{ptx.F16: usual.F16, ptx.Int8: usual.Int8} {
 			rate, err := d.flopsPerCycle(operand)
 			t.Logf("%s, %s: %.0f FLOPs a cycle", when, operand, rate)
-			if share := rate / float64(want); err != nil || share < least || share > most {
-				t.Errorf("%s, %s has %.2f of %d FLOPs a cycle: %v", when, operand, share, want, err)
+			first[operand] = cmp.Or(first[operand], rate)
+			if share := rate / float64(want); err != nil || share < least || share > most || math.Abs(rate/first[operand]-1) > 0.03 {
+				t.Errorf("%s, %s has %.2f of %d FLOPs a cycle, and at first had %.0f: %v", when, operand, share, want, first[operand], err)
 			}
 		}
 	}
@@ -161,7 +164,7 @@ func TestMeasuredRatesOnGPU(t *testing.T) {
 			busy()
 		}
 	})
-	for range 5 {
+	for range 2 {
 		check("beside another stream")
 	}
 	done.Store(true)

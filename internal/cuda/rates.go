@@ -129,17 +129,21 @@ type cycleParams struct {
 func (cycleLoop) Name() string { return "cycles" }
 
 func (k cycleLoop) Generate(b *ptx.Builder, p *cycleParams) {
+	const unrolled = 4
 	b.Threads = cycleThreads
 	shared, zero := ptx.Shared(b.AllocShared(k.SharedBytes, 16)), b.Param(&p.Zero)
-	words, accum := []ptx.Value{zero, zero, zero, zero}, make([]ptx.Value, cycleAccumulators)
+	words, accum := make([]ptx.Value, 6), make([]ptx.Value, cycleAccumulators)
+	for i := range words {
+		words[i] = b.Thread().As(ptx.U32).Add(i).And(zero)
+	}
 	for i := range accum {
 		accum[i] = b.Var(k.Operand.Accumulator(), zero.Add(i).To(k.Operand.Accumulator()))
 	}
 	start := b.Special("%clock")
 	b.Sync() // no warp begins before another's start
-	b.For(b.Int(0), b.Param(&p.Zero).As(ptx.S32).Add(cycleRounds), 1, func(ptx.Value) {
-		for i := 0; i < len(accum); i += 4 {
-			b.MMA(k.Operand, accum[i:i+4], words, words[:2])
+	b.For(b.Int(0), b.Param(&p.Zero).As(ptx.S32).Add(cycleRounds), unrolled, func(ptx.Value) {
+		for i := 0; i < unrolled*len(accum); i += 4 {
+			b.MMA(k.Operand, accum[i%len(accum):][:4], words[:4], words[4:])
 		}
 	})
 	b.If(zero.Ne(0), func() { // the stores only keep the loop from being dropped
