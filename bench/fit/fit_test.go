@@ -25,7 +25,7 @@ func TestFitRecoversConstants(t *testing.T) {
 	times := &timings{Limits: card.Limits(card.Arch())}
 	m, _ := newModel(times)
 	usual := igemm.Multistage
-	igemm.Multistage.MMA, igemm.Multistage.Memory = 1.5, 1.8
+	igemm.Multistage.MMA, igemm.Multistage.WorkTile = 1.5, 6000
 	for i, problem := range problems() {
 		op, err := ir.Parse(problem)
 		if err != nil {

@@ -188,13 +188,12 @@ type MultistageCosts struct {
 	Partial     float64 // the same, for split-K
 	Reduce      float64 // before split-K's second kernel begins
 	Unhidden    float64 // the part of a block's time alone that others on its SM do not hide
-	Memory      float64 // on the time to move each tensor once
 }
 
 // Multistage is bench/fit's result on Hopper held to an RTX 3090's limits.
 var Multistage = MultistageCosts{
-	MMA: 1.15, SharedLine: 0.838, HalvedLine: 3, Instruction: 0.344, CacheLine: 2.75, Latency: 727, WorkTile: 2880,
-	Persistent: 1740, Store: 1.15, PackedStore: 0.669, Partial: 2.69, Reduce: 729, Unhidden: 0.186, Memory: 1.24,
+	MMA: 1.15, SharedLine: 0.882, HalvedLine: 3, Instruction: 0.362, CacheLine: 2.42, Latency: 727, WorkTile: 3440,
+	Persistent: 1920, Store: 1.04, PackedStore: 0.644, Partial: 2.72, Reduce: 1390, Unhidden: 0.228,
 }
 
 // tensorCycles is the time of a k-tile's mma.syncs.
@@ -251,6 +250,5 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 		last = min(t.workTiles()%slots, k.BlocksPerSM)
 	}
 	cycles := max(float64(t.workTiles()/slots)*together(k.BlocksPerSM, kTiles)+together(last, kTiles), together(1, float64(t.kTilesPerSplit)))
-	costs.memorySeconds *= c.Memory
-	return margin * (s.seconds(costs, cycles) + extra*s.cycle())
+	return margin * s.seconds(costs, cycles+extra)
 }
