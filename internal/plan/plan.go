@@ -253,7 +253,7 @@ func (s *Selection) buildUnaligned() (*Plan, error) {
 		}
 	}
 	options := s.options
-	options.Allow, options.Solvers = s.MathMode, nil
+	options.Allow, options.Among = s.MathMode, nil
 	bounded := options
 	bounded.LimitWorkspace, bounded.MaxWorkspace = true, s.Workspace
 	if p, err := Compile(s.device, &g, bounded); err == nil {

@@ -35,8 +35,9 @@ type Options struct {
 	// Ranking, if not nil, gives the autotuned choices for an operation, fastest
 	// first. They go before the others; any that no longer apply are ignored.
 	Ranking func(op ir.Op) []ChoiceID
-	// Solvers, if not nil, names the only ones of the device's to ask about an operation that has no ranking.
-	Solvers []string
+	// Among, if not nil, narrows the search for an operation that has no ranking: to the
+	// device's solvers that it names, with any of their kernels, but only the expansions that it lists.
+	Among []ChoiceID
 	// Packed, if not nil, reports whether the caller holds a Preparation with
 	// this key and these sources. A choice that uses it is taken unless it is much slower.
 	Packed func(key string, sources []ir.Tensor) bool
@@ -104,7 +105,7 @@ func NewPlanner(device backend.Device, options Options) *Planner {
 	return &Planner{device: device, Options: options, problems: map[problemKey]*problem{}, answers: map[answersKey][]answer{}}
 }
 
-// Under returns a planner with other Options, but the same Solvers, which does not ask them again what sel has asked.
+// Under returns a planner with other Options, but the same Among, which does not ask the solvers again what sel has asked them.
 func (sel *Planner) Under(options Options) *Planner {
 	return &Planner{device: sel.device, Options: options, problems: map[problemKey]*problem{}, answers: sel.answers, key: sel.key}
 }
@@ -214,7 +215,7 @@ func (sel *Planner) ask(op ir.Op, key answersKey) []answer {
 	if known {
 		return answers
 	}
-	solvers, only := sel.device.Solvers(), sel.Solvers
+	solvers, only := sel.device.Solvers(), sel.Among
 	if key.lowering {
 		solvers, only = lower.Solvers(), nil
 	} else if only != nil && sel.Ranking != nil && len(sel.Ranking(op)) > 0 {
@@ -222,10 +223,18 @@ func (sel *Planner) ask(op ir.Op, key answersKey) []answer {
 	}
 	found := make([]answer, 0, 16)
 	for i := range solvers {
-		if solver := &solvers[i]; !slices.Contains(sel.expanding, solver.Name) && (only == nil || slices.Contains(only, solver.Name)) {
-			if choices, err := solver.Propose(op); err != backend.ErrOtherOp && !errors.Is(err, backend.ErrOtherOp) { //nolint:errorlint // the first test only saves time
-				found = append(found, answer{solver, choices, err})
-			}
+		solver := &solvers[i]
+		if slices.Contains(sel.expanding, solver.Name) || only != nil && !slices.ContainsFunc(only, func(id ChoiceID) bool { return id.Solver == solver.Name }) {
+			continue
+		}
+		choices, err := solver.Propose(op)
+		if only != nil {
+			choices = slices.DeleteFunc(choices, func(c backend.Choice) bool {
+				return c.Expand != nil && !slices.Contains(only, ChoiceID{solver.Name, c.Config})
+			})
+		}
+		if err != backend.ErrOtherOp && !errors.Is(err, backend.ErrOtherOp) { //nolint:errorlint // the first test only saves time
+			found = append(found, answer{solver, choices, err})
 		}
 	}
 	answers = slices.Clone(found)

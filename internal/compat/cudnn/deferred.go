@@ -28,7 +28,7 @@ const nearBest = 1.1
 
 // hint is what a list of engines says about others of its class.
 type hint struct {
-	solvers     [len(deferredModes)][]string
+	choices     [len(deferredModes)][]plan.ChoiceID
 	allow       [len(deferredModes)]backend.MathMode
 	narrowTypes bool
 }
@@ -46,12 +46,10 @@ func hintOf(recommended []*plan.Selection) *hint {
 		best := recommended[slices.IndexFunc(recommended, func(s *plan.Selection) bool { return s.MathMode&^allow == 0 })]
 		for _, s := range recommended {
 			if s.MathMode&^best.MathMode == 0 && s.Seconds <= nearBest*best.Seconds {
-				h.solvers[mode] = append(h.solvers[mode], s.Solvers()...)
+				h.choices[mode] = append(h.choices[mode], s.Choices()...)
 			}
 		}
 		h.allow[mode] = best.MathMode
-		slices.Sort(h.solvers[mode])
-		h.solvers[mode] = slices.Compact(h.solvers[mode])
 	}
 	return h
 }
@@ -61,7 +59,7 @@ func (g *operationGraph) followHint(h *hint, selector *shim.Selector) {
 	g.hint, g.offersInterims = h, true
 	for mode, allow := range h.allow {
 		g.hinted[mode] = sync.OnceValue(func() *plan.Plan {
-			selection, err := selector.SelectAmong(h.solvers[mode], allow)
+			selection, err := selector.SelectAmong(h.choices[mode], allow)
 			if err != nil {
 				return nil
 			}

@@ -68,10 +68,10 @@ func (s *Selector) Select(allow backend.MathMode) (*plan.Selection, error) {
 	return s.selectWith(tunedb.WithRankings(s.device, plan.Options{Allow: allow}))
 }
 
-// SelectAmong asks only some of the solvers. It is safe for concurrent use, and Select does not reuse its answers.
-func (s *Selector) SelectAmong(solvers []string, allow backend.MathMode) (*plan.Selection, error) {
+// SelectAmong is Select with plan.Options.Among. It is safe for concurrent use, and Select does not reuse its answers.
+func (s *Selector) SelectAmong(choices []plan.ChoiceID, allow backend.MathMode) (*plan.Selection, error) {
 	fresh := Selector{device: s.device, source: s.source, optimised: s.optimised}
-	return fresh.selectWith(tunedb.WithRankings(s.device, plan.Options{Allow: allow, Solvers: solvers}))
+	return fresh.selectWith(tunedb.WithRankings(s.device, plan.Options{Allow: allow, Among: choices}))
 }
 
 func (s *Selector) selectWith(options plan.Options) (*plan.Selection, error) {
