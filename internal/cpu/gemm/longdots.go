@@ -19,13 +19,15 @@ type longDots struct {
 	a, b          *pack.Packer
 	splitK        SplitK
 	kc, kPerSplit int
+	// No block crosses a multiple of segment, which is contiguous in the operands that are read in place.
+	segment int
 
 	aGroups, bGroups pack.Space
 	scratch          layout
 }
 
 const (
-	minLongK, maxLongDots = 1024, 32
+	minLongK, maxLongDots = 1024, 64
 	// A KC block of both operands takes about this much of L1.
 	longDotsBytes = 24 << 10
 )
@@ -39,14 +41,24 @@ func longDotsChoice(pool *workers.Pool, config string, p Problem) (backend.Choic
 		return backend.Choice{}, false
 	}
 	const minKC, taskElements = 256, 32 << 10
-	d.kc = block.Balanced(d.k, max(longDotsBytes/((d.m+d.n)*uk.Size), minKC), 8*uk.Lanes)
+	a, b := p.A.source(p.M, p.K, strideOfA).Simplified(), p.B.source(p.N, p.K, strideOfB).Simplified()
+	limit := max(longDotsBytes/((d.m+d.n)*uk.Size), minKC)
+	if d.segment = d.k; d.inPlace(&a) && d.inPlace(&b) {
+		limit = max(limit, minLongK, 4*minLongK/d.m)
+	}
+	for _, operand := range []*pack.Source{&a, &b} {
+		if d.inPlace(operand) {
+			d.segment = min(d.segment, operand.Columns.Inner().Size)
+		}
+	}
+	d.kc = block.Balanced(d.segment, limit, 8*uk.Lanes)
 	d.splitK = NewSplitK(uk, d.groups*d.m, d.n, d.k*(d.m+d.n)/taskElements/d.groups, maxSplitBytes)
 	d.kPerSplit = d.splitK.Partition(d.k, d.kc)
-	d.a = pack.New(uk, p.A.source(p.M, p.K, strideOfA), d.m, d.kc)
-	d.b = pack.New(uk, p.B.source(p.N, p.K, strideOfB), d.n, d.kc)
+	d.a = pack.New(uk, a, d.m, d.kc)
+	d.b = pack.New(uk, b, d.n, d.kc)
 	each := 1.5*DotxfCycles(uk, d.m, d.n, d.kc) + perBlock + float64((d.m+d.n)*d.kc*uk.Size)/32
 	for _, operand := range []*pack.Packer{d.a, d.b} {
-		if !d.inPlace(operand) {
+		if !d.inPlace(&operand.Source) {
 			each += operand.Cycles * float64(operand.Rows.Count()*d.kc)
 		}
 	}
@@ -57,8 +69,10 @@ func longDotsChoice(pool *workers.Pool, config string, p Problem) (backend.Choic
 	}, true
 }
 
-func (d *longDots) inPlace(p *pack.Packer) bool {
-	return p.IsMatrix() && p.Columns[0].Stride == 1 && p.Type.Size() == d.uk.Size
+func (d *longDots) inPlace(p *pack.Source) bool {
+	const minSegment = 512
+	inner := p.Columns.Inner()
+	return p.Bounds == nil && len(p.Rows) == 1 && inner.Stride == 1 && inner.Size >= minSegment && p.Type.Size() == d.uk.Size
 }
 
 func (d longDots) build(pool *workers.Pool) backend.Kernel {
@@ -73,8 +87,8 @@ func (d longDots) build(pool *workers.Pool) backend.Kernel {
 
 // blockOf returns some columns of one group of an operand, which it packs if need be.
 func (d *longDots) blockOf(p *pack.Packer, to *pack.Target, base unsafe.Pointer, offset int, ks block.Range) ukernel.Matrix {
-	if d.inPlace(p) {
-		return ukernel.Matrix{At: unsafe.Add(base, (p.Offset+offset+ks.From)*d.uk.Size), RowStride: p.Rows[0].Stride * d.uk.Size}
+	if d.inPlace(&p.Source) {
+		return ukernel.Matrix{At: unsafe.Add(base, (p.Offset+offset+p.Columns.Offset(ks.From))*d.uk.Size), RowStride: p.Rows[0].Stride * d.uk.Size}
 	}
 	p.Pack(to, base, offset, block.Span(0, p.Rows.Count()), ks)
 	return ukernel.Matrix{At: to.At, RowStride: to.RowBytes}
@@ -90,8 +104,8 @@ func (d *longDots) task(f *backend.Frame, w *workers.Worker, i int) {
 		Dst: unsafe.Add(memory, l.c), Src: unsafe.Add(memory, l.partial), DstRow: l.cRow, SrcRow: l.cRow, Rows: d.m, Columns: d.splitK.RowBytes / d.uk.Size,
 	}
 	d.uk.Zero(sums.Dst, l.cRow, 2*d.m, maxLongDots)
-	for first := all.From; first < all.To; first += d.kc {
-		ks := block.UpTo(first, d.kc, all.To)
+	for ks := (block.Range{To: all.From}); ks.To < all.To; {
+		ks = firstOf(block.FirstSegment(all.After(ks), d.segment), d.kc)
 		d.uk.Dots(ukernel.Matrix{At: sums.Src, RowStride: l.cRow},
 			d.blockOf(d.a, &a, f.Pointer(d.A.Tensor), d.aGroups.Offset(group), ks),
 			d.blockOf(d.b, &b, f.Pointer(d.B.Tensor), d.bGroups.Offset(group), ks), d.m, d.n, ks.Len())

@@ -135,7 +135,8 @@ func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 	}
 	total := Makespan(task*float64(c.groups), s.tasks(c), threads)
 	packAll := func(g *pack.Packer, length int) float64 {
-		return Makespan((g.Cycles+2*load)*float64(s.k)*float64(length)*float64(s.groups)/float64(threads), threads, threads)
+		elements := s.k * length * s.groups // which are written and read again
+		return Makespan(((g.Cycles+2*load)*float64(elements)+2*FetchCycles(elements*s.uk.Size, elements*s.uk.Size))/float64(threads), threads, threads)
 	}
 	if c.a == byLaunch {
 		total += packAll(s.a, s.m)

@@ -91,6 +91,11 @@ func runKernel[T vec.Float](set isa.Set, op Op, c *kernelArgs) {
 			c.maxTile = cmp.Or(c.maxTile, math.MaxInt)
 			c.end = c.first + slide*c.pixels
 		}
+		if c.accumulate && slide == 1 && c.rows == 3 && c.pixels <= 3 && (set != isa.AVX512 || c.bytes <= 2*vectorBytes) {
+			c.rows = 1 // nine accumulators hide the latency of an FMA, where three or six would not
+			threeRowsNative(set.VectorBytes(), c)
+			return
+		}
 		runNative(int(op), slide, set.VectorBytes(), size, c)
 		return
 	}

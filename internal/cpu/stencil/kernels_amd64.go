@@ -108,6 +108,15 @@ func runNative(op, slide, vectorBytes, size int, args *kernelArgs) {
 	}
 }
 
+func threeRowsNative(vectorBytes int, args *kernelArgs) {
+	switch vectorBytes {
+	case 32:
+		convThreeRowsAVX2F32(args)
+	case 64:
+		convThreeRowsAVX512F32(args)
+	}
+}
+
 //go:noescape
 func convAVX2F32(args *kernelArgs)
 
@@ -143,6 +152,9 @@ func planarConvStride1AVX2F32(args *kernelArgs)
 
 //go:noescape
 func planarConvStride2AVX2F32(args *kernelArgs)
+
+//go:noescape
+func convThreeRowsAVX2F32(args *kernelArgs)
 
 //go:noescape
 func padRows1AVX2F32(args *padArgs)
@@ -215,6 +227,9 @@ func planarConvStride1AVX512F32(args *kernelArgs)
 
 //go:noescape
 func planarConvStride2AVX512F32(args *kernelArgs)
+
+//go:noescape
+func convThreeRowsAVX512F32(args *kernelArgs)
 
 //go:noescape
 func padRows1AVX512F32(args *padArgs)

@@ -60,6 +60,13 @@ func runNative(op, slide, vectorBytes, size int, args *kernelArgs) {
 	}
 }
 
+func threeRowsNative(vectorBytes int, args *kernelArgs) {
+	switch vectorBytes {
+	case 16:
+		convThreeRowsNEONF32(args)
+	}
+}
+
 //go:noescape
 func convNEONF32(args *kernelArgs)
 
@@ -95,6 +102,9 @@ func planarConvStride1NEONF32(args *kernelArgs)
 
 //go:noescape
 func planarConvStride2NEONF32(args *kernelArgs)
+
+//go:noescape
+func convThreeRowsNEONF32(args *kernelArgs)
 
 //go:noescape
 func padRows1NEONF32(args *padArgs)

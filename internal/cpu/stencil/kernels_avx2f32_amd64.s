@@ -14420,6 +14420,888 @@ done:
 	VZEROUPPER
 	RET
 
+TEXT ·convThreeRowsAVX2F32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	LEAQ 0(R11)(R11*2), R12
+
+row:
+	MOVQ (kernelArgs_x)(DI), SI
+	MOVQ (kernelArgs_y)(DI), R8
+	MOVQ (kernelArgs_pixels)(DI), R10
+	CMPQ (kernelArgs_maxTile)(DI), $3
+	JLT pixelsEnd1874
+
+pixels1873:
+	CMPQ R10, $3
+	JLT pixelsEnd1874
+	XORL R9, R9
+
+channels1876:
+	LEAQ 32(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd1877
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Y0
+	VMOVAPS Y0, Y1
+	VMOVAPS Y0, Y2
+	VMOVAPS Y0, Y3
+	VMOVAPS Y0, Y4
+	VMOVAPS Y0, Y5
+	VMOVAPS Y0, Y6
+	VMOVAPS Y0, Y7
+	VMOVAPS Y0, Y8
+	TESTQ R13, R13
+	JEQ groupsEnd1879
+
+group1878:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer1881
+
+three1880:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y11
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1884
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1884:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1885
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+	VFMADD231PS Y12, Y9, Y5
+
+outside1885:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1886
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y11, Y0
+	VFMADD231PS Y12, Y10, Y3
+	VFMADD231PS Y12, Y9, Y6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y1
+	VFMADD231PS Y12, Y10, Y4
+	VFMADD231PS Y12, Y9, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y2
+	VFMADD231PS Y12, Y10, Y5
+	VFMADD231PS Y12, Y9, Y8
+
+outside1886:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1887
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y11, Y3
+	VFMADD231PS Y12, Y10, Y6
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y4
+	VFMADD231PS Y12, Y10, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y5
+	VFMADD231PS Y12, Y10, Y8
+
+outside1887:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1888
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y11, Y6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y8
+
+outside1888:
+	ADDQ $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd1883
+	CMPQ CX, $3
+	JGE three1880
+
+fewer1881:
+	DECQ CX
+	JEQ single1882
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1889
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1889:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1890
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+	VFMADD231PS Y12, Y9, Y5
+
+outside1890:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1891
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y10, Y3
+	VFMADD231PS Y12, Y9, Y6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y4
+	VFMADD231PS Y12, Y9, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y5
+	VFMADD231PS Y12, Y9, Y8
+
+outside1891:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1892
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y6
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y8
+
+outside1892:
+	ADDQ $-1, R12
+	IMUL3Q $0, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd1883
+
+single1882:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1893
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1893:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1894
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y5
+
+outside1894:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1895
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y8
+
+outside1895:
+	ADDQ $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd1883:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group1878
+
+groupsEnd1879:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite1896
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y0, Y0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y1, Y1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y2, Y2
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y3, Y3
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y4, Y4
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y5, Y5
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y6, Y6
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y7, Y7
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y8, Y8
+
+overwrite1896:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached1897
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Y3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y5, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Y6, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y7, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y8, 0(R11)
+	JMP stored1898
+
+cached1897:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Y3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y5, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Y6, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y7, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y8, 0(R11)
+
+stored1898:
+	ADDQ $32, R9
+	JMP channels1876
+
+channelsEnd1877:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone1875
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $32, R9
+	JMP channels1876
+
+channelsDone1875:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $3, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $3, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $3, R10
+	JMP pixels1873
+
+pixelsEnd1874:
+	CMPQ (kernelArgs_maxTile)(DI), $2
+	JLT pixelsEnd1900
+
+pixels1899:
+	CMPQ R10, $2
+	JLT pixelsEnd1900
+	XORL R9, R9
+
+channels1902:
+	LEAQ 32(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd1903
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Y0
+	VMOVAPS Y0, Y1
+	VMOVAPS Y0, Y2
+	VMOVAPS Y0, Y3
+	VMOVAPS Y0, Y4
+	VMOVAPS Y0, Y5
+	TESTQ R13, R13
+	JEQ groupsEnd1905
+
+group1904:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer1907
+
+three1906:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y11
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1910
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1910:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1911
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+	VFMADD231PS Y12, Y9, Y5
+
+outside1911:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1912
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y11, Y0
+	VFMADD231PS Y12, Y10, Y3
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y1
+	VFMADD231PS Y12, Y10, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y2
+	VFMADD231PS Y12, Y10, Y5
+
+outside1912:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1913
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y11, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y5
+
+outside1913:
+	ADDQ $0, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd1909
+	CMPQ CX, $3
+	JGE three1906
+
+fewer1907:
+	DECQ CX
+	JEQ single1908
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1914
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1914:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1915
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+	VFMADD231PS Y12, Y9, Y5
+
+outside1915:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1916
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y10, Y3
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y5
+
+outside1916:
+	ADDQ $0, R12
+	IMUL3Q $0, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd1909
+
+single1908:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1917
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1917:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1918
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y9, Y3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y5
+
+outside1918:
+	ADDQ $0, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd1909:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group1904
+
+groupsEnd1905:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite1919
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y0, Y0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y1, Y1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y2, Y2
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y3, Y3
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y4, Y4
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y5, Y5
+
+overwrite1919:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached1920
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Y3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y5, 0(R11)
+	JMP stored1921
+
+cached1920:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Y3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y5, 0(R11)
+
+stored1921:
+	ADDQ $32, R9
+	JMP channels1902
+
+channelsEnd1903:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone1901
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $32, R9
+	JMP channels1902
+
+channelsDone1901:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $2, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $2, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $2, R10
+	JMP pixels1899
+
+pixelsEnd1900:
+	CMPQ (kernelArgs_maxTile)(DI), $1
+	JLT pixelsEnd1923
+
+pixels1922:
+	CMPQ R10, $1
+	JLT pixelsEnd1923
+	XORL R9, R9
+
+channels1925:
+	LEAQ 32(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd1926
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Y0
+	VMOVAPS Y0, Y1
+	VMOVAPS Y0, Y2
+	TESTQ R13, R13
+	JEQ groupsEnd1928
+
+group1927:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer1930
+
+three1929:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y11
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1933
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1933:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1934
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+
+outside1934:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1935
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y11, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y11, Y2
+
+outside1935:
+	ADDQ $1, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd1932
+	CMPQ CX, $3
+	JGE three1929
+
+fewer1930:
+	DECQ CX
+	JEQ single1931
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Y10
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1936
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1936:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1937
+	VMOVUPS 0(AX)(R14*1), Y12
+	VFMADD231PS Y12, Y10, Y0
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y10, Y2
+
+outside1937:
+	ADDQ $1, R12
+	IMUL3Q $2, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd1932
+
+single1931:
+	VMOVUPS 0(BX), Y9
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside1938
+	VMOVUPS 0(AX), Y12
+	VFMADD231PS Y12, Y9, Y0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Y12
+	VFMADD231PS Y12, Y9, Y2
+
+outside1938:
+	ADDQ $1, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd1932:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group1927
+
+groupsEnd1928:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite1939
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Y0, Y0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y1, Y1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Y2, Y2
+
+overwrite1939:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached1940
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Y2, 0(R11)
+	JMP stored1941
+
+cached1940:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Y0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Y2, 0(R11)
+
+stored1941:
+	ADDQ $32, R9
+	JMP channels1925
+
+channelsEnd1926:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone1924
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $32, R9
+	JMP channels1925
+
+channelsDone1924:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $1, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $1, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $1, R10
+	JMP pixels1922
+
+pixelsEnd1923:
+	DECQ (kernelArgs_rows)(DI)
+	JEQ done
+	MOVQ (kernelArgs_xRow)(DI), R14
+	ADDQ R14, (kernelArgs_x)(DI)
+	MOVQ (kernelArgs_wRow)(DI), R14
+	ADDQ R14, (kernelArgs_w)(DI)
+	MOVQ (kernelArgs_yRow)(DI), R14
+	ADDQ R14, (kernelArgs_y)(DI)
+	JMP row
+
+done:
+	VZEROUPPER
+	RET
+
 TEXT ·padRows1AVX2F32(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ args+0(FP), DI
 	MOVQ (padArgs_masks)(DI), R10

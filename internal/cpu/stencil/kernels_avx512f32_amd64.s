@@ -26779,6 +26779,888 @@ done:
 	VZEROUPPER
 	RET
 
+TEXT ·convThreeRowsAVX512F32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVQ args+0(FP), DI
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	LEAQ 0(R11)(R11*2), R12
+
+row:
+	MOVQ (kernelArgs_x)(DI), SI
+	MOVQ (kernelArgs_y)(DI), R8
+	MOVQ (kernelArgs_pixels)(DI), R10
+	CMPQ (kernelArgs_maxTile)(DI), $3
+	JLT pixelsEnd3000
+
+pixels2999:
+	CMPQ R10, $3
+	JLT pixelsEnd3000
+	XORL R9, R9
+
+channels3002:
+	LEAQ 64(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd3003
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Z0
+	VMOVAPS Z0, Z1
+	VMOVAPS Z0, Z2
+	VMOVAPS Z0, Z3
+	VMOVAPS Z0, Z4
+	VMOVAPS Z0, Z5
+	VMOVAPS Z0, Z6
+	VMOVAPS Z0, Z7
+	VMOVAPS Z0, Z8
+	TESTQ R13, R13
+	JEQ groupsEnd3005
+
+group3004:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer3007
+
+three3006:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z19
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3010
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3010:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3011
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+	VFMADD231PS Z20, Z17, Z5
+
+outside3011:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3012
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z19, Z0
+	VFMADD231PS Z20, Z18, Z3
+	VFMADD231PS Z20, Z17, Z6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z1
+	VFMADD231PS Z20, Z18, Z4
+	VFMADD231PS Z20, Z17, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z2
+	VFMADD231PS Z20, Z18, Z5
+	VFMADD231PS Z20, Z17, Z8
+
+outside3012:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3013
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z19, Z3
+	VFMADD231PS Z20, Z18, Z6
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z4
+	VFMADD231PS Z20, Z18, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z5
+	VFMADD231PS Z20, Z18, Z8
+
+outside3013:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3014
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z19, Z6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z8
+
+outside3014:
+	ADDQ $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd3009
+	CMPQ CX, $3
+	JGE three3006
+
+fewer3007:
+	DECQ CX
+	JEQ single3008
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3015
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3015:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3016
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+	VFMADD231PS Z20, Z17, Z5
+
+outside3016:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3017
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z18, Z3
+	VFMADD231PS Z20, Z17, Z6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z4
+	VFMADD231PS Z20, Z17, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z5
+	VFMADD231PS Z20, Z17, Z8
+
+outside3017:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3018
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z6
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z8
+
+outside3018:
+	ADDQ $-1, R12
+	IMUL3Q $0, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd3009
+
+single3008:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3019
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3019:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3020
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z5
+
+outside3020:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3021
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z6
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z7
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z8
+
+outside3021:
+	ADDQ $-1, R12
+	IMUL3Q $-1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd3009:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group3004
+
+groupsEnd3005:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite3022
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z0, Z0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z1, Z1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z2, Z2
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z3, Z3
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z4, Z4
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z5, Z5
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z6, Z6
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z7, Z7
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z8, Z8
+
+overwrite3022:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached3023
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Z3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z5, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Z6, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z7, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z8, 0(R11)
+	JMP stored3024
+
+cached3023:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Z3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z5, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Z6, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z7, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z8, 0(R11)
+
+stored3024:
+	ADDQ $64, R9
+	JMP channels3002
+
+channelsEnd3003:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone3001
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $64, R9
+	JMP channels3002
+
+channelsDone3001:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $3, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $3, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $3, R10
+	JMP pixels2999
+
+pixelsEnd3000:
+	CMPQ (kernelArgs_maxTile)(DI), $2
+	JLT pixelsEnd3026
+
+pixels3025:
+	CMPQ R10, $2
+	JLT pixelsEnd3026
+	XORL R9, R9
+
+channels3028:
+	LEAQ 64(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd3029
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Z0
+	VMOVAPS Z0, Z1
+	VMOVAPS Z0, Z2
+	VMOVAPS Z0, Z3
+	VMOVAPS Z0, Z4
+	VMOVAPS Z0, Z5
+	TESTQ R13, R13
+	JEQ groupsEnd3031
+
+group3030:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer3033
+
+three3032:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z19
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3036
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3036:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3037
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+	VFMADD231PS Z20, Z17, Z5
+
+outside3037:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3038
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z19, Z0
+	VFMADD231PS Z20, Z18, Z3
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z1
+	VFMADD231PS Z20, Z18, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z2
+	VFMADD231PS Z20, Z18, Z5
+
+outside3038:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3039
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z19, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z5
+
+outside3039:
+	ADDQ $0, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd3035
+	CMPQ CX, $3
+	JGE three3032
+
+fewer3033:
+	DECQ CX
+	JEQ single3034
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3040
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3040:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3041
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+	VFMADD231PS Z20, Z17, Z5
+
+outside3041:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3042
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z18, Z3
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z5
+
+outside3042:
+	ADDQ $0, R12
+	IMUL3Q $0, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd3035
+
+single3034:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3043
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3043:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3044
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z17, Z3
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z4
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z5
+
+outside3044:
+	ADDQ $0, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd3035:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group3030
+
+groupsEnd3031:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite3045
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z0, Z0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z1, Z1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z2, Z2
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z3, Z3
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z4, Z4
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z5, Z5
+
+overwrite3045:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached3046
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVNTPS Z3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z5, 0(R11)
+	JMP stored3047
+
+cached3046:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z2, 0(R11)
+	ADDQ (kernelArgs_yPixel)(DI), R14
+	MOVQ R14, R11
+	VMOVUPS Z3, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z4, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z5, 0(R11)
+
+stored3047:
+	ADDQ $64, R9
+	JMP channels3028
+
+channelsEnd3029:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone3027
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $64, R9
+	JMP channels3028
+
+channelsDone3027:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $2, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $2, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $2, R10
+	JMP pixels3025
+
+pixelsEnd3026:
+	CMPQ (kernelArgs_maxTile)(DI), $1
+	JLT pixelsEnd3049
+
+pixels3048:
+	CMPQ R10, $1
+	JLT pixelsEnd3049
+	XORL R9, R9
+
+channels3051:
+	LEAQ 64(R9), R14
+	CMPQ R14, (kernelArgs_bytes)(DI)
+	JGT channelsEnd3052
+	MOVQ (kernelArgs_groups)(DI), DX
+	MOVQ (kernelArgs_groupCount)(DI), R13
+	VBROADCASTSS (kernelArgs_initial)(DI), Z0
+	VMOVAPS Z0, Z1
+	VMOVAPS Z0, Z2
+	TESTQ R13, R13
+	JEQ groupsEnd3054
+
+group3053:
+	LEAQ 0(SI)(R9*1), AX
+	ADDQ (tapGroup_x)(DX), AX
+	MOVQ (kernelArgs_w)(DI), BX
+	ADDQ (tapGroup_w)(DX), BX
+	ADDQ R9, BX
+	IMUL3Q $-1, R10, R12
+	ADDQ (kernelArgs_end)(DI), R12
+	MOVQ (kernelArgs_xTap)(DI), R14
+	MOVQ (kernelArgs_taps)(DI), CX
+	CMPQ CX, $3
+	JLT fewer3056
+
+three3055:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z19
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3059
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3059:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3060
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+
+outside3060:
+	LEAQ 0(AX)(R14*2), AX
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3061
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z19, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z19, Z2
+
+outside3061:
+	ADDQ $1, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	SUBQ $3, CX
+	JEQ tapsEnd3058
+	CMPQ CX, $3
+	JGE three3055
+
+fewer3056:
+	DECQ CX
+	JEQ single3057
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	VMOVUPS 0(BX), Z18
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3062
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3062:
+	ADDQ $1, R12
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3063
+	VMOVUPS 0(AX)(R14*1), Z20
+	VFMADD231PS Z20, Z18, Z0
+	LEAQ 0(AX)(R14*1), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z18, Z2
+
+outside3063:
+	ADDQ $1, R12
+	IMUL3Q $2, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+	JMP tapsEnd3058
+
+single3057:
+	VMOVUPS 0(BX), Z17
+	ADDQ (kernelArgs_wTap)(DI), BX
+	CMPQ R12, (kernelArgs_width)(DI)
+	JCC outside3064
+	VMOVUPS 0(AX), Z20
+	VFMADD231PS Z20, Z17, Z0
+	LEAQ 0(AX), R11
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z1
+	ADDQ (kernelArgs_xRow)(DI), R11
+	VMOVUPS 0(R11), Z20
+	VFMADD231PS Z20, Z17, Z2
+
+outside3064:
+	ADDQ $1, R12
+	IMUL3Q $1, R14, R14
+	ADDQ R14, AX
+	MOVQ (kernelArgs_xTap)(DI), R14
+
+tapsEnd3058:
+	ADDQ $tapGroup__size, DX
+	DECQ R13
+	JNE group3053
+
+groupsEnd3054:
+	CMPB (kernelArgs_accumulate)(DI), $0
+	JEQ overwrite3065
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VADDPS 0(R11), Z0, Z0
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z1, Z1
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VADDPS 0(R11), Z2, Z2
+
+overwrite3065:
+	CMPB (kernelArgs_stream)(DI), $0
+	JEQ cached3066
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVNTPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVNTPS Z2, 0(R11)
+	JMP stored3067
+
+cached3066:
+	LEAQ 0(R8)(R9*1), R14
+	MOVQ R14, R11
+	VMOVUPS Z0, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z1, 0(R11)
+	ADDQ (kernelArgs_yRow)(DI), R11
+	VMOVUPS Z2, 0(R11)
+
+stored3067:
+	ADDQ $64, R9
+	JMP channels3051
+
+channelsEnd3052:
+	CMPQ R9, (kernelArgs_bytes)(DI)
+	JEQ channelsDone3050
+	MOVQ (kernelArgs_bytes)(DI), R9
+	SUBQ $64, R9
+	JMP channels3051
+
+channelsDone3050:
+	MOVQ (kernelArgs_xPixel)(DI), R11
+	IMUL3Q $1, R11, R14
+	ADDQ R14, SI
+	IMUL3Q $1, (kernelArgs_yPixel)(DI), R14
+	ADDQ R14, R8
+	SUBQ $1, R10
+	JMP pixels3048
+
+pixelsEnd3049:
+	DECQ (kernelArgs_rows)(DI)
+	JEQ done
+	MOVQ (kernelArgs_xRow)(DI), R14
+	ADDQ R14, (kernelArgs_x)(DI)
+	MOVQ (kernelArgs_wRow)(DI), R14
+	ADDQ R14, (kernelArgs_w)(DI)
+	MOVQ (kernelArgs_yRow)(DI), R14
+	ADDQ R14, (kernelArgs_y)(DI)
+	JMP row
+
+done:
+	VZEROUPPER
+	RET
+
 TEXT ·padRows1AVX512F32(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ args+0(FP), DI
 	MOVQ (padArgs_masks)(DI), R10

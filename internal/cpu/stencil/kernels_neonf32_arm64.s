@@ -28853,6 +28853,1041 @@ pixelsEnd2946:
 done:
 	RET
 
+TEXT ·convThreeRowsNEONF32(SB), NOSPLIT|NOFRAME, $0-8
+	MOVD args+0(FP), R0
+	MOVD (kernelArgs_xPixel)(R0), R9
+	ADD R9<<1, R9, R10
+
+row:
+	MOVD (kernelArgs_x)(R0), R5
+	MOVD (kernelArgs_y)(R0), R6
+	MOVD (kernelArgs_pixels)(R0), R8
+	MOVD (kernelArgs_maxTile)(R0), R15
+	CMP $3, R15
+	BLT pixelsEnd3000
+
+pixels2999:
+	CMP $3, R8
+	BLT pixelsEnd3000
+	MOVD $0, R7
+
+channels3002:
+	ADD $16, R7, R12
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R12
+	BGT channelsEnd3003
+	MOVD (kernelArgs_groups)(R0), R4
+	MOVD (kernelArgs_groupCount)(R0), R11
+	ADD $(kernelArgs_initial), R0, R15
+	VLD1R (R15), [V0.S4]
+	VMOV V0.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VMOV V0.B16, V5.B16
+	VMOV V0.B16, V6.B16
+	VMOV V0.B16, V7.B16
+	VMOV V0.B16, V8.B16
+	TST R11, R11
+	BEQ groupsEnd3005
+
+group3004:
+	ADD R7<<0, R5, R1
+	MOVD (tapGroup_x)(R4), R13
+	ADD R13, R1
+	MOVD (kernelArgs_w)(R0), R2
+	MOVD (tapGroup_w)(R4), R13
+	ADD R13, R2
+	ADD R7, R2
+	MOVD $-1, R15
+	MUL R15, R8, R10
+	MOVD (kernelArgs_end)(R0), R13
+	ADD R13, R10
+	MOVD (kernelArgs_xTap)(R0), R12
+	MOVD (kernelArgs_taps)(R0), R3
+	CMP $3, R3
+	BLT fewer3007
+
+three3006:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F19
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3010
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3010:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3011
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3011:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3012
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce60 // fmla v0, v19, v20
+	WORD $0x4e34ce43 // fmla v3, v18, v20
+	WORD $0x4e34ce26 // fmla v6, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce61 // fmla v1, v19, v20
+	WORD $0x4e34ce44 // fmla v4, v18, v20
+	WORD $0x4e34ce27 // fmla v7, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce62 // fmla v2, v19, v20
+	WORD $0x4e34ce45 // fmla v5, v18, v20
+	WORD $0x4e34ce28 // fmla v8, v17, v20
+
+outside3012:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3013
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce63 // fmla v3, v19, v20
+	WORD $0x4e34ce46 // fmla v6, v18, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce64 // fmla v4, v19, v20
+	WORD $0x4e34ce47 // fmla v7, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce65 // fmla v5, v19, v20
+	WORD $0x4e34ce48 // fmla v8, v18, v20
+
+outside3013:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3014
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce66 // fmla v6, v19, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce67 // fmla v7, v19, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce68 // fmla v8, v19, v20
+
+outside3014:
+	ADD $-1, R10
+	MOVD $-1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	SUBS $3, R3
+	BEQ tapsEnd3009
+	CMP $3, R3
+	BGE three3006
+
+fewer3007:
+	SUBS $1, R3
+	BEQ single3008
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3015
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3015:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3016
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3016:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3017
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce43 // fmla v3, v18, v20
+	WORD $0x4e34ce26 // fmla v6, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce44 // fmla v4, v18, v20
+	WORD $0x4e34ce27 // fmla v7, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce45 // fmla v5, v18, v20
+	WORD $0x4e34ce28 // fmla v8, v17, v20
+
+outside3017:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3018
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce46 // fmla v6, v18, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce47 // fmla v7, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce48 // fmla v8, v18, v20
+
+outside3018:
+	ADD $-1, R10
+	MOVD $0, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	B tapsEnd3009
+
+single3008:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3019
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3019:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3020
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3020:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3021
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce26 // fmla v6, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce27 // fmla v7, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce28 // fmla v8, v17, v20
+
+outside3021:
+	ADD $-1, R10
+	MOVD $-1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+
+tapsEnd3009:
+	ADD $tapGroup__size, R4
+	SUBS $1, R11
+	BNE group3004
+
+groupsEnd3005:
+	MOVBU (kernelArgs_accumulate)(R0), R15
+	CMP $0, R15
+	BEQ overwrite3022
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd400 // fadd v0, v0, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd421 // fadd v1, v1, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd442 // fadd v2, v2, v31
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd463 // fadd v3, v3, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd484 // fadd v4, v4, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd4a5 // fadd v5, v5, v31
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd4c6 // fadd v6, v6, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd4e7 // fadd v7, v7, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd508 // fadd v8, v8, v31
+
+overwrite3022:
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ F0, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F1, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F2, 0(R9)
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ F3, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F4, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F5, 0(R9)
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ F6, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F7, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F8, 0(R9)
+
+stored3024:
+	ADD $16, R7
+	B channels3002
+
+channelsEnd3003:
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R7
+	BEQ channelsDone3001
+	MOVD (kernelArgs_bytes)(R0), R7
+	SUBS $16, R7
+	B channels3002
+
+channelsDone3001:
+	MOVD (kernelArgs_xPixel)(R0), R9
+	MOVD $3, R15
+	MUL R15, R9, R12
+	ADD R12, R5
+	MOVD $3, R15
+	MOVD (kernelArgs_yPixel)(R0), R13
+	MUL R15, R13, R12
+	ADD R12, R6
+	SUBS $3, R8
+	B pixels2999
+
+pixelsEnd3000:
+	MOVD (kernelArgs_maxTile)(R0), R15
+	CMP $2, R15
+	BLT pixelsEnd3026
+
+pixels3025:
+	CMP $2, R8
+	BLT pixelsEnd3026
+	MOVD $0, R7
+
+channels3028:
+	ADD $16, R7, R12
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R12
+	BGT channelsEnd3029
+	MOVD (kernelArgs_groups)(R0), R4
+	MOVD (kernelArgs_groupCount)(R0), R11
+	ADD $(kernelArgs_initial), R0, R15
+	VLD1R (R15), [V0.S4]
+	VMOV V0.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	VMOV V0.B16, V3.B16
+	VMOV V0.B16, V4.B16
+	VMOV V0.B16, V5.B16
+	TST R11, R11
+	BEQ groupsEnd3031
+
+group3030:
+	ADD R7<<0, R5, R1
+	MOVD (tapGroup_x)(R4), R13
+	ADD R13, R1
+	MOVD (kernelArgs_w)(R0), R2
+	MOVD (tapGroup_w)(R4), R13
+	ADD R13, R2
+	ADD R7, R2
+	MOVD $-1, R15
+	MUL R15, R8, R10
+	MOVD (kernelArgs_end)(R0), R13
+	ADD R13, R10
+	MOVD (kernelArgs_xTap)(R0), R12
+	MOVD (kernelArgs_taps)(R0), R3
+	CMP $3, R3
+	BLT fewer3033
+
+three3032:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F19
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3036
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3036:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3037
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3037:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3038
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce60 // fmla v0, v19, v20
+	WORD $0x4e34ce43 // fmla v3, v18, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce61 // fmla v1, v19, v20
+	WORD $0x4e34ce44 // fmla v4, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce62 // fmla v2, v19, v20
+	WORD $0x4e34ce45 // fmla v5, v18, v20
+
+outside3038:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3039
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce63 // fmla v3, v19, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce64 // fmla v4, v19, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce65 // fmla v5, v19, v20
+
+outside3039:
+	ADD $0, R10
+	MOVD $1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	SUBS $3, R3
+	BEQ tapsEnd3035
+	CMP $3, R3
+	BGE three3032
+
+fewer3033:
+	SUBS $1, R3
+	BEQ single3034
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3040
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3040:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3041
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3041:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3042
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce43 // fmla v3, v18, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce44 // fmla v4, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce45 // fmla v5, v18, v20
+
+outside3042:
+	ADD $0, R10
+	MOVD $0, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	B tapsEnd3035
+
+single3034:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3043
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3043:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3044
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce23 // fmla v3, v17, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce24 // fmla v4, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce25 // fmla v5, v17, v20
+
+outside3044:
+	ADD $0, R10
+	MOVD $1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+
+tapsEnd3035:
+	ADD $tapGroup__size, R4
+	SUBS $1, R11
+	BNE group3030
+
+groupsEnd3031:
+	MOVBU (kernelArgs_accumulate)(R0), R15
+	CMP $0, R15
+	BEQ overwrite3045
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd400 // fadd v0, v0, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd421 // fadd v1, v1, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd442 // fadd v2, v2, v31
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd463 // fadd v3, v3, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd484 // fadd v4, v4, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd4a5 // fadd v5, v5, v31
+
+overwrite3045:
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ F0, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F1, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F2, 0(R9)
+	MOVD (kernelArgs_yPixel)(R0), R13
+	ADD R13, R12
+	MOVD R12, R9
+	FMOVQ F3, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F4, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F5, 0(R9)
+
+stored3047:
+	ADD $16, R7
+	B channels3028
+
+channelsEnd3029:
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R7
+	BEQ channelsDone3027
+	MOVD (kernelArgs_bytes)(R0), R7
+	SUBS $16, R7
+	B channels3028
+
+channelsDone3027:
+	MOVD (kernelArgs_xPixel)(R0), R9
+	MOVD $2, R15
+	MUL R15, R9, R12
+	ADD R12, R5
+	MOVD $2, R15
+	MOVD (kernelArgs_yPixel)(R0), R13
+	MUL R15, R13, R12
+	ADD R12, R6
+	SUBS $2, R8
+	B pixels3025
+
+pixelsEnd3026:
+	MOVD (kernelArgs_maxTile)(R0), R15
+	CMP $1, R15
+	BLT pixelsEnd3049
+
+pixels3048:
+	CMP $1, R8
+	BLT pixelsEnd3049
+	MOVD $0, R7
+
+channels3051:
+	ADD $16, R7, R12
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R12
+	BGT channelsEnd3052
+	MOVD (kernelArgs_groups)(R0), R4
+	MOVD (kernelArgs_groupCount)(R0), R11
+	ADD $(kernelArgs_initial), R0, R15
+	VLD1R (R15), [V0.S4]
+	VMOV V0.B16, V1.B16
+	VMOV V0.B16, V2.B16
+	TST R11, R11
+	BEQ groupsEnd3054
+
+group3053:
+	ADD R7<<0, R5, R1
+	MOVD (tapGroup_x)(R4), R13
+	ADD R13, R1
+	MOVD (kernelArgs_w)(R0), R2
+	MOVD (tapGroup_w)(R4), R13
+	ADD R13, R2
+	ADD R7, R2
+	MOVD $-1, R15
+	MUL R15, R8, R10
+	MOVD (kernelArgs_end)(R0), R13
+	ADD R13, R10
+	MOVD (kernelArgs_xTap)(R0), R12
+	MOVD (kernelArgs_taps)(R0), R3
+	CMP $3, R3
+	BLT fewer3056
+
+three3055:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F19
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3059
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3059:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3060
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+
+outside3060:
+	ADD R12<<1, R1, R1
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3061
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce60 // fmla v0, v19, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce61 // fmla v1, v19, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce62 // fmla v2, v19, v20
+
+outside3061:
+	ADD $1, R10
+	MOVD $1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	SUBS $3, R3
+	BEQ tapsEnd3058
+	CMP $3, R3
+	BGE three3055
+
+fewer3056:
+	SUBS $1, R3
+	BEQ single3057
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	FMOVQ 0(R2), F18
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3062
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3062:
+	ADD $1, R10
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3063
+	ADD R12<<0, R1, R14
+	FMOVQ 0(R14), F20
+	WORD $0x4e34ce40 // fmla v0, v18, v20
+	ADD R12<<0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce41 // fmla v1, v18, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce42 // fmla v2, v18, v20
+
+outside3063:
+	ADD $1, R10
+	MOVD $2, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+	B tapsEnd3058
+
+single3057:
+	FMOVQ 0(R2), F17
+	MOVD (kernelArgs_wTap)(R0), R13
+	ADD R13, R2
+	MOVD (kernelArgs_width)(R0), R13
+	CMP R13, R10
+	BHS outside3064
+	FMOVQ 0(R1), F20
+	WORD $0x4e34ce20 // fmla v0, v17, v20
+	ADD $0, R1, R9
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce21 // fmla v1, v17, v20
+	MOVD (kernelArgs_xRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F20
+	WORD $0x4e34ce22 // fmla v2, v17, v20
+
+outside3064:
+	ADD $1, R10
+	MOVD $1, R15
+	MUL R15, R12, R12
+	ADD R12, R1
+	MOVD (kernelArgs_xTap)(R0), R12
+
+tapsEnd3058:
+	ADD $tapGroup__size, R4
+	SUBS $1, R11
+	BNE group3053
+
+groupsEnd3054:
+	MOVBU (kernelArgs_accumulate)(R0), R15
+	CMP $0, R15
+	BEQ overwrite3065
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd400 // fadd v0, v0, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd421 // fadd v1, v1, v31
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ 0(R9), F31
+	WORD $0x4e3fd442 // fadd v2, v2, v31
+
+overwrite3065:
+	ADD R7<<0, R6, R12
+	MOVD R12, R9
+	FMOVQ F0, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F1, 0(R9)
+	MOVD (kernelArgs_yRow)(R0), R13
+	ADD R13, R9
+	FMOVQ F2, 0(R9)
+
+stored3067:
+	ADD $16, R7
+	B channels3051
+
+channelsEnd3052:
+	MOVD (kernelArgs_bytes)(R0), R13
+	CMP R13, R7
+	BEQ channelsDone3050
+	MOVD (kernelArgs_bytes)(R0), R7
+	SUBS $16, R7
+	B channels3051
+
+channelsDone3050:
+	MOVD (kernelArgs_xPixel)(R0), R9
+	MOVD $1, R15
+	MUL R15, R9, R12
+	ADD R12, R5
+	MOVD $1, R15
+	MOVD (kernelArgs_yPixel)(R0), R13
+	MUL R15, R13, R12
+	ADD R12, R6
+	SUBS $1, R8
+	B pixels3048
+
+pixelsEnd3049:
+	MOVD (kernelArgs_rows)(R0), R15
+	SUBS $1, R15
+	MOVD R15, (kernelArgs_rows)(R0)
+	BEQ done
+	MOVD (kernelArgs_xRow)(R0), R12
+	MOVD (kernelArgs_x)(R0), R15
+	ADD R12, R15
+	MOVD R15, (kernelArgs_x)(R0)
+	MOVD (kernelArgs_wRow)(R0), R12
+	MOVD (kernelArgs_w)(R0), R15
+	ADD R12, R15
+	MOVD R15, (kernelArgs_w)(R0)
+	MOVD (kernelArgs_yRow)(R0), R12
+	MOVD (kernelArgs_y)(R0), R15
+	ADD R12, R15
+	MOVD R15, (kernelArgs_y)(R0)
+	B row
+
+done:
+	RET
+
 TEXT ·padRows1NEONF32(SB), NOSPLIT|NOFRAME, $0-8
 	MOVD args+0(FP), R0
 	MOVD (padArgs_masks)(R0), R8
@@ -28897,7 +29932,7 @@ left:
 	VLD1 (R15), V0.S[3]
 	ADD $4, R15
 
-lanes2999:
+lanes3068:
 	ADD R1<<0, R2, R14
 	FMOVQ F0, 0(R14)
 	ADD $16, R1
@@ -28950,7 +29985,7 @@ right:
 	VLD1 (R15), V0.S[3]
 	ADD $4, R15
 
-lanes3000:
+lanes3069:
 	ADD R1<<0, R2, R14
 	FMOVQ F0, 0(R14)
 	ADD $16, R1
@@ -29019,7 +30054,7 @@ left:
 	VLD1 (R15), V0.S[3]
 	ADD $4, R15
 
-lanes3001:
+lanes3070:
 	ADD R1<<1, R8, R14
 	FMOVQ 16(R14), F6
 	ADD R1<<1, R5, R14
@@ -29043,7 +30078,7 @@ lanes3001:
 	VLD1 (R15), V1.S[3]
 	ADD $4, R15
 
-lanes3002:
+lanes3071:
 	VUZP2 V1.S4, V0.S4, V2.S4
 	VUZP1 V1.S4, V0.S4, V0.S4
 	ADD R1<<0, R11, R14
@@ -29106,7 +30141,7 @@ right:
 	VLD1 (R15), V0.S[3]
 	ADD $4, R15
 
-lanes3003:
+lanes3072:
 	ADD R1<<1, R8, R14
 	FMOVQ 16(R14), F6
 	ADD R1<<1, R5, R14
@@ -29130,7 +30165,7 @@ lanes3003:
 	VLD1 (R15), V1.S[3]
 	ADD $4, R15
 
-lanes3004:
+lanes3073:
 	VUZP2 V1.S4, V0.S4, V2.S4
 	VUZP1 V1.S4, V0.S4, V0.S4
 	ADD R1<<0, R11, R14

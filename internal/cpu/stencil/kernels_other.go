@@ -7,3 +7,5 @@ package stencil
 func runNative(_, _, _, _ int, _ *kernelArgs) {}
 
 func padNative(_, _, _ int, _ *padArgs) {}
+
+func threeRowsNative(int, *kernelArgs) {}

@@ -65,8 +65,9 @@ func (g *wgrad[T]) compile() {
 	if g.Stride[2] == 1 {
 		mergeRowSegments[T](g.tiling, &g.Shape)
 	}
-	whole := g.channels.Total*compute.Size()%MinBytes() == 0
-	g.x.direct, g.dy.direct = whole && usableInPlace[T](g.X), whole && usableInPlace[T](g.Y)
+	if _, last := g.channels.Chunk(g.channels.Count() - 1); last*compute.Size() >= MinBytes() {
+		g.x.direct, g.dy.direct = usableInPlace[T](g.X), usableInPlace[T](g.Y)
+	}
 	if program.Empty() {
 		program = expr.Copy()
 	}
@@ -90,18 +91,34 @@ func (g *wgrad[T]) addSplit(f *backend.Frame, w *workers.Worker, task int) {
 	temp := vec.Scratch[T](w, vec.Padded(groupElements*g.space[1].Size)+vec.Padded(xSize)+vec.Padded(dySize)+max(xTemp, dyTemp))
 	groups, xScratch, dyScratch := takeGroups(&temp, g.space[1].Size), vec.Take(&temp, xSize), vec.Take(&temp, dySize)
 	first, count := g.splits.Chunk(split)
+	size := vec.TypeOf[T]().Size()
 	for i := first; i < first+count; i++ {
 		outputs, inputs := g.tiles(i/g.perImage(), channels, i%g.perImage())
 		g.x.move(f, &inputs, xScratch, temp)
 		g.dy.move(f, &outputs, dyScratch, temp)
 		x, dy := g.x.view(f, &inputs, xScratch), g.dy.view(f, &outputs, dyScratch)
-		bytes := ceilDivide(outputs.channels.count*vec.TypeOf[T]().Size(), MinBytes()) * MinBytes()
+		whole, tail := g.vectorsOf(outputs.channels.count)
 		for p := range g.regions(&outputs) {
-			if p.taps() > 0 {
-				g.addRegion(&p, &x, &dy, groups, acc, bytes)
+			if p.taps() == 0 {
+				continue
+			}
+			if g.addRegion(&p, &x, &dy, groups, acc, whole*size); tail > 0 {
+				x, dy := x, dy
+				x.origin, dy.origin = x.origin+tail*size, dy.origin+tail*size
+				g.addRegion(&p, &x, &dy, groups, acc[whole:], MinBytes())
 			}
 		}
 	}
+}
+
+// vectorsOf cuts a block of channels into whole vectors. Where those would read past a tensor's own channels, the
+// last starts early, at tail, and its sums are kept after the others'.
+func (g *wgrad[T]) vectorsOf(channels int) (whole, tail int) {
+	lanes := MinBytes() / vec.TypeOf[T]().Size()
+	if channels%lanes == 0 || !g.x.direct && !g.dy.direct {
+		return ceilDivide(channels, lanes) * lanes, 0
+	}
+	return channels / lanes * lanes, channels - lanes
 }
 
 func (g *wgrad[T]) addRegion(p *region, x, dy *view, groups []tapGroup, acc []T, bytes int) {
@@ -115,13 +132,17 @@ func (g *wgrad[T]) addRegion(p *region, x, dy *view, groups []tapGroup, acc []T,
 	}
 	for i := range p[0].taps {
 		tap := ((p[0].tap+i*d.tapStep)*g.Size[1]+p[1].tap)*g.Size[2] + p[2].tap
-		runChannelBlocked[T](g.set, Conv, &kernelArgs{
+		c := kernelArgs{
 			x: x.pixel(p[0].in+i*d.inPerTap, p[1].in, p[2].in+before), w: dy.pixel(p[0].out, p[1].out, p[2].out), y: unsafe.Pointer(&acc[tap*g.pitch]),
 			groups: &groups[0], groupCount: p[1].count, taps: p[2].count, xTap: w.inStep * x.steps[2], wTap: dy.steps[2],
 			rows: p[1].taps, xRow: h.inPerTap * x.steps[1], yRow: h.tapStep * g.Size[2] * tapBytes,
 			pixels: p[2].taps, xPixel: w.inPerTap * x.steps[2], yPixel: w.tapStep * tapBytes,
 			bytes: bytes, accumulate: true, first: p[2].in, width: width,
-		})
+		}
+		if c.pixels == 1 && width == 0 { // a tall filter's rows make the register tile
+			c.rows, c.xRow, c.yRow, c.pixels, c.xPixel, c.yPixel = c.pixels, c.xPixel, c.yPixel, c.rows, c.xRow, c.yRow
+		}
+		runChannelBlocked[T](g.set, Conv, &c)
 	}
 }
 
@@ -129,5 +150,11 @@ func (g *wgrad[T]) reduceSplits(f *backend.Frame, _ *workers.Worker, channels in
 	splits, elements := g.partialsOf(f, channels), g.splitElements()
 	vec.ReduceColumns(ir.Sum, splits[:elements], splits[elements:], elements, g.splits.Count()-1)
 	first, count := g.channels.Chunk(channels)
+	if whole, tail := g.vectorsOf(count); tail > 0 {
+		for tap := range g.Taps() {
+			sums := splits[tap*g.pitch:][:g.pitch]
+			copy(sums[whole:count], sums[2*whole-tail:])
+		}
+	}
 	g.reduction.Run(f, vec.Block{Column: first, Rows: g.Taps(), Columns: count}, g.Epilogue.Scalars, vec.RowsOf(splits, g.pitch))
 }

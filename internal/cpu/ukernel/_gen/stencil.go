@@ -31,13 +31,17 @@ func stencils(o *output) {
 		add := func(op stencilOp, slide int) {
 			name := op.String() + [...]string{"", "Stride1", "Stride2"}[slide] + m.suffix()
 			o.dispatch(dispatcher{"runNative", "op, slide, vectorBytes, size", "kernelArgs"}, name, int(op), slide, m.bytes, m.size)
-			stencil{m, op, slide}.emit(name)
+			stencil{machine: m, kind: op, slide: slide}.emit(name)
 		}
 		for op := range planarConv + 1 {
 			add(op, 0)
 		}
 		for i := 0; i < 4 && m.size == 4; i++ {
 			add(pick(i < 2, conv, planarConv), 1+i%2)
+		}
+		if name := "convThreeRows" + m.suffix(); m.size == 4 {
+			o.dispatch(dispatcher{"threeRowsNative", "vectorBytes", "kernelArgs"}, name, m.bytes)
+			stencil{machine: m, kind: conv, slide: 1, threeRows: true}.emit(name)
 		}
 		for phases := 1; phases <= 2; phases++ {
 			name := fmt.Sprint("padRows", phases, m.suffix())
@@ -54,6 +58,8 @@ type stencil struct {
 	kind stencilOp
 	// slide, if not 0, is the stride between pixels, in taps. They then share their loads, three taps at a time.
 	slide int
+	// threeRows makes a tile's vectors the same channels of three rows, which share their weights.
+	threeRows bool
 }
 
 // The stencil's registers.
@@ -72,6 +78,8 @@ const (
 	cursor     gpr = 12
 	// inputColumn is the next input's position in its row, in the kernels that check bounds.
 	inputColumn = xPixel3
+	// rowCursor steps through a tile of three rows.
+	rowCursor = xPixel
 )
 
 func stencilArg(field string) mem { return arg("kernelArgs_" + field) }
@@ -88,6 +96,8 @@ func (s stencil) origin() vector { return s.temp(7) }
 func (s stencil) emit(name string) {
 	tileSizes := []int{4, 1}
 	switch {
+	case s.threeRows:
+		tileSizes = []int{3, 2, 1}
 	case s.slide > 0:
 		tileSizes = []int{8, 7, 6, 4, 3, 2, 1}
 	case s.kind == conv: // wgrad has a pixel for each column of the filter
@@ -140,12 +150,15 @@ func (s stencil) pixelLoop(pixels int) {
 	if s.kind.writesIndices() && pixels > 2 {
 		widest /= 2
 	}
+	if s.threeRows {
+		widest = 1
+	}
 	for vectors := widest; vectors > 0; vectors /= 2 {
 		again, fewer := s.newLabel("channels"), s.newLabel("channelsEnd")
 		s.label(again)
 		s.lea(cursor, at(channel, vectors*s.bytes))
 		s.jumpIf(cursor, greater, stencilArg("bytes"), fewer)
-		stencilTile{s, pixels, vectors}.compute()
+		stencilTile{s, pixels, pick(s.threeRows, 3, vectors)}.compute()
 		s.add(channel, vectors*s.bytes)
 		s.jump(again)
 		s.label(fewer)
@@ -155,7 +168,9 @@ func (s stencil) pixelLoop(pixels int) {
 	s.mov(channel, stencilArg("bytes"))
 	s.sub(channel, s.bytes)
 	s.jump(oneVector)
-	s.label(channelsDone)
+	if s.label(channelsDone); s.threeRows {
+		s.mov(xPixel, stencilArg("xPixel"))
+	}
 	s.mulConstant(cursor, xPixel, pixels)
 	s.add(xTile, cursor)
 	s.mulConstant(cursor, stencilArg("yPixel"), pixels)
@@ -203,7 +218,7 @@ func (t stencilTile) compute() {
 	if t.locateWeights(); t.kind == conv {
 		t.add(wTap, channel)
 	}
-	if t.kind != planarConv && t.kind != maxBackward {
+	if t.kind != planarConv && t.kind != maxBackward && !t.threeRows {
 		t.prefetchGroup()
 	}
 	if t.slide > 0 {
@@ -406,13 +421,13 @@ func (t stencilTile) slidingTapLoop() {
 
 // slidingTaps holds the weights of some taps in registers, loads each input once, and adds it to every pixel whose window covers it.
 func (t stencilTile) slidingTaps(taps int) {
-	x := t.temp(0)
-	weight := func(tap, v int) vector { return t.temp(1 + pick(t.kind == conv, v, 0)*taps + tap) }
+	x, weights := t.temp(pick(t.threeRows, 4, 0)), pick(t.kind == conv && !t.threeRows, t.vectors, 1)
+	weight := func(tap, v int) vector { return t.temp(1 + v%weights*taps + tap) }
 	for tap := range taps {
 		if t.kind == planarConv {
 			t.broadcast(weight(tap, 0), at(wTap, 0))
 		}
-		for v := 0; v < t.vectors && t.kind == conv; v++ {
+		for v := 0; v < weights && t.kind == conv; v++ {
 			t.load(weight(tap, v), at(wTap, v*t.bytes))
 		}
 		t.add(wTap, stencilArg("wTap"))
@@ -435,7 +450,15 @@ func (t stencilTile) slidingTaps(taps int) {
 			t.jumpIf(inputColumn, aboveEqual, stencilArg("width"), outside) // unsigned, so a negative column is outside too
 		}
 		for v := range t.vectors {
-			t.load(x, at(xTap, v*t.bytes).indexed(cursor, i-base))
+			input := at(xTap, pick(t.threeRows, 0, v*t.bytes)).indexed(cursor, i-base)
+			if t.threeRows && v > 0 {
+				if v == 1 {
+					t.lea(rowCursor, input)
+				}
+				t.add(rowCursor, stencilArg("xRow"))
+				input = at(rowCursor, 0)
+			}
+			t.load(x, input)
 			for p := range t.pixels {
 				if tap := i - p*t.slide; 0 <= tap && tap < taps {
 					t.op(fma, t.acc(p, v), weight(tap, v), x)
@@ -463,7 +486,16 @@ func (t stencilTile) eachOutput(distance operand, body func(p, v int, y mem)) {
 		if p > 0 && v == 0 {
 			t.add(cursor, stencilArg("yPixel"))
 		}
-		body(p, v, at(cursor, v*t.bytes))
+		if !t.threeRows {
+			body(p, v, at(cursor, v*t.bytes))
+			return
+		}
+		if v == 0 {
+			t.mov(rowCursor, cursor)
+		} else {
+			t.add(rowCursor, stencilArg("yRow"))
+		}
+		body(p, v, at(rowCursor, 0))
 	})
 }
 
