@@ -73,6 +73,9 @@ func buildPass[T vec.Float](pool *workers.Pool, problem Pass) backend.Kernel {
 	g.makeStaging()
 	// At stride 1 a convolution gains from prefetching even out of L3.
 	bytes, slides := g.in.tensor.Bytes(), g.Op == Conv && g.Stride[2] == 1
+	if g.Op == Conv && g.Backward { // dx pushes dy out of the cache
+		bytes = max(bytes, g.X.Bytes())
+	}
 	g.prefetches = g.in.direct && (bytes >= minPrefetched || slides && bytes >= 3*isa.Processor().L2)
 	g.prefetchesSequentially = g.prefetches && g.Op != Conv && g.hasWholeRows(g.in.tensor) && g.Size[0] == 1 && g.Stride[1] <= g.Size[1] && g.Taps() <= 25 && !g.Backward
 	tileElements := max(g.maxOutputs(), g.maxInputs) * g.pitch
@@ -346,16 +349,25 @@ func (g *tiledPass[T]) computeRegion(c *kernelArgs, p *region, in, out *view, gr
 		}
 		c.origin, c.originRow, c.originPixel = vec.Bits(T(origin)), vec.Bits(T(g.position(0, g.Stride[1], 0))), vec.Bits(T(g.Stride[2]))
 	}
-	// With AVX2, a tile of over four pixels reads only half of each cache line. At stride 2 memory is the limit, and prefers nearly one stream.
-	if c.maxTile = 0; g.set == isa.AVX2 && c.taps <= 4 {
-		if c.maxTile = 4; g.prefetches && w.inStep > 1 {
-			c.maxTile = 2
-		}
-	}
+	c.maxTile = g.maxTile(c.taps, w.inStep, in.steps[pixelAxis])
 	c.stream = g.Stream && g.out.direct && c.aligned()
 	if g.prefetches {
 		runKernel[T](g.set, g.Op, c)
 	} else {
 		runChannelBlocked[T](g.set, g.Op, c)
 	}
+}
+
+// maxTile bounds the pixels of a register tile, or is 0. pixelBytes is the distance between inputs.
+func (g *tiledPass[T]) maxTile(taps, stride, pixelBytes int) int {
+	switch {
+	case g.set != isa.AVX2:
+	case stride > 1 && g.prefetches: // memory is the limit, and prefers nearly one stream
+		return 2
+	case stride > 1 && pixelBytes%4096 == 0: // more inputs than a set of L1 holds would evict one another
+		return 3
+	case taps <= 4: // a tile of over four pixels reads only half of each cache line
+		return 4
+	}
+	return 0
 }
