@@ -44,17 +44,23 @@ func (k *Kernels) Dotxf(d *Dotxf, rows int) {
 type rowDots struct {
 	a, b, c            unsafe.Pointer
 	bStride, k, groups int
+	// ahead is the prefetch distance in bytes.
+	ahead int
 }
 
 // Dots is C = A·Bᵀ, for an A of m × kSize and a B of n × kSize. It may write C's rows up to a multiple of DotxfN.
 func (k *Kernels) Dots(c, a, b Matrix, m, n, kSize int) {
 	if m == 1 && k.rowDots != nil {
-		whole := n - n%DotxfN
+		// The hardware would find the next group's short rows too late. Two groups of long ones do not fit L1.
+		whole, ahead := n-n%DotxfN, DotxfN*b.RowStride
+		if kSize*k.Size > 3<<10 {
+			ahead = 512
+		}
 		if whole > 0 {
-			k.rowDots(onStack(&rowDots{a.At, b.At, c.At, b.RowStride, kSize, n / DotxfN}))
+			k.rowDots(onStack(&rowDots{a.At, b.At, c.At, b.RowStride, kSize, n / DotxfN, ahead}))
 		}
 		if whole < n {
-			k.rowDot(onStack(&rowDots{a.At, unsafe.Add(b.At, whole*b.RowStride), unsafe.Add(c.At, whole*k.Size), b.RowStride, kSize, n - whole}))
+			k.rowDot(onStack(&rowDots{a.At, unsafe.Add(b.At, whole*b.RowStride), unsafe.Add(c.At, whole*k.Size), b.RowStride, kSize, n - whole, 0}))
 		}
 		return
 	}

@@ -9558,7 +9558,8 @@ group:
 	BLT done146
 
 k145:
-	ADD R6<<0, R9, R10
+	MOVD (rowDots_ahead)(R0), R10
+	ADD R9, R10
 	ADD R10<<0, R2, R14
 	PRFM 0(R14), PLDL1KEEP
 	ADD R10<<0, R3, R14

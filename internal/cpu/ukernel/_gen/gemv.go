@@ -71,7 +71,7 @@ func emitDotxf(m *machine, rows int, widen func(vector, operand)) {
 }
 
 // emitRowDots writes the kernel for one row of A, and groups of so many columns. It unrolls K to have eight
-// accumulators, and prefetches the next group, which the hardware would find only after some misses.
+// accumulators, and prefetches each column by the given distance.
 func emitRowDots(m *machine, columns int) {
 	const a, firstB, bStep, c, groups, offset, ahead, kLeft gpr = 1, 2, 6, 7, 8, 9, 10, 11
 	const accumulators = 8
@@ -110,7 +110,8 @@ func emitRowDots(m *machine, columns int) {
 		m.jumpIf(kLeft, less, vectors*m.lanes(), done)
 		m.label(again)
 		if vectors > 1 && columns > 1 {
-			m.lea(ahead, at(offset, 0).indexed(bStep, 1))
+			m.mov(ahead, arg("rowDots_ahead"))
+			m.add(ahead, offset)
 			for j := range columns * max(vectors*m.bytes/64, 1) {
 				m.prefetch(1, at(firstB+gpr(j%columns), j/columns*64).indexed(ahead, 1))
 			}
