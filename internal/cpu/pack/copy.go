@@ -71,7 +71,7 @@ func (m *Copier) Cycles(rows, columns int) float64 {
 	if m.method == byTranspose && min(rows, columns) <= 4 {
 		total = 1.2 * float64(rows*columns)
 	} else if m.method == byTranspose && min(rows, columns) < width && m.uk.Set == isa.AVX2 {
-		total *= 2 // in overlapping half vectors
+		total *= 1.5 // in overlapping half vectors
 	}
 	if m.method == byCopy && 2*columns*m.size <= cacheLine && magnitude(m.rowStride)*m.size >= 4<<10 {
 		total += 4 * float64(rows) // each row misses the TLB, and uses little of its line

@@ -194,7 +194,7 @@ func (s *sequence) schedule(threads int) float64 {
 		}
 	}
 	if !s.W.Constant {
-		perElement := s.weights.Cycles + 0.5
+		perElement := s.weights.Cycles + 0.5 + gemm.FetchCycles(2*size, 2*s.weightBytes())
 		best += gemm.Makespan(perElement*float64(s.W.Count())/float64(s.panels()), s.panels(), threads) + float64(s.weightBytes())/16
 	}
 	return best
