@@ -113,6 +113,7 @@ func edges() []optest.Case {
 		"matmul a={f32|f64|i8}[5,9001]:t b={f32|f64|i8}[9001,7]",
 		"conv pass=weights "+both("f32", "3,5,40,41", "6,5,1,1")+" program=add(x0,x1) in=@w",
 		// Many tiny products, one in each lane; long dot products.
+		"conv pass=weights x=f32[3,37,{530|2100}] w=f32[{1|5},37,{1|2}]",
 		"matmul a={f32|f64|f16}[150,{1|3},{2|5}]{|:t} b={f32|f64|f16}[150,{2|5},{1|4}]",
 		"matmul a=f32[3,700,2,3] b=f32[3,700,3,2]:t c=f32[3,700,2,2]{|:t} program={relu(add(x0,x1))|mul(tanh(x0),add(i1,x1))} in=f32[2]",
 		everyPass+both("f32", "1,140,2,3", "140,2,2,2")+" groups=70 pad=1",

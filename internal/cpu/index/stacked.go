@@ -34,7 +34,7 @@ func newStacked(name string, a ir.IndexedAccess) *stacked {
 	}
 	rowBytes := s.columns.size * a.Dense.Type.Size()
 	slab, shared := max(s.along.size*rowBytes, 1), s.rows.strides[index] == 0 && s.columns.strides[index] == 0
-	if !shared || s.rows.size < minStack || rowBytes > maxStackedRowBytes || s.columns.size == 1 && s.along.size > 2*minStack {
+	if !shared || s.rows.size < minStack || rowBytes > maxStackedRowBytes || s.columns.size == 1 && s.along.size > 4*minStack {
 		return nil
 	}
 	s.height, s.width, s.depth = max(stackBytes/slab, minStack), s.columns.size, s.along.size

@@ -18,16 +18,11 @@ const (
 func Solvers(pool *workers.Pool) []backend.Solver {
 	return []backend.Solver{
 		backend.SolverOf("int-map", 1, func(m *ir.IntMap) ([]backend.Choice, error) {
-			if isExactAsMap(m) {
+			if m.Op == ir.IntCopy && m.In[0].Type == m.Out.Type { // a map moves the bits, with no 64-bit tiles
 				return []backend.Choice{{Expand: func(g *ir.Graph) { g.Add(ir.Copy(m.Out, m.In[0])) }}}, nil
 			}
 			return []backend.Choice{{Seconds: vec.Seconds(m), Build: func() (backend.Kernel, error) { return buildMap(pool, m), nil }}}, nil
 		}),
 		backend.SolverOf("int-reduce", 1, func(r *ir.IntReduce) ([]backend.Choice, error) { return proposeReduce(pool, r), nil }),
 	}
-}
-
-// isExactAsMap reports whether m is a copy within one type, or from a small integer to i32. A map does those with no 64-bit tiles.
-func isExactAsMap(m *ir.IntMap) bool {
-	return m.Op == ir.IntCopy && (m.In[0].Type == m.Out.Type || m.In[0].Type.IsInteger() && m.In[0].Type.Size() <= 2 && m.Out.Type == ir.I32)
 }

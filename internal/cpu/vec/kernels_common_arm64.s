@@ -30,12 +30,35 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVBU 0(R2), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVBU 0(R2), R10
 	MOVBU R10, 0(R1)
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·copyRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
@@ -64,12 +87,35 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	MOVHU 0(R2), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVHU 0(R2), R10
 	MOVHU R10, 0(R1)
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·copyRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
@@ -98,12 +144,35 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVS 0(R2), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	FMOVS 0(R2), F0
 	FMOVS F0, 0(R1)
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·copyRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
@@ -132,12 +201,35 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVD 0(R2), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	FMOVD 0(R2), F0
 	FMOVD F0, 0(R1)
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·copyRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
@@ -168,12 +260,35 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	FMOVQ 0(R2), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	FMOVQ 0(R2), F0
 	FMOVQ F0, 0(R1)
 	ADD R3, R1
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 long:
@@ -225,6 +340,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	ADD R8<<0, R2, R14
+	MOVBU 0(R14), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	MOVD 8(R5), R8
+	ADD R8<<0, R2, R14
+	MOVBU 0(R14), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	MOVD 16(R5), R8
+	ADD R8<<0, R2, R14
+	MOVBU 0(R14), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	MOVD 24(R5), R8
+	ADD R8<<0, R2, R14
+	MOVBU 0(R14), R10
+	MOVBU R10, 0(R1)
+	ADD R3, R1
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R2, R8
 	ADD $8, R5
@@ -232,7 +374,7 @@ exact:
 	MOVBU R10, 0(R1)
 	ADD R3, R1
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·gatherRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
@@ -263,6 +405,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	ADD R8<<0, R2, R14
+	MOVHU 0(R14), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	MOVD 8(R5), R8
+	ADD R8<<0, R2, R14
+	MOVHU 0(R14), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	MOVD 16(R5), R8
+	ADD R8<<0, R2, R14
+	MOVHU 0(R14), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	MOVD 24(R5), R8
+	ADD R8<<0, R2, R14
+	MOVHU 0(R14), R10
+	MOVHU R10, 0(R1)
+	ADD R3, R1
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R2, R8
 	ADD $8, R5
@@ -270,7 +439,7 @@ exact:
 	MOVHU R10, 0(R1)
 	ADD R3, R1
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·gatherRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
@@ -301,6 +470,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVS 0(R14), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	MOVD 8(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVS 0(R14), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	MOVD 16(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVS 0(R14), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	MOVD 24(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVS 0(R14), F0
+	FMOVS F0, 0(R1)
+	ADD R3, R1
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R2, R8
 	ADD $8, R5
@@ -308,7 +504,7 @@ exact:
 	FMOVS F0, 0(R1)
 	ADD R3, R1
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·gatherRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
@@ -339,6 +535,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVD 0(R14), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	MOVD 8(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVD 0(R14), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	MOVD 16(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVD 0(R14), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	MOVD 24(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVD 0(R14), F0
+	FMOVD F0, 0(R1)
+	ADD R3, R1
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R2, R8
 	ADD $8, R5
@@ -346,7 +569,7 @@ exact:
 	FMOVD F0, 0(R1)
 	ADD R3, R1
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·gatherRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
@@ -379,6 +602,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVQ 0(R14), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	MOVD 8(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVQ 0(R14), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	MOVD 16(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVQ 0(R14), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	MOVD 24(R5), R8
+	ADD R8<<0, R2, R14
+	FMOVQ 0(R14), F0
+	FMOVQ F0, 0(R1)
+	ADD R3, R1
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R2, R8
 	ADD $8, R5
@@ -386,7 +636,7 @@ exact:
 	FMOVQ F0, 0(R1)
 	ADD R3, R1
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 long:
@@ -440,6 +690,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	MOVBU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVBU R10, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	MOVBU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVBU R10, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	MOVBU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVBU R10, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	MOVBU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVBU R10, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -447,7 +724,7 @@ exact:
 	MOVBU R10, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·scatterRunsBy2(SB), NOSPLIT|NOFRAME, $0-8
@@ -478,6 +755,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	MOVHU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVHU R10, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	MOVHU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVHU R10, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	MOVHU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVHU R10, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	MOVHU 0(R2), R10
+	ADD R8<<0, R1, R14
+	MOVHU R10, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -485,7 +789,7 @@ exact:
 	MOVHU R10, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·scatterRunsBy4(SB), NOSPLIT|NOFRAME, $0-8
@@ -516,6 +820,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -523,7 +854,7 @@ exact:
 	FMOVS F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·scatterRunsBy8(SB), NOSPLIT|NOFRAME, $0-8
@@ -554,6 +885,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -561,7 +919,7 @@ exact:
 	FMOVD F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·scatterRunsBy16(SB), NOSPLIT|NOFRAME, $0-8
@@ -594,6 +952,33 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -601,7 +986,7 @@ exact:
 	FMOVQ F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 long:
@@ -659,6 +1044,41 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVS 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVS 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVS F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -668,7 +1088,7 @@ exact:
 	FMOVS F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·addRunsF32By8(SB), NOSPLIT|NOFRAME, $0-8
@@ -703,6 +1123,41 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -712,7 +1167,7 @@ exact:
 	FMOVD F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·addRunsF32By16(SB), NOSPLIT|NOFRAME, $0-8
@@ -749,6 +1204,41 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e22d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -758,7 +1248,7 @@ exact:
 	FMOVQ F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 long:
@@ -821,6 +1311,41 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVD 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVD 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVD F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -830,7 +1355,7 @@ exact:
 	FMOVD F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 TEXT ·addRunsF64By16(SB), NOSPLIT|NOFRAME, $0-8
@@ -867,6 +1392,41 @@ ends:
 	RET
 
 exact:
+	CMP $4, R6
+	BLE single
+	MOVD 0(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 8(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 16(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	MOVD 24(R5), R8
+	FMOVQ 0(R2), F0
+	ADD R8<<0, R1, R14
+	FMOVQ 0(R14), F2
+	WORD $0x4e62d400 // fadd v0, v0, v2
+	FMOVQ F0, 0(R14)
+	ADD R4, R2
+	ADD $32, R5
+	SUBS $4, R6
+	B exact
+
+single:
 	MOVD 0(R5), R8
 	ADD R1, R8
 	ADD $8, R5
@@ -876,7 +1436,7 @@ exact:
 	FMOVQ F0, 0(R8)
 	ADD R4, R2
 	SUBS $1, R6
-	BNE exact
+	BNE single
 	RET
 
 long:

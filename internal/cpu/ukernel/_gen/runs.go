@@ -40,7 +40,9 @@ func (m runKernel) emitLoops() {
 		m.jumpIf(runLast, greater, m.width, "long")
 	}
 	m.eachRun("ends", func(dst, src gpr) { m.withLastPiece(dst, src, func() { m.piece(at(dst, 0), at(src, 0)) }) })
-	m.eachRun("exact", func(dst, src gpr) { m.piece(at(dst, 0), at(src, 0)) })
+	m.label("exact")
+	m.fourAtOnce("single")
+	m.eachRun("single", func(dst, src gpr) { m.piece(at(dst, 0), at(src, 0)) })
 	if m.width < m.bytes {
 		return
 	}
@@ -55,6 +57,31 @@ func (m runKernel) emitLoops() {
 	})
 }
 
+// fourAtOnce does runs of one piece, and leaves one to four of them to the loop at rest.
+func (m runKernel) fourAtOnce(rest string) {
+	m.jumpIf(runLeft, lessEqual, 4, rest)
+	for i := range 4 {
+		sides := [...]mem{runDst: at(runDst, 0), runSrc: at(runSrc, 0)}
+		if m.indexed != 0 {
+			m.mov(runIndexed, at(runOffsets, 8*i))
+			sides[m.indexed] = sides[m.indexed].indexed(runIndexed, 1)
+		}
+		m.piece(sides[runDst], sides[runSrc])
+		m.advance()
+	}
+	m.add(runOffsets, 4*8)
+	m.sub(runLeft, 4)
+	m.jump("exact")
+}
+
+func (m runKernel) advance() {
+	for i, side := range []gpr{runDst, runSrc} {
+		if side != m.indexed {
+			m.add(side, runStrides+gpr(i))
+		}
+	}
+}
+
 func (m runKernel) eachRun(label string, body func(dst, src gpr)) {
 	if m.label(label); m.indexed != 0 {
 		m.mov(runIndexed, at(runOffsets, 0))
@@ -62,11 +89,7 @@ func (m runKernel) eachRun(label string, body func(dst, src gpr)) {
 		m.add(runOffsets, 8)
 	}
 	body(pick(m.indexed == runDst, runIndexed, runDst), pick(m.indexed == runSrc, runIndexed, runSrc))
-	for i, side := range []gpr{runDst, runSrc} {
-		if side != m.indexed {
-			m.add(side, runStrides+gpr(i))
-		}
-	}
+	m.advance()
 	m.loop(runLeft, label)
 	m.ret()
 }
