@@ -127,6 +127,9 @@ func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 	task := (s.multiplyCycles(c.m, c.n)+perBlock)*max(k/float64(s.kc), 1) +
 		k*(aCycles*float64(c.m*packs)+bCycles*float64(c.n)) +
 		perStore*float64(c.m)*float64(c.n)
+	if s.k == 0 { // no FMAs hide the stores' misses
+		task += 1.5 * float64(c.m) * float64(c.n)
+	}
 	if s.groups > 1 {
 		task += perGroup
 	}
@@ -150,9 +153,6 @@ func (s *blocking) cycles(c schedule, threads int, perStore float64) float64 {
 // storeCycles is the cost of storing an element through the C buffer, beyond that of a fused store.
 func (s *blocking) storeCycles() float64 {
 	lanes := float64(s.uk.Lanes)
-	if s.k == 0 {
-		return 1.5 // no FMAs hide the stores' misses
-	}
 	if s.fused != nil && s.fused.columnSegment >= min(s.n, 2*s.uk.NR) {
 		return 0
 	}

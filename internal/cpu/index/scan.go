@@ -121,6 +121,10 @@ func (s *scanner[T, A]) inStrips(count int) (workers.Loop, bool) {
 	if k == nil || s.By != ir.Sum || s.Exclusive || !s.X.SameLayout(s.Y.Desc) || k.Abreast == 1 && count < 4 {
 		return workers.Loop{}, false
 	}
+	// Strips pass over a slab several times, so wide ones that exceed the cache go a row at a time.
+	if x.Type.IsFloat() && k.Abreast >= 128 && k.Abreast*s.along.size > vec.TaskElements {
+		return workers.Loop{}, false
+	}
 	blocks := k.Blocks(count, s.along.size, count)
 	return workers.For(blocks.Count(), func(f *backend.Frame, _ *workers.Worker, i int) {
 		span := lines.Span{Terms: s.along.size}

@@ -88,11 +88,16 @@ func (r *reduction[T]) chooseAxes() {
 
 // chooseLines takes plain reductions whose lines would fill vec's tiles poorly.
 func (r *reduction[T]) chooseLines() {
-	const shortLine, manyAbreast = 256, 128
-	if x := &r.In[0]; !r.SkipNaN && r.Program.IsCopy() && len(r.In) == 1 && x.Type == vec.TypeOf[T]() {
-		if k := lines.Reducing(r.By, x, r.kept, r.reduced); k != nil && (k.Abreast > 1 || r.row <= shortLine) && (k.Abreast < manyAbreast || r.row < 16) {
-			r.lines = k
-		}
+	const longLine, fewTerms = 128, 16
+	x, manyAbreast := &r.In[0], 128
+	if r.SkipNaN || !r.Program.IsCopy() || len(r.In) != 1 || x.Type != vec.TypeOf[T]() {
+		return
+	}
+	if r.By != ir.Sum && r.row > maxColumnChunk { // keeping NaNs lengthens a strip's chain of dependent instructions
+		manyAbreast = 64
+	}
+	if k := lines.Reducing(r.By, x, r.kept, r.reduced); k != nil && (k.Abreast > 1 || r.row < longLine) && (k.Abreast < manyAbreast || r.row < fewTerms) {
+		r.lines = k
 	}
 }
 

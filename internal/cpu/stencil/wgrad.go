@@ -139,7 +139,7 @@ func (g *wgrad[T]) addRegion(p *region, x, dy *view, groups []tapGroup, acc []T,
 			pixels: p[2].taps, xPixel: w.inPerTap * x.steps[2], yPixel: w.tapStep * tapBytes,
 			bytes: bytes, accumulate: true, first: p[2].in, width: width,
 		}
-		if c.pixels == 1 && width == 0 { // a tall filter's rows make the register tile
+		if c.pixels == 1 && c.rows > 1 && width == 0 { // a tall filter's rows make the register tile
 			c.rows, c.xRow, c.yRow, c.pixels, c.xPixel, c.yPixel = c.pixels, c.xPixel, c.yPixel, c.rows, c.xRow, c.yRow
 		}
 		runChannelBlocked[T](g.set, Conv, &c)

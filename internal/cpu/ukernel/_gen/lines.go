@@ -243,10 +243,10 @@ func (m *machine) moveLow(memory mem, v vector, bytes int, stores bool) {
 	if stores {
 		dst, src = src, dst
 	}
-	switch {
-	case bytes == 1:
+	switch bytes {
+	case 1:
 		m.broadcast8(v, memory)
-	case bytes == 2:
+	case 2:
 		m.broadcast16(v, memory)
 	default:
 		m.move(pick(bytes == 4, "VMOVSS", pick(bytes == 8, "VMOVQ", unaligned)), dst, src)
