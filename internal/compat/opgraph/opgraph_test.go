@@ -9,6 +9,7 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/graph"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
 	"github.com/tenslet/tenslet/internal/reduction"
@@ -137,6 +138,28 @@ func (b *builder) expect(what string, got, want []float64) {
 	b.Helper()
 	if !slices.EqualFunc(got, want, func(g, w float64) bool { return g == w || math.Abs(g-w) < 1e-4 }) {
 		b.Errorf("%s is\n%.4g, not\n%.4g", what, got, want)
+	}
+}
+
+// PyTorch declares the virtual tensors of an f64 convolution's epilogue as f32, and gives z an alpha of 0 if it has none.
+func TestAFusedF64ConvolutionKeepsItsPrecision(t *testing.T) {
+	for _, alpha := range []float64{0, 1} {
+		b := newBuilder(t)
+		f64 := func(value float64) *Tensor { return b.input(ir.F64, []int{1, 1, 1, 1}, value) }
+		product, sum, ones := b.virtual(1, 1, 1, 1), b.virtual(1, 1, 1, 1), ir.Spatial{1, 1}
+		b.add(&Conv{X: f64(1 + 0x1p-40), W: f64(1), Y: product, Window: ir.Window{Stride: ones, Dilation: ones}, Alpha: 1},
+			&Pointwise{Op: Add, X: product, B: f64(2), Y: sum, Alpha1: 1, Alpha2: alpha})
+		y := b.output(b.apply(Abs, b.apply(Add, sum, f64(4))))
+		y.Type = ir.F64
+		p := b.translate()
+		fused, err := graph.Compile(p.Graph, graph.Options{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		p.Graph = fused.Graph
+		if got, want := b.run(p)[y.UID][0], 5+2*alpha+0x1p-40; got != want {
+			t.Errorf("with an alpha of %v, y is %v, want %v", alpha, got, want)
+		}
 	}
 }
 

@@ -110,6 +110,12 @@ func (p *Pointwise) emit(t *translator) error {
 		return p.emitIndex(t)
 	}
 	t.noteWidening(p)
+	if unread := p.Alpha1 == 0 && p.X.Type == ir.F64 || p.Alpha2 == 0 && len(in) > 1 && p.B.Type == ir.F64; unread && p.Y.Virtual && p.Y.Type == ir.F32 {
+		// An F64 operand makes the arithmetic F64, even if it is not read.
+		wide, y := *p, *p.Y
+		y.Type, wide.Y = ir.F64, &y
+		p = &wide
+	}
 	return t.emitElementwise("pointwise", p)
 }
 
