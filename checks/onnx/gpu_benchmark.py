@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cli import Array, Tenslet, TensletError, relative_error
 from exports import Positional, export
@@ -57,7 +58,10 @@ def resnet50() -> tuple[Positional, Example]:
 
 
 def vit() -> tuple[Positional, Example]:
-    network = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+    # While tracing, transformers gives "sdpa" a mask of ones, which sends PyTorch to its unfused f32 attention.
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    config = transformers.ViTConfig(num_labels=1000, attn_implementation="unmasked")
+    network = transformers.ViTForImageClassification(config)
     return Positional(network, ["pixel_values"], ["logits"]), images
 
 
