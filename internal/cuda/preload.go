@@ -20,7 +20,7 @@ import (
 // Even with its machine code on disk, a kernel takes milliseconds to generate and load. So a program that
 // meets new shapes as it runs can have the kernels of its earlier runs loaded in the background.
 
-// PreloadCache holds each program's list of kernels, and each kernel's image. Keys
+// PreloadCache holds each program's list of kernels and its notes, and each kernel's image. Keys
 // have the library's build ID, since they name a kernel by its configuration and not by its PTX.
 var PreloadCache = &diskcache.Store{Name: "preload-v1", MaxBytes: 256 << 20}
 
@@ -135,3 +135,22 @@ func (p *preloader) save(context.Context) {
 		_ = PreloadCache.Put(p.listKey(), text) // as above
 	}
 }
+
+// Remember keeps a note for this program's later runs, if d preloads.
+func (d *Device) Remember(key string, note []byte) {
+	if p := d.preloader; p != nil {
+		background.Go(func(context.Context) {
+			_ = PreloadCache.Put(p.noteKey(key), note) // as above
+		})
+	}
+}
+
+// Recall returns a note that Remember was given.
+func (d *Device) Recall(key string) ([]byte, bool) {
+	if d.preloader == nil {
+		return nil, false
+	}
+	return PreloadCache.Get(d.preloader.noteKey(key))
+}
+
+func (p *preloader) noteKey(key string) []byte { return append(p.listKey(), " note "+key...) }

@@ -51,6 +51,8 @@ func (t ptxTarget) Load(key string, generate func() (*ptx.Kernel, error)) (gpu.F
 
 type hipTarget struct{ *sources }
 
+func (hipTarget) ComputeUnits() int { return 60 }
+
 func (t hipTarget) Load(text string) (uintptr, error) {
 	_, _ = fmt.Fprint(t.digest, text)
 	return 0, nil

@@ -43,8 +43,12 @@ type fallbackROCm struct{ backend.Host }
 
 func (fallbackROCm) Info() backend.Info { return backend.Info{Kind: "rocm"} }
 
-func (fallbackROCm) Solvers() []backend.Solver {
-	return slices.Concat(kernel.Solvers(nil), lower.UnfusedAttention())
+func (fallbackROCm) Load(string) (uintptr, error) { return 0, nil }
+
+func (fallbackROCm) ComputeUnits() int { return 60 }
+
+func (d fallbackROCm) Solvers() []backend.Solver {
+	return slices.Concat(kernel.Solvers(d), lower.UnfusedAttention())
 }
 
 func main() {

@@ -1,16 +1,18 @@
 package cudnn
 
 import (
+	"encoding/json"
 	"slices"
 	"sync"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/compat/shim"
+	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/plan"
 )
 
 // Listing a convolution's engines asks every solver, and speech and language models bring a new length to each call. So
-// once a graph of the same plan.ShapeClass has been listed, the heuristics return deferred engines, which stand for places
+// once a program has listed a graph of the same plan.ShapeClass, the heuristics return deferred engines, which stand for places
 // in a list that is made only if it is needed. For each math mode the first has the note that it is nondeterministic,
 // and asks only the solvers that were best before. The others are exactly the engines that the list would have given.
 
@@ -26,30 +28,52 @@ var deferredModes = [...]backend.MathMode{backend.AnyMathMode, backend.AnyMathMo
 // nearBest is how much slower than the best engine another may be estimated, for its solvers to be asked again.
 const nearBest = 1.1
 
-// hint is what a list of engines says about others of its class.
+// hint is what a list of engines says about others of its class. Only the build that stored one reads it.
 type hint struct {
-	choices     [len(deferredModes)][]plan.ChoiceID
-	allow       [len(deferredModes)]backend.MathMode
-	narrowTypes bool
+	Choices     [len(deferredModes)][]plan.ChoiceID
+	Allow       [len(deferredModes)]backend.MathMode
+	NarrowTypes bool
 }
 
 type hintKey struct {
-	device backend.Device
+	device *cuda.Device
 	class  string
 }
 
 var hints plan.Cache[hintKey, *hint]
 
+// recall returns the class's hint, from this run of the program or an earlier one, or nil.
+func (k hintKey) recall() *hint {
+	h, known := hints.Lookup(k)
+	if !known {
+		if text, ok := k.device.Recall(k.class); !ok || json.Unmarshal(text, &h) != nil {
+			return nil
+		}
+		hints.Set(k, h)
+	}
+	return h
+}
+
+// remember replaces the class's hint, and stores its first.
+func (k hintKey) remember(h *hint) {
+	if _, known := hints.Lookup(k); !known {
+		if text, err := json.Marshal(h); err == nil {
+			k.device.Remember(k.class, text)
+		}
+	}
+	hints.Set(k, h)
+}
+
 func hintOf(recommended []*plan.Selection) *hint {
-	h := &hint{narrowTypes: multipliesNarrowTypes(recommended[0].MainOp)}
+	h := &hint{NarrowTypes: multipliesNarrowTypes(recommended[0].MainOp)}
 	for mode, allow := range deferredModes {
 		best := recommended[slices.IndexFunc(recommended, func(s *plan.Selection) bool { return s.MathMode&^allow == 0 })]
 		for _, s := range recommended {
 			if s.MathMode&^best.MathMode == 0 && s.Seconds <= nearBest*best.Seconds {
-				h.choices[mode] = append(h.choices[mode], s.Choices()...)
+				h.Choices[mode] = append(h.Choices[mode], s.Choices()...)
 			}
 		}
-		h.allow[mode] = best.MathMode
+		h.Allow[mode] = best.MathMode
 	}
 	return h
 }
@@ -57,9 +81,9 @@ func hintOf(recommended []*plan.Selection) *hint {
 // followHint prepares, for each math mode, to plan with the solvers of h. That gives nil if it would have to wait for a kernel.
 func (g *operationGraph) followHint(h *hint, selector *shim.Selector) {
 	g.hint, g.offersInterims = h, true
-	for mode, allow := range h.allow {
+	for mode, allow := range h.Allow {
 		g.hinted[mode] = sync.OnceValue(func() *plan.Plan {
-			selection, err := selector.SelectAmong(h.choices[mode], allow)
+			selection, err := selector.SelectAmong(h.Choices[mode], allow&deferredModes[mode])
 			if err != nil {
 				return nil
 			}
@@ -70,7 +94,7 @@ func (g *operationGraph) followHint(h *hint, selector *shim.Selector) {
 
 func (h *hint) results() (indices []int) {
 	count := len(deferredModes) * deferredPerMode
-	if h.narrowTypes { // TF32 makes no difference
+	if h.NarrowTypes { // TF32 makes no difference
 		count = deferredPerMode
 	}
 	for i := range count {
@@ -85,7 +109,7 @@ func (g *operationGraph) deferredEngine(index int) (e engine, ok bool) {
 	if !g.offersInterims || i < 0 || i >= len(deferredModes)*deferredPerMode {
 		return e, false
 	}
-	facts := engineFacts{MathMode: deferredModes[i/deferredPerMode] & backend.TF32, narrowTypes: g.hint.narrowTypes}
+	facts := engineFacts{MathMode: deferredModes[i/deferredPerMode] & backend.TF32, narrowTypes: g.hint.NarrowTypes}
 	return engine{graph: g, engineFacts: facts, interim: i%deferredPerMode == 0, deferred: index}, true
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/tenslet/tenslet/internal/compat/graphdesc"
 	"github.com/tenslet/tenslet/internal/compat/opgraph"
 	"github.com/tenslet/tenslet/internal/compat/shim"
+	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/plan"
 )
@@ -101,22 +102,23 @@ func (r *reader) operationGraph() *operationGraph {
 
 func (g *operationGraph) listOrDefer() error {
 	isConv := func(op ir.Op) bool { _, is := op.(*ir.Conv); return is }
-	if !shim.OffersInterims(g.device) || !slices.ContainsFunc(g.Graph.Ops, isConv) {
+	gpu, isGPU := g.device.(*cuda.Device)
+	if !isGPU || !shim.OffersInterims(gpu) || !slices.ContainsFunc(g.Graph.Ops, isConv) {
 		_, err := g.listEngines()
 		return err
 	}
-	key := hintKey{g.device, plan.ShapeClass(g.Graph)}
+	key := hintKey{gpu, plan.ShapeClass(g.Graph)}
 	learn := func() (*hint, error) {
 		recommended, err := g.listEngines()
 		if err != nil || !isConv(recommended[0].MainOp) {
 			return nil, err
 		}
 		h := hintOf(recommended)
-		hints.Set(key, h)
+		key.remember(h)
 		return h, nil
 	}
-	h, known := hints.Lookup(key)
-	if !known {
+	h := key.recall()
+	if h == nil {
 		h, err := learn()
 		g.hint, g.offersInterims = h, h != nil
 		return err

@@ -2,6 +2,7 @@ package cudnn
 
 import (
 	"errors"
+	"os"
 	"runtime"
 	"slices"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"github.com/tenslet/tenslet/internal/background"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/shim/shimtest"
+	"github.com/tenslet/tenslet/internal/cuda"
 	"github.com/tenslet/tenslet/internal/cuda/standin"
 	"github.com/tenslet/tenslet/internal/dynlib"
 	"github.com/tenslet/tenslet/internal/plan"
@@ -163,11 +165,21 @@ func TestNearLengths(t *testing.T) {
 			built.built.Final()
 			return built
 		}
+		forget := func() {
+			background.Drain()
+			hints = plan.Cache[hintKey, *hint]{}
+			p.check(os.RemoveAll(cuda.PreloadCache.Path()))
+		}
+		planAt(1000)
+		background.Drain()
+		if hints = (plan.Cache[hintKey, *hint]{}); planAt(1008).graph.engines != nil {
+			t.Error("a later run would list the engines again")
+		}
 		for _, p.avoid = range [][]backendNumericalNote{nil, {numericalNoteTensorCore}, {numericalNoteNondeterministic}, {numericalNoteNondeterministic, numericalNoteTensorCore}} {
 			for length := 40; length < 100000; length = length*3/2 + 1 {
-				hints = plan.Cache[hintKey, *hint]{}
+				forget()
 				want := planAt(length)
-				hints = plan.Cache[hintKey, *hint]{}
+				forget()
 				planAt(length ^ 8)
 				got, deterministic := planAt(length), slices.Contains(p.avoid, numericalNoteNondeterministic)
 				if deterministic && got.engineFacts != want.engineFacts || got.MathMode != 0 && slices.Contains(p.avoid, numericalNoteTensorCore) {
