@@ -23,8 +23,8 @@ import clients
 CHECKS = Path(__file__).resolve().parent.parent
 # The tasks of check.py in which each family runs.
 TASKS = {
-    "all": ["resnet50", "lstm_ctc", "gpt", "layers"],
-    "dense": ["mobilenet_v3", "gpt"],
+    "all": ["unet", "lstm_ctc", "gpt", "layers"],
+    "dense": ["unet", "gpt"],
     "backward": ["lstm_ctc", "gpt", "unet"],
     "conv": ["unet"],
     "norm": ["unet"],

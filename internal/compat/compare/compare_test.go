@@ -122,7 +122,7 @@ func TestBoundsFollowTheRoundingsThatCanHappen(t *testing.T) {
 
 func TestStatisticsOfPaddedRowsDoNotCount(t *testing.T) {
 	bytesOf := func(x ...float32) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(&x[0])), 4*len(x)) }
-	o, ours, theirs := ir.Operand{Tensor: &ir.Tensor{Desc: ir.Packed(ir.F32, 2)}}, bytesOf(1, float32(math.Inf(-1))), bytesOf(1, 0)
+	o, ours, theirs := ir.Operand{Tensor: &ir.Tensor{Desc: ir.Packed(ir.F32, 3)}}, bytesOf(1, 0, float32(math.Inf(-1))), bytesOf(1, float32(math.Inf(-1)), 0)
 	for _, padded := range []bool{false, true} {
 		if d := differ(o, ours, theirs, nil, padded); d.unbounded == padded || !padded && d.worst != [2]float64{math.Inf(-1), 0} {
 			t.Errorf("with padding %v: %+v", padded, d)

@@ -44,12 +44,12 @@ type difference struct {
 
 func isFinite(x float64) bool { return x-x == 0 }
 
-// differ leaves out the elements that poisoned, if it is not nil, still has poison in. With padded, it also leaves out got's −∞.
+// differ leaves out the elements that poisoned, if it is not nil, still has poison in. With padded, it also leaves out either side's −∞.
 func differ(o ir.Operand, got, reference, poisoned []byte, padded bool) (d difference) {
 	poison := bytes.Repeat([]byte{poisonByte}, o.Type.Size())
 	eachElement(o, func(at int) {
 		a, b := o.Type.Load(unsafe.Pointer(&got[at])), o.Type.Load(unsafe.Pointer(&reference[at]))
-		if poisoned != nil && bytes.HasPrefix(poisoned[at:], poison) || padded && math.IsInf(a, -1) {
+		if poisoned != nil && bytes.HasPrefix(poisoned[at:], poison) || padded && (math.IsInf(a, -1) || math.IsInf(b, -1)) {
 			return
 		}
 		switch d.count++; {
@@ -68,7 +68,7 @@ func differ(o ir.Operand, got, reference, poisoned []byte, padded bool) (d diffe
 	return d
 }
 
-// hasPaddedRows reports whether a graph has attention's statistics for queries past a length. They mean nothing, and tenslet writes −∞.
+// hasPaddedRows reports whether a graph has attention's statistics for queries past a length. They mean nothing, and either library may write −∞ there.
 func hasPaddedRows(g *ir.Graph) bool {
 	return slices.ContainsFunc(g.Ops, func(op ir.Op) bool {
 		a, ok := op.(*ir.Attention)
