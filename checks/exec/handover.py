@@ -219,6 +219,8 @@ def main() -> None:
     plain: dict[str, Result] = {}
     if "off" in args.parts or "samples" in args.parts:
         programs += [clients.samples(path, args.cases) for path in args.samples]
+        if not args.samples:
+            print("NVIDIA's samples are left out; see --samples")
     if "off" in args.parts:
         programs += [clients.named(name, runner.out) for name in args.clients]
     with ThreadPoolExecutor(args.jobs) as pool:

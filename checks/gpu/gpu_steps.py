@@ -90,7 +90,8 @@ STEPS = [
     Step("pytorch-hosting", f"{TENSLET} exec --no-fallback -- python3 checks/pytorch/hosting.py", ["dist"]),
     go_test("onnx-quantized", "./onnx", "-test.run Dequantized", ON_GPU),
     *(script(f"exec-{part}", f"exec/handover.py {OURS} --out $LOGS/exec --parts {part}", seconds=400,
-             benchmark=part != "off") for part in ["cost", "compare", "off"]),
+             benchmark=part not in ("training", "off"))
+      for part in ["cost", "eager", "compiled", "jax", "training", "off"]),
 
     script("time-networks", "pytorch/network_speed.py $BIN/bench-networks", "./bench/networks", 400, benchmark=True),
     script("time-onnx", f"onnx/gpu_benchmark.py {OURS}", seconds=500, benchmark=True),
