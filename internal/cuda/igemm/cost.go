@@ -35,16 +35,15 @@ const (
 	rowLoadCycles           = 0.96 // for TMA to load one row of 128 bytes
 	multicastFraction       = 0.57 // of that for a multicast row
 	im2colRowCycles         = 0.82 // more in im2col mode,
-	outOfBoundsRowCycles    = 4.0  // more for a row out of bounds,
+	outOfBoundsRowCycles    = 20.0 // more for a row out of bounds,
 	shortRowCycles          = 2.1  // and for one partly so
-	lastTileRowCycles       = 9.0  // for one out of bounds, where its block holds up the launch
-	unsharedGroupsFactor    = 1.1  // on groups without multicast, whose blocks drift apart and share less in L2
 	cacheLineCycles         = 1.9  // for L2 to serve a line to every SM at once
 	boxCycles               = 13.0
 	loadLatencyCycles       = 1200.0
 	workTileCycles          = 440.0
 	clusterKTileCycles      = 26.0 // for each block's waits on the other
 	clusterMicroseconds     = 0.28
+	unsharedGroupsFactor    = 1.1 // on groups without multicast, whose blocks drift apart and share less in L2
 
 	haloMMAFactor        = 1.1 // on the MMA cycles, which compete with the producers' stores
 	haloWorkTileCycles   = 1200.0
@@ -157,28 +156,27 @@ func mmaCycles(tile tileShape, width int) float64 {
 	return max(instructions*float64(width)/2, reading)
 }
 
-// loadCycles is TMA's time for one k-tile of an operand that has count rows of length elements: on average, and in its last tile.
-func loadCycles(l tmaLoad, extent, count, length int) (mean, last float64) {
+// loadCycles is TMA's time for one k-tile of an operand that has count rows of length elements.
+func loadCycles(l tmaLoad, extent, count, length int) float64 {
 	rows, perRow := l.loadedRows(extent, count), l.RowBytes/l.Type.Size()
 	if l.MNMajor && l.MaxBoxExtent == narrowBoxChannels {
 		rows, perRow = rows*perRow/narrowBoxChannels, narrowBoxChannels
 	}
-	outOfBoundsRows, tiles := 0.0, kernel.CeilDiv(count, extent)
-	if l.MaxBoxExtent == 0 && l.Taps == 0 {
-		outOfBoundsRows = float64(tiles*rows - count)
+	outOfBoundsRows := 0.0
+	if tiles := kernel.CeilDiv(count, extent); l.MaxBoxExtent == 0 && l.Taps == 0 {
+		outOfBoundsRows = float64(tiles*rows-count) / float64(tiles)
 	}
-	cycles := float64(rows)*rowLoadCycles + float64(extent/l.boxExtent(extent))*boxCycles
+	cycles := float64(rows)*rowLoadCycles + outOfBoundsRows*outOfBoundsRowCycles + float64(extent/l.boxExtent(extent))*boxCycles
 	if l.Taps > 0 {
 		cycles += float64(rows) * im2colRowCycles
 	}
 	if length%perRow != 0 {
 		cycles += float64(rows) * shortRowCycles / float64(kernel.CeilDiv(length, perRow))
 	}
-	mean, last = cycles+outOfBoundsRows*outOfBoundsRowCycles/float64(tiles), cycles+outOfBoundsRows*lastTileRowCycles
 	if l.Multicast {
-		return mean * multicastFraction, last * multicastFraction
+		return cycles * multicastFraction
 	}
-	return mean, last
+	return cycles
 }
 
 func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
@@ -188,12 +186,11 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	} else if k.MMASync {
 		mma = s.mmaSyncCycles(k)
 	}
-	mainloop := func(load float64) float64 {
-		perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1)) + float64(k.clusterSize()-1)*clusterKTileCycles
-		return float64(t.kTilesPerSplit) * m.meanKFraction * perKTile
+	load := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size) + loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
+	perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1))
+	if k.clusterSize() > 1 {
+		perKTile += clusterKTileCycles
 	}
-	meanA, lastA := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size)
-	meanB, lastB := loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
 	store := k.Tile.area() * tmaStoreCyclesPerByte * float64(m.out.tensor.Type.Size())
 	if k.Store.Transposed {
 		store *= transposedTMAStoreFactor
@@ -202,12 +199,9 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	} else if k.Store.Buffers == 0 {
 		store = k.Tile.area() * m.storeCycles * 2 / float64(k.ConsumerGroups)
 	}
+	perTile := float64(t.kTilesPerSplit)*m.meanKFraction*perKTile + store + workTileCycles
 	// The last tile's stores overlap nothing.
-	mean, waves := mainloop(meanA+meanB), waves(t, s.SMs/k.clusterSize())
-	busiest := waves*(mean+store+workTileCycles) + store
-	if lastA+lastB > meanA+meanB {
-		busiest += mainloop(lastA+lastB) - mean
-	}
+	busiest := waves(t, s.SMs/k.clusterSize())*perTile + store
 	if m.ends != nil && k.clusterSize() == 1 {
 		busiest *= unsharedGroupsFactor
 	}

@@ -136,27 +136,23 @@ func (s tmaStore) copyRows(w epilogueWriter, buffer, firstRow, endM, firstColumn
 	})
 }
 
-// prefetch starts loading into the caches the inputs that are vectors along dim, for a warp's fragments from
-// a row or column on. Without it, store waits for memory at each box, while the tensor cores idle.
-func (s tmaStore) prefetch(w epilogueWriter, dim gemmDim, first ptx.Value, acc []ptx.Accumulator) {
+// prefetch starts loading into L1 the inputs that are vectors along M or N, for a warp's fragments
+// from row and column on. Without it, store waits for L2 at each box, while the tensor cores idle.
+// Plain kernels do without: their tiles may be short, and it made those of ResNet-50 slower.
+func (s tmaStore) prefetch(w epilogueWriter, row, column ptx.Value, acc []ptx.Accumulator) {
 	const sectorBytes = 32
 	b, x := w.x.b, w.x
 	for i, in := range w.Inputs {
-		if !in.isVectorAlong(dim) {
+		dim, index := dimN, b.Lane().Mul(sectorBytes/in.Type.Size()).Min(acc[0].N()-1).Add(column)
+		if in.PerRow {
+			dim, index = dimM, b.Lane().Div(mmaM).Min(len(acc)-1).MulAdd(wgmmaM, row).Add(b.Lane().Rem(mmaM))
+		} else if !in.PerColumn {
 			continue
 		}
-		index := b.Lane().Mul(sectorBytes / in.Type.Size()).Min(acc[0].N() - 1)
-		if dim == dimM {
-			index = b.Lane().Div(mmaM).Min(len(acc)-1).MulAdd(wgmmaM, b.Lane().Rem(mmaM))
-		}
 		v := access{FirstMap: w.Access.FirstMap + 1 + i, Offsets: 1}
-		offset := x.mapsAt(v, dim, x.decode(dim, index.Add(first).Min(b.Param(&x.p.Size[dim]).Sub(1))), true)[0]
+		offset := x.mapsAt(v, dim, x.decode(dim, index.Min(b.Param(&x.p.Size[dim]).Sub(1))), true)[0]
 		elementAt(b.Param(w.p.input(i)), offset, in.Type).PrefetchL1()
 	}
-}
-
-func (in epilogueInput) isVectorAlong(dim gemmDim) bool {
-	return dim == dimM && in.PerRow || dim == dimN && in.PerColumn && !in.PerRow
 }
 
 // places returns the lane's addresses in a swizzled buffer, in the order of a box's words:

@@ -1,8 +1,6 @@
 package igemm
 
 import (
-	"slices"
-
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/expr"
@@ -23,8 +21,7 @@ type tmaKernel struct {
 	Maps           int // affine maps in the parameters
 	Extension      extension
 	// MMASync makes it a portable kernel, for the GPUs after Hopper: see mmaSyncMainloop.
-	MMASync  bool
-	Prefetch bool
+	MMASync bool
 }
 
 // tmaLoad is how TMA loads one operand's tile.
@@ -187,7 +184,7 @@ func (k tmaKernel) generate(b *ptx.Builder, p *tmaParams, more *extensionParams)
 		b.If(warp.Eq(k.consumerWarps()), func() { h.produce(k.A, &p.A, dimM) })
 		b.If(warp.Eq(k.consumerWarps()+1), func() { h.produce(k.B, &p.B, dimN) })
 		if k.Extension.Scales.present() {
-			b.If(warp.Eq(k.consumerWarps()+2), h.produceScales)
+			b.If(warp.Ge(k.consumerWarps()+2), h.produceScales)
 		}
 	}, func() {
 		if k.reallocatesRegisters(k.Epilogue.Program) {
@@ -296,8 +293,6 @@ type tmaConsumer struct {
 	firstRow         ptx.Value      // of the warpgroup, in the tile
 	tileA, tileB     ptx.Descriptor // in stage 0
 	operands, scales ptx.Consumer
-	// prefetched is the row and the column whose vectors were last prefetched.
-	prefetched [2]ptx.Value
 }
 
 // consume is a consumer warpgroup's mainloop and epilogue.
@@ -309,13 +304,12 @@ func (h *tmaBlock) consume(warp ptx.Value) {
 	if c.operands = h.pipeline.Consumer(); h.Extension.Scales.present() {
 		c.scales = h.scalePipeline.Consumer()
 	}
-	c.prefetched = [2]ptx.Value(b.Vars(2, ptx.S32, -1))
 	sourcePhase := b.Var(ptx.S32, 0)
 	h.forEachWorkTile(func(work workTile) {
 		compute := func() {
 			acc := h.newAccumulators(groupM, h.Tile.N)
-			if h.Store.Buffers > 0 && h.Prefetch {
-				c.prefetch(work, acc)
+			if h.Store.Buffers > 0 && h.Extension != (extension{}) {
+				h.Store.prefetch(epilogueWriter{h.Epilogue, h.x, &h.p.Epilogue}, work.m.Add(c.warpRow()), work.n, acc)
 			}
 			switch {
 			case h.MMASync:
@@ -339,16 +333,6 @@ func (h *tmaBlock) consume(warp ptx.Value) {
 	})
 	if h.Store.Buffers > 0 {
 		b.WaitBulkRead(0) // shared memory must outlive the TMA stores that read it
-	}
-}
-
-// prefetch skips the epilogue's vectors that the block's last tile read too, since a prefetch can delay a short tile by a microsecond.
-func (c *tmaConsumer) prefetch(work workTile, acc []ptx.Accumulator) {
-	for i, first := range [...]ptx.Value{work.m.Add(c.warpRow()), work.n} {
-		if dim := dimM + gemmDim(i); slices.ContainsFunc(c.Epilogue.Inputs, func(in epilogueInput) bool { return in.isVectorAlong(dim) }) {
-			c.b.If(first.Ne(c.prefetched[i]), func() { c.Store.prefetch(epilogueWriter{c.Epilogue, c.x, &c.p.Epilogue}, dim, first, acc) })
-			c.prefetched[i].Set(first)
-		}
 	}
 }
 

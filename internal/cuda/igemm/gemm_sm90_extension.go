@@ -35,6 +35,7 @@ const (
 	promotedClusterCycles = 25.0  // more with multicast,
 	scaledKTileCycles     = 130.0 // and for a 128×128 tile or larger, its slot of scales
 	scaleLoadCycles       = 0.9   // for a warp to read a word of columns' scales, which delays the wgmmas' reads
+	scaleCopyCycles       = 135.0 // for a producer warp to issue one copy of scales
 )
 
 // promotedCycles is the time of a k-tile: the tensor cores', or that of a warpgroup, which waits for its wgmmas and then promotes.
@@ -47,6 +48,7 @@ func (k tmaKernel) promotedCycles() float64 {
 		if cycles += scaledKTileCycles * min(k.Tile.area()/(128*128), 1); s.Span == 1 {
 			cycles += float64(k.consumerWarps()*k.Tile.N/4) * scaleLoadCycles
 		}
+		cycles = max(cycles, float64(s.copies(scaleThreads))*scaleCopyCycles)
 	}
 	return cycles
 }
@@ -79,7 +81,7 @@ type tmaExtension struct {
 	more   *extensionParams
 	groups groupTable
 	// The scales have a pipeline of their own. A slot is full when each lane of their producer
-	// warp has had its copies land, and empty when the block's consumer warps have all read it.
+	// warps has had its copies land, and empty when the block's consumer warps have all read it.
 	slots         ptx.Value
 	scalePipeline ptx.Pipeline
 }
@@ -89,7 +91,7 @@ func (h *tmaBlock) newExtension(more *extensionParams) {
 	b := h.b
 	if h.more = more; h.Extension.Scales.present() {
 		h.slots = b.AllocShared(h.scaleSlots()*h.Extension.Scales.slotBytes(), 16)
-		h.scalePipeline = b.NewPipeline(ptx.PipelineParams{Stages: h.scaleSlots(), Producers: kernel.WarpSize, Consumers: h.consumerWarps()})
+		h.scalePipeline = b.NewPipeline(ptx.PipelineParams{Stages: h.scaleSlots(), Producers: scaleThreads, Consumers: h.consumerWarps()})
 	}
 	if g := h.Extension.Groups; g.Entries > 0 {
 		h.groups = g.newTable(h.x, &more.Groups, h.clusterTile(), b.AllocShared(g.tableBytes(), 16))
@@ -109,11 +111,14 @@ func (h *tmaBlock) forEachSlot(work workTile, body func(kTile ptx.Value)) {
 	}
 }
 
-// produceScales is the third producer warp.
+// scaleThreads are the producer warpgroup's last two warps.
+const scaleThreads = 2 * kernel.WarpSize
+
+// produceScales is what they do.
 func (h *tmaBlock) produceScales() {
 	b, producer := h.b, h.scalePipeline.Producer()
 	h.forEachWorkTile(func(work workTile) {
-		fetch := h.Extension.Scales.copier(h.x, &h.more.Scales, work, b.Lane(), kernel.WarpSize)
+		fetch := h.Extension.Scales.copier(h.x, &h.more.Scales, work, b.Thread().Rem(scaleThreads), scaleThreads)
 		h.forEachSlot(work, func(kTile ptx.Value) {
 			producer.Acquire() // the consumers have read this slot
 			fetch(h.slotAt(producer.PipelineState), kTile.Mul(h.Tile.K), b.True())

@@ -126,7 +126,7 @@ func (m *tmaGEMM) kernelFor(tile [3]int) (k tmaKernel, suits bool) {
 func (s solvers) appendTMAKernels(kernels []tmaKernel, m *tmaGEMM) []tmaKernel {
 	for _, tile := range tmaTiles {
 		k, suits := m.kernelFor(tile)
-		if !suits || m.sourceSlot > 0 && otherTile("source", k.Tile) || len(m.a.taps)+len(m.b.taps) > 0 && min(m.size(dimM), m.size(dimN)) == 64 && otherTile("narrow", k.Tile) {
+		if !suits {
 			continue
 		}
 		if k.Extension = m.extension(k.Tile, k.Tile.N); k.mainloopRegisters() > maxMainloopRegisters {
@@ -159,7 +159,7 @@ func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 	stagesLeft := func() int {
 		return min((s.SharedBytes-k.consumerWarps()*k.warpStagingBytes()-k.sourceBarrierBytes()-k.extensionBytes())/(k.stageBytes()+2*ptx.MBarrierBytes), maxStages)
 	}
-	k.Epilogue.SplitK, k.Prefetch = t.splitK, !k.MMASync && len(m.inputs) > 0 && !experiment("noprefetch")
+	k.Epilogue.SplitK = t.splitK
 	if m.result != nil && !t.splitK {
 		rowBytes := k.Tile.N * m.out.tensor.Type.Size()
 		if k.Store.RowBytes = gcd(rowBytes, swizzleBytes); k.MMASync { // whose GPUs have little shared memory
@@ -168,7 +168,7 @@ func (s solvers) withSharedMemory(m *tmaGEMM, k tmaKernel, t tiling) tmaKernel {
 		// With a buffer for every box the consumers never wait for a store, but a deep enough pipeline comes first.
 		k.Store.Buffers = rowBytes / k.Store.RowBytes * k.Tile.M / k.ConsumerGroups / wgmmaM
 		most, stages := k.Store.Buffers, stagesLeft()
-		if k.Store.Transposed = m.result.mnMajor; !k.MMASync && stages >= min(4, 3+t.kTilesPerSplit/sourceKTiles) && !experiment("nosource") {
+		if k.Store.Transposed = m.result.mnMajor; !k.MMASync && stages >= min(4, 3+t.kTilesPerSplit/sourceKTiles) {
 			k.Store.Source = m.sourceSlot
 		}
 		for k.Store.Source == 0 && k.Store.Buffers%2 == 0 && k.Store.Buffers > 2 && stagesLeft() < min(4, 2+t.kTilesPerSplit/4) {
@@ -215,7 +215,7 @@ func (s solvers) tmaProgram(m *tmaGEMM, k tmaKernel, t tiling) (gpu.Step, error)
 	}
 	k.Maps, params.Index = table.maps, table.params
 	bind, reverse := m.binder(), func(p *tmaParams) { p.Scheduler.Reversed = 1 }
-	if m.ends != nil || experiment("noreverse") { // groups along K are taken longest first
+	if m.ends != nil { // groups along K are taken longest first
 		reverse = nil
 	}
 	return extend(&gpu.Program[tmaParams]{
@@ -236,7 +236,7 @@ func (s solvers) tmaProgram(m *tmaGEMM, k tmaKernel, t tiling) (gpu.Step, error)
 }
 
 // loadedRows is how much of a tile's M or N extent TMA loads. It zero-fills an out-of-bounds
-// row nine times more slowly than it loads one, so a single box is cut to the tensor's size.
+// row many times more slowly than it loads one, so a single box is cut to the tensor's size.
 func (l tmaLoad) loadedRows(extent, count int) int {
 	if l.MaxBoxExtent > 0 || l.Multicast || l.Taps > 0 {
 		return extent

@@ -17,6 +17,9 @@ const (
 	rowEpilogue  = "matmul a=e4m3[137,656] b=e5m2[656,168]:t c=bf16[137,168] program=mul(mul(x0,x1),x2) in=f32[137,1],f32[168]"
 	blockScaled  = "scaled-matmul a=e4m3[137,1168] ascale=f32[137,10]:t ablockk=128 b=e4m3[1168,200]:t bscale=f32[10,2]:t bblockk=128 bblockn=128 c=bf16[137,200]"
 	vectorScaled = "scaled-matmul a=e5m2[137,640] ascale=f32[137,5] b=e4m3[640,168]:t bscale=f32[5,168] c=f32[137,168] program=add(x0,x1) in=f32[168]"
+	// The scales of these two are copied four at a time.
+	blockVectors = "scaled-matmul a=e4m3[140,1168] ascale=f32[140,10]:t ablockk=128 b=e4m3[1168,328]:t bscale=f32[10,3]:t bblockk=128 bblockn=128 c=bf16[140,328]"
+	bothVectors  = "scaled-matmul a=e4m3[140,640] ascale=f32[140,5]:t b=e4m3[640,168]:t bscale=f32[5,168] c=bf16[140,168]"
 	grouped      = "scaled-matmul a=bf16[300,328] b=bf16[3,328,264] ends=i32[3] program=add(x0,x1) in=bf16[264]"
 	groupedRows  = "scaled-matmul a=e4m3[300,144] ascale=f32[300,1] b=e4m3[3,144,136]:(19584,1,144) bscale=f32[3,1,136] ends=i32[3] c=bf16[300,136]"
 	groupedBlock = "scaled-matmul a=e4m3[300,640] ascale=f32[300,5] b=e4m3[3,640,136]:(87040,1,640) bscale=f32[3,5,2] bblockn=128 ends=i32[3] c=bf16[300,136]"
@@ -36,6 +39,8 @@ func TestScaledTilesInterpreted(t *testing.T) {
 			rowEpilogue:  {"128x256x128"},
 			blockScaled:  {"256x128x128,shareA", "64x64x128,flip"},
 			vectorScaled: {"128x160x128,shareB"},
+			blockVectors: {"256x96x128,flip", "128x256x128"},
+			bothVectors:  {"128x128x128"},
 			grouped:      {"128x256x64,shareA", "128x256x64,shareB"},
 			groupedRows:  {"128x256x128,promoted"},
 			groupedBlock: {"128x192x128"},
@@ -45,6 +50,7 @@ func TestScaledTilesInterpreted(t *testing.T) {
 			rowScaled:    {"128x128x64,warps4"},
 			rowEpilogue:  {"128x128x64,warps8"},
 			vectorScaled: {"128x64x64,warps4"},
+			bothVectors:  {"128x64x64,warps4"},
 			groupedBlock: {"64x128x64,warps4"},
 			raggedK:      {"128x128x32,warps4"},
 		},
@@ -86,7 +92,7 @@ func TestManyGroups(t *testing.T) {
 
 func TestEveryScaledTileOnGPU(t *testing.T) {
 	withChoices(t, 1000)
-	problems := optest.Problems(optest.Large, rowScaled, rowEpilogue, blockScaled, vectorScaled, grouped, groupedRows, groupedBlock, raggedK)
+	problems := optest.Problems(optest.Large, rowScaled, rowEpilogue, blockScaled, vectorScaled, blockVectors, bothVectors, grouped, groupedRows, groupedBlock, raggedK)
 	cudatest.OnGPU(t, []ptx.Arch{ptx.Hopper, ptx.Ada}, func(t *testing.T, d cudatest.Device) {
 		for _, c := range problems {
 			t.Run(c.Problem, func(t *testing.T) {

@@ -31,12 +31,14 @@ func (s *scaleTensor) params() scaleParams {
 }
 
 // scaling is how a kernel applies scales. cp.async gathers those of a tile into
-// a slot of shared memory: one for each row, and then one for each Span columns.
+// a slot of shared memory: one for each RowSpan rows, and then one for each Span columns.
 type scaling struct {
 	// Rows and Columns count the slot's scales. Either may be 0.
 	Rows, Columns int
-	// Span is 1 or a multiple of mmaN.
-	Span int
+	// RowSpan is 1 or a multiple of mmaM, and Span 1 or a multiple of mmaN.
+	RowSpan, Span int
+	// Vector is how many scales of rows, and of columns, one copy takes.
+	Vector [2]int
 	// PerKTile scales each k-tile's partial sums as they are promoted. Otherwise the final accumulators are scaled.
 	PerKTile bool
 	// FirstMap is the map of A's offsets. B's follows it.
@@ -48,17 +50,47 @@ const scaleBytes = 4
 func (g *gemm) scaling(tile tileShape, warpN int) (s scaling) {
 	a, b := &g.scales[0], &g.scales[1]
 	if s.PerKTile = a.variesAlongK() || b.variesAlongK(); a.tensor != nil {
-		s.Rows = tile.M
+		if s.RowSpan = 1; s.PerKTile && g.ragged != dimM { // a group starts at any row
+			s.RowSpan = a.span(tile.M, mmaM)
+		}
+		s.Rows, s.Vector[0] = tile.M/s.RowSpan, g.scaleVector(a, dimM)
 	}
 	if b.tensor != nil {
-		if s.Span = gcd(b.block, warpN); b.block == wholeAxis {
-			s.Span = warpN
-		} else if s.Span%mmaN != 0 {
-			s.Span = 1
-		}
-		s.Columns = tile.N / s.Span
+		s.Span = b.span(warpN, mmaN)
+		s.Columns, s.Vector[1] = tile.N/s.Span, g.scaleVector(b, dimN)
 	}
 	return s
+}
+
+// span is how many rows or columns share a scale in every tile of so many, if that is a multiple of unit, and otherwise 1.
+func (s *scaleTensor) span(extent, unit int) int {
+	if s.block == wholeAxis {
+		return extent
+	} else if span := gcd(s.block, extent); span%unit == 0 {
+		return span
+	}
+	return 1
+}
+
+// scaleVector is 16 bytes of scales if each k-tile copies them, and every tile's are made of such aligned vectors.
+func (g *gemm) scaleVector(s *scaleTensor, dim gemmDim) int {
+	const vector = ir.VectorBytes / scaleBytes
+	rest := s.offset
+	rest.coeff[dimM][0] = 0
+	if s.variesAlongK() && s.block == 1 && s.offset.coeff[dimM][0] == 1 && dim != g.ragged && g.size(dim)%vector == 0 && g.alwaysMultiple(rest, vector) && s.tensor.Aligned() {
+		return vector
+	}
+	return 1
+}
+
+// firstColumn is the place in a slot of the columns' scales, which may be copied as vectors.
+func (s scaling) firstColumn() int {
+	return kernel.CeilDiv(s.Rows*scaleBytes, ir.VectorBytes) * ir.VectorBytes
+}
+
+// copies is the most instructions that one of so many threads issues to fill a slot.
+func (s scaling) copies(threads int) int {
+	return kernel.CeilDiv(s.Rows, threads*max(s.Vector[0], 1)) + kernel.CeilDiv(s.Columns, threads*max(s.Vector[1], 1))
 }
 
 func (s scaling) present() bool { return s.Rows+s.Columns > 0 }
@@ -73,12 +105,12 @@ func (s scaling) inMainloop() scaling {
 
 // slotBytes keeps what follows a slot aligned with the banks.
 func (s scaling) slotBytes() int {
-	return kernel.CeilDiv((s.Rows+s.Columns)*scaleBytes, swizzleBytes) * swizzleBytes
+	return kernel.CeilDiv(s.firstColumn()+s.Columns*scaleBytes, swizzleBytes) * swizzleBytes
 }
 
 // promotionOps is the instructions that promoting one accumulator takes.
 func (s scaling) promotionOps() int {
-	if s.PerKTile && s.Rows > 0 && s.Span == 1 {
+	if s.PerKTile && s.RowSpan == 1 && s.Span == 1 {
 		return 2
 	}
 	return 1
@@ -99,12 +131,10 @@ func (s scaling) copier(x *indexer, p *[2]scaleParams, work workTile, thread ptx
 	b, counts := x.b, [2]int{s.Rows, s.Columns}
 	var offsets [2][]ptx.Value
 	for operand, count := range counts {
-		start, span, last := work.m, 1, b.Param(&x.p.Size[dimM]).Sub(1)
-		if operand == 1 {
-			start, span, last = work.n, s.Span, b.Param(&x.p.Size[dimN]).Sub(1)
-		}
-		for first := 0; first < count; first += threads {
-			block := p[operand].Block.Div(thread.Add(first).Min(count-1).MulAdd(span, start).Min(last))
+		start, span, vector := [...]ptx.Value{work.m, work.n}[operand], [...]int{s.RowSpan, s.Span}[operand], s.Vector[operand]
+		last := b.Param(&x.p.Size[dimM+gemmDim(operand)]).Sub(vector)
+		for first := 0; first < count; first += threads * vector {
+			block := p[operand].Block.Div(thread.MulAdd(vector, first).Min(count-vector).MulAdd(span, start).Min(last))
 			offsets[operand] = append(offsets[operand], x.addTerms(x.origin(s.FirstMap+operand, false), s.FirstMap+operand, dimM, []ptx.Value{block}))
 		}
 	}
@@ -117,14 +147,15 @@ func (s scaling) copier(x *indexer, p *[2]scaleParams, work workTile, thread ptx
 			if s.PerKTile {
 				alongK = x.addTerms(alongK, s.FirstMap+operand, dimK, []ptx.Value{p[operand].BlockK.Div(k)})
 			}
-			base, to := pointerAt(b.Param(&p[operand].First), alongK, ir.F32), ptx.Shared(thread.MulAdd(scaleBytes, slot))
+			vectors, bytes := count/s.Vector[operand], s.Vector[operand]*scaleBytes
+			base, to := pointerAt(b.Param(&p[operand].First), alongK, ir.F32), ptx.Shared(thread.MulAdd(bytes, slot)).Plus(operand*s.firstColumn())
 			for i, offset := range offsets[operand] {
 				exists := b.True()
-				if (i+1)*threads > count {
-					exists = thread.Lt(count - i*threads)
+				if (i+1)*threads > vectors {
+					exists = thread.Lt(vectors - i*threads)
 				}
 				from := elementAt(base, offset, ir.F32)
-				b.When(exists, func() { b.CopyAsync(to.Plus((operand*s.Rows+i*threads)*scaleBytes), from, scaleBytes, wanted) })
+				b.When(exists, func() { b.CopyAsync(to.Plus(i*threads*bytes), from, bytes, wanted) })
 			}
 		}
 	}
@@ -134,6 +165,9 @@ func (s scaling) copier(x *indexer, p *[2]scaleParams, work workTile, thread ptx
 func (s scaling) readRows(slot, row ptx.Value) []ptx.Value {
 	if s.Rows == 0 {
 		return nil
+	} else if s.RowSpan > 1 {
+		shared := ptx.Shared(row.Div(s.RowSpan).MulAdd(scaleBytes, slot)).Load(ptx.F32)
+		return []ptx.Value{shared, shared}
 	}
 	at := ptx.Shared(row.Add(row.Builder().LaneRow()).MulAdd(scaleBytes, slot))
 	return []ptx.Value{at.Load(ptx.F32), at.Plus(8 * scaleBytes).Load(ptx.F32)}
@@ -149,7 +183,7 @@ func (s scaling) readColumns(slot, warpColumn ptx.Value, first, n int) (scales [
 	if s.Span == 1 {
 		own = own.Add(slot.Builder().LaneColumn())
 	}
-	at := ptx.Shared(own.MulAdd(scaleBytes, slot)).Plus(s.Rows * scaleBytes)
+	at := ptx.Shared(own.MulAdd(scaleBytes, slot)).Plus(s.firstColumn())
 	for column := first; column < first+n; column += mmaN {
 		switch {
 		case s.Span == 1:
@@ -167,7 +201,7 @@ func (s scaling) readColumns(slot, warpColumn ptx.Value, first, n int) (scales [
 // scaleFactors holds, for each register of a fragment, the values that scale it: at most two.
 type scaleFactors [][]ptx.Value
 
-// factors combines scales for a fragment of n columns. Where columns share a scale, it is multiplied by the rows' first.
+// factors combines scales for a fragment of n columns. Where rows or columns share a scale, it is multiplied by the others' first.
 func (s scaling) factors(rows, columns []ptx.Value, n int) scaleFactors {
 	factors, products := make(scaleFactors, n/2), map[[2]ptx.Value]ptx.Value{}
 	for i := range factors {
@@ -177,7 +211,7 @@ func (s scaling) factors(rows, columns []ptx.Value, n int) scaleFactors {
 		if rows != nil {
 			factors[i] = append(factors[i], rows[ptx.RowHalf(i)])
 		}
-		if len(factors[i]) == 2 && s.Span > 1 {
+		if len(factors[i]) == 2 && max(s.RowSpan, s.Span) > 1 {
 			pair := [2]ptx.Value(factors[i])
 			if !products[pair].Valid() {
 				products[pair] = pair[0].Mul(pair[1])

@@ -190,7 +190,7 @@ func (g *gemm) tmaResult(o operand) (tmaTensor, error) {
 		}
 	}
 	inner, other := axisOf(m.axes, dimN), axisOf(m.axes, dimM)
-	if m.mnMajor = !m.axes[inner].unitStride() && o.tensor.Type.Size() == 2 && g.ragged != dimM && !experiment("notrans"); m.mnMajor {
+	if m.mnMajor = !m.axes[inner].unitStride() && o.tensor.Type.Size() == 2 && g.ragged != dimM; m.mnMajor {
 		inner, other = other, inner
 	}
 	if err := m.arrange(inner, other); err != nil {

@@ -3,6 +3,7 @@ package suite
 import (
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -37,7 +38,7 @@ var innerSolvers = map[string]string{
 
 // applies reports whether any problem line can reach a solver on the device's hardware.
 func applies(device backend.Device, solver string) bool {
-	if solver == "dense.indirect" {
+	if strings.HasPrefix(solver, "dense.indirect") {
 		return false // its operands hold device addresses; cuBLASLt's TestGroupsOnGPUs checks it
 	}
 	if target, ok := device.(gpu.Target); ok {
