@@ -33,6 +33,12 @@ func (c *candidate) String() string {
 	if c.TMA {
 		name += "-tma"
 	}
+	if c.Old {
+		name += "O"
+	}
+	if c.Rotated {
+		name += "R"
+	}
 	if c.MinBlocks == 1 {
 		name += "-alone"
 	}
@@ -137,7 +143,12 @@ func (p *problem) kernels(arch ptx.Arch, m method, t tiling, blocks int) []gemmK
 	}
 	tma := p.kernel(m, t, blocks)
 	tma.TMA = true
-	return []gemmKernel{tma, k}
+	if m == wgmma {
+		return []gemmKernel{tma}
+	}
+	rotated, old := tma, tma
+	rotated.Rotated, old.Old = true, true
+	return []gemmKernel{tma, rotated, old}
 }
 
 // kernel has all but the stages, for a tiling of which an SM is to hold so many blocks.
@@ -158,7 +169,7 @@ func (p *problem) kernel(m method, t tiling, blocks int) gemmKernel {
 
 // fit chooses the stages, and reports whether MinBlocks fit an SM.
 func (k *gemmKernel) fit(l *gpu.Limits) bool {
-	const registersPerSM, maxRegisters = 1 << 16, 255
+	const schedulers, registersPerLane, maxRegisters = 4, 512, 255 // each scheduler has its own
 	least, most, registers := 3, 6, k.registers()
 	if k.MinBlocks == 1 || k.TMA {
 		most = 8
@@ -175,7 +186,7 @@ func (k *gemmKernel) fit(l *gpu.Limits) bool {
 		}
 	}
 	k.Stages = min((bytes-k.termBytes())/stageBytes, most)
-	return k.Stages >= least && k.partialBytes() <= bytes && registers <= min(registersPerSM/k.threads()/k.MinBlocks, maxRegisters)
+	return k.Stages >= least && k.partialBytes() <= bytes && registers <= min(registersPerLane/kernel.CeilDiv(k.allWarps()*k.MinBlocks, schedulers)&^7, maxRegisters)
 }
 
 // candidates gives a kernel its grid, and each length of prefetch that is worth timing.
@@ -190,6 +201,9 @@ func (p *problem) candidates(l *gpu.Limits, k gemmKernel) []*candidate {
 	}
 	// If there are SMs to spare, more blocks share the strips.
 	columnBlocks = max(columnBlocks, min(usableSMs(l, k.SplitK)/(rowBlocks*k.SplitK), p.strips()))
+	if spare := k.strips() - kernel.CeilDiv(p.strips(), columnBlocks); k.TMA && k.Method == mmaSync && k.WarpsN == 2 && spare < k.WarpStrips {
+		k.SpareStrips = spare
+	}
 	c := &candidate{gemmKernel: k, columnBlocks: columnBlocks, rowBlocks: rowBlocks, kTiles: kTiles}
 	c.seconds, c.trigger = p.estimate(l, c), max(kTiles-k.ahead()-1, 0)
 	if sweep != "" {

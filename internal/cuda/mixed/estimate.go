@@ -51,6 +51,9 @@ func (k *gemmKernel) registers() int {
 	case wgmma:
 		fragments = k.WarpStrips * (k.WarpK/4 + 12)
 	case mmaSync:
+		if k.hasProducer() && k.Rows <= fewRows {
+			fragments -= 4 * k.WarpStrips
+		}
 	}
 	for _, t := range k.B.Tables {
 		if t.present() {

@@ -1,6 +1,9 @@
 package mixed
 
 import (
+	"maps"
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -18,6 +21,45 @@ func (m memo) get(place [3]int, compute func() []ptx.Value) []ptx.Value {
 		m[place] = compute()
 	}
 	return m[place]
+}
+
+// registers lists the values in a fixed order.
+func (m memo) registers() (list []*ptx.Value) {
+	for _, place := range slices.SortedFunc(maps.Keys(m), func(a, b [3]int) int { return slices.Compare(a[:], b[:]) }) {
+		for i := range m[place] {
+			list = append(list, &m[place][i])
+		}
+	}
+	return list
+}
+
+// laneOffsets is where a lane's first reads of a stage lie.
+type laneOffsets struct {
+	chunks, activations ptx.Value
+	tables              [tableCount]ptx.Value
+}
+
+func (h *block) laneOffsets() (own laneOffsets) {
+	b, lane := h.b, h.b.Lane()
+	// ptxas would compute each again from the thread's index, while a k-tile's loads wait. It does not repeat a shuffle.
+	keep := func(offset ptx.Value) ptx.Value {
+		if h.TMA {
+			return offset.ShuffleFrom(lane)
+		}
+		return offset
+	}
+	if chunkK := h.B.chunkK(); h.B.Layout == prepared {
+		own.chunks = keep(h.warpStrip.MulAdd(h.tileK()/chunkK, h.warpK.Mul(h.WarpK/chunkK)).MulAdd(chunkBytes, lane.Mul(ir.VectorBytes)))
+	}
+	for i, t := range h.B.Tables {
+		if t.Span > 0 {
+			own.tables[i] = keep(h.warpStrip.MulAdd(t.entries(h.tileK()), h.warpK.Mul(h.WarpK).Div(t.Span)).MulAdd(t.entryBytes(), b.LaneRow().Mul(2*t.Type.Size())))
+		}
+	}
+	if h.Method == mmaSync {
+		own.activations = keep(h.laneOffset(h.plane(), lane.Rem(8), lane.Div(8).Mul(8)))
+	}
+	return own
 }
 
 // fragments reads a warp's weights from one stage. Its strips and its k count from the warp's first.
@@ -38,8 +80,7 @@ func (f *fragments) codesOf(strip, k, i int) codes {
 	if chunkK := f.B.chunkK(); f.B.Layout == prepared {
 		perStrip := f.tileK() / chunkK
 		words := f.chunks.get([3]int{strip, k / chunkK}, func() []ptx.Value {
-			own := f.warpStrip.MulAdd(perStrip, f.warpK.Mul(f.WarpK/chunkK)).MulAdd(chunkBytes, b.Lane().Mul(ir.VectorBytes))
-			return ptx.Shared(start.Add(own)).Plus((strip*perStrip+k/chunkK)*chunkBytes).LoadVector(ptx.U32, 4)
+			return ptx.Shared(start.Add(f.own.chunks)).Plus((strip*perStrip+k/chunkK)*chunkBytes).LoadVector(ptx.U32, 4)
 		})
 		at := (k%chunkK/stepK*fragmentPairs + i) * bits
 		return codes{words[at/16], at % 16}
@@ -78,8 +119,7 @@ func (f *fragments) entry(index, strip, k int) []ptx.Value {
 	}
 	return f.tableWords.get([3]int{index, strip, k / t.Span}, func() []ptx.Value {
 		entries := t.entries(f.tileK())
-		own := f.warpStrip.MulAdd(entries, f.warpK.Mul(f.WarpK).Div(t.Span)).MulAdd(t.entryBytes(), f.b.LaneRow().Mul(2*t.Type.Size()))
-		at := ptx.Shared(f.stage.Add(own)).Plus(f.layout.tables[index] + (strip*entries+k/t.Span)*t.entryBytes())
+		at := ptx.Shared(f.stage.Add(f.own.tables[index])).Plus(f.layout.tables[index] + (strip*entries+k/t.Span)*t.entryBytes())
 		return kernel.LoadWords(at, 2*t.Type.Size(), f.b.True())
 	})
 }

@@ -47,9 +47,12 @@ type gemmKernel struct {
 	// ScalesWeights applies block scales to the weights. Otherwise they are applied to each block's sums, in f32.
 	ScalesWeights bool
 	// TMA says that TMA loads both operands, of which B is prepared.
-	TMA      bool
-	Grouped  bool
-	Epilogue epilogue
+	TMA          bool
+	Old, Rotated bool
+	// SpareStrips is how many strips the second of two warps along N leaves out, since no block has them.
+	SpareStrips int
+	Grouped     bool
+	Epilogue    epilogue
 }
 
 type gemmParams struct {
@@ -125,18 +128,20 @@ type block struct {
 	matrix, firstStrip, endStrip, firstRow, endRow, firstK, endK ptx.Value
 	// rank is the block's in its cluster. The warp's work starts at warpStrip of the block's strips, and is part warpK of a k-tile.
 	rank, warp, warpStrip, warpK ptx.Value
+	own                          laneOffsets
 	// columnEntries holds the tables that do not vary along K, for each of the warp's strips.
 	columnEntries [tableCount][][]ptx.Value
 }
 
 func (k gemmKernel) Generate(b *ptx.Builder, p *gemmParams) {
-	b.Threads, b.MinBlocks = k.threads(), k.MinBlocks
+	b.Threads, b.MinBlocks = k.allWarps()*kernel.WarpSize, k.MinBlocks
 	h := &block{gemmKernel: k, b: b, p: p, pairs: pairs{b, k.pairType()}, layout: k.stageLayout()}
 	h.shared = b.AllocShared(k.sharedBytes(), ptx.SharedAlignment)
 	if k.Grouped { // the matrix depends on what earlier kernels write
 		b.WaitForPriorGridsOnly()
 	}
 	h.locate()
+	h.own = h.laneOffsets()
 	if k.TMA {
 		h.finish(h.tmaMainloop())
 	} else {
@@ -172,7 +177,8 @@ func (h *block) locate() {
 		b.Cluster, h.rank = h.SplitK, b.ClusterRank()
 	}
 	h.warp = b.Warp()
-	h.warpStrip, h.warpK = h.warp.Rem(h.WarpsN).Mul(h.WarpStrips), h.warp.Div(h.WarpsN).Rem(h.WarpsK)
+	// Warps that are four apart share a scheduler, so each scheduler has a share of the SpareStrips.
+	h.warpStrip, h.warpK = h.warp.Div(h.WarpsK).Rem(h.WarpsN).Mul(h.WarpStrips), h.warp.Rem(h.WarpsK)
 	rowBlock, columnBlock := p.ColumnBlocks.DivMod(b.Block(0).Div(h.SplitK))
 	stripOf := func(i ptx.Value) ptx.Value { return i.MulAdd(b.Param(&p.BlockStrips), i.Min(b.Param(&p.ExtraStrips))) }
 	h.firstStrip, h.endStrip = stripOf(columnBlock), stripOf(columnBlock.Add(1))
@@ -191,7 +197,7 @@ func (h *block) locate() {
 func (h *block) mainloop() []ptx.Accumulator {
 	b, stageBytes := h.b, h.layout.bytes
 	// DRAM would idle from the last kernel's last load until this one's first. Prefetches need not wait for it.
-	h.prefetchWeights(h.firstK)
+	h.prefetchWeights()
 	loaders := h.weightLoaders()
 	if h.Method == wgmma {
 		loaders = append(loaders, h.tmaLoader())

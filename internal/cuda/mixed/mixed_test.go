@@ -187,12 +187,12 @@ func TestClustersAndBanks(t *testing.T) {
 	withChoices(t, math.MaxInt)
 	d := cudatest.H100(ptx.Hopper)
 	for problem, config := range map[string]string{
-		"a=f16[16,2304] b=u8[1152,24]:t:const bpacking=int4 bscale=f16[18,24]:const":            "mixed.mma/16x128x256-warps4x2-stages4-split2",
+		"a=f16[16,2304] b=u8[1152,24]:t:const bpacking=int4 bscale=f16[18,24]:const":            "mixed.mma/16x128x256-warps4x2-stages4-tma-split2",
 		"a=f32[8,2048] b=u8[1024,32]:t bpacking=uint4 bscale=f32[1,32]":                         "mixed.mma/8x32x256-warps1x4-stages6-split8",
 		"a=bf16[70,384] b=i8[384,16] bscale=f32[1,16] program=add(x0,x1) in=@c":                 "mixed.wgmma/128x256x64-warps8x1-stages6-alone-split3",
-		"a=f16[130,384] b=i8[384,16]:const":                                                     "mixed.wgmma/64x64x128-warps4x1-stages4-split3",
+		"a=f16[130,384] b=i8[384,16]:const":                                                     "mixed.wgmma/64x64x128-warps4x1-stages4-tma-split3",
 		"a=f16[20,320] b=u8[160,16]:t:const bpacking=e2m1 bscale=u8[10,16]:const":               "mixed.wgmma/32x64x128-warps4x1",
-		"a=f16[40,256] b=u8[3,128,16]:const bpacking=int4 bscale=f16[3,2,16]:const ends=i32[3]": "mixed.wgmma/32x64x64-warps4x1-stages6-split2",
+		"a=f16[40,256] b=u8[3,128,16]:const bpacking=int4 bscale=f16[3,2,16]:const ends=i32[3]": "mixed.wgmma/32x64x64-warps4x1-stages8-tma-split2",
 	} {
 		problem = "scaled-matmul " + problem
 		d.BankConflict = func(opcode string) { t.Fatalf("%s has a bank conflict in %s", opcode, problem) }

@@ -1,6 +1,8 @@
 package mixed
 
 import (
+	"slices"
+
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
@@ -71,8 +73,74 @@ func (k *gemmKernel) run() int {
 	return stepK
 }
 
+// part is some of a warp's strips, and some of its K.
+type part struct{ firstStrip, endStrip, firstK, endK int }
+
+func (m mmaMultiplier) whole() part { return part{0, len(m.acc), 0, m.WarpK} }
+
+// halves divides K if that leaves whole chunks and runs, and otherwise the strips.
+func (m mmaMultiplier) halves() (first, second part) {
+	first, second = m.whole(), m.whole()
+	if m.WarpK >= 2*max(m.B.chunkK(), m.run()) {
+		first.endK, second.firstK = m.WarpK/2, m.WarpK/2
+	} else {
+		first.endStrip, second.firstStrip = (len(m.acc)+1)/2, (len(m.acc)+1)/2
+	}
+	return first, second
+}
+
+// operands reads a stage as it is needed, and keeps what it has read.
+type operands struct {
+	*fragments
+	activations ptx.Value
+	known       memo
+}
+
+// read loads all that a part needs of a stage of prepared weights.
+func (m mmaMultiplier) read(stage ptx.Value, p part) operands {
+	o := operands{m.fragmentsOf(stage), stage, memo{}}
+	for k := p.firstK; k < p.endK; k += stepK {
+		for strip := p.firstStrip; strip < p.endStrip; strip++ {
+			o.codesOf(strip, k, 0)
+			for i, t := range m.B.Tables {
+				if t.Span > 0 {
+					o.entry(i, strip, k)
+				}
+			}
+		}
+		for row := 0; row < m.Rows && p.firstStrip < p.endStrip; row += mmaRows {
+			m.fragment(o.known, stage, 0, row, k)
+		}
+	}
+	return o
+}
+
+func (o operands) registers() []*ptx.Value {
+	return slices.Concat(o.chunks.registers(), o.tableWords.registers(), o.known.registers())
+}
+
+// variables lets set replace what has been read.
+func (o operands) variables() operands {
+	for _, r := range o.registers() {
+		*r = o.b.Var(r.Type(), *r)
+	}
+	return o
+}
+
+// set takes another read of the same part.
+func (o operands) set(next operands) {
+	values := next.registers()
+	for i, r := range o.registers() {
+		r.Set(*values[i])
+	}
+}
+
 func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
-	f, weights, known := m.fragmentsOf(stage), memo{}, memo{}
+	m.multiplyPart(operands{m.fragmentsOf(stage), activations, memo{}}, m.whole())
+}
+
+func (m mmaMultiplier) multiplyPart(f operands, p part) {
+	weights := memo{}
 	product := func(strip, row, first int) {
 		acc := m.acc[strip].Columns(row, mmaRows)
 		sum := acc
@@ -82,7 +150,7 @@ func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
 		for k := first; k < first+m.run(); k += stepK {
 			w := weights.get([3]int{strip, k}, func() []ptx.Value { return f.operand(strip, k) })
 			for plane := range m.planes() {
-				m.b.MMA(m.operandType(), sum, w, m.fragment(known, activations, plane, row, k))
+				m.b.MMA(m.operandType(), sum, w, m.fragment(f.known, f.activations, plane, row, k))
 			}
 		}
 		for i := range acc {
@@ -94,13 +162,13 @@ func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
 		}
 	}
 	// The inner loop's fragments stay in registers, so it is over the operand that has the fewer.
-	tiles := kernel.CeilDiv(m.Rows, mmaRows)
-	for k := 0; k < m.WarpK; k += m.run() {
-		for i := range m.WarpStrips * tiles {
-			if tiles*m.planes() <= 2*m.WarpStrips {
-				product(i/tiles, i%tiles*mmaRows, k)
+	tiles, strips := kernel.CeilDiv(m.Rows, mmaRows), p.endStrip-p.firstStrip
+	for k := p.firstK; k < p.endK; k += m.run() {
+		for i := range strips * tiles {
+			if tiles*m.planes() <= 2*strips {
+				product(p.firstStrip+i/tiles, i%tiles*mmaRows, k)
 			} else {
-				product(i%m.WarpStrips, i/m.WarpStrips*mmaRows, k)
+				product(p.firstStrip+i%strips, i/strips*mmaRows, k)
 			}
 		}
 	}
@@ -108,9 +176,9 @@ func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
 
 // fragment returns the two registers of a k-step of 8 rows of a plane.
 func (m mmaMultiplier) fragment(known memo, start ptx.Value, plane, row, k int) []ptx.Value {
-	lane, first := m.b.Lane(), k/(2*stepK)*2*stepK
+	first := k / (2 * stepK) * 2 * stepK
 	return known.get([3]int{plane, row, first}, func() []ptx.Value {
-		at := m.plane().along(start, m.laneOffset(m.plane(), lane.Rem(8), lane.Div(8).Mul(8)), first)
+		at := m.plane().along(start, m.own.activations, first)
 		return at.Plus(plane*m.planeBytes()+row*panelRowBytes).LoadMatrices(4, false)
 	})[(k-first)/8:][:2]
 }

@@ -86,58 +86,153 @@ func (h *block) tmaLoader() loader {
 	}
 }
 
-// tmaMainloop has TMA load both operands, and returns the warp's sums. The block has no barrier, so
-// its warps drift apart and fill each other's stalls. They take turns to refill the stages.
-func (h *block) tmaMainloop() []ptx.Accumulator {
-	b, tileK := h.b, h.tileK()
-	pipeline, bytes := h.newPipeline(), b.Param(&h.p.Maps.StageBytes)
-	stageAt := func(index ptx.Value) ptx.Value { return index.MulAdd(h.layout.bytes, h.shared) }
-	eachFirstTile := func(load func(k, stage ptx.Value, full ptx.MBarrier)) {
-		h.inOneThread(h.warp.Eq(0), func() {
-			b.For(h.firstK, h.firstK.Add(h.Stages*tileK).Min(h.endK), tileK, func(k ptx.Value) {
-				index := k.Sub(h.firstK).Div(tileK)
-				load(k, stageAt(index), pipeline.FullAt(index))
+// tmaPipeline has TMA load both operands. The mainloop has no barrier, so its warps drift apart and fill each other's stalls.
+type tmaPipeline struct {
+	*block
+	ptx.Pipeline
+}
+
+// hasProducer reports whether a further warp fills the stages. wgmma has no registers to spare for one.
+func (k *gemmKernel) hasProducer() bool { return k.TMA && k.Method != wgmma && !k.Old }
+
+func (k *gemmKernel) allWarps() int {
+	if k.hasProducer() {
+		return k.warps() + 1
+	}
+	return k.warps()
+}
+
+func (t tmaPipeline) stage(index ptx.Value) ptx.Value { return index.MulAdd(t.layout.bytes, t.shared) }
+
+// start has one warp fill every stage, and all wait for the kernel before this one.
+// Only packKernel writes the weights, so their loads need not wait for that.
+func (t tmaPipeline) start(warp int) {
+	b := t.b
+	eachTile := func(load func(k, stage ptx.Value, full ptx.MBarrier)) {
+		t.inOneThread(t.warp.Eq(warp), func() {
+			b.For(t.firstK, t.firstK.Add(t.Stages*t.tileK()).Min(t.endK), t.tileK(), func(k ptx.Value) {
+				index := k.Sub(t.firstK).Div(t.tileK())
+				load(k, t.stage(index), t.FullAt(index))
 			})
 		})
 	}
-	// Only packKernel writes the weights, so their loads need not wait for the kernel before this one.
 	b.LoadsEarly = true
-	eachFirstTile(func(k, stage ptx.Value, full ptx.MBarrier) {
-		full.ArriveExpectTx(bytes)
-		h.loadWeightBoxes(k, stage, full)
+	eachTile(func(k, stage ptx.Value, full ptx.MBarrier) {
+		full.ArriveExpectTx(b.Param(&t.p.Maps.StageBytes))
+		t.loadWeightBoxes(k, stage, full)
 	})
-	h.prefetchWeights(h.firstK.Add(h.Stages * tileK))
-	h.waitForInputs()
-	eachFirstTile(h.loadActivationBoxes)
-	h.loadColumnEntries()
+	t.waitForInputs()
+	eachTile(t.loadActivationBoxes)
+}
 
-	m, consumer, producer := h.newMultiplier(), pipeline.Consumer(), pipeline.Producer()
-	// A stage is refilled a k-tile after this warp has released it, by when the others seldom still read it.
-	distance := h.ahead()
+// refill has a warp load the k-tile at k, once all have released the producer's stage.
+func (t tmaPipeline) refill(producer ptx.Producer, k ptx.Value) {
+	producer.Acquire() // in all lanes, or ptxas takes the whole loop to be divergent
+	t.b.If(t.b.Elect(), func() {
+		full := producer.ExpectTx(t.b.Param(&t.p.Maps.StageBytes))
+		t.loadWeightBoxes(k, t.stage(producer.Index), full)
+		t.loadActivationBoxes(k, t.stage(producer.Index), full)
+	})
+}
+
+// tmaMainloop returns the warp's sums.
+func (h *block) tmaMainloop() []ptx.Accumulator {
+	t := tmaPipeline{h, h.newPipeline()}
+	if h.hasProducer() {
+		t.start(h.warps())
+		h.b.If(h.warp.Eq(h.warps()), t.produce)
+	} else {
+		t.start(0)
+	}
+	h.loadColumnEntries()
+	m, loop := h.newMultiplier(), t.consumeAndRefill
+	if h.hasProducer() {
+		loop = func(m multiplier) { t.consume(m.(mmaMultiplier)) }
+	}
+	if all, ok := m.(mmaMultiplier); ok && h.SpareStrips > 0 {
+		h.b.IfElse(h.warpStrip.Eq(0), func() { loop(all) }, func() { loop(mmaMultiplier{h, all.acc[:h.WarpStrips-h.SpareStrips]}) })
+	} else {
+		loop(m)
+	}
+	return m.sums()
+}
+
+// produce refills the stages, and ends the warp.
+func (t tmaPipeline) produce() {
+	ahead, producer := t.Stages*t.tileK(), t.Producer()
+	for range t.Stages {
+		producer.Advance()
+	}
+	t.b.For(t.firstK.Add(ahead), t.endK, t.tileK(), func(k ptx.Value) {
+		t.refill(producer, k)
+		t.trigger(k.Sub(ahead - t.tileK()))
+		producer.Advance()
+	})
+	t.b.Emit("ret")
+}
+
+func (t tmaPipeline) consume(m mmaMultiplier) {
+	b, consumer := t.b, t.Consumer()
+	if t.Rotated {
+		t.consumeRotated(m)
+		return
+	}
+	b.For(t.firstK, t.endK, t.tileK(), func(k ptx.Value) {
+		stage := t.stage(consumer.Index)
+		consumer.Wait()
+		t.trigger(k)
+		m.multiplyPart(m.read(stage, m.whole()), m.whole())
+		t.release(consumer.Index)
+		consumer.Advance()
+	})
+}
+
+// release lets TMA overwrite a stage that the warp has read.
+func (t tmaPipeline) release(index ptx.Value) {
+	t.b.FenceProxyAsync()
+	t.b.When(t.b.Elect(), t.EmptyAt(index).Arrive)
+}
+
+// consumeRotated reads each half of a k-tile's weights while it multiplies the half before.
+func (t tmaPipeline) consumeRotated(m mmaMultiplier) {
+	b, consumer := t.b, t.Consumer()
+	first, second := m.halves()
+	b.If(t.firstK.Lt(t.endK), func() {
+		consumer.Wait()
+		carried := m.read(t.stage(consumer.Index), first).variables()
+		b.For(t.firstK, t.endK, t.tileK(), func(k ptx.Value) {
+			rest := m.read(t.stage(consumer.Index), second)
+			t.trigger(k)
+			m.multiplyPart(carried, first)
+			done := consumer.Index.Copy()
+			consumer.Advance()
+			b.If(k.Add(t.tileK()).Lt(t.endK), consumer.Wait)
+			t.release(done) // after the branch, or ptxas would wait for the loads at once
+			carried.set(m.read(t.stage(consumer.Index), first))
+			m.multiplyPart(rest, second)
+		})
+	})
+}
+
+// consumeAndRefill has the warps take turns to refill a stage, a k-tile after they have released it, by when the others seldom still read it.
+func (t tmaPipeline) consumeAndRefill(m multiplier) {
+	b, tileK, distance := t.b, t.tileK(), t.ahead()
+	consumer, producer := t.Consumer(), t.Producer()
 	producer.Index.Set(distance)
 	before := b.Var(ptx.S32, 0)
-	b.For(h.firstK, h.endK, tileK, func(k ptx.Value) {
-		tile, stage := k.Sub(h.firstK).Div(tileK), stageAt(consumer.Index)
+	b.For(t.firstK, t.endK, tileK, func(k ptx.Value) {
+		tile, stage := k.Sub(t.firstK).Div(tileK), t.stage(consumer.Index)
 		consumer.Wait()
-		h.trigger(k)
-		if m.multiply(stage, stage); h.Method == wgmma {
-			consumer.ReleaseIf(tile.Gt(0), before) // multiply has waited for its wgmmas
+		t.trigger(k)
+		if m.multiply(stage, stage); t.Method == wgmma {
+			b.When(b.Elect().And(tile.Gt(0)), t.EmptyAt(before).Arrive) // multiply has waited for its wgmmas
 			before.Set(consumer.Index)
 		} else {
-			b.FenceProxyAsync()
-			consumer.Release()
+			t.release(consumer.Index)
 		}
 		consumer.Advance()
 		next := k.Add(distance * tileK)
-		b.If(tile.Rem(h.warps()).Eq(h.warp).And(tile.Ge(h.Stages-distance)).And(next.Lt(h.endK)), func() {
-			producer.Acquire() // in all lanes, or ptxas takes the whole loop to be divergent
-			b.If(b.Elect(), func() {
-				full := producer.ExpectTx(bytes)
-				h.loadWeightBoxes(next, stageAt(producer.Index), full)
-				h.loadActivationBoxes(next, stageAt(producer.Index), full)
-			})
-		})
+		b.If(tile.Rem(t.warps()).Eq(t.warp).And(tile.Ge(t.Stages-distance)).And(next.Lt(t.endK)), func() { t.refill(producer, next) })
 		producer.Advance()
 	})
-	return m.sums()
 }

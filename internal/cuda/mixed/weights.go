@@ -138,9 +138,9 @@ func (h *block) preparedArrays() []preparedArray {
 	return arrays
 }
 
-// prefetchWeights starts bringing the block's prepared weights into L2, from k on.
-func (h *block) prefetchWeights(k ptx.Value) {
-	b := h.b
+// prefetchWeights starts bringing the first of the block's prepared weights into L2.
+func (h *block) prefetchWeights() {
+	b, k := h.b, h.firstK
 	if h.B.Layout != prepared || !b.Arch.Has(ptx.TMA) {
 		return
 	}
