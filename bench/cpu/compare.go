@@ -230,7 +230,7 @@ func agree(result []float32, candidates []*candidate) error {
 			return fmt.Errorf("%s: %w", c.name, err)
 		}
 		if want == nil {
-			want, bound = slices.Clone(result), tolerance*slices.Max(result)
+			want, bound = slices.Clone(result), tolerance*max(slices.Max(result), -slices.Min(result))
 		}
 		for i, x := range result {
 			if d := x - want[i]; !(d <= bound && -d <= bound) {

@@ -21,6 +21,7 @@ func TestSeveralTasks(t *testing.T) {
 		"conv pass=data x=f32[1,{3|24},9,{1|2|20|21}]:nhwc w=f32[{3|24},1,3,{3|4|7}] groups={3|24} pad=1,3 stride=2 {flip|dilation=1}",
 		everyPass+"x=f32[1,24,20,9]:nhwc w=f32[24,1,7,1] groups=24 pad=3,0 stride={1|2}",
 		"conv pass=weights x=f32[2,{8|21|90},9,7]:nhwc w=f32[{8|21|90},1,3,3] y=f32[2,{8|21|90},9,7]{|:nhwc} groups={8|21|90} pad=1",
+		everyPass+"x={f32|f16}[1,24,29,{33|300}]:nhwc w={f32|f16}[24,1,5,5] groups=24 dilation={2|3} pad=4{| flip}",
 		"conv x=f32[3,200,{13|14},{13|14}] w=f32[200,1,3,3] groups=200 pad=1",
 		everyPass+"x=f32[2,1030,4,4]{|:nhwc} w=f32[1030,1,3,3] groups=1030 pad=1",
 		everyPass+"x=f16[1,16,3000]{|:nhwc} w=f16[16,1,4] groups=16 pad=3",

@@ -115,6 +115,22 @@ func (a *axis) mergeSegments(size, outputs int) {
 	a.segments, a.checksBounds = merged, true
 }
 
+// splitPhases groups the outputs of a dilated filter at stride 1 by their remainder modulo the dilation.
+// Neighbours in a segment then share their inputs, as the sliding-window kernels need. Fewer than 5 taps do not repay it.
+func (a *axis) splitPhases() {
+	dilation := a.inPerTap
+	if a.outStep != 1 || a.inStep != 1 || dilation == 1 || a.maxTaps() < 5 || a.segments[0].count < 4*dilation {
+		return
+	}
+	var phases []segment
+	for _, s := range a.segments {
+		for phase := range min(dilation, s.count) {
+			phases = append(phases, segment{s.out + phase, ceilDivide(s.count-phase, dilation), s.in + phase, s.tap, s.taps})
+		}
+	}
+	a.segments, a.outStep, a.inStep = phases, dilation, dilation
+}
+
 // flip reverses the filter, which has the given size.
 func (a *axis) flip(size int) {
 	a.tapStep = -a.tapStep

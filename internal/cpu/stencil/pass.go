@@ -68,6 +68,8 @@ func buildPass[T vec.Float](pool *workers.Pool, problem Pass) backend.Kernel {
 	g := &tiledPass[T]{Pass: problem, tiling: newTiling[T](&problem.Shape, problem.Backward), set: isa.Active()}
 	if g.Op == Conv {
 		mergeRowSegments[T](g.tiling, &g.Shape)
+		g.axes[1].splitPhases()
+		g.axes[2].splitPhases()
 	}
 	g.maxGroups = g.axes[0].maxTaps()*max(g.axes[1].maxTaps(), g.axes[2].maxTaps()) + 1
 	g.makeStaging()
@@ -349,7 +351,7 @@ func (g *tiledPass[T]) computeRegion(c *kernelArgs, p *region, in, out *view, gr
 		}
 		c.origin, c.originRow, c.originPixel = vec.Bits(T(origin)), vec.Bits(T(g.position(0, g.Stride[1], 0))), vec.Bits(T(g.Stride[2]))
 	}
-	c.maxTile = g.maxTile(c.taps, w.inStep, in.steps[pixelAxis])
+	c.maxTile = g.maxTile(c.taps, w.inStep/max(w.inPerTap, 1), in.steps[pixelAxis])
 	c.stream = g.Stream && g.out.direct && c.aligned()
 	if g.prefetches {
 		runKernel[T](g.set, g.Op, c)
