@@ -107,6 +107,9 @@ func (w *fprop) blockCycles(outChannels int) float64 {
 	cycles += w.input.cycles() + gemm.FetchCycles(w.input.bytes(), w.Input.Bytes())/2
 	cycles += gemm.FetchCycles(w.taskGroups*w.padded(outChannels)*w.gemmK()*size, w.packedBytes()) / 4 // mostly hidden by prefetching
 	results := pixels * len(w.phases) * w.taskGroups * outChannels
+	if len(w.phases) == 1 {
+		cycles += float64(results) * gemm.AliasedStoreCycles(w.uk, w.conv.Result())
+	}
 	store := pack.NewCopier(w.uk, ir.F32, w.conv.Result().Strides[4], w.conv.Result().Strides[1])
 	return cycles + float64(results)*store.Cycles(pixels, min(w.taskGroups*outChannels, maxNR)) + gemm.FetchCycles(results*size, w.conv.Result().Bytes())/2
 }

@@ -4,6 +4,7 @@ import (
 	"github.com/tenslet/tenslet/internal/cpu/block"
 	"github.com/tenslet/tenslet/internal/cpu/isa"
 	"github.com/tenslet/tenslet/internal/cpu/ukernel"
+	"github.com/tenslet/tenslet/internal/ir"
 )
 
 // The costs here are in cycles, and were fitted on Zen 5. They only rank choices.
@@ -70,4 +71,12 @@ func MicroKernelCycles(uk *ukernel.Kernels, m, n, k int) float64 {
 		return float64(m/ukernel.MR-1)*tileRow(ukernel.MR) + tileRow(4) + tileRow(rest+2)
 	}
 	return float64(m/ukernel.MR)*tileRow(ukernel.MR) + tileRow(m%ukernel.MR)
+}
+
+// AliasedStoreCycles is lost on each element that is transposed into a result's planes, if they all map to one set of L1. It was measured on Zen 2.
+func AliasedStoreCycles(uk *ukernel.Kernels, result *ir.Tensor) float64 {
+	if uk.Set != isa.AVX512 && result.Strides[1]*result.Type.Size()%4096 == 0 {
+		return 1.5
+	}
+	return 0
 }

@@ -162,7 +162,7 @@ func (s *blocking) storeCycles() float64 {
 		cycles, columns = (4+s.uk.TransposeCycles())/lanes, rows
 	}
 	inner := pack.SpaceOf(s.Op.Result(), columns).Inner()
-	if inner.Stride == 2 {
+	if inner.Stride == 2 && s.uk.Set == isa.AVX512 {
 		cycles += 6 / lanes
 	} else if inner.Stride != 1 {
 		cycles += 1.5

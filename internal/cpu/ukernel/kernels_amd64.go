@@ -24,7 +24,6 @@ var assembled = []*Kernels{
 		igemmMPairs:   igemmMPairsAVX2F32,
 		gemmJoined:    []func(*GEMM){gemmJoinedx1AVX2F32, gemmJoinedx2AVX2F32},
 		dotxf:         []func(*Dotxf){dotxfx1AVX2F32, dotxfx2AVX2F32},
-		copyToEvens:   copyToEvensAVX2F32,
 		copy:          []func(*Block){copyx1AVX2F32, copyx2AVX2F32},
 		accumulate:    accumulateAVX2F32,
 		transform:     []func(*TransformArgs){transformx1AVX2F32, transformx2AVX2F32, transformx3AVX2F32, transformx4AVX2F32, transformx5AVX2F32, transformx6AVX2F32, transformx7AVX2F32, transformx8AVX2F32, transformx9AVX2F32, transformx10AVX2F32, transformx11AVX2F32, transformx12AVX2F32, transformx13AVX2F32, transformx14AVX2F32, transformx15AVX2F32, transformx16AVX2F32, transformx17AVX2F32, transformx18AVX2F32, transformx19AVX2F32, transformx20AVX2F32, transformx21AVX2F32, transformx22AVX2F32, transformx23AVX2F32, transformx24AVX2F32, transformx25AVX2F32, transformx26AVX2F32, transformx27AVX2F32, transformx28AVX2F32, transformx29AVX2F32, transformx30AVX2F32, transformx31AVX2F32, transformx32AVX2F32, transformx33AVX2F32, transformx34AVX2F32, transformx35AVX2F32, transformx36AVX2F32, transformx37AVX2F32, transformx38AVX2F32, transformx39AVX2F32, transformx40AVX2F32},
@@ -184,9 +183,6 @@ func dotxfx1AVX2F32(args *Dotxf)
 
 //go:noescape
 func dotxfx2AVX2F32(args *Dotxf)
-
-//go:noescape
-func copyToEvensAVX2F32(args *Block)
 
 //go:noescape
 func copyx1AVX2F32(args *Block)

@@ -14,16 +14,6 @@ DATA multiplesOf1<>+24(SB)/4, $6
 DATA multiplesOf1<>+28(SB)/4, $7
 GLOBL multiplesOf1<>(SB), RODATA|NOPTR, $32
 
-DATA evenLanes<>+0(SB)/4, $0
-DATA evenLanes<>+4(SB)/4, $2147483647
-DATA evenLanes<>+8(SB)/4, $1
-DATA evenLanes<>+12(SB)/4, $2147483647
-DATA evenLanes<>+16(SB)/4, $2
-DATA evenLanes<>+20(SB)/4, $2147483647
-DATA evenLanes<>+24(SB)/4, $3
-DATA evenLanes<>+28(SB)/4, $2147483647
-GLOBL evenLanes<>(SB), RODATA|NOPTR, $32
-
 DATA bits3f610000<>+0(SB)/4, $1063321600
 GLOBL bits3f610000<>(SB), RODATA|NOPTR, $4
 
@@ -17718,51 +17708,6 @@ store:
 	VADDPS X10, X7, X7
 	VMOVSS X7, 12(AX)
 	ADDQ (Dotxf_C+Matrix_RowStride)(DI), AX
-	VZEROUPPER
-	RET
-
-TEXT ·copyToEvensAVX2F32(SB), NOSPLIT|NOFRAME, $0-8
-	MOVQ args+0(FP), DI
-	MOVQ (Block_Dst)(DI), AX
-	MOVQ (Block_Src)(DI), BX
-	MOVQ (Block_DstRow)(DI), CX
-	MOVQ (Block_SrcRow)(DI), DX
-	MOVQ (Block_Rows)(DI), SI
-	MOVQ $4, R11
-	VMOVQ R11, X15
-	VPBROADCASTD X15, Y15
-	VPCMPGTD evenLanes<>+0(SB), Y15, Y15
-	MOVQ (Block_Columns)(DI), R11
-	ADDQ $-1, R11
-	ANDQ $3, R11
-	ADDQ $1, R11
-	VMOVQ R11, X14
-	VPBROADCASTD X14, Y14
-	VPCMPGTD evenLanes<>+0(SB), Y14, Y14
-
-row:
-	MOVQ AX, R9
-	MOVQ BX, R10
-	MOVQ (Block_Columns)(DI), R8
-	ADDQ $-4, R8
-	CMPQ R8, $1
-	JLT tail
-
-vector:
-	VPMOVZXDQ 0(R10), Y0
-	VMASKMOVPS Y0, Y15, 0(R9)
-	ADDQ $32, R9
-	ADDQ $16, R10
-	SUBQ $4, R8
-	JGT vector
-
-tail:
-	VPMOVZXDQ 0(R10), Y0
-	VMASKMOVPS Y0, Y14, 0(R9)
-	ADDQ CX, AX
-	ADDQ DX, BX
-	SUBQ $1, SI
-	JGT row
 	VZEROUPPER
 	RET
 

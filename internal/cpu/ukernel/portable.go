@@ -24,7 +24,6 @@ func portableKernels[T Float]() *Kernels {
 		dotxf:         []func(*Dotxf){portableDotxf[T]},
 		compact:       portableCompact[T],
 		copyToPanels:  portableCopyToPanels[T],
-		copyToEvens:   portableCopyToEvens[T],
 		accumulate:    portableAccumulate[T],
 		scaleRows:     portableScaleRows[T],
 		transpose:     portableTranspose[T],
@@ -132,15 +131,6 @@ func portableCopyEvens[T Float](b *Block) {
 		dst, src := rowOf[T](b.Dst, i*b.DstRow, b.Columns), rowOf[T](b.Src, i*b.SrcRow, 2*b.Columns-1)
 		for j := range dst {
 			dst[j] = src[2*j]
-		}
-	}
-}
-
-func portableCopyToEvens[T Float](b *Block) {
-	for i := range b.Rows {
-		dst := rowOf[T](b.Dst, i*b.DstRow, 2*b.Columns-1)
-		for j, x := range rowOf[T](b.Src, i*b.SrcRow, b.Columns) {
-			dst[2*j] = x
 		}
 	}
 }

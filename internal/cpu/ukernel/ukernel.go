@@ -306,7 +306,8 @@ func (k *Kernels) CopyEvens(b *Block) { k.copy[1](onStack(b)) }
 // CopyToEvens is Dst[i, 2j] = Src[i, j]. Rows of Src are read in whole vectors.
 func (k *Kernels) CopyToEvens(b *Block) {
 	if k.copyToEvens == nil {
-		k = portable[k.Size/8]
+		vec.Move(k.Size, k.rows(b.Dst, b.DstRow), 2, k.rows(b.Src, b.SrcRow), 1, b.Rows, b.Columns)
+		return
 	}
 	k.copyToEvens(onStack(b))
 }

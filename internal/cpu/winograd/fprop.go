@@ -165,7 +165,8 @@ func (w *fprop) taskCycles(tiles, outChannels int) float64 {
 	cycles += w.input.cycles(tiles, w.c) + float64(block.CeilDiv(outChannels, w.kBlock))*w.rowCycles(tiles, w.Outputs)
 	cycles += gemm.FetchCycles(inputs, 2*inputs) + gemm.FetchCycles(acc, 2*acc)*float64(outChannels)/float64(w.kBlock)
 	if result := w.Result(); result.Strides[1] != 1 { // a task writes a little of many planes
-		cycles += gemm.FetchCycles(tiles*w.Outputs*w.Outputs*outChannels*size, result.Bytes())
+		results := tiles * w.Outputs * w.Outputs * outChannels
+		cycles += gemm.FetchCycles(results*size, result.Bytes()) + float64(results)*gemm.AliasedStoreCycles(w.uk, result)
 	}
 	if !w.pretransformed {
 		return cycles + gemms + w.weightsCycles(w.c, outChannels) + float64(cBlocks-1)*w.transformCycles(w.Output, outChannels)*float64(tiles)/2

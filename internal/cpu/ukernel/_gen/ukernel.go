@@ -59,7 +59,7 @@ func listMicroKernels(o *output, m *machine) {
 		one("peakVNNI", "Block", func() { emitPeak(m, vnni) })
 	}
 	several("dotxf", "Dotxf", m.dotxfM(), func(rows int) { emitDotxf(m, rows, nil) })
-	if f32 && m.x86 != nil {
+	if f32 && m.avx512() { // on Zen 2, AVX2's masked stores are slower than scalar ones
 		one("copyToEvens", "Block", func() { emitCopyToEvens(m) })
 	}
 	several("copy", "Block", 2, func(stride int) { emitCopy(m, stride, false) })
