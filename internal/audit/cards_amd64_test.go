@@ -49,7 +49,7 @@ func TestNoCardMultipliesHalvesWithFMAs(t *testing.T) {
 			for _, layers := range all {
 				for _, layer := range layers {
 					solvers := must(plan.Select(device, ir.GraphOf(layer.Op), plan.Options{Allow: backend.AnyMathMode})).Solvers()
-					if slices.ContainsFunc(solvers, func(name string) bool { return strings.HasSuffix(name, ".fma") }) {
+					if slices.ContainsFunc(solvers, func(name string) bool { return strings.HasSuffix(name, ".fma") || name == "dense.skinny" }) {
 						t.Errorf("%s takes %v for %s", card.Name, solvers, ir.Format(layer.Op))
 					}
 				}
