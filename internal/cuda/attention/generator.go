@@ -78,6 +78,8 @@ type config struct {
 	InRegisters int
 	// Overlaid says that they all are, and that the stages then take their shared memory.
 	Overlaid bool
+	// StagedStats says that the mma.sync mainloop copies the queries' statistics to shared memory with their tiles.
+	StagedStats bool
 	// Prefetch says that the mma.sync mainloop, lacking cp.async, loads the next streamed tiles into registers.
 	Prefetch bool
 	// BF16x6 says that the operands are the parts of f32 ones.

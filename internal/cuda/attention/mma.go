@@ -28,8 +28,8 @@ type mmaMainloop struct {
 	prefetched [2][]ptx.Value
 	// next has the firstVector of each streamed operand's next tile. Advancing it spares 64-bit multiplications.
 	next [2]ptx.Value
-	// stats and nextStats point to the statistics of this iteration's first query, and of the next one's, in a dKdVPass.
-	stats, nextStats ptx.Value
+	// nextStats points, with StagedStats, to the thread's vector of the next tile's statistics.
+	nextStats ptx.Value
 	// pending starts the next tiles' copies, among the first MMAs, which hide their address arithmetic.
 	pending func()
 	// held has the fragments of the resident operands that are InRegisters.
@@ -40,7 +40,7 @@ func (m *mmaMainloop) run(consume func(warp ptx.Value)) {
 	b := m.b
 	b.Threads = m.mmaWarps() * kernel.WarpSize
 	m.resident = b.AllocShared(m.mmaSharedBytes(), ptx.SharedAlignment)
-	m.streamed = m.resident.Add(m.mmaSharedBytes() - m.mmaStages()*m.operandBytes(2, m.BlockN))
+	m.streamed = m.resident.Add(m.mmaTileBytes() - m.mmaStages()*m.operandBytes(2, m.BlockN))
 	m.stage, m.next, b.MinBlocks = b.Var(ptx.S32, 0), [2]ptx.Value(b.Vars(2, ptx.U64, 0)), 1
 	m.nextStats = b.Var(ptx.U64, 0)
 	for i := 0; m.Prefetch && i < m.streams(); i++ {
@@ -94,13 +94,20 @@ func (m *mmaMainloop) seek(t *workTile, column, head ptx.Value) {
 	for i := range m.streams() {
 		m.next[i].Set(m.firstVector(2+i, t, head, column))
 	}
-	if m.Pass == dKdVPass {
-		m.nextStats.Set(t.p.QueryStats.at(t.batch, head, m.b.Int(0), column))
+	if thread, vectors := m.b.Thread(), m.BlockN/4; m.StagedStats {
+		m.nextStats.Set(t.p.QueryStats.at(t.batch, head, thread.Div(vectors), thread.Rem(vectors).MulAdd(4, column)))
 	}
 }
 
 func (m *mmaMainloop) columnStat(which int, t *workTile) ptx.Address {
-	return ptx.Global(t.p.QueryStats.advance(m.stats, 2, m.b.Int(which)).Add(m.b.LaneColumn().MulWide(m.compute.Size())))
+	if !m.StagedStats {
+		return m.synchronous.columnStat(which, t)
+	}
+	return m.stagedStats(m.stage, m.b.LaneColumn().Mul(4)).Plus(4 * which * m.BlockN)
+}
+
+func (m *mmaMainloop) stagedStats(stage, offset ptx.Value) ptx.Address {
+	return ptx.Shared(stage.MulAdd(m.stagedStatsBytes(), m.resident).Add(offset)).Plus(m.mmaTileBytes())
 }
 
 // copyNext starts copying a streamed operand's next tile to the stage that is not in use.
@@ -113,6 +120,12 @@ func (m *mmaMainloop) copyNext(i int, t *workTile, column, head, limit ptx.Value
 func (m *mmaMainloop) copyStreamed(t *workTile, column, head, limit ptx.Value) {
 	for i := range min(m.streams(), m.mmaStages()) {
 		m.copyNext(i, t, column, head, limit)
+	}
+	if m.StagedStats {
+		offset := m.b.Thread().Mul(16)
+		to, wanted := m.stagedStats(m.stage.Xor(1), offset), column.Lt(limit)
+		m.b.When(offset.Lt(m.stagedStatsBytes()), func() { m.b.CopyAsync(to, ptx.Global(m.nextStats), 16, wanted) })
+		m.nextStats.Set(m.nextStats.Add(4 * m.BlockN))
 	}
 	m.b.CommitCopies()
 }
@@ -179,8 +192,6 @@ func (m *mmaMainloop) waitStreamed(i int, t *workTile, _ ptx.Value) {
 	m.stage.Set(m.stage.Xor(1))
 	column, head := t.next()
 	if m.Pass == dKdVPass {
-		m.stats = m.nextStats.Copy()
-		m.nextStats.Set(m.stats.Add(m.BlockN * m.compute.Size()))
 		m.b.If(head.Ne(t.columnHead), func() { m.seek(t, column, head) })
 	}
 	if m.b.Arch.Has(ptx.AsyncCopy) && !m.OneStage && m.Cache.Layout == padded { // with no branch, so the last iteration copies zeros

@@ -37,6 +37,7 @@ func (l *launch) tileForMMA(limits *gpu.Limits) error {
 	if c.BlockM > 2*ptx.WGMMARows && l.Pass != forward {
 		return fmt.Errorf("the statistics are not padded to %d rows", c.BlockM)
 	}
+	c.StagedStats = l.Pass == dKdVPass && limits.Arch.Has(ptx.AsyncCopy)
 	fastest := 0.0
 	c.eachMMAForm(limits.Arch, func(c *config) {
 		leanest := c.BlockN == 16 && !c.TwoRowTiles && c.InRegisters == 0 && !c.Prefetch // which may spill, rather than refuse
@@ -99,13 +100,23 @@ func (c config) mmaStages() int {
 
 func (c config) mmaWarps() int { return c.BlockM / warpRows / c.rowTiles() }
 
-func (c config) mmaSharedBytes() int {
+func (c config) mmaTileBytes() int {
 	resident, streamed := c.operandBytes(c.residents(), c.BlockM), c.mmaStages()*c.operandBytes(2, c.BlockN)
 	if c.Overlaid {
 		return max(resident, streamed)
 	}
 	return resident + streamed
 }
+
+// stagedStatsBytes is the size of the statistics in each stage.
+func (c config) stagedStatsBytes() int {
+	if c.StagedStats {
+		return c.usedStats() * c.BlockN * 4
+	}
+	return 0
+}
+
+func (c config) mmaSharedBytes() int { return c.mmaTileBytes() + 2*c.stagedStatsBytes() }
 
 // fragmentRegisters is what InRegisters takes.
 func (c config) fragmentRegisters() (registers int) {
