@@ -192,7 +192,9 @@ func dgradGEMM(op *ir.Conv, phases ir.Spatial) *gemm {
 		g.stridePhases = append(g.stridePhases, stridePhase{stride, stride - pad%stride, (taps-1)%stride + 1, (taps - 1) / stride})
 		at.x[axis] = coordOf(phase).plus(stride, q)
 		at.y[axis] = affine{constant: pad / stride}.plus(1, q).plus(1, carry).plus(-1, t)
-		at.w[axis] = filterIndex(op, axis, affine{constant: pad % stride}.plus(1, phase).plus(-stride, carry).plus(stride, t))
+		if taps > 1 { // otherwise the index is 0 in the one phase that has a tap, and its stride must not keep the filter from being vectors
+			at.w[axis] = filterIndex(op, axis, affine{constant: pad % stride}.plus(1, phase).plus(-stride, carry).plus(stride, t))
+		}
 	}
 	at.setChannels(op, g.newMode(dimM, op.X.Dims[0]), g.newMode(dimBatch, op.Groups), g.newMode(dimN, op.W.Dims[1]), outChannel)
 	g.a, g.b = withSpatialBounds(newOperand(&op.Y, at.y[:])), newOperand(&op.W, at.w[:])
