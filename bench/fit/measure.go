@@ -39,7 +39,9 @@ func problems() (all []string) {
 	for _, pass := range passes {
 		all = append(all, distinct(resNet50(pass, true))...)
 	}
-	for _, pass := range []string{"forward", "weights"} { // NCHW, with planes of 16-byte and of 8-byte vectors
+	for _, pass := range []string{"forward", "weights"} {
+		// The first layer after space-to-depth; then NCHW, with planes of 16-byte and of 8-byte vectors.
+		all = append(all, fmt.Sprintf("conv pass=%s x=f16[64,16,115,115]:nhwc w=f16[64,16,4,4]:nhwc", pass))
 		for _, s := range [][3]int{{64, 256, 56}, {512, 128, 28}, {256, 1024, 14}, {1024, 256, 14}} {
 			all = append(all, fmt.Sprintf("conv pass=%s x=f16[64,%d,%d,%[3]d] w=f16[%d,%[2]d,1,1]", pass, s[0], s[2], s[1]))
 		}

@@ -139,11 +139,16 @@ func (b *Builder) CopyAsync(dst, src Address, bytes int, valid Value) {
 		dst.Store(src.LoadOr(U32, bytes/4, valid, 0)...)
 		return
 	}
-	level := "ca"
-	if bytes == 16 {
-		level = "cg"
+	if bytes < 16 {
+		b.CopyAsyncCached(dst, src, bytes, valid)
+		return
 	}
-	b.Emit("cp.async."+level+".shared.global", dst, src, bytes, valid.Select(b.Int(bytes), 0))
+	b.Emit("cp.async.cg.shared.global", dst, src, bytes, valid.Select(b.Int(bytes), 0))
+}
+
+// CopyAsyncCached is CopyAsync that also leaves the bytes in L1. It needs AsyncCopy.
+func (b *Builder) CopyAsyncCached(dst, src Address, bytes int, valid Value) {
+	b.Emit("cp.async.ca.shared.global", dst, src, bytes, valid.Select(b.Int(bytes), 0))
 }
 
 // CommitCopies closes a group of the thread's CopyAsyncs.

@@ -23,6 +23,8 @@ type multistageKernel struct {
 	// PackedStores says that the epilogue is storePacked.
 	PackedStores bool
 	Persistent   bool
+	// CachedA and CachedB say that cp.async keeps the operand in L1.
+	CachedA, CachedB bool
 	// ExtraBytes follow the stages, for the epilogue.
 	ExtraBytes int
 }
@@ -131,6 +133,7 @@ func (k multistageKernel) newMainloop(x *indexer, p *gatherParams, more *extensi
 		copyA: newTileCopier(k.swizzledTile(k.A, k.Tile.M, 0), x, k.A, b.Param(&p.A), dimM, work.m),
 		copyB: newTileCopier(k.swizzledTile(k.B, k.Tile.N, k.Tile.M*k.kBytes()), x, k.B, b.Param(&p.B), dimN, work.n),
 	}
+	m.copyA.cached, m.copyB.cached = k.CachedA, k.CachedB
 	if work.endK.Valid() {
 		m.next, m.end = b.Var(ptx.S32, work.firstK), work.endK
 	} else {

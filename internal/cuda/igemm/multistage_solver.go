@@ -3,6 +3,7 @@ package igemm
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/tenslet/tenslet/internal/cuda/gpu"
@@ -21,6 +22,14 @@ var multistageShapes = []multistageShape{
 	{128, 64, 64, 32, 64, 2}, {64, 128, 64, 32, 64, 2}, {128, 64, 128, 32, 64, 2}, {64, 128, 128, 32, 64, 2},
 	{64, 64, 64, 32, 32, 3}, {64, 64, 128, 32, 32, 2}, {32, 64, 128, 16, 32, 2}, {64, 32, 128, 16, 32, 2},
 }
+
+// threeQuarterShapes fill the last wave where those above do not.
+var threeQuarterShapes = []multistageShape{
+	{96, 128, 64, 48, 64, 2}, {128, 96, 64, 64, 48, 2}, {96, 128, 128, 48, 64, 1}, {96, 128, 128, 48, 32, 1},
+	{192, 128, 64, 48, 64, 1}, {128, 192, 64, 64, 48, 1}, {192, 64, 64, 48, 64, 2}, {64, 192, 64, 64, 48, 2},
+}
+
+var allMultistageShapes = slices.Concat(multistageShapes, threeQuarterShapes)
 
 // f64Shapes have half the warp tile, as each accumulator takes two registers.
 var f64Shapes = []multistageShape{
@@ -55,26 +64,31 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 		return nil, errors.New("a group may start within one of an operand's vectors")
 	}
 	k.Epilogue = newEpilogue(g, table)
-	k.PackedStores = k.Epilogue.canPack(g) && operandType != ptx.FP64
+	canPack, rereads := k.Epilogue.canPack(g) && operandType != ptx.FP64, [2]bool{g.rereads(g.a, dimM), g.rereads(g.b, dimN)}
 	firstScaleMap := g.addScaleMaps(table)
 	costs := s.costsOf(g, mathMode)
 	var list shortlist
 	shapes := multistageShapes
 	if operandType == ptx.FP64 {
 		shapes = f64Shapes
+	} else if g.gemmExtension == (gemmExtension{}) && (size == 2 || k.A.KMajor && k.B.KMajor) {
+		shapes = allMultistageShapes
 	}
 	for _, shape := range shapes {
 		k.Extension = g.extension(tileShape{M: shape.m, N: shape.n}, shape.warpN)
 		if k.Extension.Scales.FirstMap = firstScaleMap; !k.fit(shape, s.Limits) {
 			continue
 		}
-		for _, t := range tilings(g, k.Tile, s.SMs*k.BlocksPerSM) {
+		k.PackedStores = canPack && swizzleBytes%(2*k.WarpN) == 0
+		for _, t := range tilings(g, k.Tile, s.SMs) {
 			k, slots := k, s.SMs*k.BlocksPerSM
 			if t.splitK {
 				k.Epilogue, k.PackedStores = epilogue{SplitK: true}, false
 			}
-			for _, k.Persistent = range [...]bool{false, true} {
-				if k.Persistent && !k.canPersist(g, t, slots) {
+			for form := range 4 {
+				cached := form&2 != 0
+				k.Persistent, k.CachedA, k.CachedB = form&1 != 0, cached && rereads[0] && k.Tile.N <= 128, cached && rereads[1] && k.Tile.M <= 128
+				if k.Persistent && !k.canPersist(g, t, slots) || cached && (!k.CachedA && !k.CachedB || size != 2 || !s.Arch.Has(ptx.AsyncCopy)) {
 					continue
 				}
 				k.makeRoomForEpilogue(s.Limits)
@@ -116,7 +130,15 @@ func (k multistageKernel) config() string {
 	if k.Persistent {
 		config += ",persistent"
 	}
+	if k.CachedA || k.CachedB {
+		config += ",L1"
+	}
 	return config
+}
+
+// rereads reports whether the GEMM reads each of an operand's elements several times, as it does an image's for a filter's taps.
+func (g *gemm) rereads(o operand, dim gemmDim) bool {
+	return float64(g.size(dimBatch))*float64(g.size(dim))*g.meanK() >= 4*float64(o.tensor.Count())
 }
 
 // makeRoomForEpilogue sets ExtraBytes. A persistent kernel's epilogue takes as few of the stages as it can.
@@ -178,6 +200,8 @@ type MultistageCosts struct {
 	MMA         float64 // on the time of the MMAs at the sustained rate
 	SharedLine  float64 // for each 128 bytes that are written to shared memory or read from it
 	HalvedLine  float64 // more for 128 bytes that are copied 8 at a time
+	CachedLine  float64 // more for 128 bytes that are copied through L1
+	Missed      float64 // the part of those that L2 serves
 	Instruction float64 // for each of a warp's instructions
 	CacheLine   float64 // for L2 to serve 128 bytes to every SM at once
 	Latency     float64 // of a copy
@@ -192,7 +216,7 @@ type MultistageCosts struct {
 
 // Multistage is bench/fit's result on Hopper held to an RTX 3090's limits.
 var Multistage = MultistageCosts{
-	MMA: 1.15, SharedLine: 0.882, HalvedLine: 3, Instruction: 0.362, CacheLine: 2.42, Latency: 727, WorkTile: 3440,
+	MMA: 1.15, SharedLine: 0.882, HalvedLine: 3.49, CachedLine: 1, Missed: 0.6, Instruction: 0.362, CacheLine: 2.42, Latency: 727, WorkTile: 3440,
 	Persistent: 1920, Store: 1.04, PackedStore: 0.644, Partial: 2.72, Reduce: 1390, Unhidden: 0.228,
 }
 
@@ -218,6 +242,13 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	copied, read := float64(k.stageBytes())/swizzleBytes, float64(k.warps()*(k.WarpM+k.WarpN)*k.kBytes())/swizzleBytes
 	// A copy of half a vector passes through L1, and takes an instruction of its own.
 	halves := float64(((k.A.parts()-1)*k.Tile.M+(k.B.parts()-1)*k.Tile.N)*k.kBytes()) / swizzleBytes
+	cached := 0.0
+	if k.CachedA {
+		cached += float64(k.Tile.M*k.kBytes()) / swizzleBytes
+	}
+	if k.CachedB {
+		cached += float64(k.Tile.N*k.kBytes()) / swizzleBytes
+	}
 	instructions := k.Tile.area()/(mmaM*mmaN)*float64(k.kBytes()/ptx.MMAKBytes) + read/4 +
 		(copied+halves)/4*float64(3+k.A.Access.Bounds+k.B.Access.Bounds) + float64(k.warps()*12*k.Indexing.Modes[dimK])
 	if k.MMAType == ptx.TF32 {
@@ -226,7 +257,7 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	if k.Extension.Promote {
 		instructions += k.Tile.area() / kernel.WarpSize * float64(k.kBytes()/ptx.MMAKBytes*k.Extension.Scales.promotionOps())
 	}
-	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves), overlapped(c.Instruction*instructions, c.CacheLine*copied))
+	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.CachedLine*cached), overlapped(c.Instruction*instructions, c.CacheLine*(copied-cached+c.Missed*cached)))
 	store, fixed, extra := c.Store*k.Tile.area()*costs.storeCycles, c.WorkTile, 0.0
 	if t.splitK {
 		store, extra = c.Partial*float64(min(k.Tile.M, g.size(dimM))*k.Tile.N)*partialCycles, c.Reduce

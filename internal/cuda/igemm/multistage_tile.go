@@ -93,6 +93,9 @@ func (t swizzledTile) reader(first ptx.Value, count int, isA bool) func(stage pt
 	case t.size == 2:
 		own = offset(halfK.MulAdd(8, lane.And(7)), halfMN.MulAdd(8, first).Mul(2))
 		load = func(stage ptx.Value, index, step int) []ptx.Value {
+			if count&(count-1) != 0 { // then first has bits in common with index
+				own, index = offset(halfK.MulAdd(8, lane.And(7)), halfMN.MulAdd(8, first).Add(index).Mul(2)), 0
+			}
 			return at(stage, 16*step, 2*index).LoadMatrices(4, true)
 		}
 	default: // ldmatrix transposes only 16-bit elements
@@ -124,9 +127,10 @@ func (l operandLoad) parts() int { return ir.VectorBytes / (l.Vector * l.Type.Si
 type tileCopier struct {
 	tile swizzledTile
 	operandLoad
-	x     *indexer
-	base  ptx.Value
-	parts []vectorPart
+	x      *indexer
+	base   ptx.Value
+	parts  []vectorPart
+	cached bool
 }
 
 // vectorPart is the whole, or one half, of each of a thread's 16-byte vectors.
@@ -182,7 +186,9 @@ func (c *tileCopier) fetch(stage, first, end ptx.Value) {
 			if c.Access.Bounds > 0 {
 				inBounds = inBounds.And(x.inBounds(c.Access, fixed, moving))
 			}
-			if part.waiting == nil {
+			if c.cached {
+				x.b.CopyAsyncCached(c.destination(stage, part, i), from, ir.VectorBytes/len(c.parts), inBounds)
+			} else if part.waiting == nil {
 				x.b.CopyAsync(c.destination(stage, part, i), from, ir.VectorBytes/len(c.parts), inBounds)
 			} else {
 				setEach(part.waiting[i], from.LoadOr(ptx.U32, len(part.waiting[i]), inBounds, 0))
