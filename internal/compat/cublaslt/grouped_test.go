@@ -115,9 +115,10 @@ func (c *groupedCase) scale(a *arena, mode scaleMode) uintptr {
 // call lays the case out, and returns its cublasLtMatmul.
 func (c *groupedCase) call(t *testing.T, a *arena) func(*shim.Session) error {
 	compute, scalars := compute32f, r32F
-	if c.a == r64F {
+	switch c.a {
+	case r64F:
 		compute, scalars = compute64f, r64F
-	} else if c.a == r8I {
+	case r8I:
 		compute, scalars = compute32i, map[bool]dataType{true: r32I, false: r32F}[c.d == r32I]
 	}
 	described, r := newMatmulDesc(int32(compute), int32(scalars)), request{}

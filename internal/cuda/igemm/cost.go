@@ -192,11 +192,12 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 		perKTile += clusterKTileCycles
 	}
 	store := k.Tile.area() * tmaStoreCyclesPerByte * float64(m.out.tensor.Type.Size())
-	if k.Store.Transposed {
+	switch {
+	case k.Store.Transposed:
 		store *= transposedTMAStoreFactor
-	} else if k.Epilogue.SplitK {
+	case k.Epilogue.SplitK:
 		store = float64(min(k.Tile.M, m.size(dimM))*k.Tile.N) * partialCycles
-	} else if k.Store.Buffers == 0 {
+	case k.Store.Buffers == 0:
 		store = k.Tile.area() * m.storeCycles * 2 / float64(k.ConsumerGroups)
 	}
 	perTile := float64(t.kTilesPerSplit)*m.meanKFraction*perKTile + store + workTileCycles
