@@ -21,6 +21,8 @@ type operationGraph struct {
 	source *record
 	*opgraph.Program
 	device backend.Device
+	// ruledOut is the math modes that the graph's compute types forbid.
+	ruledOut backend.MathMode
 	// engines and recommended are set once needEngines has succeeded.
 	engines []engineFacts
 	// recommended is the number of leading engines that the heuristics return.
@@ -92,6 +94,7 @@ func (r *reader) operationGraph() *operationGraph {
 		g.Program, r.Err = opgraph.Translate(nodes)
 	}
 	if r.Err == nil {
+		g.ruledOut = g.accumulationRuledOut()
 		r.Err = g.listOrDefer()
 	}
 	if mask, random := maskOf(r.Record); r.Err == nil && random {
@@ -158,6 +161,7 @@ func (g *operationGraph) selectAll() (engines []*plan.Selection, recommended int
 	}
 	var listed, rest []*plan.Selection
 	for _, allow := range []backend.MathMode{backend.AnyMathMode, backend.TF32 | backend.Winograd, backend.Nondeterministic, 0} {
+		allow &^= g.ruledOut
 		selection, err := selector.Select(allow)
 		if err != nil && engines == nil {
 			return nil, 0, err

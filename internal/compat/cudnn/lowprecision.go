@@ -3,6 +3,7 @@ package cudnn
 import (
 	"slices"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/cabi/handover"
 	"github.com/tenslet/tenslet/internal/compat/opgraph"
@@ -38,6 +39,25 @@ func (t dataType) graphElement() (ir.DType, error) {
 		return ir.U8, nil
 	}
 	return t.part().element()
+}
+
+// accumulationRuledOut is fast accumulation, if a matmul that is no part of attention has not asked for it by its compute type.
+func (g *operationGraph) accumulationRuledOut() backend.MathMode {
+	isMatmul := func(op ir.Op) bool {
+		_, plain := op.(*ir.Matmul)
+		_, scaled := op.(*ir.ScaledMatmul)
+		return plain || scaled
+	}
+	wantsFullSums := func(op *record) bool {
+		if matmul := op.Links(attrOperationMatmulDesc); len(matmul) > 0 {
+			return dataType(matmul[0].Integer(attrMatmulCompType)) != dataFastFloatForFp8
+		}
+		return op.Find(attrOperationMoeGroupedMatmulWeightDesc) != nil && dataType(op.Integer(attrOperationMoeGroupedMatmulMathPrec)) != dataFastFloatForFp8
+	}
+	if slices.ContainsFunc(g.Graph.Ops, isMatmul) && slices.ContainsFunc(g.source.Links(attrOperationgraphOps), wantsFullSums) {
+		return backend.FastAccum
+	}
+	return 0
 }
 
 func (r *reader) quantizeNode() *opgraph.Quantize {
