@@ -89,6 +89,9 @@ func (b *Builder) Sync() { b.Emit("bar.sync", 0) }
 // SyncNamed is Sync for a number of threads, in whole warps, on named barrier 1 to 15.
 func (b *Builder) SyncNamed(barrier Operand, threads int) { b.Emit("bar.sync", barrier, threads) }
 
+// ArriveNamed counts the warp among the threads of a SyncNamed, and does not wait.
+func (b *Builder) ArriveNamed(barrier Operand, threads int) { b.Emit("bar.arrive", barrier, threads) }
+
 // SyncWarp waits for all the warp's lanes, and orders their memory accesses.
 func (b *Builder) SyncWarp() { b.Emit("bar.warp.sync", allLanes) }
 

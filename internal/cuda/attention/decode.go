@@ -26,6 +26,9 @@ type decodeParams struct {
 	// EqualLengths is 1 if all sequences have the same number of tiles. Then if RangesPerHead
 	// is not 0, each KV head has up to so many ranges, and no range has tiles of two.
 	EqualLengths, RangesPerHead int32
+	// PaddingTiles take as long as a segment's prologue and epilogue. Stream-K counts them
+	// after each head's own, or a block with many short sequences would finish last.
+	PaddingTiles int32
 }
 
 func (decodeKernel) Name() string { return "attention_decode" }

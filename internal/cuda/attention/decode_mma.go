@@ -40,14 +40,19 @@ func widenBytes(word ptx.Value, from, to ir.DType) (pairs [2]ptx.Value) {
 		return b.Op("fma.rn."+t.String()+"x2", ptx.U32, x, b.Const(ptx.U32, factor*0x10001).InRegister(), y.InRegister())
 	}
 	switch {
-	case from == ir.I8: // (base + the low seven bits) − (base + the sign bit), where the last place of base is 1
-		base, minusOne := uint32(0x64006400), uint32(0xbc00)
-		if to == ir.BF16 {
-			base, minusOne = 0x43004300, 0xbf80
+	case from == ir.I8 && to == ir.F16: // (1024 + 128 + x) − 1152
+		biased := word.Xor(uint32(0x80808080))
+		for i, bytes := range []int{0x4240, 0x4341} {
+			pairs[i] = fma(to, biased.Permute(b.Const(ptx.U32, 0x64), bytes), 0x3c00, b.Const(ptx.U32, uint32(0xe480e480)))
+		}
+		return pairs
+	case from == ir.I8: // (128 + the low seven bits) − (128 + the sign bit)
+		plus128 := func(x ptx.Value, mask uint32) ptx.Value { // given And and Or, ptxas would move the mask each time
+			return b.Op("lop3.b32", ptx.U32, x, b.Const(ptx.U32, mask), b.Const(ptx.U32, 0x43004300), 0xf0&0xcc|0xaa)
 		}
 		for i := range pairs {
 			x := word.Shr(8 * i)
-			pairs[i] = fma(to, x.And(0x00800080).Or(base), minusOne, x.And(0x007f007f).Or(base))
+			pairs[i] = fma(to, plus128(x, 0x00800080), 0xbf80, plus128(x, 0x007f007f))
 		}
 		return pairs
 	case from == ir.E4M3 && b.Arch.Has(ptx.FP8Conversion):

@@ -30,16 +30,12 @@ func (d *decoder) eachSequence(visit func(tiles ptx.Value)) {
 	b.For(b.Int(0), count, kernel.WarpSize, func(first ptx.Value) {
 		batch := first.Add(b.Lane())
 		_, tiles := d.sequenceAt(batch.Min(count.Sub(1)))
-		visit(batch.Lt(count).Select(tiles.Add(d.decodeKernel.paddingTiles()).Mul(b.Param(&d.dp.KVHeads)), 0))
+		visit(batch.Lt(count).Select(tiles.Add(b.Param(&d.dp.PaddingTiles)).Mul(b.Param(&d.dp.KVHeads)), 0))
 	})
 }
 
 // minRangeTiles, for each warp, is enough for a range to pay for merging its result.
 const minRangeTiles = 2
-
-// paddingTiles take as long as a segment's prologue and epilogue. Stream-K counts them
-// after each head's own, or a block with many short sequences would finish last.
-func (k decodeKernel) paddingTiles() int { return 3 * k.Warps / 2 }
 
 func ceilDiv(a, b ptx.Value) ptx.Value { return a.Add(b).Sub(1).Div(b) }
 
@@ -51,7 +47,7 @@ func (d *decoder) findRange() (total, perRange, batch, before, perHead ptx.Value
 	b.IfElse(b.Param(&d.dp.EqualLengths).Ne(0), func() {
 		_, tiles := d.sequenceAt(b.Int(0))
 		heads, ranges := b.Param(&d.dp.KVHeads).Mul(b.Param(&d.dp.Batch)), b.Param(&d.dp.RangesPerHead)
-		padded := tiles.Add(d.decodeKernel.paddingTiles())
+		padded := tiles.Add(b.Param(&d.dp.PaddingTiles))
 		perRange.Set(ceilDiv(ranges.Ne(0).Select(tiles, padded.Mul(heads)), ranges.Ne(0).Select(ranges, b.Blocks(1))).Max(least))
 		perHead.Set(ranges.Ne(0).Select(ceilDiv(tiles, perRange).Mul(perRange), padded))
 		total.Set(perHead.Mul(heads))
@@ -87,7 +83,7 @@ func (d *decoder) eachSegment(body func(*segment)) {
 	last := position.Add(perRange).Min(total)
 	b.While(func() ptx.Value { return position.Lt(last) }, func() {
 		t, tiles := d.sequenceAt(batch.Copy())
-		padded := perHead.Ne(0).Select(perHead, tiles.Add(d.decodeKernel.paddingTiles()))
+		padded := perHead.Ne(0).Select(perHead, tiles.Add(b.Param(&d.dp.PaddingTiles)))
 		t.columnHead = position.Sub(before).Div(padded)
 		headFirst := t.columnHead.MulAdd(padded, before)
 		headEnd, lastTile := headFirst.Add(padded), headFirst.Add(tiles).Sub(1)

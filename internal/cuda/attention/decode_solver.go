@@ -16,6 +16,9 @@ import (
 // competes with the tiled ones. It takes more where those would have to copy the cache.
 const maxDecodeRows = 4 * warpRows
 
+// segmentTiles is how many tiles an SM reads in the time of a segment's prologue and epilogue.
+const segmentTiles = 24
+
 // decodeShape is the warps of a block, and the stages of each.
 type decodeShape struct {
 	warps, stages int
@@ -24,7 +27,7 @@ type decodeShape struct {
 	half bool
 }
 
-var decodeShapes = []decodeShape{{4, 2, false}, {4, 3, false}, {4, 3, true}, {8, 2, false}}
+var decodeShapes = []decodeShape{{4, 2, false}, {8, 2, false}, {4, 3, true}}
 
 func (s decodeShape) String() string {
 	name := fmt.Sprintf("warps%d,stages%d", s.warps, s.stages)
@@ -128,6 +131,8 @@ func (d *decodeLaunch) divide(atOnce int) {
 	isBalanced := 4*each*heads >= 3*roundUp(each*heads, d.ranges)
 	if d.hasEqualLengths() && (isBalanced || warpTiles <= shortHead) && heads <= gpu.MaxGridYZ {
 		d.ranges, d.rangesPerHead = each*heads, each
+	} else if heads <= d.ranges && 8*each*heads >= 7*d.ranges { // the lengths may yet be equal
+		d.ranges = each * heads
 	}
 }
 
@@ -144,22 +149,41 @@ func (d *decodeLaunch) workspace() int {
 	return d.counterBytes() + 2*d.rowTiles*d.ranges*d.partialBytes()
 }
 
-// estimate is fitted to an H100's times.
-func (d *decodeLaunch) estimate(limits *gpu.Limits) float64 {
-	const efficiency, perRowTile = 0.97, 0.45 // each row tile reads the cache again, from L2
-	const segmentSeconds, rowSeconds, mergeSeconds = 1.5e-6, 0.1e-6, 0.8e-6
-	s, atOnce := d.inputs.Sizes(), float64(limits.SMs*d.blocks)
-	heads, blocks := s.Batch*s.KVHeads, float64(d.ranges*d.rowTiles)
-	busy := min(blocks*float64(d.kernel.Warps)/float64(4*limits.SMs), 1) // four warps on each SM fill the memory system
-	passes := max(1, perRowTile*float64(d.rowTiles), perRowTile*float64(d.rowTiles*d.operandParts())/2)
-	segments := max(float64(heads*d.rowTiles)/atOnce, 1)
-	segment := segmentSeconds + rowSeconds*float64(min(s.Queries*s.GroupSize(), warpRows))
-	seconds := gpu.LaunchSeconds + max(cacheSeconds(d.inputs, limits, efficiency)*passes/busy+segment, segments*segment)
-	if d.workspace() > 0 {
-		seconds += mergeSeconds * float64(1+kernel.CeilDiv(d.ranges-1, heads*(mergedAtOnce+1)))
+// tileSeconds is how long a warp scheduler takes to issue a tile's instructions.
+func (k decodeKernel) tileSeconds() float64 {
+	const perKey, perElement = 11e-9, 0.066e-9
+	seconds := float64(k.BlockN*k.operandParts()) * (perKey + perElement*float64(k.HeadDims[0]+k.HeadDims[1]))
+	if k.OperandTypes[2].Size() == 1 {
+		seconds *= 1.25
 	}
-	tilesInFlight := d.blocks * d.kernel.Warps * (d.kernel.Stages - 1) // on an SM, at the least
-	return seconds * (1 + 0.1/float64(tilesInFlight))
+	return seconds
+}
+
+// estimate is fitted to an H200's times, for 25 problems.
+func (d *decodeLaunch) estimate(limits *gpu.Limits) float64 {
+	const tileLatency, prologue, vectorSeconds, arrival, exposed = 0.75e-6, 2.4e-6, 0.5e-6, 1e-6, 1e-6
+	k, s, perSM := d.kernel, d.inputs.Sizes(), d.blocks
+	if d.rangesPerHead == 1 {
+		perSM = k.Blocks
+	}
+	heads, blocks := s.Batch*s.KVHeads, min(d.ranges*d.rowTiles, limits.SMs*perSM)
+	tiles := float64(heads * d.rowTiles * kernel.CeilDiv(visibleKeys(d.inputs), k.BlockN))
+	perWarp := tiles / float64(blocks*k.Warps)
+	mainloop := gpu.Overlapped(cacheSeconds(d.inputs, limits, 1), tiles/float64(4*min(blocks, limits.SMs))*k.tileSeconds(),
+		max(perWarp-1, 0)*max(tileLatency, k.tileSeconds()))
+	// A thread takes so many vectors of the result in turn.
+	vectors := float64(kernel.CeilDiv(min(s.Queries*s.GroupSize(), warpRows)*k.HeadDims[1]/4, k.Warps*kernel.WarpSize))
+	laterSegments := max(float64(heads*d.rowTiles)/float64(blocks)-1, 0)
+	seconds := gpu.LaunchSeconds + vectors*vectorSeconds + gpu.Overlapped(mainloop, (laterSegments+0.5)*(prologue+vectors*vectorSeconds), 0)
+	if perSM == 1 { // no other block loads meanwhile
+		seconds += laterSegments * exposed
+	}
+	if others := kernel.CeilDiv(d.ranges, heads) - 1; others > fewMerged {
+		seconds += arrival + vectors*1.2e-6*float64(kernel.CeilDiv(others, mergedAtOnce))
+	} else if d.workspace() > 0 {
+		seconds += arrival + vectors*0.7e-6
+	}
+	return seconds
 }
 
 // Build implements gpu.Step.
@@ -167,7 +191,10 @@ func (d *decodeLaunch) Build(t gpu.Target) (backend.Kernel, error) {
 	s := d.inputs.Sizes()
 	program := gpu.Program[decodeParams]{
 		Kernel: d.kernel, Grid: gpu.Grid{d.rowTiles, d.ranges},
-		Params: decodeParams{params: d.problemParams(), Batch: int32(s.Batch), KVHeads: int32(s.KVHeads), RangesPerHead: int32(d.rangesPerHead)},
+		Params: decodeParams{
+			params: d.problemParams(), Batch: int32(s.Batch), KVHeads: int32(s.KVHeads),
+			RangesPerHead: int32(d.rangesPerHead), PaddingTiles: int32(segmentTiles / d.blocks),
+		},
 		Bind: func(p *decodeParams, f *backend.Frame) error {
 			p.Counters = gpu.PointerOf(f.Workspace)
 			p.Partials = p.Counters + gpu.Pointer(d.counterBytes())

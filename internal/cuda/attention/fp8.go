@@ -67,6 +67,47 @@ func proposeFP8(t gpu.Target, a *ir.Attention) ([]backend.Choice, error) {
 	return s.choices(s.addLaunches(l))
 }
 
+// serialMainloop waits for each GEMM, so that PV's sums can have S's registers, and three warpgroups fit.
+func (s *softmax) serialMainloop(m *wgmmaMainloop, scores, acc ptx.Accumulator) {
+	t := s.workTile
+	t.eachIteration(func() {
+		m.waitStreamed(0, t, t.column)
+		m.gemmQK(0, t, scores)
+		m.waitGEMMs(0)
+		m.releaseStreamed(0)
+		m.releaseResident(t.isLastIteration())
+		s.updateMax(scores, acc)
+		p := s.computeP(scores, nil)
+		m.waitStreamed(1, t, t.column)
+		for first := 0; first < acc.N(); first += s.PromotedColumns {
+			sum := s.b.NewAccumulator(ptx.F32, min(s.PromotedColumns, acc.N()-first))
+			m.gemmFP8PV(sum, p, first)
+			m.waitGEMMs(0)
+			addTo(acc.Columns(first, sum.N()), sum)
+		}
+		m.releaseStreamed(1)
+	})
+}
+
+// gemmFP8PV starts sum = PV, from a column of V on.
+func (m *wgmmaMainloop) gemmFP8PV(sum ptx.Accumulator, p []ptx.Value, first int) {
+	m.b.WarpgroupGEMM(m.BlockN/ptx.MMAKBytes, ptx.WGMMA{
+		TypeA: ptx.E4M3, TypeB: fp8Operands[m.OperandTypes[3]], Accum: sum, Overwrite: true, RegistersA: p, B: m.streamedTile(1, false).Plus(first * rowBytes),
+	})
+}
+
+// tileForFP8 takes three warpgroups if that is estimated to be faster.
+func (l *launch) tileForFP8(limits *gpu.Limits) error {
+	l.HeadDims, l.BlockM, l.BlockN, l.PingPong, l.PromotedColumns = l.paddedHeadDims(), 2*ptx.WGMMARows, fp8BlockN, true, rowBytes
+	l.PassAfter = 48
+	taller := *l
+	if taller.BlockM = 3 * ptx.WGMMARows; taller.seconds(limits) < l.seconds(limits) {
+		*l = taller
+	}
+	l.Stages = l.stages(limits.SharedBytes)
+	return l.checkLayouts()
+}
+
 // packFP8 converts P to the A operand: a lane's columns of two adjacent accumulator tiles are four adjacent k.
 func packFP8(p ptx.Accumulator) (words []ptx.Value) {
 	for column := 0; column < p.N(); column += 16 {

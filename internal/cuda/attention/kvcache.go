@@ -65,13 +65,19 @@ func (p *params) bindCache(a *ir.AttentionInputs, f *backend.Frame) {
 	}
 }
 
+// visibleKeys is the most keys of a sequence that its queries see.
+func visibleKeys(a *ir.AttentionInputs) int {
+	s := a.Sizes()
+	if a.Window > 0 {
+		return min(s.Keys, a.Window+s.Queries)
+	}
+	return s.Keys
+}
+
 // cacheSeconds is the time to read every sequence's keys and values once, at a fraction of the bandwidth.
 func cacheSeconds(a *ir.AttentionInputs, limits *gpu.Limits, efficiency float64) float64 {
-	s, keys := a.Sizes(), a.Sizes().Keys
-	if a.Window > 0 {
-		keys = min(keys, a.Window+s.Queries)
-	}
-	return float64(s.Batch*s.KVHeads) * float64(keys) * float64(s.HeadDim*a.K.Type.Size()+s.ValueHeadDim*a.V.Type.Size()) / (efficiency * limits.Bandwidth)
+	s := a.Sizes()
+	return float64(s.Batch*s.KVHeads) * float64(visibleKeys(a)) * float64(s.HeadDim*a.K.Type.Size()+s.ValueHeadDim*a.V.Type.Size()) / (efficiency * limits.Bandwidth)
 }
 
 // cacheRow is where a key or a value lies. Nothing may be read there unless inRange holds.

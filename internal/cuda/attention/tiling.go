@@ -32,8 +32,7 @@ func (l *launch) configure(limits *gpu.Limits) error {
 	case l.Tier == ptx.Maxwell:
 		l.tileForFMA()
 	case l.isFP8() && l.inWorkspace[3]:
-		l.HeadDims, l.BlockM, l.BlockN = l.paddedHeadDims(), 2*ptx.WGMMARows, fp8BlockN
-		l.Stages, err = l.stages(limits.SharedBytes), l.checkLayouts()
+		err = l.tileForFP8(limits)
 	default:
 		err = l.tileForTensorCores(limits)
 	}
@@ -280,8 +279,10 @@ func (c config) rate(limits *gpu.Limits) float64 {
 		return 0.3 * limits.FMARate
 	case c.Tier == ptx.Ampere:
 		return c.mmaRate(limits)
-	case c.isFP8(): // not measured
+	case c.isFP8() && c.BlockM == 3*ptx.WGMMARows:
 		return 1.4 * limits.TensorRate
+	case c.isFP8():
+		return 1.3 * limits.TensorRate
 	case c.BF16x6:
 		return (0.7 + 0.1*float64(c.BlockM/ptx.WGMMARows)) * limits.TensorRate / float64(len(kernel.BF16x6Products))
 	case c.FusedDQ:
@@ -300,7 +301,7 @@ func (c config) overheadColumns() float64 {
 	case c.Tier != ptx.Hopper || c.Pass == forward || c.BF16x6:
 		return 128
 	case c.FusedDQ:
-		return 208
+		return 200
 	}
 	return 240
 }
