@@ -34,6 +34,18 @@ func TestDecodeShapes(t *testing.T) {
 		"attention q=bf16[1,4,5,128] k=bf16[1,1,900,128] causal=bottomright"))
 }
 
+// Three warpgroups are chosen where they save a wave: on the interpreter's four SMs, or on Hopper's 132.
+func TestFP8OnThreeWarpgroups(t *testing.T) {
+	const rest = " quantizep scale=0.5{| causal=bottomright}"
+	fp8 := only("attention.fp8")
+	fp8.TestProblems(t, cudatest.Tiers[:1], optest.Problems(optest.Small, "attention q=e4m3[1,4,150,96] k=e4m3[1,2,300,96] o=f32[1,4,150,96]"+rest))
+	cudatest.OnGPU(t, cudatest.Tiers[:1], func(t *testing.T, d cudatest.Device) {
+		for _, c := range optest.Problems(optest.Large, "attention q=e4m3[4,33,380,128] k=e4m3[4,11,700,128] o=f32[4,33,380,128] keylengths=i32[4]"+rest) {
+			fp8.Verify(t, d, c)
+		}
+	})
+}
+
 func TestMMASyncTiles(t *testing.T) {
 	solvers.TestProblems(t, []ptx.Arch{ptx.Ampere}, optest.Problems(optest.Small,
 		"attention q=bf16[1,1,136,32] k=bf16[1,1,80,32] causal=topleft logsumexp=f32[1,1,136]",
