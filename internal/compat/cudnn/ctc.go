@@ -108,17 +108,16 @@ func (p ctcProblem) Describe(g *ir.Graph) error {
 	costs, gradient := op.Loss, op.Gradient
 	op.Loss = g.Temp(costs.Desc)
 	g.Add(op)
-	switch {
-	case !gradient.Present():
-	case p.impossible == ctcSkipOobGradients:
+	// The gradient may overlap the labels' upper bound, so a later step writes it. A plain copy would be elided.
+	if skips := p.impossible == ctcSkipOobGradients; gradient.Present() && (skips || p.upperBound) {
 		op.Gradient = g.Temp(gradient.Packed())
 		m := ir.NewMapBuilder(gradient.Desc)
-		m.Write(gradient, isInfinite(m.Read(op.Loss.Insert(0, 1).Insert(2, 1))).Select(m.Read(gradient), m.Read(op.Gradient)))
+		ifImpossible := m.Const(0)
+		if skips {
+			ifImpossible = m.Read(gradient)
+		}
+		m.Write(gradient, isInfinite(m.Read(op.Loss.Insert(0, 1).Insert(2, 1))).Select(ifImpossible, m.Read(op.Gradient)))
 		g.Add(m.Map())
-	case p.upperBound:
-		// The gradient may overlap the labels' upper bound, so write it only after they have been read.
-		op.Gradient = g.Temp(gradient.Packed())
-		g.Add(ir.Copy(gradient, op.Gradient))
 	}
 	m := ir.NewMapBuilder(costs.Desc)
 	m.Write(costs, isInfinite(m.Read(op.Loss)).Select(m.Const(0), m.Read(op.Loss)))
