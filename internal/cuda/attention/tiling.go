@@ -137,9 +137,14 @@ func (c config) spareRegisters() int {
 		if spare = 72; c.isPlain() && !c.Prefetch && !c.SplitKV && c.Cache.Layout == padded {
 			spare = 63
 		}
+		if c.Pass == dKdVPass && !c.StagedStats { // whose loads from global memory start early
+			spare += c.BlockN / 2
+		}
 	}
 	if c.Prefetch {
-		spare += c.operandBytes(2, c.BlockN) / 4 / (c.mmaWarps() * kernel.WarpSize)
+		if spare += c.operandBytes(2, c.BlockN) / 4 / (c.mmaWarps() * kernel.WarpSize); max(c.HeadDims[0], c.HeadDims[1]) > 128 {
+			spare += 16
+		}
 	}
 	if c.modifies() || c.DropoutMask.Type != 0 || c.DBias.Type != 0 || c.AmaxDS || c.VarLen {
 		spare += 20
