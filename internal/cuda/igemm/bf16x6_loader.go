@@ -11,8 +11,9 @@ import (
 // partsTile is one operand's three parts in the first stage of a bf16x6Kernel, each a swizzled ptx.Tile.
 type partsTile struct {
 	operandLoad
-	extent  int // along M or N
-	address ptx.Value
+	// extent is along M or N, and groupExtent is how much of it a consumer warpgroup multiplies.
+	extent, groupExtent int
+	address             ptx.Value
 }
 
 func (t partsTile) partBytes() int { return t.extent * partRowBytes }
@@ -22,9 +23,9 @@ func (t partsTile) partBytes() int { return t.extent * partRowBytes }
 func (t partsTile) kMajor() bool { return t.KMajor == (t.Vector > 1) }
 
 // panel is the extent of an MN-major panel.
-func (t partsTile) panel() int { return min(t.extent, swizzleBytes/2) }
+func (t partsTile) panel() int { return min(t.groupExtent, swizzleBytes/2) }
 
-// descriptor is the first part's, from a multiple of 64 rows on.
+// descriptor is the first part's, from a multiple of groupExtent on.
 func (t partsTile) descriptor(first ptx.Value) ptx.Descriptor {
 	return tmaLoad{Type: ptx.BF16, MNMajor: !t.kMajor(), RowBytes: partRowBytes, MaxBoxExtent: t.panel()}.descriptor(first.MulAdd(partRowBytes, t.address), t.extent)
 }
@@ -63,7 +64,7 @@ func newPartsLoader(t partsTile, x *indexer, base ptx.Value, dim gemmDim) *parts
 	l := &partsLoader{partsTile: t, x: x, base: base, dim: dim, rowsPerLoad: max(kernel.WarpSize/lanesPerRow, 1), warpRows: rows * warpsPerRow / 4}
 	l.fast, l.firstRow, l.laneRow = b.Thread().Rem(lanesPerRow).Mul(t.Vector), warp.Div(warpsPerRow).Mul(l.warpRows), b.Lane().Div(lanesPerRow)
 	tableBytes := kernel.WarpSize * 4 * l.entryWords()
-	l.table = warp.MulAdd(tableBytes, b.AllocShared(4*tableBytes, ir.VectorBytes))
+	l.table = b.Thread().Shr(5).And(bf16x6ProducerWarps-1).MulAdd(tableBytes, b.AllocShared(bf16x6ProducerWarps*tableBytes, ir.VectorBytes))
 	return l
 }
 

@@ -6,8 +6,8 @@ import (
 )
 
 // bf16x6Kernel multiplies f32 on the tensor cores with the accuracy of FMAs: see kernel.BF16x6Products.
-// It is persistent and warp-specialised. A producer warpgroup for each operand gathers it from any layout,
-// and stores its three bf16 parts in a stage. Two consumer warpgroups take 64 rows or columns of the tile each.
+// It is persistent and warp-specialised. Two producer warpgroups take turns to gather a k-tile of both operands
+// from any layout, and to store its three bf16 parts in a stage. Two consumer warpgroups take half of the tile each.
 type bf16x6Kernel struct {
 	Indexing indexing
 	Tile     tileShape
@@ -16,7 +16,7 @@ type bf16x6Kernel struct {
 }
 
 const (
-	bf16x6ConsumerWarps = 8
+	bf16x6ConsumerWarps, bf16x6ProducerWarps = 8, 8
 	// bf16x6Stages leave L1 room for the loads of more than one k-tile.
 	bf16x6Stages = 3
 	// partRowBytes is the length of a k-tile in one part.
@@ -39,7 +39,7 @@ type bf16x6Block struct {
 	b *ptx.Builder
 	p *gatherParams
 	x *indexer
-	// A stage is full when every producer warp has stored its parts, and empty when every consumer warp has read them.
+	// A stage is full when one producer warpgroup has stored its parts, and empty when every consumer warp has read them.
 	pipeline       ptx.Pipeline
 	partsA, partsB partsTile
 }
@@ -48,36 +48,50 @@ func (k bf16x6Kernel) Generate(b *ptx.Builder, p *gatherParams) {
 	b.Threads, b.MinBlocks = 4*ptx.WarpgroupSize, 1
 	h := bf16x6Block{bf16x6Kernel: k, b: b, p: p, x: k.Indexing.indexer(b, &p.Index)}
 	stages := b.AllocShared(bf16x6Stages*k.stageBytes(), ptx.SharedAlignment)
-	h.partsA, h.partsB = partsTile{k.A, k.Tile.M, stages}, partsTile{k.B, k.Tile.N, stages.Add(kernel.BF16Parts * k.Tile.M * partRowBytes)}
-	h.pipeline = b.NewPipeline(ptx.PipelineParams{Stages: bf16x6Stages, Producers: 8, Consumers: bf16x6ConsumerWarps})
+	h.partsA, h.partsB = partsTile{k.A, k.Tile.M, wgmmaM, stages}, partsTile{k.B, k.Tile.N, k.groupN(), stages.Add(kernel.BF16Parts * k.Tile.M * partRowBytes)}
+	h.pipeline = b.NewPipeline(ptx.PipelineParams{Stages: bf16x6Stages, Producers: bf16x6ProducerWarps / 2, Consumers: bf16x6ConsumerWarps})
 	b.Sync() // the barriers are initialised
 	warp, reallocates := b.Warp(), k.groupN() > 64
 	b.IfElse(warp.Ge(bf16x6ConsumerWarps), func() {
 		if reallocates {
-			b.DeallocRegisters(88)
+			b.DeallocRegisters(96)
 		}
-		b.IfElse(warp.Lt(bf16x6ConsumerWarps+4),
-			func() { h.produce(h.partsA, b.Param(&p.A), dimM) },
-			func() { h.produce(h.partsB, b.Param(&p.B), dimN) })
+		h.produce(warp)
 	}, func() {
 		if reallocates {
-			b.AllocRegisters(168)
+			b.AllocRegisters(160)
 		}
 		h.consume(warp)
 	})
 	h.x.trimParams(max(k.B.Access.end(), k.Epilogue.Access.end()))
 }
 
-// produce is the producer warpgroup of operand A (dimM) or B (dimN).
-func (h bf16x6Block) produce(t partsTile, base ptx.Value, dim gemmDim) {
-	producer, loader := h.pipeline.Producer(), newPartsLoader(t, h.x, base, dim)
+// produce is a producer warpgroup, which fills every other stage. So one waits for its loads while the other splits.
+// A prefetch into registers would not do: ptxas moves those loads below the fence in Commit.
+func (h bf16x6Block) produce(warp ptx.Value) {
+	b, producer := h.b, h.pipeline.Producer()
+	loaderA, loaderB := newPartsLoader(h.partsA, h.x, b.Param(&h.p.A), dimM), newPartsLoader(h.partsB, h.x, b.Param(&h.p.B), dimN)
+	turn := b.Var(ptx.S32, warp.Shr(2).And(1))
+	// Both operands of the largest tile, gathered element by element, do not fit in registers together.
+	separately := h.groupN() > 64 && h.A.Vector == 1 && h.B.Vector == 1
 	h.p.Scheduler.persistentLoop(h.x, h.Tile, 1, func(work workTile) {
-		load := loader.begin(map[gemmDim]ptx.Value{dimM: work.m, dimN: work.n}[dim])
-		h.b.For(work.firstKTile, work.endKTile, 1, func(kTile ptx.Value) {
-			values := load(kTile.Mul(h.Tile.K))
-			producer.Acquire() // no wgmma still reads this stage
-			loader.store(producer.Index.Mul(h.stageBytes()), values)
-			producer.Commit()
+		loadA, loadB := loaderA.begin(work.m), loaderB.begin(work.n)
+		b.For(work.firstKTile, work.endKTile, 1, func(kTile ptx.Value) {
+			b.If(turn.Eq(0), func() {
+				k, stage := kTile.Mul(h.Tile.K), producer.Index.Mul(h.stageBytes())
+				var valuesB []ptx.Value
+				valuesA := loadA(k)
+				if !separately {
+					valuesB = loadB(k)
+				}
+				producer.Acquire() // no wgmma still reads this stage
+				if loaderA.store(stage, valuesA); separately {
+					valuesB = loadB(k)
+				}
+				loaderB.store(stage, valuesB)
+				producer.Commit()
+			})
+			turn.Set(turn.Xor(1))
 			producer.Advance()
 		})
 	})
@@ -88,7 +102,7 @@ func (h bf16x6Block) consume(warp ptx.Value) {
 	b, w := h.b, epilogueWriter{h.Epilogue, h.x, &h.p.Epilogue}
 	row, column := warp.Shr(2).Mul(wgmmaM), b.Int(0)
 	if h.Tile.M == wgmmaM {
-		row, column = column, row
+		row, column = column, warp.Shr(2).Mul(h.groupN())
 	}
 	tileA, tileB := h.partsA.descriptor(row), h.partsB.descriptor(column)
 	consumer, staging := h.pipeline.Consumer(), b.Int(0)

@@ -26,6 +26,8 @@ func TestBF16x6Tiles(t *testing.T) {
 		for problem, config := range map[string]string{
 			"matmul a=f32[132,136] b=f32[136,132] program=gelu(add(x0,x1)) in=f32[132]": "128x128x32",
 			"matmul a=f32[3,68,40]:t b=f32[3,40,132]:t":                                 "64x128x32",
+			"conv x=f32[2,9,7,7] w=f32[70,9,1,1]":                                       "64x64x32",
+			"matmul a=f32[68,40]:t b=f32[40,68]:t":                                      "64x64x32",
 			"conv x=f32[1,5,4,5,6] w=f32[70,5,2,3,3] pad=1":                             "128x128x32",
 			"conv pass=data x=f32[1,36,9,7]:nhwc w=f32[8,36,3,3]:nhwc pad=1 stride=2":   "128x32x32",
 			"conv pass=weights x=f32[4,9,9,7] w=f32[7,9,3,3] pad=1":                     "128x64x32,split2",
