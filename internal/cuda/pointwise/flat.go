@@ -62,6 +62,9 @@ func (m mapProblem) transposedAxis(input int) int {
 	return -1
 }
 
+// gatherEfficiencyPerByte gives the share of the bandwidth at which flatKernel reads a transposed input.
+const gatherEfficiencyPerByte = 0.06
+
 func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 	m := newMapProblem(op)
 	axes, maxElements := m.space.Select(nil), m.formula.MaxElements(16)
@@ -74,8 +77,9 @@ func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 		}
 	}
 	for i := range m.In {
-		if axis := m.transposedAxis(i); axis >= 0 && min(m.space.Count(0), m.space.Count(axis)) >= minTileSize {
-			efficiency = 0.3
+		if axis := m.transposedAxis(i); axis >= 0 && m.space.Count(0) >= minTileSize {
+			// Each lane's load is a cache line of its own, unless the input's axis is very short.
+			efficiency = min(efficiency, gatherEfficiencyPerByte*float64(min(m.In[i].Type.Size(), 4))*max(8/float64(m.space.Count(axis)), 1))
 		}
 	}
 	k.Unroll = max(min(maxElements/k.Indexer.Width, 32/(k.Indexer.Width*op.Out[0].Type.Size()), 8), 1)

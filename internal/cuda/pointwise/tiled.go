@@ -12,8 +12,12 @@ import (
 	"github.com/tenslet/tenslet/internal/ptx"
 )
 
-// minTileSize is the shortest axis worth a tile. Below it the caches gather well enough.
-const minTileSize = 12
+// Below minTileSize the caches gather the output's axis well enough. They do not an input's, such as a filter's taps,
+// which then takes a narrow tile.
+const minTileSize, minNarrowTileSize = 12, 3
+
+// narrowEfficiencyPerByte gives a narrow tile's share of the bandwidth, since it loads single elements.
+const narrowEfficiencyPerByte = 0.16
 
 // maxStaged is the most inputs that pass through shared memory; others are gathered.
 const maxStaged = 2
@@ -30,14 +34,22 @@ func proposeTiled(t gpu.Target, op *ir.Map) ([]backend.Choice, error) {
 		return nil, errors.New("no input is transposed")
 	}
 	counts := [2]int{m.space.Count(0), m.space.Count(inAxis)}
-	if min(counts[0], counts[1]) < minTileSize {
+	if counts[0] < minTileSize || counts[1] < minNarrowTileSize {
 		return nil, fmt.Errorf("a transposition of %d×%d is too narrow for tiles", counts[0], counts[1])
 	}
-	k.TileSize = [2]int{64, 64}
-	if size == 8 || m.formula.MaxElements(16) < 16 {
+	efficiency, small := 0.9, size == 8 || m.formula.MaxElements(16) < 16
+	switch narrow := slices.Index(counts[:], min(counts[0], counts[1])); {
+	case counts[1] < minTileSize:
+		if k.TileSize = [2]int{threads, kernel.CeilPowerOfTwo(counts[1])}; small || counts[0] <= threads/2 {
+			k.TileSize[0] = 64
+		}
+		efficiency = narrowEfficiencyPerByte * float64(min(size, 4))
+	case small:
 		k.TileSize = [2]int{32, 32}
-	} else if narrow := slices.Index(counts[:], min(counts[0], counts[1])); counts[narrow] <= 32 {
+	case counts[narrow] <= 32:
 		k.TileSize[narrow], k.TileSize[1-narrow] = 32, 128
+	default:
+		k.TileSize = [2]int{64, 64}
 	}
 	limit := k.TileSize[0] * k.TileSize[1] / threads
 	k.OutAxis = m.space.WidestIndexer(0, limit, 0)
@@ -52,7 +64,7 @@ func proposeTiled(t gpu.Target, op *ir.Map) ([]backend.Choice, error) {
 		params.Counts[i], params.Tiles[i] = int64(count), kernel.NewDivisor(tiles)
 		blocks *= tiles
 	}
-	return m.choice(t, k, blocks, params, 0.9), nil
+	return m.choice(t, k, blocks, params, efficiency), nil
 }
 
 // tiledKernel is a map with a shared-memory transpose, for Staged inputs that are contiguous along
