@@ -11,7 +11,7 @@ import (
 )
 
 // bf16x6Tiles lists each tile's M and N.
-var bf16x6Tiles = [][2]int{{128, 128}, {128, 64}, {64, 128}, {128, 32}}
+var bf16x6Tiles = [][2]int{{128, 128}, {128, 64}, {64, 128}, {128, 32}, {64, 64}}
 
 func (s solvers) proposeBF16x6(g *gemm) (shortlist, error) {
 	switch {
@@ -53,31 +53,38 @@ func (s solvers) proposeBF16x6(g *gemm) (shortlist, error) {
 	return list, nil
 }
 
-// bf16x6Seconds takes for each k-tile the slowest of the tensor cores, shared memory with L1, and a producer
-// warp's loads and splitting, which do not overlap. Its constants are estimates from instruction counts.
+// bf16x6Seconds takes for each k-tile the slowest of the tensor cores, shared memory with L1, and half of a producer
+// warp's loads and splitting, which do not overlap.
 func (s solvers) bf16x6Seconds(costs problemCosts, gaps [2]int, k *bf16x6Kernel, t tiling) float64 {
 	const (
-		loadLatency       = 600.0
-		instructionCycles = 2.0 // with two producers and two consumers on each scheduler
-		splitInstructions = 7.5 // for each element
-		workTile          = 1500.0
+		x6MMAFactor       = 1.0
+		x6RowCycles       = 3.7  // of shared memory and L1, for each row of a k-tile,
+		x6GatherRowCycles = 1.3  // more if it is gathered element by element,
+		x6GapCycles       = 0.59 // and for each element between lanes
+		x6Latency         = 1000.0
+		x6SplitCycles     = 5.9  // of a producer for each row,
+		x6AddressCycles   = 3.6  // and more if it is gathered,
+		x6BoundsCycles    = 1.83 // with each bounds predicate
+		x6StoreFactor     = 0.9
+		x6PartialFactor   = 0.37
+		x6WorkTileCycles  = 270.0
+		x6StartCycles     = 370.0
 	)
 	wgmmas := float64(2 * len(kernel.BF16x6Products) * partRowBytes / ptx.MMAKBytes)
-	tensor, shared := wgmmas*float64(k.groupN())/2, wgmmas*float64(wgmmaM+k.groupN())*sharedReadCyclesPerRow
-	producing := 0.0
+	tensor, shared := x6MMAFactor*wgmmas*float64(k.groupN())/2, wgmmas*float64(wgmmaM+k.groupN())*sharedReadCyclesPerRow
+	producing := x6Latency
 	for i, l := range [...]operandLoad{k.A, k.B} {
 		rows := float64([...]int{k.Tile.M, k.Tile.N}[i])
-		lines := 1.5 // for each 32 elements
+		shared, producing = shared+rows*x6RowCycles, producing+rows*x6SplitCycles
 		if l.Vector == 1 {
-			lines += 1 + float64(min(gaps[i], kernel.WarpSize))
+			shared += rows * (x6GatherRowCycles + x6GapCycles*float64(min(gaps[i], kernel.WarpSize)))
+			producing += rows * (x6AddressCycles + x6BoundsCycles*float64(l.Access.Bounds))
 		}
-		shared += rows * (lines + 1.5)
-		producing = max(producing, rows/4*(splitInstructions+float64(5+2*max(l.Access.Bounds, 1))/float64(l.Vector)))
 	}
-	perKTile := overlapped(max(tensor, shared), loadLatency+instructionCycles*producing)
-	store := k.Tile.area() * costs.storeCycles
+	perKTile := overlapped(max(tensor, shared), producing/2)
+	store := x6StoreFactor * k.Tile.area() * costs.storeCycles
 	if t.splitK {
-		store = k.Tile.area() * partialCycles
+		store = x6PartialFactor * k.Tile.area() * partialCycles
 	}
-	return s.seconds(costs, waves(t, s.SMs)*(float64(t.kTilesPerSplit)*costs.meanKFraction*perKTile+store+workTile)+perKTile)
+	return s.seconds(costs, waves(t, s.SMs)*(float64(t.kTilesPerSplit)*costs.meanKFraction*perKTile+store+x6WorkTileCycles)+producing/2+x6StartCycles)
 }

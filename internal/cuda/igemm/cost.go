@@ -14,66 +14,72 @@ import (
 // bandwidth bounds the whole. Its constants are a least-squares fit of the
 // logarithms of the times that `bench/gpu -v -choices 8` prints on an H100 and an H200.
 const (
-	launchMicroseconds = 1.4
+	launchMicroseconds = 0.86
 	index64Factor      = 1.25 // not fitted: it makes slices with 32-bit offsets, whose times are known, go first
 	clockFraction      = 0.8  // of the top clock, under load
-	bandwidthFraction  = 0.94
+	bandwidthFraction  = 0.9
 
 	// For each result: a vectorised, coalesced scalar or scattered store; a TMA store; a split-K partial.
-	vectorStoreCycles        = 0.14
-	scalarStoreCycles        = 0.41
-	scatterCycles            = 1.6
+	vectorStoreCycles        = 0.13
+	scalarStoreCycles        = 0.19
+	scatterCycles            = 2.7
 	tmaStoreCyclesPerByte    = 0.03
-	transposedTMAStoreFactor = 1.3 // for rows of one sector
-	partialCycles            = 0.082
-	reduceMicroseconds       = 1.1
-	reduceBandwidth          = 0.68 // relative to memory's, since the partials are in L2
+	transposedTMAStoreFactor = 1.27 // for rows of one sector
+	partialCycles            = 0.1
+	reduceMicroseconds       = 1.09
+	reduceBandwidth          = 0.46 // relative to memory's, since the partials are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, and competes with TMA's writes.
-	sharedReadCyclesPerRow  = 0.24
-	sharedWriteCyclesPerRow = 0.25
-	rowLoadCycles           = 0.96 // for TMA to load one row of 128 bytes
-	multicastFraction       = 0.57 // of that for a multicast row
-	im2colRowCycles         = 0.82 // more in im2col mode,
-	outOfBoundsRowCycles    = 20.0 // more for a row out of bounds,
-	shortRowCycles          = 2.1  // and for one partly so
-	cacheLineCycles         = 1.9  // for L2 to serve a line to every SM at once
-	boxCycles               = 13.0
+	sharedReadCyclesPerRow  = 0.25
+	sharedWriteCyclesPerRow = 0.17
+	rowLoadCycles           = 0.915 // for TMA to load one row of 128 bytes
+	multicastFraction       = 0.21  // of that for a multicast row
+	im2colRowCycles         = 0.81  // more in im2col mode,
+	outOfBoundsRowCycles    = 3.7   // more for a row out of bounds,
+	shortRowCycles          = 4.8   // and for one partly so
+	cacheLineCycles         = 2.0   // for L2 to serve a line to every SM at once
+	boxCycles               = 12.0
 	loadLatencyCycles       = 1200.0
-	workTileCycles          = 440.0
-	clusterKTileCycles      = 26.0 // for each block's waits on the other
-	clusterMicroseconds     = 0.28
+	workTileCycles          = 370.0
+	soloKTileCycles         = 56.0 // for one consumer warpgroup's waits, which no other's wgmmas fill
+	soloMMAFactor           = 0.9
+	firstLoadCycles         = 460.0
+	clusterKTileCycles      = 60.0 // for each block's waits on the other
+	clusterMicroseconds     = 0.23
 	unsharedGroupsFactor    = 1.1 // on groups without multicast, whose blocks drift apart and share less in L2
 
-	haloMMAFactor        = 1.1 // on the MMA cycles, which compete with the producers' stores
-	haloWorkTileCycles   = 1200.0
-	subtileCycles        = 3200.0 // for a warp to load and transpose a subtile of an image
+	haloMMAFactor        = 1.17 // on the MMA cycles, which compete with the producers' stores
+	haloWorkTileCycles   = 840.0
+	subtileCycles        = 3000.0 // for a warp to load and transpose a subtile of an image
 	pixelBlockCycles     = 2100.0 // likewise for all the channels of a pixel block
-	fmaEfficiency        = 0.82   // of the peak that the gather kernels' mainloops reach
-	mmaEfficiency        = 0.46
-	gatherLoadCycles     = 4.9  // for each load by a warp,
-	gatherBoundsCycles   = 0.56 // each of its bounds predicates,
-	gatherGapCycles      = 0.19 // and each element between its lanes
-	gatherKTileCycles    = 140.0
-	gatherWorkTileCycles = 3900.0
-	gatherLatency        = 330.0
+	fmaEfficiency        = 0.66   // of the peak that the gather kernels' mainloops reach
+	mmaEfficiency        = 0.44
+	f64MMAEfficiency     = 0.95
+	gatherStoreFactor    = 1.32
+	gatherExposedCycles  = 180.0 // of each work tile, if a block has its SM to itself
+	gatherLoadCycles     = 4.2   // for each load by a warp,
+	gatherBoundsCycles   = 1.31  // each of its bounds predicates,
+	gatherGapCycles      = 0.25  // and each element between its lanes
+	gatherKTileCycles    = 150.0
+	gatherWorkTileCycles = 2000.0
+	gatherLatency        = 340.0
 
-	rsMMAFactor             = 1.1   // on the MMA cycles, which the loads do not overlap
+	f64ReadFactor      = 1.2  // on dense.multistage's reads of shared memory, which have no ldmatrix
+	repeatedLineCycles = 13.0 // for L2 to serve the same line to every SM
+
+	rsMMAFactor             = 1.02  // on the MMA cycles, which the loads do not overlap
 	imageLoadCycles         = 0.35  // for each load by a warp,
-	imageLineCycles         = 0.81  // and each cache line that it touches
-	imageLatencyCycles      = 840.0 // the least that a k-tile takes,
+	imageLineCycles         = 0.77  // and each cache line that it touches
+	imageLatencyCycles      = 870.0 // the least that a k-tile takes,
 	imageIssueCycles        = 9.2   // and more for each of a thread's loads
-	matrixLoadCycles        = 1.7   // likewise for a matrix that TMA cannot load
-	matrixLineCycles        = 1.0
-	matrixLatencyCycles     = 1100.0
-	transposedPartialCycles = 0.044
-	transposeCycles         = 0.17 // for each result,
-	transposedStoreFactor   = 0.15 // plus this fraction of its store cycles
-	rsWorkTileCycles        = 950.0
+	matrixLoadCycles        = 2.2   // likewise for a matrix that TMA cannot load
+	matrixLineCycles        = 0.86
+	matrixLatencyCycles     = 1300.0
+	transposedPartialCycles = 0.043
+	transposeCycles         = 0.21 // for each result,
+	transposedStoreFactor   = 0.1  // plus this fraction of its store cycles
+	rsWorkTileCycles        = 680.0
 )
-
-// unfittedFactor is the margin by which a kernel whose costs are only estimates must beat one whose costs are fitted.
-const unfittedFactor = 1.12
 
 // problemCosts are the costs that do not depend on the tile.
 type problemCosts struct {
@@ -129,7 +135,7 @@ func (s solvers) gatherSeconds(costs problemCosts, gaps [2]int, k gatherKernel, 
 	flops := 2 * k.Tile.area() * float64(k.Tile.K) * float64(s.SMs) / s.cycle()
 	perKTile := flops / (fmaEfficiency * s.FMARate) * float64(k.Accumulator.Size()/4)
 	if k.MMAType == ptx.FP64 {
-		perKTile = flops / s.F64TensorRate
+		perKTile = flops / (f64MMAEfficiency * s.F64TensorRate)
 	} else if k.MMAType != "" {
 		perKTile = flops / s.MMASyncRate(mmaEfficiency) * float64(k.MMAType.Size()) / 2
 	}
@@ -143,8 +149,11 @@ func (s solvers) gatherSeconds(costs problemCosts, gaps [2]int, k gatherKernel, 
 	perKTile += loading(k.A, k.Tile.M, gaps[0])
 	perKTile += loading(k.B, k.Tile.N, gaps[1])
 	kTiles := float64(t.kTilesPerSplit) * costs.meanKFraction
-	perTile := kTiles*(perKTile+gatherKTileCycles) + k.Tile.area()*costs.storeCycles
+	perTile := kTiles*(perKTile+gatherKTileCycles) + gatherStoreFactor*k.Tile.area()*costs.storeCycles*float64(k.Accumulator.Size()/4)
 	// Blocks on the same SM hide each other's latency.
+	if k.blocksPerSM() == 1 {
+		perTile += gatherExposedCycles
+	}
 	waiting := waves(t, s.SMs*k.blocksPerSM()) * (kTiles*gatherLatency + gatherWorkTileCycles)
 	return s.seconds(costs, overlapped(waves(t, s.SMs)*perTile, waiting))
 }
@@ -185,6 +194,8 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 		mma = k.promotedCycles()
 	} else if k.MMASync {
 		mma = s.mmaSyncCycles(k)
+	} else if k.ConsumerGroups == 1 {
+		mma = soloMMAFactor*mma + soloKTileCycles
 	}
 	load := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size) + loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
 	perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1))
@@ -202,7 +213,7 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	}
 	perTile := float64(t.kTilesPerSplit)*m.meanKFraction*perKTile + store + workTileCycles
 	// The last tile's stores overlap nothing.
-	busiest := waves(t, s.SMs/k.clusterSize())*perTile + store
+	busiest := waves(t, s.SMs/k.clusterSize())*perTile + store + firstLoadCycles
 	if m.ends != nil && k.clusterSize() == 1 {
 		busiest *= unsharedGroupsFactor
 	}

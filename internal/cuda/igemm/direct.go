@@ -232,23 +232,33 @@ func (p *directGEMM) program(k gpu.Generator[directParams], d directGrid, t tili
 	}
 }
 
-// The constants that the direct kernels' cost models share. They are estimates, and none has been fitted.
+// The constants that the direct kernels' cost models share. They are fitted with those of cost.go.
 const (
-	directInstructionCycles = 0.35  // of an SM with 128 lanes, for each of a warp's instructions
-	directMissLatency       = 750.0 // of a load
-	directHitLatency        = 120.0
-	directBlockCycles       = 1500.0 // before a block's first load and after its last store
-	directExposedFraction   = 0.1    // of an SM's work, which nothing overlaps
+	directInstructionCycles = 0.17 // of an SM with 128 lanes, for each of a warp's instructions
+	skinnyLineCycles        = 0.7  // of L1, for each line that a load touches,
+	skinnyStoreCycles       = 1.71 // or a store
+	narrowLineCycles        = 0.3
+	narrowStoreCycles       = 0.959
+	narrowInstructionCycles = 0.18
+	narrowLatency           = 300.0
+	narrowAloneFactor       = 6.3
+	narrowBlockCycles       = 200.0
+	directL2Factor          = 0.59
+	directSplitCycles       = 530.0
+	directMissLatency       = 430.0 // of a load
+	directHitLatency        = 240.0
+	directBlockCycles       = 440.0 // before a block's first load and after its last store
+	directExposedFraction   = 0.89  // of an SM's work, which nothing overlaps
 	// directLeastSeconds makes tiny problems share the first few configurations, since each is a kernel to compile.
-	directLeastSeconds = 3.2e-6
+	directLeastSeconds = 1.8e-6
 	// l1Bytes is the largest operand that stays in L1.
 	l1Bytes = 64 << 10
 )
 
 // directSeconds takes the cycles for which the busiest SM works, and those for which its blocks wait for their loads.
 func (s solvers) directSeconds(p *directGEMM, t tiling, busy, waiting float64) float64 {
-	reducing := float64(t.splits/32) * directMissLatency / 2 // reduceKernel adds 32 splits at a time
-	return max(unfittedFactor*(s.seconds(p.problemCosts, overlapped(busy, waiting))+(directExposedFraction*busy+reducing)*s.cycle()), directLeastSeconds)
+	reducing := float64(t.splits/32) * directSplitCycles // reduceKernel adds 32 splits at a time
+	return max(s.seconds(p.problemCosts, overlapped(busy, waiting))+(directExposedFraction*busy+reducing)*s.cycle(), directLeastSeconds)
 }
 
 // l2Cycles is L2's time to serve the operands, where so many blocks read each part of A and of B.
@@ -262,7 +272,7 @@ func (s solvers) l2Cycles(p *directGEMM, readers [2]float64) float64 {
 			served += max(min(bytes, unfolded), unfolded/tapsInRow) * readers[i]
 		}
 	}
-	return served / swizzleBytes * cacheLineCycles / float64(s.SMs)
+	return served / swizzleBytes * directL2Factor * cacheLineCycles / float64(s.SMs)
 }
 
 // laneRun is some lanes' accesses, a number of bytes apart.

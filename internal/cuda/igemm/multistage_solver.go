@@ -34,6 +34,7 @@ var allMultistageShapes = slices.Concat(multistageShapes, threeQuarterShapes)
 // f64Shapes have half the warp tile, as each accumulator takes two registers.
 var f64Shapes = []multistageShape{
 	{128, 128, 128, 32, 64, 1}, {128, 64, 128, 32, 64, 2}, {64, 128, 128, 32, 64, 2}, {64, 64, 128, 32, 32, 2}, {32, 64, 128, 16, 32, 3}, {64, 32, 128, 16, 32, 3},
+	{64, 96, 128, 16, 48, 2}, {32, 32, 128, 16, 16, 4},
 }
 
 const maxMultistageStages = 4
@@ -41,7 +42,7 @@ const maxMultistageStages = 4
 func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 	operandType, mathMode := s.mmaSyncType(g.a.tensor.Type)
 	switch {
-	case s.Arch.Has(ptx.WarpgroupMMA) && operandType != ptx.FP64 && (operandType != ptx.TF32 || g.kMajor()):
+	case s.Arch.Has(ptx.WarpgroupMMA) && !g.eludesWGMMA():
 		return nil, errors.New("it is for what wgmma cannot multiply")
 	case operandType == "" || !sameOrFP8(g.a.tensor.Type, g.b.tensor.Type):
 		return nil, fmt.Errorf("it does not multiply %v by %v", g.a.tensor.Type, g.b.tensor.Type)
@@ -57,7 +58,7 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 	table, size := newIndexTable(g), operandType.Size()
 	k := multistageKernel{Indexing: table.indexing, MMAType: operandType}
 	k.A, k.B = newVectorLoad(g, table, g.a, dimM, size), newVectorLoad(g, table, g.b, dimN, size)
-	if k.A.Vector == 1 || k.B.Vector == 1 {
+	if size < 8 && (k.A.Vector == 1 || k.B.Vector == 1) {
 		return nil, errors.New("an operand is not made of aligned vectors of 16 bytes, or of four 16-bit elements")
 	}
 	if k.A.splitByGroups(g, dimM) || k.B.splitByGroups(g, dimN) {
@@ -116,13 +117,17 @@ func (k multistageKernel) canPersist(g *gemm, t tiling, slots int) bool {
 		slots < t.workTiles() && t.workTiles() <= maxIndex/2 && t.kTilesPerSplit*k.kBytes() <= maxKBytes
 }
 
-// newVectorLoad loads 16 bytes at once or, failing that, four 16-bit elements, as in the 14×14 planes of an NCHW tensor.
+// newVectorLoad loads 16 bytes at once or, failing that, four 16-bit elements, as in the 14×14 planes of an NCHW tensor, or one f64.
 func newVectorLoad(g *gemm, table *indexTable, o operand, dim gemmDim, size int) operandLoad {
 	vector := ir.VectorBytes / size
-	if size == 2 && !g.contiguous(o, dimK, vector) && !g.contiguous(o, dim, vector) {
+	if size == 2 && !g.hasVectors(o, dim, vector) {
 		vector /= 2
 	}
 	return newOperandLoad(g, table, o, dim, vector, size == 1)
+}
+
+func (g *gemm) hasVectors(o operand, dim gemmDim, vector int) bool {
+	return g.contiguous(o, dimK, vector) || g.contiguous(o, dim, vector)
 }
 
 func (k multistageKernel) config() string {
@@ -149,8 +154,17 @@ func (k *multistageKernel) makeRoomForEpilogue(limits *gpu.Limits) {
 	}
 }
 
-// kMajor reports whether K is the fastest dimension of both operands.
-func (g *gemm) kMajor() bool { return g.innerStride(g.a, dimK) == 1 && g.innerStride(g.b, dimK) == 1 }
+// eludesWGMMA reports whether the operands are f64, f32 that is not K-major, or 16-bit floats in rows that TMA cannot address.
+func (g *gemm) eludesWGMMA() bool {
+	switch t := g.a.tensor.Type; {
+	case t == ir.F32:
+		return g.innerStride(g.a, dimK) != 1 || g.innerStride(g.b, dimK) != 1
+	case t.IsHalf():
+		return !g.hasVectors(g.a, dimM, ir.VectorBytes/2) || !g.hasVectors(g.b, dimN, ir.VectorBytes/2)
+	default:
+		return t == ir.F64
+	}
+}
 
 func sameOrFP8(a, b ir.DType) bool {
 	typeB, _ := mmaType(b)
@@ -220,6 +234,19 @@ var Multistage = MultistageCosts{
 	Persistent: 1920, Store: 1.04, PackedStore: 0.644, Partial: 2.72, Reduce: 1390, Unhidden: 0.228,
 }
 
+// hopperMultistage is fitted with cost.go's constants, to the problems that wgmma leaves.
+var hopperMultistage = MultistageCosts{
+	MMA: 0.96, SharedLine: 0.64, HalvedLine: 3, CachedLine: 1, Missed: 0.6, Instruction: 0.33, CacheLine: 1.8, Latency: 610, WorkTile: 680,
+	Persistent: 1200, Store: 1.9, PackedStore: 0.64, Partial: 1.7, Reduce: 640, Unhidden: 0.1,
+}
+
+func (s solvers) multistageCosts() *MultistageCosts {
+	if s.Arch.Has(ptx.WarpgroupMMA) {
+		return &hopperMultistage
+	}
+	return &Multistage
+}
+
 // tensorCycles is the time of a k-tile's mma.syncs.
 func (s solvers) tensorCycles(t ptx.OperandType, tile tileShape) float64 {
 	rate := s.TensorRate * 2 / float64(t.Size())
@@ -230,14 +257,14 @@ func (s solvers) tensorCycles(t ptx.OperandType, tile tileShape) float64 {
 		rate = s.F64TensorRate
 	default:
 	}
-	return Multistage.MMA * 2 * tile.area() * float64(tile.K*s.SMs) / rate / s.cycle()
+	return s.multistageCosts().MMA * 2 * tile.area() * float64(tile.K*s.SMs) / rate / s.cycle()
 }
 
 // multistageSeconds takes for each k-tile the slowest of the tensor cores, shared memory, instruction issue and L2.
 func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKernel, t tiling) float64 {
-	c, tensor, margin := &Multistage, s.tensorCycles(k.MMAType, k.Tile), 1.0
-	if s.Arch.Has(ptx.WarpgroupMMA) && k.MMAType == ptx.TF32 {
-		tensor, margin = tensor/mmaSyncPeak, unfittedFactor
+	c, tensor := s.multistageCosts(), s.tensorCycles(k.MMAType, k.Tile)
+	if s.Arch.Has(ptx.WarpgroupMMA) && k.MMAType != ptx.FP64 {
+		tensor /= mmaSyncPeak
 	}
 	copied, read := float64(k.stageBytes())/swizzleBytes, float64(k.warps()*(k.WarpM+k.WarpN)*k.kBytes())/swizzleBytes
 	// A copy of half a vector passes through L1, and takes an instruction of its own.
@@ -257,7 +284,13 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	if k.Extension.Promote {
 		instructions += k.Tile.area() / kernel.WarpSize * float64(k.kBytes()/ptx.MMAKBytes*k.Extension.Scales.promotionOps())
 	}
-	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.CachedLine*cached), overlapped(c.Instruction*instructions, c.CacheLine*(copied-cached+c.Missed*cached)))
+	if k.MMAType == ptx.FP64 {
+		read *= f64ReadFactor
+	}
+	// See newTileCopier: an operand of under half a tile has its first row copied again and again.
+	repeated := float64((max(k.Tile.M-2*g.size(dimM), 0)+max(k.Tile.N-2*g.size(dimN), 0))*k.kBytes()) / swizzleBytes
+	serving := c.CacheLine*(copied-cached+c.Missed*cached) + repeatedLineCycles*repeated
+	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.CachedLine*cached), overlapped(c.Instruction*instructions, serving))
 	store, fixed, extra := c.Store*k.Tile.area()*costs.storeCycles, c.WorkTile, 0.0
 	if t.splitK {
 		store, extra = c.Partial*float64(min(k.Tile.M, g.size(dimM))*k.Tile.N)*partialCycles, c.Reduce
@@ -281,5 +314,5 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 		last = min(t.workTiles()%slots, k.BlocksPerSM)
 	}
 	cycles := max(float64(t.workTiles()/slots)*together(k.BlocksPerSM, kTiles)+together(last, kTiles), together(1, float64(t.kTilesPerSplit)))
-	return margin * s.seconds(costs, cycles+extra)
+	return s.seconds(costs, cycles+extra)
 }

@@ -110,10 +110,7 @@ func (k *narrowKernel) fit() bool {
 
 // narrowSeconds takes for each k-tile the slowest of the tensor cores, instruction issue, L1 and L2. A warp's loads and MMAs do not overlap.
 func (s solvers) narrowSeconds(p *directGEMM, k *narrowKernel, d directGrid, t tiling) float64 {
-	const (
-		mmaFLOPs = 2 * mmaM * mmaN * 16 // of 16-bit operands; TF32's take as long
-		latency  = (directMissLatency + directHitLatency) / 2
-	)
+	const mmaFLOPs = 2 * mmaM * mmaN * 16 // of 16-bit operands; TF32's take as long
 	area, words := k.Tile.area()/kernel.WarpSize, float64(k.Tile.M+k.Tile.N)/2
 	mmas := area / 2
 	instructions := mmas + float64(k.Tile.M)/2 // A's registers come from two loads, and must be moved together
@@ -137,17 +134,17 @@ func (s solvers) narrowSeconds(p *directGEMM, k *narrowKernel, d directGrid, t t
 		lines += loads * cacheLines(laneRun{8, p.strides[i][dimM+gemmDim(i)] * float64(alongMN)}, laneRun{4, p.strides[i][dimK] * float64(k.laneK())})
 	}
 	tensor := mmas * mmaFLOPs * float64(s.SMs) / s.MMASyncRate(mmaSyncPeak) / s.cycle()
-	issue := directInstructionCycles * 128 / float64(max(s.FMALanes, 96)) // 64 FMA lanes leave slots for the rest
-	perKTile := overlapped(overlapped(tensor, issue*instructions), lines)
+	issue := narrowInstructionCycles * 128 / float64(max(s.FMALanes, 96)) // 64 FMA lanes leave slots for the rest
+	perKTile := overlapped(overlapped(tensor, issue*instructions), narrowLineCycles*lines)
 
 	stores := area / float64(k.Epilogue.Vector)
 	once := issue*(80+float64(3*(k.Tile.M*k.Indexing.Modes[dimM]+k.Tile.N*k.Indexing.Modes[dimN]))+
 		stores*float64(6+4*len(k.Epilogue.Inputs))+area*float64(1+len(k.Epilogue.Program.Nodes))) +
-		stores*cacheLines(laneRun{8, p.strides[2][dimM]}, laneRun{4, vecWidth * p.strides[2][dimN]})
+		narrowStoreCycles*stores*cacheLines(laneRun{8, p.strides[2][dimM]}, laneRun{4, vecWidth * p.strides[2][dimN]})
 	kTiles, blocks := float64(t.kTilesPerSplit)*p.meanKFraction, d.blocks*t.splits
 	sharingA := min(float64(d.tilesN), narrowWarps)
 	busy := max(float64(kernel.CeilDiv(blocks, s.SMs)*narrowWarps)*(kTiles*perKTile+once),
 		s.l2Cycles(p, [2]float64{float64(d.tilesN) / sharingA, max(float64(d.tilesM)*sharingA/narrowWarps, 1)}))
-	alone := kTiles*(latency+4*max(tensor, issue*instructions)) + 4*once + directBlockCycles
+	alone := kTiles*(narrowLatency+narrowAloneFactor*max(tensor, issue*instructions)) + narrowAloneFactor*once + narrowBlockCycles
 	return s.directSeconds(p, t, busy, float64(kernel.CeilDiv(blocks, s.SMs*k.BlocksPerSM))*alone)
 }

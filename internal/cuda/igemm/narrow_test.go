@@ -47,7 +47,11 @@ func TestFewChannels(t *testing.T) {
 	})
 }
 
-// wgmma takes TF32 only K-major.
-func TestTransposedTF32OnHopper(t *testing.T) {
-	verifyChoices(t, ptx.Hopper, map[string]string{"conv pass=weights x=f32[1,8,9,7]:nhwc w=f32[24,8,3,3]:nhwc pad=1": "multistage/128x128x32,warps8"})
+// wgmma takes TF32 only K-major, and TMA only rows of whole vectors.
+func TestMultistageOnHopper(t *testing.T) {
+	verifyChoices(t, ptx.Hopper, map[string]string{
+		"conv pass=weights x=f32[1,8,9,7]:nhwc w=f32[24,8,3,3]:nhwc pad=1": "multistage/128x128x32,warps8",
+		"conv x=f16[1,20,7,7]:nhwc w=f16[36,20,1,1]:nhwc":                  "multistage/64x32x64,warps4",
+		"conv x=bf16[2,24,6,6] w=bf16[40,24,1,1]":                          "multistage/64x64x32,warps4",
+	})
 }

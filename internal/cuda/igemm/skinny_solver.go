@@ -158,9 +158,9 @@ func (s solvers) skinnySeconds(p *directGEMM, k *skinnyKernel, d directGrid, t t
 	stores := area / float64(min(k.adjacentColumns(), k.Epilogue.Vector))
 	once := 60 + float64(k.Tile.M*12*k.Indexing.Modes[dimM]+k.Tile.N/k.adjacentColumns()*12*k.Indexing.Modes[dimN]) +
 		stores*float64(6+4*len(k.Epilogue.Inputs)) + area*float64(len(k.Epilogue.Program.Nodes)+4*bits.Len(uint(k.Ways-1)))
-	storeLines := 2 * stores * cacheLines(along(2, dimN), along(2, dimM), along(2, dimBatch)) * warp[dimK] / float64(k.Ways)
+	storeLines := skinnyStoreCycles * stores * cacheLines(along(2, dimN), along(2, dimM), along(2, dimBatch)) * warp[dimK] / float64(k.Ways)
 	steps, blocks := iterations*float64(k.Unroll), d.blocks*t.splits
-	perWarp := overlapped(directInstructionCycles*(steps*instructions+once)*128/float64(s.FMALanes), steps*lines+storeLines)
+	perWarp := overlapped(directInstructionCycles*(steps*instructions+once)*128/float64(s.FMALanes), steps*lines*skinnyLineCycles+storeLines)
 	if k.Accumulator == ptx.F64 && s.F64TensorRate == 0 {
 		perWarp = max(perWarp, steps*area*float64(k.Tile.K)*16) // two lanes a cycle
 	}

@@ -10,14 +10,21 @@ import (
 
 // The model's constants.
 const (
-	maxInstructions = 3000 // in a tile's code, to bound the time that it takes to compile
-	baseRegisters   = 30
-	maxRegisters    = 200
-	issueEfficiency = 0.8
-	missSeconds     = 0.9e-6  // DRAM latency, once a tile
-	hitSeconds      = 0.25e-6 // cache latency, once a row
-	lineBytes       = 128
-	sectorBytes     = 32
+	maxInstructions   = 3000 // in a tile's code, to bound the time that it takes to compile
+	baseRegisters     = 30
+	maxRegisters      = 200
+	issueEfficiency   = 0.74
+	missSeconds       = 0.68e-6 // DRAM latency, once a tile
+	hitSeconds        = 0.29e-6 // cache latency, once a row
+	launchSeconds     = 0.97e-6
+	blockSeconds      = 0.23e-6 // to start a block, and again to stage its filters
+	lineCycles        = 1.39    // of L1, for each line that a warp touches
+	rereadFraction    = 0.029
+	bandwidthFraction = 0.99
+	soloSeconds       = 0.87e-6 // more for a block alone on its SM, whose warps tend to wait together
+	emptyFraction     = 0.29
+	lineBytes         = 128
+	sectorBytes       = 32
 )
 
 // tileCost is what one thread spends on one tile.
@@ -88,13 +95,13 @@ func (t *Tiling) planLaunch(limits *gpu.Limits, d Cost) bool {
 	cycle := limits.CycleSeconds()
 	perInstruction := cycle * Threads / 128 / issueEfficiency
 	wait := (missSeconds + (c.repeats-1)*hitSeconds) / float64(t.Config.MinBlocks)
-	round := gpu.Overlapped(c.instructions*perInstruction, t.wavefronts(c)*Threads/kernel.WarpSize*cycle, wait)
+	round := gpu.Overlapped(c.instructions*perInstruction, lineCycles*t.wavefronts(c)*Threads/kernel.WarpSize*cycle, wait)
 	if t.Config.MinBlocks == 1 {
-		round += missSeconds / 2 // one block's warps tend to wait together
+		round += soloSeconds
 	}
-	overhead := (d.PerChannelThread*float64(t.channelThreads)/Threads+40)*perInstruction + hitSeconds/float64(t.Config.MinBlocks)
+	overhead := (d.PerChannelThread*float64(t.channelThreads)/Threads+40)*perInstruction + blockSeconds/float64(t.Config.MinBlocks)
 	if d.PerChannelThread > 0 {
-		overhead += hitSeconds
+		overhead += blockSeconds
 	}
 	least := math.Inf(1)
 	for _, waves := range []int{1, 2, 3, 4, 6, 8} {
@@ -104,13 +111,15 @@ func (t *Tiling) planLaunch(limits *gpu.Limits, d Cost) bool {
 		}
 		each := kernel.CeilDiv(rounds, splits)
 		splits = kernel.CeilDiv(rounds, each)
-		blocks := max(kernel.CeilDiv(channelBlocks*splits, limits.SMs), t.Config.MinBlocks)
-		if seconds := float64(blocks) * (float64(each)*round + overhead); seconds < least {
+		// An SM with fewer blocks than it has room for waits as long, and works less.
+		blocks := float64(kernel.CeilDiv(channelBlocks*splits, limits.SMs))
+		room := max(float64(t.Config.MinBlocks)-blocks, 0)
+		if seconds := (blocks + emptyFraction*room) * (float64(each)*round + overhead); seconds < least {
 			least, t.tilesPerBlock, t.Grid = seconds, each*t.tileThreads, gpu.Grid{channelBlocks, splits}
 		}
 	}
-	traffic := float64(t.problem.Traffic) * (1 + 0.03*min(c.reread, 8)) / (0.95 * limits.Bandwidth * coalescing)
-	t.Seconds = gpu.LaunchSeconds + math.Hypot(least, traffic)
+	traffic := float64(t.problem.Traffic) * (1 + rereadFraction*min(c.reread, 8)) / (bandwidthFraction * limits.Bandwidth * coalescing)
+	t.Seconds = launchSeconds + math.Hypot(least, traffic)
 	return true
 }
 
