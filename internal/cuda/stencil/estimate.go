@@ -78,6 +78,9 @@ func (t *Tiling) planLaunch(limits *gpu.Limits, d Cost) bool {
 	}
 	c := t.tileCost(d)
 	registers := baseRegisters + d.Registers + int(c.rowWords)
+	if t.Config.GroupInputs > 1 && !t.Config.Planar {
+		registers += 2 * int(c.rowWords) // each column's address lasts through the loop over the group's channels
+	}
 	if c.code > maxInstructions || registers > maxRegisters {
 		return false
 	}
