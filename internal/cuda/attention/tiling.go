@@ -134,7 +134,8 @@ func (c config) tileRegisters() int {
 func (c config) spareRegisters() int {
 	spare := 32
 	if c.Tier == ptx.Ampere {
-		if spare = 72; c.isPlain() && !c.Prefetch && !c.SplitKV && c.Cache.Layout == padded {
+		copies := c.operandBytes(2, c.BlockN) / ir.VectorBytes / (c.mmaWarps() * kernel.WarpSize)
+		if spare = 72; c.isPlain() && copies <= 8 && !c.Prefetch && !c.SplitKV && c.Cache.Layout == padded {
 			spare = 63
 		}
 		if c.Pass == dKdVPass && !c.StagedStats { // whose loads from global memory start early

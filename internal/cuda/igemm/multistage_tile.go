@@ -186,12 +186,13 @@ func (c *tileCopier) fetch(stage, first, end ptx.Value) {
 			if c.Access.Bounds > 0 {
 				inBounds = inBounds.And(x.inBounds(c.Access, fixed, moving))
 			}
-			if c.cached {
-				x.b.CopyAsyncCached(c.destination(stage, part, i), from, ir.VectorBytes/len(c.parts), inBounds)
-			} else if part.waiting == nil {
-				x.b.CopyAsync(c.destination(stage, part, i), from, ir.VectorBytes/len(c.parts), inBounds)
-			} else {
-				setEach(part.waiting[i], from.LoadOr(ptx.U32, len(part.waiting[i]), inBounds, 0))
+			switch to, bytes := c.destination(stage, part, i), ir.VectorBytes/len(c.parts); {
+			case part.waiting != nil:
+				setEach(part.waiting[i], from.LoadOr(ptx.U32, bytes/4, inBounds, 0))
+			case c.cached:
+				x.b.CopyAsyncCached(to, from, bytes, inBounds)
+			default:
+				x.b.CopyAsync(to, from, bytes, inBounds)
 			}
 		}
 	}
