@@ -123,7 +123,7 @@ func (t *trial) Settle(rival handover.Rival) {
 	}
 	report.Compared(t.id, c)
 	if c.Disagrees() {
-		logging.Errorf("%s: %s differs from the vendor's by %.3g, where rounding explains %.3g: %s", c.Function, c.Output, c.Difference, c.Bound, c.Problem)
+		logging.Errorf("%s: %s differs from the vendor's by %.3g (%s), where rounding explains %.3g: %s", c.Function, c.Output, c.Difference, c.Worst, c.Bound, c.Problem)
 	}
 	if mayMove && c.Incomparable == "" {
 		store(Entry{Key: t.key, Vendor: rival.Library, Seconds: c.Seconds, VendorSeconds: c.VendorSeconds, Agreed: !c.Disagrees()})
