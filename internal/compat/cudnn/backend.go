@@ -17,6 +17,8 @@ func newRecord(k kind) (*record, error) {
 	switch {
 	case k == backendVariantPackDescriptor:
 		return newVariantPack(), nil
+	case k == backendEngineDescriptor || k == backendEnginecfgDescriptor: // most are only filled in by the library
+		return &record{Kind: k}, nil
 	case k.Schema() != nil:
 		return &record{Kind: k, Settings: make([]setting, 0, 4)}, nil
 	case !k.valid():

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/compat/shim"
@@ -26,7 +27,7 @@ const (
 var deferredModes = [...]backend.MathMode{backend.AnyMathMode, backend.AnyMathMode &^ backend.TF32}
 
 // nearBest is how much slower than the best engine another may be estimated, for its solvers to be asked again.
-const nearBest = 1.1
+const nearBest = 1.03
 
 // hint is what a list of engines says about others of its class. Only the build that stored one reads it.
 type hint struct {
@@ -92,13 +93,19 @@ func (g *operationGraph) followHint(h *hint, selector *shim.Selector) {
 	}
 }
 
+// timesEngines says that the program has made several plans of one graph. Until then it is given only the best
+// engines, since callers read each result's notes, which takes as long as planning.
+var timesEngines atomic.Bool
+
 func (h *hint) results() (indices []int) {
 	count := len(deferredModes) * deferredPerMode
 	if h.NarrowTypes { // TF32 makes no difference
 		count = deferredPerMode
 	}
 	for i := range count {
-		indices = append(indices, firstDeferred+i)
+		if i%deferredPerMode <= 1 || timesEngines.Load() {
+			indices = append(indices, firstDeferred+i)
+		}
 	}
 	return indices
 }

@@ -83,6 +83,9 @@ func (p *executionPlan) build() error {
 		return err
 	}
 	isFirst := p.graph.plans.Add(1) == 1
+	if !isFirst {
+		timesEngines.Store(true)
+	}
 	if p.engine = e; built != nil {
 		p.built = shim.AlreadyBuilt(built)
 		return nil

@@ -2,6 +2,7 @@ package cudnn
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"runtime"
 	"slices"
@@ -189,6 +190,23 @@ func TestNearLengths(t *testing.T) {
 					t.Errorf("at length %d without %v, the engines were listed again", length, p.avoid)
 				}
 			}
+		}
+	})
+}
+
+func TestAutotunersGetTheAlternativesOfNearLengths(t *testing.T) {
+	standin.Run(t, func(*standin.State) {
+		p, layer := newPyTorch(t, shimtest.OpenGPU(t)), conv1D{dataHalf, 128, 128, 7, 1, 3, 1, 9, false}
+		choicesAt := func(length int) map[plan.ChoiceID]bool {
+			choices := map[plan.ChoiceID]bool{}
+			for _, config := range p.configs(layer.operation(p, length)) {
+				made := p.descriptor(backendExecutionPlanDescriptor, link(attrExecutionPlanEngineConfig, config))
+				choices[must(finalizedAs[*executionPlan](made, "plan")).ChoiceID] = true
+			}
+			return choices
+		}
+		if listed, deferred := choicesAt(1000), choicesAt(1000); len(listed) < 2 || !maps.Equal(listed, deferred) {
+			t.Errorf("the heuristics gave %v, and then %v", listed, deferred)
 		}
 	})
 }
