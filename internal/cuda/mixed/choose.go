@@ -33,12 +33,6 @@ func (c *candidate) String() string {
 	if c.TMA {
 		name += "-tma"
 	}
-	if c.Old {
-		name += "O"
-	}
-	if c.Rotated {
-		name += "R"
-	}
 	if c.MinBlocks == 1 {
 		name += "-alone"
 	}
@@ -47,9 +41,6 @@ func (c *candidate) String() string {
 	}
 	if c.prefetch > 0 {
 		name += fmt.Sprint("-prefetch", c.prefetch)
-	}
-	if sweep != "" {
-		name += fmt.Sprint("-trigger", c.trigger, "of", c.kTiles)
 	}
 	return name
 }
@@ -112,12 +103,13 @@ func (p *problem) propose(t gpu.Target, m method) ([]backend.Choice, error) {
 	var candidates []*candidate
 	for _, tiling := range p.tilings(m, p.rowsEach()) {
 		for blocks := 2; blocks > 0; blocks-- {
-			for _, k := range p.kernels(limits.Arch, m, tiling, blocks) {
-				if !k.fit(limits) {
-					continue
-				}
-				for _, k.SplitK = range splits {
-					candidates = append(candidates, p.candidates(limits, k)...)
+			k := p.kernel(limits.Arch, m, tiling, blocks)
+			if !k.fit(limits) {
+				continue
+			}
+			for _, k.SplitK = range splits {
+				if c := p.candidate(limits, k); c != nil {
+					candidates = append(candidates, c)
 				}
 			}
 		}
@@ -133,29 +125,15 @@ func (p *problem) propose(t gpu.Target, m method) ([]backend.Choice, error) {
 	return choices, nil
 }
 
-func (p *problem) kernels(arch ptx.Arch, m method, t tiling, blocks int) []gemmKernel {
-	k := p.kernel(m, t, blocks)
-	if !arch.Has(ptx.TMA) || k.B.Layout != prepared || k.A.Type == ir.F32 || m == fma || !p.isMatrix() || !k.fitsBoxes() {
-		return []gemmKernel{k}
-	}
-	if t.Rows > 1 { // the swizzle repeats every 8 rows
-		t.Rows = max(t.Rows, mmaRows)
-	}
-	tma := p.kernel(m, t, blocks)
-	tma.TMA = true
-	if m == wgmma {
-		return []gemmKernel{tma}
-	}
-	rotated, old := tma, tma
-	rotated.Rotated, old.Old = true, true
-	return []gemmKernel{tma, rotated, old}
-}
-
 // kernel has all but the stages, for a tiling of which an SM is to hold so many blocks.
-func (p *problem) kernel(m method, t tiling, blocks int) gemmKernel {
+func (p *problem) kernel(arch ptx.Arch, m method, t tiling, blocks int) gemmKernel {
 	k := p.base
 	if k.Method, k.tiling, k.MinBlocks = m, t, blocks; m == fma {
 		k.A.Terms = 1
+	}
+	k.TMA = arch.Has(ptx.TMA) && k.B.Layout == prepared && k.A.Type != ir.F32 && m != fma && p.isMatrix() && k.fitsBoxes()
+	if k.TMA && k.Rows > 1 { // the swizzle repeats every 8 rows
+		k.Rows = max(k.Rows, mmaRows)
 	}
 	if scale := k.B.Tables[scales]; scale.Span > 0 || scale.present() && k.subtractsInF32() {
 		scaling := k
@@ -169,7 +147,6 @@ func (p *problem) kernel(m method, t tiling, blocks int) gemmKernel {
 
 // fit chooses the stages, and reports whether MinBlocks fit an SM.
 func (k *gemmKernel) fit(l *gpu.Limits) bool {
-	const schedulers, registersPerLane, maxRegisters = 4, 512, 255 // each scheduler has its own
 	least, most, registers := 3, 6, k.registers()
 	if k.MinBlocks == 1 || k.TMA {
 		most = 8
@@ -186,11 +163,17 @@ func (k *gemmKernel) fit(l *gpu.Limits) bool {
 		}
 	}
 	k.Stages = min((bytes-k.termBytes())/stageBytes, most)
-	return k.Stages >= least && k.partialBytes() <= bytes && registers <= min(registersPerLane/kernel.CeilDiv(k.allWarps()*k.MinBlocks, schedulers)&^7, maxRegisters)
+	return k.Stages >= least && k.partialBytes() <= bytes && registers <= k.maxRegisters(k.MinBlocks)
 }
 
-// candidates gives a kernel its grid, and each length of prefetch that is worth timing.
-func (p *problem) candidates(l *gpu.Limits, k gemmKernel) []*candidate {
+// maxRegisters is what a thread may have if an SM holds so many blocks. Each scheduler has registers of its own.
+func (k *gemmKernel) maxRegisters(blocks int) int {
+	const schedulers, registersPerLane = 4, 512
+	return min(registersPerLane/kernel.CeilDiv(k.allWarps()*blocks, schedulers)&^7, 255)
+}
+
+// candidate gives a kernel its grid. It is nil if there is none.
+func (p *problem) candidate(l *gpu.Limits, k gemmKernel) *candidate {
 	kTiles := kernel.CeilDiv(kernel.CeilDiv(p.k, k.tileK()), k.SplitK)
 	columnBlocks, rowBlocks := kernel.CeilDiv(p.strips(), k.strips()), p.matrices*kernel.CeilDiv(p.m, k.Rows)
 	if k.Grouped {
@@ -201,22 +184,13 @@ func (p *problem) candidates(l *gpu.Limits, k gemmKernel) []*candidate {
 	}
 	// If there are SMs to spare, more blocks share the strips.
 	columnBlocks = max(columnBlocks, min(usableSMs(l, k.SplitK)/(rowBlocks*k.SplitK), p.strips()))
-	if spare := k.strips() - kernel.CeilDiv(p.strips(), columnBlocks); k.TMA && k.Method == mmaSync && k.WarpsN == 2 && spare < k.WarpStrips {
+	if spare := k.strips() - kernel.CeilDiv(p.strips(), columnBlocks); k.hasProducer() && k.WarpsN == 2 && spare < k.WarpStrips {
 		k.SpareStrips = spare
 	}
 	c := &candidate{gemmKernel: k, columnBlocks: columnBlocks, rowBlocks: rowBlocks, kTiles: kTiles}
-	c.seconds, c.trigger = p.estimate(l, c), max(kTiles-k.ahead()-1, 0)
-	if sweep != "" {
-		return c.sweep()
+	if !k.TMA && k.B.Layout == prepared && l.Arch.Has(ptx.TMA) {
+		c.prefetch = k.ahead()
 	}
-	if k.TMA || k.B.Layout != prepared || !l.Arch.Has(ptx.TMA) {
-		return []*candidate{c}
-	}
-	if c.prefetch = k.ahead(); k.Rows > fewRows || kTiles <= k.ahead() {
-		return []*candidate{c}
-	}
-	further, none := *c, *c
-	further.prefetch, further.seconds = k.ahead()+2, 1.02*c.seconds
-	none.prefetch, none.seconds = 0, 1.1*c.seconds
-	return []*candidate{c, &further, &none}
+	p.estimate(l, c)
+	return c
 }

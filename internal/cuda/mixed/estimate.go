@@ -51,7 +51,7 @@ func (k *gemmKernel) registers() int {
 	case wgmma:
 		fragments = k.WarpStrips * (k.WarpK/4 + 12)
 	case mmaSync:
-		if k.hasProducer() && k.Rows <= fewRows {
+		if k.hasProducer() && k.Rows <= mmaRows {
 			fragments -= 4 * k.WarpStrips
 		}
 	}
@@ -74,7 +74,7 @@ func (k *gemmKernel) registers() int {
 func (k *gemmKernel) instructions() float64 {
 	perPair := 2.25
 	if !k.B.isInteger() {
-		perPair = 6
+		perPair = 5.25
 	}
 	if k.B.Layout != prepared {
 		perPair += 2
@@ -111,60 +111,78 @@ func usableSMs(l *gpu.Limits, cluster int) int {
 	return l.SMs
 }
 
-// None of these has been measured.
+// These are fitted to the times of bench/gpu -weights -choices on an H200.
 const (
-	issuedPerCycle  = 3.3 // by an SM with 128 FMA lanes, of its 4
-	l2BytesPerCycle = 36  // to an SM
+	issuedPerCycle = 3.05 // by an SM with 128 FMA lanes, of its 4
+	// An mma.sync takes the issue slots of mmaSlots more instructions, and a warp's loop has perWarp.
+	mmaSlots, perWarp                     = 1.8, 8.0
+	l2BytesPerCycle, partialBytesPerCycle = 64.0, 40.0 // to an SM
 	// dramCycles is the latency of a load while DRAM is busy.
-	dramCycles = 1400
-	// barrierCycles passes between a k-tile's last products and the next one's first.
-	barrierCycles  = 150
-	clusterSeconds = 0.6e-6
-	// lateSeconds is the cost of leaving no room for the next kernel to start, and prefetch, before this one ends.
-	lateSeconds = 0.7e-6
+	dramCycles = 1850.0
+	// stallCycles passes between a k-tile's last products and the next one's first, and barrierCycles more if the warps meet there.
+	stallCycles, barrierCycles   = 140.0, 580.0
+	startSeconds, clusterSeconds = 0.65e-6, 0.65e-6
+	// lateSeconds is the cost of leaving no room for the next kernel to start, and load, before this one ends.
+	lateSeconds = 0.95e-6
+	// A wgmma takes as long as if it had wgmmaExtraRows more, at wgmmaPeak times the rate of a dense GEMM.
+	wgmmaExtraRows, wgmmaPeak = 49.0, 1.42
+	// crowding slows blocks that could each have an SM, but of which two may be put on one.
+	crowding = 0.1
 )
 
 // kTileCycles is an SM's time for one k-tile, while it has so many blocks.
 func (k *gemmKernel) kTileCycles(l *gpu.Limits, resident float64) float64 {
-	const perCopy, perGather, perWarp = 4, 60, 20
-	stageBytes := float64(k.stageLayout().bytes)
+	const perCopy, perGather = 4, 60
+	stageBytes, stalls := float64(k.stageLayout().bytes), stallCycles+barrierCycles
 	copies := perCopy * stageBytes / chunkBytes
 	if k.TMA {
-		copies = 0
+		copies, stalls = 0, stallCycles
 	} else if k.A.Gathered || k.B.Layout == gathered {
 		copies = perGather * stageBytes / chunkBytes
 	}
-	issue := (float64(k.strips()*k.tileK()/stepK)*k.instructions() + copies + float64(perWarp*k.warps())) / issuedPerCycle * 192 / float64(l.FMALanes+64)
+	perStep := k.instructions()
 	tensor := float64(2*max(k.Rows, mmaRows)*k.columns()*k.tileK()*k.planes()*l.SMs) / l.CycleSeconds()
 	switch k.Method {
 	case mmaSync:
 		tensor /= l.MMASyncRate(0.7)
+		perStep += mmaSlots * float64(k.planes()*kernel.CeilDiv(k.Rows, mmaRows))
 	case wgmma:
-		tensor /= l.TensorRate
+		tensor *= (1 + wgmmaExtraRows/float64(k.Rows)) / (wgmmaPeak * l.TensorRate)
 	case fma:
 		tensor = 0
 	}
-	return max(gpu.Overlapped(issue, tensor, stageBytes/l2BytesPerCycle)+barrierCycles/resident, dramCycles/float64(k.ahead())/resident)
+	issue := (float64((k.strips()-k.SpareStrips)*k.tileK()/stepK)*perStep + copies + perWarp*float64(k.warps())) / issuedPerCycle * 192 / float64(l.FMALanes+64)
+	return max(gpu.Overlapped(issue, tensor, stageBytes/l2BytesPerCycle)+stalls/resident, dramCycles/float64(k.ahead())/resident)
 }
 
-// estimate overlaps the times of DRAM and of the busiest SM.
-func (p *problem) estimate(l *gpu.Limits, c *candidate) float64 {
-	const partialBytesPerCycle = 32
+// estimate overlaps the times of DRAM and of the busiest SM, and chooses the trigger by them.
+func (p *problem) estimate(l *gpu.Limits, c *candidate) {
 	blocks, matrices := c.blocks(), p.matrices
 	if c.Grouped { // the others return at once
 		matrices = min(matrices, p.m)
 		blocks = c.columnBlocks * c.SplitK * max(matrices, p.m/c.Rows+matrices/2)
 	}
-	perSM := kernel.CeilDiv(blocks, usableSMs(l, c.SplitK))
-	resident := float64(min(perSM, c.MinBlocks))
-	cycles := float64(c.kTiles)*c.kTileCycles(l, resident) + dramCycles/resident + float64(c.partialBytes()/partialBytesPerCycle)
+	perSM, room := kernel.CeilDiv(blocks, usableSMs(l, c.SplitK)), c.MinBlocks
+	if c.sharedBytes() < l.SharedBytesEach(2) && c.registers() <= c.maxRegisters(2) {
+		room = 2
+	}
+	resident := float64(min(perSM, room))
+	cycles := float64(c.kTiles)*c.kTileCycles(l, resident) + dramCycles/resident + float64(c.partialBytes())/partialBytesPerCycle
 	bytes := matrices*p.matrixBytes + p.op.A.Count()*c.A.Type.Size() + p.op.C.Count()*p.op.C.Type.Size()
-	seconds := gpu.LaunchSeconds/2 + gpu.Overlapped(float64(bytes)/l.Bandwidth, float64(perSM)*cycles*l.CycleSeconds(), 0)
-	if c.SplitK > 1 {
-		seconds += clusterSeconds
+	dram, sm := float64(bytes)/l.Bandwidth, float64(perSM)*cycles*l.CycleSeconds()
+	if perSM < room && c.Rows > fewRows {
+		sm *= 1 + crowding
 	}
-	if perSM >= c.MinBlocks && l.Arch.Has(ptx.DependentLaunch) {
-		seconds += lateSeconds
+	if c.seconds = startSeconds + gpu.Overlapped(dram, sm, 0); c.SplitK > 1 {
+		c.seconds += clusterSeconds
 	}
-	return seconds
+	if perSM >= room && l.Arch.Has(ptx.DependentLaunch) {
+		c.seconds += lateSeconds
+	}
+	// The next kernel's first loads compete with this one's last, so it starts once those are issued. But where DRAM is the
+	// limit, some blocks would have ended by then, and their SMs would each get two of its blocks while others got none.
+	if c.trigger = c.kTiles - c.ahead() - 1; sm < 1.5*dram {
+		c.trigger = min(c.trigger-2, c.kTiles*5/8)
+	}
+	c.trigger = max(c.trigger, 0)
 }

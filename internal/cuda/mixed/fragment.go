@@ -1,9 +1,6 @@
 package mixed
 
 import (
-	"maps"
-	"slices"
-
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ir"
 	"github.com/tenslet/tenslet/internal/ptx"
@@ -21,16 +18,6 @@ func (m memo) get(place [3]int, compute func() []ptx.Value) []ptx.Value {
 		m[place] = compute()
 	}
 	return m[place]
-}
-
-// registers lists the values in a fixed order.
-func (m memo) registers() (list []*ptx.Value) {
-	for _, place := range slices.SortedFunc(maps.Keys(m), func(a, b [3]int) int { return slices.Compare(a[:], b[:]) }) {
-		for i := range m[place] {
-			list = append(list, &m[place][i])
-		}
-	}
-	return list
 }
 
 // laneOffsets is where a lane's first reads of a stage lie.

@@ -47,8 +47,7 @@ type gemmKernel struct {
 	// ScalesWeights applies block scales to the weights. Otherwise they are applied to each block's sums, in f32.
 	ScalesWeights bool
 	// TMA says that TMA loads both operands, of which B is prepared.
-	TMA          bool
-	Old, Rotated bool
+	TMA bool
 	// SpareStrips is how many strips the second of two warps along N leaves out, since no block has them.
 	SpareStrips int
 	Grouped     bool

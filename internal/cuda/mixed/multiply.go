@@ -1,8 +1,6 @@
 package mixed
 
 import (
-	"slices"
-
 	"github.com/tenslet/tenslet/internal/cuda/kernel"
 	"github.com/tenslet/tenslet/internal/ptx"
 )
@@ -26,8 +24,12 @@ func (h *block) newMultiplier() multiplier {
 		}
 		return m
 	default:
-		return mmaMultiplier{h, h.newAccumulators(max(h.Rows, mmaRows))}
+		return h.newMMAMultiplier()
 	}
+}
+
+func (h *block) newMMAMultiplier() mmaMultiplier {
+	return mmaMultiplier{h, h.newAccumulators(max(h.Rows, mmaRows))}
 }
 
 func (h *block) newAccumulators(n int) []ptx.Accumulator {
@@ -73,22 +75,6 @@ func (k *gemmKernel) run() int {
 	return stepK
 }
 
-// part is some of a warp's strips, and some of its K.
-type part struct{ firstStrip, endStrip, firstK, endK int }
-
-func (m mmaMultiplier) whole() part { return part{0, len(m.acc), 0, m.WarpK} }
-
-// halves divides K if that leaves whole chunks and runs, and otherwise the strips.
-func (m mmaMultiplier) halves() (first, second part) {
-	first, second = m.whole(), m.whole()
-	if m.WarpK >= 2*max(m.B.chunkK(), m.run()) {
-		first.endK, second.firstK = m.WarpK/2, m.WarpK/2
-	} else {
-		first.endStrip, second.firstStrip = (len(m.acc)+1)/2, (len(m.acc)+1)/2
-	}
-	return first, second
-}
-
 // operands reads a stage as it is needed, and keeps what it has read.
 type operands struct {
 	*fragments
@@ -96,11 +82,11 @@ type operands struct {
 	known       memo
 }
 
-// read loads all that a part needs of a stage of prepared weights.
-func (m mmaMultiplier) read(stage ptx.Value, p part) operands {
+// read loads all that the warp needs of a stage of prepared weights, ahead of the arithmetic.
+func (m mmaMultiplier) read(stage ptx.Value) operands {
 	o := operands{m.fragmentsOf(stage), stage, memo{}}
-	for k := p.firstK; k < p.endK; k += stepK {
-		for strip := p.firstStrip; strip < p.endStrip; strip++ {
+	for k := 0; k < m.WarpK; k += stepK {
+		for strip := range m.acc {
 			o.codesOf(strip, k, 0)
 			for i, t := range m.B.Tables {
 				if t.Span > 0 {
@@ -108,38 +94,18 @@ func (m mmaMultiplier) read(stage ptx.Value, p part) operands {
 				}
 			}
 		}
-		for row := 0; row < m.Rows && p.firstStrip < p.endStrip; row += mmaRows {
+		for row := 0; row < m.Rows; row += mmaRows {
 			m.fragment(o.known, stage, 0, row, k)
 		}
 	}
 	return o
 }
 
-func (o operands) registers() []*ptx.Value {
-	return slices.Concat(o.chunks.registers(), o.tableWords.registers(), o.known.registers())
-}
-
-// variables lets set replace what has been read.
-func (o operands) variables() operands {
-	for _, r := range o.registers() {
-		*r = o.b.Var(r.Type(), *r)
-	}
-	return o
-}
-
-// set takes another read of the same part.
-func (o operands) set(next operands) {
-	values := next.registers()
-	for i, r := range o.registers() {
-		r.Set(*values[i])
-	}
-}
-
 func (m mmaMultiplier) multiply(stage, activations ptx.Value) {
-	m.multiplyPart(operands{m.fragmentsOf(stage), activations, memo{}}, m.whole())
+	m.multiplyOperands(operands{m.fragmentsOf(stage), activations, memo{}})
 }
 
-func (m mmaMultiplier) multiplyPart(f operands, p part) {
+func (m mmaMultiplier) multiplyOperands(f operands) {
 	weights := memo{}
 	product := func(strip, row, first int) {
 		acc := m.acc[strip].Columns(row, mmaRows)
@@ -162,13 +128,13 @@ func (m mmaMultiplier) multiplyPart(f operands, p part) {
 		}
 	}
 	// The inner loop's fragments stay in registers, so it is over the operand that has the fewer.
-	tiles, strips := kernel.CeilDiv(m.Rows, mmaRows), p.endStrip-p.firstStrip
-	for k := p.firstK; k < p.endK; k += m.run() {
+	tiles, strips := kernel.CeilDiv(m.Rows, mmaRows), len(m.acc)
+	for k := 0; k < m.WarpK; k += m.run() {
 		for i := range strips * tiles {
 			if tiles*m.planes() <= 2*strips {
-				product(p.firstStrip+i/tiles, i%tiles*mmaRows, k)
+				product(i/tiles, i%tiles*mmaRows, k)
 			} else {
-				product(p.firstStrip+i%strips, i/strips*mmaRows, k)
+				product(i%strips, i/strips*mmaRows, k)
 			}
 		}
 	}

@@ -93,7 +93,7 @@ type tmaPipeline struct {
 }
 
 // hasProducer reports whether a further warp fills the stages. wgmma has no registers to spare for one.
-func (k *gemmKernel) hasProducer() bool { return k.TMA && k.Method != wgmma && !k.Old }
+func (k *gemmKernel) hasProducer() bool { return k.TMA && k.Method != wgmma }
 
 func (k *gemmKernel) allWarps() int {
 	if k.hasProducer() {
@@ -138,21 +138,21 @@ func (t tmaPipeline) refill(producer ptx.Producer, k ptx.Value) {
 // tmaMainloop returns the warp's sums.
 func (h *block) tmaMainloop() []ptx.Accumulator {
 	t := tmaPipeline{h, h.newPipeline()}
-	if h.hasProducer() {
-		t.start(h.warps())
-		h.b.If(h.warp.Eq(h.warps()), t.produce)
-	} else {
+	if !h.hasProducer() {
 		t.start(0)
+		h.loadColumnEntries()
+		m := h.newMultiplier()
+		t.consumeAndRefill(m)
+		return m.sums()
 	}
+	t.start(h.warps())
+	h.b.If(h.warp.Eq(h.warps()), t.produce)
 	h.loadColumnEntries()
-	m, loop := h.newMultiplier(), t.consumeAndRefill
-	if h.hasProducer() {
-		loop = func(m multiplier) { t.consume(m.(mmaMultiplier)) }
-	}
-	if all, ok := m.(mmaMultiplier); ok && h.SpareStrips > 0 {
-		h.b.IfElse(h.warpStrip.Eq(0), func() { loop(all) }, func() { loop(mmaMultiplier{h, all.acc[:h.WarpStrips-h.SpareStrips]}) })
+	m := h.newMMAMultiplier()
+	if h.SpareStrips > 0 {
+		h.b.IfElse(h.warpStrip.Eq(0), func() { t.consume(m) }, func() { t.consume(mmaMultiplier{h, m.acc[:h.WarpStrips-h.SpareStrips]}) })
 	} else {
-		loop(m)
+		t.consume(m)
 	}
 	return m.sums()
 }
@@ -173,48 +173,18 @@ func (t tmaPipeline) produce() {
 
 func (t tmaPipeline) consume(m mmaMultiplier) {
 	b, consumer := t.b, t.Consumer()
-	if t.Rotated {
-		t.consumeRotated(m)
-		return
-	}
 	b.For(t.firstK, t.endK, t.tileK(), func(k ptx.Value) {
 		stage := t.stage(consumer.Index)
 		consumer.Wait()
 		t.trigger(k)
-		m.multiplyPart(m.read(stage, m.whole()), m.whole())
-		t.release(consumer.Index)
+		m.multiplyOperands(m.read(stage))
+		b.FenceProxyAsync() // TMA must not overwrite the stage before it has been read
+		b.When(b.Elect(), t.EmptyAt(consumer.Index).Arrive)
 		consumer.Advance()
 	})
 }
 
-// release lets TMA overwrite a stage that the warp has read.
-func (t tmaPipeline) release(index ptx.Value) {
-	t.b.FenceProxyAsync()
-	t.b.When(t.b.Elect(), t.EmptyAt(index).Arrive)
-}
-
-// consumeRotated reads each half of a k-tile's weights while it multiplies the half before.
-func (t tmaPipeline) consumeRotated(m mmaMultiplier) {
-	b, consumer := t.b, t.Consumer()
-	first, second := m.halves()
-	b.If(t.firstK.Lt(t.endK), func() {
-		consumer.Wait()
-		carried := m.read(t.stage(consumer.Index), first).variables()
-		b.For(t.firstK, t.endK, t.tileK(), func(k ptx.Value) {
-			rest := m.read(t.stage(consumer.Index), second)
-			t.trigger(k)
-			m.multiplyPart(carried, first)
-			done := consumer.Index.Copy()
-			consumer.Advance()
-			b.If(k.Add(t.tileK()).Lt(t.endK), consumer.Wait)
-			t.release(done) // after the branch, or ptxas would wait for the loads at once
-			carried.set(m.read(t.stage(consumer.Index), first))
-			m.multiplyPart(rest, second)
-		})
-	})
-}
-
-// consumeAndRefill has the warps take turns to refill a stage, a k-tile after they have released it, by when the others seldom still read it.
+// consumeAndRefill is for wgmma. The warps take turns to refill a stage, a k-tile after they have released it, by when the others seldom still read it.
 func (t tmaPipeline) consumeAndRefill(m multiplier) {
 	b, tileK, distance := t.b, t.tileK(), t.ahead()
 	consumer, producer := t.Consumer(), t.Producer()
@@ -224,12 +194,9 @@ func (t tmaPipeline) consumeAndRefill(m multiplier) {
 		tile, stage := k.Sub(t.firstK).Div(tileK), t.stage(consumer.Index)
 		consumer.Wait()
 		t.trigger(k)
-		if m.multiply(stage, stage); t.Method == wgmma {
-			b.When(b.Elect().And(tile.Gt(0)), t.EmptyAt(before).Arrive) // multiply has waited for its wgmmas
-			before.Set(consumer.Index)
-		} else {
-			t.release(consumer.Index)
-		}
+		m.multiply(stage, stage)
+		b.When(b.Elect().And(tile.Gt(0)), t.EmptyAt(before).Arrive) // multiply has waited for its wgmmas
+		before.Set(consumer.Index)
 		consumer.Advance()
 		next := k.Add(distance * tileK)
 		b.If(tile.Rem(t.warps()).Eq(t.warp).And(tile.Ge(t.Stages-distance)).And(next.Lt(t.endK)), func() { t.refill(producer, next) })
