@@ -84,7 +84,7 @@ func (s score) String() string {
 		100*s.rmsLog, 100*s.meanLoss, 100*s.worstLoss)
 }
 
-func (s score) objective() float64 { return s.rmsLog + s.meanLoss }
+func (s score) objective() float64 { return s.rmsLog + 3*s.meanLoss }
 
 // fit is least squares on the logarithms, with a penalty for wrong choices, by coordinate descent with shrinking steps. It changes igemm.Multistage.
 func (m *model) fit() {

@@ -65,7 +65,10 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 		return nil, errors.New("a group may start within one of an operand's vectors")
 	}
 	k.Epilogue = newEpilogue(g, table)
-	canPack, rereads := k.Epilogue.canPack(g) && operandType != ptx.FP64, [2]bool{g.rereads(g.a, dimM), g.rereads(g.b, dimN)}
+	canPack := k.Epilogue.canPack(g) && operandType != ptx.FP64
+	if size == 2 && s.Arch.Has(ptx.AsyncCopy) {
+		k.CachedA, k.CachedB = g.hitsL1(g.a, dimM), g.hitsL1(g.b, dimN)
+	}
 	firstScaleMap := g.addScaleMaps(table)
 	costs := s.costsOf(g, mathMode)
 	var list shortlist
@@ -86,10 +89,8 @@ func (s solvers) proposeMultistage(g *gemm) (shortlist, error) {
 			if t.splitK {
 				k.Epilogue, k.PackedStores = epilogue{SplitK: true}, false
 			}
-			for form := range 4 {
-				cached := form&2 != 0
-				k.Persistent, k.CachedA, k.CachedB = form&1 != 0, cached && rereads[0] && k.Tile.N <= 128, cached && rereads[1] && k.Tile.M <= 128
-				if k.Persistent && !k.canPersist(g, t, slots) || cached && (!k.CachedA && !k.CachedB || size != 2 || !s.Arch.Has(ptx.AsyncCopy)) {
+			for _, k.Persistent = range [...]bool{false, true} {
+				if k.Persistent && !k.canPersist(g, t, slots) {
 					continue
 				}
 				k.makeRoomForEpilogue(s.Limits)
@@ -135,15 +136,17 @@ func (k multistageKernel) config() string {
 	if k.Persistent {
 		config += ",persistent"
 	}
-	if k.CachedA || k.CachedB {
-		config += ",L1"
-	}
 	return config
 }
 
-// rereads reports whether the GEMM reads each of an operand's elements several times, as it does an image's for a filter's taps.
-func (g *gemm) rereads(o operand, dim gemmDim) bool {
-	return float64(g.size(dimBatch))*float64(g.size(dim))*g.meanK() >= 4*float64(o.tensor.Count())
+// hitsL1 reports whether an operand is an image of few channels under many taps. L1 gains 8% with 16 and 4×4, and nothing with 64 and 3×3.
+func (g *gemm) hitsL1(o operand, dim gemmDim) bool {
+	return g.reads(o, dim) >= 12 && o.tensor.Dims[1] <= 32
+}
+
+// reads is how often the GEMM reads each of an operand's elements: an image's, about once for each of the filter's taps.
+func (g *gemm) reads(o operand, dim gemmDim) float64 {
+	return float64(g.size(dimBatch)) * float64(g.size(dim)) * g.meanK() / float64(o.tensor.Count())
 }
 
 // makeRoomForEpilogue sets ExtraBytes. A persistent kernel's epilogue takes as few of the stages as it can.
@@ -214,11 +217,11 @@ type MultistageCosts struct {
 	MMA         float64 // on the time of the MMAs at the sustained rate
 	SharedLine  float64 // for each 128 bytes that are written to shared memory or read from it
 	HalvedLine  float64 // more for 128 bytes that are copied 8 at a time
-	CachedLine  float64 // more for 128 bytes that are copied through L1
-	Missed      float64 // the part of those that L2 serves
+	ShortLine   float64 // more for 128 bytes of an MN-major tile whose rows have 64
 	Instruction float64 // for each of a warp's instructions
 	CacheLine   float64 // for L2 to serve 128 bytes to every SM at once
 	Latency     float64 // of a copy
+	DRAMLatency float64 // more for one that misses L2
 	WorkTile    float64 // before a block's first MMA and after its last store
 	Persistent  float64 // the same, for each work tile of a persistent kernel
 	Store       float64 // on the cycles of the general epilogue
@@ -230,13 +233,13 @@ type MultistageCosts struct {
 
 // Multistage is bench/fit's result on Hopper held to an RTX 3090's limits.
 var Multistage = MultistageCosts{
-	MMA: 1.15, SharedLine: 0.882, HalvedLine: 3.49, CachedLine: 1, Missed: 0.6, Instruction: 0.362, CacheLine: 2.42, Latency: 727, WorkTile: 3440,
-	Persistent: 1920, Store: 1.04, PackedStore: 0.644, Partial: 2.72, Reduce: 1390, Unhidden: 0.228,
+	MMA: 1.13, SharedLine: 0.889, HalvedLine: 3.8, ShortLine: 0.333, Instruction: 0.326, CacheLine: 1.79, Latency: 839, DRAMLatency: 378,
+	WorkTile: 2880, Persistent: 1430, Store: 1.19, PackedStore: 0.847, Partial: 1.08, Reduce: 1450, Unhidden: 0.183,
 }
 
 // hopperMultistage is fitted with cost.go's constants, to the problems that wgmma leaves.
 var hopperMultistage = MultistageCosts{
-	MMA: 0.96, SharedLine: 0.64, HalvedLine: 3, CachedLine: 1, Missed: 0.6, Instruction: 0.33, CacheLine: 1.8, Latency: 610, WorkTile: 680,
+	MMA: 0.96, SharedLine: 0.64, HalvedLine: 3, Instruction: 0.33, CacheLine: 1.8, Latency: 610, WorkTile: 680,
 	Persistent: 1200, Store: 1.9, PackedStore: 0.64, Partial: 1.7, Reduce: 640, Unhidden: 0.1,
 }
 
@@ -269,12 +272,11 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	copied, read := float64(k.stageBytes())/swizzleBytes, float64(k.warps()*(k.WarpM+k.WarpN)*k.kBytes())/swizzleBytes
 	// A copy of half a vector passes through L1, and takes an instruction of its own.
 	halves := float64(((k.A.parts()-1)*k.Tile.M+(k.B.parts()-1)*k.Tile.N)*k.kBytes()) / swizzleBytes
-	cached := 0.0
-	if k.CachedA {
-		cached += float64(k.Tile.M*k.kBytes()) / swizzleBytes
-	}
-	if k.CachedB {
-		cached += float64(k.Tile.N*k.kBytes()) / swizzleBytes
+	short := 0.0
+	for _, tile := range [...]swizzledTile{k.swizzledTile(k.A, k.Tile.M, 0), k.swizzledTile(k.B, k.Tile.N, 0)} {
+		if !tile.kMajor && tile.rowBytes < swizzleBytes {
+			short += float64(tile.extent*k.kBytes()) / swizzleBytes
+		}
 	}
 	instructions := k.Tile.area()/(mmaM*mmaN)*float64(k.kBytes()/ptx.MMAKBytes) + read/4 +
 		(copied+halves)/4*float64(3+k.A.Access.Bounds+k.B.Access.Bounds) + float64(k.warps()*12*k.Indexing.Modes[dimK])
@@ -289,8 +291,8 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	}
 	// See newTileCopier: an operand of under half a tile has its first row copied again and again.
 	repeated := float64((max(k.Tile.M-2*g.size(dimM), 0)+max(k.Tile.N-2*g.size(dimN), 0))*k.kBytes()) / swizzleBytes
-	serving := c.CacheLine*(copied-cached+c.Missed*cached) + repeatedLineCycles*repeated
-	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.CachedLine*cached), overlapped(c.Instruction*instructions, serving))
+	serving := c.CacheLine*copied + repeatedLineCycles*repeated
+	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.ShortLine*short), overlapped(c.Instruction*instructions, serving))
 	store, fixed, extra := c.Store*k.Tile.area()*costs.storeCycles, c.WorkTile, 0.0
 	if t.splitK {
 		store, extra = c.Partial*float64(min(k.Tile.M, g.size(dimM))*k.Tile.N)*partialCycles, c.Reduce
@@ -300,9 +302,17 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 	if k.Persistent {
 		fixed, extra = c.Persistent, c.WorkTile
 	}
+	streamed := 0 // the bytes that no earlier k-tile brings to L2
+	if g.reads(g.a, dimM) < 2 {
+		streamed += g.a.tensor.Bytes()
+	}
+	if g.reads(g.b, dimN) < 2 {
+		streamed += g.b.tensor.Bytes()
+	}
+	latency := c.Latency + c.DRAMLatency*min(float64(streamed)/float64(s.L2Bytes), 1)
 	// A block alone waits for copies that its stages do not cover. Blocks on the same SM hide that.
 	together := func(blocks int, kTiles float64) float64 {
-		alone := kTiles*overlapped(perKTile, c.Latency/float64(k.Stages-1)) + store + fixed
+		alone := kTiles*overlapped(perKTile, latency/float64(k.Stages-1)) + store + fixed
 		if blocks <= 1 {
 			return float64(blocks) * alone
 		}

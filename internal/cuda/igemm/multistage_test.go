@@ -26,7 +26,7 @@ func TestMultistageTilesInterpreted(t *testing.T) {
 			"conv pass=weights x=f16[3,40,6,6] w=f16[24,40,1,1]":                     "multistage/64x64x32,warps4",
 			"matmul a=f16[200,72]:t b=f16[72,136]":                                   "multistage/96x128x32,warps4",
 			"matmul a=bf16[136,72] b=bf16[72,200]":                                   "multistage/128x192x32,warps8",
-			"conv x=f16[2,8,11,10]:nhwc w=f16[24,8,3,3]:nhwc pad=1":                  "multistage/192x64x32,warps4,L1",
+			"conv x=f16[2,8,11,10]:nhwc w=f16[24,8,5,3]:nhwc pad=2,1":                "multistage/192x64x32,warps4",
 			"conv pass=data x=f16[1,8,9,7]:nhwc w=f16[40,8,1,1] pad=1 stride=2":      "multistage/64x64x32,warps4",
 			"conv x=f16[1,3,12,12] w=f16[16,3,5,5] pad=2 stride=2":                   "stem/2x2x1",
 		},
