@@ -51,8 +51,11 @@ func (k *gemmKernel) registers() int {
 	case wgmma:
 		fragments = k.WarpStrips * (k.WarpK/4 + 12)
 	case mmaSync:
-		if k.hasProducer() && k.Rows <= mmaRows {
+		if k.hasProducer() && k.Rows <= mmaRows && k.WarpStrips > 2 { // it decodes them a few at a time
 			fragments -= 4 * k.WarpStrips
+		}
+		if k.splits() {
+			fragments += 6 * k.planes()
 		}
 	}
 	for _, t := range k.B.Tables {
