@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 	"unsafe"
 
 	"github.com/tenslet/tenslet/internal/backend"
@@ -35,6 +34,9 @@ type withVendor struct {
 func (a *withVendor) Solvers() []backend.Solver {
 	return append(slices.Clip(a.Device.Solvers()), a.vendor)
 }
+
+// vendorChoices lists a vendor's kernels for a problem.
+type vendorChoices func(op ir.Op, exact bool) ([]backend.Choice, error)
 
 // timedPlan is a plan, captured in a CUDA graph, and its time for one run.
 type timedPlan struct {
@@ -71,8 +73,8 @@ func (c *comparison) unfused() *ir.Conv {
 }
 
 // prepare builds the plans and checks ours. It times nothing, so problems are prepared in parallel.
-func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err error) {
-	a := c.beside(device, v.choices)
+func (c *comparison) prepare(device *cuda.Device, vendor vendorChoices, o options) (err error) {
+	a := c.beside(device, vendor)
 	if c.queue, err = plan.NewQueue(a); err != nil {
 		return err
 	}
@@ -101,7 +103,7 @@ func (c *comparison) prepare(device *cuda.Device, v *vendors, o options) (err er
 
 // beside adds a vendor that takes the whole problem, but none of the steps that tenslet expands it into.
 // The planner shows its solvers a copy of the operation, so that is known by its text.
-func (c *comparison) beside(device backend.Device, choices func(op ir.Op, exact bool) ([]backend.Choice, error)) backend.Device {
+func (c *comparison) beside(device backend.Device, choices vendorChoices) backend.Device {
 	return &withVendor{device, backend.Solver{Name: vendorSolver, Propose: func(op ir.Op) ([]backend.Choice, error) {
 		if ir.Format(op) != ir.Format(c.op) || c.unfused() != nil {
 			return nil, backend.ErrOtherOp
@@ -158,79 +160,93 @@ func (c *comparison) close() (err error) {
 	return err
 }
 
-// measure times every plan once, and those that may be the fastest as graphs. Then it alternates between the cost model's choice and the fastest baseline.
-func (c *comparison) measure() (err error) {
+// measure times every plan once, and those that may be the fastest as graphs.
+// Then it alternates between the cost model's choice and the fastest baseline.
+func (c *comparison) measure(memory *arena) error {
 	all := slices.Concat(c.ours, c.baselines)
-	sets, release, err := c.copies(slices.MaxFunc(all, func(a, b *timedPlan) int { return a.Workspace - b.Workspace }).Workspace)
-	defer func() { err = errors.Join(err, release()) }()
+	sets, err := c.copies(memory, slices.MaxFunc(all, func(a, b *timedPlan) int { return a.Workspace - b.Workspace }).Workspace)
+	if err != nil {
+		return err
+	}
 	for _, e := range all {
-		if err == nil {
-			var once time.Duration
-			once, err = c.stream.Time(func() error { return c.queue.Run(e.Plan, &sets[0]) })
-			e.seconds = once.Seconds()
+		once, err := c.stream.Time(func() error { return c.queue.Run(e.Plan, &sets[0]) })
+		if err != nil {
+			return err
 		}
+		e.seconds = once.Seconds()
 	}
 	fastest := slices.MinFunc(c.baselines, byTime).seconds
 	c.baselines = slices.DeleteFunc(c.baselines, func(e *timedPlan) bool { return e.seconds > 1.5*fastest+launchNoise })
-	c.runs = runsInGraph(min(fastest, c.ours[0].seconds))
-	for _, e := range slices.Concat(c.ours, c.baselines) {
-		if err == nil {
-			err = c.capture(e, sets)
-			defer func() { _ = e.graph.Destroy() }()
+	c.runs = runsInGraph(min(fastest, c.ours[0].seconds), max(fastest, c.ours[0].seconds))
+	all = slices.Concat(c.ours, c.baselines)
+	for _, e := range all {
+		if err := c.capture(e, sets); err != nil {
+			return err
 		}
+		defer func() { _ = e.graph.Destroy() }()
+	}
+	if err := c.replay(all, 2, slices.Min); err != nil {
+		return err
 	}
 	slices.SortStableFunc(c.baselines, byTime)
-	pair := []*timedPlan{c.ours[0], c.baselines[0]}
-	var times [2][]float64
-	for range rounds {
-		for i := 0; i < 2 && err == nil; i++ {
-			err = c.replay(pair[i])
-			times[i] = append(times[i], pair[i].seconds)
+	return c.replay([]*timedPlan{c.ours[0], c.baselines[0]}, rounds, bench.Median)
+}
+
+// arena is the device memory of the comparison that is being measured. Allocating it for each would take longer than timing.
+type arena struct {
+	device backend.Device
+	start  unsafe.Pointer
+	bytes  int
+}
+
+func (a *arena) reserve(bytes int) (err error) {
+	if bytes <= a.bytes {
+		return nil
+	}
+	if a.start != nil {
+		if err := a.device.Free(a.start); err != nil {
+			return err
 		}
 	}
-	for i := 0; i < 2 && err == nil; i++ {
-		pair[i].seconds = bench.Median(times[i])
+	a.bytes = 0
+	if a.start, err = a.device.Alloc(bytes); err == nil {
+		a.bytes = bytes
 	}
 	return err
 }
 
 // copies returns arguments for each data set, sharing one workspace.
-func (c *comparison) copies(workspace int) (sets []plan.Args, release func() error, err error) {
-	var owned []unsafe.Pointer
-	alloc := func(bytes int) unsafe.Pointer {
-		p, allocErr := c.queue.Device.Alloc(bytes)
-		owned, err = append(owned, p), cmp.Or(err, allocErr)
-		return p
+func (c *comparison) copies(memory *arena, workspace int) (sets []plan.Args, err error) {
+	operands, used := ir.Operands(c.op), backend.AlignUp(workspace)
+	total := used
+	for _, o := range operands {
+		total += dataSets * backend.AlignUp(o.Bytes())
+	}
+	if err := memory.reserve(total); err != nil {
+		return nil, err
 	}
 	original := *c.fixture.Args()
-	original.Workspace, original.WorkspaceBytes = alloc(workspace), workspace
+	original.Workspace, original.WorkspaceBytes = memory.start, workspace
 	for range dataSets {
 		args := original
 		args.Buffers = slices.Clone(original.Buffers)
-		for _, o := range ir.Operands(c.op) {
-			if args.Buffers[o.Buffer] = alloc(o.Bytes()); err == nil {
-				err = c.stream.Handle().Copy(args.Buffers[o.Buffer], original.Buffers[o.Buffer], o.Bytes())
-			}
+		for _, o := range operands {
+			args.Buffers[o.Buffer], used = unsafe.Add(memory.start, used), used+backend.AlignUp(o.Bytes())
+			err = cmp.Or(err, c.stream.Handle().Copy(args.Buffers[o.Buffer], original.Buffers[o.Buffer], o.Bytes()))
 		}
 		sets = append(sets, args)
 	}
-	return sets, func() (err error) {
-		for _, p := range owned {
-			err = errors.Join(err, c.queue.Device.Free(p))
-		}
-		return err
-	}, err
+	return sets, err
 }
 
-// runsInGraph makes a graph last about 400 µs. All of a problem's graphs have as many runs, to share their launch's cost alike.
-func runsInGraph(seconds float64) int {
-	if seconds > 2e-3 {
+// runsInGraph makes the faster side's graph last about 400 µs. All of a problem's graphs have as many runs, to share their launch's cost alike.
+func runsInGraph(faster, slower float64) int {
+	if slower > 2e-3 {
 		return 1
 	}
-	return dataSets * min(max(int(400e-6/dataSets/max(seconds, 1e-6)), 1), 8)
+	return dataSets * min(max(int(400e-6/dataSets/max(faster, 1e-6)), 1), 8)
 }
 
-// capture records a graph, and times it.
 func (c *comparison) capture(e *timedPlan, sets []plan.Args) (err error) {
 	e.graph, err = c.stream.Handle().Capture(func() (err error) {
 		for i := 0; i < c.runs && err == nil; i++ {
@@ -238,16 +254,34 @@ func (c *comparison) capture(e *timedPlan, sets []plan.Args) (err error) {
 		}
 		return err
 	})
-	for range 2 {
-		if err == nil {
-			err = c.replay(e)
-		}
-	}
 	return err
 }
 
-func (c *comparison) replay(e *timedPlan) error {
-	elapsed, err := c.stream.Time(func() error { return e.graph.Launch(c.stream.Handle()) })
-	e.seconds = elapsed.Seconds() / float64(c.runs)
+// replay launches the plans' graphs in turn for some rounds, with events between them, and summarises each one's times.
+func (c *comparison) replay(plans []*timedPlan, rounds int, summary func([]float64) float64) (err error) {
+	events := make([]driver.Event, rounds*len(plans)+1)
+	for i := range events {
+		if events[i], err = driver.NewEvent(); err != nil {
+			return err
+		}
+		defer func() { _ = events[i].Destroy() }()
+	}
+	stream := c.stream.Handle()
+	// Time gives the host a head start.
+	_, err = c.stream.Time(func() error {
+		err := events[0].Record(stream)
+		for i, event := range events[1:] {
+			err = cmp.Or(err, plans[i%len(plans)].graph.Launch(stream), event.Record(stream))
+		}
+		return err
+	})
+	for i, e := range plans {
+		var times []float64
+		for at := i; at < len(events)-1; at += len(plans) {
+			elapsed, sinceErr := events[at+1].Since(events[at])
+			times, err = append(times, elapsed.Seconds()/float64(c.runs)), cmp.Or(err, sinceErr)
+		}
+		e.seconds = summary(times)
+	}
 	return err
 }

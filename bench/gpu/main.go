@@ -155,10 +155,11 @@ func run(o options, problems []string) error {
 		return compareWeights(device, &v, o)
 	}
 	fmt.Printf("%-42s %9s %9s %6s %8s  %s\n", "row", "ours µs", "vendor µs", "ratio", "roofline", "choice")
+	memory := &arena{device: device}
 	for len(waiting) > 0 && (o.limit == 0 || time.Since(start) < o.limit) {
 		batch := nextBatch(waiting)
 		waiting = waiting[len(batch):]
-		if !compareAll(batch, device, &v, o) {
+		if !compareAll(batch, device, memory, &v, o) {
 			err = errors.New("some rows failed")
 		}
 	}
@@ -173,11 +174,11 @@ func run(o options, problems []string) error {
 }
 
 // compareAll prints a row for each comparison, and reports whether none failed.
-func compareAll(comparisons []*comparison, device *cuda.Device, v *vendors, o options) bool {
-	inParallel(comparisons, func(c *comparison) { c.err = c.prepare(device, v, o) })
+func compareAll(comparisons []*comparison, device *cuda.Device, memory *arena, v *vendors, o options) bool {
+	inParallel(comparisons, func(c *comparison) { c.err = c.prepare(device, v.choices, o) })
 	for _, c := range comparisons {
 		if c.err == nil {
-			c.err = c.stream.Within(c.measure)
+			c.err = c.stream.Within(func() error { return c.measure(memory) })
 		}
 		c.measured = c.err == nil
 		printRow(c, device.Limits(), o.verbose)
