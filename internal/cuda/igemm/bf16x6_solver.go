@@ -54,37 +54,36 @@ func (s solvers) proposeBF16x6(g *gemm) (shortlist, error) {
 }
 
 // bf16x6Seconds takes for each k-tile the slowest of the tensor cores, shared memory with L1, and half of a producer
-// warp's loads and splitting, which do not overlap.
+// warp's loads and splitting, which do not overlap. Its constants are fitted with those of cost.go.
 func (s solvers) bf16x6Seconds(costs problemCosts, gaps [2]int, k *bf16x6Kernel, t tiling) float64 {
 	const (
-		x6MMAFactor       = 1.0
-		x6RowCycles       = 3.7  // of shared memory and L1, for each row of a k-tile,
-		x6GatherRowCycles = 1.3  // more if it is gathered element by element,
-		x6GapCycles       = 0.59 // and for each element between lanes
-		x6Latency         = 1000.0
-		x6SplitCycles     = 5.9  // of a producer for each row,
-		x6AddressCycles   = 3.6  // and more if it is gathered,
-		x6BoundsCycles    = 1.83 // with each bounds predicate
-		x6StoreFactor     = 0.9
-		x6PartialFactor   = 0.37
-		x6WorkTileCycles  = 270.0
-		x6StartCycles     = 370.0
+		rowCycles       = 3.6  // of shared memory and L1, for each row of a k-tile,
+		gatherRowCycles = 1.22 // more if it is gathered element by element,
+		gapCycles       = 0.47 // and for each element between lanes
+		latency         = 980.0
+		splitCycles     = 6.4 // of a producer for each row,
+		addressCycles   = 3.5 // and more if it is gathered,
+		boundsCycles    = 2.3 // with each bounds predicate
+		storeFactor     = 1.03
+		partialFactor   = 0.29
+		tileCycles      = 170.0
+		startCycles     = 330.0
 	)
 	wgmmas := float64(2 * len(kernel.BF16x6Products) * partRowBytes / ptx.MMAKBytes)
-	tensor, shared := x6MMAFactor*wgmmas*float64(k.groupN())/2, wgmmas*float64(wgmmaM+k.groupN())*sharedReadCyclesPerRow
-	producing := x6Latency
+	tensor, shared := wgmmas*float64(k.groupN())/2, wgmmas*float64(wgmmaM+k.groupN())*sharedReadCyclesPerRow
+	producing := latency
 	for i, l := range [...]operandLoad{k.A, k.B} {
 		rows := float64([...]int{k.Tile.M, k.Tile.N}[i])
-		shared, producing = shared+rows*x6RowCycles, producing+rows*x6SplitCycles
+		shared, producing = shared+rows*rowCycles, producing+rows*splitCycles
 		if l.Vector == 1 {
-			shared += rows * (x6GatherRowCycles + x6GapCycles*float64(min(gaps[i], kernel.WarpSize)))
-			producing += rows * (x6AddressCycles + x6BoundsCycles*float64(l.Access.Bounds))
+			shared += rows * (gatherRowCycles + gapCycles*float64(min(gaps[i], kernel.WarpSize)))
+			producing += rows * (addressCycles + boundsCycles*float64(l.Access.Bounds))
 		}
 	}
 	perKTile := overlapped(max(tensor, shared), producing/2)
-	store := x6StoreFactor * k.Tile.area() * costs.storeCycles
+	store := storeFactor * k.Tile.area() * costs.storeCycles
 	if t.splitK {
-		store = x6PartialFactor * k.Tile.area() * partialCycles
+		store = partialFactor * k.Tile.area() * partialCycles
 	}
-	return s.seconds(costs, waves(t, s.SMs)*(float64(t.kTilesPerSplit)*costs.meanKFraction*perKTile+store+x6WorkTileCycles)+producing/2+x6StartCycles)
+	return s.seconds(costs, waves(t, s.SMs)*(float64(t.kTilesPerSplit)*costs.meanKFraction*perKTile+store+tileCycles)+producing/2+startCycles)
 }

@@ -11,10 +11,10 @@ import (
 
 // The cost model counts an SM's cycles: for each k-tile the slower of the MMAs and
 // the loads, then the epilogue, times the waves of work tiles; memory
-// bandwidth bounds the whole. Its constants are a least-squares fit of the
-// logarithms of the times that `bench/gpu -v -choices 8` prints on an H100 and an H200.
+// bandwidth bounds the whole. Its constants are a robust least-squares fit of the logarithms of
+// several choices' times on an H200, for the benchmark's suite and 1,250 problems of the corpus's tuning part.
 const (
-	launchMicroseconds = 0.86
+	launchMicroseconds = 0.85
 	index64Factor      = 1.25 // not fitted: it makes slices with 32-bit offsets, whose times are known, go first
 	clockFraction      = 0.8  // of the top clock, under load
 	bandwidthFraction  = 0.9
@@ -22,63 +22,64 @@ const (
 	// For each result: a vectorised, coalesced scalar or scattered store; a TMA store; a split-K partial.
 	vectorStoreCycles        = 0.13
 	scalarStoreCycles        = 0.19
-	scatterCycles            = 2.7
+	scatterCycles            = 2.5
 	tmaStoreCyclesPerByte    = 0.03
-	transposedTMAStoreFactor = 1.27 // for rows of one sector
+	transposedTMAStoreFactor = 1.31 // for rows of one sector
 	partialCycles            = 0.1
-	reduceMicroseconds       = 1.09
-	reduceBandwidth          = 0.46 // relative to memory's, since the partials are in L2
+	reduceMicroseconds       = 0.985
+	reduceRoundCycles        = 540.0 // for each 32 splits, which reduceKernel adds at a time
+	reduceBandwidth          = 0.47  // relative to memory's, since the partials are in L2
 
 	// wgmma reads shared memory at 128 bytes a cycle, and competes with TMA's writes.
 	sharedReadCyclesPerRow  = 0.25
-	sharedWriteCyclesPerRow = 0.17
-	rowLoadCycles           = 0.915 // for TMA to load one row of 128 bytes
-	multicastFraction       = 0.21  // of that for a multicast row
-	im2colRowCycles         = 0.81  // more in im2col mode,
-	outOfBoundsRowCycles    = 3.7   // more for a row out of bounds,
-	shortRowCycles          = 4.8   // and for one partly so
-	cacheLineCycles         = 2.0   // for L2 to serve a line to every SM at once
+	sharedWriteCyclesPerRow = 0.16
+	rowLoadCycles           = 0.87 // for TMA to load one row of 128 bytes
+	multicastFraction       = 0.27 // of that for a multicast row
+	im2colRowCycles         = 0.85 // more in im2col mode,
+	outOfBoundsRowCycles    = 3.6  // more for a row out of bounds,
+	shortRowCycles          = 5.0  // and for one partly so
+	cacheLineCycles         = 1.95 // for L2 to serve a line to every SM at once
 	boxCycles               = 12.0
 	loadLatencyCycles       = 1200.0
-	workTileCycles          = 370.0
-	soloKTileCycles         = 56.0 // for one consumer warpgroup's waits, which no other's wgmmas fill
-	soloMMAFactor           = 0.9
-	firstLoadCycles         = 460.0
-	clusterKTileCycles      = 60.0 // for each block's waits on the other
-	clusterMicroseconds     = 0.23
+	workTileCycles          = 360.0
+	soloKTileCycles         = 35.0 // for one consumer warpgroup's waits, which no other's wgmmas fill
+	firstLoadCycles         = 530.0
+	clusterKTileCycles      = 61.0 // for each block's waits on the other
+	clusterMicroseconds     = 0.21
 	unsharedGroupsFactor    = 1.1 // on groups without multicast, whose blocks drift apart and share less in L2
 
 	haloMMAFactor        = 1.17 // on the MMA cycles, which compete with the producers' stores
-	haloWorkTileCycles   = 840.0
-	subtileCycles        = 3000.0 // for a warp to load and transpose a subtile of an image
-	pixelBlockCycles     = 2100.0 // likewise for all the channels of a pixel block
-	fmaEfficiency        = 0.66   // of the peak that the gather kernels' mainloops reach
+	haloWorkTileCycles   = 730.0
+	subtileCycles        = 2900.0 // for a warp to load and transpose a subtile of an image
+	pixelBlockCycles     = 2300.0 // likewise for all the channels of a pixel block
+	fmaEfficiency        = 0.67   // of the peak that the gather kernels' mainloops reach
 	mmaEfficiency        = 0.44
-	f64MMAEfficiency     = 0.95
-	gatherStoreFactor    = 1.32
-	gatherExposedCycles  = 180.0 // of each work tile, if a block has its SM to itself
-	gatherLoadCycles     = 4.2   // for each load by a warp,
-	gatherBoundsCycles   = 1.31  // each of its bounds predicates,
-	gatherGapCycles      = 0.25  // and each element between its lanes
+	gatherStoreFactor    = 1.5
+	gatherExposedCycles  = 120.0 // of each work tile, if a block has its SM to itself
+	gatherLoadCycles     = 4.0   // for each load by a warp,
+	gatherBoundsCycles   = 1.57  // each of its bounds predicates,
+	gatherGapCycles      = 0.3   // and each element between its lanes
 	gatherKTileCycles    = 150.0
 	gatherWorkTileCycles = 2000.0
-	gatherLatency        = 340.0
+	gatherHalfLatency    = 300.0 // more for single 16-bit elements, which cp.async does not copy
+	gatherLatency        = 350.0
 
-	f64ReadFactor      = 1.2  // on dense.multistage's reads of shared memory, which have no ldmatrix
-	repeatedLineCycles = 13.0 // for L2 to serve the same line to every SM
+	f64ReadFactor      = 1.12 // on dense.multistage's reads of shared memory, which have no ldmatrix
+	repeatedRowCycles  = 12.0 // for L2 to serve the same row to every SM
+	unalignedRowCycles = 2.1  // for a K-major row that is not made of whole vectors
 
-	rsMMAFactor             = 1.02  // on the MMA cycles, which the loads do not overlap
-	imageLoadCycles         = 0.35  // for each load by a warp,
-	imageLineCycles         = 0.77  // and each cache line that it touches
-	imageLatencyCycles      = 870.0 // the least that a k-tile takes,
-	imageIssueCycles        = 9.2   // and more for each of a thread's loads
-	matrixLoadCycles        = 2.2   // likewise for a matrix that TMA cannot load
-	matrixLineCycles        = 0.86
+	rsMMAFactor             = 1.04  // on the MMA cycles, which the loads do not overlap
+	imageLoadCycles         = 0.48  // for each load by a warp,
+	imageLineCycles         = 0.71  // and each cache line that it touches
+	imageLatencyCycles      = 860.0 // the least that a k-tile takes,
+	imageIssueCycles        = 12.0  // and more for each of a thread's loads
+	matrixLoadCycles        = 1.76  // likewise for a matrix that TMA cannot load
+	matrixLineCycles        = 0.74
 	matrixLatencyCycles     = 1300.0
-	transposedPartialCycles = 0.043
-	transposeCycles         = 0.21 // for each result,
-	transposedStoreFactor   = 0.1  // plus this fraction of its store cycles
-	rsWorkTileCycles        = 680.0
+	transposedPartialCycles = 0.038
+	transposeCycles         = 0.18  // for each result,
+	transposedStoreFactor   = 0.074 // plus this fraction of its store cycles
+	rsWorkTileCycles        = 730.0
 )
 
 // problemCosts are the costs that do not depend on the tile.
@@ -127,7 +128,7 @@ func (t tileShape) area() float64 { return float64(t.M * t.N) }
 
 func (s solvers) reduceSeconds(g *gemm, costs problemCosts, t tiling) float64 {
 	storing := float64(g.out.tensor.Count()) * costs.storeCycles * s.cycle() / float64(s.SMs)
-	return reduceMicroseconds*1e-6 + float64(partialBytes(g, t))/(reduceBandwidth*s.Bandwidth) + storing
+	return reduceMicroseconds*1e-6 + float64(t.splits)/32*reduceRoundCycles*s.cycle() + float64(partialBytes(g, t))/(reduceBandwidth*s.Bandwidth) + storing
 }
 
 // gatherSeconds takes the GEMM's laneGaps.
@@ -135,7 +136,7 @@ func (s solvers) gatherSeconds(costs problemCosts, gaps [2]int, k gatherKernel, 
 	flops := 2 * k.Tile.area() * float64(k.Tile.K) * float64(s.SMs) / s.cycle()
 	perKTile := flops / (fmaEfficiency * s.FMARate) * float64(k.Accumulator.Size()/4)
 	if k.MMAType == ptx.FP64 {
-		perKTile = flops / (f64MMAEfficiency * s.F64TensorRate)
+		perKTile = flops / s.F64TensorRate
 	} else if k.MMAType != "" {
 		perKTile = flops / s.MMASyncRate(mmaEfficiency) * float64(k.MMAType.Size()) / 2
 	}
@@ -154,7 +155,11 @@ func (s solvers) gatherSeconds(costs problemCosts, gaps [2]int, k gatherKernel, 
 	if k.blocksPerSM() == 1 {
 		perTile += gatherExposedCycles
 	}
-	waiting := waves(t, s.SMs*k.blocksPerSM()) * (kTiles*gatherLatency + gatherWorkTileCycles)
+	latency := gatherLatency
+	if k.A.Type.Size() < 4 && min(k.A.Vector, k.B.Vector) == 1 {
+		latency += gatherHalfLatency
+	}
+	waiting := waves(t, s.SMs*k.blocksPerSM()) * (kTiles*latency + gatherWorkTileCycles)
 	return s.seconds(costs, overlapped(waves(t, s.SMs)*perTile, waiting))
 }
 
@@ -195,7 +200,7 @@ func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	} else if k.MMASync {
 		mma = s.mmaSyncCycles(k)
 	} else if k.ConsumerGroups == 1 {
-		mma = soloMMAFactor*mma + soloKTileCycles
+		mma += soloKTileCycles
 	}
 	load := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size) + loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
 	perKTile := max(overlapped(mma, load), loadLatencyCycles/float64(k.Stages-1))

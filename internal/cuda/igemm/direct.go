@@ -234,31 +234,29 @@ func (p *directGEMM) program(k gpu.Generator[directParams], d directGrid, t tili
 
 // The constants that the direct kernels' cost models share. They are fitted with those of cost.go.
 const (
-	directInstructionCycles = 0.17 // of an SM with 128 lanes, for each of a warp's instructions
-	skinnyLineCycles        = 0.7  // of L1, for each line that a load touches,
-	skinnyStoreCycles       = 1.71 // or a store
-	narrowLineCycles        = 0.3
-	narrowStoreCycles       = 0.959
-	narrowInstructionCycles = 0.18
-	narrowLatency           = 300.0
-	narrowAloneFactor       = 6.3
-	narrowBlockCycles       = 200.0
-	directL2Factor          = 0.59
-	directSplitCycles       = 530.0
-	directMissLatency       = 430.0 // of a load
+	directInstructionCycles = 0.14 // of an SM with 128 lanes, for each of a warp's instructions
+	skinnyLineCycles        = 0.53 // of L1, for each line that a load touches,
+	skinnyStoreCycles       = 1.52 // or a store
+	narrowLineCycles        = 0.21
+	narrowStoreCycles       = 0.81
+	narrowInstructionCycles = 0.14
+	narrowLatency           = 330.0
+	narrowAloneFactor       = 6.4 // on a warp's cycles, if no other hides its stalls
+	narrowBlockCycles       = 110.0
+	directL2Factor          = 0.43  // on cacheLineCycles
+	directMissLatency       = 440.0 // of a load
 	directHitLatency        = 240.0
-	directBlockCycles       = 440.0 // before a block's first load and after its last store
-	directExposedFraction   = 0.89  // of an SM's work, which nothing overlaps
+	directBlockCycles       = 340.0 // before a block's first load and after its last store
+	directExposedFactor     = 1.26  // on an SM's work, for the time that it adds to the waits
 	// directLeastSeconds makes tiny problems share the first few configurations, since each is a kernel to compile.
-	directLeastSeconds = 1.8e-6
+	directLeastSeconds = 1.5e-6
 	// l1Bytes is the largest operand that stays in L1.
 	l1Bytes = 64 << 10
 )
 
 // directSeconds takes the cycles for which the busiest SM works, and those for which its blocks wait for their loads.
-func (s solvers) directSeconds(p *directGEMM, t tiling, busy, waiting float64) float64 {
-	reducing := float64(t.splits/32) * directSplitCycles // reduceKernel adds 32 splits at a time
-	return max(s.seconds(p.problemCosts, overlapped(busy, waiting))+(directExposedFraction*busy+reducing)*s.cycle(), directLeastSeconds)
+func (s solvers) directSeconds(p *directGEMM, busy, waiting float64) float64 {
+	return max(s.seconds(p.problemCosts, overlapped(busy, waiting))+directExposedFactor*busy*s.cycle(), directLeastSeconds)
 }
 
 // l2Cycles is L2's time to serve the operands, where so many blocks read each part of A and of B.

@@ -239,8 +239,8 @@ var Multistage = MultistageCosts{
 
 // hopperMultistage is fitted with cost.go's constants, to the problems that wgmma leaves.
 var hopperMultistage = MultistageCosts{
-	MMA: 0.96, SharedLine: 0.64, HalvedLine: 3, Instruction: 0.33, CacheLine: 1.8, Latency: 610, WorkTile: 680,
-	Persistent: 1200, Store: 1.9, PackedStore: 0.64, Partial: 1.7, Reduce: 640, Unhidden: 0.1,
+	MMA: 0.97, SharedLine: 0.76, HalvedLine: 4, Instruction: 0.33, CacheLine: 1.7, Latency: 540, WorkTile: 610,
+	Persistent: 1000, Store: 1.9, PackedStore: 1.1, Partial: 1.8, Reduce: 660, Unhidden: 0.059,
 }
 
 func (s solvers) multistageCosts() *MultistageCosts {
@@ -290,8 +290,13 @@ func (s solvers) multistageSeconds(g *gemm, costs problemCosts, k *multistageKer
 		read *= f64ReadFactor
 	}
 	// See newTileCopier: an operand of under half a tile has its first row copied again and again.
-	repeated := float64((max(k.Tile.M-2*g.size(dimM), 0)+max(k.Tile.N-2*g.size(dimN), 0))*k.kBytes()) / swizzleBytes
-	serving := c.CacheLine*copied + repeatedLineCycles*repeated
+	repeated := float64(max(k.Tile.M-2*g.size(dimM), 0) + max(k.Tile.N-2*g.size(dimN), 0))
+	serving := c.CacheLine*copied + repeatedRowCycles*repeated
+	for i, l := range [...]operandLoad{k.A, k.B} {
+		if l.KMajor && l.parts() > 1 && s.Arch.Has(ptx.WarpgroupMMA) {
+			serving += unalignedRowCycles * float64([...]int{k.Tile.M, k.Tile.N}[i])
+		}
+	}
 	perKTile := overlapped(overlapped(tensor, c.SharedLine*(copied+read)+c.HalvedLine*halves+c.ShortLine*short), overlapped(c.Instruction*instructions, serving))
 	store, fixed, extra := c.Store*k.Tile.area()*costs.storeCycles, c.WorkTile, 0.0
 	if t.splitK {

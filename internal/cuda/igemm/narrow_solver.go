@@ -146,5 +146,5 @@ func (s solvers) narrowSeconds(p *directGEMM, k *narrowKernel, d directGrid, t t
 	busy := max(float64(kernel.CeilDiv(blocks, s.SMs)*narrowWarps)*(kTiles*perKTile+once),
 		s.l2Cycles(p, [2]float64{float64(d.tilesN) / sharingA, max(float64(d.tilesM)*sharingA/narrowWarps, 1)}))
 	alone := kTiles*(narrowLatency+narrowAloneFactor*max(tensor, issue*instructions)) + narrowAloneFactor*once + narrowBlockCycles
-	return s.directSeconds(p, t, busy, float64(kernel.CeilDiv(blocks, s.SMs*k.BlocksPerSM))*alone)
+	return s.directSeconds(p, busy, float64(kernel.CeilDiv(blocks, s.SMs*k.BlocksPerSM))*alone)
 }

@@ -170,5 +170,5 @@ func (s solvers) skinnySeconds(p *directGEMM, k *skinnyKernel, d directGrid, t t
 	if min(p.strides[0][dimK], p.strides[1][dimK])*float64(k.stepK()) <= swizzleBytes/4 && k.Ways == 1 && p.size(dimK) <= maxSkinny {
 		latency = directHitLatency
 	}
-	return s.directSeconds(p, t, busy, float64(kernel.CeilDiv(blocks, s.SMs*k.BlocksPerSM))*(iterations*latency+directBlockCycles))
+	return s.directSeconds(p, busy, float64(kernel.CeilDiv(blocks, s.SMs*k.BlocksPerSM))*(iterations*latency+directBlockCycles))
 }

@@ -62,9 +62,6 @@ func (m mapProblem) transposedAxis(input int) int {
 	return -1
 }
 
-// gatherEfficiencyPerByte gives the share of the bandwidth at which flatKernel reads a transposed input.
-const gatherEfficiencyPerByte = 0.06
-
 func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 	m := newMapProblem(op)
 	axes, maxElements := m.space.Select(nil), m.formula.MaxElements(16)
@@ -79,7 +76,7 @@ func proposeFlat(t gpu.Target, op *ir.Map) []backend.Choice {
 	for i := range m.In {
 		if axis := m.transposedAxis(i); axis >= 0 && m.space.Count(0) >= minTileSize {
 			// Each lane's load is a cache line of its own, unless the input's axis is very short.
-			efficiency = min(efficiency, gatherEfficiencyPerByte*float64(min(m.In[i].Type.Size(), 4))*max(8/float64(m.space.Count(axis)), 1))
+			efficiency = min(efficiency, 0.3*max(5/float64(m.space.Count(axis)), 1))
 		}
 	}
 	k.Unroll = max(min(maxElements/k.Indexer.Width, 32/(k.Indexer.Width*op.Out[0].Type.Size()), 8), 1)

@@ -16,9 +16,6 @@ import (
 // which then takes a narrow tile.
 const minTileSize, minNarrowTileSize = 12, 3
 
-// narrowEfficiencyPerByte gives a narrow tile's share of the bandwidth, since it loads single elements.
-const narrowEfficiencyPerByte = 0.16
-
 // maxStaged is the most inputs that pass through shared memory; others are gathered.
 const maxStaged = 2
 
@@ -43,7 +40,7 @@ func proposeTiled(t gpu.Target, op *ir.Map) ([]backend.Choice, error) {
 		if k.TileSize = [2]int{threads, kernel.CeilPowerOfTwo(counts[1])}; small || counts[0] <= threads/2 {
 			k.TileSize[0] = 64
 		}
-		efficiency = narrowEfficiencyPerByte * float64(min(size, 4))
+		efficiency = min(0.3*float64(size), efficiency) // it loads single elements
 	case small:
 		k.TileSize = [2]int{32, 32}
 	case counts[narrow] <= 32:

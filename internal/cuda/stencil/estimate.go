@@ -8,23 +8,22 @@ import (
 	"github.com/tenslet/tenslet/internal/ir"
 )
 
-// The model's constants.
+// The model's constants. Those of time are fitted to depthwise convolutions on an H200.
 const (
-	maxInstructions   = 3000 // in a tile's code, to bound the time that it takes to compile
-	baseRegisters     = 30
-	maxRegisters      = 200
-	issueEfficiency   = 0.74
-	missSeconds       = 0.68e-6 // DRAM latency, once a tile
-	hitSeconds        = 0.29e-6 // cache latency, once a row
-	launchSeconds     = 0.97e-6
-	blockSeconds      = 0.23e-6 // to start a block, and again to stage its filters
-	lineCycles        = 1.39    // of L1, for each line that a warp touches
-	rereadFraction    = 0.029
-	bandwidthFraction = 0.99
-	soloSeconds       = 0.87e-6 // more for a block alone on its SM, whose warps tend to wait together
-	emptyFraction     = 0.29
-	lineBytes         = 128
-	sectorBytes       = 32
+	maxInstructions = 3000 // in a tile's code, to bound the time that it takes to compile
+	baseRegisters   = 30
+	maxRegisters    = 200
+	issueEfficiency = 0.7
+	missSeconds     = 0.62e-6 // DRAM latency, once a tile
+	hitSeconds      = 0.31e-6 // cache latency, once a row
+	launchSeconds   = 1e-6
+	blockSeconds    = 0.24e-6 // to start a block, and again to stage its filters
+	lineCycles      = 1.36    // of L1, for each line that a warp touches
+	rereadFraction  = 0.028   // of the traffic, for each time that a row is read
+	soloSeconds     = 0.78e-6 // more for a block alone on its SM, whose warps tend to wait together
+	emptyFraction   = 0.22    // of a block's time, for each that an SM has room for and lacks
+	lineBytes       = 128
+	sectorBytes     = 32
 )
 
 // tileCost is what one thread spends on one tile.
@@ -121,7 +120,7 @@ func (t *Tiling) planLaunch(limits *gpu.Limits, d Cost) bool {
 			least, t.tilesPerBlock, t.Grid = seconds, each*t.tileThreads, gpu.Grid{channelBlocks, splits}
 		}
 	}
-	traffic := float64(t.problem.Traffic) * (1 + rereadFraction*min(c.reread, 8)) / (bandwidthFraction * limits.Bandwidth * coalescing)
+	traffic := float64(t.problem.Traffic) * (1 + rereadFraction*min(c.reread, 8)) / (limits.Bandwidth * coalescing)
 	t.Seconds = launchSeconds + math.Hypot(least, traffic)
 	return true
 }
