@@ -32,7 +32,7 @@ type tile struct {
 }
 
 // A 4 × 4 thread tile keeps shared memory as busy as the FMAs; the narrow tiles also load more for each result.
-// With these figures, on an H200 through NVRTC, the choice for each of 34 layers was within 10% of the fastest.
+// With these figures, on an H200 through NVRTC, the choice for each of 34 layers reached 90% of the best one's speed.
 var tiles = []tile{
 	{m: 128, n: 128, k: tileK, perThread: 8, resident: 2, efficiency: 0.7},
 	{m: 64, n: 64, k: tileK, perThread: 4, resident: 3, efficiency: 0.5},
