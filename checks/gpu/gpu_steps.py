@@ -109,6 +109,6 @@ STEPS = [
     go_run("time-held", "./bench/fit", "-wgmma nhwc,nchw", "TENSLET_CUDA_CARD=rtx3090", 240),
     go_run("time-fit", "./bench/fit", "-save $LOGS/sm86.json", "TENSLET_CUDA_CARD=rtx3090", 240),
     go_test("time-hip", "./internal/rocm", "-test.run none -test.bench TiledKernelsOnNVIDIA -test.benchtime 1x",
-            benchmark=True),
+            seconds=300, benchmark=True),
 ]
 # fmt: on
