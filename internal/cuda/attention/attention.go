@@ -5,8 +5,8 @@
 //
 // S is computed a tile at a time and never stored. The algorithm is written once,
 // over three mainloops: FMAs, mma.sync (as FlashAttention-2) and wgmma with TMA (as
-// FlashAttention-3). decode.go is a kernel of its own, for few
-// queries. Only attention.fused, which adds to dQ atomically, is not deterministic.
+// FlashAttention-3). decode.go is a kernel of its own, for few queries.
+// Only attention.fused, which adds to dQ atomically, is not deterministic.
 package attention
 
 import (

@@ -152,14 +152,10 @@ func (d *decodeLaunch) workspace() int {
 // tileSeconds is how long a warp scheduler takes to issue a tile's instructions.
 func (k decodeKernel) tileSeconds() float64 {
 	const perKey, perElement = 11e-9, 0.066e-9
-	seconds := float64(k.BlockN*k.operandParts()) * (perKey + perElement*float64(k.HeadDims[0]+k.HeadDims[1]))
-	if k.OperandTypes[2].Size() == 1 {
-		seconds *= 1.25
-	}
-	return seconds
+	return float64(k.BlockN*k.operandParts()) * (perKey + perElement*float64(k.HeadDims[0]+k.HeadDims[1]))
 }
 
-// estimate is fitted to an H200's times, for 25 problems.
+// estimate is fitted to an H200's times.
 func (d *decodeLaunch) estimate(limits *gpu.Limits) float64 {
 	const tileLatency, prologue, vectorSeconds, arrival, exposed = 0.75e-6, 2.4e-6, 0.5e-6, 1e-6, 1e-6
 	k, s, perSM := d.kernel, d.inputs.Sizes(), d.blocks

@@ -105,7 +105,7 @@ func (s *softmax) updateMax(scores, acc ptx.Accumulator) {
 		b.If(s.needsMask().Or(s.needsScale), func() { s.scaleAndMask(scores) })
 	}
 	hasGrown := s.raiseMax(scores).Any()
-	if s.PingPong { // ahead of the branch, above which ptxas cannot move the exponentials
+	if s.takesTurns() { // ahead of the branch, above which ptxas cannot move the exponentials
 		b.SyncNamed(s.turnBarrier(0), 2*ptx.WarpgroupSize) // the previous warpgroup's turn has ended
 	}
 	b.If(hasGrown, func() { s.rescale(scores, acc) })
@@ -118,26 +118,8 @@ func (s *softmax) scaleAndMask(scores ptx.Accumulator) {
 
 // raiseMax updates the row max, and reports whether it has grown past the threshold in one of the lane's rows.
 func (s *softmax) raiseMax(scores ptx.Accumulator) ptx.Value {
-	if s.IntegerMax {
-		s.raiseMaxAsIntegers(scores)
-	} else {
-		reduceRows(s.rowMax, scores, ptx.Value.Max)
-	}
+	reduceRows(s.rowMax, scores, ptx.Value.Max)
 	return s.rowMax[0].Gt(s.rescaleAbove[0]).Or(s.rowMax[1].Gt(s.rescaleAbove[1]))
-}
-
-// raiseMaxAsIntegers takes half the instructions, since Hopper's integer max has three inputs. The
-// bits of floats give the right max unless all are negative, and then it matters only if the row's is.
-func (s *softmax) raiseMaxAsIntegers(scores ptx.Accumulator) {
-	for half, v := range s.rowMax {
-		row := scores.Row(half)
-		x, y := row[0].As(ptx.S32), row[1].As(ptx.S32)
-		for i := 2; i < len(row); i += 2 {
-			x, y = y, x.Max(row[i].As(ptx.S32)).Max(row[i+1].As(ptx.S32))
-		}
-		v.Set(v.Max(x.Max(y).As(ptx.F32)))
-	}
-	s.b.If(s.rowMax[0].Min(s.rowMax[1]).Lt(0).Any(), func() { reduceRows(s.rowMax, scores, ptx.Value.Max) })
 }
 
 // exponentiate turns scores into the unnormalised P, and adds it to the row sums.
@@ -152,22 +134,7 @@ func (s *softmax) exponentiate(scores ptx.Accumulator) {
 func (s *softmax) computeP(scores ptx.Accumulator, kept keepMask) []ptx.Value {
 	s.exponentiate(scores)
 	s.drop(scores, kept)
-	p := s.toOperandA(scores)
-	if s.PingPong {
-		zero := s.b.Block(2) // which ptxas cannot know, so the arrival waits for these words
-		for _, word := range p[:len(p)*s.PassAfter/len(scores)] {
-			zero = zero.And(word.As(ptx.S32))
-		}
-		s.b.ArriveNamed(s.turnBarrier(1).Add(zero), 2*ptx.WarpgroupSize)
-	}
-	return p
-}
-
-// turnBarrier is the named barrier at which a warpgroup, so many after this one, waits for its turn.
-func (g *generator) turnBarrier(after int) ptx.Value {
-	const first = 4 // after those of clearPadding
-	warpgroup := g.warp.Shr(2).Add(after)
-	return warpgroup.Lt(g.BlockM/ptx.WGMMARows).Select(warpgroup, 0).Add(first)
+	return s.toOperandA(scores)
 }
 
 // maxScaledMax is where the rounding error of scaledMax starts to matter.
@@ -285,15 +252,15 @@ func (g *generator) forward() {
 	}
 	m, scale, rng := g.mainloop, g.newSoftmaxScale(), g.newDropoutRNG()
 	scores := g.b.NewAccumulator(g.compute, g.BlockN)
-	if g.PingPong { // the last warpgroup gives the first its turn
+	if g.takesTurns() { // the last warpgroup gives the first its turn
 		g.b.If(g.warp.Ge(g.BlockM/warpRows-4), func() { g.b.ArriveNamed(g.turnBarrier(1), 2*ptx.WarpgroupSize) })
 	}
 	g.eachWorkTile(func(t *workTile) {
 		s, acc := t.newSoftmax(scale), g.b.NewAccumulator(g.compute, g.HeadDims[1])
 		m.waitResident(t)
 		switch wgmma, ok := m.(*wgmmaMainloop); {
-		case ok && g.isFP8() && g.BlockM == 3*ptx.WGMMARows:
-			s.serialMainloop(wgmma, scores, acc)
+		case g.takesTurns():
+			s.pingPongMainloop(wgmma, scores, acc)
 		case ok:
 			s.pipelinedMainloop(wgmma, rng, scores, acc)
 		default:

@@ -67,9 +67,14 @@ func proposeFP8(t gpu.Target, a *ir.Attention) ([]backend.Choice, error) {
 	return s.choices(s.addLaunches(l))
 }
 
-// serialMainloop waits for each GEMM, so that PV's sums can have S's registers, and three warpgroups fit.
-func (s *softmax) serialMainloop(m *wgmmaMainloop, scores, acc ptx.Accumulator) {
-	t := s.workTile
+// takesTurns reports whether the kernel has the pingPongMainloop.
+func (c config) takesTurns() bool { return c.isFP8() && c.BlockM == 3*ptx.WGMMARows }
+
+// pingPongMainloop is for three warpgroups. Each waits for its own GEMMs, so that PV's sums can have S's
+// registers. They take turns at the exponentials, or they would fall into step and all wait for one unit.
+// A turn starts in updateMax. On an H200, ending it halfway was 5% faster than after three quarters.
+func (s *softmax) pingPongMainloop(m *wgmmaMainloop, scores, acc ptx.Accumulator) {
+	b, t := s.b, s.workTile
 	t.eachIteration(func() {
 		m.waitStreamed(0, t, t.column)
 		m.gemmQK(0, t, scores)
@@ -78,28 +83,30 @@ func (s *softmax) serialMainloop(m *wgmmaMainloop, scores, acc ptx.Accumulator) 
 		m.releaseResident(t.isLastIteration())
 		s.updateMax(scores, acc)
 		p := s.computeP(scores, nil)
-		m.waitStreamed(1, t, t.column)
-		for first := 0; first < acc.N(); first += s.PromotedColumns {
-			sum := s.b.NewAccumulator(ptx.F32, min(s.PromotedColumns, acc.N()-first))
-			m.gemmFP8PV(sum, p, first)
-			m.waitGEMMs(0)
-			addTo(acc.Columns(first, sum.N()), sum)
+		zero := b.Block(2) // which ptxas cannot know, so the arrival waits for half of P
+		for _, word := range p[:len(p)/2] {
+			zero = zero.And(word.As(ptx.S32))
 		}
+		b.ArriveNamed(s.turnBarrier(1).Add(zero), 2*ptx.WarpgroupSize)
+		m.waitStreamed(1, t, t.column)
+		sum := b.NewAccumulator(ptx.F32, acc.N())
+		m.gemmPV(1, t, sum, p)
+		m.waitGEMMs(0)
+		addTo(acc, sum)
 		m.releaseStreamed(1)
 	})
 }
 
-// gemmFP8PV starts sum = PV, from a column of V on.
-func (m *wgmmaMainloop) gemmFP8PV(sum ptx.Accumulator, p []ptx.Value, first int) {
-	m.b.WarpgroupGEMM(m.BlockN/ptx.MMAKBytes, ptx.WGMMA{
-		TypeA: ptx.E4M3, TypeB: fp8Operands[m.OperandTypes[3]], Accum: sum, Overwrite: true, RegistersA: p, B: m.streamedTile(1, false).Plus(first * rowBytes),
-	})
+// turnBarrier is the named barrier at which this warpgroup, or with 1 the next, waits for its turn.
+func (g *generator) turnBarrier(after int) ptx.Value {
+	const first = 4 // after those of clearPadding
+	warpgroup := g.warp.Shr(2).Add(after)
+	return warpgroup.Lt(g.BlockM/ptx.WGMMARows).Select(warpgroup, 0).Add(first)
 }
 
 // tileForFP8 takes three warpgroups if that is estimated to be faster.
 func (l *launch) tileForFP8(limits *gpu.Limits) error {
-	l.HeadDims, l.BlockM, l.BlockN, l.PingPong, l.PromotedColumns = l.paddedHeadDims(), 2*ptx.WGMMARows, fp8BlockN, true, rowBytes
-	l.PassAfter = 48
+	l.HeadDims, l.BlockM, l.BlockN = l.paddedHeadDims(), 2*ptx.WGMMARows, fp8BlockN
 	taller := *l
 	if taller.BlockM = 3 * ptx.WGMMARows; taller.seconds(limits) < l.seconds(limits) {
 		*l = taller

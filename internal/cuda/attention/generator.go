@@ -84,15 +84,7 @@ type config struct {
 	Prefetch bool
 	// BF16x6 says that the operands are the parts of f32 ones.
 	BF16x6 bool
-	// PingPong says that the warpgroups of a forward pass take turns at their exponentials.
-	PingPong bool
-	// PassAfter is how many exponentials, at the least, come before the end of a turn.
-	PassAfter int
-	// PromotedColumns is how much of an FP8 PV three warpgroups compute at once.
-	PromotedColumns int
-	// IntegerMax finds a row's max by three-input integer instructions, unless it is negative.
-	IntegerMax bool
-	Cache      cacheConfig
+	Cache  cacheConfig
 }
 
 func (c config) Name() string {

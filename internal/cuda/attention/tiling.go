@@ -285,8 +285,8 @@ func (c config) rate(limits *gpu.Limits) float64 {
 		return 0.3 * limits.FMARate
 	case c.Tier == ptx.Ampere:
 		return c.mmaRate(limits)
-	case c.isFP8() && c.BlockM == 3*ptx.WGMMARows:
-		return 1.4 * limits.TensorRate
+	case c.takesTurns():
+		return 1.42 * limits.TensorRate
 	case c.isFP8():
 		return 1.3 * limits.TensorRate
 	case c.BF16x6:
@@ -341,7 +341,8 @@ func (l *launch) seconds(limits *gpu.Limits) float64 {
 	}
 	seconds := float64(tiles*l.BlockM) * (columns + l.overheadColumns()) * 2 * float64(dim) / l.rate(limits)
 	if l.Pass == forward && l.rows() <= maxDecodeRows {
-		seconds = gpu.Overlapped(seconds, cacheSeconds(l.inputs, limits, 0.8), 0)
+		const latency = 2.3e-6 // of one work tile
+		seconds = max(gpu.Overlapped(seconds, cacheSeconds(l.inputs, limits, 0.8), 0), latency)
 	}
 	return gpu.LaunchSeconds + seconds
 }

@@ -295,7 +295,9 @@ func (m *wgmmaMainloop) gemmQK(i int, _ *workTile, scores ptx.Accumulator) {
 func (m *wgmmaMainloop) gemmPV(i int, _ *workTile, acc ptx.Accumulator, a []ptx.Value) {
 	switch {
 	case m.isFP8():
-		m.gemmFP8PV(acc, a, 0)
+		m.b.WarpgroupGEMM(m.BlockN/ptx.MMAKBytes, ptx.WGMMA{
+			TypeA: ptx.E4M3, TypeB: fp8Operands[m.OperandTypes[3]], Accum: acc, Overwrite: true, RegistersA: a, B: m.streamedTile(i, false),
+		})
 	case m.BF16x6:
 		m.addParts(i, acc, a)
 	default:
