@@ -62,8 +62,8 @@ var resNetSample = []layer{
 
 var largeLayers = []layer{{"dilated", 512, 256, 33, 3, 1, 12, 1}, {"unet", 320, 320, 64, 3, 1, 1, 1}}
 
-// heldOutLayers come from other networks, and played no part in fitting the cost model.
-var heldOutLayers = []layer{
+// otherLayers come from other networks.
+var otherLayers = []layer{
 	{"vgg", 256, 512, 28, 3, 1, 1, 1}, {"inception", 64, 96, 35, 3, 1, 1, 1}, {"yolo", 32, 64, 80, 3, 2, 1, 1},
 	{"expand", 112, 672, 14, 1, 1, 1, 1}, {"project", 576, 160, 10, 1, 1, 1, 1}, {"hrnet", 32, 32, 64, 3, 1, 1, 1},
 }
@@ -154,11 +154,13 @@ func unusual() []row {
 func suite() []group {
 	return []group{
 		{"infer-f16-nhwc", "ResNet-50 fprop, f16 NHWC", resNet50(ir.F16, true, ir.Fprop)},
+		{"infer-f16-nchw", "ResNet-50 fprop, f16 NCHW", resNet50(ir.F16, false, ir.Fprop)},
+		{"infer-tf32-nchw", "ResNet-50 fprop, TF32 NCHW", resNet50(ir.F32, false, ir.Fprop)},
 		{"train-f16-nhwc", "ResNet-50 training, f16 NHWC", resNet50(ir.F16, true, passes...)},
 		{"train-f16-nchw", "ResNet-50 training, f16 NCHW", resNet50(ir.F16, false, passes...)},
 		{"train-tf32-nchw", "ResNet-50 training, TF32 NCHW", resNet50(ir.F32, false, passes...)},
 		{"resnet-bf16-nhwc", "Eight ResNet-50 layers, bf16 NHWC", allPasses("bf16", resNetSample...)},
-		{"other", "Six layers of other networks, f16 NHWC", allPasses("f16", heldOutLayers...)},
+		{"other", "Six layers of other networks, f16 NHWC", allPasses("f16", otherLayers...)},
 		{"wide", "Two large layers, f16 NHWC", allPasses("f16", largeLayers...)},
 		{"planar-f16", "Strided, 5×5 and 3-D, f16 NCHW", hardNCHW("f16")},
 		{"planar-f32", "Strided, 5×5 and 3-D, TF32 NCHW", hardNCHW("f32")},

@@ -195,11 +195,12 @@ func loadCycles(l tmaLoad, extent, count, length int) float64 {
 
 func (s solvers) tmaSeconds(m *tmaGEMM, k tmaKernel, t tiling) float64 {
 	mma := mmaCycles(k.Tile, k.Tile.N) * float64(m.rowBytes) / swizzleBytes
-	if k.Extension.Promote {
+	switch {
+	case k.Extension.Promote:
 		mma = k.promotedCycles()
-	} else if k.MMASync {
+	case k.MMASync:
 		mma = s.mmaSyncCycles(k)
-	} else if k.ConsumerGroups == 1 {
+	case k.ConsumerGroups == 1:
 		mma += soloKTileCycles
 	}
 	load := loadCycles(k.A, k.Tile.M, m.size(dimM), m.a.axes[0].size) + loadCycles(k.B, k.Tile.N, m.size(dimN), m.b.axes[0].size)
