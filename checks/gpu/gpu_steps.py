@@ -65,7 +65,7 @@ STEPS = [
     *(go_test(f"graphs-{i:02}", ".", "-test.run RandomGraphs",
               f"{ON_GPU} TENSLET_TEST_GRAPHS=125 TENSLET_TEST_SEED={125 * i}", 300) for i in range(40)),
     go_test("igemm", "./internal/cuda/igemm",
-            "-test.run 'OnGPU|(ManyEpilogue|ConstantWeights|TMAEpilogues|SharesB|ManyGroups|IndirectGroups)/gpu'", seconds=300),
+            "-test.run 'OnGPU|(Epilogue|ConstantWeights|SharesB|Groups)/gpu'", seconds=300),
     go_test("igemm-cliffs", "./internal/cuda/igemm",
             "-test.run '(BF16x6|F64Tensor|Skinny|Narrow|FewChannels|MultistageOnHopper|Slices)/gpu'"),
     go_test("narrow-transposes", "./internal/cuda/pointwise", "-test.run FewTaps/gpu"),
