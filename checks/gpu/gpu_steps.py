@@ -75,6 +75,7 @@ STEPS = [
     go_test("device", "./internal/cuda", "-test.run 'RatesOnGPU|ScaledCasesOnGPU'"),
     verify("verify-attention", "--device cuda --family attention --choices 4"),
     go_test("decode", "./internal/cuda/attention", "-test.run DecodeShapes/gpu"),
+    go_test("fp8-attention", "./internal/cuda/attention", "-test.run FP8OnThreeWarpgroups"),
     go_test("weights", "./internal/cuda/mixed", "-test.run /gpu"),
     go_test("chat", "./examples/chat", "-test.run OnNVIDIA/gpu"),
     go_test("low-precision-graphs", "./internal/compat/opgraph", "-test.run LowPrecisionOnGPUs/gpu"),
