@@ -50,7 +50,7 @@ RANDOM_SCALED = (
     " internal/compat/cublaslt/testdata/random_scaled.c -L$cuda/lib64 -lcublasLt -lm -ldl"
 )
 SCALED_GRAPHS = "$BIN/frontend --family scaled --count 60 --all"
-CARDS = ["rtx3090", "rtx4090", "t4"]
+CARDS = ["a100", "rtx3090", "rtx4090", "t4"]
 
 # fmt: off
 STEPS = [
@@ -110,6 +110,8 @@ STEPS = [
     go_run("time-held-out", "./bench/gpu", "-corpus held-out -for 120s", seconds=200),
     go_run("time-indexing", "./internal/cuda/bandwidth", "-all -only '^(take|put|sort|scan|resample) '"),
     go_run("time-held", "./bench/fit", "-wgmma nhwc,nchw", "TENSLET_CUDA_CARD=rtx3090", 240),
+    Step("time-held-rnn", f"TENSLET_CUDA_CARD=rtx3090 {TENSLET} bench --device cuda"
+         " 'rnn x=f16[32,16,256] cell=lstm hidden=256'", ["dist"], benchmark=True),
     go_run("time-fit", "./bench/fit", "-save $LOGS/sm86.json", "TENSLET_CUDA_CARD=rtx3090", 240),
     go_test("time-hip", "./internal/rocm", "-test.run none -test.bench TiledKernelsOnNVIDIA -test.benchtime 1x",
             seconds=300, benchmark=True),

@@ -233,8 +233,8 @@ type MultistageCosts struct {
 
 // Multistage is bench/fit's result on Hopper held to an RTX 3090's limits.
 var Multistage = MultistageCosts{
-	MMA: 1.13, SharedLine: 0.889, HalvedLine: 3.8, ShortLine: 0.333, Instruction: 0.326, CacheLine: 1.79, Latency: 839, DRAMLatency: 378,
-	WorkTile: 2880, Persistent: 1430, Store: 1.19, PackedStore: 0.847, Partial: 1.08, Reduce: 1450, Unhidden: 0.183,
+	MMA: 1.13, SharedLine: 0.889, HalvedLine: 3.8, ShortLine: 0.424, Instruction: 0.326, CacheLine: 1.66, Latency: 839, DRAMLatency: 463,
+	WorkTile: 2880, Persistent: 1430, Store: 1.19, PackedStore: 0.847, Partial: 0.964, Reduce: 1200, Unhidden: 0.183,
 }
 
 // hopperMultistage is fitted with cost.go's constants, to the problems that wgmma leaves.

@@ -56,6 +56,7 @@ func TestEveryMultistageTileOnGPU(t *testing.T) {
 	problems := optest.Problems(optest.Large,
 		"conv pass={forward|data|weights} x=f16[3,264,13,11]:nhwc w=f16[280,264,3,3]:nhwc pad=1 stride=2",
 		"matmul a=f16[2,296,1000]{|:t} b=f16[2,1000,328] program=add(x0,x1) in=f16[328]",
+		"conv x=f16[64,72,14,14] w=f16[520,72,1,1]",
 		"matmul a=i8[296,1008] b=i8[1008,328]:t")
 	cudatest.OnGPU(t, mmaSyncTiers, func(t *testing.T, d cudatest.Device) {
 		for _, c := range problems {
