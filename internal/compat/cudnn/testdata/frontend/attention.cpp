@@ -185,7 +185,9 @@ struct Drawing {
 
     void drawBand() {
         if (t.chance(0.45)) return;
-        a.bottomRight = (padded || a.queries <= a.keys) && (!fp8 || t.sm >= 100) && t.option("bottom-right", 0.35);
+        // Frontend 1.12 accepts this option in an FP8 backward pass, and then builds a graph with no mask.
+        bool dropped = fp8 && backward && !t.since(0);
+        a.bottomRight = (padded || a.queries <= a.keys) && (!fp8 || t.sm >= 100) && !dropped && t.option("bottom-right", 0.35);
         if ((fp8 && !t.since(0)) || t.chance(0.4)) {
             a.right = 0, node.numbers[a.bottomRight ? "causal_mask_bottom_right" : "causal_mask"] = true;
             return t.note("causal");
