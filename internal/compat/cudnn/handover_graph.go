@@ -231,7 +231,7 @@ func (p *twinBuilder) isAsStrict(config uint64, e engine) bool {
 		case numericalNoteTensorCore:
 			return e.MathMode&backend.TF32 == 0 && !e.narrowTypes && slices.ContainsFunc(e.graph.Graph.Ops, multiplies)
 		case numericalNoteNondeterministic:
-			return e.MathMode&backend.Nondeterministic == 0 && slices.ContainsFunc(e.graph.Graph.Ops, mayDependOnOrder)
+			return e.MathMode&backend.Nondeterministic == 0 && !findsOnlyExtremes(e.graph.Graph)
 		default:
 			return note == numericalNoteDownConvertInputs
 		}
@@ -240,14 +240,16 @@ func (p *twinBuilder) isAsStrict(config uint64, e engine) bool {
 
 func multiplies(op ir.Op) bool { return ir.FLOPs(op) > 0 }
 
-func mayDependOnOrder(op ir.Op) bool {
-	switch op := op.(type) {
-	case *ir.Map:
-		return false
-	case *ir.Reduce:
-		return op.By != ir.Min && op.By != ir.Max
+// findsOnlyExtremes reports whether a graph has minima or maxima, and otherwise only maps. The order of the vendor's atomics cannot change those.
+func findsOnlyExtremes(g *ir.Graph) (found bool) {
+	for _, op := range g.Ops {
+		if r, ok := op.(*ir.Reduce); ok && (r.By == ir.Min || r.By == ir.Max) {
+			found = true
+		} else if _, ok := op.(*ir.Map); !ok {
+			return false
+		}
 	}
-	return true
+	return found
 }
 
 func (p *twinBuilder) planOf(config uint64) (uint64, error) {
