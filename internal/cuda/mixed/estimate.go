@@ -55,7 +55,7 @@ func (k *gemmKernel) registers() int {
 			fragments -= 4 * k.WarpStrips
 		}
 		if k.splits() {
-			fragments += 6 * k.planes()
+			fragments += 10 * k.planes()
 		}
 	}
 	for _, t := range k.B.Tables {
