@@ -60,9 +60,9 @@ STEPS = [
     verify("verify-cpu", "--device cpu --size small"),
     *(verify(f"card-{card}", "--device cuda --size small --choices 2", f"TENSLET_CUDA_CARD={card}", 240)
       for card in CARDS),
-    go_test("api", ".", "-test.short -test.skip RandomGraphs", ON_GPU),
+    go_test("api", ".", "-test.short -test.skip RandomGraphsAgree", ON_GPU),
     # Compiling takes most of these steps' time, so run many at once.
-    *(go_test(f"graphs-{i:02}", ".", "-test.run RandomGraphs",
+    *(go_test(f"graphs-{i:02}", ".", "-test.run RandomGraphsAgree",
               f"{ON_GPU} TENSLET_TEST_GRAPHS=125 TENSLET_TEST_SEED={125 * i}", 300) for i in range(40)),
     go_test("igemm", "./internal/cuda/igemm",
             "-test.run 'OnGPU|(Epilogue|ConstantWeights|SharesB|Groups)/gpu'", seconds=300),
