@@ -129,3 +129,10 @@ func TestStatisticsOfPaddedRowsDoNotCount(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyStatisticsHavePaddedRows(t *testing.T) {
+	a := must(ir.Parse("attention q=f32[2,3,5,8] k=f32[2,3,7,8] v=f32[2,3,7,8] querylengths=i32[2]")).(*ir.Attention)
+	if g := ir.GraphOf(a); !hasPaddedRows(g, a.StatisticsDesc()) || hasPaddedRows(g, a.O.Desc) {
+		t.Error("−∞ must be ignored in the statistics, and not in O")
+	}
+}

@@ -68,11 +68,12 @@ func differ(o ir.Operand, got, reference, poisoned []byte, padded bool) (d diffe
 	return d
 }
 
-// hasPaddedRows reports whether a graph has attention's statistics for queries past a length. They mean nothing, and either library may write −∞ there.
-func hasPaddedRows(g *ir.Graph) bool {
+// hasPaddedRows reports whether an output has attention's statistics for queries past a length. They mean nothing, and either
+// library may write −∞ there. It knows statistics by their count, since a later step may convert or reshape them.
+func hasPaddedRows(g *ir.Graph, output ir.Desc) bool {
 	return slices.ContainsFunc(g.Ops, func(op ir.Op) bool {
 		a, ok := op.(*ir.Attention)
-		return ok && a.QueryLengths.Present()
+		return ok && a.QueryLengths.Present() && output.Count() == a.StatisticsDesc().Count()
 	})
 }
 

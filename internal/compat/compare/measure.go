@@ -217,7 +217,7 @@ func (m *measurement) worst(c *report.Comparison, unit float64, perturbed map[*b
 			if uintptr(b.address) == m.private {
 				continue
 			}
-			d := differ(o, b.ours, b.theirs, b.poisoned, hasPaddedRows(m.plan.Graph()))
+			d := differ(o, b.ours, b.theirs, b.poisoned, hasPaddedRows(m.plan.Graph(), o.Desc))
 			difference, bound := d.relative(o.Type), boundOf(o.Type, unit)
 			if perturbed != nil && o.Type.IsFloat() && d.scale > 0 {
 				bound = min(bound+roundings*differ(o, perturbed[b], b.ours, nil, false).finite/d.scale, math.MaxFloat32/2)
