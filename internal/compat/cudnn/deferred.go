@@ -84,7 +84,7 @@ func (g *operationGraph) followHint(h *hint, selector *shim.Selector) {
 	g.hint, g.offersInterims = h, true
 	for mode, allow := range h.Allow {
 		g.hinted[mode] = sync.OnceValue(func() *plan.Plan {
-			selection, err := selector.SelectAmong(h.Choices[mode], allow&deferredModes[mode])
+			selection, err := selector.SelectAmong(h.Choices[mode], allow&deferredModes[mode]&^g.ruledOut)
 			if err != nil {
 				return nil
 			}

@@ -88,6 +88,7 @@ func (p *executionPlan) build() error {
 	}
 	if p.engine = e; built != nil {
 		p.built = shim.AlreadyBuilt(built)
+		p.graph.selections.Store(nil) // a query may have made the list
 		return nil
 	}
 	selection, err := p.takeSelection()

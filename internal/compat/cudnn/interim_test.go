@@ -10,6 +10,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/tenslet/tenslet/internal/backend"
 	"github.com/tenslet/tenslet/internal/background"
 	"github.com/tenslet/tenslet/internal/cabi"
 	"github.com/tenslet/tenslet/internal/compat/shim/shimtest"
@@ -207,6 +208,38 @@ func TestAutotunersGetTheAlternativesOfNearLengths(t *testing.T) {
 		}
 		if listed, deferred := choicesAt(1000), choicesAt(1000); len(listed) < 2 || !maps.Equal(listed, deferred) {
 			t.Errorf("the heuristics gave %v, and then %v", listed, deferred)
+		}
+	})
+}
+
+// A caller that asks a near length for its count of engines has the list made, although its plan follows the hint.
+func TestAHintedPlanKeepsNoSelections(t *testing.T) {
+	standin.Run(t, func(*standin.State) {
+		p, layer := newPyTorch(t, shimtest.OpenGPU(t)), conv1D{dataHalf, 128, 128, 7, 1, 3, 1, 9, false}
+		must(finalizedAs[*executionPlan](p.plan(p.configs(layer.operation(p, 1000))[0]), "plan")).built.Final()
+		config := p.configs(layer.operation(p, 1000))[0]
+		g := must(finalizedAs[engineConfig](config, "config")).graph
+		must(getAttribute(g.source, attrOperationgraphEngineGlobalCount, typeInt64))
+		if p.plan(config); g.hinted[0]() == nil {
+			t.Error("the plan did not follow the hint")
+		} else if g.selections.Load() != nil {
+			t.Error("the plan keeps every engine's solvers")
+		}
+	})
+}
+
+// A hint may come from a graph whose compute types allow more.
+func TestHintsKeepOutOfModesThatAreRuledOut(t *testing.T) {
+	standin.Run(t, func(*standin.State) {
+		p, layer := newPyTorch(t, shimtest.OpenGPU(t)), conv1D{dataFloat, 128, 128, 7, 1, 3, 1, 9, false}
+		first := must(finalizedAs[*executionPlan](p.plan(p.configs(layer.operation(p, 20000))[0]), "plan"))
+		if first.built.Final().MathMode&backend.TF32 == 0 {
+			t.Fatal("the hint is not of TF32")
+		}
+		config := p.configs(layer.operation(p, 20000))[0]
+		must(finalizedAs[engineConfig](config, "config")).graph.ruledOut = backend.TF32
+		if second := must(finalizedAs[*executionPlan](p.plan(config), "plan")); second.MathMode&backend.TF32 != 0 {
+			t.Errorf("the engine is %v", second.engineFacts)
 		}
 	})
 }
