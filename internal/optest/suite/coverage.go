@@ -75,6 +75,12 @@ func (c *coverage) add(results []optest.Result) {
 	}
 }
 
+func (c *coverage) isEmpty() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.solvers) == 0
+}
+
 // run is t.Run, and notes a subtest that is filtered out, unless c is nil.
 func (c *coverage) run(t *testing.T, name string, test func(*testing.T)) {
 	started := false

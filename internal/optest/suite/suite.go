@@ -3,6 +3,7 @@ package suite
 
 import (
 	"hash/crc32"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"sync"
@@ -167,6 +168,11 @@ func (s Suite) Random(t *testing.T) {
 		rapid.Check(t, func(t *rapid.T) {
 			s.verify(t, q, optest.Case{Problem: family.Random(shrinking{t})})
 		})
+		// A solver that takes few problems may by chance have met none.
+		const spareDraws = 200
+		for i, r := 0, rand.New(rand.NewPCG(1, 2)); i < spareDraws && s.coverage.isEmpty(); i++ {
+			s.verify(t, q, optest.Case{Problem: family.Random(r)})
+		}
 	})
 }
 
