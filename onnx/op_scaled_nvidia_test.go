@@ -46,7 +46,8 @@ func TestQuantizedLayersOnNVIDIA(t *testing.T) {
 		add("int4 blocks", nested(5, tensorHeader("w", typeInt4, k, n), nested(9, random(tenslet.U8, 0, 255, k*n/2).data)), initializerOf("scale", random(c.t, 0, 1, k/block, n)),
 			nodeOf("b = DequantizeLinear w scale", attr("axis", 0), attr("block_size", block)), nodesOf("y = MatMul x b"))
 	}
-	layers["MatMulInteger"] = layer{random(tenslet.U8, 0, 255, m, k), slices.Concat(outputOf("y", tenslet.I32), initializerOf("w", random(tenslet.I8, -128, 127, k, n)),
+	const wide = 64 // dense.skinny is faster on a side of up to 32
+	layers["MatMulInteger"] = layer{random(tenslet.U8, 0, 255, wide, k), slices.Concat(outputOf("y", tenslet.I32), initializerOf("w", random(tenslet.I8, -128, 127, k, wide)),
 		initializerOf("zero", random(tenslet.U8, 0, 255)), nodesOf("y = MatMulInteger x w zero")), `dense\.(wgmma|mma)`, plain}
 
 	gpu, err := bridge.Of(new(tenslet.Device)).NewDevice(cudatest.Simulate(ptx.Hopper))
