@@ -110,13 +110,27 @@ func (p *Pointwise) emit(t *translator) error {
 		return p.emitIndex(t)
 	}
 	t.noteWidening(p)
-	if unread := p.Alpha1 == 0 && p.X.Type == ir.F64 || p.Alpha2 == 0 && len(in) > 1 && p.B.Type == ir.F64; unread && p.Y.Virtual && p.Y.Type == ir.F32 {
+	if p.Y.Virtual && p.Y.Type == ir.F32 && p.skipsF64() {
 		// An F64 operand makes the arithmetic F64, even if it is not read.
 		wide, y := *p, *p.Y
 		y.Type, wide.Y = ir.F64, &y
 		p = &wide
 	}
 	return t.emitElementwise("pointwise", p)
+}
+
+// alpha is the factor on input i.
+func (p *Pointwise) alpha(i int) float64 { return [...]float64{p.Alpha1, p.Alpha2, 1}[i] }
+
+// skipsF64 reports whether an F64 input has an alpha of 0.
+func (p *Pointwise) skipsF64() bool {
+	in, _ := p.tensors()
+	for i, tensor := range in {
+		if p.alpha(i) == 0 && tensor.Type == ir.F64 {
+			return true
+		}
+	}
+	return false
 }
 
 func (t *translator) emitElementwise(name string, n elementwise) error {
@@ -134,7 +148,7 @@ func (p *Pointwise) evaluate(m *ir.MapBuilder, read func(*Tensor) expr.Value) ex
 	in, _ := p.tensors()
 	args := make([]expr.Value, len(in))
 	for i, tensor := range in {
-		if alpha := [...]float64{p.Alpha1, p.Alpha2, 1}[i]; alpha == 0 {
+		if alpha := p.alpha(i); alpha == 0 {
 			args[i] = m.Const(0)
 		} else {
 			args[i] = times(m, read(tensor), alpha)
