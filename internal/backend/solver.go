@@ -136,7 +136,8 @@ type Frame struct {
 	Buffers             []unsafe.Pointer
 	Scalars             []float64
 	Workspace, Prepared unsafe.Pointer
-	// WentForwards is left by one launch for the next. It says that the ends of its tensors were the last to be touched.
+	// WentForwards says that the previous launch took its tiles in increasing order, so that
+	// the ends of its tensors are still in L2. A kernel that can then takes its own in reverse.
 	WentForwards bool
 }
 
